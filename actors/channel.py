@@ -1,0 +1,94 @@
+"""A persistent socket that carries msgspec messages of one declared type each way.
+
+A listener serves one peer, which must prove that it knows the engine's secret, and then closes.
+A peer's death shows at once as the end of its channel.
+"""
+
+import asyncio
+import hmac
+import secrets
+from typing import Any, Generic, Self, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+Address = tuple[str, int]
+
+_CHALLENGE_BYTES = 32
+_HANDSHAKE_SECONDS = 30
+
+
+class ChannelClosedError(ConnectionError):
+    pass
+
+
+class Channel(Generic[T]):
+    def __init__(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any, peer: str
+    ) -> None:
+        self._reader, self._writer, self._peer = reader, writer, peer
+        self._decoder = msgspec.msgpack.Decoder(incoming)
+        # Otherwise uvloop sends at the end of its turn, which may be a whole forward later.
+        writer.transport.set_write_buffer_limits(0)
+
+    @classmethod
+    async def connect(cls, address: Address, secret: bytes, incoming: Any, peer: str) -> Self:
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            reader, writer = await asyncio.open_connection(*address)
+            writer.write(_proof(secret, await reader.readexactly(_CHALLENGE_BYTES)))
+        return cls(reader, writer, incoming, peer)
+
+    def send(self, message: object) -> None:
+        """Never waits: steps in flight and requests admitted bound what can be buffered."""
+        if not self._writer.is_closing():  # If it is, `receive` says so.
+            body = msgspec.msgpack.encode(message)
+            self._writer.write(len(body).to_bytes(4) + body)
+
+    async def receive(self) -> T:
+        try:
+            size = int.from_bytes(await self._reader.readexactly(4))
+            return self._decoder.decode(await self._reader.readexactly(size))
+        except (asyncio.IncompleteReadError, OSError) as error:
+            raise ChannelClosedError(f"lost the connection to {self._peer}") from error
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+
+class Listener:
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self._server: asyncio.Server | None = None
+        self._peers: asyncio.Queue[tuple[asyncio.StreamReader, asyncio.StreamWriter]]
+        self._peers = asyncio.Queue()
+
+    async def open(self, host: str) -> Address:
+        self._server = await asyncio.start_server(self._greet, host, 0)
+        return host, self._server.sockets[0].getsockname()[1]
+
+    async def accept(self, incoming: Any, peer: str) -> Channel[Any]:
+        try:
+            return Channel(*await self._peers.get(), incoming, peer)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+
+    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        challenge = secrets.token_bytes(_CHALLENGE_BYTES)
+        expected = _proof(self._secret, challenge)
+        writer.write(challenge)
+        try:
+            answer = await asyncio.wait_for(reader.readexactly(len(expected)), _HANDSHAKE_SECONDS)
+        except (asyncio.IncompleteReadError, OSError):
+            answer = b""
+        if hmac.compare_digest(answer, expected):
+            self._peers.put_nowait((reader, writer))
+        else:
+            writer.transport.abort()
+
+
+def _proof(secret: bytes, challenge: bytes) -> bytes:
+    return hmac.digest(secret, challenge, "sha256")

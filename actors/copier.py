@@ -1,0 +1,27 @@
+"""The copy actor: waits for each step's tokens to reach the host, and sends them on."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from hocket.runtime.messages import StepResult
+
+if TYPE_CHECKING:
+    from hocket.runtime.execution.runner import Launched
+
+
+class Copier:
+    """It polls only while a step is in flight; an idle engine sleeps on the empty queue."""
+
+    def __init__(self) -> None:
+        self._launched: asyncio.Queue[Launched] = asyncio.Queue()
+
+    async def post(self, launched: "Launched") -> None:
+        self._launched.put_nowait(launched)
+        await asyncio.sleep(0)  # Tokens that are ready leave before the next forward starts.
+
+    async def serve(self, send: Callable[[StepResult], None]) -> None:
+        while True:
+            launched = await self._launched.get()
+            await launched.arrived
+            send(launched.result())

@@ -1,0 +1,1 @@
+"""Where actors live: in Ray actors, or in this process."""

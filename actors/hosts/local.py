@@ -1,0 +1,46 @@
+"""Runs a replica's actors in this process, on this event loop."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from hocket.actors.hosts.host import Placement, Seat
+from hocket.actors.scheduler import SchedulerActor
+from hocket.actors.shard import Shard
+from hocket.runtime.config import EngineConfig
+from hocket.runtime.errors import EngineError
+
+
+class LocalActor:
+    def __init__(self, actor: Shard | SchedulerActor) -> None:
+        self.actor = actor
+
+    async def call(self, method: str, *args: Any) -> Any:
+        return await getattr(self.actor, method)(*args)
+
+
+@asynccontextmanager
+async def place(config: EngineConfig, secret: bytes) -> AsyncIterator[Placement]:
+    """Shards talk over gloo even on GPUs: one thread cannot drive several NCCL ranks safely."""
+    import torch
+
+    gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
+    if config.device == "cuda" and not gpus:
+        raise EngineError("device is 'cuda', but torch sees no GPU")
+    ranks = range(config.tensor_parallel_size)
+    devices = [f"cuda:{rank % gpus}" if gpus else "cpu" for rank in ranks]
+    seats = [
+        Seat(host="127.0.0.1", pid=os.getpid(), device=device, neighbours=devices.count(device))
+        for device in devices
+    ]
+    scheduler, shards = (
+        LocalActor(SchedulerActor(secret)),
+        [LocalActor(Shard(secret)) for _ in ranks],
+    )
+    try:
+        yield Placement(scheduler, [*shards], seats)
+    finally:
+        # All at once: a rank that waits in a collective is freed when its peer's group closes.
+        await asyncio.gather(*(actor.call("close") for actor in [scheduler, *shards]))

@@ -1,0 +1,94 @@
+"""Runs a replica's actors as Ray actors, one shard to each bundle of a placement group."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from hocket.actors.hosts.host import Placement, Seat
+from hocket.actors.hosts.ray_cluster import Cluster
+from hocket.actors.hosts.ray_placement import reserve
+from hocket.actors.scheduler import SchedulerActor
+from hocket.actors.shard import Shard
+from hocket.actors.tasks import together
+from hocket.runtime.config import EngineConfig
+from hocket.runtime.errors import EngineError
+
+
+class RayShard(Shard):
+    async def seat(self) -> Seat:
+        """Where Ray has put this shard, as if it had the node to itself."""
+        host, given = ray.util.get_node_ip_address(), ray.get_gpu_ids()
+        if given:
+            # Ray usually makes ours the only visible GPU, but can be told to leave that alone.
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            index = visible.split(",").index(str(given[0])) if visible else given[0]
+            return Seat(host=host, pid=os.getpid(), device=f"cuda:{index}", nccl=True)
+        node_id = ray.get_runtime_context().get_node_id()
+        node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
+        allowed = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
+        cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+        return Seat(host=host, pid=os.getpid(), device="cpu", threads=cores)
+
+
+class RayActor:
+    def __init__(
+        self, actor: type, name: str, secret: bytes, group: PlacementGroup, index: int, gpus: float
+    ) -> None:
+        strategy = PlacementGroupSchedulingStrategy(group, index)
+        self._name = name
+        self.handle: Any = (
+            ray.remote(actor)
+            .options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)
+            .remote(secret)
+        )
+
+    async def call(self, method: str, *args: Any) -> Any:
+        try:
+            return await getattr(self.handle, method).remote(*args)
+        except RayTaskError as error:
+            raise error.cause from error
+        except RayError as error:
+            raise EngineError(f"{self._name} died") from error
+
+    async def kill(self) -> None:
+        """Return once the process is gone: a dying one would still hold its GPU's memory."""
+        ray.kill(self.handle)
+        while True:
+            try:
+                await self.handle.__ray_ready__.remote()
+            except RayError:
+                return
+
+
+@asynccontextmanager
+async def place(config: EngineConfig, secret: bytes) -> AsyncIterator[Placement]:
+    async with Cluster.connected(), reserve(config) as group:
+        shards = [
+            RayActor(RayShard, f"shard {rank}", secret, group, rank, bundle.get("GPU", 0))
+            for rank, bundle in enumerate(group.bundle_specs)
+        ]
+        scheduler = RayActor(SchedulerActor, "the scheduler", secret, group, 0, 0)
+        try:
+            seats = await together(*(shard.call("seat") for shard in shards))
+            yield Placement(scheduler, [*shards], [_share_node(seat, seats) for seat in seats])
+        finally:
+            # Killed, not asked: a group's destructor can block on a dead peer.
+            killed = asyncio.gather(*(actor.kill() for actor in [scheduler, *shards]))
+            await asyncio.wait([killed], timeout=10)
+            killed.cancel()
+
+
+def _share_node(seat: Seat, seats: list[Seat]) -> Seat:
+    if seat.threads is None:
+        return seat
+    neighbours = sum(other.host == seat.host for other in seats)
+    return replace(seat, neighbours=neighbours, threads=max(1, seat.threads // neighbours))

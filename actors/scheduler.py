@@ -1,0 +1,69 @@
+"""The scheduler actor: joins the scheduler's state machine to the engine and the shards."""
+
+import asyncio
+
+from hocket.actors.channel import Address, Channel, Listener
+from hocket.actors.tasks import together
+from hocket.runtime.messages import Abort, Command, Request, StepResult
+from hocket.runtime.scheduling.scheduler import Limits, Scheduler
+
+
+class SchedulerActor:
+    """Its life is `listen`, `serve`, `close`."""
+
+    _scheduler: Scheduler
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret, self._listener = secret, Listener(secret)
+        self._shards: list[Channel[StepResult]] = []
+        self._engine: Channel[Command] | None = None
+        self._changed = asyncio.Event()
+        self._queries = 0
+
+    async def listen(self, limits: Limits, shards: list[Address], host: str) -> Address:
+        self._scheduler = Scheduler(limits)
+        for rank, address in enumerate(shards):
+            name = f"shard {rank}"
+            self._shards.append(await Channel.connect(address, self._secret, StepResult, name))
+        return await self._listener.open(host)
+
+    async def serve(self) -> None:
+        """This ends only by raising. Only rank 0 sends results, but any rank's channel can end."""
+        engine = self._engine = await self._listener.accept(Command, "the engine")
+        commits = [self._commit(shard, engine) for shard in self._shards]
+        await together(self._obey(engine), self._plan(engine), *commits)
+
+    async def close(self) -> None:
+        self._listener.close()
+        for channel in filter(None, [self._engine, *self._shards]):
+            channel.close()
+
+    async def _obey(self, engine: Channel[Command]) -> None:
+        while True:
+            match await engine.receive():
+                case Request() as request:
+                    self._scheduler.add(request)
+                case Abort(request_id):
+                    self._scheduler.end(request_id)
+                case _:
+                    self._queries += 1
+            self._changed.set()
+
+    async def _commit(self, shard: Channel[StepResult], engine: Channel[Command]) -> None:
+        while True:
+            if outputs := self._scheduler.commit(await shard.receive()):
+                engine.send(outputs)
+            self._changed.set()
+
+    async def _plan(self, engine: Channel[Command]) -> None:
+        """A task of its own, so that all the messages that arrive together share a step."""
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            while step := self._scheduler.plan():
+                for shard in self._shards:
+                    shard.send(step)
+            # To a caller whose last stream has ended the engine is idle, so it must look idle.
+            while self._queries and not self._scheduler.settling:
+                self._queries -= 1
+                engine.send(self._scheduler.counters())

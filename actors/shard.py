@@ -1,0 +1,80 @@
+"""The shard actor: owns one device and one rank's part of the model.
+
+torch is imported inside the methods, so that a driver can name this class without loading it.
+"""
+
+from typing import TYPE_CHECKING
+
+from hocket.actors.channel import Address, Channel, Listener
+from hocket.actors.copier import Copier
+from hocket.actors.hosts.host import Seat
+from hocket.actors.mailbox import Mailbox
+from hocket.actors.tasks import off_loop, together
+from hocket.runtime.messages import Step
+from hocket.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
+
+    from hocket.runtime.execution.collectives import Group
+    from hocket.runtime.execution.runner import Runner
+
+
+class Shard:
+    """Its life is `open_store` (rank 0), `load`, `listen`, `serve`, `close`."""
+
+    _runner: "Runner"
+
+    def __init__(self, secret: bytes) -> None:
+        self._listener, self._mailbox, self._copier = Listener(secret), Mailbox(), Copier()
+        self._channel: Channel[Step] | None = None
+        self._store: TCPStore | None = None
+        self._group: Group | None = None
+
+    async def open_store(self, host: str) -> Address:
+        from hocket.runtime.execution.collectives import open_store
+
+        self._store = await off_loop(open_store, host)
+        return host, self._store.port
+
+    async def load(self, settings: Settings, rank: int, seat: Seat, store: Address | None) -> int:
+        """Join the other ranks and read the weights. Returns how many KV pages would fit."""
+        from hocket.runtime.execution.collectives import join_group
+        from hocket.runtime.execution.device import open_device
+        from hocket.runtime.execution.runner import Runner
+
+        device = open_device(seat.device, settings.dtype, seat.threads)
+        size, nccl = settings.config.tensor_parallel_size, seat.device if seat.nccl else None
+        self._group = await off_loop(join_group, store, rank, size, seat.host, nccl)
+        self._runner = await off_loop(Runner, settings, device, self._group)
+        await self._runner.warm_up()
+        return self._runner.affordable_pages(seat.neighbours)
+
+    async def listen(self, pages: int, host: str) -> Address:
+        self._runner.prepare(pages)
+        return await self._listener.open(host)
+
+    async def forward(self, step: Step) -> None:
+        """Launch a step in its turn. Its result goes to the scheduler through the copy actor."""
+        async with self._mailbox.turn(step.number):
+            if launched := await self._runner.launch(step):
+                await self._copier.post(launched)
+
+    async def serve(self) -> None:
+        """Run the scheduler's steps. This ends only by raising."""
+        channel = self._channel = await self._listener.accept(Step, "the scheduler")
+
+        async def receive() -> None:
+            while True:
+                await self.forward(await channel.receive())
+
+        await together(receive(), self._copier.serve(channel.send))
+
+    async def close(self) -> None:
+        self._listener.close()
+        if self._channel:
+            self._channel.close()
+        if self._group:
+            await off_loop(self._group.close)
+        self._store = None
+        vars(self).pop("_runner", None)

@@ -1,0 +1,25 @@
+"""Hocket: an LLM inference runtime of asyncio actors on Ray."""
+
+from hocket.engine import Engine
+from hocket.models.checkpoint import CheckpointError
+from hocket.outputs import Chunk, Result, ShardInfo, Stats, Usage
+from hocket.params import SamplingParams
+from hocket.runtime.config import EngineConfig
+from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
+from hocket.runtime.messages import Logprob
+
+__all__ = [
+    "CheckpointError",
+    "Chunk",
+    "Engine",
+    "EngineConfig",
+    "EngineError",
+    "InvalidRequestError",
+    "Logprob",
+    "OverloadedError",
+    "Result",
+    "SamplingParams",
+    "ShardInfo",
+    "Stats",
+    "Usage",
+]

@@ -1,0 +1,52 @@
+"""Runs a workload against anything that streams, and checks the replies that it times."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+
+import msgspec
+
+from hocket.actors.tasks import together
+from hocket.bench.workloads import Workload
+from hocket.outputs import Chunk
+from hocket.params import SamplingParams
+from hocket.runtime.errors import EngineError
+
+Generate = Callable[[list[int], SamplingParams], AsyncIterator[Chunk]]
+
+
+class Measurement(msgspec.Struct):
+    tokens_per_second: float
+    seconds: float
+    first_token_ms: float  # medians over the requests
+    between_tokens_ms: float
+
+
+async def warm_up(generate: Generate, workload: Workload, vocab_size: int) -> None:
+    short = replace(workload, requests=workload.at_once, tokens_in=32, tokens_out=4, shared=0)
+    await measure(generate, short, short.prompts(vocab_size, seed=0))
+
+
+async def measure(generate: Generate, workload: Workload, prompts: list[list[int]]) -> Measurement:
+    wanted, waiting = workload.tokens_out, deque(prompts)
+    params = SamplingParams(max_tokens=wanted, temperature=0, repetition_penalty=1, ignore_eos=True)
+    firsts, gaps = [], []
+
+    async def user() -> None:
+        while waiting:
+            sent, first, tokens = time.perf_counter(), 0.0, 0
+            async for chunk in generate(waiting.popleft(), params):
+                first = first or time.perf_counter()
+                tokens = chunk.usage.completion_tokens if chunk.usage else tokens
+            if tokens != wanted:
+                raise EngineError(f"a reply had {tokens} tokens, not {wanted}")
+            firsts.append(first - sent)
+            gaps.append((time.perf_counter() - first) / max(wanted - 1, 1))
+
+    start = time.perf_counter()
+    await together(*(user() for _ in range(workload.at_once)))
+    seconds = time.perf_counter() - start
+    first_ms, gap_ms = (1000 * statistics.median(times) for times in (firsts, gaps))
+    return Measurement(workload.counted_tokens / seconds, seconds, first_ms, gap_ms)

@@ -1,0 +1,53 @@
+"""The standard workloads: greedy, EOS ignored, with distinct random prompts as token ids."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+# With almost no model, only the engine's own cost is left.
+HOST_MODEL = {
+    "model_type": "llama",
+    "vocab_size": 1024,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 2048,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    at_once: int
+    tokens_in: int
+    tokens_out: int
+    shared: int = 0  # more tokens, in front, that every prompt has in common
+    counts_prompts: bool = False
+
+    def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
+        """Another seed gives prompts that share nothing with these."""
+        draw, tokens = random.Random(seed), range(vocab_size // 100, vocab_size * 9 // 10)
+        prefix = draw.choices(tokens, k=self.shared)
+        return [prefix + draw.choices(tokens, k=self.tokens_in) for _ in range(self.requests)]
+
+    @property
+    def counted_tokens(self) -> int:
+        prompt = self.shared + self.tokens_in if self.counts_prompts else 0
+        return self.requests * (prompt + self.tokens_out)
+
+
+WORKLOADS = {
+    "single": Workload(2, 1, 32, 128),
+    "chat": Workload(32, 16, 128, 64),
+    "prefill": Workload(8, 4, 1024, 8, counts_prompts=True),
+    "prefix": Workload(32, 8, 32, 16, shared=512),
+    "host": Workload(256, 128, 16, 128),
+}
+
+
+def write_config(folder: str | Path, config: dict[str, object]) -> str:
+    """A checkpoint for `load_format="dummy"`."""
+    Path(folder, "config.json").write_text(json.dumps(config))
+    return str(folder)

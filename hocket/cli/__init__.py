@@ -1,0 +1,1 @@
+"""The `hocket` command."""

@@ -1,0 +1,47 @@
+"""`EngineConfig`'s fields as command-line flags, and back."""
+
+import argparse
+from typing import Any
+
+import msgspec
+from msgspec import inspect
+
+from hocket.runtime.config import EngineConfig
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine settings")
+    for field in msgspec.structs.fields(EngineConfig):
+        if field.name == "model":
+            continue
+        described = inspect.type_info(field.type)
+        assert isinstance(described, inspect.Metadata) and described.extra_json_schema
+        about = described.extra_json_schema["description"]
+        group.add_argument(
+            "--" + field.name.replace("_", "-"),
+            default=argparse.SUPPRESS,
+            help=about if field.default is None else f"{about} (default: {field.default})",
+            **_parsing(described.type),
+        )
+
+
+def engine_config(arguments: argparse.Namespace) -> EngineConfig:
+    given = vars(arguments)
+    return EngineConfig(
+        **{name: given[name] for name in EngineConfig.__struct_fields__ if name in given}
+    )
+
+
+def _parsing(kind: inspect.Type) -> dict[str, Any]:
+    match kind:
+        case inspect.UnionType(types=(first, *_)):
+            return _parsing(first)
+        case inspect.LiteralType():
+            return {"choices": kind.values}
+        case inspect.BoolType():
+            return {"action": argparse.BooleanOptionalAction}
+        case inspect.IntType():
+            return {"type": int, "metavar": "N"}
+        case inspect.FloatType():
+            return {"type": float, "metavar": "X"}
+    return {"metavar": "TEXT"}

@@ -1,0 +1,65 @@
+"""The command's entry point. A mistake gets one message and a non-zero exit."""
+
+import argparse
+import asyncio
+import os
+import signal
+import sys
+
+import uvloop
+
+from hocket.bench.workloads import WORKLOADS
+from hocket.cli import bench, text
+from hocket.cli.flags import add_engine_flags
+from hocket.cli.terminal import note
+from hocket.runtime.errors import EngineError, OverloadedError
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("hocket", description="LLM inference on Ray.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object, about: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=about, description=about)
+        sub.set_defaults(run=run)
+        sub.add_argument("model", metavar="MODEL", help="hub id or folder")
+        add_engine_flags(sub)
+        return sub
+
+    sub = command("generate", text.generate, "Continue each prompt.")
+    sub.add_argument("prompts", metavar="PROMPT", nargs="+")
+    text.add_sampling_flags(sub, max_tokens=64, temperature=0)
+
+    sub = command("chat", text.chat, "Talk with a model.")
+    sub.add_argument("--system", metavar="TEXT", help="the system message")
+    text.add_sampling_flags(sub)
+
+    sub = command("bench", bench.bench, "Measure speed on the standard workloads.")
+    sub.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
+    sub.add_argument("--json", action="store_true", help="print one JSON object a workload")
+    return parser
+
+
+async def _run(arguments: argparse.Namespace) -> None:
+    """SIGTERM unwinds the command as Ctrl-C does, so that its engine closes."""
+    task = asyncio.current_task()
+    assert task is not None
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    await arguments.run(arguments)
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    try:
+        uvloop.run(_run(arguments))
+    except BrokenPipeError:  # The reader has had enough, as `head` does.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (ValueError, OSError, EngineError, OverloadedError) as error:
+        note(f"hocket: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except asyncio.CancelledError:
+        return 128 + signal.SIGTERM
+    return 0

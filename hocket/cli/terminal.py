@@ -1,0 +1,65 @@
+"""Results go to standard output; progress and logs go to standard error."""
+
+import logging
+import re
+import sys
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from hocket.engine import Engine
+from hocket.runtime.config import EngineConfig
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """Text that cannot drive a terminal: control characters are spelt out."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def show(text: str) -> None:
+    """A file or a pipe gets exactly the text."""
+    print(plain(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+
+def note(text: str) -> None:
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+class _Stages(logging.Handler):
+    """Shows the engine's log: the current stage beside a spinner while there is one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        columns = (
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeElapsedColumn(),
+        )
+        console = Console(stderr=True)
+        self.progress = Progress(
+            *columns, console=console, transient=True, disable=not console.is_terminal
+        )
+        self._task = self.progress.add_task("Starting")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.INFO and self.progress.live.is_started:
+            self.progress.update(self._task, description=plain(record.getMessage()))
+        elif record.levelno < logging.ERROR:  # An error reaches the user as the command's end.
+            note(record.getMessage())
+
+
+@asynccontextmanager
+async def started(config: EngineConfig) -> AsyncIterator[Engine]:
+    """An engine, with progress while it loads."""
+    logger, stages = logging.getLogger("hocket"), _Stages()
+    logger.setLevel(logging.INFO)
+    async with AsyncExitStack() as stack:
+        logger.addHandler(stages)
+        stack.callback(logger.removeHandler, stages)
+        with stages.progress:
+            engine = await stack.enter_async_context(Engine(config))
+        yield engine

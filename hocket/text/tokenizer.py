@@ -1,0 +1,62 @@
+"""A checkpoint's tokenizer.json, used directly: transformers' own classes would import torch."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Self
+
+import tokenizers
+
+from hocket.models.checkpoint import Checkpoint, CheckpointError
+
+_INLINE_CHARS = 2000  # longer text is encoded on a thread, so that it stalls no stream
+_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "mask_token")
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self.size = max(backend.get_vocab().values()) + 1
+        self.special_tokens: dict[str, str] = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name in _SPECIAL_NAMES
+            if (token := settings.get(name))
+        }
+        self._anchor = backend.encode("a", add_special_tokens=False).ids
+        self._anchor_chars = len(backend.decode(self._anchor))
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> Self | None:
+        if "tokenizer.json" not in checkpoint.files:
+            return None
+        path = checkpoint.path("tokenizer.json")
+        try:
+            backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower.
+            raise CheckpointError(f"tokenizer.json of {checkpoint.name}: {error}") from error
+        settings = checkpoint.settings("special_tokens_map.json")
+        return cls(backend, settings | checkpoint.settings("tokenizer_config.json"))
+
+    @property
+    def eos_id(self) -> int | None:
+        return self._backend.token_to_id(self.special_tokens.get("eos_token", ""))
+
+    async def encode(self, text: str, templated: bool = False) -> list[int]:
+        """BOS is added as the tokenizer says, unless the text has one or a template wrote it."""
+        bos = self.special_tokens.get("bos_token")
+        add = not templated and not (bos and text.startswith(bos))
+
+        def encode() -> list[int]:
+            # Unlike `encode`, this releases the GIL.
+            return self._backend.encode_batch_fast([text], add_special_tokens=add)[0].ids
+
+        return encode() if len(text) <= _INLINE_CHARS else await asyncio.to_thread(encode)
+
+    def continuation(self, ids: Sequence[int], skip_special: bool = True) -> str:
+        """The text that `ids` add after a whole character.
+
+        They are decoded behind a plain token, since SentencePiece drops a text's first space.
+        """
+        text = self._backend.decode([*self._anchor, *ids], skip_special_tokens=skip_special)
+        return text[self._anchor_chars :]

@@ -1,0 +1,1 @@
+"""Architectures, sharded layers, weight loading, attention and its kernels."""

@@ -1,0 +1,74 @@
+"""Where a model's files are: a folder, or one commit of a hub repository."""
+
+import json
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub as hub
+import msgspec
+from huggingface_hub.errors import HFValidationError
+
+
+class CheckpointError(ValueError):
+    """The checkpoint is missing, broken, or needs something that Hocket does not implement."""
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    """A description that any node can turn into files. `commit` is None for a folder."""
+
+    name: str
+    commit: str | None
+    files: frozenset[str]
+
+    @classmethod
+    def open(cls, model: str, revision: str | None = None) -> Self:
+        folder = Path(model).expanduser()
+        if folder.is_dir():
+            return cls(str(folder.resolve()), None, _listing(folder))
+        try:
+            snapshot = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent
+        except (OSError, HFValidationError) as error:
+            raise CheckpointError(
+                f"{model!r} is neither a folder nor a hub model that can be fetched: {error}"
+            ) from error
+        try:
+            siblings = hub.model_info(model, revision=revision, timeout=30).siblings or []
+            files = frozenset(sibling.rfilename for sibling in siblings)
+        except Exception:  # Offline, by choice or not: what the cache holds is the checkpoint.
+            files = _listing(snapshot)
+        return cls(model, snapshot.name, files)
+
+    def path(self, file: str) -> Path:
+        """The file on this machine, downloaded if need be."""
+        if file not in self.files:
+            raise CheckpointError(f"{self.name} has no {file}")
+        if self.commit is None:
+            return Path(self.name, file)
+        return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+
+    def settings(self, file: str) -> dict[str, Any]:
+        """The JSON object in an optional file."""
+        if file not in self.files:
+            return {}
+        try:
+            settings = json.loads(self.path(file).read_bytes())
+        except ValueError as error:
+            raise CheckpointError(f"{file} of {self.name} is not valid JSON: {error}") from error
+        if not isinstance(settings, dict):
+            raise CheckpointError(f"{file} of {self.name} is not a JSON object")
+        return settings
+
+    def weight_files(self) -> list[str]:
+        index = self.settings("model.safetensors.index.json").get("weight_map", {})
+        files = ["model.safetensors"] if "model.safetensors" in self.files else index.values()
+        if not files:
+            raise CheckpointError(
+                f"{self.name} has no model.safetensors or model.safetensors.index.json; "
+                "other weight formats are not supported"
+            )
+        return sorted(set(files))
+
+
+def _listing(folder: Path) -> frozenset[str]:
+    paths = [*folder.glob("*"), *folder.glob("*/*.json")]
+    return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())

@@ -1,0 +1,65 @@
+"""The contract between models and devices. Nothing else in a layer depends on the device."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from hocket.models.batch import Batch
+
+
+class Matrix(Protocol):
+    """A weight matrix [outputs, inputs], zero at first, in the layout that its device likes."""
+
+    def write(self, first: int, rows: Tensor) -> None:
+        """Overwrite rows in place, so that captured graphs stay valid."""
+
+    def rows(self, index: Tensor) -> Tensor:
+        """[n] -> [n, inputs]"""
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """[n, inputs] -> [n, outputs]"""
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """How a layer prepares its queries and keys."""
+
+    cos_sin: Tensor  # [positions, head_dim] in fp32: cosines, then sines
+    norms: Tensor | None  # [2, head_dim]: RMS weights for each query head and each key head
+    eps: float
+
+
+class Ops(Protocol):
+    device: torch.device
+    dtype: torch.dtype  # of activations and KV
+    tile_rows: range  # shorter runs attend as singles; longer ones are cut into several tiles
+    host_reads_are_free: bool  # if not, a step must never look at a tensor's values
+
+    def matrix(self, outputs: int, inputs: int) -> Matrix: ...
+
+    def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Add `x` to `residual` in place, and return the sum's RMS norm. Both [rows, hidden]."""
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """[rows, 2 * width] -> [rows, width]"""
+
+    def attention(self, qkv: Tensor, rotation: Rotation, batch: Batch, layer: int) -> Tensor:
+        """Rotate queries and keys, store keys and values in their pages, and attend.
+
+        [rows, (heads + 2 * kv_heads) * head_dim] -> [rows, heads * head_dim]
+        """
+
+    def gumbel_argmax(self, logits: Tensor, streams: Tensor) -> Tensor:
+        """Sample each row of fp32 `logits` [rows, vocab] -> [rows].
+
+        `streams` [rows, 3] holds two 32-bit keys and a position; a negative position means no
+        noise. With `mix` as MurmurHash3's finaliser, in 32-bit arithmetic:
+
+            a = mix(key0 + mix(position));  b = mix(key1 ^ a)
+            u = ((mix(mix(token ^ a) + b) >> 9) + 0.5) / 2**23
+            noise = -log(-log(u))
+
+        23 bits keep `u` strictly inside (0, 1) in fp32.
+        """

@@ -1,0 +1,209 @@
+"""Triton kernels for paged attention over a mixed batch.
+
+keys, values: [pages, KV_HEADS, PAGE, DIM]; table: [slots, TABLE]; queries, out: [rows, HEADS, DIM].
+LANES is DIM rounded up to a power of two. Lengths come from `positions`, on the device.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _rotated(
+    starts: tl.tensor,
+    live: tl.tensor,
+    angles: tl.tensor,
+    norms: tl.tensor,
+    eps: tl.tensor,
+    NORM: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """Load the heads at `starts` [n, 1], apply row NORM of `norms` if any, and rotate."""
+    lanes = tl.arange(0, LANES)[None, :]
+    inside, partners = lanes < DIM, (lanes + DIM // 2) % DIM
+    own = tl.load(starts + lanes, live & inside, 0.0).to(tl.float32)
+    other = tl.load(starts + partners, live & inside, 0.0).to(tl.float32)
+    if norms is not None:
+        scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
+        own *= scale * tl.load(norms + NORM * DIM + lanes, inside, 0.0).to(tl.float32)
+        other *= scale * tl.load(norms + NORM * DIM + partners).to(tl.float32)
+    cos = tl.load(angles + lanes % (DIM // 2))
+    sin = tl.load(angles + lanes % (DIM // 2) + DIM // 2)
+    return own * cos + other * tl.where(lanes < DIM // 2, -sin, sin)
+
+
+@triton.jit
+def rotate_store(
+    qkv: tl.tensor,
+    cos_sin: tl.tensor,
+    norms: tl.tensor,
+    eps: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    TABLE: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """One row's key, value and queries for one KV head."""
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    position = tl.load(positions + row)
+    source, angles = qkv + row * (HEADS + 2 * KV_HEADS) * DIM, cos_sin + position * DIM
+    lanes = tl.arange(0, LANES)[None, :]
+    inside = lanes < DIM
+
+    members = tl.arange(0, GROUP)[:, None]
+    heads, live = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
+    rotated = _rotated(source + heads * DIM, live, angles, norms, eps, 0, DIM, LANES)
+    tl.store(queries + (row * HEADS + heads) * DIM + lanes, rotated, live & inside)
+
+    page = tl.load(table + tl.load(slots + row) * TABLE + position // PAGE).to(tl.int64)
+    at = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM + lanes
+    one = tl.arange(0, 1)[:, None]
+    key = source + (HEADS + kv_head + one) * DIM
+    tl.store(keys + at, _rotated(key, one == 0, angles, norms, eps, 1, DIM, LANES), inside)
+    tl.store(values + at, tl.load(key + KV_HEADS * DIM + lanes, inside), inside)
+
+
+@triton.jit
+def _attend(
+    query: tl.tensor,
+    limits: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    pages: tl.tensor,
+    kv_head: tl.tensor,
+    PAGE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Online softmax of `query` [n, LANES] over positions start..end, each row to its limit.
+
+    Returns the weighted values, and log2 of the weights' sum: very small for an empty range.
+    """
+    lanes = tl.arange(0, query.shape[1])[None, :]
+    top = tl.full([query.shape[0]], -1e30, tl.float32)
+    total = tl.zeros([query.shape[0]], tl.float32)
+    mixed = tl.zeros(query.shape, tl.float32)
+    for first in range(start, end, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        page = tl.load(pages + at // PAGE, at < end, 0).to(tl.int64)
+        where = (((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * DIM)[:, None] + lanes
+        stored = (at < end)[:, None] & (lanes < DIM)
+        key = tl.load(keys + where, stored, 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (1.442695041 / DIM**0.5)
+        scores = tl.where(at[None, :] <= limits[:, None], scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        value = tl.load(values + where, stored, 0.0)
+        mixed = tl.dot(
+            weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee"
+        )
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+    total = tl.maximum(total, 1e-30)
+    return mixed / total[:, None], top + tl.log2(total)
+
+
+@triton.jit
+def attend_tiles(
+    queries: tl.tensor,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    TABLE: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One head of up to BLOCK consecutive rows of one sequence."""
+    # A prompt's last tiles have the longest contexts, so they start first.
+    tile, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1).to(tl.int32)
+    position = tl.load(positions + first).to(tl.int32)
+    rows, lanes = tl.arange(0, BLOCK), tl.arange(0, LANES)[None, :]
+    at = (((first + rows) * HEADS + head) * DIM)[:, None] + lanes
+    live = (rows < count)[:, None] & (lanes < DIM)
+    mixed, _ = _attend(
+        tl.load(queries + at, live, 0.0), position + rows, 0, position + count,
+        keys, values, table + tl.load(slots + first) * TABLE, head // (HEADS // KV_HEADS),
+        PAGE, KV_HEADS, DIM, BLOCK,
+    )  # fmt: skip
+    tl.store(out + at, mixed, live)
+
+
+@triton.jit
+def attend_singles(
+    queries: tl.tensor,
+    partials: tl.tensor,
+    masses: tl.tensor,
+    singles: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    TABLE: tl.constexpr,
+    PAGE: tl.constexpr,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    GROUP: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One row's heads that share a KV head, over one split of the row's context."""
+    single, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    row, splits = tl.load(singles + single), tl.num_programs(2)
+    length = tl.load(positions + row).to(tl.int32) + 1
+    span = tl.cdiv(length, splits * BLOCK) * BLOCK
+    end = tl.minimum((split + 1) * span, length)
+    members, lanes = tl.arange(0, GROUP), tl.arange(0, LANES)[None, :]
+    heads, live = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
+    inside = live[:, None] & (lanes < DIM)
+    query = tl.load(queries + ((row * HEADS + heads) * DIM)[:, None] + lanes, inside, 0.0)
+    mixed, mass = _attend(
+        query, tl.zeros([GROUP], tl.int32) + end - 1, split * span, end,
+        keys, values, table + tl.load(slots + row) * TABLE, kv_head, PAGE, KV_HEADS, DIM, BLOCK,
+    )  # fmt: skip
+    at = (single * HEADS + heads) * splits + split
+    tl.store(partials + (at * DIM)[:, None] + lanes, mixed, inside)
+    tl.store(masses + at, mass, live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge_splits(
+    partials: tl.tensor,
+    masses: tl.tensor,
+    singles: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+) -> None:
+    single, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    each, lanes = tl.arange(0, MAX_SPLITS), tl.arange(0, LANES)
+    at, used = (single * heads + head) * splits + each, each < splits
+    mass = tl.load(masses + at, used, float("-inf"))
+    weights = tl.exp2(mass - tl.max(mass))
+    parts = tl.load(partials + (at * DIM)[:, None] + lanes, used[:, None] & (lanes < DIM), 0.0)
+    mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + (tl.load(singles + single) * heads + head) * DIM + lanes, mixed, lanes < DIM)

@@ -1,0 +1,70 @@
+"""Triton kernels that work a row at a time: norm, activation and sampling.
+
+Sizes in capitals are fixed for a model, so each kernel compiles once.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    total = tl.load(x + at, inside, 0.0).to(tl.float32)
+    total += tl.load(residual + at, inside, 0.0).to(tl.float32)
+    tl.store(residual + at, total, inside)
+    scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
+    tl.store(out + at, total * scale * tl.load(weight + columns, inside).to(tl.float32), inside)
+
+
+@triton.jit
+def silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def gumbel_max(
+    logits: tl.tensor,
+    streams: tl.tensor,
+    scores: tl.tensor,
+    tokens: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The best noisy score, and its token, in one block of one row."""
+    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    ids = block * BLOCK + tl.arange(0, BLOCK)
+    score = tl.load(logits + row * VOCAB + ids, ids < VOCAB, float("-inf"))
+    position = tl.load(streams + row * 3 + 2)
+    if position >= 0:
+        a = _mix(tl.load(streams + row * 3).to(tl.uint32) + _mix(position.to(tl.uint32)))
+        b = _mix(tl.load(streams + row * 3 + 1).to(tl.uint32) ^ a)
+        bits = _mix(_mix(ids.to(tl.uint32) ^ a) + b) >> 9
+        score -= tl.log(-tl.log((bits.to(tl.float32) + 0.5) * (1.0 / 8388608.0)))
+    best, index = tl.max(score, 0, return_indices=True)
+    at = row * tl.num_programs(1) + block
+    tl.store(scores + at, best)
+    # Even a row of NaNs must give a real token: it indexes the embedding next.
+    tl.store(tokens + at, tl.minimum(block * BLOCK + index, VOCAB - 1))

@@ -1,0 +1,45 @@
+"""Which heads, MLP columns and vocabulary rows each tensor-parallel rank holds."""
+
+from dataclasses import dataclass
+
+from hocket.models.spec import ModelSpec
+
+_ALIGN = 8  # tensor cores want matrix sides in multiples of 16 bytes
+
+
+@dataclass(frozen=True)
+class Partition:
+    rank: int
+    heads: range
+    kv_heads: range
+    mlp: range
+    vocab: range
+    vocab_width: int  # `vocab`, padded so that every rank gathers logits of one shape
+
+
+def partition(spec: ModelSpec, rank: int, size: int) -> Partition:
+    """A rank holds whole groups of query heads or, with few KV heads, a part of one group.
+
+    Either way each of its KV heads serves equally many query heads, as the kernels need.
+    """
+    groups = spec.num_key_value_heads
+    group = spec.num_attention_heads // groups
+    if size <= groups:
+        kv_heads = _share(groups, rank, size)
+        heads = range(kv_heads.start * group, kv_heads.stop * group)
+    else:
+        teams = [_share(size, kv_head, groups) for kv_head in range(groups)]
+        kv_head, team = next((i, team) for i, team in enumerate(teams) if rank in team)
+        part = _share(group, rank - team.start, len(team))
+        kv_heads = range(kv_head, kv_head + 1)
+        heads = range(kv_head * group + part.start, kv_head * group + part.stop)
+
+    blocks = _share(-(-spec.intermediate_size // _ALIGN), rank, size)
+    mlp = range(spec.intermediate_size)[blocks.start * _ALIGN : blocks.stop * _ALIGN]
+    width = -(-spec.vocab_size // (size * _ALIGN)) * _ALIGN
+    vocab = range(spec.vocab_size)[rank * width : (rank + 1) * width]
+    return Partition(rank, heads, kv_heads, mlp, vocab, width)
+
+
+def _share(total: int, index: int, parts: int) -> range:
+    return range(total * index // parts, total * (index + 1) // parts)

@@ -1,0 +1,1 @@
+"""The engine without its transport: messages, settings, scheduling and execution."""

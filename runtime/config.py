@@ -1,0 +1,62 @@
+"""The one definition of the engine's settings. Command-line flags are made from it."""
+
+import os
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+Count = Annotated[int, Meta(ge=1)]
+
+
+def _about(text: str) -> Meta:
+    return Meta(description=text)
+
+
+class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How to load and run a model. A setting left at None is chosen from model and device."""
+
+    model: Annotated[str, _about("hub id or folder")]
+    revision: Annotated[str | None, _about("hub branch, tag or commit")] = None
+    served_model_name: Annotated[str | None, _about("the name that clients see")] = None
+    chat_template: Annotated[str | None, _about("a Jinja template, or its file")] = None
+    logprobs_mode: Annotated[
+        Literal["raw_logprobs", "processed_logprobs"],
+        _about("logprobs of the model itself, or of the distribution that was sampled"),
+    ] = "raw_logprobs"
+    device: Annotated[Literal["auto", "cuda", "cpu"], _about("auto: CUDA if there is one")] = "auto"
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"],
+        _about("auto: the checkpoint's; float32 is exact throughout"),
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"], _about("dummy: random weights from the config alone")
+    ] = "auto"
+    executor: Annotated[Literal["ray", "local"], _about("local: one process, no Ray")] = "ray"
+    tensor_parallel_size: Annotated[Count, _about("shards that share each layer")] = 1
+    accelerator_type: Annotated[str | None, _about("Ray's name for the GPU, such as H100")] = None
+    startup_timeout: Annotated[
+        float, Meta(gt=0), _about("seconds to wait for an autoscaler to add nodes")
+    ] = 600.0
+    micro_batching: Annotated[
+        Literal["auto", "on", "off"], _about("split steps in two to hide their collectives")
+    ] = "auto"
+    overlap_scheduling: Annotated[bool, _about("launch a step before the last has ended")] = True
+    enable_prefix_caching: Annotated[bool, _about("reuse the KV of shared prefixes")] = True
+    enforce_eager: Annotated[bool, _about("use no CUDA graphs")] = False
+    max_model_len: Annotated[Count | None, _about("most tokens of a prompt and its reply")] = None
+    max_num_seqs: Annotated[Count, _about("most sequences that run at once")] = 256
+    max_num_batched_tokens: Annotated[Count | None, _about("most tokens in one step")] = None
+    gpu_memory_utilization: Annotated[
+        float, Meta(gt=0, le=1), _about("how full the KV pool may leave a GPU")
+    ] = 0.9
+    kv_cache_tokens: Annotated[Count | None, _about("a fixed size for the KV pool")] = None
+
+    def __post_init__(self) -> None:
+        for field in msgspec.structs.fields(self):
+            value = getattr(self, field.name)
+            try:
+                plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+                msgspec.structs.force_setattr(self, field.name, msgspec.convert(plain, field.type))
+            except msgspec.ValidationError as error:
+                raise ValueError(f"{field.name} cannot be {value!r}: {error}") from None

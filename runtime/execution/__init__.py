@@ -1,0 +1,1 @@
+"""Running a step on one shard's device."""

@@ -1,0 +1,117 @@
+"""Collectives among a replica's shards. Each starts at once and returns an event to await.
+
+Groups are private objects: `torch.distributed`'s default group belongs to the user's program.
+Making and dropping one can block, so both happen off the event loop.
+"""
+
+import socket
+from collections.abc import Awaitable, Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hocket.runtime.execution.events import Done, FutureEvent, StreamEvent
+
+_TIMEOUT = timedelta(minutes=10)
+
+Collective = Callable[..., Any]
+
+
+class Group:
+    """The group of one rank, which has nothing to send."""
+
+    rank, size = 0, 1
+    capturable = True
+
+    def all_reduce(self, x: Tensor) -> Awaitable[None]:
+        return Done()
+
+    def broadcast(self, x: Tensor) -> Awaitable[None]:
+        """From rank 0."""
+        return Done()
+
+    async def gather_columns(self, x: Tensor) -> Tensor:
+        """[rows, width] on each rank -> [rows, size * width]"""
+        return x
+
+    def close(self) -> None:
+        pass
+
+
+class _Peers(Group):
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self.rank, self.size = backend.rank(), backend.size()
+
+    def _start(self, collective: Collective, options: Any, *tensors: Any) -> Awaitable[None]:
+        raise NotImplementedError
+
+    def all_reduce(self, x: Tensor) -> Awaitable[None]:
+        return self._start(self._backend.allreduce, dist.AllreduceOptions(), [x])
+
+    def broadcast(self, x: Tensor) -> Awaitable[None]:
+        return self._start(self._backend.broadcast, dist.BroadcastOptions(), [x])
+
+    async def gather_columns(self, x: Tensor) -> Tensor:
+        parts = [torch.empty_like(x) for _ in range(self.size)]
+        options = torch._C._distributed_c10d.AllgatherOptions()
+        await self._start(self._backend.allgather, options, [parts], [x])
+        return torch.cat(parts, dim=1)
+
+    def close(self) -> None:
+        del self._backend
+
+
+class GlooGroup(_Peers):
+    capturable = False
+
+    def __init__(self, store: dist.Store, rank: int, size: int, host: str) -> None:
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout = [gloo.create_device(hostname=host)], _TIMEOUT
+        super().__init__(gloo(store, rank, size, options))
+
+    def _start(self, collective: Collective, options: Any, *tensors: Any) -> Awaitable[None]:
+        return FutureEvent(collective(*tensors, options).get_future())
+
+
+class NcclGroup(_Peers):
+    """Collectives run on a communication stream, after what the compute stream has queued."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = _TIMEOUT
+        super().__init__(dist.ProcessGroupNCCL(store, rank, size, options))
+        self._stream = torch.cuda.Stream(device, priority=-1)
+
+    def _start(self, collective: Collective, options: Any, *tensors: Any) -> Awaitable[None]:
+        options.asyncOp = False  # On the current stream, not on one of torch's own.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            if work := collective(*tensors, options):
+                work.wait()
+        return StreamEvent(self._stream)
+
+
+def open_store(host: str) -> dist.TCPStore:
+    """The meeting point of a group. Left to bind by itself, it would listen on every interface."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    listener = socket.create_server((host, 0), family=family)
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def join_group(
+    store: tuple[str, int] | None, rank: int, size: int, host: str, nccl_device: str | None
+) -> Group:
+    if store is None:
+        return Group()
+    client = dist.TCPStore(*store, is_master=False, timeout=_TIMEOUT)
+    if nccl_device:
+        return NcclGroup(client, rank, size, torch.device(nccl_device))
+    return GlooGroup(client, rank, size, host)

@@ -1,0 +1,104 @@
+"""Interleaves a step's micro-batches: one computes while the other's all-reduce is on the wire.
+
+The coordinator steps the forwards' coroutines itself. They take turns at each collective in a
+fixed order, never in order of completion, so every rank issues its collectives in one order, and
+the first micro-batch has always stored a layer's KV before the second reads it.
+"""
+
+import math
+import time
+import types
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from hocket.models.batch import AllReduce, Batch
+from hocket.runtime.execution.collectives import Group
+
+T = TypeVar("T")
+Forward = Callable[[Batch, AllReduce], Coroutine[Any, Any, Tensor]]
+
+_PASS = object()
+
+
+@types.coroutine
+def _pass_turn() -> Generator[Any, None, None]:
+    yield _PASS
+
+
+class Coordinator:
+    def __init__(self, forward: Forward, group: Group) -> None:
+        self._forward, self._group = forward, group
+
+    async def _all_reduce(self, x: Tensor) -> Tensor:
+        # This frame keeps `x` alive until the compute stream has waited for the collective.
+        event = self._group.all_reduce(x)
+        await _pass_turn()
+        await event
+        return x
+
+    @types.coroutine
+    def run(
+        self, batches: Sequence[Batch], patience: float = math.inf
+    ) -> Generator[Any, None, list[Tensor]]:
+        """Each batch's hidden states. The event loop gets a turn after `patience` seconds."""
+        halves = [self._forward(batch, self._all_reduce) for batch in batches]
+        turns, results = deque(range(len(halves))), {}
+        due = time.monotonic() + patience
+        try:
+            while turns:
+                try:
+                    awaited = halves[turns[0]].send(None)
+                except StopIteration as end:
+                    results[turns.popleft()] = end.value
+                    continue
+                if awaited is not _PASS:
+                    yield awaited  # A real wait, for the event loop. The turn stays where it is.
+                    continue
+                turns.rotate(-1)
+                if time.monotonic() > due:
+                    yield None
+                    due = time.monotonic() + patience
+        finally:
+            for half in halves:  # An error or a cancellation in one ends the other.
+                half.close()
+        return [results[index] for index in range(len(halves))]
+
+
+@types.coroutine
+def within(
+    scope: Callable[[], AbstractContextManager[Any]], work: Coroutine[Any, Any, T]
+) -> Generator[Any, None, T]:
+    """Await `work` inside `scope`, leaving the scope whenever it suspends.
+
+    The current stream and inference mode belong to the thread, which other tasks share.
+    """
+    try:
+        while True:
+            with scope():
+                try:
+                    awaited = work.send(None)
+                except StopIteration as end:
+                    return end.value
+            yield awaited
+    finally:
+        with scope():
+            work.close()
+
+
+def run_now(work: Awaitable[T]) -> T:
+    """Run work that never suspends, with no other task in between: as a graph capture needs."""
+    steps = _awaited(work)
+    try:
+        steps.send(None)
+    except StopIteration as end:
+        return end.value
+    steps.close()
+    raise RuntimeError("a step waited on the host while its graph was being captured")
+
+
+async def _awaited(work: Awaitable[T]) -> T:
+    return await work

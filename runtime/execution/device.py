@@ -1,0 +1,133 @@
+"""How a step reaches its device: streams, transfers, graphs and memory."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from hocket.models.kernels.ops import Ops
+from hocket.runtime.execution.coordinator import run_now
+from hocket.runtime.execution.events import Done, PolledEvent
+
+Work = Callable[[], Awaitable[Tensor]]
+
+_CPU_KV_BYTES = 1 << 30
+
+
+class Device(Protocol):
+    ops: Ops
+    graphs_pay: bool
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """The thread-local state that a step's tensor operations need."""
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        """The caller must not change `array` afterwards."""
+
+    def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Awaitable[None]]:
+        """Host tensors, and the event after which they may be read."""
+
+    def capture(self, work: Work) -> Work:
+        """Record `work`. Each replay overwrites the results of all captured work."""
+
+    def kv_bytes(self, one_sequence: int, utilization: float) -> int:
+        """Memory for the KV pools on this device, given what the longest sequence needs."""
+
+
+class CpuDevice:
+    graphs_pay = False
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        from hocket.models.kernels.cpu import CpuOps
+
+        self.ops: Ops = CpuOps(dtype)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with torch.inference_mode():
+            yield
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Awaitable[None]]:
+        return tensors, Done()
+
+    def capture(self, work: Work) -> Work:
+        return work
+
+    def kv_bytes(self, one_sequence: int, utilization: float) -> int:
+        return min(max(_CPU_KV_BYTES, one_sequence), psutil.virtual_memory().available // 2)
+
+
+class CudaDevice:
+    """Pinned buffers come from torch's host allocator, which reuses one only after its copy."""
+
+    graphs_pay = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        from hocket.models.kernels.cuda import CudaOps
+
+        self.ops: Ops = CudaOps(device, dtype)
+        self._device = device
+        self._compute, self._copy = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._graph_pool = torch.cuda.graph_pool_handle()
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with (
+            torch.inference_mode(),
+            torch.cuda.device(self._device),
+            torch.cuda.stream(self._compute),
+        ):
+            yield
+
+    def upload(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).pin_memory().to(self._device, non_blocking=True)
+
+    def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Awaitable[None]]:
+        self._copy.wait_stream(self._compute)
+        with torch.cuda.stream(self._copy):
+            # A non-blocking copy to the host lands in pinned memory.
+            copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        for tensor in tensors:
+            tensor.record_stream(self._copy)
+        return copies, PolledEvent(self._copy)
+
+    def capture(self, work: Work) -> Work:
+        run_now(work())  # Kernels compile, and libraries set themselves up, outside the capture.
+        graph = torch.cuda.CUDAGraph()
+        # "thread_local" lets NCCL's watchdog thread go on querying its events.
+        with torch.cuda.graph(
+            graph, self._graph_pool, self._compute, capture_error_mode="thread_local"
+        ):
+            result = run_now(work())
+
+        async def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def kv_bytes(self, one_sequence: int, utilization: float) -> int:
+        """Called after the largest step has run, while the allocator still holds its memory."""
+        free, total = torch.cuda.mem_get_info(self._device)
+        return int(free - total * (1 - utilization))
+
+
+def open_device(name: str, dtype: str, threads: int | None) -> Device:
+    """Call this on the thread that will run the steps: thread counts are its own."""
+    device = torch.device(name)
+    if threads:
+        torch.set_num_threads(threads)
+    if device.type == "cuda":
+        return CudaDevice(device, getattr(torch, dtype))
+    import numba
+
+    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    return CpuDevice(getattr(torch, dtype))

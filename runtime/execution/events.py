@@ -1,0 +1,61 @@
+"""Awaitable events: work that was started, and that later work must follow."""
+
+import asyncio
+import contextlib
+from collections.abc import Generator
+from typing import Any
+
+import torch
+
+
+class Done:
+    """Work that was over as soon as it was started."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from ()
+
+
+class StreamEvent:
+    """The end of what is now queued on a CUDA stream.
+
+    Awaiting it makes the current *stream* wait. The host goes straight on, so a step that awaits
+    these can be captured in a graph.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._event = stream.record_event()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        self._event.wait()
+        yield from ()
+
+
+class PolledEvent:
+    """The same point in a stream, for the host to await: it polls, and other tasks run between."""
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._event = stream.record_event()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        while not self._event.query():
+            yield from asyncio.sleep(0).__await__()
+
+
+class FutureEvent:
+    """A torch future that another thread completes, as gloo's are."""
+
+    def __init__(self, future: torch.futures.Future[Any]) -> None:
+        self._future = future
+
+    def __await__(self) -> Generator[Any, None, None]:
+        if not self._future.done():
+            loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake(_: object) -> None:
+                with contextlib.suppress(RuntimeError):  # The loop may have closed since.
+                    loop.call_soon_threadsafe(done.set)
+
+            self._future.add_done_callback(wake)
+            yield from done.wait().__await__()
+        # This raises the work's error, and orders the current stream after it if it used CUDA.
+        self._future.wait()

@@ -1,0 +1,158 @@
+"""Runs steps on one rank: update the slots, forward, then sample, never waiting for a GPU."""
+
+import math
+from collections.abc import Awaitable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hocket.models.loader import load_model
+from hocket.models.partition import partition
+from hocket.models.weights import Weights
+from hocket.runtime.execution.collectives import Group
+from hocket.runtime.execution.coordinator import Coordinator, within
+from hocket.runtime.execution.device import Device
+from hocket.runtime.execution.graphs import Graphs
+from hocket.runtime.execution.layout import Rows, pack
+from hocket.runtime.execution.logprobs import Ranking, rank
+from hocket.runtime.execution.sampler import Sampler
+from hocket.runtime.execution.slots import Slots
+from hocket.runtime.execution.warm_up import costliest_step
+from hocket.runtime.messages import Scoring, Step, StepResult
+from hocket.runtime.settings import PAGE_SIZE, Settings, pages_for
+
+_PATIENCE = 0.001  # seconds that a forward may keep the event loop from earlier steps' tokens
+_SCORED_ROWS = 256  # prompt rows whose logits exist at one time
+
+
+@dataclass(frozen=True)
+class Launched:
+    """A step's results on their way to the host. Read nothing before `arrived`."""
+
+    number: int
+    arrived: Awaitable[None]
+    tokens: Tensor
+    sampled: Ranking | None
+    scored: list[Ranking]
+
+    def result(self) -> StepResult:
+        logprobs = self.sampled.entries() if self.sampled else {}
+        scored = [entry for ranking in self.scored for entry in ranking.entries().values()]
+        return StepResult(self.number, self.tokens.tolist(), logprobs, scored)
+
+
+class Runner:
+    """Rank 0 samples and tells the others, so that ranks can never disagree about a token."""
+
+    def __init__(self, settings: Settings, device: Device, group: Group) -> None:
+        """Load the weights. This blocks, and may run on any thread."""
+        self._settings, self._device, self._group = settings, device, group
+        config, spec = settings.config, settings.spec
+        self._part = partition(spec, group.rank, group.size)
+        source = None if config.load_format == "dummy" else settings.checkpoint
+        with device.scope():
+            weights = Weights(device.ops)
+            self._model = load_model(weights, spec, self._part, settings.max_model_len, source)
+            self._slots = Slots(device, config.max_num_seqs, settings.max_model_len)
+            self._kv = self._new_pool(0)
+        self._coordinator = Coordinator(self._model.forward, group)
+        self._graphs = Graphs(device, self._slots.padding)
+        processed = config.logprobs_mode == "processed_logprobs"
+        self._sampler = Sampler(device, self._slots, settings.vocab_size, processed)
+
+    async def warm_up(self) -> None:
+        """Compile the kernels and, on a GPU, reach the peak of memory that steps can need."""
+        if launched := await self.launch(costliest_step(self._settings)):
+            await launched.arrived
+
+    def affordable_pages(self, neighbours: int) -> int:
+        """How large a pool fits, when `neighbours` shards share this memory."""
+        config, longest = self._settings.config, pages_for(self._settings.max_model_len)
+        page = self._kv.nbytes
+        memory = self._device.kv_bytes(longest * page * neighbours, config.gpu_memory_utilization)
+        return memory // neighbours // page
+
+    def prepare(self, pages: int) -> None:
+        """Allocate the pool and capture the graphs. No other task runs meanwhile."""
+        config = self._settings.config
+        with self._device.scope():
+            self._kv = self._new_pool(pages)
+            if self._device.graphs_pay and self._group.capturable and not config.enforce_eager:
+                rows = min(config.max_num_seqs, self._settings.max_step_tokens)
+                self._graphs.capture(self._forward, rows, self._settings.split_from)
+
+    async def launch(self, step: Step) -> Launched | None:
+        """Only rank 0 has results."""
+        return await within(self._device.scope, self._launch(step))
+
+    async def _launch(self, step: Step) -> Launched | None:
+        self._slots.update(step)
+        for admission in step.admissions:
+            self._sampler.admit(admission)
+        slots, counts = np.array(step.slots), np.array(step.counts)
+        halves = Rows.of(slots, counts).halves(step.split)
+        hidden = await self._graphs.replay(halves)
+        if hidden is None:
+            tile_rows = self._device.ops.tile_rows
+            buffer, places = pack([array for half in halves for array in half.arrays(tile_rows)])
+            hidden = await self._forward(self._device.upload(buffer), places, _PATIENCE)
+
+        sampled = np.array(step.sampled, np.int64)
+        buffer, places = pack([slots, counts, slots[sampled], np.cumsum(counts)[sampled] - 1])
+        uploaded = self._device.upload(buffer)
+        advanced, by, sampled_slots, last_rows = (uploaded[place] for place in places)
+        self._slots.computed.index_add_(0, advanced, by)
+        scored = [ranking for part in step.scorings for ranking in await self._score(hidden, part)]
+        tokens, ranking = torch.empty_like(sampled_slots), None
+        if step.sampled:
+            logits = await self._logits(hidden[last_rows])
+            positions = self._slots.computed[sampled_slots]
+            if self._group.rank == 0:
+                tokens, ranking = self._sampler.sample(
+                    logits, slots[sampled], sampled_slots, positions, step.longest
+                )
+            await self._group.broadcast(tokens)
+            self._slots.tokens[sampled_slots, positions] = tokens.int()
+        return None if self._group.rank else self._download(step.number, tokens, ranking, scored)
+
+    async def _forward(
+        self, buffer: Tensor, places: list[slice], patience: float = math.inf
+    ) -> Tensor:
+        """`places` holds the four arrays of each micro-batch."""
+        parts = [buffer[place] for place in places]
+        batches = [self._slots.batch(self._kv, *parts[i : i + 4]) for i in range(0, len(parts), 4)]
+        hidden = await self._coordinator.run(batches, patience)
+        return torch.cat(hidden) if len(hidden) > 1 else hidden[0]
+
+    async def _logits(self, hidden: Tensor) -> Tensor:
+        logits = await self._group.gather_columns(self._model.head.logits(hidden))
+        return logits[:, : self._settings.spec.vocab_size].float()
+
+    async def _score(self, hidden: Tensor, scoring: Scoring) -> list[Ranking]:
+        rows = hidden[scoring.row :][: scoring.count]
+        tokens = self._slots.tokens[scoring.slot, scoring.position :][: scoring.count].long()
+        rankings = []
+        for block, targets in zip(
+            rows.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True
+        ):
+            logprobs = (await self._logits(block)).log_softmax(1)
+            rankings.append(rank(logprobs, targets, [scoring.top] * len(block)))
+        return rankings
+
+    def _download(
+        self, number: int, tokens: Tensor, sampled: Ranking | None, scored: list[Ranking]
+    ) -> Launched:
+        rankings = [*scored, sampled] if sampled else scored
+        tensors = [tensor for ranking in rankings for tensor in (ranking.ids, ranking.values)]
+        (tokens, *copies), arrived = self._device.download([tokens, *tensors])
+        parts = zip(copies[::2], copies[1::2], rankings, strict=True)
+        rankings = [Ranking(ids, values, ranking.wanted) for ids, values, ranking in parts]
+        return Launched(number, arrived, tokens, rankings.pop() if sampled else None, rankings)
+
+    def _new_pool(self, pages: int) -> Tensor:
+        spec, ops = self._settings.spec, self._device.ops
+        page = (len(self._part.kv_heads), PAGE_SIZE, spec.head_dim)
+        shape = (spec.num_hidden_layers, 2, pages + 1, *page)
+        return torch.empty(shape, dtype=ops.dtype, device=ops.device)

@@ -1,0 +1,153 @@
+"""Chooses tokens. A token depends only on its logits, its sequence so far, its key and position.
+
+The host knows each slot's settings, and skips a stage that no row of the step uses. Nothing is
+carried from step to step: penalties are counted from the slot's tokens on the device.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hocket.runtime.execution.device import Device
+from hocket.runtime.execution.logprobs import Ranking, rank
+from hocket.runtime.execution.slots import Slots
+from hocket.runtime.messages import Admission
+
+_GREEDY_BELOW = 1e-5  # a smaller temperature could overflow the logits, and changes nothing
+_NEVER = 1 << 40  # past every position
+
+_SETTINGS = np.dtype(
+    [
+        ("stream", np.int64, 3),  # two keys, and what to add to the position
+        ("temperature", np.float32),
+        ("penalties", np.float32, 4),  # presence, frequency, repetition, prompt length
+        ("cuts", np.float32, 3),  # top_k, top_p, log of min_p
+        ("logprobs", np.int64),  # -1 for none
+        ("edited", bool),
+        ("penalised", bool),
+        ("cut", bool),
+    ]
+)
+
+
+class Sampler:
+    def __init__(self, device: Device, slots: Slots, vocab_size: int, processed: bool) -> None:
+        self._device, self._slots = device, slots
+        self._vocab, self._processed = vocab_size, processed
+        self._settings = np.zeros(slots.padding, _SETTINGS)
+        # By slot: [n, 2] of a token and the position that an edit lasts until, and [n] to add.
+        self._edits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def admit(self, admission: Admission) -> None:
+        asked, vocab = admission.sampling, self._vocab
+        hot = asked.temperature >= _GREEDY_BELOW
+        top_k = asked.top_k if 0 < asked.top_k < vocab else vocab
+        noisy = hot and top_k > 1 and asked.top_p * top_k > 1
+        penalties = (asked.presence_penalty, asked.frequency_penalty, asked.repetition_penalty)
+        edits = [(token, _NEVER, bias) for token, bias in asked.logit_bias.items()]
+        if asked.min_tokens:
+            until = admission.prompt_len + asked.min_tokens
+            edits += [(token, until, -math.inf) for token in asked.stop_ids]
+        edits = [edit for edit in edits if edit[0] < vocab]
+        self._edits[admission.slot] = (
+            np.array([edit[:2] for edit in edits], np.int64),
+            np.array([edit[2] for edit in edits], np.float32),
+        )
+        log_min_p = math.log(asked.min_p) if asked.min_p else -math.inf
+        cuts = (top_k, asked.top_p, log_min_p) if hot else (vocab, 1, -math.inf)
+        self._settings[admission.slot] = (
+            (*asked.key, 0 if noisy else -_NEVER),
+            asked.temperature if hot else 1,
+            (*penalties, admission.prompt_len),
+            cuts,
+            -1 if asked.logprobs is None else asked.logprobs,
+            bool(edits),
+            penalties != (0, 0, 1),
+            cuts != (vocab, 1, -math.inf),
+        )
+
+    def sample(
+        self, logits: Tensor, which: np.ndarray, slots: Tensor, positions: Tensor, longest: int
+    ) -> tuple[Tensor, Ranking | None]:
+        """The tokens at `positions`, from fp32 `logits` [rows, outputs], which this overwrites.
+
+        `which` holds the same slots as `slots`, on the host.
+        """
+        settings = self._settings[which]
+        wanted = settings["logprobs"].max() >= 0
+        logprobs = logits.log_softmax(1) if wanted and not self._processed else None
+        logits = logits[:, : self._vocab].contiguous()
+
+        if settings["edited"].any():
+            self._edit(logits, which, np.flatnonzero(settings["edited"]), positions)
+        if settings["penalised"].any():
+            picked = np.flatnonzero(settings["penalised"])
+            rows, penalties = self._upload(picked), self._upload(settings["penalties"][picked])
+            history = self._slots.tokens[:, :longest][slots[rows]]
+            logits[rows] = penalise(logits[rows], history, positions[rows], penalties)
+        if (settings["temperature"] != 1).any():
+            logits /= self._upload(settings["temperature"]).unsqueeze(1)
+        if settings["cut"].any():
+            picked = np.flatnonzero(settings["cut"])
+            rows = self._upload(picked)
+            logits[rows] = self._cut(logits[rows], settings["cuts"][picked])
+
+        streams = self._upload(settings["stream"])
+        streams[:, 2].add_(positions)
+        tokens = self._device.ops.gumbel_argmax(logits, streams)
+        if not wanted:
+            return tokens, None
+        logprobs = logits.log_softmax(1) if logprobs is None else logprobs[:, : self._vocab]
+        return tokens, rank(logprobs, tokens, settings["logprobs"].tolist())
+
+    def _upload(self, array: np.ndarray) -> Tensor:
+        return self._device.upload(array.copy())
+
+    def _edit(self, logits: Tensor, which: np.ndarray, rows: np.ndarray, positions: Tensor) -> None:
+        """Add `logit_bias`, and ban the stop tokens until `min_tokens`."""
+        targets, amounts = zip(*(self._edits[slot] for slot in which[rows]), strict=True)
+        row = self._upload(np.repeat(rows, [len(part) for part in amounts]))
+        token, until = self._upload(np.concatenate(targets)).T
+        amount = torch.where(positions[row] < until, self._upload(np.concatenate(amounts)), 0)
+        logits.view(-1).index_add_(0, row * self._vocab + token, amount)
+
+    def _cut(self, logits: Tensor, cuts: np.ndarray) -> Tensor:
+        """Apply top-k, then top-p, then min-p. Each is a floor, so tied logits share one fate."""
+        top_k, top_p, log_min_p = self._upload(cuts).unsqueeze(2).unbind(1)
+        has_k, has_p = cuts[:, 0] < self._vocab, cuts[:, 1] < 1
+        width = int(cuts[has_k, 0].max(initial=1))
+        open_ended = bool((has_p & ~has_k).any())
+        # A full sort costs a CPU as much as the model does, so there a few tokens are tried first.
+        widths = [256, 4096] if open_ended and self._device.ops.host_reads_are_free else []
+        for attempt in [*widths, self._vocab if open_ended else width]:
+            floor, complete = _floor(logits, top_k, top_p, min(max(attempt, width), self._vocab))
+            if widths and complete.all():
+                break
+        floor = torch.maximum(floor, logits.amax(1, keepdim=True) + log_min_p)
+        return logits.masked_fill_(logits < floor, -math.inf)
+
+
+def _floor(logits: Tensor, top_k: Tensor, top_p: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The least logit that top-k and top-p keep, judged from the best `width`; and if sure."""
+    vocab = logits.shape[1]
+    best = logits.topk(width).values if width < vocab else logits.sort(descending=True).values
+    kth = best.gather(1, top_k.long().clamp(max=width) - 1)
+    k_floor = torch.where(top_k < vocab, kth, -math.inf)
+    mass = logits.masked_fill(logits < k_floor, -math.inf).logsumexp(1, keepdim=True)
+    short = ((best - mass).exp().cumsum(1) < top_p).sum(1, keepdim=True)
+    p_floor = torch.where(top_p < 1, best.gather(1, short.clamp(max=width - 1)), -math.inf)
+    return torch.maximum(k_floor, p_floor), (short < width) | (top_p >= 1) | (top_k < vocab)
+
+
+def penalise(logits: Tensor, history: Tensor, lengths: Tensor, penalties: Tensor) -> Tensor:
+    """Repetition counts the prompt too, as in transformers; presence and frequency do not."""
+    presence, frequency, repetition, prompt_len = penalties.unsqueeze(2).unbind(1)
+    vocab, at = logits.shape[1], torch.arange(history.shape[1], device=history.device)
+    real = (at < lengths.unsqueeze(1)) & (history < vocab)
+    ids = history.long().clamp(max=vocab - 1)
+    seen = torch.zeros_like(logits).scatter_add_(1, ids, real.float()) > 0
+    counts = torch.zeros_like(logits).scatter_add_(1, ids, (real & (at >= prompt_len)).float())
+    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
+    return torch.where(seen, repeated, logits) - frequency * counts - presence * (counts > 0)

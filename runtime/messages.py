@@ -1,0 +1,136 @@
+"""Everything that travels between the engine, the scheduler and the shards while they serve."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+FinishReason = Literal["stop", "length"]
+
+
+class Logprob(Struct, gc=False):
+    """A token's log-probability, and that of the likeliest tokens in its place, best first."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]
+
+
+class Sampling(Struct, array_like=True, frozen=True):
+    """How a sequence's tokens are chosen. The defaults are plain greedy decoding."""
+
+    key: tuple[int, int] = (0, 0)  # two 32-bit words, from the seed and the choice's index
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+
+
+# Engine to scheduler
+
+
+class Request(Struct, array_like=True, tag=True):
+    """One sequence to generate: a choice of a user's request."""
+
+    id: int
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling = Sampling()
+    prompt_logprobs: int | None = None
+    cache_salt: str | None = None
+
+
+class Abort(Struct, array_like=True, tag=True):
+    id: int
+
+
+class CountersQuery(Struct, array_like=True, tag=True):
+    pass
+
+
+Command = Request | Abort | CountersQuery
+
+
+# Scheduler to engine
+
+
+class Prefilled(Struct, array_like=True):
+    cached_tokens: int
+    logprobs: list[Logprob]  # of the prompt from its second token on, if they were asked for
+
+
+class Output(Struct, array_like=True, gc=False):
+    """One token of a sequence, or its end without one. The first output has `prefilled`."""
+
+    id: int
+    token: int | None
+    logprob: Logprob | None
+    finish_reason: FinishReason | None
+    prefilled: Prefilled | None
+
+
+class Counters(Struct, kw_only=True):
+    steps: int = 0
+    split_steps: int = 0
+    preemptions: int = 0
+    running: int = 0
+    waiting: int = 0
+    kv_tokens_total: int = 0
+    kv_tokens_held: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    handoffs: int = 0
+    migrations: int = 0
+
+
+Report = list[Output] | Counters
+
+
+# Scheduler to shards, and back
+
+
+class Admission(Struct, array_like=True):
+    """A sequence takes a slot. From now on, steps name it by that slot alone."""
+
+    slot: int
+    tokens: list[int]
+    computed: int
+    prompt_len: int
+    sampling: Sampling
+
+
+class Scoring(Struct, array_like=True):
+    """`count` rows from `row` on give the logprobs of a prompt's tokens from `position` on."""
+
+    row: int
+    count: int
+    slot: int
+    position: int
+    top: int
+
+
+class Step(Struct, array_like=True):
+    """Compute the next `counts[i]` tokens of `slots[i]`. Shards know where each slot stands."""
+
+    number: int
+    admissions: list[Admission] = []
+    pages: list[tuple[int, int, int]] = []  # slot, index in its page table, page
+    slots: list[int] = []
+    counts: list[int] = []
+    sampled: list[int] = []  # the indices in `slots` that have caught up, and get a new token
+    scorings: list[Scoring] = []
+    longest: int = 0  # no sampled sequence has more tokens than this
+    split: int = 0  # rows in the first micro-batch; 0 keeps the step whole
+
+
+class StepResult(Struct, array_like=True):
+    number: int
+    tokens: list[int]  # one for each of the step's `sampled`
+    logprobs: dict[int, Logprob] = {}  # by index in `tokens`
+    scored: list[Logprob] = []  # the rows of the step's `scorings`, in order

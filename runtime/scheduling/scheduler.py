@@ -1,0 +1,214 @@
+"""Plans steps and commits their results. A step may be planned before the last is committed."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from itertools import islice
+
+import msgspec
+
+from hocket.runtime.messages import Admission, Counters, Output, Request, Scoring, Step, StepResult
+from hocket.runtime.scheduling.pages import PagePool
+from hocket.runtime.scheduling.sequence import Sequence
+from hocket.runtime.settings import PAGE_SIZE, pages_for
+
+_GEMM_TILE = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """No request may be longer than `pages` hold, so the oldest one can always finish."""
+
+    pages: int
+    slots: int
+    step_tokens: int
+    steps_in_flight: int = 2
+    split_from: int | None = None
+    prefix_caching: bool = True
+
+
+@dataclass(slots=True)
+class _Flight:
+    """A step, and the sequences that the parts of its result belong to."""
+
+    step: Step
+    rows: int = 0
+    sampled: list[Sequence] = field(default_factory=list)
+    scored: list[Sequence] = field(default_factory=list)
+    tokenless: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._pool = PagePool(limits.pages)
+        self._free_slots = list(reversed(range(limits.slots)))
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # oldest first
+        self._draining: list[Sequence] = []  # ended or preempted, but used by a step in flight
+        self._flights: deque[_Flight] = deque()
+        self._committed = -1
+        self._counters = Counters(kv_tokens_total=limits.pages * PAGE_SIZE)
+
+    def add(self, request: Request) -> None:
+        self._waiting[request.id] = Sequence(request)
+
+    def end(self, request_id: int) -> None:
+        """Forget a request, finished or not. Nothing more is output for it."""
+        if sequence := self._waiting.pop(request_id, None):
+            sequence.ended = True
+        elif sequence := self._running.pop(request_id, None):
+            sequence.ended = True
+            self._retire(sequence)
+
+    @property
+    def settling(self) -> bool:
+        """Nothing is left to do, but steps in flight still hold pages."""
+        return bool(self._flights) and not self._running and not self._waiting
+
+    def counters(self) -> Counters:
+        return msgspec.structs.replace(
+            self._counters,
+            running=len(self._running),
+            waiting=len(self._waiting),
+            kv_tokens_held=(self._pool.size - self._pool.available) * PAGE_SIZE,
+        )
+
+    def plan(self) -> Step | None:
+        """The next step, or None if there is none before another request or commit."""
+        if len(self._flights) == self._limits.steps_in_flight:
+            return None
+        flight = _Flight(Step(self._counters.steps))
+        budget, starved = self._limits.step_tokens, False
+        for sequence in list(self._running.values()):
+            if sequence.request.id not in self._running:
+                break  # It was just preempted, like all that are younger.
+            if not self._advance(sequence, flight):
+                starved = True
+        while not starved and flight.rows < budget and (admitted := self._admit(flight.step)):
+            self._advance(admitted, flight)
+        if not flight.rows:
+            return None
+        if self._limits.split_from is not None and flight.rows >= self._limits.split_from:
+            flight.step.split = _halfway(flight.rows)
+            self._counters.split_steps += 1
+        self._counters.steps += 1
+        self._flights.append(flight)
+        return flight.step
+
+    def commit(self, result: StepResult) -> list[Output]:
+        """Take the result of the oldest step in flight."""
+        flight = self._flights.popleft()
+        assert flight.step.number == result.number
+        self._committed = result.number
+        scored = iter(result.scored)
+        for sequence, scoring in zip(flight.scored, flight.step.scorings, strict=True):
+            assert sequence.prefilled is not None
+            sequence.prefilled.logprobs += islice(scored, scoring.count)
+        outputs = [sequence.commit(None) for sequence in flight.tokenless if not sequence.ended]
+        outputs += [
+            sequence.commit(token, result.logprobs.get(row))
+            for row, (sequence, token) in enumerate(zip(flight.sampled, result.tokens, strict=True))
+            if not sequence.ended
+        ]
+        for output in outputs:
+            if output.finish_reason:
+                self.end(output.id)
+        draining, self._draining = self._draining, []
+        for sequence in draining:
+            self._retire(sequence)
+        return outputs
+
+    def _advance(self, sequence: Sequence, flight: _Flight) -> bool:
+        """Add what the budget allows of a sequence's tokens. False if it lacks a page for them."""
+        step, start, slot = flight.step, sequence.computed, sequence.slot
+        assert slot is not None
+        end = min(sequence.known, sequence.goal, start + self._limits.step_tokens - flight.rows)
+        if end == start:
+            return True
+        while end > len(sequence.lease.pages) * PAGE_SIZE:
+            if not self._make_room(sequence):
+                return False
+            self._pool.extend(sequence.lease)
+            step.pages.append((slot, len(sequence.lease.pages) - 1, sequence.lease.pages[-1]))
+        if sequence.unscored is not None:
+            self._score(sequence, end, flight)
+        if end == sequence.limit:
+            flight.tokenless.append(sequence)
+        elif end == sequence.known:
+            sequence.known += 1
+            step.sampled.append(len(step.slots))
+            step.longest = max(step.longest, end)
+            flight.sampled.append(sequence)
+        step.slots.append(slot)
+        step.counts.append(end - start)
+        flight.rows += end - start
+        sequence.computed, sequence.last_step = end, step.number
+        if end >= (len(sequence.lease.nodes) + 1) * PAGE_SIZE:
+            self._publish(sequence)
+        return True
+
+    def _score(self, sequence: Sequence, end: int, flight: _Flight) -> None:
+        first, top, slot = sequence.unscored, sequence.request.prompt_logprobs, sequence.slot
+        assert first is not None and top is not None and slot is not None
+        last = min(end, sequence.prompt_len - 1)
+        if last > first:
+            row = flight.rows + first - sequence.computed
+            flight.step.scorings.append(Scoring(row, last - first, slot, first + 1, top))
+            flight.scored.append(sequence)
+        sequence.unscored = None if last == sequence.prompt_len - 1 else max(first, last)
+
+    def _admit(self, step: Step) -> Sequence | None:
+        """Start the first in line if all its tokens fit, so that no prefill stalls half way."""
+        sequence = next(iter(self._waiting.values()), None)
+        if sequence is None or sequence.slot is not None or not self._free_slots:
+            return None
+        request, tokens = sequence.request, sequence.tokens
+        # Rows that must give logits cannot come from the cache.
+        reuse = len(tokens) - 1 if sequence.unscored is None else sequence.unscored
+        lease = self._pool.lease(request.cache_salt, tokens, reuse, pages_for(len(tokens)))
+        if lease is None:
+            return None
+        sequence.lease, sequence.computed = lease, len(lease.nodes) * PAGE_SIZE
+        if sequence.prefilled and sequence.last_step < 0:
+            sequence.prefilled.cached_tokens = sequence.computed
+        slot = sequence.slot = self._free_slots.pop()
+        self._running[request.id] = self._waiting.pop(request.id)
+        step.admissions.append(
+            Admission(slot, tokens[:], sequence.computed, sequence.prompt_len, request.sampling)
+        )
+        step.pages += [(slot, index, page) for index, page in enumerate(lease.pages)]
+        return sequence
+
+    def _make_room(self, sequence: Sequence) -> bool:
+        """Preempt younger sequences until a page is available, unless some are on their way."""
+        while not self._pool.available and not self._draining:
+            victim = next(reversed(self._running.values()))
+            if victim is sequence:
+                break
+            self._waiting[victim.request.id] = self._running.pop(victim.request.id)
+            self._waiting.move_to_end(victim.request.id, last=False)
+            self._counters.preemptions += 1
+            self._retire(victim)
+        return self._pool.available > 0
+
+    def _publish(self, sequence: Sequence) -> None:
+        """Pages can be shared once planned: rows run in the order of planning, layer by layer."""
+        if self._limits.prefix_caching:
+            length = min(sequence.computed, len(sequence.tokens))
+            self._pool.publish(sequence.lease, sequence.tokens, length)
+
+    def _retire(self, sequence: Sequence) -> None:
+        """The one way in which pages and slots come back: after the last step that uses them."""
+        if sequence.last_step > self._committed:
+            self._draining.append(sequence)
+            return
+        assert sequence.slot is not None
+        self._publish(sequence)
+        self._pool.release(sequence.lease)
+        self._free_slots.append(sequence.slot)
+        sequence.slot = None
+
+
+def _halfway(rows: int) -> int:
+    """Where to cut a step. A large one is cut between matrix tiles, so that none is half used."""
+    return rows // 2 if rows < 8 * _GEMM_TILE else round(rows / 2 / _GEMM_TILE) * _GEMM_TILE

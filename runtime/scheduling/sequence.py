@@ -1,0 +1,38 @@
+"""One request's progress, and the one place where its tokens are accepted."""
+
+from hocket.runtime.messages import FinishReason, Logprob, Output, Prefilled, Request
+from hocket.runtime.scheduling.pages import Lease
+
+
+class Sequence:
+    """`computed` catches up with `known`; when it does, a token is sampled and `known` grows.
+
+    Both count steps that are planned but not yet committed, so `known` runs ahead of `tokens`.
+    """
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = list(request.prompt)
+        self.known = self.prompt_len = len(request.prompt)
+        self.computed = 0
+        self.limit = self.prompt_len + request.max_tokens
+        self.goal = max(self.limit - 1, self.prompt_len)  # the last sampled token needs no KV
+        # The first prompt position whose row must still run to give the next token's logprob.
+        self.unscored = None if request.prompt_logprobs is None else 0
+        self.prefilled: Prefilled | None = Prefilled(0, [])
+        self.slot: int | None = None
+        self.lease = Lease(request.cache_salt)
+        self.last_step = -1
+        self.ended = False
+
+    def commit(self, token: int | None, logprob: Logprob | None = None) -> Output:
+        """Accept a token. None ends a request that asked for no tokens."""
+        reason: FinishReason | None = None
+        if token is not None:
+            self.tokens.append(token)
+        if token in self.request.sampling.stop_ids:
+            reason = "stop"
+        elif len(self.tokens) == self.limit:
+            reason = "length"
+        prefilled, self.prefilled = self.prefilled, None
+        return Output(self.request.id, token, logprob, reason, prefilled)

@@ -1,0 +1,76 @@
+"""An `EngineConfig` joined with its model, with every choice made. Actors are given this."""
+
+from typing import Self
+
+import msgspec
+
+from hocket.models.checkpoint import Checkpoint, CheckpointError
+from hocket.models.spec import ModelSpec
+from hocket.runtime.config import EngineConfig
+
+PAGE_SIZE = 16
+
+# Where "auto" starts to split. Below it, reading every weight twice costs more than the hidden
+# collectives save. CPU shards on one host have no wire to wait for, so they never gain.
+_SPLIT_FROM = {"cuda": 1024, "cpu": 256}
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    config: EngineConfig
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    vocab_size: int  # ids from here on have an output row but no text, and are never sampled
+    max_model_len: int
+    device: str = "cpu"
+    spans_hosts: bool = False
+
+    @classmethod
+    def resolve(
+        cls, config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, vocab_size: int | None
+    ) -> Self:
+        """Refuse what cannot run. `device` and `spans_hosts` are known once shards are placed."""
+        length = config.max_model_len or spec.max_position_embeddings
+        if length > spec.max_position_embeddings:
+            raise ValueError(
+                f"max_model_len is {length}, but {config.model} has only "
+                f"{spec.max_position_embeddings} positions"
+            )
+        if spec.sliding_window and length > spec.sliding_window:
+            raise CheckpointError(
+                f"{config.model} uses a sliding window, which is not supported; with max_model_len "
+                f"at most {spec.sliding_window} the window never slides and results are exact"
+            )
+        if config.tensor_parallel_size > spec.num_attention_heads:
+            raise ValueError(
+                f"tensor_parallel_size is {config.tensor_parallel_size}, but {config.model} has "
+                f"only {spec.num_attention_heads} attention heads"
+            )
+        if config.load_format != "dummy":
+            checkpoint.weight_files()
+        return cls(
+            config=config,
+            checkpoint=checkpoint,
+            spec=spec,
+            vocab_size=min(vocab_size or spec.vocab_size, spec.vocab_size),
+            max_model_len=length,
+        )
+
+    @property
+    def dtype(self) -> str:
+        return self.spec.dtype if self.config.dtype == "auto" else self.config.dtype
+
+    @property
+    def max_step_tokens(self) -> int:
+        return self.config.max_num_batched_tokens or (8192 if self.device == "cuda" else 1024)
+
+    @property
+    def split_from(self) -> int | None:
+        """Steps of at least this many tokens run as two micro-batches."""
+        if self.config.micro_batching != "auto":
+            return 2 if self.config.micro_batching == "on" else None
+        wired = self.spans_hosts or self.device == "cuda"
+        return _SPLIT_FROM[self.device] if wired and self.config.tensor_parallel_size > 1 else None
