@@ -18,7 +18,10 @@ class Copier:
 
     async def post(self, launched: "Launched") -> None:
         self._launched.put_nowait(launched)
-        await asyncio.sleep(0)  # Tokens that are ready leave before the next forward starts.
+        # Tokens that are ready leave before the next forward starts. Under the local executor
+        # the scheduler and the caller share this loop, and each needs a turn or two.
+        for _ in range(8):
+            await asyncio.sleep(0)
 
     async def serve(self, send: Callable[[StepResult], None]) -> None:
         while True:

@@ -14,10 +14,11 @@ from hocket.actors.channel import Channel, ChannelClosedError
 from hocket.actors.hosts.host import Placement, Seat
 from hocket.actors.tasks import cancel, off_loop, together
 from hocket.models.checkpoint import Checkpoint
+from hocket.models.spec import PAGE_SIZE
 from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import Report
 from hocket.runtime.scheduling.scheduler import Limits
-from hocket.runtime.settings import PAGE_SIZE, Settings, pages_for
+from hocket.runtime.settings import Settings, pages_for
 
 logger = logging.getLogger(__name__)
 

@@ -1,7 +1,8 @@
 """What a model's forward is given: one micro-batch, and its way to the other ranks."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -18,4 +19,5 @@ class Batch:
     singles: Tensor  # [n]: rows that attend one at a time, as decoding rows do
     tiles: Tensor  # [m, 2]: first row and length of runs of one sequence that attend together
     page_table: Tensor  # [slots, pages]
-    kv: Tensor  # [layers, 2, pages, kv_heads, page_size, head_dim]
+    kv: Tensor  # from `Ops.kv_pool`
+    memo: list[Any] = field(default_factory=list)  # what the device's ops derive once

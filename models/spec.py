@@ -10,6 +10,8 @@ import msgspec
 
 from hocket.models.checkpoint import Checkpoint, CheckpointError
 
+PAGE_SIZE = 16  # tokens in a page of KV
+
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}

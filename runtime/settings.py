@@ -5,10 +5,8 @@ from typing import Self
 import msgspec
 
 from hocket.models.checkpoint import Checkpoint, CheckpointError
-from hocket.models.spec import ModelSpec
+from hocket.models.spec import PAGE_SIZE, ModelSpec
 from hocket.runtime.config import EngineConfig
-
-PAGE_SIZE = 16
 
 # Where "auto" starts to split. Below it, reading every weight twice costs more than the hidden
 # collectives save. CPU shards on one host have no wire to wait for, so they never gain.

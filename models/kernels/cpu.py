@@ -5,13 +5,14 @@ from typing import Any
 import numba
 import numpy as np
 import torch
-from numpy import float32, ndarray, uint32
+from numpy import float32, int64, ndarray, uint32, uint64
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from hocket.models.batch import Batch
 from hocket.models.kernels.cpu_matmul import PackedMatrix
+from hocket.models.kernels.cpu_tiles import product
 from hocket.models.kernels.ops import Rotation
+from hocket.models.spec import PAGE_SIZE
 
 # Sums may be reordered so that they vectorise; infinities keep their meaning.
 _JIT: dict[str, Any] = {
@@ -20,13 +21,14 @@ _JIT: dict[str, Any] = {
     "error_model": "numpy",
     "fastmath": {"reassoc", "contract", "nsz"},
 }
+_NO_NORMS = np.zeros((2, 0), float32)
 _MAX_NOISE = 16.7  # -log(-log(1 - 2**-24))
 
 
 class CpuOps:
     device = torch.device("cpu")
     dtype = torch.float32
-    tile_rows = range(24, 1 << 30)
+    tile_rows = range(2, 17)
     host_reads_are_free = True
 
     def __init__(self, weights: torch.dtype) -> None:
@@ -35,6 +37,10 @@ class CpuOps:
     def matrix(self, outputs: int, inputs: int) -> PackedMatrix:
         return PackedMatrix(outputs, inputs, self._weights)
 
+    def kv_pool(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> Tensor:
+        lanes = -(-head_dim // PAGE_SIZE) * PAGE_SIZE
+        return torch.empty(layers, 2, pages, kv_heads, PAGE_SIZE, lanes)
+
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch.from_numpy(_add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps))
 
@@ -42,33 +48,18 @@ class CpuOps:
         return torch.from_numpy(_silu_mul(gate_up.numpy()))
 
     def attention(self, qkv: Tensor, rotation: Rotation, batch: Batch, layer: int) -> Tensor:
-        kv, table = batch.kv.numpy()[layer], batch.page_table.numpy()
-        slots, positions = batch.slots.numpy(), batch.positions.numpy()
-        vectors = qkv.numpy().reshape(len(slots), -1, kv.shape[-1])
-        if rotation.norms is not None:
-            _norm_heads(vectors, kv.shape[2], rotation.norms.numpy(), rotation.eps)
-        queries = _rotate_store(vectors, rotation.cos_sin.numpy(), kv, table, slots, positions)
-        out = np.empty_like(queries)
-        _attend_singles(queries, kv, table, slots, positions, batch.singles.numpy(), out)
-        for first, count in batch.tiles.tolist():
-            context = _gather(kv, table[slots[first]], positions[first] + count)
-            out[first : first + count] = _attend_tile(queries[first : first + count], context)
-        return torch.from_numpy(out.reshape(len(out), -1))
+        if not batch.memo:  # Views and the list of work are made once for all layers.
+            tiles, singles = batch.tiles.numpy(), batch.singles.numpy()
+            runs = np.concatenate([tiles, np.stack([singles, np.ones_like(singles)], axis=1)])
+            tensors = batch.kv, batch.page_table, batch.slots, batch.positions
+            batch.memo.extend([*(tensor.numpy() for tensor in tensors), runs])
+        kv, *paging = batch.memo
+        norms = _NO_NORMS if rotation.norms is None else rotation.norms.numpy()
+        rotating = rotation.cos_sin.numpy(), norms, rotation.eps
+        return torch.from_numpy(_attention(qkv.numpy(), *rotating, kv[layer], *paging))
 
     def gumbel_argmax(self, logits: Tensor, streams: Tensor) -> Tensor:
         return torch.from_numpy(_gumbel_argmax(logits.numpy(), streams.numpy()))
-
-
-def _attend_tile(queries: ndarray, context: ndarray) -> ndarray:
-    """queries: [rows, heads, head_dim], the last positions of context [2, kv_heads, n, head_dim]"""
-    rows, length = len(queries), context.shape[2]
-    keys, values = torch.from_numpy(context).unsqueeze(1)
-    mask = None if rows == length else torch.full((rows, length), -np.inf).triu_(length - rows + 1)
-    heads_first = torch.from_numpy(queries).transpose(0, 1).unsqueeze(0)
-    out = scaled_dot_product_attention(
-        heads_first, keys, values, mask, is_causal=mask is None, enable_gqa=True
-    )
-    return out[0].transpose(0, 1).numpy()
 
 
 @numba.njit(cache=True, fastmath={"contract"})
@@ -115,101 +106,103 @@ def _silu_mul(gate_up: ndarray) -> ndarray:
 
 
 @numba.njit(**_JIT)
-def _norm_heads(vectors: ndarray, kv_heads: int, norms: ndarray, eps: float) -> None:
-    heads = vectors.shape[1] - 2 * kv_heads
-    for row in range(len(vectors)):
-        for head in range(heads + kv_heads):
-            _norm(vectors[row, head], norms[int(head >= heads)], eps, vectors[row, head])
-
-
-@numba.njit(**_JIT)
-def _rotate(x: ndarray, cos_sin: ndarray, out: ndarray) -> None:
-    half = len(x) // 2
-    low, high, cos, sin, upper = x[:half], x[half:], cos_sin[:half], cos_sin[half:], out[half:]
+def _rotate(x: ndarray, at: int, cos_sin: ndarray, norm: ndarray, eps: float, out: ndarray) -> None:
+    """Rotate the head that starts at `x[at]`, after its norm if `norm` has weights."""
+    half = len(cos_sin) // 2
+    if len(norm):
+        _norm(x[at : at + 2 * half], norm, eps, x[at : at + 2 * half])
     for i in range(half):
-        out[i] = low[i] * cos[i] - high[i] * sin[i]
-    for i in range(half):
-        upper[i] = high[i] * cos[i] + low[i] * sin[i]
+        low, high = x[uint64(at + i)], x[uint64(at + half + i)]
+        cos, sin = cos_sin[i], cos_sin[uint64(half + i)]
+        out[i], out[uint64(half + i)] = low * cos - high * sin, high * cos + low * sin
 
 
 @numba.njit(**_JIT)
-def _rotate_store(
-    vectors: ndarray, cos_sin: ndarray, kv: ndarray, table: ndarray, slots: ndarray, at: ndarray
-) -> ndarray:
-    _, _, kv_heads, page_size, dim = kv.shape
-    heads = vectors.shape[1] - 2 * kv_heads
-    queries = np.empty((len(vectors), heads, dim), float32)
-    for row in range(len(vectors)):
-        page, offset = table[slots[row], at[row] // page_size], at[row] % page_size
-        for head in range(heads):
-            _rotate(vectors[row, head], cos_sin[at[row]], queries[row, head])
-        for head in range(kv_heads):
-            _rotate(vectors[row, heads + head], cos_sin[at[row]], kv[0, page, head, offset])
-            for i in range(dim):
-                kv[1, page, head, offset, i] = vectors[row, heads + kv_heads + head, i]
-    return queries
-
-
-@numba.njit(**_JIT)
-def _gather(kv: ndarray, pages: ndarray, length: int) -> ndarray:
-    _, _, kv_heads, page_size, dim = kv.shape
-    context = np.empty((2, kv_heads, length, dim), float32)
-    for kind, head, position in np.ndindex(2, kv_heads, length):
-        source = kv[kind, pages[position // page_size], head, position % page_size]
-        for i in range(dim):
-            context[kind, head, position, i] = source[i]
-    return context
-
-
-@numba.njit(**_JIT)
-def _attend_group(
-    queries: ndarray, kv: ndarray, head: int, pages: ndarray, length: int, out: ndarray
+def _attend(
+    queries: ndarray, kv: ndarray, head: int, pages: ndarray, start: int, out: ndarray
 ) -> None:
-    """One row's query heads [group, head_dim] that share a KV head."""
-    group, dim = queries.shape
-    page_size = kv.shape[3]
-    scores = np.empty((group, length), float32)
-    for start in range(0, length, page_size):
-        keys = kv[0, pages[start // page_size], head]
-        for member in range(group):
-            for offset in range(min(page_size, length - start)):
-                dot = float32(0)
-                for i in range(dim):
-                    dot += queries[member, i] * keys[offset, i]
-                scores[member, start + offset] = dot
-    for member in range(group):
-        weights, top, total = scores[member], scores[member].max(), float32(0)
-        for position in range(length):
-            weights[position] = _exp((weights[position] - top) * float32(dim**-0.5))
-            total += weights[position]
-        weights /= total
-    out[:] = 0
-    for start in range(0, length, page_size):
-        values = kv[1, pages[start // page_size], head]
-        for member in range(group):
-            for offset in range(min(page_size, length - start)):
-                weight = scores[member, start + offset]
-                for i in range(dim):
-                    out[member, i] += weight * values[offset, i]
+    """Rows from position `start` on. queries, out: [rows, group, dim] for one KV head."""
+    (rows, group, dim), (_, pool, kv_heads, _, lanes) = queries.shape, kv.shape
+    length, height, size = start + rows, rows * group, PAGE_SIZE * lanes
+    width = -(-length // PAGE_SIZE) * PAGE_SIZE
+    scores, mixed = np.empty((height, width), float32), np.empty((height, lanes), float32)
+    for at in range(0, length, PAGE_SIZE):
+        keys = kv, (pages[at // PAGE_SIZE] * kv_heads + head) * size, PAGE_SIZE
+        product(height, PAGE_SIZE, (queries, 0, dim), keys, (scores, at, width), dim, False)
+    totals = np.empty(height, float32)
+    for row in range(height):
+        totals[row] = _softmax(scores[row], start + row // group + 1, float32(dim**-0.5))
+    for at in range(0, length, PAGE_SIZE):
+        page = ((pool + pages[at // PAGE_SIZE]) * kv_heads + head) * size
+        for lane in range(0, lanes, PAGE_SIZE):
+            values, target = (kv, page + lane, lanes), (mixed, lane, lanes)
+            product(
+                height,
+                PAGE_SIZE,
+                (scores, at, width),
+                values,
+                target,
+                min(PAGE_SIZE, length - at),
+                at > 0,
+            )
+    for row in range(height):
+        for i in range(dim):
+            out[row // group, row % group, i] = mixed[row, i] / totals[row]
+
+
+@numba.njit(**_JIT)
+def _softmax(scores: ndarray, visible: int, scale: float) -> float:
+    """Turn scores into weights in place, and return their sum."""
+    scores[visible:] = -np.inf
+    # Floats order as their bits do, once the negative ones are flipped; integers vectorise.
+    bits, best = scores.view(np.int32), np.int32(-(2**31))
+    for i in range(len(scores)):
+        best = max(best, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
+    top, total = np.int32(best ^ (best >> 31 & 0x7FFFFFFF)).view(float32), float32(0)
+    for i in range(len(scores)):
+        scores[i] = _exp((scores[i] - top) * scale)
+        total += scores[i]
+    scores[visible:] = 0
+    return total
 
 
 @numba.njit(parallel=True, **_JIT)
-def _attend_singles(
-    queries: ndarray,
+def _attention(
+    qkv: ndarray,
+    cos_sin: ndarray,
+    norms: ndarray,
+    eps: float,
     kv: ndarray,
     table: ndarray,
     slots: ndarray,
-    at: ndarray,
-    rows: ndarray,
-    out: ndarray,
-) -> None:
-    kv_heads = kv.shape[2]
-    group = queries.shape[1] // kv_heads
-    for item in numba.prange(kv_heads * len(rows)):
-        head, index = divmod(np.int64(item), len(rows))
-        row, first, last = rows[index], head * group, (head + 1) * group
-        pages = table[slots[row]]
-        _attend_group(queries[row, first:last], kv, head, pages, at[row] + 1, out[row, first:last])
+    positions: ndarray,
+    runs: ndarray,
+) -> ndarray:
+    """Keys lie transposed in their page, so that its positions are the lanes of one vector."""
+    rows, dim, (_, pool, kv_heads, _, lanes) = len(qkv), cos_sin.shape[1], kv.shape
+    group = qkv.shape[1] // dim // kv_heads - 2
+    keys = kv.reshape(2, pool, kv_heads, lanes, PAGE_SIZE)[0]
+    queries = np.empty((kv_heads, rows, group, dim), float32)
+    for item in numba.prange(rows * kv_heads):
+        row, head = divmod(int64(item), kv_heads)
+        source, angles, key = qkv[row], cos_sin[positions[row]], np.empty(dim, float32)
+        for member in range(group):
+            at = (head * group + member) * dim
+            _rotate(source, at, angles, norms[0], eps, queries[head, row, member])
+        at = (kv_heads * group + head) * dim
+        _rotate(source, at, angles, norms[1], eps, key)
+        page, offset = table[slots[row], positions[row] // PAGE_SIZE], positions[row] % PAGE_SIZE
+        for i in range(dim):
+            keys[page, head, i, offset] = key[i]
+            kv[1, page, head, offset, i] = source[at + kv_heads * dim + i]
+    out = np.empty((rows, kv_heads, group, dim), float32)
+    for item in numba.prange(len(runs) * kv_heads):
+        # Threads take neighbouring items. By head, each gets short and long runs alike.
+        head, run = divmod(int64(item), len(runs))
+        first, last = runs[run, 0], runs[run, 0] + runs[run, 1]
+        pages = table[slots[first]]
+        _attend(queries[head, first:last], kv, head, pages, positions[first], out[first:last, head])
+    return out.reshape(rows, -1)
 
 
 @numba.njit(cache=True)

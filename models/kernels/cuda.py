@@ -12,6 +12,7 @@ from torch.nn.functional import embedding, linear
 from hocket.models.batch import Batch
 from hocket.models.kernels import triton_attention, triton_rows
 from hocket.models.kernels.ops import Rotation
+from hocket.models.spec import PAGE_SIZE
 
 _PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
 _MAX_SPLITS = 32
@@ -42,6 +43,10 @@ class CudaOps:
 
     def matrix(self, outputs: int, inputs: int) -> DenseMatrix:
         return DenseMatrix(torch.zeros(outputs, inputs, device=self.device, dtype=self.dtype))
+
+    def kv_pool(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> Tensor:
+        shape = layers, 2, pages, kv_heads, PAGE_SIZE, head_dim
+        return torch.empty(shape, device=self.device, dtype=self.dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows, width = x.shape

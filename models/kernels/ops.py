@@ -39,6 +39,9 @@ class Ops(Protocol):
 
     def matrix(self, outputs: int, inputs: int) -> Matrix: ...
 
+    def kv_pool(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> Tensor:
+        """Uninitialised [layers, 2, pages, kv_heads, ...]: a page's layout is the device's own."""
+
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the sum's RMS norm. Both [rows, hidden]."""
 

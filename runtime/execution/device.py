@@ -21,6 +21,7 @@ _CPU_KV_BYTES = 1 << 30
 class Device(Protocol):
     ops: Ops
     graphs_pay: bool
+    patience: float  # seconds for which a forward may keep the event loop to itself
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -41,6 +42,7 @@ class Device(Protocol):
 
 class CpuDevice:
     graphs_pay = False
+    patience = 0.02
 
     def __init__(self, dtype: torch.dtype) -> None:
         from hocket.models.kernels.cpu import CpuOps
@@ -69,6 +71,7 @@ class CudaDevice:
     """Pinned buffers come from torch's host allocator, which reuses one only after its copy."""
 
     graphs_pay = True
+    patience = 0.001  # The last step's tokens arrive while this one is being launched.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         from hocket.models.kernels.cuda import CudaOps

@@ -21,9 +21,8 @@ from hocket.runtime.execution.sampler import Sampler
 from hocket.runtime.execution.slots import Slots
 from hocket.runtime.execution.warm_up import costliest_step
 from hocket.runtime.messages import Scoring, Step, StepResult
-from hocket.runtime.settings import PAGE_SIZE, Settings, pages_for
+from hocket.runtime.settings import Settings, pages_for
 
-_PATIENCE = 0.001  # seconds that a forward may keep the event loop from earlier steps' tokens
 _SCORED_ROWS = 256  # prompt rows whose logits exist at one time
 
 
@@ -97,7 +96,7 @@ class Runner:
         if hidden is None:
             tile_rows = self._device.ops.tile_rows
             buffer, places = pack([array for half in halves for array in half.arrays(tile_rows)])
-            hidden = await self._forward(self._device.upload(buffer), places, _PATIENCE)
+            hidden = await self._forward(self._device.upload(buffer), places, self._device.patience)
 
         sampled = np.array(step.sampled, np.int64)
         buffer, places = pack([slots, counts, slots[sampled], np.cumsum(counts)[sampled] - 1])
@@ -152,7 +151,5 @@ class Runner:
         return Launched(number, arrived, tokens, rankings.pop() if sampled else None, rankings)
 
     def _new_pool(self, pages: int) -> Tensor:
-        spec, ops = self._settings.spec, self._device.ops
-        page = (len(self._part.kv_heads), PAGE_SIZE, spec.head_dim)
-        shape = (spec.num_hidden_layers, 2, pages + 1, *page)
-        return torch.empty(shape, dtype=ops.dtype, device=ops.device)
+        spec, kv_heads = self._settings.spec, len(self._part.kv_heads)
+        return self._device.ops.kv_pool(spec.num_hidden_layers, pages + 1, kv_heads, spec.head_dim)

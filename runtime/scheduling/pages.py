@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from hocket.runtime.settings import PAGE_SIZE
+from hocket.models.spec import PAGE_SIZE
 
 PADDING_PAGE = 0  # never handed out: rows that pad a graph write here
 

@@ -6,10 +6,11 @@ from itertools import islice
 
 import msgspec
 
+from hocket.models.spec import PAGE_SIZE
 from hocket.runtime.messages import Admission, Counters, Output, Request, Scoring, Step, StepResult
 from hocket.runtime.scheduling.pages import PagePool
 from hocket.runtime.scheduling.sequence import Sequence
-from hocket.runtime.settings import PAGE_SIZE, pages_for
+from hocket.runtime.settings import pages_for
 
 _GEMM_TILE = 128
 

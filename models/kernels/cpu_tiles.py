@@ -1,0 +1,155 @@
+"""The innermost products of the CPU's kernels, emitted as LLVM vector code for Numba to call.
+
+An operand is a tuple: a C-contiguous array, the flat index where it starts, and its row stride.
+NumPy has no bf16, so bf16 comes as uint32, two consecutive inputs in each; fp16 comes as int16.
+"""
+
+from typing import Any
+
+import numba
+import torch
+from llvmlite import binding, ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+_FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+# A panel is two vectors wide, and a tile as tall as leaves a few registers over.
+PANEL, TILE = (32, 12) if "+avx512f" in _FEATURES else (16, 6)
+HAS_AMX = "+amx-bf16" in _FEATURES and torch.cpu._init_amx()
+
+_AHEAD = 8192  # bytes to prefetch: the hardware's prefetcher stops at the end of each page
+_I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+
+
+class _Operand:
+    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        array, start, self._stride = cgutils.unpack_tuple(builder, value)
+        self._builder, self.dtype = builder, kind[0].dtype
+        self._start = builder.gep(
+            context.make_array(kind[0])(context, builder, array).data, [start]
+        )
+
+    def at(self, row: Any, column: Any = 0) -> Any:
+        row, column = (_I64(index) if isinstance(index, int) else index for index in (row, column))
+        offset = self._builder.add(self._builder.mul(row, self._stride), column)
+        return self._builder.bitcast(self._builder.gep(self._start, [offset]), cgutils.voidptr_t)
+
+
+def _call(builder: Any, name: str, *args: Any, result: Any = None) -> Any:
+    kind = ir.FunctionType(result or ir.VoidType(), [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def _prefetch(builder: Any, address: Any, size: int) -> None:
+    for line in range(_AHEAD, _AHEAD + size, 64):
+        ahead = builder.gep(address, [_I64(line)])
+        _call(builder, "llvm.prefetch.p0", ahead, _I32(0), _I32(2), _I32(1))
+
+
+def _widen(builder: Any, address: Any, dtype: Any, width: int) -> Any:
+    """One row of weights as fp32; for bf16, the even input's."""
+    floats, words = ir.VectorType(_F32, width), ir.VectorType(_I32, width)
+    if dtype == types.uint32:  # A bf16 is the top half of an fp32.
+        pairs = builder.load(address, typ=words, align=2)
+        return builder.bitcast(builder.shl(pairs, words([16] * width)), floats)
+    element = _F32 if dtype == types.float32 else ir.HalfType()
+    return builder.fpext(builder.load(address, typ=ir.VectorType(element, width), align=2), floats)
+
+
+@intrinsic(prefer_literal=True)
+def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any, add: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        left, right, target = (
+            _Operand(context, builder, signature.args[i], args[i]) for i in (2, 3, 4)
+        )
+        lanes, rows = width.literal_value, range(height.literal_value)
+        floats, packing = ir.VectorType(_F32, lanes), 2 if right.dtype == types.uint32 else 1
+        sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in rows]
+        with builder.if_then(args[6]):
+            for row in rows:
+                builder.store(builder.load(target.at(row), typ=floats, align=4), sums[row])
+        with cgutils.for_range(builder, args[5]) as loop:
+            _prefetch(builder, right.at(loop.index), lanes * right.dtype.bitwidth // 8)
+            for half in range(packing):
+                address = builder.gep(right.at(loop.index), [_I64(2 * half)])
+                weights = _widen(builder, address, right.dtype, lanes)
+                column = builder.add(builder.mul(loop.index, _I64(packing)), _I64(half))
+                for row in rows:
+                    value = builder.load(left.at(row, column), typ=_F32)
+                    first = builder.insert_element(floats(None), value, _I32(0))
+                    spread = builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
+                    terms = spread, weights, builder.load(sums[row])
+                    total = _call(builder, f"llvm.fmuladd.v{lanes}f32", *terms, result=floats)
+                    builder.store(total, sums[row])
+        for row in rows:
+            address = builder.bitcast(target.at(row), floats.as_pointer())
+            builder.store(builder.load(sums[row]), address, align=4)
+
+    return types.void(height, width, x, w, out, types.int64, types.boolean), emit
+
+
+@numba.njit(inline="always")
+def product(rows: int, width: int, x: Any, w: Any, out: Any, depth: int, add: bool) -> None:
+    """out[:rows, :width] = x[:rows] @ w[:depth, :width], or `+=`. `width` must be a constant."""
+    while rows:
+        if rows >= TILE:
+            _tile(TILE, width, x, w, out, depth, add)
+            done = TILE
+        elif rows >= 4:
+            _tile(4, width, x, w, out, depth, add)
+            done = 4
+        elif rows == 3:
+            _tile(3, width, x, w, out, depth, add)
+            done = 3
+        elif rows == 2:
+            _tile(2, width, x, w, out, depth, add)
+            done = 2
+        else:
+            _tile(1, width, x, w, out, depth, add)
+            done = 1
+        rows -= done
+        x, out = (x[0], x[1] + done * x[2], x[2]), (out[0], out[1] + done * out[2], out[2])
+
+
+@intrinsic
+def amx_product(_: Any, x: Any, w: Any, out: Any, blocks: Any, depth: Any) -> Any:
+    """`blocks` of 32 rows times a panel of `depth` * 32 bf16 inputs, on Intel's tile unit.
+
+    A row of `x` is one step of one block: four tiles of [16 rows, 32 inputs] in bf16, which are
+    the high and the low part of the first 16 rows, then of the next 16.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        left, right, target = (
+            _Operand(context, builder, signature.args[i], args[i]) for i in range(3)
+        )
+
+        def run(name: str, *operands: Any) -> None:
+            _call(
+                builder,
+                f"llvm.x86.{name}",
+                *(_I8(o) if isinstance(o, int) else o for o in operands),
+            )
+
+        shapes = bytes([1] + [0] * 15 + [64, 0] * 8 + [0] * 16 + [16] * 8 + [0] * 8)
+        run("ldtilecfg", context.insert_const_bytes(builder.module, shapes))
+        with cgutils.for_range(builder, args[3]) as block:
+            for tile in range(4):
+                run("tilezero", tile)
+            with cgutils.for_range(builder, args[4]) as step:
+                inputs = builder.mul(step.index, _I64(16))
+                _prefetch(builder, right.at(inputs), 2048)
+                for side in range(2):
+                    run("tileloadd64", 6 + side, right.at(inputs, 16 * side), _I64(4 * PANEL))
+                row = builder.add(builder.mul(block.index, args[4]), step.index)
+                for part in (0, 2, 1, 3):
+                    run("tileloaddt164", 4 + part // 2, left.at(row, 512 * part), _I64(64))
+                    for side in range(2):
+                        run("tdpbf16ps", part // 2 * 2 + side, 4 + part // 2, 6 + side)
+            stride = builder.mul(builder.extract_value(args[2], 2), _I64(4))
+            for tile in range(4):
+                row = builder.add(builder.mul(block.index, _I64(32)), _I64(tile // 2 * 16))
+                run("tilestored64", tile, target.at(row, tile % 2 * 16), stride)
+        run("tilerelease")
+
+    return types.void(x, w, out, types.int64, types.int64), emit
