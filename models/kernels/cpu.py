@@ -126,25 +126,25 @@ def _attend(
     length, height, size = start + rows, rows * group, PAGE_SIZE * lanes
     width = -(-length // PAGE_SIZE) * PAGE_SIZE
     scores, mixed = np.empty((height, width), float32), np.empty((height, lanes), float32)
-    for at in range(0, length, PAGE_SIZE):
-        keys = kv, (pages[at // PAGE_SIZE] * kv_heads + head) * size, PAGE_SIZE
-        product(height, PAGE_SIZE, (queries, 0, dim), keys, (scores, at, width), dim, False)
+    count = width // PAGE_SIZE
+    # Where each page's keys start, then its values, then nothing to prefetch after the last.
+    starts = np.empty(2 * count + 1, int64)
+    for page in range(count):
+        starts[page] = (pages[page] * kv_heads + head) * size
+        starts[count + page] = starts[-1] = starts[page] + pool * kv_heads * size
+    for page in range(count):
+        keys = kv, starts[page], PAGE_SIZE, starts[page + 1] - starts[page]
+        target = scores, page * PAGE_SIZE, width
+        product(height, PAGE_SIZE, (queries, 0, dim), keys, target, dim, False)
     totals = np.empty(height, float32)
     for row in range(height):
         totals[row] = _softmax(scores[row], start + row // group + 1, float32(dim**-0.5))
-    for at in range(0, length, PAGE_SIZE):
-        page = ((pool + pages[at // PAGE_SIZE]) * kv_heads + head) * size
+    for page in range(count):
+        here, at = starts[count + page], page * PAGE_SIZE
+        weights, depth = (scores, at, width), min(PAGE_SIZE, length - at)
         for lane in range(0, lanes, PAGE_SIZE):
-            values, target = (kv, page + lane, lanes), (mixed, lane, lanes)
-            product(
-                height,
-                PAGE_SIZE,
-                (scores, at, width),
-                values,
-                target,
-                min(PAGE_SIZE, length - at),
-                at > 0,
-            )
+            values = kv, here + lane, lanes, starts[count + page + 1] - here
+            product(height, PAGE_SIZE, weights, values, (mixed, lane, lanes), depth, page > 0)
     for row in range(height):
         for i in range(dim):
             out[row // group, row % group, i] = mixed[row, i] / totals[row]
@@ -197,8 +197,9 @@ def _attention(
             kv[1, page, head, offset, i] = source[at + kv_heads * dim + i]
     out = np.empty((rows, kv_heads, group, dim), float32)
     for item in numba.prange(len(runs) * kv_heads):
-        # Threads take neighbouring items. By head, each gets short and long runs alike.
-        head, run = divmod(int64(item), len(runs))
+        head, turn = divmod(int64(item), len(runs))
+        # A thread takes neighbouring items. From both ends in turn, they cost alike.
+        run = len(runs) - 1 - turn // 2 if turn % 2 else turn // 2
         first, last = runs[run, 0], runs[run, 0] + runs[run, 1]
         pages = table[slots[first]]
         _attend(queries[head, first:last], kv, head, pages, positions[first], out[first:last, head])

@@ -13,7 +13,8 @@ from torch import Tensor
 from hocket.models.kernels.cpu_tiles import HAS_AMX, PANEL, amx_product, product
 
 _BLOCK = 96  # rows that stay in the L2 cache while the panels pass
-_AMX_ROWS = 8  # fewer rows are bound by memory anyway
+_AMX_ROWS = 24  # it works on 32 at a time
+_AHEAD = 2048
 
 
 class PackedMatrix:
@@ -54,7 +55,7 @@ def _matmul(x: ndarray, packed: ndarray) -> ndarray:
     for first in range(0, rows, _BLOCK):
         for index in numba.prange(panels):
             panel = int64(index) * PANEL
-            left, right = (x, first * inputs, inputs), (packed, panel * depth, PANEL)
+            left, right = (x, first * inputs, inputs), (packed, panel * depth, PANEL, _AHEAD)
             target = out, first * width + panel, width
             product(min(_BLOCK, rows - first), PANEL, left, right, target, depth, False)
     return out
@@ -81,7 +82,10 @@ def _amx_matmul(x: ndarray, packed: ndarray) -> ndarray:
     for first in range(0, blocks, at_once):
         for index in numba.prange(panels):
             panel = int64(index) * PANEL
-            left, right = (parts, first * steps * 2048, 2048), (packed, panel * depth, PANEL)
+            left, right = (
+                (parts, first * steps * 2048, 2048),
+                (packed, panel * depth, PANEL, _AHEAD),
+            )
             target = out, first * 32 * width + panel, width
             amx_product(left, right, target, min(at_once, blocks - first), steps)
     return out[:rows]

@@ -1,6 +1,7 @@
 """The innermost products of the CPU's kernels, emitted as LLVM vector code for Numba to call.
 
 An operand is a tuple: a C-contiguous array, the flat index where it starts, and its row stride.
+Weights have a fourth part: how many elements further on to prefetch.
 NumPy has no bf16, so bf16 comes as uint32, two consecutive inputs in each; fp16 comes as int16.
 """
 
@@ -17,13 +18,12 @@ _FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten
 PANEL, TILE = (32, 12) if "+avx512f" in _FEATURES else (16, 6)
 HAS_AMX = "+amx-bf16" in _FEATURES and torch.cpu._init_amx()
 
-_AHEAD = 8192  # bytes to prefetch: the hardware's prefetcher stops at the end of each page
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 
 
 class _Operand:
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
-        array, start, self._stride = cgutils.unpack_tuple(builder, value)
+        array, start, self.stride, *self.ahead = cgutils.unpack_tuple(builder, value)
         self._builder, self.dtype = builder, kind[0].dtype
         self._start = builder.gep(
             context.make_array(kind[0])(context, builder, array).data, [start]
@@ -31,7 +31,7 @@ class _Operand:
 
     def at(self, row: Any, column: Any = 0) -> Any:
         row, column = (_I64(index) if isinstance(index, int) else index for index in (row, column))
-        offset = self._builder.add(self._builder.mul(row, self._stride), column)
+        offset = self._builder.add(self._builder.mul(row, self.stride), column)
         return self._builder.bitcast(self._builder.gep(self._start, [offset]), cgutils.voidptr_t)
 
 
@@ -41,7 +41,8 @@ def _call(builder: Any, name: str, *args: Any, result: Any = None) -> Any:
 
 
 def _prefetch(builder: Any, address: Any, size: int) -> None:
-    for line in range(_AHEAD, _AHEAD + size, 64):
+    """The hardware's own prefetcher stops at the end of each memory page."""
+    for line in range(0, size, 64):
         ahead = builder.gep(address, [_I64(line)])
         _call(builder, "llvm.prefetch.p0", ahead, _I32(0), _I32(2), _I32(1))
 
@@ -69,7 +70,9 @@ def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any,
             for row in rows:
                 builder.store(builder.load(target.at(row), typ=floats, align=4), sums[row])
         with cgutils.for_range(builder, args[5]) as loop:
-            _prefetch(builder, right.at(loop.index), lanes * right.dtype.bitwidth // 8)
+            _prefetch(
+                builder, right.at(loop.index, *right.ahead), lanes * right.dtype.bitwidth // 8
+            )
             for half in range(packing):
                 address = builder.gep(right.at(loop.index), [_I64(2 * half)])
                 weights = _widen(builder, address, right.dtype, lanes)
@@ -138,7 +141,7 @@ def amx_product(_: Any, x: Any, w: Any, out: Any, blocks: Any, depth: Any) -> An
                 run("tilezero", tile)
             with cgutils.for_range(builder, args[4]) as step:
                 inputs = builder.mul(step.index, _I64(16))
-                _prefetch(builder, right.at(inputs), 2048)
+                _prefetch(builder, right.at(inputs, *right.ahead), 2048)
                 for side in range(2):
                     run("tileloadd64", 6 + side, right.at(inputs, 16 * side), _I64(4 * PANEL))
                 row = builder.add(builder.mul(block.index, args[4]), step.index)
@@ -146,7 +149,7 @@ def amx_product(_: Any, x: Any, w: Any, out: Any, blocks: Any, depth: Any) -> An
                     run("tileloaddt164", 4 + part // 2, left.at(row, 512 * part), _I64(64))
                     for side in range(2):
                         run("tdpbf16ps", part // 2 * 2 + side, 4 + part // 2, 6 + side)
-            stride = builder.mul(builder.extract_value(args[2], 2), _I64(4))
+            stride = builder.mul(target.stride, _I64(4))
             for tile in range(4):
                 row = builder.add(builder.mul(block.index, _I64(32)), _I64(tile // 2 * 16))
                 run("tilestored64", tile, target.at(row, tile % 2 * 16), stride)

@@ -1,0 +1,231 @@
+"""The GPU benchmarks: bf16, random weights in real shapes. `scripts/gpu-check` runs each row."""
+
+import argparse
+import asyncio
+import importlib.util
+import itertools
+import random
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import uvloop
+
+from hocket import Engine, EngineConfig, SamplingParams
+from hocket.bench.measure import measure, warm_up
+from hocket.bench.workloads import Workload, write_config
+from hocket.runtime.execution import collectives
+from hocket.runtime.execution.events import StreamEvent
+from hocket.runtime.execution.runner import Runner
+
+Config = dict[str, Any]
+
+
+def shape(family: str, vocab: int, hidden: int, mlp: int, layers: int, *heads: int) -> Config:
+    return {
+        "model_type": family,
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_hidden_layers": layers,
+        **dict(zip(["num_attention_heads", "num_key_value_heads", "head_dim"], heads, strict=True)),
+        "max_position_embeddings": 4096,
+        "tie_word_embeddings": hidden <= 2048,
+        "dtype": "bfloat16",
+    }
+
+
+LLAMA_8B = shape("llama", 128256, 4096, 14336, 32, 32, 8, 128)
+LLAMA_1B = shape("llama", 128256, 2048, 8192, 16, 32, 8, 64)
+QWEN = shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128)
+EIGHTH_OF_70B = shape("llama", 16032, 8192, 3584, 80, 8, 1, 128)
+REHEARSAL = shape("qwen3", 512, 32, 32, 1, 2, 1, 16)
+
+# An all-reduce of 4,096 tokens of hidden size 8,192 over 8 H100s, as TokenWeave measured it.
+LINK_SECONDS_PER_TOKEN = 348e-6 / 4096
+
+
+def layer_weights(model: Config) -> int:
+    heads = 2 * (model["num_attention_heads"] + model["num_key_value_heads"]) * model["head_dim"]
+    width = heads + 3 * model["intermediate_size"]
+    return model["num_hidden_layers"] * model["hidden_size"] * width
+
+
+class Bench:
+    def __init__(self, rehearse: bool) -> None:
+        self.gpu = not rehearse
+        self.device = "cuda" if self.gpu else "cpu"
+
+    def figure(self, text: str) -> None:
+        print("figure:", text if self.gpu else f"(rehearsal, means nothing) {text}", flush=True)
+
+    @asynccontextmanager
+    async def engine(self, model: Config, **settings: Any) -> AsyncIterator[Engine]:
+        settings = {"executor": "local", "load_format": "dummy", "device": self.device} | settings
+        with tempfile.TemporaryDirectory() as folder:
+            config = EngineConfig(
+                write_config(folder, model if self.gpu else REHEARSAL), **settings
+            )
+            async with Engine(config) as engine:
+                yield engine
+
+    async def run(self, engine: Engine, workload: Workload) -> Any:
+        """The best of three."""
+        vocab = engine.settings.vocab_size
+        await warm_up(engine.generate, workload, vocab)
+        runs = [
+            await measure(engine.generate, workload, workload.prompts(vocab, s)) for s in (1, 2, 3)
+        ]
+        return min(runs, key=lambda run: run.seconds)
+
+    def mark(self) -> Any:
+        """A point in the current stream's time, for `seconds`."""
+        if not self.gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def seconds(self, start: Any, end: Any) -> float:
+        if not self.gpu:
+            return end - start
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    def timed(self, work: Callable[[], object]) -> float:
+        work()
+        start = self.mark()
+        for _ in range(10):
+            work()
+        return self.seconds(start, self.mark()) / 10
+
+    def limits(self) -> tuple[float, float]:
+        """Bytes and operations a second that this card reaches in a copy and in a product."""
+        side = 8192 if self.gpu else 64
+        square = torch.randn(side, side, device=self.device, dtype=torch.bfloat16)
+        large = square.repeat(8, 1)
+        return 2 * large.nbytes / self.timed(large.clone), 2 * side**3 / self.timed(
+            lambda: square @ square
+        )
+
+    async def one_stream(self, engine: Engine, name: str, model: Config, bandwidth: float) -> None:
+        gap = (await self.run(engine, Workload(1, 1, 32, 256))).between_tokens_ms / 1000
+        read = 2 * (layer_weights(model) + model["vocab_size"] * model["hidden_size"])
+        share = read / gap / bandwidth
+        self.figure(f"{name}, one stream: {1 / gap:.0f} tokens/s, {share:.0%} of memory bandwidth")
+
+        marks, launch = [], Runner._launch
+
+        async def marked(runner: Runner, step: Any) -> Any:
+            start, launched = self.mark(), await launch(runner, step)
+            marks.append((start, self.mark()))
+            return launched
+
+        with patch.object(Runner, "_launch", marked):
+            await engine.complete([[5] * 32], SamplingParams(max_tokens=128, temperature=0))
+        idle = sum(self.seconds(a[1], b[0]) for a, b in itertools.pairwise(marks[8:]))
+        share = idle / self.seconds(marks[8][0], marks[-1][1])
+        self.figure(f"{name}, idle between decode steps: {share:.1%}")
+
+    async def llama_8b(self) -> None:
+        bandwidth, rate = self.limits()
+        async with self.engine(LLAMA_8B, max_num_seqs=8) as engine:
+            await self.one_stream(engine, "Llama-3.1-8B", LLAMA_8B, bandwidth)
+            seconds = (await self.run(engine, Workload(8, 8, 1024, 1))).seconds
+        share = 2 * layer_weights(LLAMA_8B) * 8192 / seconds / rate
+        self.figure(f"Llama-3.1-8B, prefill of 8 x 1,024: {share:.0%} of the multiply rate")
+
+    async def llama_1b(self) -> None:
+        bandwidth, _ = self.limits()
+        async with self.engine(LLAMA_1B, max_num_seqs=8) as engine:
+            await self.one_stream(engine, "Llama-3.2-1B", LLAMA_1B, bandwidth)
+
+    def mixed_requests(self) -> list[tuple[list[int], int]]:
+        draw, (count, low, high) = random.Random(0), (256, 100, 1024) if self.gpu else (4, 4, 16)
+        return [
+            (draw.choices(range(500), k=draw.randint(low, high)), draw.randint(low, high))
+            for _ in range(count)
+        ]
+
+    async def qwen(self) -> None:
+        executor = "ray" if self.gpu and importlib.util.find_spec("ray") else "local"
+        prompts, lengths = zip(*self.mixed_requests(), strict=True)
+        params = [SamplingParams(max_tokens=length, temperature=0) for length in lengths]
+        async with self.engine(QWEN, executor=executor) as engine:
+            start = time.perf_counter()
+            results = await engine.complete(prompts, params)
+            rate = sum(lengths) / (time.perf_counter() - start)
+        assert tuple(len(result.token_ids) for result in results) == lengths
+        self.figure(f"Qwen3-0.6B, mixed requests, {executor} executor: {rate:.0f} tokens/s")
+
+    async def qwen_transformers(self) -> None:
+        """The machinery of `generate_batch`, which alone cannot give each request its own length.
+
+        It is stopped after 35 seconds, and its rate is that of the tokens made by then.
+        """
+        import transformers
+
+        settings = dict(QWEN if self.gpu else REHEARSAL)
+        config = transformers.AutoConfig.for_model(settings.pop("model_type"), **settings)
+        with torch.device(self.device):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        generation = transformers.GenerationConfig(
+            do_sample=False, eos_token_id=-1, max_new_tokens=1024
+        )
+        options = {}
+        if not self.gpu:
+            small = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
+            options["continuous_batching_config"] = small
+        requests, made = self.mixed_requests(), {}
+        with model.continuous_batching_context_manager(
+            generation, block=False, **options
+        ) as manager:
+            start, wanted = time.perf_counter(), sum(length for _, length in requests)
+            for prompt, length in requests:
+                manager.add_request(prompt, max_new_tokens=length, streaming=True)
+            while sum(made.values()) < wanted and time.perf_counter() - start < 35:
+                if output := manager.get_result(timeout=1):
+                    made[output.request_id] = len(output.generated_tokens)
+            rate = sum(made.values()) / (time.perf_counter() - start)
+            self.figure(f"Qwen3-0.6B, mixed requests, transformers: {rate:.0f} tokens/s")
+            for request_id in made:
+                manager.cancel_request(request_id)
+
+    async def link(self) -> None:
+        """One rank's share of Llama-70B, with a timed kernel in place of each all-reduce."""
+        stream = torch.cuda.Stream(priority=-1) if self.gpu else None
+        clock = 10**7 / self.timed(lambda: torch.cuda._sleep(10**7)) if self.gpu else 0
+
+        class Link(collectives.Group):
+            def all_reduce(self, x: torch.Tensor) -> Awaitable[None]:
+                if stream is None:
+                    return asyncio.ensure_future(asyncio.sleep(len(x) * 10**-5))
+                stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(stream):
+                    torch.cuda._sleep(int(len(x) * LINK_SECONDS_PER_TOKEN * clock))
+                return StreamEvent(stream)
+
+        async def prefill(group: collectives.Group, split: str) -> float:
+            settings = {"enforce_eager": True, "kv_cache_tokens": 16384, "max_num_seqs": 8}
+            with patch.object(collectives, "join_group", return_value=group):
+                async with self.engine(EIGHTH_OF_70B, micro_batching=split, **settings) as engine:
+                    return (await self.run(engine, Workload(8, 8, 1024, 1))).seconds
+
+        free = await prefill(collectives.Group(), "off")
+        whole, split = await prefill(Link(), "off"), await prefill(Link(), "on")
+        hidden = (whole - split) / (whole - free)
+        self.figure(f"Split prefill over a simulated link: {hidden:.0%} of its time hidden")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "row", choices=["llama-8b", "llama-1b", "link", "qwen", "qwen-transformers"]
+    )
+    parser.add_argument("--rehearse", action="store_true")
+    arguments = parser.parse_args()
+    uvloop.run(getattr(Bench(arguments.rehearse), arguments.row.replace("-", "_"))())

@@ -1,0 +1,213 @@
+import asyncio
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import psutil
+import pytest
+
+from hocket import CheckpointError, Engine, EngineConfig, EngineError
+from tests.support.checkpoints import edited
+from tests.support.engines import greedy, prompt, running, until, whole
+from tests.support.processes import alive, beyond_loopback, family
+from tests.support.reference import assert_greedy
+
+ray = pytest.importorskip("ray")
+
+
+def leftovers():
+    groups = [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
+    actors = ray._private.state.actors().values()
+    ours = [a for a in actors if a["ActorClassName"] in ("RayShard", "SchedulerActor")]
+    return groups + [actor for actor in ours if actor["State"] != "DEAD"]
+
+
+def script(code, **environment):
+    """A driver with a Ray of its own."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    environment = os.environ | {"RAY_ADDRESS": "local"} | environment
+    return subprocess.Popen(command, env=environment, stdin=-1, stdout=-1, text=True)
+
+
+async def test_shards_on_ray_match_the_reference_and_leave_nothing(shared_ray, llama):
+    async with running(
+        llama, executor="ray", tensor_parallel_size=2, micro_batching="on"
+    ) as engine:
+        results = await engine.complete([prompt(40), prompt(3)], greedy(8, logprobs=2))
+        stats = await engine.stats()
+        shards = [psutil.Process(shard.pid) for shard in stats.shards]
+    for result in results:
+        assert_greedy(llama, result)
+    assert [(s.role, s.replica, s.rank) for s in stats.shards] == [("both", 0, 0), ("both", 0, 1)]
+    assert stats["split_steps"] > 0
+    assert ray.is_initialized()
+    await until(lambda: not leftovers() and not alive(shards))
+
+
+@pytest.mark.cuda
+async def test_a_gpu_is_found_and_used(llama):
+    import torch
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    size = min(torch.cuda.device_count(), 2)  # With two cards, this is NCCL inside graphs.
+    settings = {"device": "auto", "tensor_parallel_size": size, "micro_batching": "on"}
+    async with running(llama, executor="ray", **settings) as engine:
+        assert engine.settings.device == "cuda"
+        for result in await engine.complete([prompt(90), prompt(3)], greedy(8, logprobs=2)):
+            assert_greedy(llama, result)
+
+
+async def test_a_failure_while_loading_leaves_nothing(shared_ray, llama, tmp_path):
+    with pytest.raises(CheckpointError, match=r"^\S+ lacks the tensor lm_head\.weight$"):
+        async with Engine(EngineConfig(edited(llama, tmp_path, tie_word_embeddings=False))):
+            pass
+    await until(lambda: not leftovers())
+
+
+async def test_giving_up_on_a_start_leaves_nothing(shared_ray, llama):
+    starting = asyncio.create_task(Engine(EngineConfig(llama)).__aenter__())
+    await until(lambda: len(leftovers()) == 3)
+    starting.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await starting
+    await until(lambda: not leftovers())
+
+
+@pytest.mark.parametrize("victim", ["shard 1", "the scheduler"])
+async def test_a_death_ends_every_stream_with_an_error(shared_ray, llama, victim):
+    config = EngineConfig(
+        llama, device="cpu", tensor_parallel_size=2 if victim == "shard 1" else 1, max_num_seqs=2
+    )
+    async with Engine(config) as engine:
+        streams = [engine.generate(prompt(4, seed), greedy(500)) for seed in range(6)]
+        readers = [asyncio.create_task(whole(stream)) for stream in streams]
+        (scheduler,) = [a for a in leftovers() if a.get("ActorClassName") == "SchedulerActor"]
+        pid = (await engine.stats()).shards[1].pid if victim == "shard 1" else scheduler["Pid"]
+        os.kill(pid, signal.SIGKILL)
+        async with asyncio.timeout(10):
+            endings = await asyncio.gather(*readers, return_exceptions=True)
+        assert all(isinstance(end, EngineError) and victim in str(end) for end in endings), endings
+        with pytest.raises(EngineError, match=victim):
+            await engine.complete([[5]])
+        await until(lambda: not leftovers())
+
+
+def test_a_group_stays_on_one_node_where_it_fits():
+    from hocket.actors.hosts.ray_placement import Inventory, plan_group
+
+    def plan(nodes, addable=(), **settings):
+        config = EngineConfig("model", tensor_parallel_size=4, **settings)
+        return plan_group(config, Inventory([{"CPU": 8}, *nodes], list(addable)))
+
+    small, large = {"GPU": 2, "accelerator_type:L4": 1}, {"GPU": 8, "accelerator_type:H100": 1}
+    assert "GPU" not in plan([])[0]
+    assert "GPU" not in plan([large], device="cpu")[0]
+    assert plan([small, large]) == ({"GPU": 1}, "STRICT_PACK")
+    assert plan([], [large]) == ({"GPU": 1}, "STRICT_PACK")
+    assert plan([small, small]) == ({"GPU": 1}, "PACK")
+    assert plan([small, large], accelerator_type="L4") == (
+        {"GPU": 1, "accelerator_type:L4": 0.001},
+        "PACK",
+    )
+
+
+@pytest.mark.parametrize(
+    ("isolated", "devices"), [(True, "cuda:0 cuda:0"), (False, "cuda:0 cuda:1")]
+)
+def test_ranks_use_the_gpus_they_are_given_and_a_shortage_is_counted(isolated, devices):
+    code = """
+        import os, ray, uvloop
+        from hocket import EngineConfig, EngineError
+        from hocket.actors.hosts import ray_actors, ray_cluster, ray_placement
+
+        async def main():
+            ray_placement._GRACE_SECONDS = 1
+            async with ray_cluster.Cluster.connected(num_gpus=2):
+                config = EngineConfig("m", tensor_parallel_size=2)
+                async with ray_actors.place(config, b"") as placed:
+                    print(*sorted(seat.device for seat in placed.seats))
+                    look = lambda _: os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+                    seen = [await shard.call("__ray_call__", look) for shard in placed.shards]
+                    print(*sorted(ids[int(s.device[5:])] for ids, s in zip(seen, placed.seats)))
+                try:
+                    async with ray_actors.place(EngineConfig("m", tensor_parallel_size=3), b""):
+                        pass
+                except EngineError as error:
+                    print(error)
+
+        uvloop.run(main())
+    """
+    keep = {} if isolated else {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+    output, _ = script(code, CUDA_VISIBLE_DEVICES="2,3", **keep).communicate(timeout=120)
+    assert output.splitlines()[:2] == [devices, "2 3"]
+    assert "need 3 GPU, but the Ray cluster has 2 free" in output
+
+
+def test_a_private_ray_keeps_to_loopback_and_ends_with_its_engine_or_its_driver(llama):
+    code = f"""
+        import os, ray, uvloop
+        from hocket import Engine, EngineConfig
+
+        async def main():
+            before = dict(os.environ)
+            for size in (1, 2):
+                config = EngineConfig({llama!r}, device="cpu", tensor_parallel_size=size)
+                async with Engine(config) as engine:
+                    await engine.complete([[5]])
+                    input(os.environ["RAY_TMPDIR"] + "\\n")
+                names = ["HOME", "RAY_TMPDIR", "RAY_AUTH_TOKEN", "GLOO_SOCKET_IFNAME"]
+                input(f"{{all(os.environ.get(name) == before.get(name) for name in names)}}\\n")
+
+        uvloop.run(main())
+    """
+    unsafe = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_MODE": "disabled"}
+    with script(code, **unsafe) as driver:
+        try:
+            folder = Path(driver.stdout.readline().strip())
+            _, *first = family(driver.pid)
+            for process in first:
+                if "dashboard.py" in " ".join(process.cmdline()):
+                    environment = process.environ()
+            assert Path(environment["HOME"], "ray_bootstrap_config.yaml").exists()
+            assert (environment["RAY_USAGE_STATS_ENABLED"], environment["RAY_AUTH_MODE"]) == (
+                "0",
+                "token",
+            )
+            print(file=driver.stdin, flush=True)
+            assert driver.stdout.readline() == "True\n"
+            assert not folder.exists()
+            assert not alive(psutil.wait_procs(first, timeout=15)[1])
+
+            print(file=driver.stdin, flush=True)
+            folder = Path(driver.stdout.readline().strip())
+            second = family(driver.pid)
+            assert beyond_loopback(second) == []
+        finally:
+            driver.kill()
+    assert not alive(psutil.wait_procs(second, timeout=30)[1])
+    shutil.rmtree(folder)
+
+
+async def test_killing_a_driver_frees_the_cluster_that_it_joined(shared_ray, llama):
+    code = f"""
+        import uvloop
+        from hocket import Engine, EngineConfig
+
+        async def main():
+            async with Engine(EngineConfig({llama!r}, device="cpu")):
+                input("ready\\n")
+
+        uvloop.run(main())
+    """
+    with script(code, RAY_ADDRESS=ray.get_runtime_context().gcs_address) as driver:
+        try:
+            assert driver.stdout.readline() == "ready\n"
+            assert len(leftovers()) == 3
+        finally:
+            driver.kill()
+    await until(lambda: not leftovers())

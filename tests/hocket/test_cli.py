@@ -1,0 +1,81 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from hocket import EngineConfig
+from hocket.bench.workloads import WORKLOADS, Workload
+from hocket.cli.flags import engine_config
+from hocket.cli.main import build_parser, main
+from hocket.cli.terminal import plain
+from tests.support.checkpoints import REAL_MODEL
+
+
+def hocket(*arguments, stdin=""):
+    command, environment = (
+        [sys.executable, "-m", "hocket", *arguments],
+        os.environ | {"RAY_ADDRESS": "local"},
+    )
+    return subprocess.run(command, input=stdin, env=environment, capture_output=True, text=True)
+
+
+def test_generate_streams_each_reply_from_two_shards_on_a_private_ray():
+    prompts = ["The capital of France is", "The capital of Italy is"]
+    done = hocket(
+        "generate", REAL_MODEL, *prompts, "--tensor-parallel-size", "2", "--max-tokens", "2"
+    )
+    assert (done.returncode, done.stdout) == (0, " Paris.\n Rome.\n")
+    assert "Loading the model on 2" in done.stderr
+
+
+def test_chat_remembers_the_conversation():
+    lines = "\ufeffMy name is Quilp.\r\n\r\nWhat is my name?\n"
+    options = ["--executor", "local", "--temperature", "0", "--max-tokens", "16", "--stop", "\n"]
+    done = hocket("chat", REAL_MODEL, *options, stdin=lines)
+    _, second = done.stdout.splitlines()
+    assert "Quilp" in second
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["/no/such/folder", "hi"], "neither a folder"),
+        (["LLAMA", "hi", "--temperature", "-1"], "temperature"),
+        (["LLAMA", "hi", "--tensor-parallel-size", "0"], "tensor_parallel_size"),
+        (["LLAMA", "x" * 600, "--executor", "local", "--device", "cpu"], "prompt"),
+    ],
+)
+def test_a_mistake_gets_one_message(llama, capsys, arguments, named):
+    assert main(["generate", *(llama if word == "LLAMA" else word for word in arguments)]) == 1
+    out, err = capsys.readouterr()
+    assert out == "" and "Traceback" not in err
+    assert err.splitlines()[-1].startswith("hocket: ") and named in err.splitlines()[-1]
+
+
+def test_every_setting_is_a_flag():
+    flags = [
+        "--no-enable-prefix-caching",
+        "--enforce-eager",
+        "--max-model-len",
+        "9",
+        "--dtype",
+        "float16",
+    ]
+    assert engine_config(build_parser().parse_args(["chat", "m", *flags])) == EngineConfig(
+        "m", enable_prefix_caching=False, enforce_eager=True, max_model_len=9, dtype="float16"
+    )
+
+
+def test_text_cannot_drive_a_terminal():
+    assert plain("a\x1b[2J\r\x9b\tb\n") == "a\\x1b[2J\\x0d\\x9b\tb\n"
+
+
+def test_bench_reports_each_workload(llama, capsys, monkeypatch):
+    for name in WORKLOADS:
+        monkeypatch.setitem(WORKLOADS, name, Workload(4, 2, 8, 4))
+    assert main(["bench", llama, "--executor", "local", "--device", "cpu", "--json"]) == 0
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [row["workload"] for row in rows] == ["single", "chat", "prefill", "prefix", "host"]
+    assert all(row["tokens_per_second"] * row["seconds"] == pytest.approx(16) for row in rows)

@@ -1,0 +1,149 @@
+"""No feature, alone or with others, may change a token."""
+
+import asyncio
+import functools
+import random
+from contextlib import aclosing
+
+import pytest
+
+from hocket import Result, SamplingParams
+from hocket.runtime.execution.device import CpuDevice
+from tests.support import reference
+from tests.support.engines import greedy, prompt, running, whole
+
+ARCHITECTURES = ["llama", "llama3", "mistral", "qwen2", "qwen3"]
+SEEDED = SamplingParams(max_tokens=30, seed=7, top_p=0.95, frequency_penalty=0.4, ignore_eos=True)
+
+
+async def expected_tokens(engine, model, ids, params):
+    """What transformers' logits give, one token at a time, for each choice."""
+    job = await engine._validator.completion(ids, params, 512)
+    return [_sampled(model, job, job.request(0, index).sampling) for index in range(job.n)]
+
+
+def _sampled(model, job, sampling):
+    tokens = []
+    while len(tokens) < job.max_tokens and not sampling.stop_ids & set(tokens):
+        row = _last_logits(model, tuple(job.prompt + tokens))
+        tokens.append(reference.sample(row, sampling, job.prompt, tokens))
+    return tokens
+
+
+@functools.cache
+def _last_logits(model, ids):
+    return reference.logits(model, list(ids))[-1]
+
+
+@pytest.mark.parametrize("shards", [1, 2, 3])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize(
+    ("split", "overlap"), [("on", True), ("off", False), ("on", False), ("off", True)]
+)
+async def test_chunked_cached_and_preempted_requests_agree_with_transformers(
+    tiny, device, name, shards, split, overlap
+):
+    model, stem = tiny(name), prompt(33)
+    settings = {"micro_batching": split, "overlap_scheduling": overlap, "device": device}
+    limits = {"max_num_batched_tokens": 24, "kv_cache_tokens": 112, "max_num_seqs": 4}
+    async with running(model, tensor_parallel_size=shards, **settings, **limits) as engine:
+        scored = greedy(20, logprobs=3, prompt_logprobs=2)
+        *results, sampled = await engine.complete(
+            [stem + prompt(9), stem + prompt(4), prompt(2), stem],
+            [scored, greedy(20, logprobs=0), scored, SEEDED],
+        )
+        stats = await engine.stats()
+        assert [sampled.token_ids] == await expected_tokens(engine, model, stem, SEEDED)
+    for result in results:
+        assert len(result.logprobs) == 20
+        reference.assert_greedy(model, result)
+    assert results[1].usage.cached_tokens == 32
+    assert stats.preemptions > 0
+    assert (stats.split_steps > 0) == (split == "on")
+
+
+def random_params(draw):
+    return SamplingParams(
+        max_tokens=draw.choice([1, 2, 3, 12, 24]),
+        min_tokens=draw.choice([None, 1]),
+        temperature=draw.choice([0, 0.8, 1.3]),
+        top_k=draw.choice([None, 20]),
+        top_p=draw.choice([None, 0.8]),
+        min_p=draw.choice([None, 0.1]),
+        seed=draw.randrange(99),
+        n=draw.choice([1, 1, 2]),
+        stop_token_ids=draw.sample(range(258), 8),
+        presence_penalty=draw.choice([None, 1]),
+        frequency_penalty=draw.choice([None, 1]),
+        repetition_penalty=draw.choice([None, 1.5]),
+        logit_bias=draw.choice([None, {9: 4, 10: -100}]),
+        cache_salt=draw.choice([None, "A"]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+async def test_random_features_with_a_tiny_pool_and_aborts(tiny, device, monkeypatch, seed):
+    draw = random.Random(seed)
+    model, stem = tiny(draw.choice(ARCHITECTURES)), prompt(50)
+    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    settings = {
+        "device": device,
+        "tensor_parallel_size": draw.choice([1, 1, 2, 3]),
+        "micro_batching": draw.choice(["on", "off"]),
+        "overlap_scheduling": draw.random() < 0.75,
+        "enable_prefix_caching": draw.random() < 0.75,
+        "enforce_eager": draw.random() < 0.25,
+        "max_num_seqs": draw.choice([3, 8]),
+        "max_num_batched_tokens": draw.choice([7, 64]),
+        "kv_cache_tokens": draw.choice([96, 160]),
+    }
+
+    async def user(ids, params, patience):
+        chunks = []
+        async with aclosing(engine.generate(ids, params)) as stream:
+            async for chunk in stream:
+                chunks.append(chunk)
+                if len(chunks) == patience:
+                    break
+        expected = await expected_tokens(engine, model, ids, params)
+        choices = Result.of(chunks).choices
+        assert patience or [choice.token_ids for choice in choices] == expected
+        for choice in choices:
+            assert choice.token_ids == expected[choice.index][: len(choice.token_ids)]
+
+    prompts = [stem[: draw.randrange(50)] + prompt(3, i) for i in range(12)]
+    async with running(model, **settings) as engine:
+        await asyncio.gather(
+            *(user(p, random_params(draw), draw.choice([0, 0, 1, 4])) for p in prompts)
+        )
+
+
+async def test_sixteen_requests_of_128_tokens_share_a_pool_of_512(llama, device):
+    async with running(llama, kv_cache_tokens=512, device=device) as engine:
+        results = await engine.complete([prompt(32, seed) for seed in range(16)], greedy(96))
+        assert (await engine.stats()).preemptions > 0
+    for result in results:
+        assert len(result.token_ids) == 96
+        reference.assert_greedy(llama, result)
+
+
+async def test_a_penalised_request_may_join_a_plain_one(llama, device):
+    async with running(llama, device=device) as engine:
+        plain = engine.generate(prompt(9), greedy(60))
+        first = await anext(plain)
+        joined = await whole(engine.generate(prompt(9), SEEDED))
+        assert [joined.token_ids] == await expected_tokens(engine, llama, prompt(9), SEEDED)
+        reference.assert_greedy(llama, Result.of([first] + [chunk async for chunk in plain]))
+
+
+async def test_processed_logprobs_are_of_the_distribution_that_was_sampled(llama, device):
+    params = SamplingParams(max_tokens=1, temperature=0.5, top_k=3, logprobs=5, prompt_logprobs=0)
+    async with running(llama, logprobs_mode="processed_logprobs", device=device) as engine:
+        (result,) = await engine.complete([prompt(9)], params)
+    logits = reference.logits(llama, prompt(9))
+    values, ids = (logits[-1] / 0.5).topk(3)
+    expected = dict(zip(ids.tolist(), values.log_softmax(0).tolist(), strict=True))
+    assert result.logprobs[0].top == pytest.approx(expected, abs=1e-4)
+    assert result.logprobs[0].logprob == pytest.approx(expected[result.token_ids[0]], abs=1e-4)
+    raw = logits[0].log_softmax(0)[prompt(9)[1]].item()
+    assert result.prompt_logprobs[1].logprob == pytest.approx(raw, abs=1e-4)

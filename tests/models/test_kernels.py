@@ -1,0 +1,175 @@
+"""Each device's operations against plain torch. Without a GPU, Triton runs in its interpreter."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from hocket.models.batch import Batch
+from hocket.models.kernels.cpu import CpuOps
+from hocket.models.kernels.ops import Rotation
+from hocket.runtime.execution.layout import Rows
+from tests.support import reference
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
+
+
+@pytest.fixture(
+    params=[
+        "numba",
+        *(
+            pytest.param(name, marks=pytest.mark.cuda)
+            for name in ["float32", "float16", "bfloat16"]
+        ),
+    ]
+)
+def ops(request):
+    torch.manual_seed(0)
+    if request.param == "numba":
+        return CpuOps(torch.float32)
+    pytest.importorskip("triton")
+    from hocket.models.kernels.cuda import CudaOps
+
+    on_gpu = torch.cuda.is_available()
+    if request.param == "bfloat16" and not on_gpu:
+        pytest.skip("Triton's interpreter has no bf16")
+    return CudaOps(torch.device("cuda" if on_gpu else "cpu"), getattr(torch, request.param))
+
+
+def randn(ops, *shape):
+    return torch.randn(shape).to(ops.device, ops.dtype)
+
+
+def plain(tensor):
+    return tensor.to("cpu", torch.float32, copy=True)
+
+
+def assert_close(ops, actual, expected):
+    tolerance = TOLERANCE[ops.dtype]
+    torch.testing.assert_close(plain(actual), expected, atol=tolerance, rtol=tolerance)
+
+
+def rms_norm(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt() * weight
+
+
+@pytest.mark.parametrize("width", [72, 4096])
+def test_add_norm(ops, width):
+    x, residual, weight = randn(ops, 3, width), randn(ops, 3, width), randn(ops, width)
+    total = plain(x) + plain(residual)
+    assert_close(ops, ops.add_norm(x, residual, weight, 1e-5), rms_norm(total, plain(weight)))
+    assert_close(ops, residual, total)
+
+
+def test_silu_mul(ops):
+    x = randn(ops, 3, 2 * 1100)
+    x[0, :4] = torch.tensor([-10.0, 10.0, -80.0, 200.0])
+    gate, up = plain(x).chunk(2, 1)
+    assert_close(ops, ops.silu_mul(x), torch.nn.functional.silu(gate) * up)
+
+
+def attention_of(qkv, heads, kv_heads, cos_sin, norms):
+    q, k, v = qkv.view(len(qkv), heads + 2 * kv_heads, -1).split([heads, kv_heads, kv_heads], 1)
+    if norms is not None:
+        q, k = rms_norm(q, norms[0]), rms_norm(k, norms[1])
+    cos, sin = cos_sin[: len(qkv), None].chunk(2, 2)
+
+    def rotated(x):
+        low, high = x.chunk(2, 2)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], 2).transpose(0, 1)
+
+    out = torch.nn.functional.scaled_dot_product_attention(
+        rotated(q), rotated(k), v.transpose(0, 1), is_causal=True, enable_gqa=True
+    )
+    return out.transpose(0, 1).flatten(1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "normed"), [(3, 1, 8, False), (4, 2, 24, True), (2, 1, 128, True)]
+)
+def test_paged_attention_over_mixed_batches(ops, heads, kv_heads, dim, normed):
+    steps = [{0: 70, 1: 1, 2: 5}, {2: 19, 0: 1, 1: 3}, {0: 1, 1: 1}]
+    lengths = [sum(step.get(slot, 0) for step in steps) for slot in range(3)]
+    inputs = [randn(ops, length, (heads + 2 * kv_heads) * dim) for length in lengths]
+    angles = torch.randn(80, dim // 2)
+    cos_sin, norms = (
+        torch.cat([angles.cos(), angles.sin()], 1),
+        randn(ops, 2, dim) if normed else None,
+    )
+    expected = [
+        attention_of(plain(x), heads, kv_heads, cos_sin, plain(norms) if normed else None)
+        for x in inputs
+    ]
+    table = torch.tensor(random.Random(0).sample(range(15), 15), dtype=torch.int32).view(3, 5)
+    kv = ops.kv_pool(2, 15, kv_heads, dim).fill_(torch.nan)  # Unwritten KV must never be used.
+    rotation, done = Rotation(cos_sin.to(ops.device), norms, 1e-5), np.zeros(3, np.int64)
+    for step in steps:
+        rows = Rows.of(np.array([*step]), np.array([*step.values()]))
+        slots, _, singles, tiles = (
+            torch.tensor(a, device=ops.device) for a in rows.arrays(ops.tile_rows)
+        )
+        positions = torch.tensor(done[rows.slots] + rows.offsets, device=ops.device)
+        batch = Batch(None, positions, slots, singles, tiles.view(-1, 2), table.to(ops.device), kv)
+        qkv, wanted = (
+            torch.cat([whole[slot][done[slot] :][:count] for slot, count in step.items()])
+            for whole in (inputs, expected)
+        )
+        assert_close(ops, ops.attention(qkv, rotation, batch, 1), wanted)
+        done[[*step]] += [*step.values()]
+    assert kv[0].isnan().all()
+
+
+def test_every_device_draws_the_same_noise(ops):
+    logits = torch.randn(12, 5000)
+    logits[:, ::3] = -torch.inf
+    streams = torch.cat([torch.randint(1 << 32, (12, 2)), torch.arange(-2, 10)[:, None] * 999], 1)
+    expected = [
+        (row + reference.noise(key, position, 5000) if position >= 0 else row).argmax().item()
+        for row, (*key, position) in zip(logits, streams.tolist(), strict=True)
+    ]
+    assert ops.gumbel_argmax(logits.to(ops.device), streams.to(ops.device)).tolist() == expected
+
+
+def test_samples_follow_the_distribution_across_positions_and_across_keys():
+    chances, draws = torch.tensor([0.5, 0.25, 0.15, 0.09, 0.01]), 40_000
+    for column in range(3):
+        streams = torch.zeros(draws, 3, dtype=torch.int64)
+        streams[:, column] = torch.arange(draws)
+        tokens = CpuOps(torch.float32).gumbel_argmax(chances.log().repeat(draws, 1), streams)
+        pairs = (tokens[::2] * 5 + tokens[1::2]).bincount(minlength=25)
+        expected = torch.outer(chances, chances).flatten() * draws / 2
+        assert ((pairs - expected) ** 2 / expected).sum() < 52  # chi-squared, 24 degrees, p = 0.001
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("outputs", "inputs"), [(100, 64), (32, 70), (5, 9), (40, 8256)])
+def test_cpu_products_use_stored_weights_exactly(dtype, outputs, inputs):
+    weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs)
+    matrix = CpuOps(dtype).matrix(outputs, inputs)
+    matrix.write(3, weight[3:])
+    matrix.write(0, weight[:3])
+    assert torch.equal(matrix.rows(torch.arange(outputs)), weight.float())
+    for rows in [1, 2, 3, 7, 13, 33, 150]:
+        x = torch.randn(rows, inputs)
+        expected = x @ weight.float().T + bias
+        torch.testing.assert_close(matrix.multiply(x, bias), expected, atol=5e-5, rtol=0)
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 features")
+def test_cpu_kernels_are_right_with_avx2_alone():
+    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        "-k",
+        "cpu_products or (numba and paged)",
+    ]
+    done = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout

@@ -1,0 +1,93 @@
+import json
+
+import pytest
+import transformers
+
+from hocket import CheckpointError, Engine, EngineConfig
+from hocket.models.checkpoint import Checkpoint
+from hocket.models.partition import partition
+from hocket.models.spec import read_spec
+from tests.support.checkpoints import edited
+
+SIZES = {
+    "vocab_size": 1003,
+    "hidden_size": 1024,
+    "intermediate_size": 1001,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 64,
+}
+
+
+def spec_of(folder, **config):
+    (folder / "config.json").write_text(json.dumps(SIZES | config))
+    return read_spec(Checkpoint.open(str(folder)))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, family):
+    spec = spec_of(tmp_path, model_type=family)
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    for name in [
+        "num_key_value_heads",
+        "max_position_embeddings",
+        "rms_norm_eps",
+        "tie_word_embeddings",
+    ]:
+        assert getattr(spec, name) == getattr(theirs, name), name
+    assert spec.head_dim == getattr(theirs, "head_dim", 16)
+    assert spec.sliding_window == getattr(theirs, "sliding_window", None)
+    assert spec.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"model_type": "mistral", "architectures": None, "sliding_window": 64}, "sliding window"),
+        (
+            {
+                "model_type": "qwen2",
+                "architectures": None,
+                "use_sliding_window": True,
+                "sliding_window": 64,
+                "max_window_layers": 1,
+            },
+            "sliding window",
+        ),
+    ],
+)
+async def test_what_is_not_implemented_is_refused_by_name_before_any_actor(
+    llama, tmp_path, monkeypatch, changes, named
+):
+    monkeypatch.delattr("hocket.actors.replica.importlib")
+    with pytest.raises(CheckpointError, match=named):
+        async with Engine(EngineConfig(model=edited(llama, tmp_path, **changes))):
+            pass
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (32, 8), (14, 2), (6, 1), (5, 5)])
+def test_ranks_hold_every_head_and_row_once(tmp_path, heads, kv_heads):
+    spec = spec_of(
+        tmp_path,
+        model_type="llama",
+        num_attention_heads=heads,
+        num_key_value_heads=kv_heads,
+        head_dim=8,
+    )
+    for size in range(1, heads + 1):
+        parts = [partition(spec, rank, size) for rank in range(size)]
+        assert [head for part in parts for head in part.heads] == list(range(heads))
+        assert [row for part in parts for row in part.mlp] == list(range(1001))
+        assert [row for part in parts for row in part.vocab] == list(range(1003))
+        for part in parts:
+            group = len(part.heads) // len(part.kv_heads)
+            served = [part.kv_heads[index // group] for index in range(len(part.heads))]
+            assert served == [head // (heads // kv_heads) for head in part.heads]

@@ -1,0 +1,95 @@
+import asyncio
+import threading
+
+import pytest
+import torch
+
+from hocket.runtime.execution.collectives import Group
+from hocket.runtime.execution.coordinator import Coordinator, run_now, within
+
+
+class Wire(Group):
+    """The second half's collectives always finish before the first half's."""
+
+    def __init__(self, log):
+        self.log = log
+
+    def all_reduce(self, x):
+        self.log.append(f"send {x}")
+        return asyncio.ensure_future(asyncio.sleep(0.01 if x.startswith("A") else 0))
+
+
+def model(log, fail_at=None):
+    async def forward(name, reduce):
+        try:
+            for layer in range(2):
+                if f"{name}{layer}" == fail_at:
+                    raise ArithmeticError(fail_at)
+                log.append(f"got {await reduce(f'{name}{layer}')}")
+        except GeneratorExit:
+            log.append(f"closed {name}")
+            raise
+        return name
+
+    return forward
+
+
+async def test_halves_alternate_in_a_fixed_order_on_one_thread():
+    log, threads = [], threading.active_count()
+    assert await Coordinator(model(log), Wire(log)).run(["A", "B"]) == ["A", "B"]
+    assert log == [
+        "send A0",
+        "send B0",
+        "got A0",
+        "send A1",
+        "got B0",
+        "send B1",
+        "got A1",
+        "got B1",
+    ]
+    assert threading.active_count() <= threads
+
+
+async def test_an_exception_in_one_half_closes_the_other_and_surfaces():
+    log = []
+    with pytest.raises(ArithmeticError, match="B1"):
+        await Coordinator(model(log, "B1"), Wire(log)).run(["A", "B"])
+    assert log[-1] == "closed A"
+
+
+async def test_cancelling_a_step_closes_both_halves():
+    log = []
+
+    async def step():
+        await Coordinator(model(log), Wire(log)).run(["A", "B"])
+
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(within(torch.inference_mode, step()), 0.002)
+    assert log[-2:] == ["closed A", "closed B"]
+
+
+async def test_a_long_step_lets_other_tasks_run_outside_its_scope():
+    inside, outside = [], []
+
+    async def forward(batch, reduce):
+        for _ in range(5):
+            await reduce(batch)
+            inside.append(torch.is_inference_mode_enabled())
+
+    async def step():
+        await Coordinator(forward, Group()).run(["A"], patience=0)
+
+    async def other():
+        for _ in range(4):
+            outside.append((len(inside), torch.is_inference_mode_enabled()))
+            await asyncio.sleep(0)
+
+    await asyncio.gather(within(torch.inference_mode, step()), other())
+    assert inside == [True] * 5
+    assert outside == [(0, False), (1, False), (2, False), (3, False)]
+
+
+def test_a_split_step_runs_without_a_loop_unless_it_waits_on_the_host():
+    assert run_now(Coordinator(model([]), Group()).run(["A", "B"])) == ["A", "B"]
+    with pytest.raises(RuntimeError, match="waited on the host"):
+        run_now(asyncio.sleep(0))

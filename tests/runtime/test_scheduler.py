@@ -1,0 +1,219 @@
+"""The scheduler against a stand-in model whose next token hashes the KV that it reads."""
+
+import random
+import subprocess
+import sys
+from collections import defaultdict, deque
+
+import pytest
+
+from hocket.runtime.messages import Logprob, Request, Sampling, StepResult
+from hocket.runtime.scheduling.scheduler import Limits, Scheduler
+
+STOP = 0
+
+
+def digest(tokens):
+    return hash(tuple(tokens))
+
+
+def expected_tokens(request):
+    tokens = list(request.prompt)
+    for _ in range(request.max_tokens):
+        tokens.append(digest(tokens) % 40)
+        if tokens[-1] in request.sampling.stop_ids:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Device:
+    """Runs a step only when its result is asked for: as slow as a device can be."""
+
+    def __init__(self):
+        self.queue, self.kv = deque(), {}
+        self.tokens, self.computed, self.tables = {}, {}, defaultdict(dict)
+
+    def launch(self, step):
+        busy = {slot for earlier in self.queue for slot in earlier.slots}
+        assert not busy & {admission.slot for admission in step.admissions}
+        self.queue.append(step)
+
+    def finish(self):
+        step, rows, tokens = self.queue.popleft(), [], []
+        for admission in step.admissions:
+            slot = admission.slot
+            self.tokens[slot], self.computed[slot] = admission.tokens, admission.computed
+            self.tables[slot] = {}
+        for slot, index, page in step.pages:
+            self.tables[slot][index] = page
+        for index, (slot, count) in enumerate(zip(step.slots, step.counts, strict=True)):
+            table, start = self.tables[slot], self.computed[slot]
+            for at in range(start, start + count):
+                self.kv[table[at // 16], at % 16] = self.tokens[slot][at]
+            read = [self.kv[table[at // 16], at % 16] for at in range(start + count)]
+            rows += [digest(read[: at + 1]) for at in range(start, start + count)]
+            self.computed[slot] += count
+            if index in step.sampled:
+                assert len(self.tokens[slot]) == len(read) <= step.longest
+                tokens.append(rows[-1] % 40)
+                self.tokens[slot].append(tokens[-1])
+        scored = [
+            Logprob(self.tokens[s.slot][s.position + i], rows[s.row + i], {})
+            for s in step.scorings
+            for i in range(s.count)
+        ]
+        return StepResult(step.number, tokens, {}, scored)
+
+
+class Bench:
+    def __init__(self, **limits):
+        self.limits = Limits(**{"pages": 64, "slots": 8, "step_tokens": 64} | limits)
+        self.scheduler, self.device = Scheduler(self.limits), Device()
+        self.outputs, self.steps = defaultdict(list), []
+
+    def turn(self):
+        while step := self.scheduler.plan():
+            rows = sum(step.counts)
+            assert min(step.counts) > 0 and 0 <= step.split < rows <= self.limits.step_tokens
+            self.device.launch(step)
+            self.steps.append(step)
+        if not self.device.queue:
+            return False
+        for output in self.scheduler.commit(self.device.finish()):
+            self.outputs[output.id].append(output)
+        return True
+
+    def run(self, *requests):
+        for request in requests:
+            self.scheduler.add(request)
+        while self.turn():
+            assert len(self.steps) < 20_000
+        counters = self.scheduler.counters()
+        assert (counters.running, counters.waiting, counters.kv_tokens_held) == (0, 0, 0)
+        assert sorted(self.scheduler._free_slots) == list(range(self.limits.slots))
+        return counters
+
+    def tokens(self, request):
+        return [output.token for output in self.outputs[request.id] if output.token is not None]
+
+    def check(self, request):
+        first, *later = outputs = self.outputs[request.id]
+        tokens = expected_tokens(request)
+        assert self.tokens(request) == tokens
+        reason = "stop" if tokens and tokens[-1] in request.sampling.stop_ids else "length"
+        assert [output.finish_reason for output in outputs] == [None] * len(later) + [reason]
+        assert not any(output.prefilled for output in later)
+        scored = range(1, len(request.prompt)) if request.prompt_logprobs is not None else []
+        assert [(entry.token_id, entry.logprob) for entry in first.prefilled.logprobs] == [
+            (request.prompt[at], digest(request.prompt[:at])) for at in scored
+        ]
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_traffic_with_aborts_and_a_tiny_pool(seed):
+    draw = random.Random(seed)
+    bench = Bench(
+        pages=draw.choice([6, 7, 12, 40]),
+        slots=draw.choice([1, 3, 8]),
+        step_tokens=draw.choice([1, 5, 16, 200]),
+        steps_in_flight=draw.choice([1, 2, 2, 3]),
+        split_from=draw.choice([None, 2, 9]),
+        prefix_caching=draw.random() < 0.8,
+    )
+    stems, requests, aborted = [draw.choices(range(40), k=48) for _ in range(2)], [], {}
+    for request_id in range(25):
+        prompt = draw.choice(stems)[: draw.randint(1, 48)] + draw.choices(
+            range(40), k=draw.randint(0, 8)
+        )
+        request = Request(
+            request_id,
+            prompt,
+            draw.choice([0, 1, 2, 3, 20, 96 - len(prompt)]),
+            Sampling(stop_ids=frozenset(draw.choice([[], [STOP]]))),
+            draw.choice([None, None, 0]),
+            draw.choice([None, "A"]),
+        )
+        requests.append(request)
+        bench.scheduler.add(request)
+        for _ in range(draw.choice([0, 0, 1, 7])):
+            bench.turn()
+        if draw.random() < 0.25:
+            victim = draw.choice(requests).id
+            bench.scheduler.end(victim)
+            aborted.setdefault(victim, len(bench.outputs[victim]))
+    bench.run()
+    for request in requests:
+        if request.id in aborted:
+            assert len(bench.outputs[request.id]) == aborted[request.id]
+            assert bench.tokens(request) == expected_tokens(request)[: aborted[request.id]]
+        else:
+            bench.check(request)
+
+
+@pytest.mark.parametrize("turns", range(10))
+def test_an_abort_at_any_step_ends_the_request_and_spares_its_neighbour(turns):
+    bench = Bench(step_tokens=16)
+    victim, neighbour = Request(0, [3] * 50, 8), Request(1, [3] * 40, 8)
+    bench.scheduler.add(victim)
+    bench.scheduler.add(neighbour)
+    for _ in range(turns):
+        bench.turn()
+    bench.scheduler.end(victim.id)
+    before = bench.tokens(victim)
+    bench.run()
+    assert bench.tokens(victim) == before
+    bench.check(neighbour)
+
+
+def test_pages_stay_held_until_the_last_step_that_uses_them_is_committed():
+    bench = Bench(pages=2, prefix_caching=False)
+    bench.scheduler.add(Request(0, [1] * 20, 8))
+    bench.device.launch(bench.scheduler.plan())
+    bench.scheduler.end(0)
+    bench.scheduler.add(Request(1, [2] * 20, 8))
+    assert bench.scheduler.plan() is None
+    assert bench.scheduler.commit(bench.device.finish()) == []
+    assert bench.scheduler.plan().counts == [20]
+
+
+def test_a_step_is_planned_before_the_last_ones_token_is_known():
+    scheduler = Bench().scheduler
+    scheduler.add(Request(0, [1, 2, 3], 8))
+    first, second = scheduler.plan(), scheduler.plan()
+    assert (first.counts, second.counts, second.admissions, second.sampled) == ([3], [1], [], [0])
+    assert scheduler.plan() is None
+
+
+@pytest.mark.parametrize("max_tokens", [1, 2, 3])
+def test_nothing_is_computed_past_the_limit(max_tokens):
+    bench = Bench()
+    bench.run(Request(0, [1] * 14, max_tokens))
+    assert sum(sum(step.counts) for step in bench.steps) == 14 + max_tokens - 1
+
+
+def test_the_token_after_an_early_stop_is_not_cached():
+    bench, prompt = Bench(steps_in_flight=3), [1] * 14
+    tokens = expected_tokens(Request(0, prompt, 4))
+    bench.run(Request(0, prompt, 9, Sampling(stop_ids=frozenset(tokens[:1]))))
+    assert sum(sum(step.counts) for step in bench.steps) == 16
+    bench.run(Request(1, prompt + tokens, 1))
+    assert bench.outputs[1][0].prefilled.cached_tokens == 0
+
+
+def test_decoding_goes_on_while_a_long_prompt_is_chunked():
+    bench = Bench(step_tokens=16)
+    bench.run(Request(0, [1], 20), Request(1, [2] * 100, 1))
+    assert [step.counts for step in bench.steps[:6]] == [[1, 15]] * 6
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    bench, requests = Bench(), [Request(i, [1] * 32 + [i], 2) for i in range(4)]
+    bench.run(*requests)
+    assert bench.steps[0].counts == [33, 1, 1, 1]
+    for request in requests:
+        bench.check(request)
+
+
+def test_the_scheduler_and_the_engine_load_without_torch_or_ray():
+    code = "import sys, hocket.cli.main; assert not {'torch', 'ray'} & set(sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

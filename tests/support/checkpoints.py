@@ -1,0 +1,111 @@
+"""Tiny random checkpoints, and tokenizers of both families."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, EOS = 0, 1
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_COMMON = {
+    "vocab_size": 258,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.15,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+VARIANTS = {
+    # SmolLM2's heads, which two shards do not divide.
+    "llama": (
+        "llama",
+        {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True},
+    ),
+    "llama3": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+    "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 1, "head_dim": 16}),
+    "qwen2": (
+        "qwen2",
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    ),
+    "qwen3": ("qwen3", {"head_dim": 32, "num_key_value_heads": 6}),
+    "deep": ("llama", {"num_hidden_layers": 4}),
+    "spare_rows": ("llama", {"vocab_size": 1000}),
+}
+
+
+def _with_bos(tokenizer):
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return tokenizer
+
+
+def byte_level():
+    """A token for each byte, so that random output is cut inside characters all the time."""
+    pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return _with_bos(tokenizer)
+
+
+def sentencepiece():
+    """Laid out as Llama 2's and Mistral's are."""
+    letters = [*"▁abcdefghijklmnopqrstuvwxyz", "▁a", "▁w"]
+    pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *letters]
+    vocab = {piece: i for i, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "a"), ("▁", "w")], byte_fallback=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    return _with_bos(tokenizer)
+
+
+def make(name, folder, seed=0):
+    family, changes = VARIANTS[name]
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **_COMMON | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    for weight in model.parameters():
+        if weight.dim() == 1:  # Norms and biases start as constants, which would hide a mix-up.
+            weight.data += 0.2 * torch.randn_like(weight)
+    model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3" else "1GB")
+    byte_level().save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return str(folder)
+
+
+def edited(source, folder, file="config.json", drop=(), **changes):
+    """A copy of a checkpoint with one of its JSON files changed."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    path = Path(folder, file)
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in drop}
+    path.write_text(json.dumps(kept | changes))
+    return str(folder)

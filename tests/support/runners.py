@@ -1,0 +1,32 @@
+"""A runner without actors, for tests that write their own steps."""
+
+import msgspec
+
+from hocket import EngineConfig
+from hocket.models.checkpoint import Checkpoint
+from hocket.models.spec import read_spec
+from hocket.runtime.execution.collectives import Group
+from hocket.runtime.execution.device import open_device
+from hocket.runtime.execution.runner import Runner
+from hocket.runtime.settings import Settings
+
+
+def settings_for(model, device="cpu", **settings):
+    config = EngineConfig(model=model, **{"max_num_seqs": 8} | settings)
+    checkpoint = Checkpoint.open(model)
+    resolved = Settings.resolve(config, checkpoint, read_spec(checkpoint), None)
+    return msgspec.structs.replace(resolved, device=device)
+
+
+def runner_for(model, pages, device="cpu", graphs=False, **settings):
+    opened = open_device("cuda:0" if device == "cuda" else device, "float32", None)
+    opened.graphs_pay = graphs
+    runner = Runner(settings_for(model, device, **settings), opened, Group())
+    runner.prepare(pages)
+    return runner
+
+
+async def run(runner, step):
+    launched = await runner.launch(step)
+    await launched.arrived
+    return launched.result()
