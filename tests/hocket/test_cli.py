@@ -22,11 +22,11 @@ def hocket(*arguments, stdin=""):
 
 
 def test_generate_streams_each_reply_from_two_shards_on_a_private_ray():
-    prompts = ["The capital of France is", "The capital of Italy is"]
+    prompts = ["The capital of France is", "1, 2, 3, 4"]
     done = hocket(
         "generate", REAL_MODEL, *prompts, "--tensor-parallel-size", "2", "--max-tokens", "2"
     )
-    assert (done.returncode, done.stdout) == (0, " Paris.\n Rome.\n")
+    assert (done.returncode, done.stdout) == (0, " Paris.\n, \n")
     assert "Loading the model on 2" in done.stderr
 
 
