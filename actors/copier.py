@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from hocket.runtime.messages import StepResult
 
 if TYPE_CHECKING:
-    from hocket.runtime.execution.runner import Launched
+    from hocket.runtime.execution.launched import Launched
 
 
 class Copier:

@@ -10,12 +10,15 @@ from hocket.actors.copier import Copier
 from hocket.actors.hosts.host import Seat
 from hocket.actors.mailbox import Mailbox
 from hocket.actors.tasks import off_loop, together
+from hocket.models.checkpoint import Checkpoint
+from hocket.models.pieces import Piece
 from hocket.runtime.messages import Step
 from hocket.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
 
+    from hocket.models.update import Update
     from hocket.runtime.execution.collectives import Group
     from hocket.runtime.execution.runner import Runner
 
@@ -30,6 +33,7 @@ class Shard:
         self._channel: Channel[Step] | None = None
         self._store: TCPStore | None = None
         self._group: Group | None = None
+        self._update: Update | None = None
 
     async def open_store(self, host: str) -> Address:
         from hocket.runtime.execution.collectives import open_store
@@ -70,6 +74,21 @@ class Shard:
 
         await together(receive(), self._copier.serve(channel.send))
 
+    async def stage_weights(self, part: Checkpoint | list[Piece] | None) -> None:
+        """Check new weights and set them aside, while steps go on. None says that all have come."""
+        from hocket.models.update import Update
+
+        update = self._update = self._update or Update(self._runner.weights)
+        await (off_loop(update.check) if part is None else off_loop(update.add, part))
+
+    async def write_weights(self) -> None:
+        await off_loop(self._runner.write_weights, self._update)
+
+    async def drop_staged_weights(self) -> None:
+        update, self._update = self._update, None
+        if update:
+            await off_loop(update.close)
+
     async def close(self) -> None:
         self._listener.close()
         if self._channel:
@@ -77,4 +96,8 @@ class Shard:
         if self._group:
             await off_loop(self._group.close)
         self._store = None
-        vars(self).pop("_runner", None)
+        if runner := vars(self).pop("_runner", None):
+            from hocket.runtime.execution.device import release_memory
+
+            vars(runner).clear()  # A cancelled step's traceback may still hold the runner itself.
+            release_memory()

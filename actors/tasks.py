@@ -1,10 +1,11 @@
 """Running things side by side so that no failure goes unseen."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -18,6 +19,18 @@ async def together(*works: Coroutine[Any, Any, T]) -> list[T]:
     else:
         return [task.result() for task in tasks]
     raise first
+
+
+async def each(work: Callable[[S], Awaitable[T]], items: Sequence[S], at_once: int) -> list[T]:
+    """`work` for every item, a bounded number at a time. Results keep the items' order."""
+    waiting, results = enumerate(items), {}
+
+    async def worker() -> None:
+        for index, item in waiting:
+            results[index] = await work(item)
+
+    await together(*(worker() for _ in range(min(at_once, len(items)))))
+    return [results[index] for index in range(len(items))]
 
 
 async def off_loop(work: Callable[..., T], *args: Any) -> T:
@@ -36,3 +49,17 @@ async def cancel(task: asyncio.Task[Any]) -> None:
     """End a task that this code owns, and wait until it has ended."""
     task.cancel()
     await asyncio.gather(task, return_exceptions=True)
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """For work that must not be left half done: a cancellation takes effect only after it."""
+    task = asyncio.ensure_future(work)
+    interruption = None
+    while not task.done():
+        try:
+            await asyncio.wait([task])
+        except asyncio.CancelledError as error:
+            interruption = error
+    if interruption:
+        raise interruption from task.exception()
+    return task.result()

@@ -1,5 +1,6 @@
 """Hocket: an LLM inference runtime of asyncio actors on Ray."""
 
+from hocket.client import Client
 from hocket.engine import Engine
 from hocket.models.checkpoint import CheckpointError
 from hocket.outputs import Chunk, Result, ShardInfo, Stats, Usage
@@ -11,6 +12,7 @@ from hocket.runtime.messages import Logprob
 __all__ = [
     "CheckpointError",
     "Chunk",
+    "Client",
     "Engine",
     "EngineConfig",
     "EngineError",

@@ -1,6 +1,11 @@
 """What callers get back."""
 
-from typing import Any, Literal, Self
+import operator
+from bisect import bisect_left
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from functools import reduce
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 from msgspec import Struct
@@ -38,6 +43,7 @@ class Chunk(Struct, kw_only=True):
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Logprob | None] | None = None
     usage: Usage | None = None  # on a choice's last chunk
+    embedding: list[float] | None = None  # instead of tokens, if that was asked for
 
     def extend(self, later: "Chunk") -> None:
         """Take in the next chunk of the same choice."""
@@ -63,6 +69,11 @@ class Result(Chunk, kw_only=True):
         ordered = [choices[index] for index in sorted(choices)]
         return cls(**msgspec.structs.asdict(ordered[0]), choices=ordered)
 
+    @classmethod
+    async def collect(cls, stream: AsyncGenerator[Chunk, None]) -> Self:
+        async with aclosing(stream):
+            return cls.of([chunk async for chunk in stream])
+
 
 class ShardInfo(Struct, _ByName):
     role: Literal["both", "prefill", "decode"]
@@ -71,5 +82,46 @@ class ShardInfo(Struct, _ByName):
     pid: int
 
 
-class Stats(Counters, _ByName, kw_only=True):
-    shards: list[ShardInfo]
+class Histogram(Struct):
+    """Seconds. `counts[i]` fell between `BOUNDS[i - 1]` and `BOUNDS[i]`."""
+
+    BOUNDS: ClassVar = [round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 6)]
+
+    counts: list[int] = msgspec.field(default_factory=lambda: [0] * (len(Histogram.BOUNDS) + 1))
+    total: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.counts[bisect_left(self.BOUNDS, seconds)] += 1
+        self.total += seconds
+
+    def __add__(self, other: "Histogram") -> "Histogram":
+        counts = [a + b for a, b in zip(self.counts, other.counts, strict=True)]
+        return Histogram(counts, self.total + other.total)
+
+
+class Stats(Counters, _ByName, kw_only=True, tag=False):
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    first_token: Histogram = msgspec.field(default_factory=Histogram)
+    between_tokens: Histogram = msgspec.field(default_factory=Histogram)
+    weights_version: int = 0
+    weights_pause_seconds: float = 0.0  # for which the last update held new requests back
+    shards: list[ShardInfo] = msgspec.field(default_factory=list)
+
+    @classmethod
+    def total(cls, parts: list["Stats"]) -> "Stats":
+        """Of several engines, whose replicas are numbered in turn."""
+        added = {
+            name: reduce(operator.add, (part[name] for part in parts))
+            for name in cls.__struct_fields__
+        }
+        added["weights_version"] = min(part.weights_version for part in parts)
+        added["weights_pause_seconds"] = max(part.weights_pause_seconds for part in parts)
+        numbers: dict[tuple[int, int], int] = {}
+        added["shards"] = [
+            msgspec.structs.replace(s, replica=numbers.setdefault((i, s.replica), len(numbers)))
+            for i, part in enumerate(parts)
+            for s in part.shards
+        ]
+        return cls(**added)

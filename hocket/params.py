@@ -1,13 +1,20 @@
 """What a caller may ask of a generation, and the range of each setting."""
 
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
+import msgspec
+import numpy as np
 from msgspec import Meta, Struct
 
+from hocket.runtime.errors import InvalidRequestError
+
 MAX_CHOICES = 128
+MAX_SEQUENCES = 2048  # prompts times choices, or inputs, in one HTTP request
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
-MAX_STOP_CHARS = 1024
+MAX_STOP_CHARS = 2048  # of all stop strings together
 MAX_TOKEN_LIST = 1024
 
 _Count = Annotated[int, Meta(ge=0, le=1 << 31)]
@@ -40,3 +47,64 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
+
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, Any]]
+ManyParams = SamplingParams | Sequence[SamplingParams] | None
+
+_FIELDS = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}
+
+
+def check_params(params: SamplingParams | None) -> dict[str, Any]:
+    if not isinstance(params, SamplingParams | None):
+        raise InvalidRequestError(f"params: expected SamplingParams, not {type(params).__name__}")
+    given = check_fields(msgspec.structs.asdict(params)) if params else {}
+    for name in given.keys() & {"json_schema", "regex"}:
+        raise InvalidRequestError(f"{name}: structured output is not supported")
+    if sum(map(len, given.get("stop", ""))) > MAX_STOP_CHARS:
+        raise InvalidRequestError(f"stop: at most {MAX_STOP_CHARS} characters in all")
+    check_text("cache_salt", given.get("cache_salt", ""))
+    return given
+
+
+def check_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The values that are set, each of its declared type and within its range."""
+    checked = {}
+    for name, value in values.items():
+        if value is not None:
+            try:
+                plain = value.item() if isinstance(value, np.generic) else value
+                checked[name] = msgspec.convert(plain, _FIELDS[name], str_keys=True)
+            except (msgspec.ValidationError, UnicodeError) as error:
+                raise InvalidRequestError(f"{name}: {error}") from None
+    return checked
+
+
+def check_ids(field: str, values: Any) -> list[int]:
+    """Token ids as plain integers."""
+    try:
+        if isinstance(values, list | tuple | range | dict | np.ndarray):
+            return list(map(operator.index, values))
+    except TypeError:
+        pass
+    raise InvalidRequestError(f"{field}: expected a list of integer token ids")
+
+
+def check_text(field: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise InvalidRequestError(f"{field}: not valid Unicode: {error}") from None
+    return text
+
+
+def pair_up(prompts: Iterable[Prompt], params: ManyParams) -> list[tuple[Prompt, Any]]:
+    """Each of `complete`'s prompts with its params."""
+    if isinstance(prompts, str):
+        raise InvalidRequestError("prompts: expected a list of prompts, not one string")
+    prompts = list(prompts)
+    each = params if isinstance(params, Sequence) else [params] * len(prompts)
+    if len(each) != len(prompts):
+        raise InvalidRequestError(f"params: {len(each)} given for {len(prompts)} prompts")
+    return list(zip(prompts, each, strict=True))

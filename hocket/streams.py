@@ -2,11 +2,15 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator, Callable
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 
-from hocket.outputs import Chunk, Usage
-from hocket.runtime.errors import EngineError
-from hocket.runtime.messages import Abort, Command, Output
+import numpy as np
+
+from hocket.outputs import Chunk, Stats, Usage
+from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
+from hocket.runtime.messages import Abort, Command, Output, Prefilled, Refusal
 from hocket.text.detokenizer import Detokenizer
 from hocket.text.tokenizer import Tokenizer
 from hocket.validation import Job
@@ -18,6 +22,8 @@ class _Stream:
     def __init__(self) -> None:
         self.unread: dict[int, Chunk] = {}
         self.changed = asyncio.Event()
+        self.error: Exception | None = None
+        self.began = time.monotonic()
 
 
 class _Choice:
@@ -25,21 +31,27 @@ class _Choice:
         self.stream, self._job, self._index = stream, job, index
         self._detokenizer = Detokenizer(tokenizer, job.stops) if tokenizer else None
         self._generated = self._cached = 0
+        self._last_token = stream.began
 
-    def take(self, output: Output) -> bool:
+    def take(self, output: Output, tally: Stats, now: float) -> bool:
         """Add an output to the choice's unread chunk. True if the choice has ended."""
         job, token, reason = self._job, output.token, output.finish_reason
         chunk = self.stream.unread.get(self._index)
         if chunk is None:
-            chunk = self.stream.unread[self._index] = Chunk(index=self._index)
+            chunk = Chunk(index=self._index, weights_version=tally.weights_version)
             chunk.logprobs = None if job.sampling.logprobs is None else []
+            self.stream.unread[self._index] = chunk
             self.stream.changed.set()
         if output.prefilled:
-            self._cached, chunk.prompt_token_ids = output.prefilled.cached_tokens, job.prompt[:]
-            if job.prompt_logprobs is not None:
-                chunk.prompt_logprobs = [None, *output.prefilled.logprobs]
+            self._start(chunk, output.prefilled)
+            tally.prompt_tokens += len(job.prompt)
+            tally.cached_tokens += self._cached
         if token is not None:
+            timing = tally.between_tokens if self._generated else tally.first_token
+            timing.observe(now - self._last_token)
+            self._last_token = now
             self._generated += 1
+            tally.completion_tokens += 1
             chunk.token_ids.append(token)
             if output.logprob and chunk.logprobs is not None:
                 chunk.logprobs.append(output.logprob)
@@ -54,15 +66,29 @@ class _Choice:
             chunk.usage = Usage(len(job.prompt), self._generated, self._cached)
         return reason is not None
 
+    def _start(self, chunk: Chunk, prefilled: Prefilled) -> None:
+        self._cached, chunk.prompt_token_ids = prefilled.cached_tokens, self._job.prompt[:]
+        if self._job.prompt_logprobs is not None:
+            chunk.prompt_logprobs = [None, *prefilled.logprobs]
+        if prefilled.sums:
+            total = np.sum([np.frombuffer(part, np.float32) for part in prefilled.sums], axis=0)
+            chunk.embedding = (total / max(float(np.linalg.norm(total)), 1e-12)).tolist()
+
 
 class Streams:
     """A choice is registered before it is sent, and erased when it ends or its reader leaves."""
 
-    def __init__(self, send: Callable[[Command], None], tokenizer: Tokenizer | None) -> None:
-        self._send, self._tokenizer = send, tokenizer
+    def __init__(
+        self, send: Callable[[Command], None], tokenizer: Tokenizer | None, capacity: int
+    ) -> None:
+        self._send, self._tokenizer, self._capacity = send, tokenizer, capacity
         self._ids = itertools.count()
         self._choices: dict[int, _Choice] = {}
         self._failure: EngineError | None = None
+        self._admitting, self._quiet = asyncio.Event(), asyncio.Event()
+        self._admitting.set()
+        self._pins = self.held_back = 0
+        self.tally = Stats()
 
     def __len__(self) -> int:
         return len(self._choices)
@@ -71,17 +97,32 @@ class Streams:
         if self._failure:
             raise EngineError(*self._failure.args) from self._failure.__cause__
 
-    async def run(self, job: Job) -> AsyncGenerator[Chunk, None]:
+    def check_room(self, sequences: int) -> None:
+        if sequences > self._capacity:
+            raise InvalidRequestError(
+                f"n: {sequences} sequences exceed the engine's {self._capacity}"
+            )
+        if len(self._choices) + self.held_back + sequences > self._capacity:
+            raise OverloadedError(f"the queue is full: {self._capacity} sequences may be open")
+
+    async def run(self, jobs: Sequence[Job], pinned: bool = False) -> AsyncGenerator[Chunk, None]:
+        """The choices of all `jobs`, numbered in order, all on one version of the weights."""
+        stream, ids = _Stream(), []
+        unfinished = sum(job.n for job in jobs)
+        if not pinned:
+            await self._admission(unfinished)
         self.check()
-        stream, ids = _Stream(), list(itertools.islice(self._ids, job.n))
         try:
-            for index, request_id in enumerate(ids):
-                self._choices[request_id] = _Choice(stream, job, index, self._tokenizer)
-                self._send(job.request(request_id, index))
-            unfinished = job.n
+            for job in jobs:
+                for index in range(job.n):
+                    ids.append(next(self._ids))
+                    self._choices[ids[-1]] = _Choice(stream, job, len(ids) - 1, self._tokenizer)
+                    self._send(job.request(ids[-1], index, self.tally.weights_version))
             while unfinished:
                 while not stream.unread:
                     self.check()
+                    if stream.error:
+                        raise stream.error
                     stream.changed.clear()
                     await stream.changed.wait()
                 chunk = stream.unread.pop(next(iter(stream.unread)))
@@ -89,16 +130,22 @@ class Streams:
                 yield chunk
         finally:
             for request_id in ids:
-                if self._choices.pop(request_id, None):
-                    self._send(Abort(request_id))
+                if request_id in self._choices:
+                    self._forget(request_id, abort=True)
 
     def deliver(self, outputs: list[Output]) -> None:
+        now = time.monotonic()
         for output in outputs:
             choice = self._choices.get(output.id)
-            if choice and choice.take(output):
-                del self._choices[output.id]
-                if not output.finish_reason:  # A stop string, which only this side can see.
-                    self._send(Abort(output.id))
+            if choice and choice.take(output, self.tally, now):
+                # Only this side can see a stop string.
+                self._forget(output.id, abort=not output.finish_reason)
+
+    def refuse(self, refusal: Refusal) -> None:
+        if choice := self._choices.get(refusal.id):
+            choice.stream.error = InvalidRequestError(refusal.message)
+            choice.stream.changed.set()
+            self._forget(refusal.id, abort=False)
 
     def fail(self, failure: EngineError) -> None:
         """End every open stream with the first failure, after what it has already been given."""
@@ -106,3 +153,44 @@ class Streams:
         for choice in self._choices.values():
             choice.stream.changed.set()
         self._choices.clear()
+        self._admitting.set()
+        self._quiet.set()
+
+    @asynccontextmanager
+    async def pinned(self) -> AsyncIterator[None]:
+        """Keeps the weights as they are across several `run(..., pinned=True)`."""
+        await self._admission(1)
+        self._pins += 1
+        try:
+            yield
+        finally:
+            self._pins -= 1
+            self._quiet.set()
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        """Holds new requests back, and enters once the open ones have ended."""
+        self._admitting.clear()
+        try:
+            while self._choices or self._pins:
+                self._quiet.clear()
+                await self._quiet.wait()
+            self.check()
+            yield
+        finally:
+            self._admitting.set()
+
+    async def _admission(self, sequences: int) -> None:
+        self.held_back += sequences
+        try:
+            while not self._admitting.is_set():
+                await self._admitting.wait()
+        finally:
+            self.held_back -= sequences
+
+    def _forget(self, request_id: int, abort: bool) -> None:
+        del self._choices[request_id]
+        if abort:
+            self._send(Abort(request_id))
+        if not self._choices:
+            self._quiet.set()

@@ -1,5 +1,6 @@
 """Where a model's files are: a folder, or one commit of a hub repository."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, Self
@@ -8,9 +9,18 @@ import huggingface_hub as hub
 import msgspec
 from huggingface_hub.errors import HFValidationError
 
+_DEFINING = {"config.json", "generation_config.json", "tokenizer.json"}
+
 
 class CheckpointError(ValueError):
     """The checkpoint is missing, broken, or needs something that Hocket does not implement."""
+
+
+class UnsupportedError(CheckpointError):
+    """A sound checkpoint that only another engine can run."""
+
+    def __str__(self) -> str:
+        return f'{self.args[0]}. vLLM may run it: set engine="vllm" (--engine vllm)'
 
 
 class Checkpoint(msgspec.Struct, frozen=True):
@@ -46,17 +56,33 @@ class Checkpoint(msgspec.Struct, frozen=True):
             return Path(self.name, file)
         return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
 
-    def settings(self, file: str) -> dict[str, Any]:
-        """The JSON object in an optional file."""
+    def settings(self, file: str, kind: type = dict) -> Any:
+        """The JSON in an optional file: empty if there is no such file."""
         if file not in self.files:
-            return {}
+            return kind()
         try:
             settings = json.loads(self.path(file).read_bytes())
         except ValueError as error:
             raise CheckpointError(f"{file} of {self.name} is not valid JSON: {error}") from error
-        if not isinstance(settings, dict):
-            raise CheckpointError(f"{file} of {self.name} is not a JSON object")
+        if not isinstance(settings, kind):
+            raise CheckpointError(f"{file} of {self.name} does not hold a {kind.__name__}")
         return settings
+
+    def fingerprint(self) -> str:
+        """Tells checkpoints apart wherever they are copied to. Large files are only sampled."""
+        digest = hashlib.blake2b((self.commit or "").encode(), digest_size=8)
+        for file in sorted(self.files if self.commit is None else ()):
+            if file.endswith(".safetensors") or file in _DEFINING:
+                size = self.path(file).stat().st_size
+                with self.path(file).open("rb") as opened:
+                    for offset in range(0, size, max(4096, size // 1024)):
+                        opened.seek(offset)
+                        digest.update(opened.read(4096))
+        return digest.hexdigest()
+
+    def download_weights(self) -> None:
+        for file in self.weight_files():
+            self.path(file)
 
     def weight_files(self) -> list[str]:
         index = self.settings("model.safetensors.index.json").get("weight_map", {})

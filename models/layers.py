@@ -39,10 +39,10 @@ class RowLinear:
         self._matrix = weights.ops.matrix(shape[0], len(columns))
         write = partial(self._matrix.write, 0)
         weights.bind(f"{name}.weight", shape, write, range(shape[0]), columns)
-        self._bias = None
-        if bias and 0 in columns:  # exactly one rank adds it
-            self._bias = weights.zeros(shape[0])
-            weights.bind(f"{name}.bias", shape[:1], self._bias.copy_)
+        self._bias = weights.zeros(shape[0]) if bias and 0 in columns else None  # on one rank only
+        if bias:
+            write_bias = (lambda _: None) if self._bias is None else self._bias.copy_
+            weights.bind(f"{name}.bias", shape[:1], write_bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._matrix.multiply(x, self._bias)

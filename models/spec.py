@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from hocket.models.checkpoint import Checkpoint, CheckpointError
+from hocket.models.checkpoint import Checkpoint, CheckpointError, UnsupportedError
 
 PAGE_SIZE = 16  # tokens in a page of KV
 
@@ -36,7 +36,7 @@ _ROPE_NEEDS = {
 class Rope(msgspec.Struct, frozen=True):
     rope_type: str
     rope_theta: float
-    original_max_position_embeddings: int
+    original_max_position_embeddings: int = 0
     factor: float = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 1.0
@@ -55,7 +55,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: Size
     max_position_embeddings: Size
     rms_norm_eps: float = 1e-6
-    tie_word_embeddings: bool = False
+    tie_word_embeddings: bool
+    headless: bool
     qkv_bias: bool
     output_bias: bool
     mlp_bias: bool
@@ -72,6 +73,8 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
         return _parse(stored)
     except KeyError as error:
         raise CheckpointError(f"config.json of {checkpoint.name} lacks {error}") from error
+    except NotImplementedError as error:
+        raise UnsupportedError(f"cannot run {checkpoint.name}: {error}") from None
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise CheckpointError(f"cannot run {checkpoint.name}: {error}") from error
 
@@ -80,15 +83,19 @@ def _parse(stored: dict[str, Any]) -> ModelSpec:
     family = stored["model_type"]
     architecture, defaults = _FAMILIES.get(family, (None, {}))
     declared = (stored.get("architectures") or [architecture or family])[0]
-    if declared != architecture:
+    # An embedding model is often saved as the bare decoder, with no head to generate with.
+    headless = architecture is not None and declared == architecture.replace("ForCausalLM", "Model")
+    if declared != architecture and not headless:
         known = ", ".join(name for name, _ in _FAMILIES.values())
-        raise ValueError(f"the architecture {declared} ({family}) is not one of {known}")
+        raise NotImplementedError(f"the architecture {declared} ({family}) is not one of {known}")
     config = defaults | stored
     if quantisation := config.get("quantization_config"):
         method = quantisation.get("quant_method", quantisation)
-        raise ValueError(f"quantisation ({method}) is not supported")
+        raise NotImplementedError(f"quantisation ({method}) is not supported")
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+        raise NotImplementedError("bidirectional attention is not supported")
     if config.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"the activation {config['hidden_act']!r} is not supported")
+        raise NotImplementedError(f"the activation {config['hidden_act']!r} is not supported")
 
     heads = config["num_attention_heads"]
     biased = family in ("llama", "qwen3") and config.get("attention_bias", False)
@@ -96,6 +103,8 @@ def _parse(stored: dict[str, Any]) -> ModelSpec:
     resolved = {
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
         "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
+        "tie_word_embeddings": headless or config.get("tie_word_embeddings", False),
+        "headless": headless,
         "qkv_bias": biased or family == "qwen2",
         "output_bias": biased,
         "mlp_bias": family == "llama" and config.get("mlp_bias", False),
@@ -127,14 +136,17 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta", 10000.0),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
-        "original_max_position_embeddings": config["max_position_embeddings"],
     } | given
+    if rope["rope_type"] == "llama3":
+        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     if rope["rope_type"] not in _ROPE_NEEDS:
-        raise ValueError(f"the rope type {rope['rope_type']!r} is not one of {list(_ROPE_NEEDS)}")
+        raise NotImplementedError(
+            f"the rope type {rope['rope_type']!r} is not one of {list(_ROPE_NEEDS)}"
+        )
     if rope["partial_rotary_factor"] not in (None, 1):
-        raise ValueError("partial_rotary_factor is not supported")
+        raise NotImplementedError("partial_rotary_factor is not supported")
     if any(isinstance(value, dict) for value in given.values()):
-        raise ValueError("rope settings that differ by layer type are not supported")
+        raise NotImplementedError("rope settings that differ by layer type are not supported")
     if missing := [key for key in _ROPE_NEEDS[rope["rope_type"]] if key not in rope]:
         raise KeyError(missing[0])
     return rope

@@ -13,7 +13,10 @@ from torch import Tensor
 from hocket.models.checkpoint import Checkpoint, CheckpointError
 from hocket.models.kernels.ops import Ops
 
-_FLOATS = {"F16", "BF16", "F32", "F64"}
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+# As safetensors names them, and as torch does.
+_FLOATS = {"F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Weights:
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
-        self._bindings: dict[str, Binding] = {}
+        self.bindings: dict[str, Binding] = {}
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, device=self.ops.device, dtype=self.ops.dtype)
@@ -38,26 +41,32 @@ class Weights:
     ) -> None:
         """`part` gives this rank's range in the leading dimensions; it holds the others whole."""
         index = tuple(slice(span.start, span.stop) for span in part)
-        self._bindings[name] = Binding(shape, index or (slice(None),), write)
+        self.bindings[name] = Binding(shape, index or (slice(None),), write)
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        """Check every name and shape, then read this rank's slices and nothing else."""
-        with open_tensors(checkpoint) as stored:
-            for name, binding in self._bindings.items():
-                if name not in stored:
-                    raise CheckpointError(f"{checkpoint.name} lacks the tensor {name}")
-                shape, dtype = tuple(stored[name].get_shape()), stored[name].get_dtype()
-                if shape != binding.shape:
-                    raise CheckpointError(f"{name} has shape {shape}, not {binding.shape}")
-                if dtype not in _FLOATS:
-                    raise CheckpointError(f"{name} is {dtype}: quantisation is not supported")
-            for name, binding in self._bindings.items():
-                binding.write(stored[name][binding.index])
+    def check(self, name: str, shape: tuple[int, ...], dtype: str) -> Binding:
+        if name not in self.bindings:
+            raise CheckpointError(f"the model has no tensor {name}")
+        if shape != self.bindings[name].shape:
+            raise CheckpointError(f"{name} has shape {shape}, not {self.bindings[name].shape}")
+        if dtype not in _FLOATS:
+            raise CheckpointError(f"{name} is {dtype}: quantisation is not supported")
+        return self.bindings[name]
+
+    def check_stored(self, stored: dict[str, Any], origin: str) -> None:
+        for name in self.bindings:
+            if name not in stored:
+                raise CheckpointError(f"{origin} lacks the tensor {name}")
+            self.check(name, tuple(stored[name].get_shape()), stored[name].get_dtype())
+
+    def load(self, stored: dict[str, Any]) -> None:
+        """Read this rank's slices and nothing else."""
+        for name, binding in self.bindings.items():
+            binding.write(stored[name][binding.index])
 
     def randomise(self) -> None:
         """Dummy weights. They depend on the name alone, so every sharding runs one model."""
         generator = torch.Generator(self.ops.device)
-        for name, binding in self._bindings.items():
+        for name, binding in self.bindings.items():
             generator.manual_seed(zlib.crc32(name.encode()))
             mean = 1.0 if name.endswith("norm.weight") else 0.0
             whole = self.zeros(*binding.shape).normal_(mean, 0.02, generator=generator)
@@ -75,4 +84,11 @@ def open_tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
             except SafetensorError as error:
                 raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from error
             stored |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
-        yield stored
+        bare = EMBEDDING.removeprefix("model.") in stored
+        yield {f"model.{name}": tensor for name, tensor in stored.items()} if bare else stored
+
+
+def stores_another_head(stored: dict[str, Any], rows: slice) -> bool:
+    if HEAD not in stored or EMBEDDING not in stored:
+        return False
+    return not torch.equal(stored[HEAD][rows], stored[EMBEDDING][rows])

@@ -32,6 +32,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     load_format: Annotated[
         Literal["auto", "dummy"], _about("dummy: random weights from the config alone")
     ] = "auto"
+    engine: Annotated[Literal["hocket", "vllm"], _about("vllm: vLLM runs the model")] = "hocket"
     executor: Annotated[Literal["ray", "local"], _about("local: one process, no Ray")] = "ray"
     tensor_parallel_size: Annotated[Count, _about("shards that share each layer")] = 1
     accelerator_type: Annotated[str | None, _about("Ray's name for the GPU, such as H100")] = None
@@ -46,6 +47,9 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     enforce_eager: Annotated[bool, _about("use no CUDA graphs")] = False
     max_model_len: Annotated[Count | None, _about("most tokens of a prompt and its reply")] = None
     max_num_seqs: Annotated[Count, _about("most sequences that run at once")] = 256
+    max_waiting_seqs: Annotated[
+        int, Meta(ge=0), _about("most sequences that may queue; more are refused as overload")
+    ] = 4096
     max_num_batched_tokens: Annotated[Count | None, _about("most tokens in one step")] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), _about("how full the KV pool may leave a GPU")
@@ -60,3 +64,11 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 msgspec.structs.force_setattr(self, field.name, msgspec.convert(plain, field.type))
             except msgspec.ValidationError as error:
                 raise ValueError(f"{field.name} cannot be {value!r}: {error}") from None
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+    @property
+    def max_open_seqs(self) -> int:
+        return self.max_num_seqs + self.max_waiting_seqs

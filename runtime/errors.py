@@ -4,6 +4,11 @@
 class InvalidRequestError(ValueError):
     """The request can never run as written. The message names the field at fault."""
 
+    @property
+    def field(self) -> str | None:
+        name, colon, _ = str(self).partition(": ")
+        return name if colon and name.isidentifier() else None
+
 
 class OverloadedError(RuntimeError):
     """The engine has no room for the request now. Trying later may work."""

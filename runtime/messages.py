@@ -44,6 +44,7 @@ class Request(Struct, array_like=True, tag=True):
     sampling: Sampling = Sampling()
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
+    pooled: tuple[int, int] | None = None  # the span of positions whose hidden states are wanted
 
 
 class Abort(Struct, array_like=True, tag=True):
@@ -63,6 +64,7 @@ Command = Request | Abort | CountersQuery
 class Prefilled(Struct, array_like=True):
     cached_tokens: int
     logprobs: list[Logprob]  # of the prompt from its second token on, if they were asked for
+    sums: list[bytes]  # of the pooled hidden states, in fp32: one for each step that had some
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -75,7 +77,14 @@ class Output(Struct, array_like=True, gc=False):
     prefilled: Prefilled | None
 
 
-class Counters(Struct, kw_only=True):
+class Refusal(Struct, tag=True):
+    """vLLM would not take a request."""
+
+    id: int
+    message: str
+
+
+class Counters(Struct, kw_only=True, tag=True):
     steps: int = 0
     split_steps: int = 0
     preemptions: int = 0
@@ -89,7 +98,7 @@ class Counters(Struct, kw_only=True):
     migrations: int = 0
 
 
-Report = list[Output] | Counters
+Report = list[Output] | Counters | Refusal
 
 
 # Scheduler to shards, and back
@@ -106,13 +115,16 @@ class Admission(Struct, array_like=True):
 
 
 class Scoring(Struct, array_like=True):
-    """`count` rows from `row` on give the logprobs of a prompt's tokens from `position` on."""
+    """`count` rows from `row` on give the logprobs of a prompt's tokens from `position` on.
+
+    With `top` None they give the sum of their hidden states instead.
+    """
 
     row: int
     count: int
     slot: int
     position: int
-    top: int
+    top: int | None
 
 
 class Step(Struct, array_like=True):
@@ -133,4 +145,5 @@ class StepResult(Struct, array_like=True):
     number: int
     tokens: list[int]  # one for each of the step's `sampled`
     logprobs: dict[int, Logprob] = {}  # by index in `tokens`
-    scored: list[Logprob] = []  # the rows of the step's `scorings`, in order
+    scored: list[Logprob] = []  # from the step's `scorings`, in order
+    sums: list[bytes] = []

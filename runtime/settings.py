@@ -4,7 +4,7 @@ from typing import Self
 
 import msgspec
 
-from hocket.models.checkpoint import Checkpoint, CheckpointError
+from hocket.models.checkpoint import Checkpoint, UnsupportedError
 from hocket.models.spec import PAGE_SIZE, ModelSpec
 from hocket.runtime.config import EngineConfig
 
@@ -15,6 +15,15 @@ _SPLIT_FROM = {"cuda": 1024, "cpu": 256}
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
+
+
+class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What a running engine chose."""
+
+    device: str
+    dtype: str
+    max_model_len: int
+    vocab_size: int
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -38,7 +47,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 f"{spec.max_position_embeddings} positions"
             )
         if spec.sliding_window and length > spec.sliding_window:
-            raise CheckpointError(
+            raise UnsupportedError(
                 f"{config.model} uses a sliding window, which is not supported; with max_model_len "
                 f"at most {spec.sliding_window} the window never slides and results are exact"
             )

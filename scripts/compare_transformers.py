@@ -45,7 +45,7 @@ def peer_rate(
 async def compare(arguments: argparse.Namespace) -> None:
     peer = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=arguments.dtype)
     async with Engine(EngineConfig(model=arguments.model, device="cpu")) as engine:
-        vocab_size = engine.settings.vocab_size
+        vocab_size = engine.info.vocab_size
         greedy = SamplingParams(max_tokens=16, temperature=0, ignore_eos=True)
         (ours,) = await engine.complete(["The capital of France is"], greedy)
         (theirs,) = generate(peer, [ours.prompt_token_ids], 16)

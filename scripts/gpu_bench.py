@@ -75,7 +75,7 @@ class Bench:
 
     async def run(self, engine: Engine, workload: Workload) -> Any:
         """The best of three."""
-        vocab = engine.settings.vocab_size
+        vocab = engine.info.vocab_size
         await warm_up(engine.generate, workload, vocab)
         runs = [
             await measure(engine.generate, workload, workload.prompts(vocab, s)) for s in (1, 2, 3)

@@ -10,10 +10,17 @@ if not torch.cuda.is_available():
 os.environ.pop("RAY_ADDRESS", None)
 
 from tests.support import checkpoints
+from tests.support.processes import free_port
 
 
 def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
+
+
+def pytest_runtest_logreport(report):
+    """A run that is cut off by a time limit never reaches pytest's own summary."""
+    if report.failed and os.environ.get("REPORT_FAILURES_AT_ONCE"):
+        print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -35,10 +42,16 @@ def llama(tiny):
 
 
 @pytest.fixture(scope="session")
+def retrained(tmp_path_factory):
+    """`llama` with other weights."""
+    return checkpoints.make("llama", tmp_path_factory.mktemp("retrained"), seed=1)
+
+
+@pytest.fixture(scope="session")
 async def shared_ray():
     from hocket.actors.hosts.ray_cluster import Cluster
 
     os.environ["RAY_ADDRESS"] = "local"  # never a cluster that the developer has running
-    async with Cluster.connected():
+    async with Cluster.connected(include_dashboard=True, dashboard_port=free_port()):
         del os.environ["RAY_ADDRESS"]
         yield

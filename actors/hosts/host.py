@@ -1,7 +1,12 @@
 """What a host gives a replica: its actors, and where each shard sits."""
 
+import importlib
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
+
+from hocket.actors.tasks import off_loop
+from hocket.runtime.config import EngineConfig
 
 
 class Actor(Protocol):
@@ -24,3 +29,14 @@ class Placement:
     scheduler: Actor  # on rank 0's host
     shards: list[Actor]
     seats: list[Seat]
+
+
+class Host(Protocol):
+    def place(self, config: EngineConfig, secret: bytes) -> AbstractAsyncContextManager[Placement]:
+        """For vLLM, the scheduler is one actor that holds every device, and there are no shards."""
+
+
+async def load_host(config: EngineConfig) -> Host:
+    """Importing Ray takes a second, and the local executor works without it."""
+    name = "ray_actors" if config.executor == "ray" else "local"
+    return cast(Host, await off_loop(importlib.import_module, f"{__package__}.{name}"))

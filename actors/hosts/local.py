@@ -9,12 +9,13 @@ from typing import Any
 from hocket.actors.hosts.host import Placement, Seat
 from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
+from hocket.actors.vllm import VllmActor
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 
 
 class LocalActor:
-    def __init__(self, actor: Shard | SchedulerActor) -> None:
+    def __init__(self, actor: object) -> None:
         self.actor = actor
 
     async def call(self, method: str, *args: Any) -> Any:
@@ -35,10 +36,11 @@ async def place(config: EngineConfig, secret: bytes) -> AsyncIterator[Placement]
         Seat(host="127.0.0.1", pid=os.getpid(), device=device, neighbours=devices.count(device))
         for device in devices
     ]
-    scheduler, shards = (
-        LocalActor(SchedulerActor(secret)),
-        [LocalActor(Shard(secret)) for _ in ranks],
-    )
+    if config.engine == "vllm":
+        scheduler, shards = LocalActor(VllmActor(secret)), []
+    else:
+        scheduler = LocalActor(SchedulerActor(secret))
+        shards = [LocalActor(Shard(secret)) for _ in ranks]
     try:
         yield Placement(scheduler, [*shards], seats)
     finally:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +19,12 @@ from hocket.actors.hosts.ray_placement import reserve
 from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
 from hocket.actors.tasks import together
+from hocket.actors.vllm import VllmActor
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 
 
-class RayShard(Shard):
+class _Seated:
     async def seat(self) -> Seat:
         """Where Ray has put this shard, as if it had the node to itself."""
         host, given = ray.util.get_node_ip_address(), ray.get_gpu_ids()
@@ -37,6 +38,14 @@ class RayShard(Shard):
         allowed = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
         cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
         return Seat(host=host, pid=os.getpid(), device="cpu", threads=cores)
+
+
+class RayShard(Shard, _Seated):
+    pass
+
+
+class RayVllm(VllmActor, _Seated):
+    pass
 
 
 class RayActor:
@@ -72,15 +81,20 @@ class RayActor:
 @asynccontextmanager
 async def place(config: EngineConfig, secret: bytes) -> AsyncIterator[Placement]:
     async with Cluster.connected(), reserve(config) as group:
-        shards = [
-            RayActor(RayShard, f"shard {rank}", secret, group, rank, bundle.get("GPU", 0))
-            for rank, bundle in enumerate(group.bundle_specs)
-        ]
-        scheduler = RayActor(SchedulerActor, "the scheduler", secret, group, 0, 0)
+        gpus = group.bundle_specs[0].get("GPU", 0)
+        if config.engine == "vllm":
+            scheduler, shards = RayActor(RayVllm, "vLLM", secret, group, 0, gpus), []
+        else:
+            scheduler = RayActor(SchedulerActor, "the scheduler", secret, group, 0, 0)
+            ranks = range(config.tensor_parallel_size)
+            shards = [RayActor(RayShard, f"shard {i}", secret, group, i, gpus) for i in ranks]
         try:
-            seats = await together(*(shard.call("seat") for shard in shards))
+            seats = await together(*(actor.call("seat") for actor in shards or [scheduler]))
             yield Placement(scheduler, [*shards], [_share_node(seat, seats) for seat in seats])
         finally:
+            if not shards:  # vLLM has processes of its own to end.
+                with suppress(EngineError, TimeoutError):
+                    await asyncio.wait_for(scheduler.call("close"), 30)
             # Killed, not asked: a group's destructor can block on a dead peer.
             killed = asyncio.gather(*(actor.kill() for actor in [scheduler, *shards]))
             await asyncio.wait([killed], timeout=10)

@@ -83,7 +83,11 @@ def _users_cluster() -> str | None:
 def private_environment() -> Iterator[dict[str, str]]:
     """The variables under which Ray's processes use loopback only, with a folder to run in."""
     home = Path.home()
-    with tempfile.TemporaryDirectory(prefix="hocket-", ignore_cleanup_errors=True) as folder:
+    # Ray's sockets lie deep in the folder, and a socket's path may have only 107 bytes.
+    parent = None if len(tempfile.gettempdir()) <= 20 else "/tmp"
+    with tempfile.TemporaryDirectory(
+        prefix="hocket-", dir=parent, ignore_cleanup_errors=True
+    ) as folder:
         # Only this file, in the home folder, stops the metadata requests. The user's own home is
         # not ours to write in, so Ray gets another, and the caches are pointed back.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -99,6 +103,7 @@ def private_environment() -> Iterator[dict[str, str]]:
             "RAY_USAGE_STATS_ENABLED": "0",
             # If the driver is killed, Ray's agents wait this long for the head, then exit.
             "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
+            "RAY_worker_niceness": "0",  # By default a shard yields to every other process.
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "GLOO_SOCKET_IFNAME": "lo",
@@ -117,7 +122,7 @@ def private_ray(**options: Any) -> Iterator[None]:
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         _reread_settings()
         stack.callback(ray.shutdown, wait_for_processes=True)
-        defaults: dict[str, Any] = {"include_dashboard": False, "log_to_driver": False}
+        defaults: dict[str, Any] = {"include_dashboard": False}
         with _variables(for_children):
             ray.init("local", logging_level=logging.ERROR, **defaults | options)
         yield

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Self
@@ -17,6 +17,8 @@ from hocket.runtime.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
+Resources = Mapping[str, float]
+
 # A bundle must reserve something. CPU shards share their node's cores, however many they are.
 _CPU_SHARE = 0.01
 _GRACE_SECONDS = 5  # for resources that another engine has only just given back
@@ -24,26 +26,27 @@ _GRACE_SECONDS = 5  # for resources that another engine has only just given back
 
 @dataclass(frozen=True)
 class Inventory:
-    """The resources of each live node, and of the nodes that an autoscaler may add."""
+    """The resources of each live node, and of each kind that an autoscaler may run, by count."""
 
-    nodes: list[dict[str, float]]
-    addable: list[dict[str, float]]
+    nodes: list[Resources]
+    kinds: Sequence[tuple[Resources, int]]
 
     @classmethod
-    def read(cls, most: int) -> Self:
-        """Lists up to `most` addable nodes of each type."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    def read(cls) -> Self:
         config = state.get_cluster_config()
-        addable: list[dict[str, float]] = []
-        for group in config.node_group_configs if config else []:
-            count = most if group.max_count < 0 else min(group.max_count, most)
-            addable += [dict(group.resources)] * count
-        return cls(nodes, addable)
+        groups = config.node_group_configs if config else []
+        kinds = [(dict(g.resources), g.max_count if g.max_count >= 0 else 1 << 30) for g in groups]
+        return cls([node["Resources"] for node in ray.nodes() if node["Alive"]], kinds)
+
+    def addable(self, bundle: Resources) -> int:
+        """How many more such bundles an autoscaler may bring. Its limits count the live nodes."""
+        most = sum(_holds(kind, bundle) * count for kind, count in self.kinds)
+        return max(0, most - sum(_holds(node, bundle) for node in self.nodes))
 
 
 def plan_group(config: EngineConfig, inventory: Inventory) -> tuple[dict[str, float], str]:
     """One shard's bundle, and the strategy that keeps the group on one node where it fits."""
-    everywhere = inventory.nodes + inventory.addable
+    everywhere = inventory.nodes + [kind for kind, count in inventory.kinds if count]
     has_gpus = any(node.get("GPU") for node in everywhere) or config.accelerator_type
     if config.device == "cpu" or (config.device == "auto" and not has_gpus):
         return {"CPU": _CPU_SHARE}, "PACK"
@@ -54,7 +57,7 @@ def plan_group(config: EngineConfig, inventory: Inventory) -> tuple[dict[str, fl
     return bundle, "STRICT_PACK" if fits else "PACK"
 
 
-def _holds(node: dict[str, float], bundle: dict[str, float]) -> int:
+def _holds(node: Resources, bundle: Resources) -> int:
     return int(min(node.get(name, 0) / amount for name, amount in bundle.items()))
 
 
@@ -62,10 +65,15 @@ def _holds(node: dict[str, float], bundle: dict[str, float]) -> int:
 async def reserve(config: EngineConfig) -> AsyncIterator[PlacementGroup]:
     """The group belongs to this process: Ray removes it, with its actors, if the process dies."""
     size = config.tensor_parallel_size
-    inventory = Inventory.read(size)
+    inventory = Inventory.read()
     bundle, strategy = plan_group(config, inventory)
-    can_grow = sum(_holds(node, bundle) for node in inventory.addable) >= size
-    group = placement_group([bundle] * size, strategy)
+    free = sum(_holds(node, bundle) for node in state.available_resources_per_node().values())
+    can_grow = inventory.addable(bundle) >= max(1, size - free)
+    if config.engine == "vllm":  # One actor holds all its devices.
+        strategy = "STRICT_PACK"
+        group = placement_group([{name: size * amount for name, amount in bundle.items()}])
+    else:
+        group = placement_group([bundle] * size, strategy)
     try:
         logger.info("Placing %d shard(s)", size)
         deadline = time.monotonic() + (config.startup_timeout if can_grow else _GRACE_SECONDS)
@@ -82,7 +90,7 @@ def _shortage(bundle: dict[str, float], size: int, strategy: str, can_grow: bool
     nodes = state.available_resources_per_node().values()
     free = sum(node.get(name, 0) for node in nodes if all(label in node for label in labels))
     where = " on one node" if strategy == "STRICT_PACK" else ""
-    why = "no node came within startup_timeout" if can_grow else "no autoscaler can add more"
+    why = "no node came within startup_timeout" if can_grow else "no autoscaler can add enough"
     return (
         f"{size} shard(s) need {size * bundle[name]:g} {' '.join(bundle)}{where}, "
         f"but the Ray cluster has {free:g} free, and {why}"

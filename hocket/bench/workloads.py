@@ -5,6 +5,8 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
+ANY_VOCABULARY = 256  # a server does not tell its model's size
+
 # With almost no model, only the engine's own cost is left.
 HOST_MODEL = {
     "model_type": "llama",

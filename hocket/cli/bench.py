@@ -6,21 +6,28 @@ import tempfile
 
 import msgspec
 
-from hocket.bench.measure import Measurement, measure, warm_up
-from hocket.bench.workloads import HOST_MODEL, WORKLOADS, write_config
-from hocket.cli.flags import engine_config
+from hocket.bench.measure import Generate, Measurement, measure, warm_up
+from hocket.bench.remote import openai_stream
+from hocket.bench.workloads import ANY_VOCABULARY, HOST_MODEL, WORKLOADS, write_config
+from hocket.cli.flags import api_key, engine_config, is_url
 from hocket.cli.terminal import note, show, started
 from hocket.runtime.config import EngineConfig
 
 
 async def bench(arguments: argparse.Namespace) -> None:
-    config, names = engine_config(arguments), arguments.workload or list(WORKLOADS)
-    results = await _measure(config, [name for name in names if name != "host"])
-    if "host" in names:
-        with tempfile.TemporaryDirectory() as folder:
-            tiny = {"model": write_config(folder, HOST_MODEL), "load_format": "dummy"}
-            config = msgspec.structs.replace(config, **tiny, revision=None, max_model_len=None)
-            results |= await _measure(config, ["host"])
+    names = arguments.workload or list(WORKLOADS)
+    if is_url(arguments):
+        name = vars(arguments).get("served_model_name")
+        async with openai_stream(arguments.model, api_key(arguments), name) as generate:
+            results = await _measure(generate, names, ANY_VOCABULARY)
+    else:
+        config = engine_config(arguments)
+        results = await _measure_engine(config, [name for name in names if name != "host"])
+        if "host" in names:
+            with tempfile.TemporaryDirectory() as folder:
+                tiny = {"model": write_config(folder, HOST_MODEL), "load_format": "dummy"}
+                config = msgspec.structs.replace(config, **tiny, revision=None, max_model_len=None)
+                results |= await _measure_engine(config, ["host"])
 
     if not arguments.json:
         show(f"{'workload':<10}{'tokens/s':>10}{'first token':>15}{'between tokens':>17}\n")
@@ -35,15 +42,19 @@ async def bench(arguments: argparse.Namespace) -> None:
             )
 
 
-async def _measure(config: EngineConfig, names: list[str]) -> dict[str, Measurement]:
-    results: dict[str, Measurement] = {}
+async def _measure_engine(config: EngineConfig, names: list[str]) -> dict[str, Measurement]:
     if not names:
-        return results
+        return {}
     async with started(config) as engine:
-        for name in names:
-            note(f"Running {name}")
-            workload, vocab_size = WORKLOADS[name], engine.settings.vocab_size
-            await warm_up(engine.generate, workload, vocab_size)
-            prompts = workload.prompts(vocab_size, secrets.randbits(32))
-            results[name] = await measure(engine.generate, workload, prompts)
+        return await _measure(engine.generate, names, engine.info.vocab_size)
+
+
+async def _measure(generate: Generate, names: list[str], vocab: int) -> dict[str, Measurement]:
+    results = {}
+    for name in names:
+        note(f"Running {name}")
+        workload = WORKLOADS[name]
+        await warm_up(generate, workload, vocab)
+        prompts = workload.prompts(vocab, secrets.randbits(32))
+        results[name] = await measure(generate, workload, prompts)
     return results

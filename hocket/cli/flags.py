@@ -1,6 +1,7 @@
 """`EngineConfig`'s fields as command-line flags, and back."""
 
 import argparse
+import os
 from typing import Any
 
 import msgspec
@@ -30,6 +31,19 @@ def engine_config(arguments: argparse.Namespace) -> EngineConfig:
     return EngineConfig(
         **{name: given[name] for name in EngineConfig.__struct_fields__ if name in given}
     )
+
+
+def is_url(arguments: argparse.Namespace) -> bool:
+    if not arguments.model.startswith(("http://", "https://")):
+        return False
+    for name in vars(arguments).keys() & set(EngineConfig.__struct_fields__):
+        if name not in ("model", "served_model_name"):
+            raise ValueError(f"--{name.replace('_', '-')} cannot change a server that is running")
+    return True
+
+
+def api_key(arguments: argparse.Namespace) -> str | None:
+    return arguments.api_key or os.environ.get("HOCKET_API_KEY")
 
 
 def _parsing(kind: inspect.Type) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import sys
 import uvloop
 
 from hocket.bench.workloads import WORKLOADS
-from hocket.cli import bench, text
+from hocket.cli import batch, bench, serve, text
 from hocket.cli.flags import add_engine_flags
 from hocket.cli.terminal import note
 from hocket.runtime.errors import EngineError, OverloadedError
@@ -19,10 +19,14 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hocket", description="LLM inference on Ray.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: object, about: str) -> argparse.ArgumentParser:
+    def command(name: str, run: object, about: str, url: bool = True) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=about, description=about)
         sub.set_defaults(run=run)
-        sub.add_argument("model", metavar="MODEL", help="hub id or folder")
+        if url:
+            sub.add_argument("model", metavar="MODEL_OR_URL", help="hub id, folder or server")
+            sub.add_argument("--api-key", metavar="KEY", help="default: $HOCKET_API_KEY")
+        else:
+            sub.add_argument("model", metavar="MODEL", help="hub id or folder")
         add_engine_flags(sub)
         return sub
 
@@ -34,24 +38,34 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--system", metavar="TEXT", help="the system message")
     text.add_sampling_flags(sub)
 
+    sub = command("serve", serve.serve, "Serve OpenAI's API.", url=False)
+    sub.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
+    sub.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0: any")
+    sub.add_argument("--api-key", metavar="KEY", help="guards the API; or $HOCKET_API_KEY")
+    sub.add_argument("--admin-key", metavar="KEY", help="for weight updates; or $HOCKET_ADMIN_KEY")
+
+    sub = command("batch", batch.batch, "Answer a file of OpenAI batch requests.", url=False)
+    sub.add_argument("-i", "--input", required=True, help="JSONL: a path or an fsspec URL")
+    sub.add_argument("-o", "--output", required=True, help="the same; a second run resumes it")
+
     sub = command("bench", bench.bench, "Measure speed on the standard workloads.")
     sub.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
     sub.add_argument("--json", action="store_true", help="print one JSON object a workload")
     return parser
 
 
-async def _run(arguments: argparse.Namespace) -> None:
+async def _run(arguments: argparse.Namespace) -> int:
     """SIGTERM unwinds the command as Ctrl-C does, so that its engine closes."""
     task = asyncio.current_task()
     assert task is not None
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    await arguments.run(arguments)
+    return await arguments.run(arguments) or 0
 
 
 def main(argv: list[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
-        uvloop.run(_run(arguments))
+        return uvloop.run(_run(arguments))
     except BrokenPipeError:  # The reader has had enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
@@ -62,4 +76,3 @@ def main(argv: list[str] | None = None) -> int:
         return 128 + signal.SIGINT
     except asyncio.CancelledError:
         return 128 + signal.SIGTERM
-    return 0

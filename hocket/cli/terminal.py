@@ -1,14 +1,17 @@
 """Results go to standard output; progress and logs go to standard error."""
 
+import argparse
 import logging
 import re
 import sys
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from hocket.cli.flags import api_key, engine_config, is_url
+from hocket.client import Client
 from hocket.engine import Engine
 from hocket.runtime.config import EngineConfig
 
@@ -52,14 +55,30 @@ class _Stages(logging.Handler):
             note(record.getMessage())
 
 
-@asynccontextmanager
-async def started(config: EngineConfig) -> AsyncIterator[Engine]:
-    """An engine, with progress while it loads."""
+@contextmanager
+def progress() -> Iterator[None]:
+    """Shows the stages of a start, and leaves warnings switched on."""
     logger, stages = logging.getLogger("hocket"), _Stages()
     logger.setLevel(logging.INFO)
+    logger.handlers = [stages]
+    with stages.progress:
+        yield
+
+
+@asynccontextmanager
+async def started(config: EngineConfig) -> AsyncIterator[Engine]:
     async with AsyncExitStack() as stack:
-        logger.addHandler(stages)
-        stack.callback(logger.removeHandler, stages)
-        with stages.progress:
+        with progress():
             engine = await stack.enter_async_context(Engine(config))
         yield engine
+
+
+@asynccontextmanager
+async def opened(arguments: argparse.Namespace) -> AsyncIterator[Engine | Client]:
+    """A client if the command names a URL, and otherwise an engine."""
+    if not is_url(arguments):
+        async with started(engine_config(arguments)) as engine:
+            yield engine
+        return
+    async with Client(arguments.model, api_key(arguments)) as client:
+        yield client

@@ -7,11 +7,9 @@ import threading
 from concurrent.futures import Future
 
 from hocket.actors.tasks import together
-from hocket.cli.flags import engine_config
-from hocket.cli.terminal import note, show, started
-from hocket.params import SamplingParams
+from hocket.cli.terminal import note, opened, show
+from hocket.params import SamplingParams, check_params
 from hocket.runtime.errors import InvalidRequestError
-from hocket.validation import check_params
 
 _SAMPLING_FLAGS = {
     "max_tokens": int,
@@ -46,7 +44,7 @@ def _params(arguments: argparse.Namespace) -> SamplingParams:
 async def generate(arguments: argparse.Namespace) -> None:
     """All prompts run at once. Each reply streams when those before it have been shown."""
     params = _params(arguments)
-    async with started(engine_config(arguments)) as engine:
+    async with opened(arguments) as engine:
         streams = [engine.generate(prompt, params) for prompt in arguments.prompts]
         firsts = await together(*(anext(stream) for stream in streams))
         for first, stream in zip(firsts, streams, strict=True):
@@ -59,7 +57,7 @@ async def generate(arguments: argparse.Namespace) -> None:
 async def chat(arguments: argparse.Namespace) -> None:
     params = _params(arguments)
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
-    async with started(engine_config(arguments)) as engine:
+    async with opened(arguments) as engine:
         note("Type a message. /clear forgets the conversation; Ctrl-D leaves.")
         history = opening
         while (line := await _read_line()) is not None:

@@ -4,39 +4,54 @@ from collections.abc import Sequence
 
 from hocket.text.tokenizer import Tokenizer
 
+_CHARACTER_TOKENS = 3  # an unfinished character has at most this many bytes
+
 
 class Detokenizer:
     """Text is held back while it ends inside a character, or might be the start of a stop."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+        self._tokenizer = tokenizer
         self._undecoded: list[int] = []
         self._held = ""
+        # How much of each stop ends the text. No character is tried twice as a stop's start.
+        self._matched = dict.fromkeys(stops, 0)
 
     def push(self, token: int | None, last: bool, may_stop: bool = True) -> tuple[str, bool]:
         """The text that is now certain, and whether a stop string ends it."""
         if token is not None:
             self._undecoded.append(token)
-        new = self._tokenizer.continuation(self._undecoded)
-        if new.endswith("\ufffd") and not last:
-            return "", False
-        self._undecoded.clear()
-        if not self._stops:
+        new = self._decode(last)
+        if not self._matched:
             return new, False
-        text = self._held + new
+        text, old = self._held + new, len(self._held)
         if may_stop:
-            # Only a match that ends in the new text counts: earlier ones came before min_tokens.
-            starts = (text.find(s, max(0, len(self._held) - len(s) + 1)) for s in self._stops)
+            starts = (text.find(stop, old - length) for stop, length in self._matched.items())
             if (start := min((at for at in starts if at >= 0), default=None)) is not None:
                 return text[:start], True
-        certain = len(text) if last else min(_unfinished(text, stop) for stop in self._stops)
+        for stop, length in self._matched.items():
+            self._matched[stop] = _unfinished(text, stop, old - length)
+        certain = len(text) if last else len(text) - max(self._matched.values())
         self._held = text[certain:]
         return text[:certain], False
 
+    def _decode(self, last: bool) -> str:
+        ids, decode = self._undecoded, self._tokenizer.continuation
+        text = decode(ids)
+        if last or not text.endswith("\ufffd"):
+            ids.clear()
+            return text
+        # Bytes that will never be a character must not hold the stream up.
+        settled = decode(ids[:-_CHARACTER_TOKENS])
+        if settled + decode(ids[-_CHARACTER_TOKENS:]) != text:
+            return ""
+        del ids[:-_CHARACTER_TOKENS]
+        return settled
 
-def _unfinished(text: str, stop: str) -> int:
-    """Where the longest end of `text` that `stop` could still complete begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+
+def _unfinished(text: str, stop: str, earliest: int) -> int:
+    """The length of the longest end of `text` that `stop` could still complete."""
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    return len(text) - start if start >= 0 else 0

@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer.json, used directly: transformers' own classes would import torch."""
 
 import asyncio
+import re
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -10,6 +11,10 @@ from hocket.models.checkpoint import Checkpoint, CheckpointError
 
 _INLINE_CHARS = 2000  # longer text is encoded on a thread, so that it stalls no stream
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "mask_token")
+
+# Byte-level BPE writes a printable byte as itself, and the others as letters from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTES = {chr(b): b for b in range(256)} | {chr(256 + i): b for i, b in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
@@ -60,3 +65,20 @@ class Tokenizer:
         """
         text = self._backend.decode([*self._anchor, *ids], skip_special_tokens=skip_special)
         return text[self._anchor_chars :]
+
+    def token_bytes(self, token: int) -> bytes:
+        """One token's text, which may be only a part of a character."""
+        text, piece = (
+            self.continuation([token], skip_special=False),
+            self._backend.id_to_token(token) or "",
+        )
+        if "\ufffd" not in text:
+            return text.encode()
+        if match := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):
+            return bytes.fromhex(match[1])
+        if all(letter in _BYTES for letter in piece):
+            return bytes(_BYTES[letter] for letter in piece)
+        return text.encode()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=False)

@@ -151,7 +151,7 @@ def _attend(
 
 
 @numba.njit(**_JIT)
-def _softmax(scores: ndarray, visible: int, scale: float) -> float:
+def _softmax(scores: ndarray, visible: int, scale: float) -> float32:
     """Turn scores into weights in place, and return their sum."""
     scores[visible:] = -np.inf
     # Floats order as their bits do, once the negative ones are flipped; integers vectorise.

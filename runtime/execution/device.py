@@ -1,5 +1,6 @@
 """How a step reaches its device: streams, transfers, graphs and memory."""
 
+import gc
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hocket.models.kernels.ops import Ops
+from hocket.runtime.errors import EngineError
 from hocket.runtime.execution.coordinator import run_now
 from hocket.runtime.execution.events import Done, PolledEvent
 
@@ -129,8 +131,18 @@ def open_device(name: str, dtype: str, threads: int | None) -> Device:
     if threads:
         torch.set_num_threads(threads)
     if device.type == "cuda":
+        if not torch.cuda.is_available():
+            raise EngineError('this build of torch cannot use the GPU; set device="cpu"')
+        torch.cuda.empty_cache()  # What torch has cached would count as taken.
         return CudaDevice(device, getattr(torch, dtype))
     import numba
 
     numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
     return CpuDevice(getattr(torch, dtype))
+
+
+def release_memory() -> None:
+    """Give the GPU back what a dropped runner held."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()

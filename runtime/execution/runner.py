@@ -1,8 +1,6 @@
 """Runs steps on one rank: update the slots, forward, then sample, never waiting for a GPU."""
 
 import math
-from collections.abc import Awaitable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,36 +8,22 @@ from torch import Tensor
 
 from hocket.models.loader import load_model
 from hocket.models.partition import partition
+from hocket.models.update import Update
 from hocket.models.weights import Weights
 from hocket.runtime.execution.collectives import Group
 from hocket.runtime.execution.coordinator import Coordinator, within
 from hocket.runtime.execution.device import Device
 from hocket.runtime.execution.graphs import Graphs
+from hocket.runtime.execution.launched import Launched, Results
 from hocket.runtime.execution.layout import Rows, pack
-from hocket.runtime.execution.logprobs import Ranking, rank
+from hocket.runtime.execution.logprobs import rank
 from hocket.runtime.execution.sampler import Sampler
 from hocket.runtime.execution.slots import Slots
 from hocket.runtime.execution.warm_up import costliest_step
-from hocket.runtime.messages import Scoring, Step, StepResult
+from hocket.runtime.messages import Scoring, Step
 from hocket.runtime.settings import Settings, pages_for
 
 _SCORED_ROWS = 256  # prompt rows whose logits exist at one time
-
-
-@dataclass(frozen=True)
-class Launched:
-    """A step's results on their way to the host. Read nothing before `arrived`."""
-
-    number: int
-    arrived: Awaitable[None]
-    tokens: Tensor
-    sampled: Ranking | None
-    scored: list[Ranking]
-
-    def result(self) -> StepResult:
-        logprobs = self.sampled.entries() if self.sampled else {}
-        scored = [entry for ranking in self.scored for entry in ranking.entries().values()]
-        return StepResult(self.number, self.tokens.tolist(), logprobs, scored)
 
 
 class Runner:
@@ -52,7 +36,7 @@ class Runner:
         self._part = partition(spec, group.rank, group.size)
         source = None if config.load_format == "dummy" else settings.checkpoint
         with device.scope():
-            weights = Weights(device.ops)
+            weights = self.weights = Weights(device.ops)
             self._model = load_model(weights, spec, self._part, settings.max_model_len, source)
             self._slots = Slots(device, config.max_num_seqs, settings.max_model_len)
             self._kv = self._new_pool(0)
@@ -82,6 +66,11 @@ class Runner:
                 rows = min(config.max_num_seqs, self._settings.max_step_tokens)
                 self._graphs.capture(self._forward, rows, self._settings.split_from)
 
+    def write_weights(self, update: Update) -> None:
+        """No step may be running. This blocks, and may run on any thread."""
+        with self._device.scope():
+            update.write()
+
     async def launch(self, step: Step) -> Launched | None:
         """Only rank 0 has results."""
         return await within(self._device.scope, self._launch(step))
@@ -103,18 +92,20 @@ class Runner:
         uploaded = self._device.upload(buffer)
         advanced, by, sampled_slots, last_rows = (uploaded[place] for place in places)
         self._slots.computed.index_add_(0, advanced, by)
-        scored = [ranking for part in step.scorings for ranking in await self._score(hidden, part)]
-        tokens, ranking = torch.empty_like(sampled_slots), None
+        results = Results(torch.empty_like(sampled_slots))
+        for scoring in step.scorings:
+            await self._score(hidden[scoring.row :][: scoring.count], scoring, results)
         if step.sampled:
             logits = await self._logits(hidden[last_rows])
             positions = self._slots.computed[sampled_slots]
             if self._group.rank == 0:
-                tokens, ranking = self._sampler.sample(
+                results.tokens, ranking = self._sampler.sample(
                     logits, slots[sampled], sampled_slots, positions, step.longest
                 )
-            await self._group.broadcast(tokens)
-            self._slots.tokens[sampled_slots, positions] = tokens.int()
-        return None if self._group.rank else self._download(step.number, tokens, ranking, scored)
+                results.sampled = [ranking] if ranking else []
+            await self._group.broadcast(results.tokens)
+            self._slots.tokens[sampled_slots, positions] = results.tokens.int()
+        return None if self._group.rank else Launched(step.number, results, self._device)
 
     async def _forward(
         self, buffer: Tensor, places: list[slice], patience: float = math.inf
@@ -129,26 +120,14 @@ class Runner:
         logits = await self._group.gather_columns(self._model.head.logits(hidden))
         return logits[:, : self._settings.spec.vocab_size].float()
 
-    async def _score(self, hidden: Tensor, scoring: Scoring) -> list[Ranking]:
-        rows = hidden[scoring.row :][: scoring.count]
+    async def _score(self, rows: Tensor, scoring: Scoring, results: Results) -> None:
+        if scoring.top is None:
+            results.sums.append(rows.sum(0, dtype=torch.float32))
+            return
         tokens = self._slots.tokens[scoring.slot, scoring.position :][: scoring.count].long()
-        rankings = []
-        for block, targets in zip(
-            rows.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True
-        ):
+        for block, ids in zip(rows.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True):
             logprobs = (await self._logits(block)).log_softmax(1)
-            rankings.append(rank(logprobs, targets, [scoring.top] * len(block)))
-        return rankings
-
-    def _download(
-        self, number: int, tokens: Tensor, sampled: Ranking | None, scored: list[Ranking]
-    ) -> Launched:
-        rankings = [*scored, sampled] if sampled else scored
-        tensors = [tensor for ranking in rankings for tensor in (ranking.ids, ranking.values)]
-        (tokens, *copies), arrived = self._device.download([tokens, *tensors])
-        parts = zip(copies[::2], copies[1::2], rankings, strict=True)
-        rankings = [Ranking(ids, values, ranking.wanted) for ids, values, ranking in parts]
-        return Launched(number, arrived, tokens, rankings.pop() if sampled else None, rankings)
+            results.scored.append(rank(logprobs, ids, [scoring.top] * len(block)))
 
     def _new_pool(self, pages: int) -> Tensor:
         spec, kv_heads = self._settings.spec, len(self._part.kv_heads)

@@ -101,10 +101,13 @@ class Scheduler:
         flight = self._flights.popleft()
         assert flight.step.number == result.number
         self._committed = result.number
-        scored = iter(result.scored)
+        scored, sums = iter(result.scored), iter(result.sums)
         for sequence, scoring in zip(flight.scored, flight.step.scorings, strict=True):
             assert sequence.prefilled is not None
-            sequence.prefilled.logprobs += islice(scored, scoring.count)
+            if scoring.top is None:
+                sequence.prefilled.sums.append(next(sums))
+            else:
+                sequence.prefilled.logprobs += islice(scored, scoring.count)
         outputs = [sequence.commit(None) for sequence in flight.tokenless if not sequence.ended]
         outputs += [
             sequence.commit(token, result.logprobs.get(row))
@@ -131,7 +134,7 @@ class Scheduler:
                 return False
             self._pool.extend(sequence.lease)
             step.pages.append((slot, len(sequence.lease.pages) - 1, sequence.lease.pages[-1]))
-        if sequence.unscored is not None:
+        if sequence.unscored and sequence.unscored.start < end:
             self._score(sequence, end, flight)
         if end == sequence.limit:
             flight.tokenless.append(sequence)
@@ -149,14 +152,15 @@ class Scheduler:
         return True
 
     def _score(self, sequence: Sequence, end: int, flight: _Flight) -> None:
-        first, top, slot = sequence.unscored, sequence.request.prompt_logprobs, sequence.slot
-        assert first is not None and top is not None and slot is not None
-        last = min(end, sequence.prompt_len - 1)
-        if last > first:
-            row = flight.rows + first - sequence.computed
-            flight.step.scorings.append(Scoring(row, last - first, slot, first + 1, top))
-            flight.scored.append(sequence)
-        sequence.unscored = None if last == sequence.prompt_len - 1 else max(first, last)
+        first, top, slot = sequence.unscored.start, sequence.request.prompt_logprobs, sequence.slot
+        assert slot is not None
+        count, row = (
+            min(end, sequence.unscored.stop) - first,
+            flight.rows + first - sequence.computed,
+        )
+        flight.step.scorings.append(Scoring(row, count, slot, first + 1, top))
+        flight.scored.append(sequence)
+        sequence.unscored = sequence.unscored[count:]
 
     def _admit(self, step: Step) -> Sequence | None:
         """Start the first in line if all its tokens fit, so that no prefill stalls half way."""
@@ -164,8 +168,8 @@ class Scheduler:
         if sequence is None or sequence.slot is not None or not self._free_slots:
             return None
         request, tokens = sequence.request, sequence.tokens
-        # Rows that must give logits cannot come from the cache.
-        reuse = len(tokens) - 1 if sequence.unscored is None else sequence.unscored
+        # Rows that must give a result cannot come from the cache.
+        reuse = sequence.unscored.start if sequence.unscored else len(tokens) - 1
         lease = self._pool.lease(request.cache_salt, tokens, reuse, pages_for(len(tokens)))
         if lease is None:
             return None

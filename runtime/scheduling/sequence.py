@@ -17,9 +17,10 @@ class Sequence:
         self.computed = 0
         self.limit = self.prompt_len + request.max_tokens
         self.goal = max(self.limit - 1, self.prompt_len)  # the last sampled token needs no KV
-        # The first prompt position whose row must still run to give the next token's logprob.
-        self.unscored = None if request.prompt_logprobs is None else 0
-        self.prefilled: Prefilled | None = Prefilled(0, [])
+        # Prompt positions whose rows must still run for their logits or their hidden states.
+        scored = 0 if request.prompt_logprobs is None else self.prompt_len - 1
+        self.unscored = range(*request.pooled or (0, scored))
+        self.prefilled: Prefilled | None = Prefilled(0, [], [])
         self.slot: int | None = None
         self.lease = Lease(request.cache_salt)
         self.last_step = -1

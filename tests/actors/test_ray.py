@@ -57,7 +57,7 @@ async def test_a_gpu_is_found_and_used(llama):
     size = min(torch.cuda.device_count(), 2)  # With two cards, this is NCCL inside graphs.
     settings = {"device": "auto", "tensor_parallel_size": size, "micro_batching": "on"}
     async with running(llama, executor="ray", **settings) as engine:
-        assert engine.settings.device == "cuda"
+        assert engine.info.device == "cuda"
         for result in await engine.complete([prompt(90), prompt(3)], greedy(8, logprobs=2)):
             assert_greedy(llama, result)
 
@@ -102,7 +102,7 @@ def test_a_group_stays_on_one_node_where_it_fits():
 
     def plan(nodes, addable=(), **settings):
         config = EngineConfig("model", tensor_parallel_size=4, **settings)
-        return plan_group(config, Inventory([{"CPU": 8}, *nodes], list(addable)))
+        return plan_group(config, Inventory([{"CPU": 8}, *nodes], [(kind, 1) for kind in addable]))
 
     small, large = {"GPU": 2, "accelerator_type:L4": 1}, {"GPU": 8, "accelerator_type:H100": 1}
     assert "GPU" not in plan([])[0]
@@ -114,6 +114,15 @@ def test_a_group_stays_on_one_node_where_it_fits():
         {"GPU": 1, "accelerator_type:L4": 0.001},
         "PACK",
     )
+
+
+def test_an_autoscalers_limit_counts_the_nodes_that_it_already_runs():
+    from hocket.actors.hosts.ray_placement import Inventory
+
+    gpu = {"GPU": 1}
+    assert Inventory([gpu], [(gpu, 1), (gpu, 1)]).addable(gpu) == 1
+    assert Inventory([gpu, gpu], [(gpu, 2)]).addable(gpu) == 0
+    assert Inventory([gpu], []).addable(gpu) == 0
 
 
 @pytest.mark.parametrize(
@@ -148,7 +157,7 @@ def test_ranks_use_the_gpus_they_are_given_and_a_shortage_is_counted(isolated, d
     assert "need 3 GPU, but the Ray cluster has 2 free" in output
 
 
-def test_a_private_ray_keeps_to_loopback_and_ends_with_its_engine_or_its_driver(llama):
+def test_a_private_ray_keeps_to_loopback_and_ends_with_its_engine_or_its_driver(llama, tmp_path):
     code = f"""
         import os, ray, uvloop
         from hocket import Engine, EngineConfig
@@ -165,7 +174,11 @@ def test_a_private_ray_keeps_to_loopback_and_ends_with_its_engine_or_its_driver(
 
         uvloop.run(main())
     """
-    unsafe = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_MODE": "disabled"}
+    unsafe = {
+        "TMPDIR": str(tmp_path),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+        "RAY_AUTH_MODE": "disabled",
+    }
     with script(code, **unsafe) as driver:
         try:
             folder = Path(driver.stdout.readline().strip())

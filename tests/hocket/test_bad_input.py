@@ -18,7 +18,7 @@ BAD_PARAMS = {
     "min_p": [2],
     "seed": [1.5],
     "n": [0, 129],
-    "stop": ["", [""], [1], ["x"] * 65, "x" * 1025],
+    "stop": ["", [""], [1], ["x"] * 65, "x" * 2049, ["x" * 1025] * 2],
     "stop_token_ids": [[bad] for bad in BAD_IDS],
     "ignore_eos": ["yes"],
     "presence_penalty": [3],
@@ -57,7 +57,16 @@ async def test_a_bad_param_is_named_and_harms_no_neighbour(engine, llama, field)
 
 
 async def test_a_bad_prompt_is_named(engine, llama):
-    prompts = [*([5, bad] for bad in BAD_IDS), [], None, b"bytes", 5, ["text"], "\ud800"]
+    prompts = [
+        *([5, bad] for bad in BAD_IDS),
+        [],
+        None,
+        b"bytes",
+        5,
+        np.array(5),
+        ["text"],
+        "\ud800",
+    ]
     too_long = [[5] * 512, [5] * 513, "x" * 600, "x" * 10**8]
     await assert_refused(engine, llama, "prompt", map(engine.generate, prompts + too_long))
 

@@ -1,5 +1,7 @@
 import asyncio
+import gc
 import time
+import weakref
 
 import pytest
 
@@ -161,11 +163,15 @@ async def test_an_exception_in_the_second_half_at_layer_3_ends_every_stream(
 
     async with asyncio.timeout(30), Engine(config) as engine:
         monkeypatch.setattr(Layer, "forward", failing)
+        shards_now = engine._lifecycle.running.replica.placement.shards
+        pools = [weakref.ref(shard.actor._runner._kv) for shard in shards_now]
         readers = [whole(engine.generate(prompt(length), greedy(9))) for length in (20, 5)]
         for ending in await asyncio.gather(*readers, engine.stats(), return_exceptions=True):
             assert isinstance(ending, EngineError) or ending.steps <= 2
         with pytest.raises(EngineError, match=f"shard {rank} failed.*layer 3"):
             await engine.stats()
+    gc.collect()
+    assert not any(pool() is not None for pool in pools)
 
 
 async def test_an_engine_that_is_not_open_says_so(llama):
@@ -189,7 +195,7 @@ async def test_an_idle_engine_polls_nothing(engine):
 async def test_memory_that_cannot_hold_a_stated_length_is_an_error(llama, monkeypatch):
     monkeypatch.setattr(CpuDevice, "kv_bytes", lambda *_: 100_000)
     async with running(llama) as engine:
-        assert engine.settings.max_model_len == (await engine.stats()).kv_tokens_total < 512
+        assert engine.info.max_model_len == (await engine.stats()).kv_tokens_total < 512
     with pytest.raises(EngineError, match="lower max_model_len"):
         async with running(llama, max_model_len=512):
             pass

@@ -18,7 +18,7 @@ SEEDED = SamplingParams(max_tokens=30, seed=7, top_p=0.95, frequency_penalty=0.4
 
 async def expected_tokens(engine, model, ids, params):
     """What transformers' logits give, one token at a time, for each choice."""
-    job = await engine._validator.completion(ids, params, 512)
+    job = await engine.validator.completion(ids, params)
     return [_sampled(model, job, job.request(0, index).sampling) for index in range(job.n)]
 
 

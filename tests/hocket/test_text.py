@@ -103,3 +103,11 @@ async def test_a_template_file_replaces_the_models_and_messages_stay_text(llama,
         with pytest.raises(InvalidRequestError, match=r"messages.*one only"):
             await whole(engine.chat([message, message]))
     assert result.prompt_token_ids == ids_of(checkpoints.byte_level(), "{{ 7 * 7 }}")
+
+
+@pytest.mark.parametrize("make", BACKENDS)
+def test_bytes_that_are_no_character_do_not_hold_a_stream_up(make):
+    backend = make()
+    stray = ids_of(backend, "你")[-1]
+    assert stream(backend, [stray] * 50)[3:-1] == ["\ufffd"] * 46
+    assert len(stream(backend, [stray] * 50, ["\ufffd"])) == 4

@@ -67,7 +67,7 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, family):
 async def test_what_is_not_implemented_is_refused_by_name_before_any_actor(
     llama, tmp_path, monkeypatch, changes, named
 ):
-    monkeypatch.delattr("hocket.actors.replica.importlib")
+    monkeypatch.delattr("hocket.lifecycle.start_sharded")
     with pytest.raises(CheckpointError, match=named):
         async with Engine(EngineConfig(model=edited(llama, tmp_path, **changes))):
             pass

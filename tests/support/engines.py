@@ -19,7 +19,7 @@ async def running(model, **settings):
 async def assert_idle(engine):
     stats = await engine.stats()
     assert (stats.running, stats.waiting, stats.kv_tokens_held) == (0, 0, 0)
-    assert len(engine._streams) == 0
+    assert len(engine._lifecycle.running.streams) == 0
 
 
 def greedy(max_tokens, **params):
@@ -30,11 +30,21 @@ def prompt(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(2, 258), k=length)
 
 
-async def whole(stream):
-    return Result.of([chunk async for chunk in stream])
+whole = Result.collect
 
 
 async def until(condition, seconds=30):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.05)
+
+
+async def stats_when(source, condition, seconds=30):
+    async with asyncio.timeout(seconds):
+        while not condition(stats := await source.stats()):
+            await asyncio.sleep(0.02)
+    return stats
+
+
+def is_idle(stats):
+    return (stats.running, stats.waiting, stats.kv_tokens_held) == (0, 0, 0)

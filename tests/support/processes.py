@@ -2,6 +2,7 @@
 
 import ipaddress
 from contextlib import suppress
+from socket import create_server
 
 import psutil
 
@@ -30,3 +31,8 @@ def beyond_loopback(processes):
                 if not (getattr(address, "ipv4_mapped", None) or address).is_loopback:
                     found.append((" ".join(process.cmdline())[:80], socket))
     return found
+
+
+def free_port():
+    with create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

@@ -78,3 +78,11 @@ def sample(row, sampling, prompt, generated):
     if sampling.temperature:
         row = row + noise(sampling.key, len(prompt) + len(generated), len(row))
     return row.argmax().item()
+
+
+@torch.no_grad()
+def embedding(folder, ids, rows=slice(-1, None)):
+    hidden = model(folder).model(torch.tensor([ids])).last_hidden_state[0]
+    return pytest.approx(
+        torch.nn.functional.normalize(hidden[rows].mean(0), dim=0).tolist(), abs=2e-5
+    )

@@ -1,0 +1,89 @@
+"""Starts a replica of Hocket's own: a scheduler and its shards."""
+
+import logging
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import msgspec
+
+from hocket.actors.channel import Channel
+from hocket.actors.hosts.host import Placement, load_host
+from hocket.actors.replica import Replica, supervised
+from hocket.actors.tasks import off_loop, together
+from hocket.models.spec import PAGE_SIZE
+from hocket.runtime.errors import EngineError
+from hocket.runtime.messages import Report
+from hocket.runtime.scheduling.scheduler import Limits
+from hocket.runtime.settings import EngineInfo, Settings, pages_for
+
+logger = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def start_sharded(settings: Settings) -> AsyncIterator[Replica]:
+    secret = secrets.token_bytes(32)
+    host = await load_host(settings.config)
+    async with host.place(settings.config, secret) as placement:
+        seats = placement.seats
+        settings = msgspec.structs.replace(
+            settings,
+            device=seats[0].device.partition(":")[0],
+            spans_hosts=len({seat.host for seat in seats}) > 1,
+        )
+        if settings.config.load_format != "dummy" and seats[0].host == "127.0.0.1":
+            # Shards fetch their own, but would show no progress.
+            await off_loop(settings.checkpoint.download_weights)
+        pages = _pool_size(settings, await _load(settings, placement))
+        info = EngineInfo(
+            device=settings.device,
+            dtype=settings.dtype,
+            max_model_len=min(settings.max_model_len, pages * PAGE_SIZE),
+            vocab_size=settings.spec.vocab_size,
+        )
+        channel = await _connect(settings, placement, pages, secret)
+        async with supervised(placement, channel, info) as replica:
+            yield replica
+
+
+async def _load(settings: Settings, placement: Placement) -> int:
+    """The pages that every shard can afford."""
+    shards, seats = placement.shards, placement.seats
+    logger.info("Loading the model on %d %s shard(s)", len(shards), settings.device.upper())
+    store = await shards[0].call("open_store", seats[0].host) if len(shards) > 1 else None
+    loads = (shard.call("load", settings, i, seats[i], store) for i, shard in enumerate(shards))
+    return min(await together(*loads))
+
+
+def _pool_size(settings: Settings, affordable: int) -> int:
+    config, longest = settings.config, pages_for(settings.max_model_len)
+    if config.kv_cache_tokens:
+        pages = pages_for(config.kv_cache_tokens)
+    elif affordable < (longest if config.max_model_len else 1):
+        raise EngineError(
+            f"after the weights, memory holds the KV of only {max(affordable, 0) * PAGE_SIZE} "
+            "tokens; lower max_model_len, or raise gpu_memory_utilization or tensor_parallel_size"
+        )
+    else:
+        pages = min(affordable, longest * config.max_num_seqs)
+    if pages < longest:
+        logger.warning("The KV pool limits a prompt and its reply to %d tokens", pages * PAGE_SIZE)
+    return pages
+
+
+async def _connect(
+    settings: Settings, placement: Placement, pages: int, secret: bytes
+) -> Channel[Report]:
+    logger.info("Preparing a KV pool of %d tokens", pages * PAGE_SIZE)
+    config, seated = settings.config, zip(placement.shards, placement.seats, strict=True)
+    shards = await together(*(shard.call("listen", pages, seat.host) for shard, seat in seated))
+    limits = Limits(
+        pages=pages,
+        slots=config.max_num_seqs,
+        step_tokens=settings.max_step_tokens,
+        steps_in_flight=2 if config.overlap_scheduling else 1,
+        split_from=settings.split_from,
+        prefix_caching=config.enable_prefix_caching,
+    )
+    address = await placement.scheduler.call("listen", limits, shards, placement.seats[0].host)
+    return await Channel.connect(address, secret, Report, "the scheduler")

@@ -1,0 +1,230 @@
+"""vLLM as a replica. It takes the scheduler's messages, so everything above it is shared."""
+
+import asyncio
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+from hocket.actors.channel import Address, Channel, Listener
+from hocket.actors.hosts.host import Seat, load_host
+from hocket.actors.replica import Replica, supervised
+from hocket.actors.tasks import off_loop
+from hocket.runtime.config import EngineConfig
+from hocket.runtime.errors import EngineError
+from hocket.runtime.messages import (
+    Abort,
+    Command,
+    Counters,
+    Logprob,
+    Output,
+    Prefilled,
+    Refusal,
+    Report,
+    Request,
+)
+from hocket.runtime.settings import EngineInfo
+
+logger = logging.getLogger(__name__)
+
+_SAME_SETTINGS = (
+    *("model", "revision", "dtype", "load_format", "logprobs_mode", "tensor_parallel_size"),
+    *("enable_prefix_caching", "enforce_eager", "gpu_memory_utilization"),
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
+)
+_SAME_SAMPLING = (
+    *("temperature", "top_k", "min_p", "min_tokens", "logprobs"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+
+
+def check_settings(config: EngineConfig) -> None:
+    if config.micro_batching == "on":
+        raise ValueError('micro_batching="on" cannot be honoured with engine="vllm"')
+    if config.kv_cache_tokens:
+        raise ValueError('kv_cache_tokens cannot be honoured with engine="vllm"')
+
+
+@asynccontextmanager
+async def start_vllm(config: EngineConfig) -> AsyncIterator[Replica]:
+    secret = secrets.token_bytes(32)
+    async with (await load_host(config)).place(config, secret) as placement:
+        logger.info("Starting vLLM")
+        address, info = await placement.scheduler.call("listen", config, placement.seats[0])
+        channel: Channel[Report] = await Channel.connect(address, secret, Report, "vLLM")
+        async with supervised(placement, channel, info) as replica:
+            yield replica
+
+
+class VllmActor:
+    """Its life is `listen`, `serve`, `close`."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._listener, self._counters = Listener(secret), Counters()
+        self._llm: Any = None
+        self._tasks: dict[int, asyncio.Task[None]] = {}
+
+    async def listen(self, config: EngineConfig, seat: Seat) -> tuple[Address, EngineInfo]:
+        # vLLM reports usage, and probes for its own address, unless it is told otherwise.
+        os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
+        for name, value in {
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+            "VLLM_LOGGING_LEVEL": "WARNING",
+            "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # This process has threads.
+        }.items():
+            os.environ.setdefault(name, value)
+        self._llm = await off_loop(self._load, config, seat)
+        model, cache = self._llm.vllm_config.model_config, self._llm.vllm_config.cache_config
+        self._counters.kv_tokens_total = (cache.num_gpu_blocks or 0) * cache.block_size
+        info = EngineInfo(
+            device=seat.device.partition(":")[0],
+            dtype=str(model.dtype).removeprefix("torch."),
+            max_model_len=model.max_model_len,
+            vocab_size=model.get_vocab_size(),
+        )
+        return await self._listener.open(seat.host), info
+
+    def _load(self, config: EngineConfig, seat: Seat) -> Any:
+        try:
+            import vllm
+        except ModuleNotFoundError as error:
+            raise EngineError(f'engine="vllm" needs the extra `vllm` installed: {error}') from None
+        from vllm.platforms import current_platform
+        from vllm.v1.engine.async_llm import AsyncLLM
+        from vllm.v1.metrics.loggers import StatLoggerBase
+
+        if not seat.device.startswith(built_for := current_platform.device_type or "no device"):
+            raise EngineError(f"device: this vLLM runs on {built_for}, not on {seat.device}")
+        counters = self._counters
+
+        class Recorder(StatLoggerBase):
+            def __init__(self, *_: Any, **__: Any) -> None:
+                pass
+
+            def log_engine_initialized(self) -> None:
+                pass
+
+            def record(
+                self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any
+            ) -> None:
+                if scheduler_stats:
+                    counters.waiting = scheduler_stats.num_waiting_reqs
+                    held = scheduler_stats.kv_cache_usage * counters.kv_tokens_total
+                    counters.kv_tokens_held = round(held)
+                if iteration_stats:
+                    counters.steps += 1
+                    counters.preemptions += iteration_stats.num_preempted_reqs
+
+        settings = {name: getattr(config, name) for name in _SAME_SETTINGS}
+        if not config.overlap_scheduling:
+            settings["async_scheduling"] = False
+        if config.tensor_parallel_size > 1:
+            settings["distributed_executor_backend"] = "mp"
+        given = {name: value for name, value in settings.items() if value is not None}
+        arguments = vllm.AsyncEngineArgs(**given, generation_config="vllm", disable_log_stats=True)
+        return AsyncLLM.from_engine_args(arguments, stat_loggers=[Recorder])
+
+    async def serve(self) -> None:
+        """This ends only by raising."""
+        engine = await self._listener.accept(Command, "the engine")
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._watch())
+                while True:
+                    match await engine.receive():
+                        case Request() as request:
+                            self._tasks[request.id] = group.create_task(self._run(request, engine))
+                        case Abort(request_id):
+                            if task := self._tasks.pop(request_id, None):
+                                task.cancel()
+                        case _:
+                            engine.send(self._count())
+        except ExceptionGroup as failures:
+            raise EngineError(f"vLLM failed: {failures.exceptions[0]!r}") from failures
+        finally:
+            engine.close()
+
+    async def close(self) -> None:
+        self._listener.close()
+        llm, self._llm = self._llm, None
+        if llm:
+            llm.shutdown()
+
+    def _count(self) -> Counters:
+        """vLLM reports only with a step's outputs, so its figures go stale when it falls idle."""
+        counters = self._counters
+        counters.waiting = min(counters.waiting, len(self._tasks))
+        counters.running = len(self._tasks) - counters.waiting
+        counters.kv_tokens_held *= bool(self._tasks)
+        return counters
+
+    async def _watch(self) -> None:
+        while True:
+            await self._llm.check_health()
+            await asyncio.sleep(1)
+
+    async def _run(self, request: Request, engine: Channel[Command]) -> None:
+        from vllm.exceptions import VLLMClientError
+
+        prompt = {"prompt_token_ids": request.prompt, "cache_salt": request.cache_salt}
+        try:
+            steps = self._llm.generate(prompt, _params(request), str(request.id))
+            async with aclosing(steps):
+                first = True
+                async for step in steps:
+                    outputs = list(_outputs(request, step, first))
+                    first = first and not outputs
+                    if step.finished:
+                        self._tasks.pop(request.id, None)
+                    engine.send(outputs)
+        except (VLLMClientError, ValueError) as error:
+            engine.send(Refusal(request.id, f"vLLM refused the request: {error}"))
+        finally:
+            self._tasks.pop(request.id, None)
+
+
+def _params(request: Request) -> Any:
+    from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+    asked = request.sampling
+    return SamplingParams(
+        **{name: getattr(asked, name) for name in _SAME_SAMPLING},
+        top_p=max(asked.top_p, 1e-9),
+        seed=asked.key[0] << 31 ^ asked.key[1],
+        logit_bias=asked.logit_bias or None,
+        max_tokens=max(request.max_tokens, 1),  # vLLM cannot only score: its one token is dropped.
+        prompt_logprobs=request.prompt_logprobs,
+        stop_token_ids=sorted(asked.stop_ids),
+        ignore_eos=True,  # Where it counts, EOS is among the stop ids.
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _outputs(request: Request, step: Any, first: bool) -> Iterator[Output]:
+    (new,) = step.outputs
+    if new.finish_reason not in (None, "stop", "length"):
+        raise ValueError(f"it ended with {new.finish_reason!r}")
+    prefilled = None
+    if first:
+        scored = zip(request.prompt[1:], (step.prompt_logprobs or [None])[1:], strict=False)
+        entries = [_logprob(token, ranked, request.prompt_logprobs) for token, ranked in scored]
+        prefilled = Prefilled(step.num_cached_tokens or 0, entries, [])
+    if not request.max_tokens and step.finished:
+        yield Output(request.id, None, None, "length", prefilled)
+        return
+    top = request.sampling.logprobs
+    for index, token in enumerate(new.token_ids):
+        logprob = None if top is None else _logprob(token, new.logprobs[index], top)
+        reason = new.finish_reason if index == len(new.token_ids) - 1 else None
+        yield Output(request.id, token, logprob, reason, None if index else prefilled)
+
+
+def _logprob(token: int, ranked: dict[int, Any], top: int | None) -> Logprob:
+    best = sorted(ranked.items(), key=lambda item: -item[1].logprob)[:top]
+    kept = {other: entry.logprob for other, entry in best if entry.logprob > float("-inf")}
+    return Logprob(token, ranked[token].logprob, kept)

@@ -1,0 +1,60 @@
+# kubectl create secret generic hocket --from-literal=api-key=KEY
+# kubectl apply -f docs/examples/kuberay.yaml
+# IMAGE is yours: rayproject/ray:2.61.0-gpu with Hocket installed.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: hocket
+spec:
+  serveConfigV2: |
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+    applications:
+      - name: hocket
+        route_prefix: /
+        import_path: hocket.serve:build_app
+        args:
+          model: HuggingFaceTB/SmolLM2-135M-Instruct
+          served_model_name: smol
+          deployment_config:
+            autoscaling_config:
+              min_replicas: 1
+              max_replicas: 2
+  rayClusterConfig:
+    rayVersion: 2.61.0
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2 # Hocket reads from this autoscaler which nodes it can add.
+    headGroupSpec:
+      rayStartParams: {}
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: IMAGE
+              env: &keys
+                - name: HOCKET_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: hocket, key: api-key}
+              ports:
+                - {containerPort: 6379, name: gcs}
+                - {containerPort: 8265, name: dashboard}
+                - {containerPort: 8000, name: serve}
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 2
+        rayStartParams: {}
+        template:
+          spec:
+            terminationGracePeriodSeconds: 600
+            containers:
+              - name: ray-worker
+                image: IMAGE
+                env: *keys
+                resources:
+                  limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}

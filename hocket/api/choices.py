@@ -1,0 +1,111 @@
+"""Chunks as the `choices` of OpenAI's replies. A whole reply is a stream of one chunk a choice."""
+
+from typing import Any
+
+from hocket.api.requests import Generation
+from hocket.outputs import Chunk
+from hocket.runtime.messages import Logprob
+from hocket.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+
+class _Choices:
+    def __init__(self, asked: Generation, tokenizer: Tokenizer | None) -> None:
+        self._asked, self._tokenizer = asked, tokenizer
+
+    def _bytes(self, token: int) -> bytes:
+        return self._tokenizer.token_bytes(token) if self._tokenizer else b"token_id:%d" % token
+
+    def _name(self, token: int) -> str:
+        data = self._bytes(token)
+        try:
+            return data.decode()
+        except UnicodeError:  # Parts of characters stay distinct, in OpenAI's spelling.
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+    def _choice(self, chunk: Chunk, content: Json, logprobs: Json | None) -> Json:
+        choice = {"index": chunk.index, **content, "logprobs": logprobs}
+        choice["finish_reason"] = chunk.finish_reason
+        if chunk.prompt_logprobs and self._asked.params.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = chunk.prompt_logprobs
+        return choice
+
+
+class ChatChoices(_Choices):
+    def __call__(self, chunk: Chunk) -> Json:
+        message = {"content": chunk.text}
+        if chunk.prompt_token_ids is not None:
+            message["role"] = "assistant"
+        logprobs = None
+        if chunk.logprobs is not None:
+            logprobs = {"content": [self._with_top(e) for e in chunk.logprobs], "refusal": None}
+        if self._asked.stream:
+            return self._choice(chunk, {"delta": message}, logprobs)
+        return self._choice(chunk, {"message": {**message, "refusal": None}}, logprobs)
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+
+    def _with_top(self, entry: Logprob) -> Json:
+        top = [self._entry(*alternative) for alternative in entry.top.items()]
+        return self._entry(entry.token_id, entry.logprob) | {"top_logprobs": top}
+
+
+class TextChoices(_Choices):
+    def __init__(self, asked: Generation, tokenizer: Tokenizer | None) -> None:
+        super().__init__(asked, tokenizer)
+        self._offsets: dict[int, int] = {}
+
+    def __call__(self, chunk: Chunk) -> Json:
+        echoed = chunk.prompt_token_ids if self._asked.echo else None
+        prompt = self._prompt_text(chunk.index, echoed) if echoed else ""
+        if chunk.logprobs is None:
+            return self._choice(chunk, {"text": prompt + chunk.text}, None)
+
+        ids = [*(echoed or []), *chunk.token_ids]
+        entries = [*((echoed and chunk.prompt_logprobs) or []), *chunk.logprobs]
+        offsets = self._locate(echoed or [], prompt.encode())
+        offset = self._offsets.get(chunk.index, len(prompt))
+        for token in chunk.token_ids:
+            offsets.append(offset)
+            if self._tokenizer and self._tokenizer.continuation([token]):  # not a special token
+                offset += _characters(self._bytes(token))
+        self._offsets[chunk.index] = offset
+        logprobs = {
+            "tokens": [self._name(token) for token in ids],
+            "token_logprobs": [entry and entry.logprob for entry in entries],
+            "top_logprobs": [entry and self._top(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+        return self._choice(chunk, {"text": prompt + chunk.text}, logprobs)
+
+    def _prompt_text(self, index: int, ids: list[int]) -> str:
+        prompt = self._asked.prompts[index // (self._asked.params.n or 1)]
+        if isinstance(prompt, str):
+            return prompt
+        return self._tokenizer.decode(ids) if self._tokenizer else ""
+
+    def _top(self, entry: Logprob) -> dict[str, float]:
+        """As at OpenAI, the token itself is always among them."""
+        ranked = entry.top | {entry.token_id: entry.logprob}
+        top: dict[str, float] = {}
+        for token, logprob in ranked.items():
+            top.setdefault(self._name(token), logprob)
+        return top
+
+    def _locate(self, ids: list[int], text: bytes) -> list[int]:
+        """Where each token starts. A BOS or a space that the tokenizer added takes no room."""
+        offsets, at, characters = [], 0, 0
+        for token in ids:
+            offsets.append(characters)
+            data = self._bytes(token)
+            data = data if text.startswith(data, at) else data.removeprefix(b" ")
+            if text.startswith(data, at):
+                at, characters = at + len(data), characters + _characters(data)
+        return offsets
+
+
+def _characters(data: bytes) -> int:
+    """How many start in these UTF-8 bytes."""
+    return sum(byte & 0xC0 != 0x80 for byte in data)

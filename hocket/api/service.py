@@ -1,0 +1,145 @@
+"""Answers OpenAI's requests with an `Engine`."""
+
+import asyncio
+import base64
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+
+import msgspec
+import numpy as np
+
+from hocket.api.choices import ChatChoices, Json, TextChoices
+from hocket.api.errors import NotFoundError
+from hocket.api.requests import (
+    Embedding,
+    Fields,
+    Generation,
+    read_chat,
+    read_completion,
+    read_embedding,
+)
+from hocket.engine import Engine, check_all
+from hocket.outputs import Chunk, Result
+from hocket.runtime.errors import InvalidRequestError
+from hocket.validation import Job
+
+_READERS = {
+    "/v1/completions": read_completion,
+    "/v1/chat/completions": read_chat,
+    "/v1/embeddings": read_embedding,
+}
+PATHS = tuple(_READERS)
+_INLINE_TOKENS = 64  # naming more tokens' logprobs than this is left to a thread
+
+
+class Service:
+    def __init__(self, engine: Engine, patient: bool = False) -> None:
+        self._engine, self._patient = engine, patient
+        self._name, self._created = engine.config.name, int(time.time())
+
+    def model(self, name: str | None = None) -> Json:
+        Fields({"model": name}).check_model(self._name, self._engine.config.model)
+        card = {"id": self._name, "object": "model", "created": self._created, "owned_by": "hocket"}
+        return card | {"max_model_len": self._engine.info.max_model_len}
+
+    async def answer(self, path: str, body: Json) -> Json | AsyncGenerator[Json, None]:
+        """A reply, or its events if it is streamed."""
+        if path not in _READERS:
+            raise NotFoundError(f"url: {path!r} is not one of {', '.join(PATHS)}")
+        fields = Fields(body)
+        fields.check_model(self._name, self._engine.config.model)
+        asked = _READERS[path](fields)
+        fields.finish()
+        if isinstance(asked, Embedding):
+            return await self._embed(asked)
+        assert isinstance(asked, Generation)
+        jobs = await self._jobs(asked)
+        return self._events(asked, jobs) if asked.stream else await self._whole(asked, jobs)
+
+    async def _jobs(self, asked: Generation) -> list[Job]:
+        validator, params = self._engine.validator, asked.params
+        if asked.messages is not None:
+            return [await validator.chat(asked.messages, params)]
+        if asked.echo and params.prompt_logprobs is None:
+            params = msgspec.structs.replace(params, prompt_logprobs=params.logprobs)
+        if len(asked.prompts) == 1:
+            return [await validator.completion(asked.prompts[0], params)]
+        return await check_all("prompt", (validator.completion(p, params) for p in asked.prompts))
+
+    def _start(self, asked: Generation) -> tuple[Json, ChatChoices | TextChoices]:
+        chat = asked.messages is not None
+        kind = "chat.completion" + ".chunk" * asked.stream if chat else "text_completion"
+        head = {"id": "chat" * chat + f"cmpl-{secrets.token_hex(12)}", "object": kind}
+        choices = (ChatChoices if chat else TextChoices)(asked, self._engine.validator.tokenizer)
+        return head | {"created": int(time.time()), "model": self._name}, choices
+
+    async def _whole(self, asked: Generation, jobs: list[Job]) -> Json:
+        head, choices = self._start(asked)
+        result = await Result.collect(self._engine.run(jobs, self._patient))
+        return head | {
+            "system_fingerprint": _fingerprint(result),
+            "choices": [await _render(choices, choice) for choice in result.choices],
+            "usage": _usage(result.choices, jobs[0].n),
+        }
+
+    async def _events(self, asked: Generation, jobs: list[Job]) -> AsyncGenerator[Json, None]:
+        head, choices = self._start(asked)
+        head |= {"usage": None} if asked.stream_usage else {}
+        last_chunks = []
+        async with aclosing(self._engine.run(jobs)) as chunks:
+            async for chunk in chunks:
+                head["system_fingerprint"] = _fingerprint(chunk)
+                last_chunks += [chunk] if chunk.usage else []
+                yield head | {"choices": [await _render(choices, chunk)]}
+        if asked.stream_usage:
+            yield head | {"choices": [], "usage": _usage(last_chunks, jobs[0].n)}
+
+    async def _embed(self, asked: Embedding) -> Json:
+        validator = self._engine.validator
+        checks = (validator.embedding(prompt, asked.cache_salt) for prompt in asked.inputs)
+        jobs = await check_all("input", checks)
+        result = await Result.collect(self._engine.run(jobs, self._patient))
+        size = len(result.embedding or [])
+        if asked.dimensions not in (None, size):
+            raise InvalidRequestError(f"dimensions: only the model's own {size} is supported")
+        data = [
+            {"object": "embedding", "index": c.index, "embedding": _vector(c, asked.base64)}
+            for c in result.choices
+        ]
+        tokens = sum(len(job.prompt) for job in jobs)
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return {"object": "list", "data": data, "model": self._name, "usage": usage}
+
+
+async def _render(choices: ChatChoices | TextChoices, chunk: Chunk) -> Json:
+    if len(chunk.logprobs or []) + len(chunk.prompt_logprobs or []) > _INLINE_TOKENS:
+        return await asyncio.to_thread(choices, chunk)
+    return choices(chunk)
+
+
+def _fingerprint(chunk: Chunk) -> str:
+    return f"weights-{chunk.weights_version}"
+
+
+def _vector(chunk: Chunk, encoded: bool) -> object:
+    if not encoded:
+        return chunk.embedding
+    return base64.b64encode(np.array(chunk.embedding, "<f4").tobytes()).decode()
+
+
+def _usage(last_chunks: Iterable[Chunk], n: int) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompt = cached = completion = 0
+    for chunk in last_chunks:
+        assert chunk.usage is not None
+        completion += chunk.usage.completion_tokens
+        if chunk.index % n == 0:
+            prompt, cached = prompt + chunk.usage.prompt_tokens, cached + chunk.usage.cached_tokens
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

@@ -1,0 +1,1 @@
+"""Batch jobs: a file of OpenAI requests in, a file of results out, resumable at any point."""

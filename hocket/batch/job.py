@@ -1,0 +1,78 @@
+"""Feeds a file's rows to an engine, and writes each result as it finishes."""
+
+import asyncio
+import hashlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from hocket.actors.tasks import together
+from hocket.api.errors import TooLargeError
+from hocket.api.requests import Fields, decode
+from hocket.api.service import Service
+from hocket.batch.requests import RequestFile, Row
+from hocket.batch.results import ResultFile
+from hocket.engine import Engine
+from hocket.models.checkpoint import Checkpoint
+from hocket.runtime.config import EngineConfig
+from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.wire import MAX_BODY_BYTES
+
+_READ_AT_ONCE = 64
+
+
+def model_fingerprint(config: EngineConfig) -> str:
+    """Of what decides the results. Capacity settings and the place of the files may change."""
+    checkpoint = Checkpoint.open(config.model, config.revision)
+    settings = config.served_model_name, config.chat_template, config.logprobs_mode
+    identity = repr((checkpoint.fingerprint(), config.load_format, *settings))
+    return hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
+
+
+async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -> None:
+    """If the engine fails, the open rows are recorded as its failures and this raises."""
+    service, workers = Service(engine, patient=True), 2 * engine.config.max_num_seqs
+    queue: asyncio.Queue[Row | None] = asyncio.Queue(_READ_AT_ONCE)
+    failures: list[EngineError] = []
+
+    async def read(rows: Iterator[Row]) -> None:
+        # On a thread, since the input may be remote.
+        while not failures and (
+            some := await asyncio.to_thread(list, itertools.islice(rows, _READ_AT_ONCE))
+        ):
+            for row in some:
+                await queue.put(row)
+        for _ in range(workers):
+            await queue.put(None)
+
+    async def work() -> None:
+        while row := await queue.get():
+            if not failures:
+                custom_id, outcome = await _answer(service, row, requests.repeats[row.number])
+                results.write(row, custom_id, outcome)
+                failures.extend([outcome] if isinstance(outcome, EngineError) else [])
+
+    rows = (row for row in requests.rows() if not results.done[row.number])
+    await together(read(rows), *(work() for _ in range(workers)))
+    if failures:
+        raise failures[0]
+
+
+async def _answer(service: Service, row: Row, repeated: bool) -> tuple[str | None, Any]:
+    """The row's `custom_id`, and its reply or its error."""
+    custom_id = None
+    try:
+        if row.data is None:
+            raise TooLargeError(f"a row may have at most {MAX_BODY_BYTES} characters")
+        fields = Fields(decode(row.data))
+        custom_id = fields.need("custom_id", str)
+        if repeated:
+            raise InvalidRequestError(f"custom_id: {custom_id!r} is used by an earlier row")
+        if fields.take("method", str, "POST").upper() != "POST":
+            raise InvalidRequestError("method: must be POST")
+        url, body = fields.need("url", str), fields.need("body", dict)
+        if body.get("stream"):
+            raise InvalidRequestError("stream: a batch cannot stream")
+        return custom_id, await service.answer(url, body)
+    except (InvalidRequestError, EngineError) as error:
+        return custom_id, error

@@ -1,0 +1,65 @@
+"""Starts a server to measure, on loopback, and ends it."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import psutil
+
+_START_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+    startup_seconds: float
+
+
+@contextmanager
+def served(command: list[str], environment: dict[str, str] | None = None) -> Iterator[Server]:
+    """`command` must take `--host` and `--port`, and answer `/health` once it can generate."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, began = f"http://127.0.0.1:{port}", time.monotonic()
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    environment = {**os.environ, "RAY_ADDRESS": "local", **(environment or {})}
+    with tempfile.TemporaryFile("w+") as log:
+        process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        try:
+            while not _healthy(url):
+                if process.poll() is not None or time.monotonic() > began + _START_SECONDS:
+                    log.seek(0)
+                    raise RuntimeError(f"{command} did not start:\n{log.read()[-4000:]}")
+                time.sleep(0.2)
+            yield Server(url, process, time.monotonic() - began)
+        finally:
+            with suppress(psutil.NoSuchProcess):
+                family = [process, *process.children(recursive=True)]
+                process.terminate()
+                for straggler in psutil.wait_procs(family, timeout=30)[1]:
+                    straggler.kill()
+
+
+def memory(process: psutil.Process, kind: str = "rss") -> int:
+    """Bytes over a process and its descendants. "rss" counts a shared page in each; "pss" once."""
+    total = 0
+    for member in [process, *process.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            total += getattr(member.memory_full_info(), kind)
+    return total
+
+
+def _healthy(url: str) -> bool:
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        direct.open(f"{url}/health", timeout=5).close()
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,55 @@
+"""Builds the Serve application from its arguments."""
+
+import os
+from typing import Any
+
+import msgspec
+import ray
+from ray import serve
+from ray.serve.config import DeploymentActorConfig
+
+from hocket.runtime.config import EngineConfig
+from hocket.serve.deployment import Hocket
+from hocket.serve.fleet import FLEET, Fleet
+from hocket.serve.keys import Keys
+
+_SPARE_REQUESTS = 64
+
+
+def build_app(args: dict[str, Any]) -> serve.Application:
+    """`args`: `EngineConfig`'s fields, `deployment_config`, `api_key` and `admin_key`."""
+    args = dict(args)
+    options = dict(args.pop("deployment_config", None) or {})
+    keys = Keys(args.pop("api_key", None), args.pop("admin_key", None)).or_environment()
+    if isinstance(args.get("model"), os.PathLike):
+        args["model"] = os.fspath(args["model"])
+    try:
+        config = msgspec.convert(args, EngineConfig, strict=False)  # `serve run` passes strings.
+    except msgspec.ValidationError as error:
+        raise ValueError(f"bad arguments for Hocket: {error}") from None
+    return serve.deployment(Hocket, **deployment_options(config, options)).bind(config, keys)
+
+
+def deployment_options(config: EngineConfig, given: dict[str, Any]) -> dict[str, Any]:
+    """Serve's own defaults suit small models: 5 requests a replica, scaling at 2, a 20 s drain."""
+    options = {
+        "name": "Hocket",
+        # The engine's queue fills first, and it answers 429 itself.
+        "max_ongoing_requests": config.max_open_seqs + _SPARE_REQUESTS,
+        "max_queued_requests": config.max_open_seqs,
+        "backpressure_config": {"status_code": 429, "retry_after_s": 1},
+        "graceful_shutdown_timeout_s": 600,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "health_check_period_s": 2,
+        "logging_config": {"enable_access_log": False},
+    } | given
+    # The replica only handles text. Its shards get their devices from a placement group.
+    options["ray_actor_options"] = {"num_cpus": 0.1} | given.get("ray_actor_options", {})
+    if given.get("autoscaling_config") or given.get("num_replicas") == "auto":
+        target = {"target_ongoing_requests": 0.75 * config.max_num_seqs}
+        options["autoscaling_config"] = target | dict(given.get("autoscaling_config") or {})
+    fleet = DeploymentActorConfig(
+        name=FLEET, actor_class=ray.remote(Fleet), actor_options={"num_cpus": 0}
+    )
+    options["deployment_actors"] = [fleet, *given.get("deployment_actors", [])]
+    return options

@@ -1,0 +1,140 @@
+"""How any route meets HTTP: keys, the body's limit, errors, streams and clients that leave."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from hocket import wire
+from hocket.actors.tasks import cancel
+from hocket.api.errors import EXPECTED, TooLargeError, describe
+from hocket.api.requests import decode
+from hocket.runtime.errors import EngineError
+
+logger = logging.getLogger("ray.serve")
+
+
+@dataclass(frozen=True)
+class Framing:
+    media_type: bytes
+    item: Callable[[Any], bytes]
+    failure: Callable[[int, dict[str, Any]], bytes]
+    end: bytes
+
+
+def _event(data: Any) -> bytes:
+    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+
+
+EVENTS = Framing(
+    b"text/event-stream", _event, lambda _, e: _event({"error": e}), b"data: [DONE]\n\n"
+)
+FRAMES = Framing(
+    b"application/vnd.msgpack",
+    lambda chunk: wire.frame([chunk]),
+    lambda status, error: wire.frame(wire.Failure(status, error["message"])),
+    wire.frame(wire.End()),
+)
+
+
+@dataclass(frozen=True)
+class Streamed:
+    items: AsyncGenerator[Any, None]
+    framing: Framing
+
+
+Handler = Callable[[Request, dict[str, Any]], Awaitable[Response | Streamed]]
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def _described(error: Exception) -> tuple[int, dict[str, Any]]:
+    if isinstance(error, EXPECTED):
+        return describe(error)
+    logger.error("A request failed", exc_info=error)
+    return 500, describe(EngineError("an internal error; the server's log has the cause"))[1]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """An ASGI application for one route."""
+
+    handler: Handler
+    authorise: Callable[[str], None]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            self.authorise(request.headers.get("authorization", ""))
+            body = decode(await _read(request)) if request.method == "POST" else {}
+        except ClientDisconnect:
+            return
+        except EXPECTED as error:
+            await self._refuse(error, request, send)
+            return
+        answering = asyncio.create_task(self._answer(request, body, send))
+        leaving = asyncio.create_task(_until_disconnect(receive))
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            await cancel(answering)
+            await cancel(leaving)
+
+    async def _answer(self, request: Request, body: dict[str, Any], send: Send) -> None:
+        try:
+            reply = await self.handler(request, body)
+            if isinstance(reply, Streamed):
+                await _stream(reply, send)
+            else:
+                await reply(request.scope, request.receive, send)
+        except Exception as error:
+            await self._refuse(error, request, send)
+
+    async def _refuse(self, error: Exception, request: Request, send: Send) -> None:
+        status, described = _described(error)
+        await json_response({"error": described}, status)(request.scope, request.receive, send)
+
+
+async def _read(request: Request) -> bytes:
+    too_large = TooLargeError(f"the body may have at most {wire.MAX_BODY_BYTES} bytes")
+    if int(request.headers.get("content-length", 0)) > wire.MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > wire.MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _stream(reply: Streamed, send: Send) -> None:
+    """The status waits for the first item, so that a refusal still gets its own."""
+    framing, body = reply.framing, {"type": "http.response.body", "more_body": True}
+    async with aclosing(reply.items) as items:
+        first = framing.item(await anext(items))
+        headers = [(b"content-type", framing.media_type), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await send(body | {"body": first})
+        try:
+            async for item in items:
+                await send(body | {"body": framing.item(item)})
+            last = framing.end
+        except Exception as error:
+            last = framing.failure(*_described(error))
+    await send(body | {"body": last, "more_body": False})

@@ -1,0 +1,99 @@
+"""The server's routes: OpenAI's, the client's, and the operator's."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from hocket import wire
+from hocket.api.errors import NotFoundError
+from hocket.api.requests import Fields
+from hocket.api.service import PATHS, Service
+from hocket.engine import Engine, check_all
+from hocket.outputs import Stats
+from hocket.serve.http import EVENTS, FRAMES, Endpoint, Handler, Streamed, json_response
+from hocket.serve.keys import Keys
+from hocket.serve.member import Member
+from hocket.serve.metrics import exposition
+
+Body = dict[str, Any]
+
+
+class Routes:
+    def __init__(
+        self,
+        engine: Engine,
+        member: Member,
+        keys: Keys,
+        check_health: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._engine, self._member, self._keys = engine, member, keys
+        self._check_health, self._service = check_health, Service(engine)
+
+    def app(self) -> Starlette:
+        def route(path: str, handler: Handler, *methods: str, admin: bool = False) -> Route:
+            authorise = partial(self._keys.check, admin_only=admin)
+            return Route(path, Endpoint(handler, authorise), methods=methods or None)
+
+        routes = [
+            *(route(path, partial(self._openai, path), "POST") for path in PATHS),
+            route("/v1/models", self._models, "GET"),
+            route("/v1/models/{name:path}", self._models, "GET"),
+            route(f"{wire.PREFIX}/generate", self._generate, "POST"),
+            route(f"{wire.PREFIX}/chat", self._chat, "POST"),
+            route(f"{wire.PREFIX}/embed", self._embed, "POST"),
+            route(f"{wire.PREFIX}/update_weights", self._update_weights, "POST", admin=True),
+            route("/stats", self._stats, "GET"),
+            route("/metrics", self._metrics, "GET"),
+            Route("/health", Endpoint(self._health, lambda _: None), methods=["GET"]),
+            route("/{rest:path}", self._unknown),
+        ]
+        return Starlette(routes=routes)
+
+    async def _openai(self, path: str, _: Request, body: Body) -> Response | Streamed:
+        reply = await self._service.answer(path, body)
+        return json_response(reply) if isinstance(reply, dict) else Streamed(reply, EVENTS)
+
+    async def _models(self, request: Request, _: Body) -> Response:
+        card = self._service.model(name := request.path_params.get("name") or None)
+        return json_response(card if name else {"object": "list", "data": [card]})
+
+    async def _generate(self, _: Request, body: Body) -> Streamed:
+        fields = Fields(body)
+        prompt, params = fields.need("prompt", Any), fields.params()
+        fields.finish()
+        return Streamed(self._engine.generate(prompt, params), FRAMES)
+
+    async def _chat(self, _: Request, body: Body) -> Streamed:
+        fields = Fields(body)
+        messages, params = fields.need("messages", Any), fields.params()
+        fields.finish()
+        return Streamed(self._engine.chat(messages, params), FRAMES)
+
+    async def _embed(self, _: Request, body: Body) -> Streamed:
+        checks = map(self._engine.validator.embedding, Fields(body).prompts("input"))
+        return Streamed(self._engine.run(await check_all("inputs", checks)), FRAMES)
+
+    async def _update_weights(self, _: Request, body: Body) -> Response:
+        fields = Fields(body)
+        source, revision = fields.need("source", str), fields.take("revision", str)
+        fields.finish()
+        return json_response({"weights_version": await self._member.update_all(source, revision)})
+
+    async def _stats(self, _: Request, __: Body) -> Response:
+        return json_response(Stats.total(list((await self._member.all_stats()).values())))
+
+    async def _metrics(self, _: Request, __: Body) -> Response:
+        return Response(exposition(await self._member.all_stats()), media_type=CONTENT_TYPE_LATEST)
+
+    async def _health(self, _: Request, __: Body) -> Response:
+        await self._check_health()
+        return json_response({"status": "ok"})
+
+    async def _unknown(self, request: Request, _: Body) -> Response:
+        raise NotFoundError(f"there is no route {request.method} {request.url.path}")

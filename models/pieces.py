@@ -1,0 +1,44 @@
+"""Named tensors, cut by rows into buckets of bounded size for their way to the shards."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import msgspec
+
+from hocket.models.checkpoint import CheckpointError
+
+BUCKET_BYTES = 32 << 20
+
+
+class Piece(msgspec.Struct):
+    name: str
+    shape: tuple[int, ...]  # of the whole tensor
+    dtype: str
+    first_row: int
+    data: bytes
+
+
+def buckets(named: Iterable[tuple[str, Any]]) -> Iterator[list[Piece]]:
+    """Only one bucket is ever copied to the host. With no tensors at all, this raises."""
+    import torch
+
+    bucket: list[Piece] = []
+    size = 0
+    for entry in named:
+        match entry:
+            case (str() as name, torch.Tensor() as tensor) if tensor.dim() and tensor.numel():
+                dtype = str(tensor.dtype).removeprefix("torch.")
+            case _:
+                raise CheckpointError("expected a checkpoint, or pairs of a name and a tensor")
+        step = max(1, BUCKET_BYTES * len(tensor) // tensor.nbytes)
+        for first in range(0, len(tensor), step):
+            rows = tensor.detach()[first : first + step]
+            if bucket and size + rows.nbytes > BUCKET_BYTES:
+                yield bucket
+                bucket, size = [], 0
+            data = rows.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+            bucket.append(Piece(name, tuple(tensor.shape), dtype, first, data))
+            size += len(data)
+    if not bucket:
+        raise CheckpointError("no tensors were given")
+    yield bucket

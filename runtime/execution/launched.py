@@ -1,0 +1,40 @@
+"""A step's results, from their launch until the host has read them."""
+
+from collections.abc import Awaitable
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from hocket.runtime.execution.device import Device
+from hocket.runtime.execution.logprobs import Ranking
+from hocket.runtime.messages import StepResult
+
+
+@dataclass
+class Results:
+    tokens: Tensor
+    sampled: list[Ranking] = field(default_factory=list)  # one, if any row wants logprobs
+    scored: list[Ranking] = field(default_factory=list)
+    sums: list[Tensor] = field(default_factory=list)
+
+
+class Launched:
+    """Starts the copy to the host. `result` may be read once `arrived` has been awaited."""
+
+    arrived: Awaitable[None]
+
+    def __init__(self, number: int, results: Results, device: Device) -> None:
+        self._number, self._results = number, results
+        rankings = results.sampled + results.scored
+        tensors = [tensor for ranking in rankings for tensor in (ranking.ids, ranking.values)]
+        self._copies, self.arrived = device.download([results.tokens, *tensors, *results.sums])
+
+    def result(self) -> StepResult:
+        copies = iter(self._copies)
+        result = StepResult(self._number, next(copies).tolist())
+        for ranking in self._results.sampled:
+            result.logprobs = Ranking(next(copies), next(copies), ranking.wanted).entries()
+        for ranking in self._results.scored:
+            result.scored += Ranking(next(copies), next(copies), ranking.wanted).entries().values()
+        result.sums = [total.numpy().tobytes() for total in copies]
+        return result

@@ -1,0 +1,195 @@
+"""The Serve application and batch jobs on a cluster that the user runs."""
+
+import asyncio
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from hocket import Client, EngineConfig, EngineError, InvalidRequestError, Result
+from tests.support import reference
+from tests.support.checkpoints import edited
+from tests.support.engines import greedy, prompt, stats_when, until, whole
+from tests.support.processes import free_port
+
+ray = pytest.importorskip("ray")
+serve = pytest.importorskip("ray.serve")
+
+ROOT = Path(__file__).parents[2]
+
+
+def command(name, *arguments):
+    """One of Ray's own commands, aimed at the shared cluster."""
+    tools, address = (
+        Path(sys.executable).parent,
+        f"http://{ray._private.worker._global_node.webui_url}",
+    )
+    environment = os.environ | {"RAY_API_SERVER_ADDRESS": address, "RAY_DASHBOARD_ADDRESS": address}
+    environment["RAY_ADDRESS"] = address
+    return subprocess.run(
+        [tools / name, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
+    )
+
+
+def groups():
+    return [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
+
+
+async def is_up(client):
+    try:
+        return await client.stats()
+    except (EngineError, InvalidRequestError):
+        return False
+
+
+@pytest.fixture(scope="module")
+async def port(shared_ray):
+    yield free_port()
+    await serve.shutdown_async()
+
+
+def test_targets_follow_the_engines_capacity():
+    from hocket.serve.app import build_app, deployment_options
+
+    options = deployment_options(EngineConfig("m", max_num_seqs=100), {"num_replicas": "auto"})
+    assert options["max_ongoing_requests"] > 100 + 4096
+    assert options["autoscaling_config"] == {"target_ongoing_requests": 75}
+    with pytest.raises(ValueError, match="tensor_parallel"):
+        build_app({"model": "m", "tensor_parallel": 2})
+
+
+def test_the_kuberay_manifest_holds_the_example():
+    manifest = yaml.safe_load((ROOT / "docs/examples/kuberay.yaml").read_text())
+    example = yaml.safe_load((ROOT / "docs/examples/serve.yaml").read_text())
+    assert (
+        yaml.safe_load(manifest["spec"]["serveConfigV2"])["applications"] == example["applications"]
+    )
+
+
+async def test_the_yaml_example_scales_up_and_down_under_load_across_updates(
+    port, llama, retrained, tmp_path
+):
+    config = yaml.safe_load((ROOT / "docs/examples/serve.yaml").read_text())
+    config["http_options"]["port"] = port
+    args = config["applications"][0]["args"]
+    args |= {"model": llama, "device": "cpu", "max_num_seqs": 2, "admin_key": "admin"}
+    quick = {
+        "upscale_delay_s": 0,
+        "downscale_delay_s": 1,
+        "look_back_period_s": 2,
+        "metrics_interval_s": 0.5,
+    }
+    args["deployment_config"]["autoscaling_config"] |= quick
+    (tmp_path / "serve.yaml").write_text(yaml.dump(config))
+    deployed = command("serve", "deploy", tmp_path / "serve.yaml")
+    assert deployed.returncode == 0, deployed.stdout + deployed.stderr
+
+    weights, results, users = [llama, retrained, llama], [], 0
+
+    async def user(index):
+        while index < users:
+            floor = version
+            results.append(await whole(client.generate(prompt(20, index), greedy(40))))
+            assert results[-1].weights_version >= floor
+
+    async with Client(f"http://127.0.0.1:{port}", "admin") as client, asyncio.TaskGroup() as load:
+        async with asyncio.timeout(90):
+            while not await is_up(client):
+                await asyncio.sleep(0.5)
+        version = await client.update_weights(retrained)  # The second replica must catch up.
+        users = 8
+        for index in range(users):
+            load.create_task(user(index))
+        two = await stats_when(client, lambda stats: len(stats.shards) == 2, 90)
+        assert (two.weights_version, [shard.replica for shard in two.shards]) == (1, [0, 1])
+        version = await client.update_weights(llama)
+        assert (await client.stats()).weights_version == 2
+        async with client._request("/metrics") as reply:
+            assert (await reply.text()).count("\nhocket_weights_version{") == 2
+        await asyncio.sleep(2)
+        users = 1
+        await stats_when(client, lambda stats: len(stats.shards) == 1, 90)
+        users = 0
+    assert {result.weights_version for result in results} == {1, 2}
+    for result in {
+        (r.weights_version, *r.prompt_token_ids, *r.token_ids): r for r in results
+    }.values():
+        reference.assert_greedy(weights[result.weights_version], result)
+    await asyncio.to_thread(serve.delete, "hocket")
+    await until(lambda: not groups())
+
+
+async def test_it_composes_by_handle_and_a_replica_whose_shard_dies_is_replaced(
+    port, llama, retrained
+):
+    from hocket.serve import build_app
+
+    @serve.deployment(ray_actor_options={"num_cpus": 0})
+    class Front:
+        def __init__(self, llm):
+            self.llm = llm
+
+        async def ask(self, ids, params):
+            return [
+                chunk async for chunk in self.llm.options(stream=True).generate.remote(ids, params)
+            ]
+
+        async def call(self, method, *args):
+            return await getattr(self.llm, method).remote(*args)
+
+    await asyncio.to_thread(serve.start, http_options={"port": port})
+    app = Front.bind(build_app({"model": llama, "device": "cpu"}))
+    front = await asyncio.to_thread(serve.run, app, name="composed", route_prefix=None)
+    reference.assert_greedy(llama, Result.of(await front.ask.remote(prompt(9), greedy(5))))
+    assert await front.call.remote("update_weights", retrained) == 1
+    os.kill((await front.call.remote("stats")).shards[0].pid, signal.SIGKILL)
+    async with asyncio.timeout(90):
+        while True:
+            try:
+                (result,) = await front.call.remote("complete", [prompt(9)], greedy(5))
+                break
+            except (EngineError, ray.exceptions.RayError):
+                await asyncio.sleep(0.5)
+    assert result.weights_version == 1
+    reference.assert_greedy(retrained, result)
+    await asyncio.to_thread(serve.delete, "composed")
+    await until(lambda: not groups())
+
+
+async def test_a_deployment_that_fails_while_loading_leaves_nothing(port, llama, tmp_path):
+    from hocket.serve import build_app
+
+    broken = {"model": edited(llama, tmp_path, tie_word_embeddings=False), "device": "cpu"}
+    app = build_app(broken | {"deployment_config": {"max_constructor_retry_count": 1}})
+    await asyncio.to_thread(serve.start, http_options={"port": port})
+    with pytest.raises(RuntimeError, match=r"lm_head\.weight"):
+        await asyncio.to_thread(serve.run, app, name="broken")
+    await asyncio.to_thread(serve.delete, "broken")
+    await until(lambda: not groups())
+    living = [
+        a["ActorClassName"] for a in ray._private.state.actors().values() if a["State"] != "DEAD"
+    ]
+    assert set(living) <= {"ServeController", "ProxyActor"}
+
+
+def test_a_batch_runs_as_a_ray_job_and_never_writes_where_ray_will_delete(
+    shared_ray, llama, tmp_path
+):
+    row = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "hi"}}
+    (tmp_path / "in.jsonl").write_text(json.dumps(row))
+
+    def submit(output):
+        job = [sys.executable, "scripts/batch_job.py", llama, "--device", "cpu"]
+        files = ["-i", f"file://{tmp_path}/in.jsonl", "-o", output]
+        return command("ray", "job", "submit", "--working-dir", ".", "--", *job, *files)
+
+    lost = submit("out.jsonl")
+    assert lost.returncode != 0 and "would be lost" in lost.stdout
+    done = submit(tmp_path / "out.jsonl")
+    assert done.returncode == 0 and "1 rows: 1 succeeded" in done.stdout, done.stdout
+    assert json.loads((tmp_path / "out.jsonl").read_text())["response"]["status_code"] == 200

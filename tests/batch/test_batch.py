@@ -1,0 +1,205 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import fsspec
+import pytest
+from openai.types import Completion, CreateEmbeddingResponse
+from openai.types.chat import ChatCompletion
+
+from hocket.batch import requests
+from hocket.batch.storage import Storage
+from hocket.cli.main import main
+from hocket.runtime.execution.runner import Runner
+
+LOCAL = ["--executor", "local", "--device", "cpu", "--max-num-seqs", "4"]
+
+
+def row(name, url="/v1/completions", **body):
+    body = body or {"prompt": f"naïve {name}", "temperature": 0, "max_tokens": 6}
+    return json.dumps(
+        {"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False
+    )
+
+
+def rows(count):
+    return "".join(row(f"r{index}") + "\n" for index in range(count))
+
+
+class Job:
+    def __init__(self, model, folder, capsys):
+        self.model, self.capsys = model, capsys
+        self.input, self.output = folder / "in.jsonl", folder / "out" / "out.jsonl"
+
+    def arguments(self):
+        return ["batch", self.model, "-i", str(self.input), "-o", str(self.output), *LOCAL]
+
+    def run(self, content=None):
+        if content is not None:
+            self.input.write_bytes(content.encode() if isinstance(content, str) else content)
+        status = main(self.arguments())
+        self.out, self.err = self.capsys.readouterr()
+        return status
+
+    def results(self):
+        with fsspec.open(str(self.output)) as file:
+            found = [json.loads(line) for line in file]
+        return sorted(found, key=lambda result: int(result["id"].rpartition("_")[2]))
+
+    def texts(self):
+        return [
+            (r["id"], r["custom_id"], r["response"]["body"]["choices"][0]["text"])
+            for r in self.results()
+        ]
+
+
+@pytest.fixture
+def job(llama, tmp_path, capsys):
+    return Job(llama, tmp_path, capsys)
+
+
+def test_every_row_gets_a_result_or_an_error_with_its_line(job, monkeypatch):
+    monkeypatch.setattr(requests, "MAX_BODY_BYTES", 2000)
+    lines = [
+        row("text"),
+        row(
+            "chat",
+            "/v1/chat/completions",
+            messages=[{"role": "user", "content": "hi"}],
+            max_tokens=3,
+        ),
+        row("vector", "/v1/embeddings", input=["a", "b"]),
+        "",
+        '{"custom_id": "broken',
+        "[1, 2]",
+        row("url", "/v1/images"),
+        row("long", prompt="x" * 600),
+        row("text"),
+        row("stream", prompt="a", stream=True),
+        row("model", prompt="a", model="gpt-4"),
+        '{"url": "/v1/completions"}',
+        row("huge", prompt="x" * 5000),
+    ]
+    content = (
+        "\n".join(lines).encode()
+        + b"\n"
+        + row("latin").encode("latin-1")
+        + b"\n"
+        + row("last").encode()
+    )
+    assert job.run(content) == 0
+    assert (
+        job.out
+        == "14 rows: 4 succeeded, 10 refused, 0 left to retry (0 were done before this run)\n"
+    )
+    assert "14/14 rows" in job.err and "a second" in job.err
+    results = job.results()
+    for result, kind in zip(
+        results, [Completion, ChatCompletion, CreateEmbeddingResponse], strict=False
+    ):
+        assert result["error"] is None
+        kind.model_validate(result["response"]["body"])
+    causes = [
+        "JSON",
+        "JSON",
+        "url",
+        "tokens",
+        "earlier row",
+        "stream",
+        "gpt-4",
+        "custom_id",
+        "at most",
+        "UTF-8",
+    ]
+    for line, (cause, result) in enumerate(zip(causes, results[3:-1], strict=True), 5):
+        assert (result["response"], result["error"]["line"]) == (None, line)
+        assert cause in result["error"]["message"]
+    assert results[-1]["custom_id"] == "last"
+
+    before = job.output.read_bytes()
+    assert job.run() == 0 and job.output.read_bytes() == before
+    assert "Loading" not in job.err
+
+
+def test_a_file_as_people_save_it_gives_the_clean_files_result(job):
+    job.run(clean := rows(3))
+    expected = job.texts()
+    for content in (
+        "\ufeff" + clean.replace("\n", "\r\n\r\n"),
+        "\n \n" + clean.strip(),
+        clean.replace("\n", "\r"),
+    ):
+        job.output.unlink()
+        assert job.run(content) == 0 and job.texts() == expected
+    assert job.run(clean.encode("utf-16")) == 1 and "UTF-16" in job.err
+
+
+def test_a_job_killed_half_way_and_in_mid_line_resumes(job):
+    job.input.write_text(rows(600))
+    with subprocess.Popen([sys.executable, "-m", "hocket", *job.arguments()]) as process:
+        while not job.output.exists() or job.output.stat().st_size < 20_000:
+            assert process.poll() is None
+            time.sleep(0.005)
+        process.send_signal(signal.SIGKILL)
+    *finished, last = job.output.read_bytes().splitlines(keepends=True)
+    job.output.write_bytes(b"".join(finished) + last[:40])
+    assert job.run() == 0
+    assert len(finished) < 599 and f"({len(finished)} were done before" in job.out
+    assert job.output.read_bytes().startswith(b"".join(finished))
+    assert [result["custom_id"] for result in job.results()] == [
+        f"r{index}" for index in range(600)
+    ]
+
+
+def test_rows_that_the_engine_failed_are_retried(job, monkeypatch):
+    launch = Runner.launch
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Runner, "launch", lambda self, step: launch(self, step if step.number < 20 else None)
+        )
+        assert job.run(rows(40) + "broken\n") == 3
+    codes = [result["error"] and result["error"]["code"] for result in job.results()]
+    assert set(codes) == {None, "engine_error"} and "shard 0 failed" in job.err
+    assert job.run() == 0
+    assert [bool(result["error"]) for result in job.results()] == [False] * 40 + [True]
+
+
+def test_a_resume_refuses_what_is_not_the_same_job_and_loses_nothing(job, retrained):
+    job.run(rows(3))
+    kept = job.output.read_bytes()
+    assert job.run(rows(4)) == 1 and "the input has changed" in job.err
+    job.model, llama = retrained, job.model
+    assert job.run(rows(3)) == 1 and "the model has changed" in job.err
+    job.model = llama
+    holder = Storage(str(job.output))
+    assert job.run() == 1 and "another job" in job.err
+    holder.close()
+    assert job.output.read_bytes() == kept
+    for content in b"my notes", rows(3).encode(), kept.replace(b"batch_req_1", b"batch_req_2"):
+        job.output.write_bytes(content)
+        assert job.run() == 1 and job.output.read_bytes() == content
+    job.output = job.input
+    assert job.run() == 1 and job.input.read_text() == rows(3)
+
+
+def test_input_and_output_may_be_urls(job, tmp_path):
+    memory = fsspec.filesystem("memory")
+    job.input, job.output = f"memory://{tmp_path.name}/in", f"memory://{tmp_path.name}/out"
+    memory.pipe(job.input, rows(5).encode())
+    assert job.run() == 0
+    expected = job.texts()
+    memory.pipe(job.output, b"".join(memory.cat(job.output).splitlines(keepends=True)[:2]))
+    assert job.run() == 0 and "(2 were done before" in job.out
+    assert job.texts() == expected and len(expected) == 5
+
+
+def test_a_result_file_of_format_1_still_resumes(job, tmp_path):
+    stored = Path(__file__).with_name("format_1")
+    job.model, job.input = str(stored), stored / "requests.jsonl"
+    job.output = tmp_path / "results.jsonl"
+    job.output.write_bytes((stored / "results.jsonl").read_bytes())
+    assert main([*job.arguments(), "--load-format", "dummy"]) == 0
+    assert "3 rows: 2 succeeded, 1 refused, 0 left to retry (2 were" in job.capsys.readouterr().out

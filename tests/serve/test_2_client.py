@@ -1,0 +1,124 @@
+import asyncio
+import json
+import subprocess
+import sys
+from contextlib import asynccontextmanager
+
+import numpy as np
+import pytest
+from aiohttp import web
+
+from hocket import Chunk, Client, EngineError, InvalidRequestError, OverloadedError, wire
+from hocket.bench.workloads import WORKLOADS, Workload
+from hocket.cli.main import build_parser
+from tests.support import reference
+from tests.support.engines import greedy, prompt, whole
+from tests.support.processes import free_port
+
+
+async def test_results_and_errors_are_the_engines(client, llama):
+    prompts = [prompt(length) for length in range(1, 13)]
+    results = await client.complete(
+        [np.array(p) for p in prompts], greedy(5, logprobs=2, prompt_logprobs=0)
+    )
+    assert [result.prompt_token_ids for result in results] == prompts
+    for result in results:
+        reference.assert_greedy(llama, result)
+    assert await client.embed(prompts) == [reference.embedding(llama, ids) for ids in prompts]
+    assert len((await client.stats()).shards) == 1
+    for bad, field in ([[5], [-1]], r"prompt.*prompts\[1\]"), (["\ud800"], "prompt"):
+        with pytest.raises(InvalidRequestError, match=field):
+            await client.complete(bad)
+    with pytest.raises(InvalidRequestError, match="temperature"):
+        await client.complete(["hi"], greedy(1, temperature=float("nan")))
+
+
+def test_using_it_loads_neither_torch_nor_ray(server):
+    code = f"""
+import asyncio, sys, hocket
+async def main():
+    async with hocket.Client({server.url!r}, "user") as client:
+        await client.complete(["hi"])
+asyncio.run(main())
+assert not {{"torch", "ray"}} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+async def test_chat_and_bench_take_a_url(server, client, capsys, monkeypatch):
+    command = [sys.executable, "-m", "hocket", "chat", server.url, "--api-key", "user"]
+    done = subprocess.run(
+        [*command, "--temperature", "0", "--max-tokens", "5"], input=b"hi\n", capture_output=True
+    )
+    expected = await whole(
+        client.chat([{"role": "user", "content": "hi"}], greedy(5, ignore_eos=False))
+    )
+    assert done.stdout.decode() == expected.text + "\n"
+
+    monkeypatch.setitem(WORKLOADS, "chat", Workload(4, 2, 8, 4))
+    monkeypatch.setenv("HOCKET_API_KEY", "user")
+    arguments = build_parser().parse_args(
+        ["bench", f"{server.url}/v1", "--workload", "chat", "--json"]
+    )
+    await arguments.run(arguments)
+    row = json.loads(capsys.readouterr().out)
+    assert row["tokens_per_second"] * row["seconds"] == pytest.approx(16)
+
+
+@asynccontextmanager
+async def scripted(*replies, **options):
+    """A server that gives these replies in turn, and the ports that its requests came from."""
+    ports = []
+
+    async def handle(request):
+        ports.append(request.transport.get_extra_info("peername")[1])
+        reply = replies[len(ports) - 1]
+        if reply == "drop":
+            request.transport.abort()
+        if reply == "hang":
+            await asyncio.sleep(0.5)
+        if isinstance(reply, list):
+            return web.Response(body=b"".join(map(wire.frame, reply)))
+        return web.Response(status=reply if isinstance(reply, int) else 200)
+
+    runner, port = web.ServerRunner(web.Server(handle)), free_port()
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port).start()
+    async with Client(f"http://127.0.0.1:{port}", **{"max_retries": 2} | options) as client:
+        yield client, ports
+    await runner.cleanup()
+
+
+TEXT = [Chunk(text="a")]
+
+
+async def test_a_request_that_has_given_nothing_is_retried_and_connections_are_pooled():
+    async with scripted("drop", 503, [TEXT, wire.End()], [TEXT, wire.End()]) as (client, ports):
+        assert [(await whole(client.generate("hi"))).text for _ in range(2)] == ["a", "a"]
+    assert ports[2] == ports[3]
+
+
+@pytest.mark.parametrize(
+    ("replies", "error"),
+    [
+        ([[TEXT]], EngineError),
+        ([[TEXT, wire.Failure(503, "a shard died")]], EngineError),
+        (["hang"], EngineError),
+        ([400], InvalidRequestError),
+        ([401], PermissionError),
+        ([429] * 3, OverloadedError),
+    ],
+)
+async def test_a_stream_is_never_doubled_and_retries_are_bounded(replies, error):
+    async with scripted(*replies, timeout=0.3) as (client, ports):
+        with pytest.raises(error):
+            await whole(client.generate("hi"))
+    assert len(ports) == len(replies)
+
+
+@pytest.mark.parametrize("reply", ["drop", 503])
+async def test_an_update_that_may_have_happened_is_not_sent_again(reply):
+    async with scripted(reply) as (client, ports):
+        with pytest.raises(EngineError):
+            await client.update_weights("somewhere")
+    assert len(ports) == 1

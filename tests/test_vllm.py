@@ -1,0 +1,98 @@
+"""vLLM behind Hocket's interface. `scripts/test-vllm` makes an environment that has it."""
+
+import importlib.util
+import json
+
+import openai
+import pytest
+
+from hocket import CheckpointError, Client, Engine, EngineConfig, EngineError, InvalidRequestError
+from hocket.cli.main import main
+from tests.support.checkpoints import REAL_MODEL, edited
+from tests.support.engines import greedy, is_idle, running, stats_when, whole
+from tests.support.processes import beyond_loopback, family
+from tests.support.servers import serving
+
+HAS_VLLM = importlib.util.find_spec("vllm") is not None
+needs_vllm = pytest.mark.skipif(not HAS_VLLM, reason="needs vLLM: run scripts/test-vllm")
+FLAGS = ["--engine", "vllm", "--dtype", "float32", "--max-model-len", "512", "--enforce-eager"]
+
+
+async def test_the_refusal_of_a_checkpoint_names_this_option(llama, tmp_path):
+    with pytest.raises(CheckpointError, match='engine="vllm"'):
+        async with running(edited(llama, tmp_path, quantization_config={"quant_method": "fp8"})):
+            pass
+
+
+@pytest.mark.parametrize("setting", [{"micro_batching": "on"}, {"kv_cache_tokens": 512}])
+async def test_a_setting_that_it_cannot_honour_is_refused(llama, setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        async with running(llama, engine="vllm", **setting):
+            pass
+
+
+@pytest.mark.skipif(HAS_VLLM, reason="needs vLLM to be missing")
+async def test_without_the_extra_the_error_says_so(llama):
+    with pytest.raises(EngineError, match="extra `vllm`"):
+        async with Engine(EngineConfig(llama, engine="vllm", executor="local")):
+            pass
+
+
+@needs_vllm
+@pytest.mark.timeout(900)
+async def test_behind_the_server_it_gives_hockets_greedy_tokens(tmp_path):
+    prompts = ["The capital of France is", "def fibonacci(n):", "你好 🙂"]
+    params = greedy(24, logprobs=2, prompt_logprobs=0)
+    async with running(REAL_MODEL) as engine:
+        expected = await engine.complete(prompts, params)
+    with serving(REAL_MODEL, tmp_path / "log", *FLAGS) as (process, url):
+        async with Client(url) as client:
+            for ours, theirs in zip(expected, await client.complete(prompts, params), strict=True):
+                assert (theirs.token_ids, theirs.text, theirs.usage) == (
+                    ours.token_ids,
+                    ours.text,
+                    ours.usage,
+                )
+                pairs = zip(
+                    ours.logprobs + ours.prompt_logprobs[1:],
+                    theirs.logprobs + theirs.prompt_logprobs[1:],
+                    strict=True,
+                )
+                for a, b in pairs:
+                    assert (b.logprob, b.top) == (
+                        pytest.approx(a.logprob, abs=1e-3),
+                        pytest.approx(a.top, abs=1e-3),
+                    )
+            scored = await whole(client.generate(prompts[0], greedy(0, prompt_logprobs=0)))
+            assert (scored.token_ids, len(scored.prompt_logprobs)) == ([], 5)
+
+            with pytest.raises(InvalidRequestError, match="temperature"):
+                await client.complete(["hi"], greedy(1, temperature=5))
+            with pytest.raises(InvalidRequestError, match="vllm"):
+                await client.embed(["hi"])
+            stream = client.generate("hi", greedy(500))
+            await anext(stream)
+            assert (await client.stats()).running == 1
+            await stream.aclose()
+            assert (await stats_when(client, is_idle, 5)).steps > 24
+
+        with openai.OpenAI(base_url=f"{url}/v1", api_key="none") as api:
+            asked = [{"role": "user", "content": "What is the capital of France?"}]
+            (choice,) = api.chat.completions.create(
+                model=REAL_MODEL, messages=asked, temperature=0
+            ).choices
+        assert "Paris" in choice.message.content and choice.finish_reason == "stop"
+        assert beyond_loopback(family(process.pid)) == []
+
+
+@needs_vllm
+@pytest.mark.timeout(900)
+def test_a_batch_job_runs_an_architecture_that_hocket_lacks(tmp_path):
+    body = {"prompt": "One, two, three,", "temperature": 0, "max_tokens": 1}
+    (tmp_path / "in").write_text(
+        json.dumps({"custom_id": "a", "url": "/v1/completions", "body": body})
+    )
+    files = ["-i", str(tmp_path / "in"), "-o", str(tmp_path / "out")]
+    assert main(["batch", "openai-community/gpt2", *files, *FLAGS, "--executor", "local"]) == 0
+    result = json.loads((tmp_path / "out").read_text())
+    assert result["response"]["body"]["choices"][0]["text"] == " four"
