@@ -1,6 +1,11 @@
 import functools
 import os
 
+# Many processes share a few cores here: none may spin, and Serve must notice load quickly.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S"] = "0.5"
+os.environ["RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S"] = "0.5"
+
 import pytest
 import torch
 import uvloop

@@ -31,7 +31,6 @@ class Cluster:
     _thread = ThreadPoolExecutor(1, "hocket-ray")
     _stack = ExitStack()
     _users = 0
-    private = False
 
     @classmethod
     @asynccontextmanager
@@ -49,20 +48,20 @@ class Cluster:
         cls._users += 1
         if ray.is_initialized():
             return
-        if address := _users_cluster():
-            logger.info("Joining the Ray cluster at %s", address)
-            ray.init(address, logging_level=logging.ERROR)
-            cls._stack.callback(ray.shutdown)
-        else:
-            logger.info("Starting a private Ray")
-            cls._stack.enter_context(private_ray(**private_options))
-            cls.private = True
+        # Ray's crash handler would take SIGTERM from the program, and end it three seconds later.
+        with patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+            if address := _users_cluster():
+                logger.info("Joining the Ray cluster at %s", address)
+                ray.init(address, logging_level=logging.ERROR)
+                cls._stack.callback(ray.shutdown)
+            else:
+                logger.info("Starting a private Ray")
+                cls._stack.enter_context(private_ray(**private_options))
 
     @classmethod
     def _exit(cls) -> None:
         cls._users -= 1
         if not cls._users:
-            cls.private = False
             cls._stack.close()
 
 
@@ -91,6 +90,8 @@ def private_environment() -> Iterator[dict[str, str]]:
         # Only this file, in the home folder, stops the metadata requests. The user's own home is
         # not ours to write in, so Ray gets another, and the caches are pointed back.
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        token = Path(folder, "token")  # Only this user can enter the folder.
+        token.write_text(secrets.token_hex(32))
         caches = {
             "XDG_CACHE_HOME": str(home / ".cache"),
             "TRITON_HOME": str(home),
@@ -105,7 +106,7 @@ def private_environment() -> Iterator[dict[str, str]]:
             "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
             "RAY_worker_niceness": "0",  # By default a shard yields to every other process.
             "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_AUTH_TOKEN_PATH": str(token),
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
         }
@@ -117,6 +118,9 @@ def private_ray(**options: Any) -> Iterator[None]:
         environment = stack.enter_context(private_environment())
         stack.callback(_reread_settings)
         for_children = {"HOME": environment.pop("HOME")}
+        for_children["PYTHONWARNINGS"] = os.environ.get(
+            "PYTHONWARNINGS", "ignore::DeprecationWarning"
+        )
         stack.enter_context(_variables(environment))
         # Ray read these when it was imported.
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))

@@ -48,17 +48,27 @@ async def serve(arguments: argparse.Namespace) -> None:
             logging.getLogger("ray.serve").disabled = True
             http = {"host": host, "port": port}
             await off_loop(lambda: ray_serve.start(http_options=http, logging_config=quiet))
-            # Deleting the application lets its open requests finish.
-            stack.push_async_callback(off_loop, ray_serve.delete, _APP)
+            stack.push_async_callback(_drain)
             try:
                 await off_loop(lambda: ray_serve.run(app, name=_APP))
             except RuntimeError as error:
-                raise EngineError(_cause(str(error))) from error
+                status = (await off_loop(ray_serve.status)).applications.get(_APP)
+                reports = [part.message for part in status.deployments.values()] if status else []
+                raise EngineError(_cause("\n".join([str(error), *reports]))) from error
         note(f"Serving {config.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
         try:
             await asyncio.Event().wait()
         except asyncio.CancelledError:
             note("Letting open requests finish")
+
+
+async def _drain() -> None:
+    """Deleting the application lets its open requests finish. A second signal cuts that short."""
+    from ray import serve as ray_serve
+
+    await off_loop(lambda: ray_serve.delete(_APP, _blocking=False))
+    while _APP in (await off_loop(ray_serve.status)).applications:  # noqa: ASYNC110
+        await asyncio.sleep(0.1)
 
 
 def _fetch(config: EngineConfig) -> None:

@@ -14,7 +14,7 @@ from hocket.api.errors import EXPECTED
 from hocket.engine import Engine
 from hocket.models.checkpoint import Checkpoint
 from hocket.outputs import Stats
-from hocket.runtime.errors import EngineError
+from hocket.runtime.errors import EngineError, InvalidRequestError
 from hocket.serve.fleet import FLEET, Release
 
 logger = logging.getLogger("ray.serve")
@@ -77,7 +77,8 @@ class Member:
         try:
             value = await orders[order](*args)
         except Exception as error:
-            logger.warning("The order to %s failed: %r", order, error)
+            if not isinstance(error, InvalidRequestError):
+                logger.warning("The order to %s failed: %r", order, error)
             value = error if isinstance(error, EXPECTED) else EngineError(repr(error))
         with suppress(RayError):
             await self._fleet.answer.remote(number, value)

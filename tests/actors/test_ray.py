@@ -169,7 +169,7 @@ def test_a_private_ray_keeps_to_loopback_and_ends_with_its_engine_or_its_driver(
                 async with Engine(config) as engine:
                     await engine.complete([[5]])
                     input(os.environ["RAY_TMPDIR"] + "\\n")
-                names = ["HOME", "RAY_TMPDIR", "RAY_AUTH_TOKEN", "GLOO_SOCKET_IFNAME"]
+                names = ["HOME", "RAY_TMPDIR", "RAY_AUTH_TOKEN_PATH", "GLOO_SOCKET_IFNAME"]
                 input(f"{{all(os.environ.get(name) == before.get(name) for name in names)}}\\n")
 
         uvloop.run(main())

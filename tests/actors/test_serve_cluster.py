@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from hocket import Client, EngineConfig, EngineError, InvalidRequestError, Result
+from hocket.cli.main import build_parser
 from tests.support import reference
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, prompt, stats_when, until, whole
@@ -102,7 +103,7 @@ async def test_the_yaml_example_scales_up_and_down_under_load_across_updates(
             while not await is_up(client):
                 await asyncio.sleep(0.5)
         version = await client.update_weights(retrained)  # The second replica must catch up.
-        users = 8
+        users = 4
         for index in range(users):
             load.create_task(user(index))
         two = await stats_when(client, lambda stats: len(stats.shards) == 2, 90)
@@ -161,15 +162,13 @@ async def test_it_composes_by_handle_and_a_replica_whose_shard_dies_is_replaced(
     await until(lambda: not groups())
 
 
-async def test_a_deployment_that_fails_while_loading_leaves_nothing(port, llama, tmp_path):
-    from hocket.serve import build_app
-
-    broken = {"model": edited(llama, tmp_path, tie_word_embeddings=False), "device": "cpu"}
-    app = build_app(broken | {"deployment_config": {"max_constructor_retry_count": 1}})
-    await asyncio.to_thread(serve.start, http_options={"port": port})
-    with pytest.raises(RuntimeError, match=r"lm_head\.weight"):
-        await asyncio.to_thread(serve.run, app, name="broken")
-    await asyncio.to_thread(serve.delete, "broken")
+async def test_a_deployment_that_fails_while_loading_says_why_and_leaves_nothing(
+    port, llama, tmp_path
+):
+    broken = edited(llama, tmp_path, tie_word_embeddings=False)
+    arguments = build_parser().parse_args(["serve", broken, "--device", "cpu", "--port", "0"])
+    with pytest.raises(EngineError, match=r"^\S+ lacks the tensor lm_head\.weight$"):
+        await arguments.run(arguments)
     await until(lambda: not groups())
     living = [
         a["ActorClassName"] for a in ray._private.state.actors().values() if a["State"] != "DEAD"

@@ -25,8 +25,7 @@ def server(llama, tmp_path_factory):
 async def client(server):
     async with Client(server.url, "user") as client:
         yield client
-        if server.process.poll() is None:
-            await stats_when(client, is_idle)
+        await stats_when(client, is_idle)
 
 
 @pytest.fixture

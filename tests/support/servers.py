@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -12,7 +13,10 @@ def serving(model, log, *flags, **environment):
     """The process and its URL. What it writes after starting goes to `log`."""
     command = [sys.executable, "-m", "hocket", "serve", model, "--port", "0", *flags]
     environment = os.environ | {"RAY_ADDRESS": "local"} | environment
-    with log.open("w") as file, subprocess.Popen(command, env=environment, stderr=file) as process:
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, env=environment, stderr=file, process_group=0) as process,
+    ):
         try:
             while not (found := re.search(r"Serving .* at (\S+)\n", log.read_text())):
                 try:
@@ -22,8 +26,10 @@ def serving(model, log, *flags, **environment):
                 raise AssertionError(log.read_text())
             yield process, found[1]
         finally:
-            process.terminate()
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGINT)  # Ctrl-C signals the whole group.
             try:
                 process.wait(60)
             finally:
                 process.kill()
+    assert process.returncode == 0, log.read_text()

@@ -1,19 +1,20 @@
-"""Keys, limits, clients that leave, and the server's end, which comes last."""
+"""Keys, limits, clients that leave, and the server's end."""
 
 import asyncio
 import io
-import signal
 
 import aiohttp
-import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hocket import Client, InvalidRequestError, Result, wire
+from hocket.cli.main import main
 from hocket.serve.keys import Keys
 from tests.support import reference
-from tests.support.engines import greedy, is_idle, prompt, stats_when, whole
+from tests.support.checkpoints import edited
+from tests.support.engines import greedy, is_idle, prompt, stats_when, until, whole
 from tests.support.processes import alive, beyond_loopback, family
+from tests.support.servers import serving
 
 ENDLESS = {"prompt": [5], "max_tokens": 60_000, "ignore_eos": True}
 
@@ -123,24 +124,32 @@ def test_nothing_listens_or_connects_beyond_loopback(server):
     assert beyond_loopback(processes) == []
 
 
-async def test_only_the_admin_key_updates_weights(server, client, api, retrained):
+async def test_only_the_admin_key_updates_weights(server, client, api, llama, retrained):
     with pytest.raises(PermissionError, match="admin key"):
         await client.update_weights(retrained)
     async with Client(server.url, "admin") as admin:
         with pytest.raises(InvalidRequestError, match="neither a folder"):
             await admin.update_weights("/no/such/folder")
-        assert await admin.update_weights(retrained) == 1
-    reference.assert_greedy(retrained, await whole(client.generate(prompt(40), greedy(5))))
-    assert (
-        await api.completions.create(model="tiny", prompt="hi")
-    ).system_fingerprint == "weights-1"
+        for version, source in enumerate([retrained, llama], 1):
+            assert await admin.update_weights(source) == version
+            reference.assert_greedy(source, await whole(client.generate(prompt(40), greedy(5))))
+    reply = await api.completions.create(model="tiny", prompt="hi")
+    assert reply.system_fingerprint == "weights-2"
 
 
-async def test_sigterm_lets_open_requests_finish_and_leaves_nothing(server, client):
-    processes, stream = family(server.process.pid), client.generate([5], greedy(3000))
-    first = await anext(stream)
-    server.process.send_signal(signal.SIGTERM)
-    assert len(Result.of([first] + [chunk async for chunk in stream]).token_ids) == 3000
-    assert server.process.wait(60) == 0
-    assert not alive(psutil.wait_procs(processes, timeout=15)[1])
-    assert "Traceback" not in server.log.read_text()
+async def test_sigterm_lets_open_requests_finish_and_leaves_nothing(llama, tmp_path):
+    model, log = edited(llama, tmp_path / "model", max_position_embeddings=8192), tmp_path / "log"
+    with serving(model, log, "--device", "cpu") as (process, url):
+        async with Client(url) as client:
+            processes, stream = family(process.pid), client.generate([5], greedy(1500))
+            first = await anext(stream)
+            process.terminate()
+            assert len(Result.of([first] + [chunk async for chunk in stream]).token_ids) == 1500
+        assert process.wait(60) == 0
+    await until(lambda: not alive(processes), 15)
+    assert log.read_text().endswith(f"{url}\nLetting open requests finish\n")
+
+
+def test_a_port_in_use_is_one_message(server, llama, capsys):
+    assert main(["serve", llama, "--port", server.url.rpartition(":")[2]]) == 1
+    assert capsys.readouterr().err.startswith("hocket: cannot listen on 127.0.0.1")

@@ -1,0 +1,70 @@
+"""The host's cost of a decode step, by batch size and context length.
+
+"Scheduler" plans, encodes, decodes and commits. "Shard" is everything that a shard does on the host
+but the model and its logits, for which a stand-in returns at once.
+"""
+
+import statistics
+import tempfile
+import time
+from unittest.mock import patch
+
+import msgspec
+import torch
+import uvloop
+
+from hocket import EngineConfig
+from hocket.bench.workloads import HOST_MODEL, write_config
+from hocket.models.checkpoint import Checkpoint
+from hocket.models.llama import Llama
+from hocket.models.spec import read_spec
+from hocket.runtime.execution.collectives import Group
+from hocket.runtime.execution.device import open_device
+from hocket.runtime.execution.runner import Runner
+from hocket.runtime.messages import Request, Step, StepResult
+from hocket.runtime.scheduling.scheduler import Limits, Scheduler
+from hocket.runtime.settings import Settings, pages_for
+
+STEPS = 320
+
+
+async def no_model(self: Llama, batch: object, reduce: object) -> torch.Tensor:
+    return torch.zeros(len(batch.ids), HOST_MODEL["hidden_size"])
+
+
+async def step_costs(settings: Settings, batch: int, context: int) -> list[float]:
+    """Mean milliseconds in the scheduler and in the shard."""
+    runner = Runner(settings, open_device("cpu", "float32", 1), Group())
+    pages = batch * pages_for(context + STEPS + 16)
+    scheduler = Scheduler(Limits(pages=pages, slots=batch, step_tokens=1 << 30))
+    for index in range(batch):
+        prompt = [0] * (context + index % 16)
+        scheduler.add(Request(index, prompt, STEPS, cache_salt=str(index)))
+    costs, encode, decode = [], msgspec.msgpack.encode, msgspec.msgpack.decode
+    for _ in range(STEPS - 1):
+        t0 = time.perf_counter()
+        sent = encode(scheduler.plan())
+        t1 = time.perf_counter()
+        answer = encode((await runner.launch(decode(sent, type=Step))).result())
+        t2 = time.perf_counter()
+        encode(scheduler.commit(decode(answer, type=StepResult)))
+        costs.append((t1 - t0 + time.perf_counter() - t2, t2 - t1))
+    return [1000 * statistics.mean(column) for column in zip(*costs[2:], strict=True)]
+
+
+async def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, patch.object(Llama, "forward", no_model):
+        model = write_config(
+            folder, HOST_MODEL | {"max_position_embeddings": 4096, "vocab_size": 8}
+        )
+        config, checkpoint = EngineConfig(model, load_format="dummy"), Checkpoint.open(model)
+        settings = Settings.resolve(config, checkpoint, read_spec(checkpoint), None)
+        print("| Sequences | Context | Scheduler, ms | Shard, ms |\n|--:|--:|--:|--:|")
+        for batch, context in (16, 256), (64, 256), (256, 256), (256, 2560):
+            runs = [await step_costs(settings, batch, context) for _ in range(5)]
+            scheduler, shard = map(statistics.median, zip(*runs, strict=True))
+            print(f"| {batch} | {context:,} | {scheduler:.2f} | {shard:.2f} |")
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

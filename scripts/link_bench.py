@@ -1,0 +1,158 @@
+"""`micro_batching` off, on and auto, on a Ray cluster of two nodes. It needs root and iproute2.
+
+Each node is a network namespace with its own half of the cores, one address and no default route.
+A veth pair joins them: held to 1 Gbit/s, then unshaped. Modes are measured in interleaved turns.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from pathlib import Path
+
+import uvloop
+
+from hocket import Engine, EngineConfig, SamplingParams
+from hocket.actors.hosts.ray_cluster import private_environment
+from hocket.bench.server import end_family
+
+ADDRESSES = "10.213.0.1", "10.213.0.2"
+MODES = "off", "on", "auto"
+LINKS = "1gbit", "unshaped"
+DECODE_STEPS = 4
+
+
+def run(*command: str) -> None:
+    subprocess.run(command, check=True)
+
+
+@contextmanager
+def cluster() -> Iterator[tuple[list[str], dict[str, str]]]:
+    """The two namespaces, and the variables that a driver in the first one needs."""
+    nodes, cores = [f"hocket{os.getpid()}{side}" for side in "ab"], sorted(os.sched_getaffinity(0))
+    with ExitStack() as stack:
+        environment = os.environ | stack.enter_context(private_environment())
+        environment |= {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
+            "GLOO_SOCKET_IFNAME": "wire",
+            # A head that `ray start` runs reports even that reports are off.
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        }
+        for node in nodes:
+            run("ip", "netns", "add", node)
+            stack.callback(run, "ip", "netns", "delete", node)
+        run(
+            "ip",
+            "-n",
+            nodes[0],
+            "link",
+            "add",
+            "wire",
+            "type",
+            "veth",
+            "peer",
+            "wire",
+            "netns",
+            nodes[1],
+        )
+        for node, address in zip(nodes, ADDRESSES, strict=True):
+            run("ip", "-n", node, "address", "add", f"{address}/30", "dev", "wire")
+            for device in "wire", "lo":
+                run("ip", "-n", node, "link", "set", device, "up")
+        head = ["--head", "--port", "6379", "--include-dashboard=false"]
+        for index, role in enumerate([head, ["--address", f"{ADDRESSES[0]}:6379"]]):
+            pinned = ["taskset", "-c", ",".join(map(str, cores[index::2]))]
+            ray = [str(Path(sys.executable).with_name("ray")), "start", "--block", *role]
+            ray += ["--node-ip-address", ADDRESSES[index], "--num-cpus", "1", "--num-gpus", "0"]
+            command = ["ip", "netns", "exec", nodes[index], *pinned, *ray]
+            process = subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+            stack.callback(end_family, process.pid)
+            if not any("block forever" in line for line in process.stdout):
+                raise SystemExit(f"Ray did not start in {nodes[index]}")
+        yield nodes, environment | {"RAY_ADDRESS": f"{ADDRESSES[0]}:6379"}
+
+
+async def timed(engine: Engine, kind: str, rows: int, seed: int) -> tuple[float, list[int]]:
+    """Seconds for one prompt of `rows` tokens, or a few steps of `rows` sequences; and tokens."""
+    ids = random.Random(f"{rows} {seed}").choices(range(1000, 40_000), k=rows)
+    prompts, tokens = (
+        ([ids], 1) if kind == "prefill" else ([[token] for token in ids], DECODE_STEPS)
+    )
+    params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+    jobs = [await engine.validator.completion(prompt, params) for prompt in prompts]
+    began = time.perf_counter()
+    result = await Result.collect(engine.run(jobs))
+    return time.perf_counter() - began, [choice.token_ids[0] for choice in result.choices]
+
+
+async def measure(arguments: argparse.Namespace) -> None:
+    """Runs inside the first node, and prints a JSON line for each size."""
+    async with AsyncExitStack() as stack:
+        engines = {}
+        for mode in MODES:
+            config = EngineConfig(arguments.model, tensor_parallel_size=2, micro_batching=mode)
+            engines[mode] = await stack.enter_async_context(Engine(config))
+            await timed(engines[mode], "prefill", 64, -1)
+        sizes = [("decode", rows) for rows in arguments.decode]
+        for kind, rows in sizes + [("prefill", rows) for rows in arguments.prefill]:
+            seconds = {mode: [] for mode in MODES}
+            before = await engines["auto"].stats()
+            for repeat in range(arguments.repeats):
+                outputs = []
+                for mode in MODES[repeat % 3 :] + MODES[: repeat % 3]:
+                    took, tokens = await timed(engines[mode], kind, rows, repeat)
+                    seconds[mode].append(took)
+                    outputs.append(tokens)
+                agreeing = sum(len(set(column)) == 1 for column in zip(*outputs, strict=True))
+                if agreeing < 0.9 * len(outputs[0]):
+                    raise SystemExit(f"The modes disagree: {outputs}")
+            after = await engines["auto"].stats()
+            row = {"link": arguments.inside, "kind": kind, "rows": rows}
+            row["auto_split"] = (after.split_steps - before.split_steps) / (
+                after.steps - before.steps
+            )
+            row["off_ms"] = 1000 * statistics.median(seconds["off"])
+            for mode in "on", "auto":
+                pairs = zip(seconds["off"], seconds[mode], strict=True)
+                row[mode] = statistics.median(off / other for off, other in pairs)
+            print(json.dumps(row), flush=True)
+
+
+async def trace(arguments: argparse.Namespace) -> None:
+    config = EngineConfig(arguments.model, tensor_parallel_size=2, trace=arguments.trace)
+    async with Engine(config) as engine:
+        await timed(engine, "prefill", 512, 0)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
+    parser.add_argument("--decode", nargs="*", type=int, default=[2, 8, 32, 128])
+    parser.add_argument("--prefill", nargs="*", type=int, default=[16, 64, 256, 512, 1024])
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--trace", metavar="FILE", help="only trace one prefill on the first link")
+    parser.add_argument("--inside", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.inside:
+        uvloop.run((trace if arguments.trace else measure)(arguments))
+        return
+    Checkpoint.open(arguments.model).download_weights()  # The nodes cannot reach the hub.
+    Profile(Checkpoint.open(arguments.model), None)
+    with cluster() as (nodes, environment):
+        for link in arguments.links[:1] if arguments.trace else arguments.links:
+            shaper = "tbf rate 1gbit burst 128kb latency 100ms" if link == "1gbit" else "pfifo"
+            for node in nodes:
+                run("tc", "-n", node, "qdisc", "replace", "dev", "wire", "root", *shaper.split())
+            driver = ["ip", "netns", "exec", nodes[0], sys.executable, *sys.argv, "--inside", link]
+            subprocess.run(driver, env=environment | {"HF_HUB_OFFLINE": "1"}, check=True)
+
+
+if __name__ == "__main__":
+    main()
