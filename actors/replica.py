@@ -60,8 +60,7 @@ async def supervised(
     placement: Placement, channel: Channel[Report], info: EngineInfo
 ) -> AsyncIterator[Replica]:
     """Sets the actors serving."""
-    names = {shard: f"shard {rank}" for rank, shard in enumerate(placement.shards)}
-    names[placement.scheduler] = "the scheduler"
+    names = placement.named()
     actors = {asyncio.create_task(actor.call("serve")): name for actor, name in names.items()}
     try:
         yield Replica(info, placement, channel, actors)

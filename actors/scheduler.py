@@ -6,12 +6,14 @@ from hocket.actors.channel import Address, Channel, Listener
 from hocket.actors.tasks import together
 from hocket.runtime.messages import Abort, Command, Request, StepResult
 from hocket.runtime.scheduling.scheduler import Limits, Scheduler
+from hocket.runtime.trace import Span, Spans, host_mark
 
 
 class SchedulerActor:
     """Its life is `listen`, `serve`, `close`."""
 
     _scheduler: Scheduler
+    _spans: Spans | None
 
     def __init__(self, secret: bytes) -> None:
         self._secret, self._listener = secret, Listener(secret)
@@ -20,8 +22,10 @@ class SchedulerActor:
         self._changed = asyncio.Event()
         self._queries = 0
 
-    async def listen(self, limits: Limits, shards: list[Address], host: str) -> Address:
-        self._scheduler = Scheduler(limits)
+    async def listen(
+        self, limits: Limits, shards: list[Address], host: str, traced: bool
+    ) -> Address:
+        self._scheduler, self._spans = Scheduler(limits), Spans() if traced else None
         for rank, address in enumerate(shards):
             name = f"shard {rank}"
             self._shards.append(await Channel.connect(address, self._secret, StepResult, name))
@@ -32,6 +36,9 @@ class SchedulerActor:
         engine = self._engine = await self._listener.accept(Command, "the engine")
         commits = [self._commit(shard, engine) for shard in self._shards]
         await together(self._obey(engine), self._plan(engine), *commits)
+
+    async def spans(self) -> list[Span]:
+        return self._spans.read() if self._spans else []
 
     async def close(self) -> None:
         self._listener.close()
@@ -51,8 +58,11 @@ class SchedulerActor:
 
     async def _commit(self, shard: Channel[StepResult], engine: Channel[Command]) -> None:
         while True:
-            if outputs := self._scheduler.commit(await shard.receive()):
+            result, began = await shard.receive(), host_mark()
+            if outputs := self._scheduler.commit(result):
                 engine.send(outputs)
+            if self._spans:
+                self._spans.add("scheduler", f"commit {result.number}", began, host_mark())
             self._changed.set()
 
     async def _plan(self, engine: Channel[Command]) -> None:
@@ -60,9 +70,12 @@ class SchedulerActor:
         while True:
             await self._changed.wait()
             self._changed.clear()
+            began = host_mark()
             while step := self._scheduler.plan():
                 for shard in self._shards:
                     shard.send(step)
+                if self._spans:
+                    self._spans.add("scheduler", f"plan {step.number}", began, began := host_mark())
             # To a caller whose last stream has ended the engine is idle, so it must look idle.
             while self._queries and not self._scheduler.settling:
                 self._queries -= 1

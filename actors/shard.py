@@ -13,7 +13,9 @@ from hocket.actors.tasks import off_loop, together
 from hocket.models.checkpoint import Checkpoint
 from hocket.models.pieces import Piece
 from hocket.runtime.messages import Step
+from hocket.runtime.scheduling.split import SplitPolicy
 from hocket.runtime.settings import Settings
+from hocket.runtime.trace import Span, Spans
 
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
@@ -30,6 +32,7 @@ class Shard:
 
     def __init__(self, secret: bytes) -> None:
         self._listener, self._mailbox, self._copier = Listener(secret), Mailbox(), Copier()
+        self._spans = Spans()
         self._channel: Channel[Step] | None = None
         self._store: TCPStore | None = None
         self._group: Group | None = None
@@ -54,9 +57,19 @@ class Shard:
         await self._runner.warm_up()
         return self._runner.affordable_pages(seat.neighbours)
 
-    async def listen(self, pages: int, host: str) -> Address:
+    async def listen(
+        self, settings: Settings, pages: int, host: str
+    ) -> tuple[Address, SplitPolicy]:
+        from hocket.runtime.execution.calibration import choose_policy
+
         self._runner.prepare(pages)
-        return await self._listener.open(host)
+        policy = await choose_policy(self._runner, settings)
+        if settings.config.trace:
+            self._spans = self._runner.start_timeline()
+        return await self._listener.open(host), policy
+
+    async def spans(self) -> list[Span]:
+        return self._spans.read()
 
     async def forward(self, step: Step) -> None:
         """Launch a step in its turn. Its result goes to the scheduler through the copy actor."""

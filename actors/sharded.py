@@ -1,5 +1,6 @@
 """Starts a replica of Hocket's own: a scheduler and its shards."""
 
+import asyncio
 import logging
 import secrets
 from collections.abc import AsyncIterator
@@ -16,6 +17,7 @@ from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import Report
 from hocket.runtime.scheduling.scheduler import Limits
 from hocket.runtime.settings import EngineInfo, Settings, pages_for
+from hocket.runtime.trace import write_trace
 
 logger = logging.getLogger(__name__)
 
@@ -26,11 +28,7 @@ async def start_sharded(settings: Settings) -> AsyncIterator[Replica]:
     host = await load_host(settings.config)
     async with host.place(settings.config, secret) as placement:
         seats = placement.seats
-        settings = msgspec.structs.replace(
-            settings,
-            device=seats[0].device.partition(":")[0],
-            spans_hosts=len({seat.host for seat in seats}) > 1,
-        )
+        settings = msgspec.structs.replace(settings, device=seats[0].device.partition(":")[0])
         if settings.config.load_format != "dummy" and seats[0].host == "127.0.0.1":
             # Shards fetch their own, but would show no progress.
             await off_loop(settings.checkpoint.download_weights)
@@ -43,7 +41,22 @@ async def start_sharded(settings: Settings) -> AsyncIterator[Replica]:
         )
         channel = await _connect(settings, placement, pages, secret)
         async with supervised(placement, channel, info) as replica:
-            yield replica
+            try:
+                yield replica
+            finally:
+                if settings.config.trace:
+                    await _save_trace(settings.config.trace, placement)
+
+
+async def _save_trace(path: str, placement: Placement) -> None:
+    """With the spans of whichever actors still answer."""
+    actors = placement.named()
+    calls = (asyncio.wait_for(actor.call("spans"), 60) for actor in actors)
+    found = zip(actors.values(), await asyncio.gather(*calls, return_exceptions=True), strict=True)
+    try:
+        write_trace(path, {name: spans for name, spans in found if isinstance(spans, list)})
+    except OSError as error:
+        logger.warning("The trace could not be written: %s", error)
 
 
 async def _load(settings: Settings, placement: Placement) -> int:
@@ -76,14 +89,19 @@ async def _connect(
 ) -> Channel[Report]:
     logger.info("Preparing a KV pool of %d tokens", pages * PAGE_SIZE)
     config, seated = settings.config, zip(placement.shards, placement.seats, strict=True)
-    shards = await together(*(shard.call("listen", pages, seat.host) for shard, seat in seated))
+    calls = (shard.call("listen", settings, pages, seat.host) for shard, seat in seated)
+    shards, (policy, *_) = zip(*await together(*calls), strict=True)
+    if config.micro_batching == "auto" and policy.prefill:
+        gains = ", ".join(f"{gain:.2f}x at {rows}" for rows, gain in policy.prefill)
+        logger.info("A split step's speed, by tokens: %s", gains)
     limits = Limits(
         pages=pages,
         slots=config.max_num_seqs,
         step_tokens=settings.max_step_tokens,
         steps_in_flight=2 if config.overlap_scheduling else 1,
-        split_from=settings.split_from,
+        split=policy,
         prefix_caching=config.enable_prefix_caching,
     )
-    address = await placement.scheduler.call("listen", limits, shards, placement.seats[0].host)
+    host, traced = placement.seats[0].host, bool(config.trace)
+    address = await placement.scheduler.call("listen", limits, shards, host, traced)
     return await Channel.connect(address, secret, Report, "the scheduler")

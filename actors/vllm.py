@@ -43,8 +43,9 @@ _SAME_SAMPLING = (
 def check_settings(config: EngineConfig) -> None:
     if config.micro_batching == "on":
         raise ValueError('micro_batching="on" cannot be honoured with engine="vllm"')
-    if config.kv_cache_tokens:
-        raise ValueError('kv_cache_tokens cannot be honoured with engine="vllm"')
+    for name in "kv_cache_tokens", "trace":
+        if getattr(config, name):
+            raise ValueError(f'{name} cannot be honoured with engine="vllm"')
 
 
 @asynccontextmanager

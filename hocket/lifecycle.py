@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from pathlib import Path
 
 from hocket.actors.replica import Replica
 from hocket.actors.sharded import start_sharded
@@ -42,6 +43,8 @@ def read_blueprint(config: EngineConfig) -> Blueprint:
         cannot = dict.fromkeys(["embed", "update"], 'not supported with engine="vllm"')
         profile = Profile(checkpoint, config.chat_template)
         return Blueprint(checkpoint, profile, None, cannot, lambda: start_vllm(config))
+    if config.trace:
+        Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
     spec = read_spec(checkpoint)
     profile = Profile(checkpoint, config.chat_template)
     settings = Settings.resolve(

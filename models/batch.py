@@ -20,4 +20,5 @@ class Batch:
     tiles: Tensor  # [m, 2]: first row and length of runs of one sequence that attend together
     page_table: Tensor  # [slots, pages]
     kv: Tensor  # from `Ops.kv_pool`
+    layers: slice = field(default_factory=lambda: slice(None))  # those to run
     memo: list[Any] = field(default_factory=list)  # what the device's ops derive once

@@ -80,6 +80,6 @@ class Llama:
         """Final hidden states, [rows, hidden]."""
         x = await reduce(self._embedding.embed(batch.ids))
         residual = torch.zeros_like(x)
-        for layer in self._layers:
+        for layer in self._layers[batch.layers]:
             x = await layer.forward(x, residual, batch, reduce)
         return self._norm(x, residual)

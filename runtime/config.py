@@ -55,6 +55,9 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         float, Meta(gt=0, le=1), _about("how full the KV pool may leave a GPU")
     ] = 0.9
     kv_cache_tokens: Annotated[Count | None, _about("a fixed size for the KV pool")] = None
+    trace: Annotated[str | None, _about("a file for a Perfetto timeline, written at the end")] = (
+        None
+    )
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):

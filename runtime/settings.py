@@ -8,10 +8,6 @@ from hocket.models.checkpoint import Checkpoint, UnsupportedError
 from hocket.models.spec import PAGE_SIZE, ModelSpec
 from hocket.runtime.config import EngineConfig
 
-# Where "auto" starts to split. Below it, reading every weight twice costs more than the hidden
-# collectives save. CPU shards on one host have no wire to wait for, so they never gain.
-_SPLIT_FROM = {"cuda": 1024, "cpu": 256}
-
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
@@ -33,13 +29,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: int  # ids from here on have an output row but no text, and are never sampled
     max_model_len: int
     device: str = "cpu"
-    spans_hosts: bool = False
 
     @classmethod
     def resolve(
         cls, config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, vocab_size: int | None
     ) -> Self:
-        """Refuse what cannot run. `device` and `spans_hosts` are known once shards are placed."""
+        """Refuse what cannot run. `device` is known once shards are placed."""
         length = config.max_model_len or spec.max_position_embeddings
         if length > spec.max_position_embeddings:
             raise ValueError(
@@ -75,9 +70,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.config.max_num_batched_tokens or (8192 if self.device == "cuda" else 1024)
 
     @property
-    def split_from(self) -> int | None:
-        """Steps of at least this many tokens run as two micro-batches."""
-        if self.config.micro_batching != "auto":
-            return 2 if self.config.micro_batching == "on" else None
-        wired = self.spans_hosts or self.device == "cuda"
-        return _SPLIT_FROM[self.device] if wired and self.config.tensor_parallel_size > 1 else None
+    def may_split(self) -> bool:
+        """One shard has no collective to hide, so "auto" leaves its steps whole."""
+        mode = self.config.micro_batching
+        return mode == "on" or (mode == "auto" and self.config.tensor_parallel_size > 1)

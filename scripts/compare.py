@@ -102,9 +102,8 @@ def report(
         for server, (rate, first, between) in medians.items():
             ratio = f"{medians['hocket'][0] / rate:.2f}" if server != "hocket" in medians else ""
             print(f"| {name} | {server} | {rate:,.1f} | {first:,.0f} | {between:.1f} | {ratio} |")
-    print(
-        "\n| Server | Start-up, s | Resident, GB | Counting shared pages once, GB |\n|---|--:|--:|--:|"
-    )
+    print("\n| Server | Start-up, s | Resident, GB | Counting shared pages once, GB |")
+    print("|---|--:|--:|--:|")
     for server, found in costs.items():
         seconds, rss, pss = map(statistics.median, zip(*found, strict=True))
         print(f"| {server} | {seconds:.0f} | {rss / 1e9:.2f} | {pss / 1e9:.2f} |")

@@ -18,9 +18,11 @@ from pathlib import Path
 
 import uvloop
 
-from hocket import Engine, EngineConfig, SamplingParams
+from hocket import Engine, EngineConfig, Result, SamplingParams
 from hocket.actors.hosts.ray_cluster import private_environment
 from hocket.bench.server import end_family
+from hocket.models.checkpoint import Checkpoint
+from hocket.text.profile import Profile
 
 ADDRESSES = "10.213.0.1", "10.213.0.2"
 MODES = "off", "on", "auto"

@@ -11,10 +11,8 @@ import sys
 import tempfile
 import time
 from contextlib import aclosing
-from pathlib import Path
 
 import psutil
-import tokenizers
 import uvloop
 
 from hocket import Client, SamplingParams
@@ -22,7 +20,7 @@ from hocket.actors.tasks import together
 from hocket.bench.measure import Generate
 from hocket.bench.remote import openai_stream
 from hocket.bench.server import memory, served
-from hocket.bench.workloads import HOST_MODEL, write_config
+from hocket.bench.workloads import write_host_model
 
 TOKENS = 48
 GROWTH = 0.03  # of memory, allowed over the later half of the rounds
@@ -76,9 +74,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        words = tokenizers.models.WordLevel({f"w{i}": i for i in range(1024)}, "w0")
-        tokenizers.Tokenizer(words).save(str(Path(folder, "tokenizer.json")))
-        command = [sys.executable, "-m", "hocket", "serve", write_config(folder, HOST_MODEL)]
+        command = [sys.executable, "-m", "hocket", "serve", write_host_model(folder)]
         flags = ["--load-format", "dummy", "--dtype", "float32", "--kv-cache-tokens", "32768"]
         with served([*command, *flags]) as server:
             uvloop.run(run(server.url, server.process, arguments.streams, arguments.rounds))

@@ -30,6 +30,10 @@ class Placement:
     shards: list[Actor]
     seats: list[Seat]
 
+    def named(self) -> dict[Actor, str]:
+        shards = {shard: f"shard {rank}" for rank, shard in enumerate(self.shards)}
+        return {self.scheduler: "the scheduler", **shards}
+
 
 class Host(Protocol):
     def place(self, config: EngineConfig, secret: bytes) -> AbstractAsyncContextManager[Placement]:

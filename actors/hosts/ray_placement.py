@@ -49,7 +49,8 @@ def plan_group(config: EngineConfig, inventory: Inventory) -> tuple[dict[str, fl
     everywhere = inventory.nodes + [kind for kind, count in inventory.kinds if count]
     has_gpus = any(node.get("GPU") for node in everywhere) or config.accelerator_type
     if config.device == "cpu" or (config.device == "auto" and not has_gpus):
-        return {"CPU": _CPU_SHARE}, "PACK"
+        fits = any(node.get("CPU", 0) >= config.tensor_parallel_size for node in inventory.nodes)
+        return {"CPU": _CPU_SHARE}, "PACK" if fits else "SPREAD"
     bundle = {"GPU": 1.0}
     if config.accelerator_type:
         bundle[f"accelerator_type:{config.accelerator_type}"] = 0.001

@@ -40,11 +40,19 @@ def served(command: list[str], environment: dict[str, str] | None = None) -> Ite
                 time.sleep(0.2)
             yield Server(url, process, time.monotonic() - began)
         finally:
+            end_family(process.pid)
+
+
+def end_family(pid: int) -> None:
+    """Ask a process of ours to end, and kill whatever is left of it and its descendants."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        family = [process, *process.children(recursive=True)]
+        process.terminate()
+        psutil.wait_procs([process], timeout=30)
+        for straggler in psutil.wait_procs(family, timeout=3)[1]:
             with suppress(psutil.NoSuchProcess):
-                family = [process, *process.children(recursive=True)]
-                process.terminate()
-                for straggler in psutil.wait_procs(family, timeout=30)[1]:
-                    straggler.kill()
+                straggler.kill()
 
 
 def memory(process: psutil.Process, kind: str = "rss") -> int:

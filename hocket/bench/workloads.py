@@ -4,17 +4,21 @@ import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import tokenizers
 
 ANY_VOCABULARY = 256  # a server does not tell its model's size
 
 # With almost no model, only the engine's own cost is left.
-HOST_MODEL = {
+HOST_MODEL: dict[str, Any] = {
+    "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
     "vocab_size": 1024,
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 1,
-    "num_attention_heads": 4,
+    "num_attention_heads": 2,
     "max_position_embeddings": 2048,
 }
 
@@ -53,3 +57,13 @@ def write_config(folder: str | Path, config: dict[str, object]) -> str:
     """A checkpoint for `load_format="dummy"`."""
     Path(folder, "config.json").write_text(json.dumps(config))
     return str(folder)
+
+
+def write_host_model(folder: str) -> str:
+    """With a word for each token, so that there is text to stream."""
+    words = tokenizers.models.WordLevel({f"w{i}": i for i in range(HOST_MODEL["vocab_size"])}, "w0")
+    tokenizers.Tokenizer(words).save(str(Path(folder, "tokenizer.json")))
+    Path(folder, "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast"}'
+    )
+    return write_config(folder, HOST_MODEL)

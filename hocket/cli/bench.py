@@ -8,7 +8,7 @@ import msgspec
 
 from hocket.bench.measure import Generate, Measurement, measure, warm_up
 from hocket.bench.remote import openai_stream
-from hocket.bench.workloads import ANY_VOCABULARY, HOST_MODEL, WORKLOADS, write_config
+from hocket.bench.workloads import ANY_VOCABULARY, WORKLOADS, write_host_model
 from hocket.cli.flags import api_key, engine_config, is_url
 from hocket.cli.terminal import note, show, started
 from hocket.runtime.config import EngineConfig
@@ -25,7 +25,7 @@ async def bench(arguments: argparse.Namespace) -> None:
         results = await _measure_engine(config, [name for name in names if name != "host"])
         if "host" in names:
             with tempfile.TemporaryDirectory() as folder:
-                tiny = {"model": write_config(folder, HOST_MODEL), "load_format": "dummy"}
+                tiny = {"model": write_host_model(folder), "load_format": "dummy"}
                 config = msgspec.structs.replace(config, **tiny, revision=None, max_model_len=None)
                 results |= await _measure_engine(config, ["host"])
 

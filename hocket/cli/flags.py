@@ -18,11 +18,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         described = inspect.type_info(field.type)
         assert isinstance(described, inspect.Metadata) and described.extra_json_schema
         about = described.extra_json_schema["description"]
+        parsing: Any = {"metavar": "FILE"} if field.name == "trace" else _parsing(described.type)
         group.add_argument(
             "--" + field.name.replace("_", "-"),
             default=argparse.SUPPRESS,
             help=about if field.default is None else f"{about} (default: {field.default})",
-            **_parsing(described.type),
+            **parsing,
         )
 
 

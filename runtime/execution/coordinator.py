@@ -25,19 +25,22 @@ _PASS = object()
 
 
 @types.coroutine
-def _pass_turn() -> Generator[Any, None, None]:
+def take_turns(event: Awaitable[None]) -> Generator[Any, None, None]:
+    """Let the other micro-batch run, then wait for `event`."""
     yield _PASS
+    yield from event.__await__()
 
 
 class Coordinator:
     def __init__(self, forward: Forward, group: Group) -> None:
         self._forward, self._group = forward, group
 
+    def _half(self, index: int, batch: Batch) -> Coroutine[Any, Any, Tensor]:
+        return self._forward(batch, self._all_reduce)
+
     async def _all_reduce(self, x: Tensor) -> Tensor:
         # This frame keeps `x` alive until the compute stream has waited for the collective.
-        event = self._group.all_reduce(x)
-        await _pass_turn()
-        await event
+        await take_turns(self._group.all_reduce(x))
         return x
 
     @types.coroutine
@@ -45,7 +48,7 @@ class Coordinator:
         self, batches: Sequence[Batch], patience: float = math.inf
     ) -> Generator[Any, None, list[Tensor]]:
         """Each batch's hidden states. The event loop gets a turn after `patience` seconds."""
-        halves = [self._forward(batch, self._all_reduce) for batch in batches]
+        halves = [self._half(index, batch) for index, batch in enumerate(batches)]
         turns, results = deque(range(len(halves))), {}
         due = time.monotonic() + patience
         try:

@@ -17,7 +17,7 @@ from hocket.runtime.execution.events import Done, PolledEvent
 
 Work = Callable[[], Awaitable[Tensor]]
 
-_CPU_KV_BYTES = 1 << 30
+_CPU_KV_BYTES = 512 << 20
 
 
 class Device(Protocol):

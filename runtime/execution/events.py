@@ -23,7 +23,7 @@ class StreamEvent:
     """
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._event = stream.record_event()
+        self.stream, self._event = stream, stream.record_event()
 
     def __await__(self) -> Generator[Any, None, None]:
         self._event.wait()
@@ -34,7 +34,7 @@ class PolledEvent:
     """The same point in a stream, for the host to await: it polls, and other tasks run between."""
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
-        self._event = stream.record_event()
+        self.stream, self._event = stream, stream.record_event()
 
     def __await__(self) -> Generator[Any, None, None]:
         while not self._event.query():
@@ -45,17 +45,17 @@ class FutureEvent:
     """A torch future that another thread completes, as gloo's are."""
 
     def __init__(self, future: torch.futures.Future[Any]) -> None:
-        self._future = future
+        self.future = future
 
     def __await__(self) -> Generator[Any, None, None]:
-        if not self._future.done():
+        if not self.future.done():
             loop, done = asyncio.get_running_loop(), asyncio.Event()
 
             def wake(_: object) -> None:
                 with contextlib.suppress(RuntimeError):  # The loop may have closed since.
                     loop.call_soon_threadsafe(done.set)
 
-            self._future.add_done_callback(wake)
+            self.future.add_done_callback(wake)
             yield from done.wait().__await__()
         # This raises the work's error, and orders the current stream after it if it used CUDA.
-        self._future.wait()
+        self.future.wait()

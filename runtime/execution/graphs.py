@@ -22,12 +22,13 @@ class Graphs:
         self._device, self._padding_slot = device, padding_slot
         self._graphs: dict[tuple[int, int], tuple[Tensor, Work]] = {}
 
-    def capture(self, forward: Forward, max_rows: int, split_from: int | None) -> None:
+    def __bool__(self) -> bool:
+        return bool(self._graphs)
+
+    def capture(self, forward: Forward, max_rows: int, whole: bool, split: bool) -> None:
         """Capture what steps of up to `max_rows` can need. Largest first: they share one pool."""
-        shapes = {
-            (2, _padded(-(-rows // 2))) if split_from and rows >= split_from else (1, _padded(rows))
-            for rows in range(1, max_rows + 1)
-        }
+        shapes = {(1, _padded(rows)) for rows in range(1, max_rows + 1 if whole else 2)}
+        shapes |= {(2, _padded(-(-rows // 2))) for rows in range(2, max_rows + 1) if split}
         nothing = Rows(np.zeros(0, np.int64), np.zeros(0, np.int64))
         for halves, size in sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape))[::-1]:
             if size:

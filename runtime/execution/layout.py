@@ -14,6 +14,8 @@ class Rows:
 
     @classmethod
     def of(cls, slots: np.ndarray, counts: np.ndarray) -> "Rows":
+        if counts.sum() == len(counts):
+            return cls(slots, counts - 1)
         return cls(np.repeat(slots, counts), _within_runs(counts))
 
     def __len__(self) -> int:
@@ -26,6 +28,8 @@ class Rows:
 
     def arrays(self, tile_rows: range) -> list[np.ndarray]:
         """Slots, offsets, and `Batch`'s singles and tiles."""
+        if not self.offsets.any():  # A decode step, for which the host must be quick.
+            return [self.slots, self.offsets, np.arange(len(self)), self.offsets[:0]]
         starts = np.ones(len(self), bool)
         starts[1:] = self.offsets[1:] != self.offsets[:-1] + 1
         firsts = np.flatnonzero(starts)

@@ -1,6 +1,7 @@
 """Runs steps on one rank: update the slots, forward, then sample, never waiting for a GPU."""
 
 import math
+import time
 
 import numpy as np
 import torch
@@ -19,10 +20,12 @@ from hocket.runtime.execution.layout import Rows, pack
 from hocket.runtime.execution.logprobs import rank
 from hocket.runtime.execution.sampler import Sampler
 from hocket.runtime.execution.slots import Slots
+from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
 from hocket.runtime.execution.warm_up import costliest_step
 from hocket.runtime.messages import Scoring, Step
 from hocket.runtime.settings import Settings, pages_for
 
+_ALL = slice(None)
 _SCORED_ROWS = 256  # prompt rows whose logits exist at one time
 
 
@@ -41,6 +44,7 @@ class Runner:
             self._slots = Slots(device, config.max_num_seqs, settings.max_model_len)
             self._kv = self._new_pool(0)
         self._coordinator = Coordinator(self._model.forward, group)
+        self._timeline: Timeline | None = None
         self._graphs = Graphs(device, self._slots.padding)
         processed = config.logprobs_mode == "processed_logprobs"
         self._sampler = Sampler(device, self._slots, settings.vocab_size, processed)
@@ -64,7 +68,37 @@ class Runner:
             self._kv = self._new_pool(pages)
             if self._device.graphs_pay and self._group.capturable and not config.enforce_eager:
                 rows = min(config.max_num_seqs, self._settings.max_step_tokens)
-                self._graphs.capture(self._forward, rows, self._settings.split_from)
+                whole, split = config.micro_batching != "on", self._settings.may_split
+                self._graphs.capture(self._forward, rows, whole, split)
+
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graphs)
+
+    async def time_forward(self, step: Step, layers: slice) -> float:
+        """Seconds from an idle device to an idle device. The slots do not advance."""
+
+        async def timed() -> float:
+            self._slots.update(step)
+            await self._sum(np.zeros(1, np.float32))  # All ranks start together.
+            began = time.perf_counter()
+            await self._hidden(
+                Rows.of(np.array(step.slots), np.array(step.counts)), step.split, layers
+            )
+            await self._device.download([])[1]
+            return time.perf_counter() - began
+
+        return await within(self._device.scope, timed())
+
+    async def sum_over_ranks(self, values: np.ndarray) -> list[float]:
+        return await within(self._device.scope, self._sum(values))
+
+    def start_timeline(self) -> Timeline:
+        """From now on, steps are recorded. A graph's replay shows as one span, its step's."""
+        with self._device.scope():
+            self._timeline = Timeline(self._settings.device == "cuda")
+        self._coordinator = TracedCoordinator(self._model.forward, self._group, self._timeline)
+        return self._timeline
 
     def write_weights(self, update: Update) -> None:
         """No step may be running. This blocks, and may run on any thread."""
@@ -73,19 +107,29 @@ class Runner:
 
     async def launch(self, step: Step) -> Launched | None:
         """Only rank 0 has results."""
-        return await within(self._device.scope, self._launch(step))
+        work = self._launch_traced(step, self._timeline) if self._timeline else self._launch(step)
+        return await within(self._device.scope, work)
+
+    async def _launch_traced(self, step: Step, timeline: Timeline) -> Launched | None:
+        began, launched, ended = timeline.now(), await self._launch(step), timeline.now()
+        timeline.add("steps", f"step {step.number}", began, ended)
+        if launched:
+            timeline.add("copies", f"step {step.number}", ended, timeline.end_of(launched.arrived))
+        return launched
+
+    async def _sum(self, values: np.ndarray) -> list[float]:
+        total = self._device.upload(values.copy())
+        await self._group.all_reduce(total)
+        (copy,), arrived = self._device.download([total])
+        await arrived
+        return copy.tolist()
 
     async def _launch(self, step: Step) -> Launched | None:
         self._slots.update(step)
         for admission in step.admissions:
             self._sampler.admit(admission)
         slots, counts = np.array(step.slots), np.array(step.counts)
-        halves = Rows.of(slots, counts).halves(step.split)
-        hidden = await self._graphs.replay(halves)
-        if hidden is None:
-            tile_rows = self._device.ops.tile_rows
-            buffer, places = pack([array for half in halves for array in half.arrays(tile_rows)])
-            hidden = await self._forward(self._device.upload(buffer), places, self._device.patience)
+        hidden = await self._hidden(Rows.of(slots, counts), step.split)
 
         sampled = np.array(step.sampled, np.int64)
         buffer, places = pack([slots, counts, slots[sampled], np.cumsum(counts)[sampled] - 1])
@@ -107,12 +151,20 @@ class Runner:
             self._slots.tokens[sampled_slots, positions] = results.tokens.int()
         return None if self._group.rank else Launched(step.number, results, self._device)
 
+    async def _hidden(self, rows: Rows, split: int, layers: slice = _ALL) -> Tensor:
+        halves, device = rows.halves(split), self._device
+        if (hidden := await self._graphs.replay(halves)) is not None:
+            return hidden
+        buffer, places = pack([a for half in halves for a in half.arrays(device.ops.tile_rows)])
+        return await self._forward(device.upload(buffer), places, layers, device.patience)
+
     async def _forward(
-        self, buffer: Tensor, places: list[slice], patience: float = math.inf
+        self, buffer: Tensor, places: list[slice], layers: slice = _ALL, patience: float = math.inf
     ) -> Tensor:
         """`places` holds the four arrays of each micro-batch."""
         parts = [buffer[place] for place in places]
-        batches = [self._slots.batch(self._kv, *parts[i : i + 4]) for i in range(0, len(parts), 4)]
+        firsts = range(0, len(parts), 4)
+        batches = [self._slots.batch(self._kv, layers, *parts[i : i + 4]) for i in firsts]
         hidden = await self._coordinator.run(batches, patience)
         return torch.cat(hidden) if len(hidden) > 1 else hidden[0]
 

@@ -38,8 +38,16 @@ class Slots:
             self._page_table[slots, indices] = pages.int()
 
     def batch(
-        self, kv: Tensor, slots: Tensor, offsets: Tensor, singles: Tensor, tiles: Tensor
+        self,
+        kv: Tensor,
+        layers: slice,
+        slots: Tensor,
+        offsets: Tensor,
+        singles: Tensor,
+        tiles: Tensor,
     ) -> Batch:
         positions = self.computed[slots] + offsets
         ids = self.tokens[slots, positions].long()
-        return Batch(ids, positions, slots, singles, tiles.view(-1, 2), self._page_table, kv)
+        return Batch(
+            ids, positions, slots, singles, tiles.view(-1, 2), self._page_table, kv, layers
+        )

@@ -10,9 +10,8 @@ from hocket.models.spec import PAGE_SIZE
 from hocket.runtime.messages import Admission, Counters, Output, Request, Scoring, Step, StepResult
 from hocket.runtime.scheduling.pages import PagePool
 from hocket.runtime.scheduling.sequence import Sequence
+from hocket.runtime.scheduling.split import SplitPolicy
 from hocket.runtime.settings import pages_for
-
-_GEMM_TILE = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +22,7 @@ class Limits:
     slots: int
     step_tokens: int
     steps_in_flight: int = 2
-    split_from: int | None = None
+    split: SplitPolicy = field(default_factory=SplitPolicy)
     prefix_caching: bool = True
 
 
@@ -33,6 +32,7 @@ class _Flight:
 
     step: Step
     rows: int = 0
+    starts: list[int] = field(default_factory=list)
     sampled: list[Sequence] = field(default_factory=list)
     scored: list[Sequence] = field(default_factory=list)
     tokenless: list[Sequence] = field(default_factory=list)
@@ -89,9 +89,8 @@ class Scheduler:
             self._advance(admitted, flight)
         if not flight.rows:
             return None
-        if self._limits.split_from is not None and flight.rows >= self._limits.split_from:
-            flight.step.split = _halfway(flight.rows)
-            self._counters.split_steps += 1
+        flight.step.split = self._limits.split.cut(flight.starts, flight.step.counts)
+        self._counters.split_steps += flight.step.split > 0
         self._counters.steps += 1
         self._flights.append(flight)
         return flight.step
@@ -145,6 +144,7 @@ class Scheduler:
             flight.sampled.append(sequence)
         step.slots.append(slot)
         step.counts.append(end - start)
+        flight.starts.append(start)
         flight.rows += end - start
         sequence.computed, sequence.last_step = end, step.number
         if end >= (len(sequence.lease.nodes) + 1) * PAGE_SIZE:
@@ -212,8 +212,3 @@ class Scheduler:
         self._pool.release(sequence.lease)
         self._free_slots.append(sequence.slot)
         sequence.slot = None
-
-
-def _halfway(rows: int) -> int:
-    """Where to cut a step. A large one is cut between matrix tiles, so that none is half used."""
-    return rows // 2 if rows < 8 * _GEMM_TILE else round(rows / 2 / _GEMM_TILE) * _GEMM_TILE

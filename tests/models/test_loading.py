@@ -21,7 +21,7 @@ def with_tensors(folder, change):
 
 
 async def one(model, **settings):
-    async with running(model, **settings) as engine:
+    async with running(model, micro_batching="off", **settings) as engine:
         (result,) = await engine.complete([prompt(90)], greedy(6, logprobs=0))
     return result
 

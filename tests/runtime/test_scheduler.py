@@ -9,6 +9,7 @@ import pytest
 
 from hocket.runtime.messages import Logprob, Request, Sampling, StepResult
 from hocket.runtime.scheduling.scheduler import Limits, Scheduler
+from hocket.runtime.scheduling.split import ALWAYS, SplitPolicy
 
 STOP = 0
 
@@ -117,7 +118,7 @@ def test_random_traffic_with_aborts_and_a_tiny_pool(seed):
         slots=draw.choice([1, 3, 8]),
         step_tokens=draw.choice([1, 5, 16, 200]),
         steps_in_flight=draw.choice([1, 2, 2, 3]),
-        split_from=draw.choice([None, 2, 9]),
+        split=draw.choice([SplitPolicy(), SplitPolicy(ALWAYS, ALWAYS, 0.5)]),
         prefix_caching=draw.random() < 0.8,
     )
     stems, requests, aborted = [draw.choices(range(40), k=48) for _ in range(2)], [], {}
