@@ -1,5 +1,6 @@
 import functools
 import os
+from types import SimpleNamespace
 
 # Many processes share a few cores here: none may spin, and Serve must notice load quickly.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
@@ -15,7 +16,9 @@ if not torch.cuda.is_available():
 os.environ.pop("RAY_ADDRESS", None)
 
 from tests.support import checkpoints
+from tests.support.checkpoints import edited
 from tests.support.processes import free_port
+from tests.support.servers import serving
 
 
 def pytest_asyncio_loop_factories(config, item):
@@ -60,3 +63,14 @@ async def shared_ray():
     async with Cluster.connected(include_dashboard=True, dashboard_port=free_port()):
         del os.environ["RAY_ADDRESS"]
         yield
+
+
+@pytest.fixture(scope="session")
+def server(llama, tmp_path_factory):
+    """One real server, with a context so long that a request outlasts a test."""
+    folder = tmp_path_factory.mktemp("served")
+    model, log = edited(llama, folder / "model", max_position_embeddings=65536), folder / "log"
+    flags = "--served-model-name tiny --device cpu --max-num-seqs 4 --max-waiting-seqs 12"
+    flags += " --max-num-batched-tokens 64 --api-key user"
+    with serving(model, log, *flags.split(), HOCKET_ADMIN_KEY="admin") as (process, url):
+        yield SimpleNamespace(process=process, url=url, log=log)
