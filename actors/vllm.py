@@ -183,7 +183,9 @@ class VllmActor:
                         self._tasks.pop(request.id, None)
                     engine.send(outputs)
         except (VLLMClientError, ValueError) as error:
-            engine.send(Refusal(request.id, f"vLLM refused the request: {error}"))
+            engine.send(Refusal(request.id, f"vLLM refused the request: {error}", True))
+        except EngineError as error:
+            engine.send(Refusal(request.id, str(error), False))
         finally:
             self._tasks.pop(request.id, None)
 
@@ -209,7 +211,7 @@ def _params(request: Request) -> Any:
 def _outputs(request: Request, step: Any, first: bool) -> Iterator[Output]:
     (new,) = step.outputs
     if new.finish_reason not in (None, "stop", "length"):
-        raise ValueError(f"it ended with {new.finish_reason!r}")
+        raise EngineError(f"vLLM ended the request with {new.finish_reason!r}")
     prefilled = None
     if first:
         scored = zip(request.prompt[1:], (step.prompt_logprobs or [None])[1:], strict=False)

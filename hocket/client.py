@@ -1,8 +1,10 @@
 """`Client`: `Engine`'s methods, for a running server. It loads neither torch nor Ray."""
 
 import asyncio
+import math
 import os
 import random
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Self, cast
@@ -82,11 +84,15 @@ class Client:
     async def complete(self, prompts: Iterable[Prompt], params: ManyParams = None) -> list[Result]:
         async def run(item: tuple[int, tuple[Prompt, SamplingParams]]) -> Result:
             try:
-                return await Result.collect(self.generate(*item[1]))
+                return await Result.collect(
+                    self._stream("generate", "prompt", *item[1], patient=True)
+                )
             except InvalidRequestError as error:
                 raise InvalidRequestError(f"{error} (in prompts[{item[0]}])") from None
 
-        return await each(run, list(enumerate(pair_up(prompts, params))), self._max_concurrency)
+        pairs = pair_up(prompts, params)
+        choices = max((check_params(own).get("n", 1) for _, own in pairs), default=1)
+        return await each(run, list(enumerate(pairs)), max(1, self._max_concurrency // choices))
 
     async def embed(self, inputs: Iterable[Prompt]) -> list[list[float]]:
         """If the weights change part of the way through, the earlier inputs are embedded again."""
@@ -95,12 +101,15 @@ class Client:
         done: dict[int, Result] = {}
 
         async def run(index: int) -> None:
-            done[index] = await Result.collect(self._stream("embed", "input", groups[index], None))
+            done[index] = await Result.collect(
+                self._stream("embed", "input", groups[index], None, True)
+            )
+            done[index] = done.pop(index)  # The latest to finish stands last.
 
         stale = list(range(len(groups)))
         while stale:
             await each(run, stale, 2)
-            newest = max(result.weights_version for result in done.values())
+            newest = next(reversed(done.values())).weights_version
             stale = [index for index in done if done[index].weights_version != newest]
         return [cast(list[float], c.embedding) for i in sorted(done) for c in done[i].choices]
 
@@ -119,10 +128,15 @@ class Client:
             return msgspec.json.decode(await reply.read(), type=Stats)
 
     async def _stream(
-        self, method: str, field: str, value: Any, params: SamplingParams | None
+        self,
+        method: str,
+        field: str,
+        value: Any,
+        params: SamplingParams | None,
+        patient: bool = False,
     ) -> AsyncGenerator[Chunk, None]:
         body = check_params(params) | {field: _plain(field, value) if field == "prompt" else value}
-        async with self._request(f"{wire.PREFIX}/{method}", body) as reply:
+        async with self._request(f"{wire.PREFIX}/{method}", body, patient=patient) as reply:
             while True:
                 size = int.from_bytes(await reply.content.readexactly(4))
                 match _FRAMES.decode(await reply.content.readexactly(size)):
@@ -137,14 +151,18 @@ class Client:
 
     @asynccontextmanager
     async def _request(
-        self, path: str, body: Mapping[str, Any] | None = None, repeatable: bool = True
+        self,
+        path: str,
+        body: Mapping[str, Any] | None = None,
+        repeatable: bool = True,
+        patient: bool = False,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             data = None if body is None else msgspec.json.encode(body)
         except (TypeError, UnicodeError) as error:
             raise InvalidRequestError(f"messages: cannot be sent as JSON: {error}") from None
         try:
-            async with await self._send(path, data, repeatable) as reply:
+            async with await self._send(path, data, repeatable, patient) as reply:
                 if reply.status != 200:
                     raise from_status(reply.status, await error_message(reply))
                 yield reply
@@ -154,27 +172,28 @@ class Client:
             raise EngineError(f"the connection to {self._url} failed: {error}") from error
 
     async def _send(
-        self, path: str, data: bytes | None, repeatable: bool
+        self, path: str, data: bytes | None, repeatable: bool, patient: bool
     ) -> aiohttp.ClientResponse:
         if self._pool is None:
             raise EngineError("the client is not open: use `async with Client(...)`")
         method, headers = "POST" if data else "GET", {"Content-Type": "application/json"}
         statuses = (429, 502, 503) if repeatable else (429,)
-        attempt = 0
+        attempt, patience = 0, time.monotonic() + (self._timeout.sock_read or math.inf)
         while True:
-            last = attempt == self._max_retries
+            last = attempt >= self._max_retries
             try:
                 reply = await self._pool.request(
                     method, self._url + path, data=data, headers=headers
                 )
-                if last or reply.status not in statuses:
+                waits = patient and reply.status == 429 and time.monotonic() < patience
+                if not waits and (last or reply.status not in statuses):
                     return reply
                 reply.release()
             except aiohttp.ClientConnectionError as error:
                 unsent = isinstance(error, aiohttp.ClientConnectorError)
                 if last or isinstance(error, TimeoutError) or not (unsent or repeatable):
                     raise
-            await asyncio.sleep(min(0.25 * 2**attempt, 8) * random.uniform(0.5, 1.5))
+            await asyncio.sleep(0.25 * 2 ** min(attempt, 4) * random.uniform(0.5, 1.5))
             attempt += 1
 
 

@@ -16,7 +16,7 @@ from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import InvalidRequestError
 from hocket.runtime.settings import EngineInfo
 from hocket.updates import Source, Updater
-from hocket.validation import Job, Validator
+from hocket.validation import Job, Validator, check_size
 
 
 class Engine:
@@ -63,6 +63,7 @@ class Engine:
     def run(self, jobs: Sequence[Job], patient: bool = False) -> AsyncGenerator[Chunk, None]:
         """Several checked requests as one stream. A `patient` caller limits its own queue."""
         streams = self._lifecycle.running.streams
+        check_size(jobs)
         if not patient:
             streams.check_room(sum(job.n for job in jobs))
         return streams.run(jobs)

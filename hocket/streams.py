@@ -143,7 +143,9 @@ class Streams:
 
     def refuse(self, refusal: Refusal) -> None:
         if choice := self._choices.get(refusal.id):
-            choice.stream.error = InvalidRequestError(refusal.message)
+            choice.stream.error = (InvalidRequestError if refusal.invalid else EngineError)(
+                refusal.message
+            )
             choice.stream.changed.set()
             self._forget(refusal.id, abort=False)
 

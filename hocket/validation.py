@@ -1,8 +1,8 @@
 """The one validator. Whatever passes here can run, and can harm no other request."""
 
-import asyncio
 import hashlib
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,8 @@ from hocket.runtime.settings import EngineInfo
 from hocket.text.profile import Profile
 
 MAX_CHARS_PER_TOKEN = 32  # longer text than this allows is refused without being tokenised
+MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
+MAX_PROMPT_LOGPROBS = 1 << 22  # the same, alternatives included
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat reply may fill the context
 
 
@@ -49,6 +51,17 @@ class Job:
         )
 
 
+def check_size(jobs: Sequence[Job]) -> None:
+    """Each choice has its own copy of its prompt, and of the prompt's logprobs."""
+    sizes = [(job.n * len(job.prompt), job.prompt_logprobs) for job in jobs]
+    if sum(tokens for tokens, _ in sizes) > MAX_PROMPT_TOKENS:
+        raise InvalidRequestError(f"n: all choices' prompts may have {MAX_PROMPT_TOKENS} tokens")
+    if sum(tokens * (top + 1) for tokens, top in sizes if top is not None) > MAX_PROMPT_LOGPROBS:
+        raise InvalidRequestError(
+            f"prompt_logprobs: a request may have {MAX_PROMPT_LOGPROBS} in all"
+        )
+
+
 class Validator:
     def __init__(self, profile: Profile, info: EngineInfo, cannot: dict[str, str]) -> None:
         """`cannot` says why this engine will not "generate" or "embed", if it will not."""
@@ -65,7 +78,7 @@ class Validator:
         given, template = check_params(params), self._profile.template
         if template is None:
             raise InvalidRequestError("messages: the model has no chat template; set chat_template")
-        text = await asyncio.to_thread(template.render, messages)
+        text = await template.render(messages, self._limit, self._limit * MAX_CHARS_PER_TOKEN)
         return self._job(await self._prompt("messages", text, templated=True), given, self._limit)
 
     async def embedding(self, prompt: Prompt, cache_salt: str | None = None) -> Job:

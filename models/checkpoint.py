@@ -9,7 +9,7 @@ import huggingface_hub as hub
 import msgspec
 from huggingface_hub.errors import HFValidationError
 
-_DEFINING = {"config.json", "generation_config.json", "tokenizer.json"}
+_DEFINING = (".safetensors", "config.json", "tokenizer.json", "modules.json", "tokens_map.json")
 
 
 class CheckpointError(ValueError):
@@ -72,7 +72,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
         """Tells checkpoints apart wherever they are copied to. Large files are only sampled."""
         digest = hashlib.blake2b((self.commit or "").encode(), digest_size=8)
         for file in sorted(self.files if self.commit is None else ()):
-            if file.endswith(".safetensors") or file in _DEFINING:
+            if file.endswith(_DEFINING):
                 size = self.path(file).stat().st_size
                 with self.path(file).open("rb") as opened:
                     for offset in range(0, size, max(4096, size // 1024)):

@@ -78,10 +78,11 @@ class Output(Struct, array_like=True, gc=False):
 
 
 class Refusal(Struct, tag=True):
-    """vLLM would not take a request."""
+    """vLLM would not take a request, or gave it up."""
 
     id: int
     message: str
+    invalid: bool
 
 
 class Counters(Struct, kw_only=True, tag=True):

@@ -76,6 +76,8 @@ class Fields:
     def params(self) -> SamplingParams:
         """The validator checks the values."""
         given = {name: self.take(name, Any) for name in SamplingParams.__struct_fields__}
+        given["stop"] = None if given["stop"] == "" else given["stop"]
+        given["logprobs"] = None if given["logprobs"] is False else given["logprobs"]
         return SamplingParams(**given)
 
     def finish(self) -> None:

@@ -16,6 +16,7 @@ from hocket.engine import Engine
 from hocket.models.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.text.template import find_template
 from hocket.wire import MAX_BODY_BYTES
 
 _READ_AT_ONCE = 64
@@ -24,7 +25,11 @@ _READ_AT_ONCE = 64
 def model_fingerprint(config: EngineConfig) -> str:
     """Of what decides the results. Capacity settings and the place of the files may change."""
     checkpoint = Checkpoint.open(config.model, config.revision)
-    settings = config.served_model_name, config.chat_template, config.logprobs_mode
+    settings = (
+        config.served_model_name,
+        find_template(checkpoint, config.chat_template),
+        config.logprobs_mode,
+    )
     identity = repr((checkpoint.fingerprint(), config.load_format, *settings))
     return hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
 

@@ -25,6 +25,7 @@ _APP = "hocket"
 async def serve(arguments: argparse.Namespace) -> None:
     """Serves until cancelled, which is its normal end."""
     from ray import serve as ray_serve
+    from ray.serve.context import _get_global_client
 
     from hocket.actors.hosts.ray_cluster import Cluster
     from hocket.serve import build_app
@@ -44,6 +45,11 @@ async def serve(arguments: argparse.Namespace) -> None:
         with progress():
             await off_loop(_fetch, config)
             await stack.enter_async_context(Cluster.connected())
+            if await off_loop(lambda: _get_global_client(raise_if_no_controller_running=False)):
+                raise ValueError(
+                    "Ray Serve already runs on this cluster, at an address of its own: deploy "
+                    "hocket.serve:build_app there, or set RAY_ADDRESS=local"
+                )
             logger.info("Starting Ray Serve and loading the model")
             logging.getLogger("ray.serve").disabled = True
             http = {"host": host, "port": port}
@@ -67,8 +73,10 @@ async def _drain() -> None:
     from ray import serve as ray_serve
 
     await off_loop(lambda: ray_serve.delete(_APP, _blocking=False))
-    while _APP in (await off_loop(ray_serve.status)).applications:  # noqa: ASYNC110
+    while _APP in (others := (await off_loop(ray_serve.status)).applications):  # noqa: ASYNC110
         await asyncio.sleep(0.1)
+    if not others:
+        await off_loop(ray_serve.shutdown)
 
 
 def _fetch(config: EngineConfig) -> None:

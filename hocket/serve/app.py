@@ -14,6 +14,7 @@ from hocket.serve.fleet import FLEET, Fleet
 from hocket.serve.keys import Keys
 
 _SPARE_REQUESTS = 64
+_FLEET_CALLS = 1_000_000  # questions must never crowd out the answers that they wait for
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:
@@ -49,7 +50,9 @@ def deployment_options(config: EngineConfig, given: dict[str, Any]) -> dict[str,
         target = {"target_ongoing_requests": 0.75 * config.max_num_seqs}
         options["autoscaling_config"] = target | dict(given.get("autoscaling_config") or {})
     fleet = DeploymentActorConfig(
-        name=FLEET, actor_class=ray.remote(Fleet), actor_options={"num_cpus": 0}
+        name=FLEET,
+        actor_class=ray.remote(Fleet),
+        actor_options={"num_cpus": 0, "max_concurrency": _FLEET_CALLS},
     )
     options["deployment_actors"] = [fleet, *given.get("deployment_actors", [])]
     return options

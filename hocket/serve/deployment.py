@@ -42,6 +42,11 @@ class Hocket:
             await self._engine.close()
             self._obeying.result()
 
+    @property
+    def _current(self) -> Engine:
+        self._member.check()
+        return self._engine
+
     async def __del__(self) -> None:
         if obeying := getattr(self, "_obeying", None):
             await self._member.leave()
@@ -52,22 +57,22 @@ class Hocket:
     async def generate(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self._engine.generate(prompt, params)) as chunks:
+        async with aclosing(self._current.generate(prompt, params)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     async def chat(
         self, messages: Messages, params: SamplingParams | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self._engine.chat(messages, params)) as chunks:
+        async with aclosing(self._current.chat(messages, params)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     async def complete(self, prompts: Iterable[Prompt], params: ManyParams = None) -> list[Result]:
-        return await self._engine.complete(prompts, params)
+        return await self._current.complete(prompts, params)
 
     async def embed(self, inputs: Iterable[Prompt]) -> list[list[float]]:
-        return await self._engine.embed(inputs)
+        return await self._current.embed(inputs)
 
     async def update_weights(
         self, source: str | os.PathLike[str], *, revision: str | None = None

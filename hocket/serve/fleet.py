@@ -10,6 +10,7 @@ from typing import Any
 
 from ray.exceptions import RayActorError
 
+from hocket.actors.tasks import to_the_end
 from hocket.runtime.errors import EngineError, InvalidRequestError
 
 FLEET = "fleet"
@@ -22,8 +23,12 @@ class Release:
 
     version: int
     source: str
-    revision: str | None
+    commit: str | None
     fingerprint: str
+
+
+def _version(release: Release | None) -> int:
+    return release.version if release else 0
 
 
 @dataclass
@@ -42,13 +47,25 @@ class Fleet:
 
     async def join(self, name: str, actor: Any, has: Release | None) -> Release | None:
         """Admits a replica, unless it must first load the release that this returns."""
-        async with self._updating:
-            if self._release and (not has or has.version < self._release.version):
-                return self._release
-            self._members[name] = _Member(actor)
-            if has and not self._release:  # This actor was restarted, and the replicas know best.
-                self._release = has
+        if name in self._members:
             return None
+        async with self._updating:
+            if _version(has) < _version(self._release):
+                return self._release
+            if _version(has) > _version(self._release):  # This actor was restarted.
+                self._release = has
+                await self.ask("load", has)
+                await self.ask("require", _version(has))
+            self._members[name] = _Member(actor)
+            return None
+
+    async def join_stale(self, name: str, actor: Any) -> bool:
+        """If no replica has the release, one that lacks it may stay, to take the next update."""
+        async with self._updating:
+            if _version(self._release) in (await self.ask("version")).values():
+                return False
+            self._members[name] = _Member(actor)
+            return True
 
     async def leave(self, name: str) -> None:
         self._members.pop(name, None)
@@ -73,21 +90,25 @@ class Fleet:
         }
 
     async def update(self, source: str, revision: str | None) -> int | Exception:
-        """If any replica refuses the weights, none takes them."""
+        """If any replica refuses the weights, none takes them. A caller's leaving stops nothing."""
+        return await to_the_end(self._update(source, revision))
+
+    async def _update(self, source: str, revision: str | None) -> int | Exception:
         async with self._updating:
             checks = list((await self.ask("check", source, revision)).values())
             if refusal := next((check for check in checks if isinstance(check, Exception)), None):
                 return refusal
-            if len(set(checks)) != 1:
+            if len(set(checks)) > 1:
                 return InvalidRequestError(f"source: {source} differs from node to node")
-            version = self._release.version + 1 if self._release else 1
-            release = Release(version, source, revision, checks[0])
+            if not checks:
+                return EngineError("no replica is running")
+            release = Release(_version(self._release) + 1, source, *checks[0])
             loads = list((await self.ask("load", release)).values())
-            if None not in loads:
+            if None not in loads:  # All still have the old weights.
                 return loads[0] if loads else EngineError("no replica is running")
-            # A replica that failed to load them reports itself unhealthy, and is replaced.
             self._release = release
-            return version
+            await self.ask("require", release.version)
+            return release.version
 
     async def _ask(self, name: str, order: str, args: tuple[Any, ...]) -> list[Any]:
         """One answer, or none if the replica has gone."""

@@ -26,13 +26,25 @@ class Member:
         self._name = serve.get_replica_context().replica_id.unique_id
         self._release: Release | None = None
         self._fleet: Any = None
+        self._stale: str | None = None
 
     async def join(self) -> None:
         """Returns when this replica has the current weights, and will hear of the next."""
         self._fleet = await asyncio.to_thread(serve.get_deployment_actor, FLEET)
         actor = ray.get_runtime_context().current_actor
         while release := await self._fleet.join.remote(self._name, actor, self._release):
-            await self._load(release)
+            try:
+                await self._load(release)
+            except EXPECTED as error:
+                if not await self._fleet.join_stale.remote(self._name, actor):
+                    raise
+                self._stale = f"weights version {release.version} cannot be loaded: {error}"
+                return
+
+    def check(self) -> None:
+        """Raises while this replica lacks the current weights."""
+        if self._stale:
+            raise EngineError(self._stale)
 
     async def obey(self) -> None:
         """Runs until cancelled, or until this replica cannot follow the weights."""
@@ -73,6 +85,8 @@ class Member:
             "stats": self._engine.stats,
             "check": self._check,
             "load": self._load,
+            "require": self._require,
+            "version": self._version,
         }
         try:
             value = await orders[order](*args)
@@ -82,20 +96,24 @@ class Member:
             value = error if isinstance(error, EXPECTED) else EngineError(repr(error))
         with suppress(RayError):
             await self._fleet.answer.remote(number, value)
-        if order == "load" and value is not None:
-            await self._engine.close()  # The others may have moved on: never serve the old weights.
 
-    async def _check(self, source: str, revision: str | None) -> str:
+    async def _version(self) -> int:
+        return self._release.version if self._release else 0
+
+    async def _require(self, version: int) -> None:
+        """The others have moved on. Closed, this replica fails its health check and is replaced."""
+        if await self._version() < version:
+            await self._engine.close()
+
+    async def _check(self, source: str, revision: str | None) -> tuple[str | None, str]:
         await self._engine.check_weights(source, revision=revision)
-        return await off_loop(lambda: Checkpoint.open(source, revision).fingerprint())
+        checkpoint = await off_loop(Checkpoint.open, source, revision)
+        return checkpoint.commit, await off_loop(checkpoint.fingerprint)
 
     async def _load(self, release: Release) -> None:
-        if await self._check(release.source, release.revision) != release.fingerprint:
-            raise EngineError(
-                f"{release.source} has changed since it became weights version {release.version}; "
-                "call update_weights again"
-            )
+        if (await self._check(release.source, release.commit))[1] != release.fingerprint:
+            raise EngineError(f"{release.source} has changed since; call update_weights again")
         await self._engine.update_weights(
-            release.source, revision=release.revision, version=release.version
+            release.source, revision=release.commit, version=release.version
         )
-        self._release = release
+        self._release, self._stale = release, None

@@ -56,6 +56,7 @@ class Routes:
         return Starlette(routes=routes)
 
     async def _openai(self, path: str, _: Request, body: Body) -> Response | Streamed:
+        self._member.check()
         reply = await self._service.answer(path, body)
         return json_response(reply) if isinstance(reply, dict) else Streamed(reply, EVENTS)
 
@@ -64,18 +65,21 @@ class Routes:
         return json_response(card if name else {"object": "list", "data": [card]})
 
     async def _generate(self, _: Request, body: Body) -> Streamed:
+        self._member.check()
         fields = Fields(body)
         prompt, params = fields.need("prompt", Any), fields.params()
         fields.finish()
         return Streamed(self._engine.generate(prompt, params), FRAMES)
 
     async def _chat(self, _: Request, body: Body) -> Streamed:
+        self._member.check()
         fields = Fields(body)
         messages, params = fields.need("messages", Any), fields.params()
         fields.finish()
         return Streamed(self._engine.chat(messages, params), FRAMES)
 
     async def _embed(self, _: Request, body: Body) -> Streamed:
+        self._member.check()
         checks = map(self._engine.validator.embedding, Fields(body).prompts("input"))
         return Streamed(self._engine.run(await check_all("inputs", checks)), FRAMES)
 
@@ -93,6 +97,7 @@ class Routes:
 
     async def _health(self, _: Request, __: Body) -> Response:
         await self._check_health()
+        self._member.check()
         return json_response({"status": "ok"})
 
     async def _unknown(self, request: Request, _: Body) -> Response:

@@ -1,6 +1,6 @@
 """Chat messages to prompt text, through the model's Jinja template."""
 
-from functools import cached_property
+import asyncio
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,6 +8,8 @@ import msgspec
 
 from hocket.models.checkpoint import Checkpoint
 from hocket.runtime.errors import InvalidRequestError
+
+_INLINE_MESSAGES = 32
 
 
 class _TextPart(msgspec.Struct):
@@ -42,15 +44,12 @@ def find_template(checkpoint: Checkpoint, given: str | None) -> str | None:
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         self._source, self._special_tokens = source, special_tokens
+        self._warm = False
 
-    @cached_property
-    def _render(self) -> Any:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        return render_jinja_template
-
-    def render(self, messages: Any) -> str:
-        """The first call imports transformers, which takes a second: use a thread."""
+    async def render(self, messages: Any, max_messages: int, max_chars: int) -> str:
+        """A short chat is rendered at once, so that it never queues behind long ones for a thread."""
+        if isinstance(messages, list | tuple) and len(messages) > max_messages:
+            raise InvalidRequestError(f"messages: {len(messages)} cannot fit the context")
         try:
             checked = msgspec.convert(messages, _Messages)
         except msgspec.ValidationError as error:
@@ -59,7 +58,16 @@ class ChatTemplate:
             {**given, "role": self._role(message.role), "content": _text(message.content)}
             for given, message in zip(messages, checked, strict=True)
         ]
-        render = self._render
+        if (chars := sum(len(message["content"]) for message in conversation)) > max_chars:
+            raise InvalidRequestError(f"messages: {chars} characters cannot fit the context")
+        if self._warm and len(conversation) <= _INLINE_MESSAGES:
+            return self._render(conversation)
+        return await asyncio.to_thread(self._render, conversation)
+
+    def _render(self, conversation: list[dict[str, Any]]) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template as render
+
+        self._warm = True  # That import took a second.
         try:
             (text,), _ = render(
                 [conversation],

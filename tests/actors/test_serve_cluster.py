@@ -167,13 +167,17 @@ async def test_a_deployment_that_fails_while_loading_says_why_and_leaves_nothing
 ):
     broken = edited(llama, tmp_path, tie_word_embeddings=False)
     arguments = build_parser().parse_args(["serve", broken, "--device", "cpu", "--port", "0"])
+    await asyncio.to_thread(serve.start, http_options={"port": port})
+    with pytest.raises(ValueError, match="already runs"):
+        await arguments.run(arguments)
+    await serve.shutdown_async()
     with pytest.raises(EngineError, match=r"^\S+ lacks the tensor lm_head\.weight$"):
         await arguments.run(arguments)
     await until(lambda: not groups())
     living = [
         a["ActorClassName"] for a in ray._private.state.actors().values() if a["State"] != "DEAD"
     ]
-    assert set(living) <= {"ServeController", "ProxyActor"}
+    assert living == []
 
 
 def test_a_batch_runs_as_a_ray_job_and_never_writes_where_ray_will_delete(

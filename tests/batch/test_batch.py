@@ -14,6 +14,7 @@ from hocket.batch import requests
 from hocket.batch.storage import Storage
 from hocket.cli.main import main
 from hocket.runtime.execution.runner import Runner
+from tests.support.checkpoints import edited
 
 LOCAL = ["--executor", "local", "--device", "cpu", "--max-num-seqs", "4"]
 
@@ -167,12 +168,14 @@ def test_rows_that_the_engine_failed_are_retried(job, monkeypatch):
     assert [bool(result["error"]) for result in job.results()] == [False] * 40 + [True]
 
 
-def test_a_resume_refuses_what_is_not_the_same_job_and_loses_nothing(job, retrained):
+def test_a_resume_refuses_what_is_not_the_same_job_and_loses_nothing(job, retrained, tmp_path):
     job.run(rows(3))
     kept = job.output.read_bytes()
     assert job.run(rows(4)) == 1 and "the input has changed" in job.err
     job.model, llama = retrained, job.model
     assert job.run(rows(3)) == 1 and "the model has changed" in job.err
+    job.model = edited(llama, tmp_path / "model", "tokenizer_config.json", chat_template="{{ 1 }}")
+    assert job.run() == 1 and "the model has changed" in job.err
     job.model = llama
     holder = Storage(str(job.output))
     assert job.run() == 1 and "another job" in job.err

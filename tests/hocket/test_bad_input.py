@@ -78,6 +78,14 @@ async def test_bad_messages_are_named(engine, llama):
     await assert_refused(engine, llama, "messages", map(engine.chat, [*bad, long]))
 
 
+async def test_a_request_whose_choices_would_fill_memory_is_refused(engine):
+    job = await engine.validator.completion([5] * 500, greedy(0, n=128, prompt_logprobs=20))
+    with pytest.raises(InvalidRequestError, match=r"^prompt_logprobs: "):
+        engine.run([job] * 4, patient=True)
+    with pytest.raises(InvalidRequestError, match=r"^messages: 1000000 cannot fit"):
+        await anext(engine.chat([{"role": "user"}] * 10**6))
+
+
 async def test_complete_names_the_bad_prompt_before_running_any(engine):
     steps = (await engine.stats()).steps
     with pytest.raises(InvalidRequestError, match=r"prompts\[2\]"):

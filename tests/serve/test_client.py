@@ -116,6 +116,11 @@ async def test_a_stream_is_never_doubled_and_retries_are_bounded(replies, error)
     assert len(ports) == len(replies)
 
 
+async def test_complete_waits_for_room():
+    async with scripted(429, 429, [TEXT, wire.End()], max_retries=0) as (client, _):
+        assert [result.text for result in await client.complete(["hi"])] == ["a"]
+
+
 @pytest.mark.parametrize("reply", ["drop", 503])
 async def test_an_update_that_may_have_happened_is_not_sent_again(reply):
     async with scripted(reply) as (client, ports):

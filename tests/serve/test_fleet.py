@@ -1,0 +1,61 @@
+"""The fleet actor's rules, with stand-ins for its replicas."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from hocket import EngineError
+from hocket.actors.tasks import cancel
+from hocket.serve.fleet import Fleet, Release
+
+
+class Replica:
+    def __init__(self, loads=True):
+        self.version, self.loads, self.closed = 0, loads, False
+
+    async def obey(self, fleet, name):
+        while True:
+            number, order, args = await fleet.next_order(name)
+            value = {"check": (None, "print"), "version": self.version}.get(order)
+            if order == "load":
+                await asyncio.sleep(0.02)
+                self.version = args[0].version if self.loads else self.version
+                value = None if self.loads else EngineError("rewritten")
+            self.closed |= order == "require" and self.version < args[0]
+            await fleet.answer(number, value)
+
+
+@asynccontextmanager
+async def fleet_of(*replicas):
+    fleet = Fleet()
+    for index in range(len(replicas)):
+        await fleet.join(str(index), None, None)
+    tasks = [asyncio.create_task(r.obey(fleet, str(i))) for i, r in enumerate(replicas)]
+    yield fleet
+    await asyncio.gather(*map(cancel, tasks))
+
+
+async def test_an_update_whose_caller_leaves_is_finished():
+    async with fleet_of(Replica()) as fleet:
+        update = asyncio.create_task(fleet.update("a", None))
+        await asyncio.sleep(0.01)
+        await cancel(update)
+        assert (await fleet.join("late", None, None)).source == "a"
+        assert await fleet.update("b", None) == 2
+
+
+async def test_only_a_replica_that_falls_behind_the_others_is_closed():
+    alone, behind, ahead = Replica(loads=False), Replica(loads=False), Replica()
+    async with fleet_of(alone) as fleet:
+        assert isinstance(await fleet.update("a", None), EngineError)
+    async with fleet_of(behind, ahead) as fleet:
+        assert await fleet.update("a", None) == 1
+        assert not await fleet.join_stale("new", None)
+        await fleet.leave("1")
+        assert await fleet.join_stale("new", None)
+    assert [alone.closed, behind.closed, ahead.closed] == [False, True, False]
+
+
+async def test_a_restarted_fleet_brings_its_replicas_to_the_newest_weights():
+    async with fleet_of(fresh := Replica()) as fleet:
+        assert await fleet.join("old", None, Release(3, "a", None, "print")) is None
+    assert (fresh.version, fresh.closed) == (3, False)
