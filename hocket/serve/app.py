@@ -28,7 +28,19 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         config = msgspec.convert(args, EngineConfig, strict=False)  # `serve run` passes strings.
     except msgspec.ValidationError as error:
         raise ValueError(f"bad arguments for Hocket: {error}") from None
-    return serve.deployment(Hocket, **deployment_options(config, options)).bind(config, keys)
+    return application(config, keys, options)
+
+
+def application(
+    config: EngineConfig,
+    keys: Keys,
+    options: dict[str, Any],
+    address: tuple[str, int] | None = None,
+) -> serve.Application:
+    """With an `address`, the replica listens there itself."""
+    return serve.deployment(Hocket, **deployment_options(config, options)).bind(
+        config, keys, address
+    )
 
 
 def deployment_options(config: EngineConfig, given: dict[str, Any]) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from hocket.engine import Engine
 from hocket.outputs import Chunk, Result, Stats
 from hocket.params import ManyParams, Messages, Prompt, SamplingParams
 from hocket.runtime.config import EngineConfig
+from hocket.serve.ingress import Ingress
 from hocket.serve.keys import Keys
 from hocket.serve.member import Member
 from hocket.serve.routes import Routes
@@ -23,7 +24,9 @@ from hocket.serve.routes import Routes
 
 @serve.ingress()
 class Hocket:
-    async def __init__(self, config: EngineConfig, keys: Keys) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, config: EngineConfig, keys: Keys, address: tuple[str, int] | None
+    ) -> None:
         """Serve checks no health until this returns, however long the shards take to load."""
         _keep_grpc_on_loopback()
         self._keys, self._engine = keys.or_environment(), Engine(config)
@@ -31,6 +34,7 @@ class Hocket:
         await self._engine.__aenter__()
         await self._member.join()
         self._obeying = asyncio.create_task(self._member.obey())
+        self._ingress = Ingress(self.__serve_build_asgi_app__(), *address) if address else None
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return Routes(self._engine, self._member, self._keys, self.check_health).app()
@@ -48,6 +52,8 @@ class Hocket:
         return self._engine
 
     async def __del__(self) -> None:
+        if ingress := getattr(self, "_ingress", None):
+            await ingress.close()
         if obeying := getattr(self, "_obeying", None):
             await self._member.leave()
             await cancel(obeying)

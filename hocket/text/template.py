@@ -47,7 +47,7 @@ class ChatTemplate:
         self._warm = False
 
     async def render(self, messages: Any, max_messages: int, max_chars: int) -> str:
-        """A short chat is rendered at once, so that it never queues behind long ones for a thread."""
+        """A short chat is rendered at once, so it never queues for a thread behind long ones."""
         if isinstance(messages, list | tuple) and len(messages) > max_messages:
             raise InvalidRequestError(f"messages: {len(messages)} cannot fit the context")
         try:

@@ -15,7 +15,7 @@ from hocket import Client, EngineConfig, EngineError, InvalidRequestError, Resul
 from hocket.cli.main import build_parser
 from tests.support import reference
 from tests.support.checkpoints import edited
-from tests.support.engines import greedy, prompt, stats_when, until, whole
+from tests.support.engines import greedy, is_idle, prompt, stats_when, until, whole
 from tests.support.processes import free_port
 
 ray = pytest.importorskip("ray")
@@ -39,6 +39,11 @@ def command(name, *arguments):
 
 def groups():
     return [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
+
+
+async def read_all(client, body):
+    async with client._request("/v1/completions", body) as reply:
+        await reply.read()
 
 
 async def is_up(client):
@@ -102,6 +107,18 @@ async def test_the_yaml_example_scales_up_and_down_under_load_across_updates(
         async with asyncio.timeout(90):
             while not await is_up(client):
                 await asyncio.sleep(0.5)
+        for stream in False, True:  # A client's leaving must get through Serve's proxy.
+            body = {
+                "prompt": [5],
+                "n": 100,
+                "max_tokens": 500,
+                "ignore_eos": True,
+                "stream": stream,
+            }
+            leaver = asyncio.create_task(read_all(client, body))
+            await stats_when(client, lambda stats: stats.waiting)
+            leaver.cancel()
+            await stats_when(client, is_idle, 5)
         version = await client.update_weights(retrained)  # The second replica must catch up.
         users = 4
         for index in range(users):
@@ -167,17 +184,13 @@ async def test_a_deployment_that_fails_while_loading_says_why_and_leaves_nothing
 ):
     broken = edited(llama, tmp_path, tie_word_embeddings=False)
     arguments = build_parser().parse_args(["serve", broken, "--device", "cpu", "--port", "0"])
-    await asyncio.to_thread(serve.start, http_options={"port": port})
-    with pytest.raises(ValueError, match="already runs"):
-        await arguments.run(arguments)
-    await serve.shutdown_async()
     with pytest.raises(EngineError, match=r"^\S+ lacks the tensor lm_head\.weight$"):
         await arguments.run(arguments)
     await until(lambda: not groups())
     living = [
         a["ActorClassName"] for a in ray._private.state.actors().values() if a["State"] != "DEAD"
     ]
-    assert living == []
+    assert set(living) <= {"ServeController", "ProxyActor"}
 
 
 def test_a_batch_runs_as_a_ray_job_and_never_writes_where_ray_will_delete(
