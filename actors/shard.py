@@ -50,7 +50,8 @@ class Shard:
         from hocket.runtime.execution.device import open_device
         from hocket.runtime.execution.runner import Runner
 
-        device = open_device(seat.device, settings.dtype, seat.threads)
+        threads = seat.threads and min(seat.threads, settings.useful_threads)
+        device = open_device(seat.device, settings.dtype, threads)
         size, nccl = settings.config.tensor_parallel_size, seat.device if seat.nccl else None
         self._group = await off_loop(join_group, store, rank, size, seat.host, nccl)
         self._runner = await off_loop(Runner, settings, device, self._group)

@@ -74,3 +74,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         """One shard has no collective to hide, so "auto" leaves its steps whole."""
         mode = self.config.micro_batching
         return mode == "on" or (mode == "auto" and self.config.tensor_parallel_size > 1)
+
+    @property
+    def useful_threads(self) -> int:
+        """With less work than this each, CPU threads only spin, and starve the other actors."""
+        weights = 3 * self.spec.hidden_size * self.spec.intermediate_size
+        return max(1, weights // (50_000 * self.config.tensor_parallel_size))

@@ -23,6 +23,15 @@ from ray._private.utils import read_ray_address
 
 logger = logging.getLogger(__name__)
 
+# A CPU shard's threads all wait whenever one of Ray's chores takes a core. Nobody reads these.
+_QUIET = {
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+}
+
 
 class Cluster:
     """This process's connection to Ray. Ray allows one, so engines share it by this class."""
@@ -104,6 +113,7 @@ def private_environment() -> Iterator[dict[str, str]]:
             "RAY_USAGE_STATS_ENABLED": "0",
             # If the driver is killed, Ray's agents wait this long for the head, then exit.
             "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
+            **_QUIET,
             "RAY_worker_niceness": "0",  # By default a shard yields to every other process.
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(token),

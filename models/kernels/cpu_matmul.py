@@ -13,7 +13,7 @@ from torch import Tensor
 from hocket.models.kernels.cpu_tiles import HAS_AMX, PANEL, amx_product, product
 
 _BLOCK = 96  # rows that stay in the L2 cache while the panels pass
-_AMX_ROWS = 24  # it works on 32 at a time
+_AMX_ROWS = 12  # it works on 16 at a time
 _AHEAD = 2048
 
 
@@ -67,7 +67,7 @@ def _amx_matmul(x: ndarray, packed: ndarray) -> ndarray:
     (rows, inputs), (panels, depth, _) = x.shape, packed.shape
     blocks, steps, width = -(-rows // 32), inputs // 32, panels * PANEL
     parts = _aligned(blocks * steps * 1024).view(np.uint16).reshape(blocks, steps, 4, 16, 32)
-    for index in numba.prange(blocks * 32):
+    for index in numba.prange(16 if rows <= 16 else blocks * 32):
         row = int64(index)
         block, part = row // 32, row % 32 // 16 * 2
         for step in range(steps):
@@ -87,7 +87,10 @@ def _amx_matmul(x: ndarray, packed: ndarray) -> ndarray:
                 (packed, panel * depth, PANEL, _AHEAD),
             )
             target = out, first * 32 * width + panel, width
-            amx_product(left, right, target, min(at_once, blocks - first), steps)
+            if rows <= 16:
+                amx_product(1, left, right, target, 1, steps)
+            else:
+                amx_product(2, left, right, target, min(at_once, blocks - first), steps)
     return out[:rows]
 
 

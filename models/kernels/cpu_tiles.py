@@ -14,8 +14,8 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 _FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
-# A panel is two vectors wide, and a tile as tall as leaves a few registers over.
-PANEL, TILE = (32, 12) if "+avx512f" in _FEATURES else (16, 6)
+# A panel is two vectors wide, and a tile as tall as leaves enough registers over.
+PANEL, TILE = (32, 8) if "+avx512f" in _FEATURES else (16, 6)
 HAS_AMX = "+amx-bf16" in _FEATURES and torch.cpu._init_amx()
 
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -69,21 +69,27 @@ def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any,
         with builder.if_then(args[6]):
             for row in rows:
                 builder.store(builder.load(target.at(row), typ=floats, align=4), sums[row])
-        with cgutils.for_range(builder, args[5]) as loop:
-            _prefetch(
-                builder, right.at(loop.index, *right.ahead), lanes * right.dtype.bitwidth // 8
+        size = lanes * right.dtype.bitwidth // 8 // packing  # bytes of weights for one input
+        # One input a turn, even where they are stored in pairs: with two, the sums would spill.
+        with cgutils.for_range(builder, builder.mul(args[5], _I64(packing))) as loop:
+            stored, odd = (
+                builder.udiv(loop.index, _I64(packing)),
+                builder.urem(loop.index, _I64(packing)),
             )
-            for half in range(packing):
-                address = builder.gep(right.at(loop.index), [_I64(2 * half)])
-                weights = _widen(builder, address, right.dtype, lanes)
-                column = builder.add(builder.mul(loop.index, _I64(packing)), _I64(half))
-                for row in rows:
-                    value = builder.load(left.at(row, column), typ=_F32)
-                    first = builder.insert_element(floats(None), value, _I32(0))
-                    spread = builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
-                    terms = spread, weights, builder.load(sums[row])
-                    total = _call(builder, f"llvm.fmuladd.v{lanes}f32", *terms, result=floats)
-                    builder.store(total, sums[row])
+            _prefetch(
+                builder,
+                builder.gep(right.at(stored, *right.ahead), [builder.mul(odd, _I64(size))]),
+                size,
+            )
+            address = builder.gep(right.at(stored), [builder.mul(odd, _I64(2))])
+            weights = _widen(builder, address, right.dtype, lanes)
+            for row in rows:
+                value = builder.load(left.at(row, loop.index), typ=_F32)
+                first = builder.insert_element(floats(None), value, _I32(0))
+                spread = builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
+                terms = spread, weights, builder.load(sums[row])
+                total = _call(builder, f"llvm.fmuladd.v{lanes}f32", *terms, result=floats)
+                builder.store(total, sums[row])
         for row in rows:
             address = builder.bitcast(target.at(row), floats.as_pointer())
             builder.store(builder.load(sums[row]), address, align=4)
@@ -114,17 +120,18 @@ def product(rows: int, width: int, x: Any, w: Any, out: Any, depth: int, add: bo
         x, out = (x[0], x[1] + done * x[2], x[2]), (out[0], out[1] + done * out[2], out[2])
 
 
-@intrinsic
-def amx_product(_: Any, x: Any, w: Any, out: Any, blocks: Any, depth: Any) -> Any:
+@intrinsic(prefer_literal=True)
+def amx_product(_: Any, halves: Any, x: Any, w: Any, out: Any, blocks: Any, depth: Any) -> Any:
     """`blocks` of 32 rows times a panel of `depth` * 32 bf16 inputs, on Intel's tile unit.
 
     A row of `x` is one step of one block: four tiles of [16 rows, 32 inputs] in bf16, which are
-    the high and the low part of the first 16 rows, then of the next 16.
+    the high and the low part of the first 16 rows, then of the next 16. With `halves` 1, only the
+    first 16 rows are computed.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         left, right, target = (
-            _Operand(context, builder, signature.args[i], args[i]) for i in range(3)
+            _Operand(context, builder, signature.args[i], args[i]) for i in (1, 2, 3)
         )
 
         def run(name: str, *operands: Any) -> None:
@@ -136,23 +143,23 @@ def amx_product(_: Any, x: Any, w: Any, out: Any, blocks: Any, depth: Any) -> An
 
         shapes = bytes([1] + [0] * 15 + [64, 0] * 8 + [0] * 16 + [16] * 8 + [0] * 8)
         run("ldtilecfg", context.insert_const_bytes(builder.module, shapes))
-        with cgutils.for_range(builder, args[3]) as block:
-            for tile in range(4):
+        with cgutils.for_range(builder, args[4]) as block:
+            for tile in range(2 * halves.literal_value):
                 run("tilezero", tile)
-            with cgutils.for_range(builder, args[4]) as step:
+            with cgutils.for_range(builder, args[5]) as step:
                 inputs = builder.mul(step.index, _I64(16))
                 _prefetch(builder, right.at(inputs, *right.ahead), 2048)
                 for side in range(2):
                     run("tileloadd64", 6 + side, right.at(inputs, 16 * side), _I64(4 * PANEL))
-                row = builder.add(builder.mul(block.index, args[4]), step.index)
-                for part in (0, 2, 1, 3):
-                    run("tileloaddt164", 4 + part // 2, left.at(row, 512 * part), _I64(64))
+                row = builder.add(builder.mul(block.index, args[5]), step.index)
+                for turn, part in enumerate((0, 2, 1, 3) if halves.literal_value == 2 else (0, 1)):
+                    run("tileloaddt164", 4 + turn % 2, left.at(row, 512 * part), _I64(64))
                     for side in range(2):
-                        run("tdpbf16ps", part // 2 * 2 + side, 4 + part // 2, 6 + side)
+                        run("tdpbf16ps", part // 2 * 2 + side, 4 + turn % 2, 6 + side)
             stride = builder.mul(target.stride, _I64(4))
-            for tile in range(4):
+            for tile in range(2 * halves.literal_value):
                 row = builder.add(builder.mul(block.index, _I64(32)), _I64(tile // 2 * 16))
                 run("tilestored64", tile, target.at(row, tile % 2 * 16), stride)
         run("tilerelease")
 
-    return types.void(x, w, out, types.int64, types.int64), emit
+    return types.void(halves, x, w, out, types.int64, types.int64), emit
