@@ -4,7 +4,18 @@ import asyncio
 
 from hocket.actors.channel import Address, Channel, Listener
 from hocket.actors.tasks import together
-from hocket.runtime.messages import Abort, Command, Request, StepResult
+from hocket.runtime.messages import (
+    Abort,
+    Answer,
+    Command,
+    Forgo,
+    Move,
+    Moved,
+    Order,
+    Ping,
+    Request,
+    StepResult,
+)
 from hocket.runtime.scheduling.scheduler import Limits, Scheduler
 from hocket.runtime.trace import Span, Spans, host_mark
 
@@ -17,10 +28,11 @@ class SchedulerActor:
 
     def __init__(self, secret: bytes) -> None:
         self._secret, self._listener = secret, Listener(secret)
-        self._shards: list[Channel[StepResult]] = []
+        self._shards: list[Channel[Answer]] = []
         self._engine: Channel[Command] | None = None
         self._changed = asyncio.Event()
-        self._queries = 0
+        self._queries = self._pongs = 0
+        self._moved: dict[int, list[bool]] = {}
 
     async def listen(
         self, limits: Limits, shards: list[Address], host: str, traced: bool
@@ -28,14 +40,14 @@ class SchedulerActor:
         self._scheduler, self._spans = Scheduler(limits), Spans() if traced else None
         for rank, address in enumerate(shards):
             name = f"shard {rank}"
-            self._shards.append(await Channel.connect(address, self._secret, StepResult, name))
+            self._shards.append(await Channel.connect(address, self._secret, Answer, name))
         return await self._listener.open(host)
 
     async def serve(self) -> None:
-        """This ends only by raising. Only rank 0 sends results, but any rank's channel can end."""
+        """This ends only by raising."""
         engine = self._engine = await self._listener.accept(Command, "the engine")
-        commits = [self._commit(shard, engine) for shard in self._shards]
-        await together(self._obey(engine), self._plan(engine), *commits)
+        answers = [self._hear(shard, engine) for shard in self._shards]
+        await together(self._obey(engine), self._plan(engine), *answers)
 
     async def spans(self) -> list[Span]:
         return self._spans.read() if self._spans else []
@@ -52,17 +64,41 @@ class SchedulerActor:
                     self._scheduler.add(request)
                 case Abort(request_id):
                     self._scheduler.end(request_id)
+                case Move() as move:
+                    self._order(self._scheduler.move(move))
+                case Forgo(request_id):
+                    self._scheduler.forgo(request_id)
+                case Ping() as ping:
+                    if not self._scheduler.stepping:  # If it is, only progress proves it alive.
+                        self._order(ping)
                 case _:
                     self._queries += 1
             self._changed.set()
 
-    async def _commit(self, shard: Channel[StepResult], engine: Channel[Command]) -> None:
+    def _order(self, order: Order) -> None:
+        for shard in self._shards:
+            shard.send(order)
+
+    async def _hear(self, shard: Channel[Answer], engine: Channel[Command]) -> None:
         while True:
-            result, began = await shard.receive(), host_mark()
-            if outputs := self._scheduler.commit(result):
-                engine.send(outputs)
-            if self._spans:
-                self._spans.add("scheduler", f"commit {result.number}", began, host_mark())
+            match await shard.receive():
+                case StepResult() as result:
+                    began = host_mark()
+                    engine.send(self._scheduler.commit(result))
+                    if self._spans:
+                        self._spans.add("scheduler", f"commit {result.number}", began, host_mark())
+                case Moved(number, whole):
+                    self._moved.setdefault(number, []).append(whole)
+                    if len(self._moved[number]) == len(self._shards):
+                        engine.send(
+                            self._scheduler.moved(number, all(self._moved.pop(number))) or []
+                        )
+                case Ping():
+                    self._pongs += 1
+                    if self._pongs % len(self._shards) == 0:
+                        engine.send([])
+                case _:
+                    engine.send([])
             self._changed.set()
 
     async def _plan(self, engine: Channel[Command]) -> None:
@@ -72,10 +108,12 @@ class SchedulerActor:
             self._changed.clear()
             began = host_mark()
             while step := self._scheduler.plan():
-                for shard in self._shards:
-                    shard.send(step)
+                self._order(step)
                 if self._spans:
                     self._spans.add("scheduler", f"plan {step.number}", began, began := host_mark())
+            for reserved in self._scheduler.reserved:
+                engine.send(reserved)
+            self._scheduler.reserved.clear()
             # To a caller whose last stream has ended the engine is idle, so it must look idle.
             while self._queries and not self._scheduler.settling:
                 self._queries -= 1

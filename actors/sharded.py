@@ -26,12 +26,12 @@ logger = logging.getLogger(__name__)
 async def start_sharded(settings: Settings) -> AsyncIterator[Replica]:
     secret = secrets.token_bytes(32)
     host = await load_host(settings.config)
-    async with host.place(settings.config, secret) as placement:
+    async with host.place(settings.config, secret, settings.replicas) as placement:
         seats = placement.seats
         settings = msgspec.structs.replace(settings, device=seats[0].device.partition(":")[0])
-        if settings.config.load_format != "dummy" and seats[0].host == "127.0.0.1":
+        if settings.weights and seats[0].host == "127.0.0.1":
             # Shards fetch their own, but would show no progress.
-            await off_loop(settings.checkpoint.download_weights)
+            await off_loop(settings.weights.download_weights)
         pages = _pool_size(settings, await _load(settings, placement))
         info = EngineInfo(
             device=settings.device,
@@ -40,18 +40,18 @@ async def start_sharded(settings: Settings) -> AsyncIterator[Replica]:
             vocab_size=settings.spec.vocab_size,
         )
         channel = await _connect(settings, placement, pages, secret)
-        async with supervised(placement, channel, info) as replica:
+        async with supervised(Replica(info, placement, channel, pages)) as replica:
             try:
                 yield replica
             finally:
-                if settings.config.trace:
-                    await _save_trace(settings.config.trace, placement)
+                if settings.trace:
+                    await _save_trace(settings.trace, placement)
 
 
 async def _save_trace(path: str, placement: Placement) -> None:
     """With the spans of whichever actors still answer."""
     actors = placement.named()
-    calls = (asyncio.wait_for(actor.call("spans"), 60) for actor in actors)
+    calls = (asyncio.wait_for(actor.call("spans"), 10) for actor in actors)
     found = zip(actors.values(), await asyncio.gather(*calls, return_exceptions=True), strict=True)
     try:
         write_trace(path, {name: spans for name, spans in found if isinstance(spans, list)})
@@ -63,7 +63,7 @@ async def _load(settings: Settings, placement: Placement) -> int:
     """The pages that every shard can afford."""
     shards, seats = placement.shards, placement.seats
     logger.info("Loading the model on %d %s shard(s)", len(shards), settings.device.upper())
-    store = await shards[0].call("open_store", seats[0].host) if len(shards) > 1 else None
+    store = await shards[0].call("open_store", None, seats[0].host) if len(shards) > 1 else None
     loads = (shard.call("load", settings, i, seats[i], store) for i, shard in enumerate(shards))
     return min(await together(*loads))
 
@@ -88,8 +88,8 @@ async def _connect(
     settings: Settings, placement: Placement, pages: int, secret: bytes
 ) -> Channel[Report]:
     logger.info("Preparing a KV pool of %d tokens", pages * PAGE_SIZE)
-    config, seated = settings.config, zip(placement.shards, placement.seats, strict=True)
-    calls = (shard.call("listen", settings, pages, seat.host) for shard, seat in seated)
+    config = settings.config
+    calls = (shard.call("listen", pages) for shard in placement.shards)
     shards, (policy, *_) = zip(*await together(*calls), strict=True)
     if config.micro_batching == "auto" and policy.prefill:
         gains = ", ".join(f"{gain:.2f}x at {rows}" for rows, gain in policy.prefill)
@@ -100,8 +100,9 @@ async def _connect(
         step_tokens=settings.max_step_tokens,
         steps_in_flight=2 if config.overlap_scheduling else 1,
         split=policy,
+        prefill_only=settings.role == "prefill",
         prefix_caching=config.enable_prefix_caching,
     )
-    host, traced = placement.seats[0].host, bool(config.trace)
+    host, traced = placement.seats[0].host, bool(settings.trace)
     address = await placement.scheduler.call("listen", limits, shards, host, traced)
     return await Channel.connect(address, secret, Report, "the scheduler")

@@ -20,6 +20,7 @@ from hocket.runtime.messages import (
     Counters,
     Logprob,
     Output,
+    Ping,
     Prefilled,
     Refusal,
     Report,
@@ -29,6 +30,7 @@ from hocket.runtime.settings import EngineInfo
 
 logger = logging.getLogger(__name__)
 
+_GUESSED_PAGES = 1 << 14  # of its prefix cache, for routing
 _SAME_SETTINGS = (
     *("model", "revision", "dtype", "load_format", "logprobs_mode", "tensor_parallel_size"),
     *("enable_prefix_caching", "enforce_eager", "gpu_memory_utilization"),
@@ -43,19 +45,19 @@ _SAME_SAMPLING = (
 def check_settings(config: EngineConfig) -> None:
     if config.micro_batching == "on":
         raise ValueError('micro_batching="on" cannot be honoured with engine="vllm"')
-    for name in "kv_cache_tokens", "trace":
+    for name in "kv_cache_tokens", "trace", "prefill_replicas":
         if getattr(config, name):
             raise ValueError(f'{name} cannot be honoured with engine="vllm"')
 
 
 @asynccontextmanager
-async def start_vllm(config: EngineConfig) -> AsyncIterator[Replica]:
+async def start_vllm(config: EngineConfig, replicas: int) -> AsyncIterator[Replica]:
     secret = secrets.token_bytes(32)
-    async with (await load_host(config)).place(config, secret) as placement:
+    async with (await load_host(config)).place(config, secret, replicas) as placement:
         logger.info("Starting vLLM")
         address, info = await placement.scheduler.call("listen", config, placement.seats[0])
         channel: Channel[Report] = await Channel.connect(address, secret, Report, "vLLM")
-        async with supervised(placement, channel, info) as replica:
+        async with supervised(Replica(info, placement, channel, _GUESSED_PAGES)) as replica:
             yield replica
 
 
@@ -142,6 +144,8 @@ class VllmActor:
                         case Abort(request_id):
                             if task := self._tasks.pop(request_id, None):
                                 task.cancel()
+                        case Ping():
+                            engine.send([])
                         case _:
                             engine.send(self._count())
         except ExceptionGroup as failures:

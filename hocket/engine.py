@@ -8,12 +8,13 @@ from typing import Self, cast
 
 import msgspec
 
-from hocket.actors.tasks import each
+from hocket.actors.tasks import each, together
 from hocket.lifecycle import Lifecycle
 from hocket.outputs import Chunk, Result, ShardInfo, Stats
 from hocket.params import ManyParams, Messages, Prompt, SamplingParams, pair_up
-from hocket.runtime.config import EngineConfig
-from hocket.runtime.errors import InvalidRequestError
+from hocket.runtime.config import EngineConfig, Role
+from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.runtime.messages import Counters
 from hocket.runtime.settings import EngineInfo
 from hocket.updates import Source, Updater
 from hocket.validation import Job, Validator, check_size
@@ -24,6 +25,7 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
+        self._slots = {role: config.for_role(role).max_num_seqs for role in config.roles}
         self._lifecycle = Lifecycle(config)
         self._updater = Updater(self._lifecycle)
 
@@ -40,8 +42,23 @@ class Engine:
 
     @property
     def info(self) -> EngineInfo:
-        """Like every method, this raises `EngineError` unless the engine can serve."""
-        return self._lifecycle.running.replica.info
+        return self._lifecycle.running.info
+
+    @property
+    def ready(self) -> bool:
+        """Whether a replica can generate right now. If not, requests wait for a new one."""
+        return self._lifecycle.running.supervisor.ready
+
+    def check(self) -> None:
+        """Raises `EngineError` if the engine is closed, or has no replica and cannot start one."""
+        if error := self._lifecycle.running.supervisor.router.unavailable:
+            raise EngineError(*error.args)
+
+    @property
+    def capacity(self) -> int:
+        """How many sequences can run at once."""
+        posts = self._lifecycle.running.supervisor.posts.values()
+        return sum(self._slots[post.role] for post in posts)
 
     @property
     def validator(self) -> Validator:
@@ -65,7 +82,9 @@ class Engine:
         streams = self._lifecycle.running.streams
         check_size(jobs)
         if not patient:
-            streams.check_room(sum(job.n for job in jobs))
+            streams.check_room(
+                sum(job.n for job in jobs), self.capacity + self.config.max_waiting_seqs
+            )
         return streams.run(jobs)
 
     async def complete(self, prompts: Iterable[Prompt], params: ManyParams = None) -> list[Result]:
@@ -91,16 +110,31 @@ class Engine:
         async with self._updater.staged(source, revision):
             pass
 
+    async def add_replica(self, role: Role = "both") -> int:
+        """Returns the new replica's id, once it serves."""
+        if role not in self.config.roles:
+            raise ValueError(f"role must be one of {list(self.config.roles)} in this engine")
+        return await self._lifecycle.running.supervisor.add(role)
+
+    async def remove_replica(self, replica_id: int) -> None:
+        """It gets no new requests, and goes once its open ones have finished."""
+        await self._lifecycle.running.supervisor.remove(replica_id)
+
     async def stats(self) -> Stats:
-        running = self._lifecycle.running
-        counters = await running.counters()
-        counters.waiting += running.streams.held_back
-        seats = enumerate(running.replica.placement.seats)
-        return msgspec.structs.replace(
-            copy.deepcopy(running.streams.tally),
-            **msgspec.structs.asdict(counters),
-            shards=[ShardInfo("both", 0, rank, seat.pid) for rank, seat in seats],
-        )
+        supervisor, streams = self._lifecycle.running.supervisor, self._lifecycle.running.streams
+        await together(*(p.replica.counters() for p in supervisor.posts.values() if p.replica))
+        serving = [(p, p.replica) for p in supervisor.posts.values() if p.replica and p.station]
+        router = supervisor.router
+        waiting = streams.held_back + router.waiting
+        own = Counters(waiting=waiting, handoffs=router.handoffs, migrations=router.migrations)
+        counters = sum((replica.last_counters for _, replica in serving), own + supervisor.retired)
+        shards = [
+            ShardInfo(post.role, post.id, rank, seat.pid, replica.placement.scheduler_pid)
+            for post, replica in serving
+            for rank, seat in enumerate(replica.placement.seats)
+        ]
+        tally = copy.deepcopy(streams.tally)
+        return msgspec.structs.replace(tally, **msgspec.structs.asdict(counters), shards=shards)
 
     async def _stream(self, check: Callable[[], Awaitable[Job]]) -> AsyncGenerator[Chunk, None]:
         async with aclosing(self.run([await check()])) as chunks:
@@ -115,7 +149,7 @@ class Engine:
 
         async with streams.pinned() if pinned else nullcontext():
             # Twice what can run keeps the scheduler's queue from running dry.
-            return await each(run, jobs, 2 * self.config.max_num_seqs)
+            return await each(run, jobs, 2 * self.capacity)
 
 
 async def check_all(field: str, checks: Iterable[Awaitable[Job]]) -> list[Job]:

@@ -1,23 +1,26 @@
-"""Starting an engine's replica, and ending every request when that replica ends."""
+"""An engine's life: reading its model, starting its replicas, and closing them."""
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
+from hocket.actors.hosts.host import load_host
 from hocket.actors.replica import Replica
+from hocket.actors.routing.history import History
+from hocket.actors.routing.supervisor import Supervisor
 from hocket.actors.sharded import start_sharded
-from hocket.actors.tasks import off_loop
+from hocket.actors.tasks import off_loop, to_the_end, together
 from hocket.actors.vllm import check_settings, start_vllm
 from hocket.models.checkpoint import Checkpoint
 from hocket.models.spec import ModelSpec, read_spec
-from hocket.runtime.config import EngineConfig
+from hocket.runtime.config import EngineConfig, Role
 from hocket.runtime.errors import EngineError
-from hocket.runtime.messages import Counters, CountersQuery, Refusal, Report
-from hocket.runtime.settings import Settings
+from hocket.runtime.settings import EngineInfo, Settings
 from hocket.streams import Streams
 from hocket.text.profile import Profile
 from hocket.validation import Validator
@@ -31,7 +34,7 @@ class Blueprint:
     profile: Profile
     spec: ModelSpec | None  # None where vLLM reads the model
     cannot: dict[str, str]
-    start: Callable[[], AbstractAsyncContextManager[Replica]]
+    settings: dict[Role, Settings]
 
 
 def read_blueprint(config: EngineConfig) -> Blueprint:
@@ -41,51 +44,62 @@ def read_blueprint(config: EngineConfig) -> Blueprint:
     if config.engine == "vllm":
         check_settings(config)
         cannot = dict.fromkeys(["embed", "update"], 'not supported with engine="vllm"')
-        profile = Profile(checkpoint, config.chat_template)
-        return Blueprint(checkpoint, profile, None, cannot, lambda: start_vllm(config))
+        return Blueprint(checkpoint, Profile(checkpoint, config.chat_template), None, cannot, {})
     if config.trace:
         Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
     spec = read_spec(checkpoint)
     profile = Profile(checkpoint, config.chat_template)
-    settings = Settings.resolve(
-        config, checkpoint, spec, profile.tokenizer.size if profile.tokenizer else None
-    )
+    vocab = profile.tokenizer.size if profile.tokenizer else None
+    settings = {
+        role: Settings.resolve(config, checkpoint, spec, vocab, role) for role in config.roles
+    }
     cannot = {"generate": "it has no output head, and can only embed"} if spec.headless else {}
-    return Blueprint(checkpoint, profile, spec, cannot, lambda: start_sharded(settings))
+    return Blueprint(checkpoint, profile, spec, cannot, settings)
 
 
+@dataclass(frozen=True)
 class Running:
     """What an engine has while it runs."""
 
-    def __init__(self, config: EngineConfig, blueprint: Blueprint, replica: Replica) -> None:
-        self.blueprint, self.replica = blueprint, replica
-        self.validator = Validator(blueprint.profile, replica.info, blueprint.cannot)
-        self.streams = Streams(replica.channel.send, self.validator.tokenizer, config.max_open_seqs)
-        self._queries: deque[asyncio.Future[Counters]] = deque()
+    blueprint: Blueprint
+    supervisor: Supervisor
+    info: EngineInfo
+    validator: Validator
+    streams: Streams
 
-    async def counters(self) -> Counters:
-        """With no request open, the answer also means that no step is in flight."""
-        self.streams.check()
-        answer = asyncio.get_running_loop().create_future()
-        self._queries.append(answer)
-        self.replica.channel.send(CountersQuery())
-        counters = await answer
-        self.streams.check()
-        return counters
 
-    def deliver(self, report: Report) -> None:
-        if isinstance(report, list):
-            self.streams.deliver(report)
-        elif isinstance(report, Refusal):
-            self.streams.refuse(report)
-        elif not (answer := self._queries.popleft()).done():
-            answer.set_result(report)
+@asynccontextmanager
+async def _run(config: EngineConfig) -> AsyncIterator[Running]:
+    blueprint, host = await off_loop(read_blueprint, config), await load_host(config)
+    stored = config.load_format != "dummy" and blueprint.spec is not None
+    async with host.connected():
+        roles = [
+            role
+            for role, count in config.roles.items()
+            for _ in range(host.room(config) if count == "auto" else count)
+        ]
 
-    def end(self, failure: EngineError) -> None:
-        self.streams.fail(failure)
-        for answer in self._queries:
-            if not answer.done():
-                answer.set_result(Counters())
+        def start(
+            replica_id: int, role: Role, weights: Checkpoint | None
+        ) -> AbstractAsyncContextManager[Replica]:
+            if config.engine == "vllm":
+                return start_vllm(config, len(roles))
+            trace = config.trace and config.trace + f".{replica_id}" * (replica_id > 0)
+            changes = {"weights": weights, "replicas": len(roles), "trace": trace}
+            return start_sharded(msgspec.structs.replace(blueprint.settings[role], **changes))
+
+        history = await off_loop(History, blueprint.checkpoint if stored else None)
+        supervisor = Supervisor(config, start, history)
+        try:
+            await together(*map(supervisor.add, roles))
+            infos = [post.replica.info for post in supervisor.posts.values() if post.replica]
+            info = supervisor.info = min(infos, key=lambda info: info.max_model_len)
+            validator = Validator(blueprint.profile, info, blueprint.cannot)
+            streams = Streams(supervisor.router.send, validator.tokenizer)
+            supervisor.router.listener = streams
+            yield Running(blueprint, supervisor, info, validator, streams)
+        finally:
+            await to_the_end(supervisor.close())
 
 
 class Lifecycle:
@@ -95,7 +109,6 @@ class Lifecycle:
         self._config = config
         self._task: asyncio.Task[None] | None = None
         self._running: Running | None = None
-        self._ending = False
 
     @property
     def running(self) -> Running:
@@ -117,29 +130,19 @@ class Lifecycle:
         if not started.done():
             await self._task
 
-    async def close(self, reason: str = "the engine is closed") -> None:
+    async def close(self) -> None:
         if self._running:
-            self._running.end(EngineError(reason))
+            self._running.streams.close()
         if self._task:
-            if not self._ending:  # A second cancellation would cut the clean-up short.
-                self._ending = True
+            if not self._task.cancelling():  # A second cancellation would cut the clean-up short.
                 self._task.cancel()
             await asyncio.wait([self._task])
 
     async def _live(self, started: asyncio.Future[None]) -> None:
         try:
-            blueprint = await off_loop(read_blueprint, self._config)
-            async with blueprint.start() as replica:
-                running = self._running = Running(self._config, blueprint, replica)
+            async with _run(self._config) as self._running:
                 started.set_result(None)
-                try:
-                    await replica.watch(running.deliver)
-                except EngineError as failure:
-                    logger.error("The engine failed: %s", failure, exc_info=failure.__cause__)
-                    running.end(failure)
-                finally:
-                    self._ending = True
-                    running.end(EngineError("the engine is closed"))
+                await asyncio.Event().wait()
         except (EngineError, ValueError):
             raise
         except Exception as error:

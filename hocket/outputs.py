@@ -5,11 +5,12 @@ from bisect import bisect_left
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import reduce
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import msgspec
 from msgspec import Struct
 
+from hocket.runtime.config import Role
 from hocket.runtime.messages import Counters, FinishReason, Logprob
 
 
@@ -76,10 +77,11 @@ class Result(Chunk, kw_only=True):
 
 
 class ShardInfo(Struct, _ByName):
-    role: Literal["both", "prefill", "decode"]
+    role: Role
     replica: int
     rank: int
     pid: int
+    scheduler_pid: int
 
 
 class Histogram(Struct):

@@ -10,7 +10,7 @@ import numpy as np
 
 from hocket.outputs import Chunk, Stats, Usage
 from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
-from hocket.runtime.messages import Abort, Command, Output, Prefilled, Refusal
+from hocket.runtime.messages import Abort, Output, Prefilled, Request
 from hocket.text.detokenizer import Detokenizer
 from hocket.text.tokenizer import Tokenizer
 from hocket.validation import Job
@@ -79,12 +79,12 @@ class Streams:
     """A choice is registered before it is sent, and erased when it ends or its reader leaves."""
 
     def __init__(
-        self, send: Callable[[Command], None], tokenizer: Tokenizer | None, capacity: int
+        self, send: Callable[[Request | Abort], None], tokenizer: Tokenizer | None
     ) -> None:
-        self._send, self._tokenizer, self._capacity = send, tokenizer, capacity
+        self._send, self._tokenizer = send, tokenizer
         self._ids = itertools.count()
         self._choices: dict[int, _Choice] = {}
-        self._failure: EngineError | None = None
+        self._closed = False
         self._admitting, self._quiet = asyncio.Event(), asyncio.Event()
         self._admitting.set()
         self._pins = self.held_back = 0
@@ -94,16 +94,14 @@ class Streams:
         return len(self._choices)
 
     def check(self) -> None:
-        if self._failure:
-            raise EngineError(*self._failure.args) from self._failure.__cause__
+        if self._closed:
+            raise EngineError("the engine is closed")
 
-    def check_room(self, sequences: int) -> None:
-        if sequences > self._capacity:
-            raise InvalidRequestError(
-                f"n: {sequences} sequences exceed the engine's {self._capacity}"
-            )
-        if len(self._choices) + self.held_back + sequences > self._capacity:
-            raise OverloadedError(f"the queue is full: {self._capacity} sequences may be open")
+    def check_room(self, sequences: int, capacity: int) -> None:
+        if sequences > capacity:
+            raise InvalidRequestError(f"n: {sequences} sequences exceed the engine's {capacity}")
+        if len(self._choices) + self.held_back + sequences > capacity:
+            raise OverloadedError(f"the queue is full: {capacity} sequences may be open")
 
     async def run(self, jobs: Sequence[Job], pinned: bool = False) -> AsyncGenerator[Chunk, None]:
         """The choices of all `jobs`, numbered in order, all on one version of the weights."""
@@ -141,17 +139,15 @@ class Streams:
                 # Only this side can see a stop string.
                 self._forget(output.id, abort=not output.finish_reason)
 
-    def refuse(self, refusal: Refusal) -> None:
-        if choice := self._choices.get(refusal.id):
-            choice.stream.error = (InvalidRequestError if refusal.invalid else EngineError)(
-                refusal.message
-            )
+    def reject(self, request_id: int, error: Exception) -> None:
+        if choice := self._choices.get(request_id):
+            choice.stream.error = error
             choice.stream.changed.set()
-            self._forget(refusal.id, abort=False)
+            self._forget(request_id, abort=False)
 
-    def fail(self, failure: EngineError) -> None:
-        """End every open stream with the first failure, after what it has already been given."""
-        self._failure = self._failure or failure
+    def close(self) -> None:
+        """End every open stream with an error, after what it has already been given."""
+        self._closed = True
         for choice in self._choices.values():
             choice.stream.changed.set()
         self._choices.clear()

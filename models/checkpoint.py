@@ -80,6 +80,13 @@ class Checkpoint(msgspec.Struct, frozen=True):
                         digest.update(opened.read(4096))
         return digest.hexdigest()
 
+    def stamp(self) -> object:
+        """Changes whenever a folder's weights are rewritten."""
+        files = self.weight_files() if self.commit is None else []
+        return [
+            (found.st_size, found.st_mtime_ns) for found in (self.path(f).stat() for f in files)
+        ]
+
     def download_weights(self) -> None:
         for file in self.weight_files():
             self.path(file)

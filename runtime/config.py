@@ -1,12 +1,18 @@
 """The one definition of the engine's settings. Command-line flags are made from it."""
 
 import os
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1)]
+Role = Literal["both", "prefill", "decode"]
+
+_CAPACITY = {
+    *("accelerator_type", "enforce_eager", "gpu_memory_utilization", "kv_cache_tokens"),
+    *("max_num_batched_tokens", "max_num_seqs", "micro_batching", "overlap_scheduling"),
+}
 
 
 def _about(text: str) -> Meta:
@@ -35,6 +41,19 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     engine: Annotated[Literal["hocket", "vllm"], _about("vllm: vLLM runs the model")] = "hocket"
     executor: Annotated[Literal["ray", "local"], _about("local: one process, no Ray")] = "ray"
     tensor_parallel_size: Annotated[Count, _about("shards that share each layer")] = 1
+    replicas: Annotated[
+        Count | Literal["auto"],
+        _about("replicas that prefill and decode; auto fills the free GPUs"),
+    ] = 1
+    prefill_replicas: Annotated[int, Meta(ge=0), _about("replicas that only prefill")] = 0
+    decode_replicas: Annotated[int, Meta(ge=0), _about("replicas that only decode")] = 0
+    prefill_tensor_parallel_size: Annotated[Count | None, _about("default: as decode")] = None
+    prefill_overrides: Annotated[
+        dict[str, Any] | None, _about("other capacity settings of prefill replicas, as JSON")
+    ] = None
+    stuck_timeout: Annotated[
+        float, Meta(gt=0), _about("seconds without progress after which a replica is replaced")
+    ] = 15.0
     accelerator_type: Annotated[str | None, _about("Ray's name for the GPU, such as H100")] = None
     startup_timeout: Annotated[
         float, Meta(gt=0), _about("seconds to wait for an autoscaler to add nodes")
@@ -67,11 +86,38 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 msgspec.structs.force_setattr(self, field.name, msgspec.convert(plain, field.type))
             except msgspec.ValidationError as error:
                 raise ValueError(f"{field.name} cannot be {value!r}: {error}") from None
+        if bool(self.prefill_replicas) != bool(self.decode_replicas):
+            raise ValueError("prefill_replicas and decode_replicas must be set together")
+        if self.prefill_replicas and self.replicas not in (1, "auto"):
+            raise ValueError("prefill_replicas and decode_replicas take the place of replicas")
+        if self.prefill_tensor_parallel_size or self.prefill_overrides:
+            if not self.prefill_replicas:
+                raise ValueError(
+                    "prefill_overrides and prefill_tensor_parallel_size need prefill_replicas"
+                )
+            if unknown := (self.prefill_overrides or {}).keys() - _CAPACITY:
+                raise ValueError(
+                    f"prefill_overrides may set {sorted(_CAPACITY)}, not {min(unknown)}"
+                )
+            self.for_role("prefill")
+
+    def for_role(self, role: Role) -> Self:
+        if role != "prefill":
+            return self
+        changes = {"prefill_tensor_parallel_size": None, "prefill_overrides": None}
+        size = self.prefill_tensor_parallel_size or self.tensor_parallel_size
+        given: dict[str, Any] = (
+            msgspec.structs.asdict(self) | changes | (self.prefill_overrides or {})
+        )
+        given["tensor_parallel_size"] = size
+        return type(self)(**given)
+
+    @property
+    def roles(self) -> dict[Role, int | Literal["auto"]]:
+        if self.prefill_replicas:
+            return {"prefill": self.prefill_replicas, "decode": self.decode_replicas}
+        return {"both": self.replicas}
 
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
-
-    @property
-    def max_open_seqs(self) -> int:
-        return self.max_num_seqs + self.max_waiting_seqs

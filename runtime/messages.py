@@ -45,6 +45,8 @@ class Request(Struct, array_like=True, tag=True):
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
     pooled: tuple[int, int] | None = None  # the span of positions whose hidden states are wanted
+    generated: list[int] = []  # on another replica
+    incoming: bool = False  # its KV will be moved here
 
 
 class Abort(Struct, array_like=True, tag=True):
@@ -55,7 +57,25 @@ class CountersQuery(Struct, array_like=True, tag=True):
     pass
 
 
-Command = Request | Abort | CountersQuery
+class Ping(Struct, array_like=True, tag=True):
+    """Passed on to the shards, and answered when all have sent it back."""
+
+
+class Move(Struct, array_like=True, tag=True):
+    """To both ends of a link: move a request's pages, from `first_page` on."""
+
+    id: int
+    link: int
+    first_page: int
+
+
+class Forgo(Struct, array_like=True, tag=True):
+    """A request's KV will not come after all."""
+
+    id: int
+
+
+Command = Request | Abort | CountersQuery | Ping | Move | Forgo
 
 
 # Scheduler to engine
@@ -98,8 +118,31 @@ class Counters(Struct, kw_only=True, tag=True):
     handoffs: int = 0
     migrations: int = 0
 
+    def __add__(self, other: "Counters") -> "Counters":
+        names = Counters.__struct_fields__
+        return Counters(**{name: getattr(self, name) + getattr(other, name) for name in names})
 
-Report = list[Output] | Counters | Refusal
+    def cumulative(self) -> "Counters":
+        """What still counts when the replica is gone."""
+        return Counters(
+            steps=self.steps, split_steps=self.split_steps, preemptions=self.preemptions
+        )
+
+
+class Reserved(Struct, tag=True):
+    """A decode replica has pages for a request, and lacks those from `first_page` on."""
+
+    id: int
+    first_page: int
+
+
+class Arrived(Struct, tag=True):
+    id: int
+    whole: bool
+
+
+# An empty list is a sign of life.
+Report = list[Output] | Counters | Refusal | Reserved | Arrived
 
 
 # Scheduler to shards, and back
@@ -128,7 +171,7 @@ class Scoring(Struct, array_like=True):
     top: int | None
 
 
-class Step(Struct, array_like=True):
+class Step(Struct, array_like=True, tag=True):
     """Compute the next `counts[i]` tokens of `slots[i]`. Shards know where each slot stands."""
 
     number: int
@@ -142,9 +185,28 @@ class Step(Struct, array_like=True):
     split: int = 0  # rows in the first micro-batch; 0 keeps the step whole
 
 
-class StepResult(Struct, array_like=True):
+class StepResult(Struct, array_like=True, tag=True):
     number: int
     tokens: list[int]  # one for each of the step's `sampled`
     logprobs: dict[int, Logprob] = {}  # by index in `tokens`
     scored: list[Logprob] = []  # from the step's `scorings`, in order
     sums: list[bytes] = []
+
+
+class Transfer(Struct, array_like=True, tag=True):
+    number: int
+    link: int
+    pages: list[int]
+
+
+class Moved(Struct, array_like=True, tag=True):
+    number: int
+    whole: bool
+
+
+class Busy(Struct, array_like=True, tag=True):
+    """A long step is getting on."""
+
+
+Order = Step | Transfer | Ping
+Answer = StepResult | Moved | Busy | Ping

@@ -6,7 +6,7 @@ import msgspec
 
 from hocket.models.checkpoint import Checkpoint, UnsupportedError
 from hocket.models.spec import PAGE_SIZE, ModelSpec
-from hocket.runtime.config import EngineConfig
+from hocket.runtime.config import EngineConfig, Role
 
 
 def pages_for(tokens: int) -> int:
@@ -24,17 +24,26 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     config: EngineConfig
-    checkpoint: Checkpoint
+    role: Role
+    weights: Checkpoint | None  # None for random ones
     spec: ModelSpec
     vocab_size: int  # ids from here on have an output row but no text, and are never sampled
     max_model_len: int
     device: str = "cpu"
+    replicas: int = 1  # of the engine, which may share this one's host
+    trace: str | None = None
 
     @classmethod
     def resolve(
-        cls, config: EngineConfig, checkpoint: Checkpoint, spec: ModelSpec, vocab_size: int | None
+        cls,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        spec: ModelSpec,
+        vocab_size: int | None,
+        role: Role = "both",
     ) -> Self:
         """Refuse what cannot run. `device` is known once shards are placed."""
+        config = config.for_role(role)
         length = config.max_model_len or spec.max_position_embeddings
         if length > spec.max_position_embeddings:
             raise ValueError(
@@ -55,7 +64,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             checkpoint.weight_files()
         return cls(
             config=config,
-            checkpoint=checkpoint,
+            role=role,
+            weights=None if config.load_format == "dummy" else checkpoint,
             spec=spec,
             vocab_size=min(vocab_size or spec.vocab_size, spec.vocab_size),
             max_model_len=length,

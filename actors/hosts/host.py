@@ -29,6 +29,7 @@ class Placement:
     scheduler: Actor  # on rank 0's host
     shards: list[Actor]
     seats: list[Seat]
+    scheduler_pid: int
 
     def named(self) -> dict[Actor, str]:
         shards = {shard: f"shard {rank}" for rank, shard in enumerate(self.shards)}
@@ -36,7 +37,14 @@ class Placement:
 
 
 class Host(Protocol):
-    def place(self, config: EngineConfig, secret: bytes) -> AbstractAsyncContextManager[Placement]:
+    def connected(self) -> AbstractAsyncContextManager[None]: ...
+
+    def room(self, config: EngineConfig) -> int:
+        """How many replicas the free GPUs hold; at least one."""
+
+    def place(
+        self, config: EngineConfig, secret: bytes, replicas: int
+    ) -> AbstractAsyncContextManager[Placement]:
         """For vLLM, the scheduler is one actor that holds every device, and there are no shards."""
 
 

@@ -3,12 +3,13 @@
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 from hocket.actors.hosts.host import Placement, Seat
 from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
+from hocket.actors.tasks import to_the_end
 from hocket.actors.vllm import VllmActor
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
@@ -22,8 +23,15 @@ class LocalActor:
         return await getattr(self.actor, method)(*args)
 
 
+connected = nullcontext
+
+
+def room(config: EngineConfig) -> int:
+    return 1
+
+
 @asynccontextmanager
-async def place(config: EngineConfig, secret: bytes) -> AsyncIterator[Placement]:
+async def place(config: EngineConfig, secret: bytes, replicas: int) -> AsyncIterator[Placement]:
     """Shards talk over gloo even on GPUs: one thread cannot drive several NCCL ranks safely."""
     import torch
 
@@ -33,7 +41,12 @@ async def place(config: EngineConfig, secret: bytes) -> AsyncIterator[Placement]
     ranks = range(config.tensor_parallel_size)
     devices = [f"cuda:{rank % gpus}" if gpus else "cpu" for rank in ranks]
     seats = [
-        Seat(host="127.0.0.1", pid=os.getpid(), device=device, neighbours=devices.count(device))
+        Seat(
+            host="127.0.0.1",
+            pid=os.getpid(),
+            device=device,
+            neighbours=devices.count(device) * replicas,
+        )
         for device in devices
     ]
     if config.engine == "vllm":
@@ -42,7 +55,7 @@ async def place(config: EngineConfig, secret: bytes) -> AsyncIterator[Placement]
         scheduler = LocalActor(SchedulerActor(secret))
         shards = [LocalActor(Shard(secret)) for _ in ranks]
     try:
-        yield Placement(scheduler, [*shards], seats)
+        yield Placement(scheduler, [*shards], seats, os.getpid())
     finally:
         # All at once: a rank that waits in a collective is freed when its peer's group closes.
-        await asyncio.gather(*(actor.call("close") for actor in [scheduler, *shards]))
+        await to_the_end(asyncio.gather(*(actor.call("close") for actor in [scheduler, *shards])))

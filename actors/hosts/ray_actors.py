@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from hocket.actors.hosts.host import Placement, Seat
 from hocket.actors.hosts.ray_cluster import Cluster
-from hocket.actors.hosts.ray_placement import reserve
+from hocket.actors.hosts.ray_placement import replicas_that_fit, reserve
 from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
 from hocket.actors.tasks import together
@@ -78,9 +78,13 @@ class RayActor:
                 return
 
 
+connected = Cluster.connected
+room = replicas_that_fit
+
+
 @asynccontextmanager
-async def place(config: EngineConfig, secret: bytes) -> AsyncIterator[Placement]:
-    async with Cluster.connected(), reserve(config) as group:
+async def place(config: EngineConfig, secret: bytes, replicas: int = 1) -> AsyncIterator[Placement]:
+    async with reserve(config) as group:
         gpus = group.bundle_specs[0].get("GPU", 0)
         if config.engine == "vllm":
             scheduler, shards = RayActor(RayVllm, "vLLM", secret, group, 0, gpus), []
@@ -90,19 +94,23 @@ async def place(config: EngineConfig, secret: bytes) -> AsyncIterator[Placement]
             shards = [RayActor(RayShard, f"shard {i}", secret, group, i, gpus) for i in ranks]
         try:
             seats = await together(*(actor.call("seat") for actor in shards or [scheduler]))
-            yield Placement(scheduler, [*shards], [_share_node(seat, seats) for seat in seats])
+            # Replicas on CPUs are taken to be spread evenly over the nodes.
+            crowd = -(-replicas // sum(node["Alive"] for node in ray.nodes()))
+            shared = [_share_node(seat, seats, crowd) for seat in seats]
+            pid = await scheduler.call("__ray_call__", lambda _: os.getpid())
+            yield Placement(scheduler, [*shards], shared, pid)
         finally:
             if not shards:  # vLLM has processes of its own to end.
                 with suppress(EngineError, TimeoutError):
                     await asyncio.wait_for(scheduler.call("close"), 30)
             # Killed, not asked: a group's destructor can block on a dead peer.
             killed = asyncio.gather(*(actor.kill() for actor in [scheduler, *shards]))
-            await asyncio.wait([killed], timeout=10)
+            await asyncio.wait([killed], timeout=5)
             killed.cancel()
 
 
-def _share_node(seat: Seat, seats: list[Seat]) -> Seat:
+def _share_node(seat: Seat, seats: list[Seat], crowd: int) -> Seat:
     if seat.threads is None:
         return seat
-    neighbours = sum(other.host == seat.host for other in seats)
+    neighbours = crowd * sum(other.host == seat.host for other in seats)
     return replace(seat, neighbours=neighbours, threads=max(1, seat.threads // neighbours))

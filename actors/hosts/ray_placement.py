@@ -62,6 +62,15 @@ def _holds(node: Resources, bundle: Resources) -> int:
     return int(min(node.get(name, 0) / amount for name, amount in bundle.items()))
 
 
+def replicas_that_fit(config: EngineConfig) -> int:
+    bundle, strategy = plan_group(config, Inventory.read())
+    size, free = config.tensor_parallel_size, state.available_resources_per_node().values()
+    shards = [_holds(node, bundle) for node in free if "GPU" in bundle]
+    return max(
+        1, sum(n // size for n in shards) if strategy == "STRICT_PACK" else sum(shards) // size
+    )
+
+
 @asynccontextmanager
 async def reserve(config: EngineConfig) -> AsyncIterator[PlacementGroup]:
     """The group belongs to this process: Ray removes it, with its actors, if the process dies."""

@@ -35,8 +35,8 @@ def model_fingerprint(config: EngineConfig) -> str:
 
 
 async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -> None:
-    """If the engine fails, the open rows are recorded as its failures and this raises."""
-    service, workers = Service(engine, patient=True), 2 * engine.config.max_num_seqs
+    """If the engine gives up, the open rows are recorded as its failures and this raises."""
+    service, workers = Service(engine, patient=True), 2 * engine.capacity
     queue: asyncio.Queue[Row | None] = asyncio.Queue(_READ_AT_ONCE)
     failures: list[EngineError] = []
 
@@ -55,7 +55,10 @@ async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -
             if not failures:
                 custom_id, outcome = await _answer(service, row, requests.repeats[row.number])
                 results.write(row, custom_id, outcome)
-                failures.extend([outcome] if isinstance(outcome, EngineError) else [])
+                try:
+                    engine.check()
+                except EngineError as error:
+                    failures.append(error)
 
     rows = (row for row in requests.rows() if not results.done[row.number])
     await together(read(rows), *(work() for _ in range(workers)))

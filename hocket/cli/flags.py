@@ -1,6 +1,7 @@
 """`EngineConfig`'s fields as command-line flags, and back."""
 
 import argparse
+import json
 import os
 from typing import Any
 
@@ -49,6 +50,10 @@ def api_key(arguments: argparse.Namespace) -> str | None:
 
 def _parsing(kind: inspect.Type) -> dict[str, Any]:
     match kind:
+        case inspect.UnionType(types=(inspect.IntType(), inspect.LiteralType())):
+            return {"type": lambda text: int(text) if text.isdigit() else text, "metavar": "N"}
+        case inspect.DictType():
+            return {"type": json.loads, "metavar": "JSON"}
         case inspect.UnionType(types=(first, *_)):
             return _parsing(first)
         case inspect.LiteralType():

@@ -45,11 +45,15 @@ def application(
 
 def deployment_options(config: EngineConfig, given: dict[str, Any]) -> dict[str, Any]:
     """Serve's own defaults suit small models: 5 requests a replica, scaling at 2, a 20 s drain."""
+    # With "auto", how many replicas there will be is not known yet.
+    counts = [8 if count == "auto" else count for count in config.roles.values()]
+    running = counts[-1] * config.max_num_seqs
+    most = sum(counts) * config.max_num_seqs + config.max_waiting_seqs
     options = {
         "name": "Hocket",
         # The engine's queue fills first, and it answers 429 itself.
-        "max_ongoing_requests": config.max_open_seqs + _SPARE_REQUESTS,
-        "max_queued_requests": config.max_open_seqs,
+        "max_ongoing_requests": most + _SPARE_REQUESTS,
+        "max_queued_requests": most,
         "backpressure_config": {"status_code": 429, "retry_after_s": 1},
         "graceful_shutdown_timeout_s": 600,
         "graceful_shutdown_wait_loop_s": 0.5,
@@ -59,7 +63,7 @@ def deployment_options(config: EngineConfig, given: dict[str, Any]) -> dict[str,
     # The replica only handles text. Its shards get their devices from a placement group.
     options["ray_actor_options"] = {"num_cpus": 0.1} | given.get("ray_actor_options", {})
     if given.get("autoscaling_config") or given.get("num_replicas") == "auto":
-        target = {"target_ongoing_requests": 0.75 * config.max_num_seqs}
+        target = {"target_ongoing_requests": 0.75 * running}
         options["autoscaling_config"] = target | dict(given.get("autoscaling_config") or {})
     fleet = DeploymentActorConfig(
         name=FLEET,

@@ -40,8 +40,8 @@ class Hocket:
         return Routes(self._engine, self._member, self._keys, self.check_health).app()
 
     async def check_health(self) -> None:
-        """Raises once the engine has failed, so that Serve replaces this replica."""
-        _ = self._engine.info
+        """An engine replaces its own shards. Serve replaces it only once it cannot."""
+        self._engine.check()
         if self._obeying and self._obeying.done():
             await self._engine.close()
             self._obeying.result()

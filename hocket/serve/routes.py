@@ -16,6 +16,7 @@ from hocket.api.requests import Fields
 from hocket.api.service import PATHS, Service
 from hocket.engine import Engine, check_all
 from hocket.outputs import Stats
+from hocket.runtime.errors import EngineError
 from hocket.serve.http import EVENTS, FRAMES, Endpoint, Handler, Streamed, json_response
 from hocket.serve.keys import Keys
 from hocket.serve.member import Member
@@ -98,6 +99,8 @@ class Routes:
     async def _health(self, _: Request, __: Body) -> Response:
         await self._check_health()
         self._member.check()
+        if not self._engine.ready:
+            raise EngineError("a replica is being replaced; requests wait for it")
         return json_response({"status": "ok"})
 
     async def _unknown(self, request: Request, _: Body) -> Response:

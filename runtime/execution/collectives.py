@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hocket.runtime.execution.events import Done, FutureEvent, StreamEvent
+from hocket.runtime.execution.events import Done, FutureEvent, PolledEvent, StreamEvent
 
 _TIMEOUT = timedelta(minutes=10)
 
@@ -32,6 +32,10 @@ class Group:
     def broadcast(self, x: Tensor) -> Awaitable[None]:
         """From rank 0."""
         return Done()
+
+    def deliver(self, x: Tensor) -> Awaitable[None]:
+        """A broadcast that the host waits for, so that steps go on meanwhile."""
+        return self.broadcast(x)
 
     async def gather_columns(self, x: Tensor) -> Tensor:
         """[rows, width] on each rank -> [rows, size * width]"""
@@ -68,10 +72,12 @@ class _Peers(Group):
 class GlooGroup(_Peers):
     capturable = False
 
-    def __init__(self, store: dist.Store, rank: int, size: int, host: str) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, host: str, timeout: timedelta
+    ) -> None:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=host)], _TIMEOUT
+        options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
         super().__init__(gloo(store, rank, size, options))
 
     def _start(self, collective: Collective, options: Any, *tensors: Any) -> Awaitable[None]:
@@ -95,6 +101,15 @@ class NcclGroup(_Peers):
                 work.wait()
         return StreamEvent(self._stream)
 
+    def deliver(self, x: Tensor) -> Awaitable[None]:
+        self.broadcast(x)
+        x.record_stream(self._stream)  # Whoever waits may give up.
+        return PolledEvent(self._stream)
+
+    def close(self) -> None:
+        self._backend.abort()  # A kernel may be waiting for a peer that is dead.
+        super().close()
+
 
 def open_store(host: str) -> dist.TCPStore:
     """The meeting point of a group. Left to bind by itself, it would listen on every interface."""
@@ -107,11 +122,22 @@ def open_store(host: str) -> dist.TCPStore:
 
 
 def join_group(
-    store: tuple[str, int] | None, rank: int, size: int, host: str, nccl_device: str | None
+    store: tuple[str, int] | None,
+    rank: int,
+    size: int,
+    host: str,
+    nccl_device: str | None,
+    name: str = "",
+    timeout: timedelta = _TIMEOUT,
 ) -> Group:
+    """Groups with different names can meet at one store."""
     if store is None:
         return Group()
-    client = dist.TCPStore(*store, is_master=False, timeout=_TIMEOUT)
-    if nccl_device:
-        return NcclGroup(client, rank, size, torch.device(nccl_device))
-    return GlooGroup(client, rank, size, host)
+    client = dist.PrefixStore(name, dist.TCPStore(*store, is_master=False, timeout=timeout))
+    if not nccl_device:
+        return GlooGroup(client, rank, size, host, timeout)
+    with torch.cuda.device(nccl_device):
+        group = NcclGroup(client, rank, size, torch.device(nccl_device))
+        # NCCL connects at its first collective, which blocks: that must be here, off the loop.
+        group.deliver(torch.zeros(1, device=nccl_device))
+    return group

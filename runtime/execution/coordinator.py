@@ -34,6 +34,7 @@ def take_turns(event: Awaitable[None]) -> Generator[Any, None, None]:
 class Coordinator:
     def __init__(self, forward: Forward, group: Group) -> None:
         self._forward, self._group = forward, group
+        self.on_progress: Callable[[], None] = lambda: None
 
     def _half(self, index: int, batch: Batch) -> Coroutine[Any, Any, Tensor]:
         return self._forward(batch, self._all_reduce)
@@ -63,6 +64,7 @@ class Coordinator:
                     continue
                 turns.rotate(-1)
                 if time.monotonic() > due:
+                    self.on_progress()
                     yield None
                     due = time.monotonic() + patience
         finally:

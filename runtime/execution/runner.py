@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,6 +23,7 @@ from hocket.runtime.execution.logprobs import rank
 from hocket.runtime.execution.sampler import Sampler
 from hocket.runtime.execution.slots import Slots
 from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
+from hocket.runtime.execution.transfer import Link
 from hocket.runtime.execution.warm_up import costliest_step
 from hocket.runtime.messages import Scoring, Step
 from hocket.runtime.settings import Settings, pages_for
@@ -37,7 +40,7 @@ class Runner:
         self._settings, self._device, self._group = settings, device, group
         config, spec = settings.config, settings.spec
         self._part = partition(spec, group.rank, group.size)
-        source = None if config.load_format == "dummy" else settings.checkpoint
+        source = settings.weights
         with device.scope():
             weights = self.weights = Weights(device.ops)
             self._model = load_model(weights, spec, self._part, settings.max_model_len, source)
@@ -104,6 +107,13 @@ class Runner:
         """No step may be running. This blocks, and may run on any thread."""
         with self._device.scope():
             update.write()
+
+    def report_progress(self, report: Callable[[], None]) -> None:
+        """`report` is called now and then while a step gets through its work."""
+        self._coordinator.on_progress = report
+
+    def start_transfer(self, link: Link, pages: list[int]) -> Coroutine[Any, Any, None]:
+        return link.start(self._device, self._kv, pages)
 
     async def launch(self, step: Step) -> Launched | None:
         """Only rank 0 has results."""
@@ -180,6 +190,7 @@ class Runner:
         for block, ids in zip(rows.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True):
             logprobs = (await self._logits(block)).log_softmax(1)
             results.scored.append(rank(logprobs, ids, [scoring.top] * len(block)))
+            self._coordinator.on_progress()
 
     def _new_pool(self, pages: int) -> Tensor:
         spec, kv_heads = self._settings.spec, len(self._part.kv_heads)

@@ -2,12 +2,24 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import count, islice
 
 import msgspec
 
 from hocket.models.spec import PAGE_SIZE
-from hocket.runtime.messages import Admission, Counters, Output, Request, Scoring, Step, StepResult
+from hocket.runtime.messages import (
+    Admission,
+    Arrived,
+    Counters,
+    Move,
+    Output,
+    Request,
+    Reserved,
+    Scoring,
+    Step,
+    StepResult,
+    Transfer,
+)
 from hocket.runtime.scheduling.pages import PagePool
 from hocket.runtime.scheduling.sequence import Sequence
 from hocket.runtime.scheduling.split import SplitPolicy
@@ -24,6 +36,7 @@ class Limits:
     steps_in_flight: int = 2
     split: SplitPolicy = field(default_factory=SplitPolicy)
     prefix_caching: bool = True
+    prefill_only: bool = False  # after one token, a sequence waits for its KV to be moved
 
 
 @dataclass(slots=True)
@@ -46,30 +59,65 @@ class Scheduler:
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # oldest first
         self._draining: list[Sequence] = []  # ended or preempted, but used by a step in flight
+        self._parked: dict[int, Sequence] = {}  # holding pages that are yet to be sent, or filled
+        self._transfers: dict[int, Sequence] = {}
+        self._transfer_numbers = count()
+        self.reserved: list[Reserved] = []  # for the caller to pass on, and clear
         self._flights: deque[_Flight] = deque()
         self._committed = -1
         self._counters = Counters(kv_tokens_total=limits.pages * PAGE_SIZE)
 
     def add(self, request: Request) -> None:
-        self._waiting[request.id] = Sequence(request)
+        self._waiting[request.id] = Sequence(request, self._limits.prefill_only)
 
     def end(self, request_id: int) -> None:
         """Forget a request, finished or not. Nothing more is output for it."""
         if sequence := self._waiting.pop(request_id, None):
             sequence.ended = True
-        elif sequence := self._running.pop(request_id, None):
+        elif sequence := self._running.pop(request_id, None) or self._parked.pop(request_id, None):
             sequence.ended = True
             self._retire(sequence)
 
+    def move(self, move: Move) -> Transfer:
+        """Until `moved`, the transfer holds the pages, whatever happens to their request."""
+        sequence = self._parked[move.id]
+        number, sequence.moving = next(self._transfer_numbers), True
+        self._transfers[number] = sequence
+        pages = sequence.lease.pages[move.first_page : pages_for(len(sequence.tokens) - 1)]
+        if not sequence.incoming:
+            self.end(move.id)
+        return Transfer(number, move.link, pages)
+
+    def moved(self, number: int, whole: bool) -> Arrived | None:
+        sequence = self._transfers.pop(number)
+        sequence.moving = False
+        if sequence.ended:
+            self._drain()
+            return None
+        if whole:
+            sequence.computed = len(sequence.tokens) - 1
+        self.forgo(sequence.request.id)
+        return Arrived(sequence.request.id, whole)
+
+    def forgo(self, request_id: int) -> None:
+        """Stop waiting for KV: the sequence computes whatever it lacks."""
+        if sequence := self._waiting.get(request_id) or self._parked.get(request_id):
+            sequence.incoming = False
+
     @property
     def settling(self) -> bool:
-        """Nothing is left to do, but steps in flight still hold pages."""
-        return bool(self._flights) and not self._running and not self._waiting
+        """Nothing is left to do, but steps or transfers in flight still hold pages."""
+        in_flight = bool(self._flights or self._transfers)
+        return in_flight and not (self._running or self._waiting or self._parked)
+
+    @property
+    def stepping(self) -> bool:
+        return bool(self._flights)
 
     def counters(self) -> Counters:
         return msgspec.structs.replace(
             self._counters,
-            running=len(self._running),
+            running=len(self._running) + len(self._parked),
             waiting=len(self._waiting),
             kv_tokens_held=(self._pool.size - self._pool.available) * PAGE_SIZE,
         )
@@ -85,8 +133,21 @@ class Scheduler:
                 break  # It was just preempted, like all that are younger.
             if not self._advance(sequence, flight):
                 starved = True
-        while not starved and flight.rows < budget and (admitted := self._admit(flight.step)):
-            self._advance(admitted, flight)
+        # Those whose KV has come go before any that are still in line.
+        arrived = (
+            []
+            if self._limits.prefill_only
+            else [s for s in self._parked.values() if not s.incoming]
+        )
+        for sequence in arrived:
+            if flight.rows < budget:
+                self._start(self._parked.pop(sequence.request.id), flight)
+        while not starved and flight.rows < budget and (admitted := self._admit()):
+            if admitted.incoming:
+                self._parked[admitted.request.id] = admitted
+                self.reserved.append(Reserved(admitted.request.id, len(admitted.lease.nodes)))
+            else:
+                self._start(admitted, flight)
         if not flight.rows:
             return None
         flight.step.split = self._limits.split.cut(flight.starts, flight.step.counts)
@@ -116,10 +177,15 @@ class Scheduler:
         for output in outputs:
             if output.finish_reason:
                 self.end(output.id)
+            elif self._limits.prefill_only:
+                self._parked[output.id] = self._running.pop(output.id)
+        self._drain()
+        return outputs
+
+    def _drain(self) -> None:
         draining, self._draining = self._draining, []
         for sequence in draining:
             self._retire(sequence)
-        return outputs
 
     def _advance(self, sequence: Sequence, flight: _Flight) -> bool:
         """Add what the budget allows of a sequence's tokens. False if it lacks a page for them."""
@@ -154,16 +220,14 @@ class Scheduler:
     def _score(self, sequence: Sequence, end: int, flight: _Flight) -> None:
         first, top, slot = sequence.unscored.start, sequence.request.prompt_logprobs, sequence.slot
         assert slot is not None
-        count, row = (
-            min(end, sequence.unscored.stop) - first,
-            flight.rows + first - sequence.computed,
-        )
-        flight.step.scorings.append(Scoring(row, count, slot, first + 1, top))
+        rows = min(end, sequence.unscored.stop) - first
+        row = flight.rows + first - sequence.computed
+        flight.step.scorings.append(Scoring(row, rows, slot, first + 1, top))
         flight.scored.append(sequence)
-        sequence.unscored = sequence.unscored[count:]
+        sequence.unscored = sequence.unscored[rows:]
 
-    def _admit(self, step: Step) -> Sequence | None:
-        """Start the first in line if all its tokens fit, so that no prefill stalls half way."""
+    def _admit(self) -> Sequence | None:
+        """Take the first in line if all its tokens fit, so that no prefill stalls half way."""
         sequence = next(iter(self._waiting.values()), None)
         if sequence is None or sequence.slot is not None or not self._free_slots:
             return None
@@ -176,13 +240,17 @@ class Scheduler:
         sequence.lease, sequence.computed = lease, len(lease.nodes) * PAGE_SIZE
         if sequence.prefilled and sequence.last_step < 0:
             sequence.prefilled.cached_tokens = sequence.computed
-        slot = sequence.slot = self._free_slots.pop()
-        self._running[request.id] = self._waiting.pop(request.id)
-        step.admissions.append(
-            Admission(slot, tokens[:], sequence.computed, sequence.prompt_len, request.sampling)
-        )
-        step.pages += [(slot, index, page) for index, page in enumerate(lease.pages)]
-        return sequence
+        sequence.slot = self._free_slots.pop()
+        return self._waiting.pop(request.id)
+
+    def _start(self, sequence: Sequence, flight: _Flight) -> None:
+        request, slot, step = sequence.request, sequence.slot, flight.step
+        assert slot is not None
+        self._running[request.id] = sequence
+        known = sequence.tokens[:], sequence.computed, sequence.prompt_len
+        step.admissions.append(Admission(slot, *known, request.sampling))
+        step.pages += [(slot, index, page) for index, page in enumerate(sequence.lease.pages)]
+        self._advance(sequence, flight)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt younger sequences until a page is available, unless some are on their way."""
@@ -203,8 +271,8 @@ class Scheduler:
             self._pool.publish(sequence.lease, sequence.tokens, length)
 
     def _retire(self, sequence: Sequence) -> None:
-        """The one way in which pages and slots come back: after the last step that uses them."""
-        if sequence.last_step > self._committed:
+        """The one way in which pages and slots come back: after their last step or transfer."""
+        if sequence.last_step > self._committed or sequence.moving:
             self._draining.append(sequence)
             return
         assert sequence.slot is not None

@@ -10,17 +10,22 @@ class Sequence:
     Both count steps that are planned but not yet committed, so `known` runs ahead of `tokens`.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, one_token: bool = False) -> None:
         self.request = request
-        self.tokens = list(request.prompt)
-        self.known = self.prompt_len = len(request.prompt)
+        self.tokens = request.prompt + request.generated
+        self.known, self.prompt_len = len(self.tokens), len(request.prompt)
         self.computed = 0
         self.limit = self.prompt_len + request.max_tokens
         self.goal = max(self.limit - 1, self.prompt_len)  # the last sampled token needs no KV
+        if one_token:
+            self.goal = self.known
         # Prompt positions whose rows must still run for their logits or their hidden states.
         scored = 0 if request.prompt_logprobs is None else self.prompt_len - 1
         self.unscored = range(*request.pooled or (0, scored))
         self.prefilled: Prefilled | None = Prefilled(0, [], [])
+        if request.generated:  # Its first output has been given, by another replica.
+            self.unscored, self.prefilled = range(0), None
+        self.incoming, self.moving = request.incoming, False
         self.slot: int | None = None
         self.lease = Lease(request.cache_salt)
         self.last_step = -1

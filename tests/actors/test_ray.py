@@ -1,7 +1,6 @@
 import asyncio
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import textwrap
@@ -10,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hocket import CheckpointError, Engine, EngineConfig, EngineError
+from hocket import CheckpointError, Engine, EngineConfig
 from tests.support.checkpoints import edited
-from tests.support.engines import greedy, prompt, running, until, whole
+from tests.support.engines import greedy, prompt, running, until
 from tests.support.processes import alive, beyond_loopback, family
 from tests.support.reference import assert_greedy
 
@@ -78,23 +77,12 @@ async def test_giving_up_on_a_start_leaves_nothing(shared_ray, llama):
     await until(lambda: not leftovers())
 
 
-@pytest.mark.parametrize("victim", ["shard 1", "the scheduler"])
-async def test_a_death_ends_every_stream_with_an_error(shared_ray, llama, victim):
-    config = EngineConfig(
-        llama, device="cpu", tensor_parallel_size=2 if victim == "shard 1" else 1, max_num_seqs=2
-    )
-    async with Engine(config) as engine:
-        streams = [engine.generate(prompt(4, seed), greedy(500)) for seed in range(6)]
-        readers = [asyncio.create_task(whole(stream)) for stream in streams]
-        (scheduler,) = [a for a in leftovers() if a.get("ActorClassName") == "SchedulerActor"]
-        pid = (await engine.stats()).shards[1].pid if victim == "shard 1" else scheduler["Pid"]
-        os.kill(pid, signal.SIGKILL)
-        async with asyncio.timeout(10):
-            endings = await asyncio.gather(*readers, return_exceptions=True)
-        assert all(isinstance(end, EngineError) and victim in str(end) for end in endings), endings
-        with pytest.raises(EngineError, match=victim):
-            await engine.complete([[5]])
-        await until(lambda: not leftovers())
+@pytest.mark.parametrize(("layout", "stops"), [("pools", "0"), ("replicas", "1")])
+def test_streams_survive_killed_and_stopped_actors(layout, stops):
+    command = [sys.executable, Path(__file__).parents[2] / "scripts/fault_test.py", "--kills", "2"]
+    command += ["--layouts", layout, "--stops", stops, "--stuck-timeout", "3"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_group_stays_on_one_node_where_it_fits():
@@ -138,6 +126,7 @@ def test_ranks_use_the_gpus_they_are_given_and_a_shortage_is_counted(isolated, d
             ray_placement._GRACE_SECONDS = 1
             async with ray_cluster.Cluster.connected(num_gpus=2):
                 config = EngineConfig("m", tensor_parallel_size=2)
+                assert [ray_actors.room(c) for c in (EngineConfig("m"), config)] == [2, 1]
                 async with ray_actors.place(config, b"") as placed:
                     print(*sorted(seat.device for seat in placed.seats))
                     look = lambda _: os.environ["CUDA_VISIBLE_DEVICES"].split(",")

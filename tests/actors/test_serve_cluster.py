@@ -142,9 +142,7 @@ async def test_the_yaml_example_scales_up_and_down_under_load_across_updates(
     await until(lambda: not groups())
 
 
-async def test_it_composes_by_handle_and_a_replica_whose_shard_dies_is_replaced(
-    port, llama, retrained
-):
+async def test_it_composes_by_handle_and_outlives_a_shard(port, llama, retrained):
     from hocket.serve import build_app
 
     @serve.deployment(ray_actor_options={"num_cpus": 0})
@@ -166,13 +164,7 @@ async def test_it_composes_by_handle_and_a_replica_whose_shard_dies_is_replaced(
     reference.assert_greedy(llama, Result.of(await front.ask.remote(prompt(9), greedy(5))))
     assert await front.call.remote("update_weights", retrained) == 1
     os.kill((await front.call.remote("stats")).shards[0].pid, signal.SIGKILL)
-    async with asyncio.timeout(90):
-        while True:
-            try:
-                (result,) = await front.call.remote("complete", [prompt(9)], greedy(5))
-                break
-            except (EngineError, ray.exceptions.RayError):
-                await asyncio.sleep(0.5)
+    (result,) = await front.call.remote("complete", [prompt(9)], greedy(5))
     assert result.weights_version == 1
     reference.assert_greedy(retrained, result)
     await asyncio.to_thread(serve.delete, "composed")

@@ -155,15 +155,31 @@ def test_a_job_killed_half_way_and_in_mid_line_resumes(job):
     ]
 
 
-def test_rows_that_the_engine_failed_are_retried(job, monkeypatch):
+def failing_at(monkeypatch, number):
+    """Each replica's shard raises at this step."""
     launch = Runner.launch
+    monkeypatch.setattr(
+        Runner, "launch", lambda r, step: launch(r, step if step.number != number else None)
+    )
+
+
+def test_a_job_finishes_whole_through_dying_shards(job, monkeypatch):
+    job.run(rows(40))
+    expected = job.texts()
+    job.output.unlink()
+    failing_at(monkeypatch, 20)
+    assert job.run() == 0 and "Replica 0 failed" in job.err
+    assert job.texts() == expected
+
+
+def test_rows_that_the_engine_failed_are_retried(job, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(
-            Runner, "launch", lambda self, step: launch(self, step if step.number < 20 else None)
-        )
+        failing_at(patch, 20)
+        starts, prepare = [Runner.prepare], lambda *args: starts.pop()(*args)
+        patch.setattr(Runner, "prepare", prepare)
         assert job.run(rows(40) + "broken\n") == 3
     codes = [result["error"] and result["error"]["code"] for result in job.results()]
-    assert set(codes) == {None, "engine_error"} and "shard 0 failed" in job.err
+    assert set(codes) == {None, "engine_error"} and "no replica can serve" in job.err
     assert job.run() == 0
     assert [bool(result["error"]) for result in job.results()] == [False] * 40 + [True]
 

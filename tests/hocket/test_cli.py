@@ -68,6 +68,20 @@ def test_every_setting_is_a_flag():
     )
 
 
+def test_replicas_and_pools_are_flags_and_batch_jobs_fill_the_gpus():
+    def config(line):
+        return engine_config(build_parser().parse_args(line.split()))
+
+    assert [config(f"batch m -i a -o b {more}").replicas for more in ("", "--replicas 3")] == [
+        "auto",
+        3,
+    ]
+    pools = config(
+        'serve m --prefill-replicas 1 --decode-replicas 2 --prefill-overrides {"max_num_seqs":4}'
+    )
+    assert [pools.for_role(role).max_num_seqs for role in pools.roles] == [4, 256]
+
+
 def test_text_cannot_drive_a_terminal():
     assert plain("a\x1b[2J\r\x9b\tb\n") == "a\\x1b[2J\\x0d\\x9b\tb\n"
 

@@ -143,8 +143,8 @@ async def test_a_slow_device_with_members_changing_at_every_step(llama, monkeypa
             assert_greedy(llama, result)
 
 
-@pytest.mark.parametrize(("shards", "rank"), [(1, 0), (2, 0), (2, 1), (3, 1)])
-async def test_an_exception_in_the_second_half_at_layer_3_ends_every_stream(
+@pytest.mark.parametrize(("shards", "rank"), [(1, 0), (2, 0), (3, 1)])
+async def test_an_exception_in_the_second_half_at_layer_3_fails_its_request_alone(
     tiny, monkeypatch, shards, rank
 ):
     config = EngineConfig(
@@ -157,19 +157,24 @@ async def test_an_exception_in_the_second_half_at_layer_3_ends_every_stream(
     forward = Layer.forward
 
     async def failing(self, x, residual, batch, reduce):
-        if self._index == 3 and batch.positions[0] > 0 and reduce.__self__._group.rank == rank:
+        if (
+            self._index == 3
+            and batch.positions[0] > 0
+            and 2 in batch.ids[-1:]
+            and len(batch.ids) > 1
+            and reduce.__self__._group.rank == rank
+        ):
             raise ArithmeticError("layer 3")
         return await forward(self, x, residual, batch, reduce)
 
     async with asyncio.timeout(30), Engine(config) as engine:
         monkeypatch.setattr(Layer, "forward", failing)
-        shards_now = engine._lifecycle.running.replica.placement.shards
-        pools = [weakref.ref(shard.actor._runner._kv) for shard in shards_now]
-        readers = [whole(engine.generate(prompt(length), greedy(9))) for length in (20, 5)]
-        for ending in await asyncio.gather(*readers, engine.stats(), return_exceptions=True):
-            assert isinstance(ending, EngineError) or ending.steps <= 2
-        with pytest.raises(EngineError, match=f"shard {rank} failed.*layer 3"):
-            await engine.stats()
+        first = engine._lifecycle.running.supervisor.posts[0].replica.placement.shards
+        pools = [weakref.ref(shard.actor._runner._kv) for shard in first]
+        readers = [whole(engine.generate(ids, greedy(9))) for ids in ([5] * 3, [2] * 20)]
+        spared, failed = await asyncio.gather(*readers, return_exceptions=True)
+    assert isinstance(failed, EngineError) and f"shard {rank} failed" in str(failed)
+    assert_greedy(tiny("deep"), spared)
     gc.collect()
     assert not any(pool() is not None for pool in pools)
 

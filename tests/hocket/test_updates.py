@@ -4,7 +4,7 @@ import shutil
 import pytest
 import torch
 
-from hocket import Engine, EngineConfig, EngineError, InvalidRequestError, OverloadedError
+from hocket import InvalidRequestError, OverloadedError
 from hocket.models import pieces
 from hocket.models.update import Update
 from hocket.runtime.execution.device import CpuDevice
@@ -110,11 +110,9 @@ async def test_giving_up_on_an_update_lets_held_requests_go_on(llama, retrained,
 
 async def test_weights_that_are_half_written_never_serve(llama, retrained, monkeypatch):
     monkeypatch.setattr(Update, "write", lambda _: 1 / 0)
-    async with Engine(EngineConfig(llama, executor="local", device="cpu")) as engine:
-        with pytest.raises(EngineError, match="while writing"):
-            await engine.update_weights(retrained)
-        with pytest.raises(EngineError, match="while writing"):
-            await ask(engine)
+    async with running(llama) as engine:
+        assert await engine.update_weights(retrained) == 1
+        reference.assert_greedy(retrained, await ask(engine))  # on a replacement
 
 
 async def test_a_full_queue_refuses_streams_but_complete_waits(llama):

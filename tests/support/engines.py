@@ -17,9 +17,9 @@ async def running(model, **settings):
 
 
 async def assert_idle(engine):
-    stats = await engine.stats()
-    assert (stats.running, stats.waiting, stats.kv_tokens_held) == (0, 0, 0)
-    assert len(engine._lifecycle.running.streams) == 0
+    running = engine._lifecycle.running
+    assert is_idle(await engine.stats())
+    assert len(running.streams) == len(running.supervisor.router) == 0
 
 
 def greedy(max_tokens, **params):

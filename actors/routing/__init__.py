@@ -1,0 +1,1 @@
+"""Many replicas behind one engine: where requests go, and what happens when a replica fails."""

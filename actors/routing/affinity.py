@@ -1,0 +1,58 @@
+"""Chooses a replica by its load, and by the prefixes that it has been sent."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from hocket.actors.channel import Channel
+from hocket.models.spec import PAGE_SIZE
+from hocket.runtime.config import Role
+from hocket.runtime.messages import Report, Request
+
+_SLACK = 4  # requests by which a replica may always be busier than the idlest, for a hit
+
+
+@dataclass(eq=False)
+class Station:
+    """A serving replica, as the router knows it."""
+
+    role: Role
+    channel: Channel[Report]
+    pages: int  # how many its prefix cache can hold
+    requests: set[int] = field(default_factory=set)
+    links: dict["Station", int] = field(default_factory=dict)  # over which KV can come to it
+    draining: bool = False
+    suspicion: int = 0
+    sent: int = 0
+    # A guess at its cache: hashes of the prompt pages that it was sent, oldest first.
+    prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
+
+    def hit(self, hashes: list[int]) -> int:
+        return next((i for i, page in enumerate(hashes) if page not in self.prefixes), len(hashes))
+
+    def remember(self, hashes: list[int]) -> None:
+        for page in reversed(hashes):
+            self.prefixes[page] = None
+            self.prefixes.move_to_end(page)
+        while len(self.prefixes) > self.pages:
+            self.prefixes.popitem(last=False)
+
+
+def choose(stations: list[Station], request: Request) -> Station:
+    """The longest hit among those that are not much busier than the idlest, then the least load."""
+    if len(stations) == 1:
+        return stations[0]
+    hashes, chain = [], hash(request.cache_salt)
+    for end in range(PAGE_SIZE, len(request.prompt), PAGE_SIZE):
+        hashes.append(chain := hash((chain, *request.prompt[end - PAGE_SIZE : end])))
+    least = min(len(station.requests) for station in stations)
+
+    def merit(station: Station) -> tuple[int, int, int]:
+        hit, load = station.hit(hashes), len(station.requests)
+        # Every chat shares a few opening tokens. They must not draw all chats to one replica.
+        counts = load <= least + max(_SLACK, least // 2) and 4 * hit >= len(hashes)
+        return hit * counts, -load, -station.sent
+
+    best = max(stations, key=merit)
+    best.remember(hashes)
+    best.sent += 1
+    return best

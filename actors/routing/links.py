@@ -1,0 +1,93 @@
+"""Sets up and takes down the groups over which KV moves from a prefill to a decode replica."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+from hocket.actors.replica import Replica
+from hocket.actors.routing.affinity import Station
+from hocket.actors.tasks import cancel, together
+from hocket.runtime.errors import EngineError
+
+logger = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 1, 5, 25
+
+
+class Links:
+    """Without a link two replicas still work together: the decode side computes the KV again."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._numbers = timeout, itertools.count()
+        self._replicas: dict[Station, Replica] = {}
+        self._open: dict[tuple[Station, Station], int] = {}
+        self._chores: set[asyncio.Task[None]] = set()
+
+    async def join(self, station: Station, replica: Replica) -> None:
+        others = [s for s in self._replicas if {s.role, station.role} == {"prefill", "decode"}]
+        self._replicas[station] = replica
+        pairs = [(station, s) if station.role == "prefill" else (s, station) for s in others]
+        for pair, made in zip(
+            pairs, await together(*(self._connect(*p) for p in pairs)), strict=True
+        ):
+            if not made:
+                self._later(self._reconnect(*pair))
+
+    def leave(self, station: Station) -> None:
+        """Ends the transfers that the other sides are still waiting for."""
+        self._replicas.pop(station, None)
+        for pair in [pair for pair in self._open if station in pair]:
+            self._drop(*pair)
+
+    def broke(self, source: Station, target: Station) -> None:
+        self._drop(source, target)
+        self._later(self._reconnect(source, target))
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(cancel, list(self._chores)))
+
+    async def _connect(self, source: Station, target: Station) -> bool:
+        """False if it is worth trying again."""
+        if source not in self._replicas or target not in self._replicas:
+            return True
+        sender, receiver = self._replicas[source], self._replicas[target]
+        number = self._open[source, target] = next(self._numbers)
+        sizes = len(sender.placement.shards), len(receiver.placement.shards)
+        try:
+            async with asyncio.timeout(self._timeout):
+                store = await sender.placement.shards[0].call("open_store", number)
+                await together(
+                    sender.on_shards("link", number, store, sizes, True),
+                    receiver.on_shards("link", number, store, sizes, False),
+                )
+        except (EngineError, RuntimeError, OSError) as error:
+            logger.warning("Two replicas could not be linked: %r", error)
+            self._drop(source, target)
+            return False
+        if self._open.get((source, target)) == number:
+            target.links[source] = number
+        return True
+
+    async def _reconnect(self, source: Station, target: Station) -> None:
+        for seconds in itertools.chain(_RETRY_SECONDS, itertools.repeat(_RETRY_SECONDS[-1])):
+            await asyncio.sleep(seconds)
+            if await self._connect(source, target):
+                return
+
+    def _drop(self, source: Station, target: Station) -> None:
+        target.links.pop(source, None)
+        if (number := self._open.pop((source, target), None)) is not None:
+            for side in {source, target} & self._replicas.keys():
+                self._later(_unlink(self._replicas[side], number))
+
+    def _later(self, chore: Coroutine[Any, Any, None]) -> None:
+        self._chores.add(task := asyncio.create_task(chore))
+        task.add_done_callback(self._chores.discard)
+
+
+async def _unlink(replica: Replica, number: int) -> None:
+    with suppress(EngineError):  # A dead shard has nothing left to drop.
+        await replica.on_shards("unlink", number)

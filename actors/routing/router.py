@@ -1,0 +1,217 @@
+"""Sends each request to a replica, from prefill to decode, and on again when its replica fails.
+
+It remembers each request's tokens, so any replica can take it up. It has no clock and never waits.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import msgspec
+
+from hocket.actors.routing.affinity import Station, choose
+from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.runtime.messages import Abort, Arrived, Forgo, Move, Output, Refusal, Request, Reserved
+
+# A request gets a strike when its replica fails, and loses them all after a few more tokens.
+# With 2 it shares a replica with few other suspects, and with more it is the only one there.
+_CLEARING_TOKENS = 4
+_MAX_SUSPICION = 16
+_SUSPICION = (0, 0, 1, _MAX_SUSPICION, _MAX_SUSPICION)  # by strikes; one more fails it
+_MAX_BARREN = 12  # failures in a row without any progress: the fault is not one request's
+
+
+class Listener(Protocol):
+    def deliver(self, outputs: list[Output]) -> None: ...
+
+    def reject(self, request_id: int, error: Exception) -> None: ...
+
+
+@dataclass(slots=True)
+class _Route:
+    request: Request
+    generated: list[int] = field(default_factory=list)
+    at: Station | None = None  # where its next token will come from
+    source: Station | None = None  # where its KV waits to be moved
+    link: tuple[Station, int] | None = None  # over which its KV is moving
+    strikes: int = 0
+    cleared_at: int = 0
+
+
+class Router:
+    listener: Listener
+
+    def __init__(self, resumable: bool, link_broke: Callable[[Station, Station], None]) -> None:
+        """Unless `resumable`, a request that has had a token cannot go on elsewhere."""
+        self._resumable, self._link_broke = resumable, link_broke
+        self.stations: list[Station] = []
+        self._routes: dict[int, _Route] = {}
+        self._pending: dict[int, _Route] = {}  # with no replica to go to just now
+        self._barren = 0
+        self.unavailable: EngineError | None = None
+        self.handoffs = self.migrations = 0
+
+    def __len__(self) -> int:
+        return len(self._routes)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._pending)
+
+    def send(self, command: Request | Abort) -> None:
+        if isinstance(command, Request):
+            route = self._routes[command.id] = _Route(command)
+            self._dispatch(route)
+        elif command.id in self._routes:
+            self._erase(self._routes[command.id], abort=True)
+
+    def attach(self, station: Station) -> None:
+        self.stations.append(station)
+        if station.role != "prefill":
+            self.unavailable = None
+        self.dispatch_pending()
+
+    def detach(self, station: Station, cause: BaseException) -> None:
+        """The replica is gone. Nothing more may be received from it."""
+        self.stations.remove(station)
+        for other in self.stations:
+            other.links.pop(station, None)
+        self._barren += bool(station.requests)
+        for route in [self._routes[request_id] for request_id in sorted(station.requests)]:
+            if route.source is station:
+                route.source = None
+                if route.at:
+                    route.at.channel.send(Forgo(route.request.id))
+                continue
+            route.at, route.link, route.strikes = None, None, route.strikes + 1
+            route.cleared_at = len(route.generated) + _CLEARING_TOKENS
+            self._pending[route.request.id] = route
+            if route.strikes == len(_SUSPICION):
+                self._fail(route, f"the request keeps failing its replica: {cause}")
+            elif route.generated and not self._resumable:
+                self._fail(route, str(cause))
+            else:
+                self.migrations += 1
+        if self._barren >= _MAX_BARREN:
+            self._fail_pending(f"every replica fails at its first work: {cause}")
+        self.dispatch_pending()
+
+    def give_up(self, error: EngineError) -> None:
+        """No replica can be started. Requests fail until one is attached."""
+        self.unavailable = error
+        self._fail_pending(str(error))
+
+    def receive(
+        self, station: Station, report: list[Output] | Reserved | Arrived | Refusal
+    ) -> None:
+        if isinstance(report, list):
+            self._take(station, report)
+            return
+        route = self._routes.get(report.id)
+        if route is None or route.at is not station:
+            return
+        if isinstance(report, Refusal):
+            self._erase(route, abort=False)
+            kind = InvalidRequestError if report.invalid else EngineError
+            self.listener.reject(report.id, kind(report.message))
+        elif isinstance(report, Reserved):
+            self._move(route, station, report.first_page)
+        elif route.link:
+            (source, link), route.link = route.link, None
+            self.handoffs += report.whole
+            if not report.whole and station.links.get(source) == link:
+                self._link_broke(source, station)
+
+    def _take(self, station: Station, outputs: list[Output]) -> None:
+        live = []
+        for output in outputs:
+            route = self._routes.get(output.id)
+            if route is None or route.at is not station:
+                continue
+            live.append(output)
+            if output.finish_reason or output.token is None:
+                self._erase(route, abort=False)
+                continue
+            route.generated.append(output.token)
+            if route.strikes and len(route.generated) >= route.cleared_at:
+                station.suspicion -= _SUSPICION[route.strikes]
+                route.strikes = self._barren = 0
+                self.dispatch_pending()
+            if station.role == "prefill":
+                station.suspicion -= _SUSPICION[route.strikes]
+                route.at, route.source = None, station
+                self._dispatch(route)
+                self.dispatch_pending()
+        self.listener.deliver(live)
+
+    def _dispatch(self, route: _Route) -> None:
+        """With no prefill replica at hand, a decode replica computes the prompt itself."""
+        if self.unavailable:
+            self._fail(route, str(self.unavailable))
+            return
+        request, weight = route.request, _SUSPICION[route.strikes]
+        able = [
+            s for s in self.stations if not s.draining and s.suspicion + weight <= _MAX_SUSPICION
+        ]
+        prefills = [] if route.source else [s for s in able if s.role == "prefill"]
+        choices = prefills or [s for s in able if s.role != "prefill"]
+        if not choices:
+            self._pending[request.id] = route
+            return
+        self._pending.pop(request.id, None)
+        station = route.at = choose(choices, request)
+        station.requests.add(request.id)
+        station.suspicion += weight
+        if route.source not in station.links:
+            self._release_source(route)
+        if route.generated:
+            incoming = route.source is not None
+            request = msgspec.structs.replace(request, generated=route.generated, incoming=incoming)
+        station.channel.send(request)
+
+    def dispatch_pending(self) -> None:
+        for route in list(self._pending.values()):
+            self._dispatch(route)
+
+    def _move(self, route: _Route, station: Station, first_page: int) -> None:
+        """Both sides hear of moves in one order, which is the order of their collectives."""
+        source, request_id = route.source, route.request.id
+        if source is None:
+            return  # It has died, and the station has been told.
+        if source not in station.links:
+            self._release_source(route)
+            station.channel.send(Forgo(request_id))
+            return
+        route.source, route.link = None, (source, station.links[source])
+        source.requests.remove(request_id)
+        for side in source, station:
+            side.channel.send(Move(request_id, station.links[source], first_page))
+
+    def _release_source(self, route: _Route) -> None:
+        if route.source:
+            route.source.requests.remove(route.request.id)
+            route.source.channel.send(Abort(route.request.id))
+            route.source = None
+
+    def _erase(self, route: _Route, abort: bool) -> None:
+        request_id = route.request.id
+        del self._routes[request_id]
+        self._pending.pop(request_id, None)
+        self._release_source(route)
+        if not abort:
+            self._barren = 0
+        if route.at:
+            route.at.requests.remove(request_id)
+            route.at.suspicion -= _SUSPICION[route.strikes]
+            if abort:
+                route.at.channel.send(Abort(request_id))
+            if _SUSPICION[route.strikes]:
+                self.dispatch_pending()
+
+    def _fail(self, route: _Route, reason: str) -> None:
+        self._erase(route, abort=True)
+        self.listener.reject(route.request.id, EngineError(reason))
+
+    def _fail_pending(self, reason: str) -> None:
+        for route in list(self._pending.values()):
+            self._fail(route, reason)

@@ -1,0 +1,118 @@
+"""Several replicas: routing by prefix, disaggregation, and one driver feeding a batch."""
+
+import argparse
+import asyncio
+import itertools
+import json
+import os
+import random
+import statistics
+import tempfile
+import time
+from contextlib import closing, nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import uvloop
+
+from hocket import Engine, EngineConfig, SamplingParams
+from hocket.actors.tasks import each, together
+from hocket.batch.job import run_rows
+from hocket.batch.requests import RequestFile
+from hocket.batch.results import ResultFile
+from hocket.batch.storage import Storage
+from hocket.bench.workloads import write_host_model
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def greedy(tokens: int) -> SamplingParams:
+    return SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+
+
+async def routing(tiny: str) -> None:
+    """16 prefixes of 512 tokens, on 4 replicas whose pools hold about 7 each; 8 at once."""
+    draw, turns = random.Random(0), itertools.count()
+    prefixes = [draw.choices(range(1024), k=512) for _ in range(16)]
+    prompts = [draw.choice(prefixes) + draw.choices(range(1024), k=32) for _ in range(800)]
+    in_turn = patch("hocket.actors.routing.router.choose", lambda s, _: s[next(turns) % len(s)])
+    for name, rule in ("by prefix", nullcontext()), ("round robin", in_turn):
+        config = EngineConfig(
+            tiny, load_format="dummy", executor="local", replicas=4, kv_cache_tokens=4096
+        )
+        async with Engine(config) as engine:
+            with rule:
+                await each(lambda prompt: engine.complete([prompt], greedy(8)), prompts, 8)
+            stats = await engine.stats()
+        print(f"{name}: {stats.cached_tokens / stats.prompt_tokens:.0%} of prompt tokens hit")
+
+
+async def gaps_under_long_prompts(engine: Engine) -> tuple[list[float], float]:
+    """4 streams of 192 tokens, while a new prompt of 768 tokens arrives every 2.5 seconds."""
+    draw, gaps, streaming = random.Random(0), [], 4
+
+    async def stream() -> None:
+        nonlocal streaming
+        last = None
+        async for chunk in engine.generate(draw.choices(range(9999), k=16), greedy(192)):
+            now = time.perf_counter()
+            gaps.extend([now - last, *[0.0] * (len(chunk.token_ids) - 1)] if last else [])
+            last = now
+        streaming -= 1
+
+    async def arrivals() -> None:
+        async with asyncio.TaskGroup() as group:
+            while streaming:
+                await asyncio.sleep(0.5)
+                group.create_task(engine.complete([draw.choices(range(9999), k=768)], greedy(4)))
+                await asyncio.sleep(2)
+
+    began = time.perf_counter()
+    await together(arrivals(), *(stream() for _ in range(4)))
+    return gaps, time.perf_counter() - began
+
+
+async def pools(tiny: str) -> None:
+    for settings in {"replicas": 2}, {"prefill_replicas": 1, "decode_replicas": 1}:
+        async with Engine(EngineConfig(REAL_MODEL, **settings)) as engine:
+            gaps, seconds = await gaps_under_long_prompts(engine)
+            stats = await engine.stats()
+        cuts = statistics.quantiles(gaps, n=100)
+        print(
+            f"{settings}: between tokens {1000 * cuts[49]:.0f} ms at the median and "
+            f"{1000 * cuts[98]:.0f} ms at the 99th percentile; "
+            f"{stats.completion_tokens / seconds:.0f} generated and "
+            f"{stats.prompt_tokens / seconds:.0f} prompt tokens a second"
+        )
+
+
+async def feeding(tiny: str) -> None:
+    """Rows of 8 tokens in and 4 out."""
+    requests, count = Path(tiny, "in"), 20_000
+    bodies = ({"prompt": [index % 1000] * 8, "max_tokens": 4} for index in range(count))
+    rows = (
+        {"custom_id": str(i), "url": "/v1/completions", "body": b} for i, b in enumerate(bodies)
+    )
+    requests.write_text("\n".join(map(json.dumps, rows)))
+    async with Engine(EngineConfig(tiny, load_format="dummy", replicas=4)) as engine:
+        with closing(Storage(f"{tiny}/out")) as storage:
+            file = RequestFile(str(requests))
+            results, began, busy = (
+                ResultFile(storage, file, "0"),
+                time.perf_counter(),
+                time.process_time(),
+            )
+            await run_rows(engine, file, results)
+            seconds, busy = time.perf_counter() - began, time.process_time() - busy
+    assert results.succeeded == count
+    print(f"{count / seconds:.0f} rows a second; {count / busy:.0f} a second of driver CPU")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (routing, pools, feeding)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    os.environ["RAY_ADDRESS"] = "local"
+    with tempfile.TemporaryDirectory() as folder:
+        for name in parser.parse_args().only:
+            uvloop.run(parts[name](write_host_model(folder)))

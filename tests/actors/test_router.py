@@ -1,0 +1,205 @@
+"""The router with real schedulers and stand-in devices, joined by queues that deliver at random."""
+
+import random
+from collections import Counter, defaultdict, deque
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+
+from hocket import EngineError
+from hocket.actors.routing.affinity import Station, choose
+from hocket.actors.routing.router import Router
+from hocket.runtime.messages import Abort, Command, Forgo, Move, Request, Sampling
+from hocket.runtime.scheduling.scheduler import Limits, Scheduler
+from tests.runtime.test_scheduler import Device, expected_tokens
+
+POISON = 99
+
+
+class Node:
+    def __init__(self, role, pages):
+        self.scheduler = Scheduler(
+            Limits(pages=pages, slots=3, step_tokens=20, prefill_only=role == "prefill")
+        )
+        self.device, self.inbox, self.outbox, self.transfers = Device(), deque(), deque(), deque()
+        self.station = Station(role, SimpleNamespace(send=self.post), pages)
+
+    def post(self, command):
+        self.inbox.append(msgspec.msgpack.decode(msgspec.msgpack.encode(command), type=Command))
+
+    @property
+    def idle(self):
+        return not (self.inbox or self.outbox or self.transfers or self.device.queue)
+
+
+class World:
+    def __init__(self, seed, roles, pages=8):
+        self.draw, self.pages = random.Random(seed), pages
+        self.router = Router(True, lambda source, target: None)
+        self.router.listener, self.nodes, self.wires = self, [], {}
+        self.tokens, self.endings, self.kills, self.pages_moved = defaultdict(list), {}, 0, 0
+        for role in roles:
+            self.start(role)
+
+    def deliver(self, outputs):
+        for output in outputs:
+            assert output.id not in self.endings and bool(output.prefilled) == (
+                not self.tokens[output.id]
+            )
+            self.tokens[output.id].append(output.token)
+            if output.finish_reason:
+                self.endings[output.id] = output.finish_reason
+
+    def reject(self, request_id, error):
+        self.endings[request_id] = error
+
+    def start(self, role):
+        self.nodes.append(new := Node(role, self.pages))
+        for other in self.nodes:
+            if {other.station.role, role} == {"prefill", "decode"}:
+                source, target = (new, other) if role == "prefill" else (other, new)
+                target.station.links[source.station] = len(self.wires)
+                self.wires[len(self.wires)] = SimpleNamespace(ends=(source, target), sent=deque())
+        self.router.attach(new.station)
+
+    def kill(self, node):
+        self.kills += 1
+        self.nodes.remove(node)
+        self.router.detach(node.station, RuntimeError("killed"))
+        self.start(node.station.role)
+
+    def turn(self):
+        node = self.draw.choice(self.nodes)
+        self.draw.choice([self.obey, self.report, self.compute, self.transfer])(node)
+        while step := node.scheduler.plan():
+            node.device.launch(step)
+        node.outbox += node.scheduler.reserved
+        node.scheduler.reserved.clear()
+
+    def obey(self, node):
+        match node.inbox.popleft() if node.inbox else None:
+            case Request() as request:
+                node.scheduler.add(request)
+            case Abort(request_id):
+                node.scheduler.end(request_id)
+            case Forgo(request_id):
+                node.scheduler.forgo(request_id)
+            case Move() as move:
+                node.transfers.append(node.scheduler.move(move))
+
+    def report(self, node):
+        if node.outbox:
+            self.router.receive(node.station, node.outbox.popleft())
+
+    def compute(self, node):
+        if node.device.queue:
+            if any(POISON in admission.tokens for admission in node.device.queue[0].admissions):
+                self.kill(node)
+            else:
+                node.outbox.append(node.scheduler.commit(node.device.finish()))
+
+    def transfer(self, node):
+        """The sender reads its pages as late as it can, so a page that is reused early shows."""
+        if not node.transfers:
+            return
+        transfer, kv = node.transfers[0], node.device.kv
+        wire, cells = self.wires[transfer.link], [(p, i) for p in transfer.pages for i in range(16)]
+        whole = all(end in self.nodes for end in wire.ends)
+        if node is wire.ends[0]:
+            wire.sent.append([kv.get(cell) for cell in cells])
+        elif whole and not wire.sent:
+            return
+        elif whole:
+            kv.update(zip(cells, wire.sent.popleft(), strict=True))
+            self.pages_moved += len(transfer.pages)
+        node.outbox.append(node.scheduler.moved(node.transfers.popleft().number, whole) or [])
+
+    def finish(self):
+        for _ in range(200_000):
+            if not len(self.router) and all(node.idle for node in self.nodes):
+                break
+            self.turn()
+        assert not len(self.router) and not self.router.waiting
+        for node in self.nodes:
+            counters = node.scheduler.counters()
+            assert (counters.running, counters.waiting, counters.kv_tokens_held) == (0, 0, 0)
+            assert not node.station.requests and not node.station.suspicion
+
+
+@pytest.mark.parametrize("seed", range(120))
+def test_aborts_and_deaths_at_any_stage_change_no_token_and_strand_nothing(seed):
+    roles = [["both"], ["both"] * 3, ["prefill", "decode"], ["prefill", "decode"] * 2][seed % 4]
+    world, requests, aborted = World(seed, roles), [], set()
+    draw, stem = world.draw, list(range(1, 40))
+    for request_id in range(20):
+        prompt = [*stem[: draw.randint(1, 39)], draw.randrange(40)]
+        stops = Sampling(stop_ids=frozenset(draw.sample(range(40), 2)))
+        requests.append(Request(request_id, prompt, draw.choice([1, 2, 30]), stops))
+        world.router.send(requests[-1])
+        for _ in range(draw.choice([0, 10, 100])):
+            world.turn()
+        if draw.random() < 0.3:
+            aborted.add(victim := draw.choice(requests[-3:]).id)
+            world.router.send(Abort(victim))
+        if draw.random() < 0.3 and world.kills < 4:
+            world.kill(draw.choice(world.nodes))
+    world.finish()
+    for request in requests:
+        tokens, expected = world.tokens[request.id], expected_tokens(request)
+        assert tokens == (expected[: len(tokens)] if request.id in aborted else expected)
+
+
+@pytest.mark.parametrize("roles", [["both"], ["both"] * 2, ["prefill", "decode"]])
+@pytest.mark.parametrize("position", [0, 7, 39])
+def test_a_request_that_keeps_killing_replicas_fails_alone(roles, position):
+    world = World(0, roles, pages=40)
+    requests = [Request(i, [POISON if i == position else i] * 5, 9) for i in range(40)]
+    for request in requests:
+        world.router.send(request)
+    world.finish()
+    assert isinstance(world.endings[position], EngineError) and world.kills == 5
+    del requests[position]
+    assert all(world.tokens[request.id] == expected_tokens(request) for request in requests)
+
+
+def test_a_fault_that_every_request_meets_is_not_tried_for_each():
+    world = World(0, ["both"])
+    for request_id in range(100):
+        world.router.send(Request(request_id, [POISON], 9))
+    world.finish()
+    assert len(world.endings) == 100 and world.kills == 12
+
+
+def test_pages_that_the_decode_side_holds_are_not_sent():
+    world = World(0, ["prefill", "decode"])
+    for request_id, moved in enumerate([4, 5]):
+        world.router.send(Request(request_id, [1] * 48 + [request_id], 3))
+        world.finish()
+        assert (world.pages_moved, world.router.handoffs) == (moved, request_id + 1)
+
+
+def test_a_full_decode_side_holds_prefill_back():
+    world = World(0, ["prefill", "decode"])
+    compute = world.compute
+    world.compute = lambda node: node.station.role == "prefill" and compute(node)
+    for request_id in range(20):
+        world.router.send(Request(request_id, [request_id] * 20, 9))
+    for _ in range(3000):
+        world.turn()
+    assert len(world.tokens) == 6  # as many as both sides have slots
+    world.compute = compute
+    world.finish()
+    assert len(world.endings) == 20
+
+
+def test_a_prefix_stays_with_its_replica_until_that_is_much_busier():
+    stations = [Station("both", None, 100) for _ in range(3)]
+
+    def send(request_id, prefix):
+        station = choose(stations, Request(request_id, [prefix] * 64 + [request_id], 1))
+        station.requests.add(request_id)
+        return stations.index(station)
+
+    assert [send(index, index % 3) for index in range(9)] == [0, 1, 2] * 3
+    assert max(Counter(send(index, 0) for index in range(9, 69)).values()) < 30
