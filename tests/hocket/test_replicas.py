@@ -86,7 +86,7 @@ async def test_nothing_is_stranded_when_a_transfer_is_cut_short(llama, monkeypat
         async def finish():
             moving.set()
             await gate.wait()
-            if ending == "cut":
+            if ending != "cancel":
                 raise ConnectionError("the link is cut")
 
         return start(link, *args) if gate.is_set() else finish()
@@ -97,8 +97,9 @@ async def test_nothing_is_stranded_when_a_transfer_is_cut_short(llama, monkeypat
         await moving.wait()
         reference.assert_greedy(llama, await whole(engine.generate(prompt(7), greedy(1))))
         if ending in ("prefill", "decode"):
+            killed = post_of(engine, ending).station
             kill(engine, ending)
-            await until(lambda: not post_of(engine, ending).station)
+            await until(lambda: post_of(engine, ending).station is not killed)
         elif ending == "cancel":
             reader.cancel()
         gate.set()
