@@ -92,3 +92,28 @@ class Listener:
 
 def _proof(secret: bytes, challenge: bytes) -> bytes:
     return hmac.digest(secret, challenge, "sha256")
+
+
+class Mesh:
+    """A channel from one rank to each other rank. The higher rank of a pair connects."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self._listeners: dict[int, Listener] = {}
+        self.peers: dict[int, Channel[bytes]] = {}
+
+    async def open(self, host: str, higher: range) -> dict[int, Address]:
+        self._listeners = {rank: Listener(self._secret) for rank in higher}
+        return {rank: await listener.open(host) for rank, listener in self._listeners.items()}
+
+    async def join(self, lower: list[Address]) -> None:
+        for rank, address in enumerate(lower):
+            self.peers[rank] = await Channel.connect(address, self._secret, bytes, f"shard {rank}")
+        for rank, listener in self._listeners.items():
+            self.peers[rank] = await listener.accept(bytes, f"shard {rank}")
+
+    def close(self) -> None:
+        for listener in self._listeners.values():
+            listener.close()
+        for channel in self.peers.values():
+            channel.close()

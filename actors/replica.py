@@ -86,11 +86,12 @@ class Replica:
 
     async def _receive(self, deliver: Callable[[Any], None]) -> None:
         while True:
-            report, self._silent_ticks = await self.channel.receive(), 0
-            if isinstance(report, Counters):
+            report = await self.channel.receive()
+            if isinstance(report, Counters):  # No sign of life: it comes from the scheduler alone.
                 self.last_counters = report
                 _settle(self._queries.popleft())
             else:
+                self._silent_ticks = 0
                 deliver(report)
 
     async def _listen(self, busy: Callable[[], bool], seconds: float) -> None:

@@ -8,7 +8,7 @@ import time
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from hocket.actors.channel import Address, Channel, Listener
+from hocket.actors.channel import Address, Channel, Listener, Mesh
 from hocket.actors.copier import Copier
 from hocket.actors.hosts.host import Seat
 from hocket.actors.mailbox import Mailbox
@@ -39,6 +39,7 @@ class Shard:
     def __init__(self, secret: bytes) -> None:
         self._listener, self._mailbox, self._copier = Listener(secret), Mailbox(), Copier()
         self._spans, self._transfers = Spans(), Transfers(0)
+        self._mesh = Mesh(secret)
         self._channel: Channel[Order] | None = None
         self._stores: dict[int | None, TCPStore] = {}
         self._group: Group | None = None
@@ -53,10 +54,17 @@ class Shard:
         self._stores[link] = store = await off_loop(open_store, host)
         return host, store.port
 
+    async def open_mesh(self, host: str, higher: range) -> dict[int, Address]:
+        return await self._mesh.open(host, higher)
+
+    async def join_mesh(self, lower: list[Address]) -> None:
+        await self._mesh.join(lower)
+
     async def load(self, settings: Settings, rank: int, seat: Seat, store: Address | None) -> int:
         """Join the other ranks and read the weights. Returns how many KV pages would fit."""
         from hocket.runtime.execution.collectives import join_group
         from hocket.runtime.execution.device import open_device
+        from hocket.runtime.execution.mesh import MeshGroup
         from hocket.runtime.execution.runner import Runner
 
         self._settings, self._seat = settings, seat
@@ -65,6 +73,8 @@ class Shard:
         device = open_device(seat.device, settings.dtype, threads)
         size, nccl = settings.config.tensor_parallel_size, seat.device if seat.nccl else None
         self._group = await off_loop(join_group, store, rank, size, seat.host, nccl)
+        if self._mesh.peers:
+            self._group = MeshGroup(self._group, self._mesh.peers)
         self._runner = await off_loop(Runner, settings, device, self._group)
         await self._runner.warm_up()
         return self._runner.affordable_pages(seat.neighbours)
@@ -148,6 +158,7 @@ class Shard:
 
     async def close(self) -> None:
         self._listener.close()
+        self._mesh.close()
         if self._channel:
             self._channel.close()
         await asyncio.gather(*map(self.unlink, list(self._transfers.links)))

@@ -64,6 +64,14 @@ async def _load(settings: Settings, placement: Placement) -> int:
     shards, seats = placement.shards, placement.seats
     logger.info("Loading the model on %d %s shard(s)", len(shards), settings.device.upper())
     store = await shards[0].call("open_store", None, seats[0].host) if len(shards) > 1 else None
+    if store and settings.device == "cpu":
+        ranks = range(len(shards))
+        opened = await together(
+            *(shards[i].call("open_mesh", seats[i].host, ranks[i + 1 :]) for i in ranks)
+        )
+        await together(
+            *(shards[i].call("join_mesh", [each[i] for each in opened[:i]]) for i in ranks)
+        )
     loads = (shard.call("load", settings, i, seats[i], store) for i, shard in enumerate(shards))
     return min(await together(*loads))
 

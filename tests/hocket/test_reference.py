@@ -8,6 +8,7 @@ from contextlib import aclosing
 import pytest
 
 from hocket import Result, SamplingParams
+from hocket.runtime.execution import mesh
 from hocket.runtime.execution.device import CpuDevice
 from tests.support import reference
 from tests.support.engines import greedy, prompt, running, whole
@@ -41,8 +42,10 @@ def _last_logits(model, ids):
     ("split", "overlap"), [("on", True), ("off", False), ("on", False), ("off", True)]
 )
 async def test_chunked_cached_and_preempted_requests_agree_with_transformers(
-    tiny, device, name, shards, split, overlap
+    tiny, device, monkeypatch, name, shards, split, overlap
 ):
+    # Prefill chunks go by gloo, and decode steps by the mesh.
+    monkeypatch.setattr(mesh, "_SMALL_BYTES", 3000 * (shards - 1))
     model, stem = tiny(name), prompt(33)
     settings = {"micro_batching": split, "overlap_scheduling": overlap, "device": device}
     limits = {"max_num_batched_tokens": 24, "kv_cache_tokens": 112, "max_num_seqs": 4}

@@ -145,8 +145,9 @@ async def test_a_stuck_shard_is_replaced_and_a_long_step_is_not(tiny, monkeypatc
         post_of(engine, "both").replica.placement.shards[0].actor.forward = lambda _: asyncio.sleep(
             99
         )
-        reference.assert_greedy(model, *await engine.complete([prompt(9)], greedy(4)))
-        assert (await engine.stats()).migrations == 1
+        work = asyncio.create_task(engine.complete([prompt(9)], greedy(4)))
+        await stats_when(engine, lambda stats: stats.migrations == 1, 5)  # Asking must not hide it.
+        reference.assert_greedy(model, *await work)
 
 
 async def test_waiting_requests_fail_while_no_replica_can_start(llama, monkeypatch):

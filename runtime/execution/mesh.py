@@ -1,0 +1,84 @@
+"""Small CPU collectives over plain sockets. gloo's threads take a millisecond over each one.
+
+Every rank sends to every other at once, and reads when the event is awaited. Events are awaited in
+the order in which they were started, so messages need no labels.
+"""
+
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hocket.runtime.execution.collectives import Group
+
+_SMALL_BYTES = 128 << 10  # that a rank sends in all; the kernel's buffers take this much at once
+
+
+class Peer(Protocol):
+    def send(self, message: object) -> None: ...
+
+    async def receive(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    read: Callable[[], Coroutine[Any, Any, None]]
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return self.read().__await__()
+
+
+class MeshGroup(Group):
+    capturable = False
+
+    def __init__(self, large: Group, peers: Mapping[int, Peer]) -> None:
+        self._large, self._peers = large, peers
+        self.rank, self.size = large.rank, large.size
+
+    def all_reduce(self, x: Tensor) -> Awaitable[None]:
+        if not self._is_small(x):
+            return self._large.all_reduce(x)
+        ours = self._send(x)
+
+        async def add() -> None:
+            first, *rest = await self._parts(ours)
+            ours[...] = sum(rest, first)  # In the order of ranks, so all round alike.
+
+        return _Arrival(add)
+
+    def broadcast(self, x: Tensor) -> Awaitable[None]:
+        if not self._is_small(x):
+            return self._large.broadcast(x)
+        ours = x.numpy() if self.rank else self._send(x)
+
+        async def take() -> None:
+            if self.rank:
+                ours[...] = await self._read(0, ours)
+
+        return _Arrival(take)
+
+    async def gather_columns(self, x: Tensor) -> Tensor:
+        if not self._is_small(x):
+            return await self._large.gather_columns(x)
+        return torch.from_numpy(np.concatenate(await self._parts(self._send(x)), axis=1))
+
+    def close(self) -> None:
+        self._large.close()
+
+    def _is_small(self, x: Tensor) -> bool:
+        return x.nbytes * len(self._peers) <= _SMALL_BYTES
+
+    def _send(self, x: Tensor) -> np.ndarray:
+        ours = x.numpy()
+        for peer in self._peers.values():
+            peer.send(ours.tobytes())
+        return ours
+
+    async def _read(self, rank: int, like: np.ndarray) -> np.ndarray:
+        return np.frombuffer(await self._peers[rank].receive(), like.dtype).reshape(like.shape)
+
+    async def _parts(self, ours: np.ndarray) -> list[np.ndarray]:
+        return [ours if r == self.rank else await self._read(r, ours) for r in range(self.size)]
