@@ -33,7 +33,7 @@ def request(index: int) -> tuple[list[int], SamplingParams]:
 
 
 class Trial:
-    def __init__(self, engine: Engine, seed: int, stops: float) -> None:
+    def __init__(self, engine: Engine, seed: int, stops: int) -> None:
         self.engine, self.draw, self.stops = engine, random.Random(seed), stops
         self.streams, self.longest_pause, self.ending = 0, 0.0, False
         self.victims: list[psutil.Process] = []
@@ -70,7 +70,7 @@ class Trial:
             pid = draw.choice([shard for shard in stats.shards if shard.role == role])[kind]
             self.victims.append(psutil.Process(pid))
             self.victims[-1].send_signal(
-                signal.SIGSTOP if draw.random() < self.stops else signal.SIGKILL
+                signal.SIGSTOP if len(self.victims) <= self.stops else signal.SIGKILL
             )
             stats = await self.restored(len(stats.shards), pid)
         self.ending = True
@@ -108,7 +108,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     parser.add_argument("--kills", type=int, default=15, help="in each layout")
-    parser.add_argument("--stops", type=float, default=0, help="the share that is SIGSTOP")
+    parser.add_argument("--stops", type=int, default=0, help="how many of them are SIGSTOP")
     parser.add_argument("--stuck-timeout", type=float, default=15)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()

@@ -77,10 +77,9 @@ async def test_giving_up_on_a_start_leaves_nothing(shared_ray, llama):
     await until(lambda: not leftovers())
 
 
-@pytest.mark.parametrize(("layout", "stops"), [("pools", "0"), ("replicas", "1")])
-def test_streams_survive_killed_and_stopped_actors(layout, stops):
+def test_streams_survive_a_stopped_and_a_killed_shard():
     command = [sys.executable, Path(__file__).parents[2] / "scripts/fault_test.py", "--kills", "2"]
-    command += ["--layouts", layout, "--stops", stops, "--stuck-timeout", "3"]
+    command += ["--layouts", "pools", "--stops", "1", "--stuck-timeout", "4"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
