@@ -58,13 +58,10 @@ class Replica:
         if not self._abandoned.done():
             self._abandoned.set_result(reason)
 
-    async def watch(
-        self, deliver: Callable[[Any], None], busy: Callable[[], bool], stuck_timeout: float
-    ) -> None:
+    async def watch(self, deliver: Callable[[Any], None], stuck_timeout: float) -> None:
         """Pass on the scheduler's reports until something fails, then raise `EngineError`."""
         ours = [
-            asyncio.create_task(w)
-            for w in (self._receive(deliver), self._listen(busy, stuck_timeout))
+            asyncio.create_task(w) for w in (self._receive(deliver), self._listen(stuck_timeout))
         ]
         tasks = self.actors | dict.fromkeys(ours, "the engine")
         try:
@@ -87,14 +84,15 @@ class Replica:
     async def _receive(self, deliver: Callable[[Any], None]) -> None:
         while True:
             report = await self.channel.receive()
-            if isinstance(report, Counters):  # No sign of life: it comes from the scheduler alone.
+            if isinstance(report, Counters):
                 self.last_counters = report
                 _settle(self._queries.popleft())
             else:
-                self._silent_ticks = 0
                 deliver(report)
+            if isinstance(report, list):  # Only these prove that the shards, too, are alive.
+                self._silent_ticks = 0
 
-    async def _listen(self, busy: Callable[[], bool], seconds: float) -> None:
+    async def _listen(self, seconds: float) -> None:
         """A working replica reports as it gets through layers, and a waiting one answers pings.
 
         Ticks are counted rather than seconds, so a program that blocks its own loop is not misled.
@@ -103,7 +101,7 @@ class Replica:
             await asyncio.wait([self._abandoned], timeout=seconds / _TICKS)
             if self._abandoned.done():
                 raise EngineError(self._abandoned.result())
-            self._silent_ticks = self._silent_ticks + 1 if busy() or self._queries else 0
+            self._silent_ticks += 1
             if self._silent_ticks == 2:
                 self.channel.send(Ping())
         raise EngineError(f"it made no progress for {seconds:g} seconds")

@@ -135,7 +135,7 @@ class Shard:
 
         assert self._group is not None
         rank, spec = self._group.rank, self._settings.spec
-        self._transfers.links[number] = await off_loop(Link, spec, sizes, sending, rank, join)
+        await self._transfers.add(number, await off_loop(Link, spec, sizes, sending, rank, join))
 
     async def unlink(self, number: int) -> None:
         await self._transfers.drop(number)

@@ -73,6 +73,8 @@ class _Staging:
         while not any(post.replica for post in supervisor.posts.values()):
             self._running.streams.check()
             if supervisor.router.unavailable:
+                if isinstance(source, str | os.PathLike):
+                    break  # The old checkpoint may be gone. The next start will check this one.
                 raise EngineError(*supervisor.router.unavailable.args)
             await asyncio.sleep(0.1)
         self._replicas = [post.replica for post in supervisor.posts.values() if post.replica]
@@ -103,6 +105,9 @@ class _Staging:
         async with supervisor.weights_lock:
             supervisor.history.accept(self._draft)
             self._running.streams.tally.weights_version = version
+            for post in supervisor.posts.values():
+                if post.hopeless and not post.replica:
+                    supervisor.replace(post, "it has new weights to start from")
             await together(*(write(p, p.replica) for p in supervisor.posts.values() if p.replica))
 
     async def drop(self) -> None:
@@ -117,7 +122,7 @@ class _Staging:
         calls = (replica.on_shards("stage_weights", part) for replica in self._replicas)
         errors = await to_the_end(asyncio.gather(*calls, return_exceptions=True))
         refusals = [error for error in errors if error and not isinstance(error, EngineError)]
-        if refusals or all(errors):
+        if refusals or (errors and all(errors)):
             raise next(error for error in [*refusals, *errors] if error)
         self._replicas = [r for r, error in zip(self._replicas, errors, strict=True) if not error]
 

@@ -111,8 +111,6 @@ def private_environment() -> Iterator[dict[str, str]]:
             "RAY_TMPDIR": folder,
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this selects loopback.
             "RAY_USAGE_STATS_ENABLED": "0",
-            # If the driver is killed, Ray's agents wait this long for the head, then exit.
-            "RAY_gcs_rpc_server_reconnect_timeout_s": "10",
             **_QUIET,
             "RAY_worker_niceness": "0",  # By default a shard yields to every other process.
             "RAY_AUTH_MODE": "token",

@@ -79,7 +79,10 @@ class Supervisor:
         if post is None:
             raise ValueError(f"there is no replica {replica_id}")
         staying = [p for p in self.posts.values() if not (p.station and p.station.draining)]
-        if not any(p is not post and p.role != "prefill" and p.opened.done() for p in staying):
+        if not any(
+            p is not post and p.role != "prefill" and p.opened.done() and not p.hopeless
+            for p in staying
+        ):
             raise ValueError(f"replica {replica_id} is the last that decodes")
         if station := post.station:
             station.draining = True
@@ -105,17 +108,23 @@ class Supervisor:
             await asyncio.wait([post.task])
 
     async def _keep(self, post: Post) -> None:
-        while True:
+        while post.id in self.posts:  # A cancellation can be lost in a failure of the same moment.
             post.failed_starts += 1
             try:
                 loaded = self.history.base
-                async with self._start(post.id, post.role, loaded) as replica:
+                # A first start may have weights to download, and has a caller who can give up.
+                limit = 2 * self._config.startup_timeout if post.opened.done() else None
+                async with (
+                    asyncio.timeout(limit) as deadline,
+                    self._start(post.id, post.role, loaded) as replica,
+                ):
+                    deadline.reschedule(None)
                     await self._attend(post, replica, loaded)
             except Exception as error:
                 if not post.opened.done():
                     raise
                 if post.failed_starts:
-                    logger.error("Replica %d did not start: %s", post.id, error)
+                    logger.error("Replica %d did not start: %r", post.id, error)
                 if post.failed_starts >= _STARTS_TO_WAIT_FOR:
                     post.hopeless = error
                     self._review()
@@ -126,11 +135,7 @@ class Supervisor:
         pages = replica.pages if self._config.enable_prefix_caching else 0
         station = Station(post.role, replica.channel, pages)
         cause: BaseException = EngineError("the replica was closed")
-        watch = replica.watch(
-            partial(self._receive, station),
-            lambda: bool(station.requests),
-            self._config.stuck_timeout,
-        )
+        watch = replica.watch(partial(self._receive, station), self._config.stuck_timeout)
         try:
             await together(watch, self._admit(post, replica, station, loaded))
         except Exception as error:

@@ -4,10 +4,13 @@ Groups are private objects: `torch.distributed`'s default group belongs to the u
 Making and dropping one can block, so both happen off the event loop.
 """
 
+import os
 import socket
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -87,11 +90,20 @@ class GlooGroup(_Peers):
 class NcclGroup(_Peers):
     """Collectives run on a communication stream, after what the compute stream has queued."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, device: torch.device, link: bool = False
+    ) -> None:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _TIMEOUT
-        super().__init__(dist.ProcessGroupNCCL(store, rank, size, options))
-        self._stream = torch.cuda.Stream(device, priority=-1)
+        # By default a peer's death ends this process. A link must only fail; `deliver` checks.
+        with (
+            patch.dict(os.environ, {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"})
+            if link
+            else nullcontext()
+        ):
+            super().__init__(dist.ProcessGroupNCCL(store, rank, size, options))
+        # Torch reuses the streams of one priority, and a waiting link must not share a step's.
+        self._stream = torch.cuda.Stream(device, priority=-1 if link else -2)
 
     def _start(self, collective: Collective, options: Any, *tensors: Any) -> Awaitable[None]:
         options.asyncOp = False  # On the current stream, not on one of torch's own.
@@ -104,7 +116,12 @@ class NcclGroup(_Peers):
     def deliver(self, x: Tensor) -> Awaitable[None]:
         self.broadcast(x)
         x.record_stream(self._stream)  # Whoever waits may give up.
-        return PolledEvent(self._stream)
+        return PolledEvent(self._stream, self._check)
+
+    def _check(self) -> None:
+        """An aborted kernel ends too, and leaves garbage."""
+        if (error := self._backend.get_error()).name != "SUCCESS":
+            raise ConnectionError(f"NCCL reports {error.name}")
 
     def close(self) -> None:
         self._backend.abort()  # A kernel may be waiting for a peer that is dead.
@@ -137,7 +154,7 @@ def join_group(
     if not nccl_device:
         return GlooGroup(client, rank, size, host, timeout)
     with torch.cuda.device(nccl_device):
-        group = NcclGroup(client, rank, size, torch.device(nccl_device))
+        group = NcclGroup(client, rank, size, torch.device(nccl_device), link=bool(name))
         # NCCL connects at its first collective, which blocks: that must be here, off the loop.
         group.deliver(torch.zeros(1, device=nccl_device))
     return group

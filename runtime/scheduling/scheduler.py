@@ -69,6 +69,8 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         self._waiting[request.id] = Sequence(request, self._limits.prefill_only)
+        if request.generated and not request.incoming:  # A stream that was cut goes first.
+            self._waiting.move_to_end(request.id, last=False)
 
     def end(self, request_id: int) -> None:
         """Forget a request, finished or not. Nothing more is output for it."""
@@ -230,6 +232,10 @@ class Scheduler:
         """Take the first in line if all its tokens fit, so that no prefill stalls half way."""
         sequence = next(iter(self._waiting.values()), None)
         if sequence is None or sequence.slot is not None or not self._free_slots:
+            return None
+        # KV in transit also fills a buffer outside the pool, so there is little of it at a time.
+        in_transit = (len(s.tokens) for s in self._parked.values() if s.incoming)
+        if sequence.incoming and sum(in_transit) >= self._limits.step_tokens:
             return None
         request, tokens = sequence.request, sequence.tokens
         # Rows that must give a result cannot come from the cache.

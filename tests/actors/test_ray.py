@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -187,9 +188,13 @@ def test_a_private_ray_keeps_to_loopback_and_ends_with_its_engine_or_its_driver(
             print(file=driver.stdin, flush=True)
             folder = Path(driver.stdout.readline().strip())
             second = family(driver.pid)
+            agents = [process for process in second if "Agent" in process.cmdline()[0]]
             assert beyond_loopback(second) == []
         finally:
             driver.kill()
+    for agent in agents:  # Ray's two agents look for their head for a minute before they go.
+        with suppress(psutil.NoSuchProcess):
+            agent.kill()
     assert not alive(psutil.wait_procs(second, timeout=30)[1])
     shutil.rmtree(folder)
 

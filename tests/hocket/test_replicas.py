@@ -190,6 +190,25 @@ async def test_a_replacement_never_serves_weights_that_were_rewritten_under_it(
         reference.assert_greedy(retrained, *await engine.complete([prompt(9)], greedy(4)))
 
 
+async def test_an_update_revives_an_engine_whose_checkpoint_is_gone(llama, retrained, tmp_path):
+    async with running(edited(llama, tmp_path)) as engine:
+        (tmp_path / "model.safetensors").unlink()
+        kill(engine)
+        with pytest.raises(EngineError, match="no replica can serve"):
+            await engine.complete([prompt(9)], greedy(400))
+        assert await engine.update_weights(retrained) == 1
+        reference.assert_greedy(retrained, *await engine.complete([prompt(9)], greedy(4)))
+
+
+async def test_an_idle_replica_that_is_stuck_is_replaced(llama):
+    async with running(llama, stuck_timeout=0.4) as engine:
+        post = post_of(engine, "both")
+        stuck = post.station
+        post.replica.placement.shards[0].actor._channel.send = lambda _: None
+        await until(lambda: post.station not in (stuck, None), 5)
+        assert (await engine.stats()).migrations == 0
+
+
 async def test_replicas_share_the_load_and_come_and_go_while_serving(llama):
     async with running(llama, max_num_seqs=4) as engine:
         assert await engine.add_replica() == 1
