@@ -16,6 +16,7 @@ Address = tuple[str, int]
 
 _CHALLENGE_BYTES = 32
 _HANDSHAKE_SECONDS = 30
+_READ_AHEAD = 8 << 20  # so that a tensor keeps coming while its reader computes
 
 
 class ChannelClosedError(ConnectionError):
@@ -34,7 +35,7 @@ class Channel(Generic[T]):
     @classmethod
     async def connect(cls, address: Address, secret: bytes, incoming: Any, peer: str) -> Self:
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
-            reader, writer = await asyncio.open_connection(*address)
+            reader, writer = await asyncio.open_connection(*address, limit=_READ_AHEAD)
             writer.write(_proof(secret, await reader.readexactly(_CHALLENGE_BYTES)))
         return cls(reader, writer, incoming, peer)
 
@@ -63,7 +64,7 @@ class Listener:
         self._peers = asyncio.Queue()
 
     async def open(self, host: str) -> Address:
-        self._server = await asyncio.start_server(self._greet, host, 0)
+        self._server = await asyncio.start_server(self._greet, host, 0, limit=_READ_AHEAD)
         return host, self._server.sockets[0].getsockname()[1]
 
     async def accept(self, incoming: Any, peer: str) -> Channel[Any]:

@@ -2,6 +2,7 @@
 
 Each node is a network namespace with its own half of the cores, one address and no default route.
 A veth pair joins them: held to 1 Gbit/s, then unshaped. Modes are measured in interleaved turns.
+Ray warns that it finds no route to the outside; that is as intended.
 """
 
 import argparse
@@ -136,7 +137,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
-    parser.add_argument("--decode", nargs="*", type=int, default=[2, 8, 32, 128])
+    parser.add_argument("--decode", nargs="*", type=int, default=[2, 8, 32])
     parser.add_argument("--prefill", nargs="*", type=int, default=[16, 64, 256, 512, 1024])
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--trace", metavar="FILE", help="only trace one prefill on the first link")

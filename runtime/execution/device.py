@@ -44,7 +44,7 @@ class Device(Protocol):
 
 class CpuDevice:
     graphs_pay = False
-    patience = 0.02
+    patience = 0.01
 
     def __init__(self, dtype: torch.dtype) -> None:
         from hocket.models.kernels.cpu import CpuOps

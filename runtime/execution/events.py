@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Generator
+import time
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any
 
 import torch
@@ -61,3 +62,15 @@ class FutureEvent:
             yield from done.wait().__await__()
         # This raises the work's error, and orders the current stream after it if it used CUDA.
         self.future.wait()
+
+
+class ReadEvent:
+    """Bytes that arrive on a socket by themselves, and are read when this is awaited."""
+
+    def __init__(self, read: Callable[[], Awaitable[None]]) -> None:
+        self._read = read
+        self.ended = 0.0
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from self._read().__await__()
+        self.ended = time.time()

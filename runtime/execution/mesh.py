@@ -1,34 +1,29 @@
-"""Small CPU collectives over plain sockets. gloo's threads take a millisecond over each one.
+"""CPU collectives over plain sockets: the kernel moves the bytes while the model computes.
+
+gloo's threads take a millisecond over each collective, and compete with the model for its cores.
+It keeps the large ones among three or more ranks, where its ring sends fewer bytes.
 
 Every rank sends to every other at once, and reads when the event is awaited. Events are awaited in
 the order in which they were started, so messages need no labels.
 """
 
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Awaitable, Mapping
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hocket.runtime.execution.collectives import Group
+from hocket.runtime.execution.events import ReadEvent
 
-_SMALL_BYTES = 128 << 10  # that a rank sends in all; the kernel's buffers take this much at once
+_SMALL_BYTES = 128 << 10  # that a rank sends in all
 
 
 class Peer(Protocol):
     def send(self, message: object) -> None: ...
 
     async def receive(self) -> bytes: ...
-
-
-@dataclass(frozen=True)
-class _Arrival:
-    read: Callable[[], Coroutine[Any, Any, None]]
-
-    def __await__(self) -> Generator[Any, None, None]:
-        return self.read().__await__()
 
 
 class MeshGroup(Group):
@@ -39,7 +34,7 @@ class MeshGroup(Group):
         self.rank, self.size = large.rank, large.size
 
     def all_reduce(self, x: Tensor) -> Awaitable[None]:
-        if not self._is_small(x):
+        if not self._is_direct(x):
             return self._large.all_reduce(x)
         ours = self._send(x)
 
@@ -47,10 +42,10 @@ class MeshGroup(Group):
             first, *rest = await self._parts(ours)
             ours[...] = sum(rest, first)  # In the order of ranks, so all round alike.
 
-        return _Arrival(add)
+        return ReadEvent(add)
 
     def broadcast(self, x: Tensor) -> Awaitable[None]:
-        if not self._is_small(x):
+        if not self._is_direct(x):
             return self._large.broadcast(x)
         ours = x.numpy() if self.rank else self._send(x)
 
@@ -58,18 +53,18 @@ class MeshGroup(Group):
             if self.rank:
                 ours[...] = await self._read(0, ours)
 
-        return _Arrival(take)
+        return ReadEvent(take)
 
     async def gather_columns(self, x: Tensor) -> Tensor:
-        if not self._is_small(x):
+        if not self._is_direct(x):
             return await self._large.gather_columns(x)
         return torch.from_numpy(np.concatenate(await self._parts(self._send(x)), axis=1))
 
     def close(self) -> None:
         self._large.close()
 
-    def _is_small(self, x: Tensor) -> bool:
-        return x.nbytes * len(self._peers) <= _SMALL_BYTES
+    def _is_direct(self, x: Tensor) -> bool:
+        return self.size == 2 or x.nbytes * len(self._peers) <= _SMALL_BYTES
 
     def _send(self, x: Tensor) -> np.ndarray:
         ours = x.numpy()

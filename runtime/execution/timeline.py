@@ -9,7 +9,7 @@ from torch import Tensor
 from hocket.models.batch import Batch
 from hocket.runtime.execution.collectives import Group
 from hocket.runtime.execution.coordinator import Coordinator, Forward, take_turns
-from hocket.runtime.execution.events import FutureEvent, PolledEvent, StreamEvent
+from hocket.runtime.execution.events import FutureEvent, PolledEvent, ReadEvent, StreamEvent
 from hocket.runtime.trace import Mark, Spans, host_mark
 
 
@@ -34,6 +34,8 @@ class Timeline(Spans):
         return read
 
     def end_of(self, event: Awaitable[None]) -> Mark:
+        if isinstance(event, ReadEvent):
+            return lambda: event.ended
         if isinstance(event, FutureEvent):
             times = [time.time()]
             event.future.add_done_callback(lambda _: times.append(time.time()))

@@ -44,7 +44,7 @@ def _last_logits(model, ids):
 async def test_chunked_cached_and_preempted_requests_agree_with_transformers(
     tiny, device, monkeypatch, name, shards, split, overlap
 ):
-    # Prefill chunks go by gloo, and decode steps by the mesh.
+    # On three shards, prefill chunks go by gloo, and decode steps by the mesh.
     monkeypatch.setattr(mesh, "_SMALL_BYTES", 3000 * (shards - 1))
     model, stem = tiny(name), prompt(33)
     settings = {"micro_batching": split, "overlap_scheduling": overlap, "device": device}
