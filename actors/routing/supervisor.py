@@ -167,12 +167,8 @@ class Supervisor:
                 post.replica, post.hopeless, post.failed_starts = replica, error, 0
                 self._review()
                 return
-            post.replica, post.station, post.hopeless, post.failed_starts = (
-                replica,
-                station,
-                None,
-                0,
-            )
+            post.replica, post.station = replica, station
+            post.hopeless, post.failed_starts = None, 0
             self.router.attach(station)
         if not post.opened.done():
             post.opened.set_result(None)
