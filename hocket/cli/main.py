@@ -11,7 +11,7 @@ import uvloop
 from hocket.bench.workloads import WORKLOADS
 from hocket.cli import batch, bench, serve, text
 from hocket.cli.flags import add_engine_flags
-from hocket.cli.terminal import note
+from hocket.cli.terminal import note, results_only
 from hocket.runtime.errors import EngineError, OverloadedError
 
 
@@ -66,7 +66,8 @@ async def _run(arguments: argparse.Namespace) -> int:
 def main(argv: list[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     try:
-        return uvloop.run(_run(arguments))
+        with results_only():
+            return uvloop.run(_run(arguments))
     except BrokenPipeError:  # The reader has had enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

@@ -5,7 +5,9 @@ import logging
 import re
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, redirect_stdout
+from contextvars import ContextVar
+from typing import TextIO
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -15,6 +17,7 @@ from hocket.client import Client
 from hocket.engine import Engine
 from hocket.runtime.config import EngineConfig
 
+_RESULTS: ContextVar[TextIO] = ContextVar("results")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -25,7 +28,19 @@ def plain(text: str) -> str:
 
 def show(text: str) -> None:
     """A file or a pipe gets exactly the text."""
-    print(plain(text) if sys.stdout.isatty() else text, end="", flush=True)
+    results = _RESULTS.get(sys.stdout)
+    print(plain(text) if results.isatty() else text, end="", file=results, flush=True)
+
+
+@contextmanager
+def results_only() -> Iterator[None]:
+    """Keeps standard output for `show`. Ray prints there when one of its workers dies."""
+    before = _RESULTS.set(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _RESULTS.reset(before)
 
 
 def note(text: str) -> None:

@@ -22,6 +22,7 @@ _JIT: dict[str, Any] = {
     "fastmath": {"reassoc", "contract", "nsz"},
 }
 _NO_NORMS = np.zeros((2, 0), float32)
+_SHARED_ROWS = 16  # fewer are not worth waking the other threads for
 _MAX_NOISE = 16.7  # -log(-log(1 - 2**-24))
 
 
@@ -85,23 +86,40 @@ def _norm(x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
 
 
 @numba.njit(**_JIT)
+def _add_norm_row(x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
+    for i in range(len(x)):
+        residual[i] += x[i]
+    _norm(residual, weight, eps, out)
+
+
+@numba.njit(parallel=True, **_JIT)
 def _add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float) -> ndarray:
     out = np.empty_like(x)
-    for row in range(len(x)):
-        for i in range(x.shape[1]):
-            residual[row, i] += x[row, i]
-        _norm(residual[row], weight, eps, out[row])
+    if len(x) < _SHARED_ROWS:
+        for row in range(len(x)):
+            _add_norm_row(x[row], residual[row], weight, eps, out[row])
+    else:
+        for index in numba.prange(len(x)):
+            _add_norm_row(x[index], residual[index], weight, eps, out[index])
     return out
 
 
 @numba.njit(**_JIT)
+def _silu_mul_row(gate_up: ndarray, out: ndarray) -> None:
+    gate, up = gate_up[: len(out)], gate_up[len(out) :]
+    for i in range(len(out)):
+        out[i] = gate[i] * up[i] / (float32(1) + _exp(-gate[i]))
+
+
+@numba.njit(parallel=True, **_JIT)
 def _silu_mul(gate_up: ndarray) -> ndarray:
-    width = gate_up.shape[1] // 2
-    out = np.empty((len(gate_up), width), float32)
-    for row in range(len(out)):
-        gate, up = gate_up[row, :width], gate_up[row, width:]
-        for i in range(width):
-            out[row, i] = gate[i] * up[i] / (float32(1) + _exp(-gate[i]))
+    out = np.empty((len(gate_up), gate_up.shape[1] // 2), float32)
+    if len(out) < _SHARED_ROWS:
+        for row in range(len(out)):
+            _silu_mul_row(gate_up[row], out[row])
+    else:
+        for index in numba.prange(len(out)):
+            _silu_mul_row(gate_up[index], out[index])
     return out
 
 

@@ -9,7 +9,7 @@ from hocket import EngineConfig
 from hocket.bench.workloads import WORKLOADS, Workload
 from hocket.cli.flags import engine_config
 from hocket.cli.main import build_parser, main
-from hocket.cli.terminal import plain
+from hocket.cli.terminal import plain, results_only, show
 from tests.support.checkpoints import REAL_MODEL
 
 
@@ -80,6 +80,13 @@ def test_replicas_and_pools_are_flags_and_batch_jobs_fill_the_gpus():
         'serve m --prefill-replicas 1 --decode-replicas 2 --prefill-overrides {"max_num_seqs":4}'
     )
     assert [pools.for_role(role).max_num_seqs for role in pools.roles] == [4, 256]
+
+
+def test_only_results_reach_standard_output(capsys):
+    with results_only():
+        print("a worker died")
+        show("Paris")
+    assert tuple(capsys.readouterr()) == ("Paris", "a worker died\n")
 
 
 def test_text_cannot_drive_a_terminal():
