@@ -142,7 +142,8 @@ class Router:
                 route.at, route.source = None, station
                 self._dispatch(route)
                 self.dispatch_pending()
-        self.listener.deliver(live)
+        if live:  # Signs of life come even before the engine has started, and has a listener.
+            self.listener.deliver(live)
 
     def _dispatch(self, route: _Route) -> None:
         """With no prefill replica at hand, a decode replica computes the prompt itself."""

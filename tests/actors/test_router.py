@@ -193,6 +193,13 @@ def test_a_full_decode_side_holds_prefill_back():
     assert len(world.endings) == 20
 
 
+def test_a_replica_may_answer_a_ping_while_others_are_still_starting():
+    router, station = Router(True, None), Station("both", None, 1)
+    router.attach(station)
+    router.receive(station, [])
+    assert router.stations == [station]
+
+
 def test_a_prefix_stays_with_its_replica_until_that_is_much_busier():
     stations = [Station("both", None, 100) for _ in range(3)]
 

@@ -147,7 +147,8 @@ async def test_sigterm_lets_open_requests_finish_and_leaves_nothing(llama, tmp_p
             assert len(Result.of([first] + [chunk async for chunk in stream]).token_ids) == 1500
         assert process.wait(60) == 0
     await until(lambda: not alive(processes), 15)
-    assert log.read_text().endswith(f"{url}\nLetting open requests finish\n")
+    assert "Letting open requests finish" in log.read_text()
+    assert "Traceback" not in log.read_text()
 
 
 def test_a_port_in_use_is_one_message(server, llama, capsys):
