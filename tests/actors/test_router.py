@@ -187,7 +187,7 @@ def test_a_full_decode_side_holds_prefill_back():
         world.router.send(Request(request_id, [request_id] * 20, 9))
     for _ in range(3000):
         world.turn()
-    assert len(world.tokens) == 6  # as many as both sides have slots
+    assert len(world.tokens) == 5  # three in prefill's slots, and one in each stalled decode step
     world.compute = compute
     world.finish()
     assert len(world.endings) == 20
