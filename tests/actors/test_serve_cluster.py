@@ -185,8 +185,17 @@ async def test_a_deployment_that_fails_while_loading_says_why_and_leaves_nothing
     assert set(living) <= {"ServeController", "ProxyActor"}
 
 
+@pytest.fixture
+def recorded_address(shared_ray):
+    """As `ray start` leaves it. Without it, a job joins any Ray that runs on this machine."""
+    node = ray._private.worker._global_node
+    ray._private.utils.write_ray_address(node.gcs_address, node._ray_params.temp_dir)
+    yield
+    ray._common.utils.reset_ray_address(node._ray_params.temp_dir)
+
+
 def test_a_batch_runs_as_a_ray_job_and_never_writes_where_ray_will_delete(
-    shared_ray, llama, tmp_path
+    recorded_address, llama, tmp_path
 ):
     row = {"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "hi"}}
     (tmp_path / "in.jsonl").write_text(json.dumps(row))

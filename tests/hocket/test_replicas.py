@@ -18,7 +18,9 @@ SAMPLED = SamplingParams(max_tokens=40, seed=3, n=2, frequency_penalty=1, logpro
 
 
 def post_of(engine, role):
-    return next(p for p in engine._lifecycle.running.supervisor.posts.values() if p.role == role)
+    """The busiest, since the router may have left another one idle."""
+    posts = [p for p in engine._lifecycle.running.supervisor.posts.values() if p.role == role]
+    return max(posts, key=lambda post: len(post.station.requests) if post.station else 0)
 
 
 def kill(engine, role="both", rank=0):
