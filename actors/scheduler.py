@@ -8,6 +8,7 @@ from hocket.runtime.messages import (
     Abort,
     Answer,
     Command,
+    Compiled,
     Forgo,
     Move,
     Moved,
@@ -87,6 +88,8 @@ class SchedulerActor:
                     engine.send(self._scheduler.commit(result))
                     if self._spans:
                         self._spans.add("scheduler", f"commit {result.number}", began, host_mark())
+                case Compiled() as answer:
+                    self._scheduler.compiled(answer)
                 case Moved(number, whole):
                     self._moved.setdefault(number, []).append(whole)
                     if len(self._moved[number]) == len(self._shards):
@@ -111,9 +114,12 @@ class SchedulerActor:
                 self._order(step)
                 if self._spans:
                     self._spans.add("scheduler", f"plan {step.number}", began, began := host_mark())
-            for reserved in self._scheduler.reserved:
-                engine.send(reserved)
-            self._scheduler.reserved.clear()
+            for order in self._scheduler.orders:
+                self._order(order)
+            for report in self._scheduler.reports:
+                engine.send(report)
+            self._scheduler.orders.clear()
+            self._scheduler.reports.clear()
             # To a caller whose last stream has ended the engine is idle, so it must look idle.
             while self._queries and not self._scheduler.settling:
                 self._queries -= 1

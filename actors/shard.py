@@ -6,6 +6,7 @@ torch is imported inside the methods, so that a driver can name this class witho
 import asyncio
 import time
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 from hocket.actors.channel import Address, Channel, Listener, Mesh
@@ -16,7 +17,8 @@ from hocket.actors.tasks import off_loop, together
 from hocket.actors.transfers import Transfers
 from hocket.models.checkpoint import Checkpoint
 from hocket.models.pieces import Piece
-from hocket.runtime.messages import Busy, Order, Step, Transfer
+from hocket.runtime.messages import Busy, Compile, Compiled, Discard, Order, Step, Transfer
+from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import SplitPolicy
 from hocket.runtime.settings import Settings
 from hocket.runtime.trace import Span, Spans
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
     from torch.distributed import TCPStore
 
     from hocket.models.update import Update
-    from hocket.runtime.execution.collectives import Group
+    from hocket.runtime.comms.collectives import Group
     from hocket.runtime.execution.runner import Runner
 
 
@@ -35,6 +37,8 @@ class Shard:
     _runner: "Runner"
     _settings: Settings
     _seat: Seat
+    _stage: int
+    _rank: int  # within its stage
 
     def __init__(self, secret: bytes) -> None:
         self._listener, self._mailbox, self._copier = Listener(secret), Mailbox(), Copier()
@@ -42,13 +46,13 @@ class Shard:
         self._mesh = Mesh(secret)
         self._channel: Channel[Order] | None = None
         self._stores: dict[int | None, TCPStore] = {}
-        self._group: Group | None = None
+        self._groups: list[Group] = []
         self._update: Update | None = None
         self._next_report = 0.0
 
     async def open_store(self, link: int | None, host: str | None = None) -> Address:
         """Where a link's ranks meet, or with None this replica's own."""
-        from hocket.runtime.execution.collectives import open_store
+        from hocket.runtime.comms.collectives import open_store
 
         host = host or self._seat.host
         self._stores[link] = store = await off_loop(open_store, host)
@@ -60,34 +64,49 @@ class Shard:
     async def join_mesh(self, lower: list[Address]) -> None:
         await self._mesh.join(lower)
 
-    async def load(self, settings: Settings, rank: int, seat: Seat, store: Address | None) -> int:
-        """Join the other ranks and read the weights. Returns how many KV pages would fit."""
-        from hocket.runtime.execution.collectives import join_group
+    async def load(self, settings: Settings, index: int, seat: Seat, store: Address | None) -> int:
+        """Join the other shards and read the weights. Returns how many KV pages would fit."""
+        from hocket.runtime.comms.collectives import join_group
+        from hocket.runtime.comms.mesh import MeshGroup
+        from hocket.runtime.comms.pipe import Pipe
         from hocket.runtime.execution.device import open_device
-        from hocket.runtime.execution.mesh import MeshGroup
         from hocket.runtime.execution.runner import Runner
 
-        self._settings, self._seat = settings, seat
-        self._transfers = Transfers(2 * settings.config.stuck_timeout)
+        config, self._settings, self._seat = settings.config, settings, seat
+        stage, rank = self._stage, self._rank = divmod(index, config.tensor_parallel_size)
+        self._transfers = Transfers(2 * config.stuck_timeout)
         threads = seat.threads and min(seat.threads, settings.useful_threads)
         device = open_device(seat.device, settings.dtype, threads)
-        size, nccl = settings.config.tensor_parallel_size, seat.device if seat.nccl else None
-        self._group = await off_loop(join_group, store, rank, size, seat.host, nccl)
+
+        async def join(name: str, place: int, size: int) -> "Group":
+            nccl = seat.device if seat.nccl else None
+            self._groups.append(
+                await off_loop(join_group, store, place, size, seat.host, nccl, name)
+            )
+            return self._groups[-1]
+
+        group, pipe = await join(f"stage {stage}", rank, config.tensor_parallel_size), Pipe(stage)
+        if stage:
+            pipe.before = await join(f"pipe {stage} {rank}", 1, 2)
+        if stage + 1 < config.pipeline_parallel_size:
+            pipe.after = await join(f"pipe {stage + 1} {rank}", 0, 2)
         if self._mesh.peers:
-            self._group = MeshGroup(self._group, self._mesh.peers)
-        self._runner = await off_loop(Runner, settings, device, self._group)
+            group = MeshGroup(group, self._mesh.peers)
+        self._runner = await off_loop(Runner, settings, device, group, pipe)
         await self._runner.warm_up()
         return self._runner.affordable_pages(seat.neighbours)
 
-    async def listen(self, pages: int) -> tuple[Address, SplitPolicy]:
-        from hocket.runtime.execution.calibration import choose_policy
+    async def listen(self, pages: int) -> tuple[Address, SplitPolicy, DraftPolicy | None]:
+        from hocket.runtime.execution import calibration
 
+        await calibration.choose_split_layers(self._runner, self._settings)
         self._runner.prepare(pages)
-        policy = await choose_policy(self._runner, self._settings)
+        split = await calibration.choose_split(self._runner, self._settings)
+        drafts = await calibration.choose_drafts(self._runner, self._settings)
         if self._settings.trace:
             self._spans = self._runner.start_timeline()
         self._runner.report_progress(self._report_progress)
-        return await self._listener.open(self._seat.host), policy
+        return await self._listener.open(self._seat.host), split, drafts
 
     async def spans(self) -> list[Span]:
         return self._spans.read()
@@ -101,6 +120,10 @@ class Shard:
     async def serve(self) -> None:
         """Run the scheduler's steps. This ends only by raising."""
         channel = self._channel = await self._listener.accept(Order, "the scheduler")
+        grammars = self._runner.chooser.grammars
+
+        def answer(number: int, error: str) -> None:
+            channel.send(Compiled(number, error))
 
         async def receive() -> None:
             while True:
@@ -109,6 +132,12 @@ class Shard:
                         await self.forward(step)
                     case Transfer() as transfer:
                         self._transfers.start(self._runner, transfer, channel.send)
+                    case Compile(number, grammar):
+                        if grammars:
+                            grammars.compile(number, grammar, partial(answer, number))
+                    case Discard(number):
+                        if grammars:
+                            grammars.discard(number)
                     case ping:
                         channel.send(ping)
 
@@ -123,18 +152,21 @@ class Shard:
         self, number: int, store: Address, sizes: tuple[int, int], sending: bool
     ) -> None:
         """Meet the shards of another replica, while steps go on. `sizes` has the sender's first."""
-        from hocket.runtime.execution.collectives import join_group
-        from hocket.runtime.execution.transfer import Link
+        from hocket.runtime.comms.collectives import join_group
+        from hocket.runtime.comms.transfer import Link
 
         seat, timeout = self._seat, timedelta(seconds=2 * self._settings.config.stuck_timeout)
 
         def join(name: str, side: int) -> "Group":
-            return join_group(
-                store, side, 2, seat.host, seat.device if seat.nccl else None, name, timeout
-            )
+            nccl = seat.device if seat.nccl else None
+            return join_group(store, side, 2, seat.host, nccl, f"{self._stage} {name}", timeout)
 
-        assert self._group is not None
-        rank, spec = self._group.rank, self._settings.spec
+        stages, rank, spec = (
+            self._settings.config.pipeline_parallel_size,
+            self._rank,
+            self._settings.spec,
+        )
+        sizes = sizes[0] // stages, sizes[1] // stages  # Each stage meets the same one over there.
         await self._transfers.add(number, await off_loop(Link, spec, sizes, sending, rank, join))
 
     async def unlink(self, number: int) -> None:
@@ -145,7 +177,7 @@ class Shard:
         """Check new weights and set them aside, while steps go on. None says that all have come."""
         from hocket.models.update import Update
 
-        update = self._update = self._update or Update(self._runner.weights)
+        update = self._update = self._update or Update(self._runner.model.weights)
         await (off_loop(update.check) if part is None else off_loop(update.add, part))
 
     async def write_weights(self) -> None:
@@ -162,8 +194,8 @@ class Shard:
         if self._channel:
             self._channel.close()
         await asyncio.gather(*map(self.unlink, list(self._transfers.links)))
-        if group := vars(self).pop("_group", None):
-            await off_loop(group.close)
+        groups, self._groups = self._groups, []
+        await asyncio.gather(*(off_loop(group.close) for group in groups))
         self._stores.clear()
         if runner := vars(self).pop("_runner", None):
             from hocket.runtime.execution.device import release_memory

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from hocket.actors.channel import Channel
-from hocket.actors.hosts.host import Placement, load_host
+from hocket.actors.hosts.host import Actor, Placement, Seat, load_host
 from hocket.actors.replica import Replica, supervised
 from hocket.actors.tasks import off_loop, together
 from hocket.models.spec import PAGE_SIZE
@@ -29,15 +29,17 @@ async def start_sharded(settings: Settings) -> AsyncIterator[Replica]:
     async with host.place(settings.config, secret, settings.replicas) as placement:
         seats = placement.seats
         settings = msgspec.structs.replace(settings, device=seats[0].device.partition(":")[0])
-        if settings.weights and seats[0].host == "127.0.0.1":
-            # Shards fetch their own, but would show no progress.
-            await off_loop(settings.weights.download_weights)
+        if seats[0].host == "127.0.0.1":  # Shards fetch their own, but would show no progress.
+            for model in settings, settings.draft:
+                if model and model.weights:
+                    await off_loop(model.weights.download_weights)
         pages = _pool_size(settings, await _load(settings, placement))
         info = EngineInfo(
             device=settings.device,
             dtype=settings.dtype,
             max_model_len=min(settings.max_model_len, pages * PAGE_SIZE),
             vocab_size=settings.spec.vocab_size,
+            hidden_size=settings.spec.hidden_size,
         )
         channel = await _connect(settings, placement, pages, secret)
         async with supervised(Replica(info, placement, channel, pages)) as replica:
@@ -64,16 +66,19 @@ async def _load(settings: Settings, placement: Placement) -> int:
     shards, seats = placement.shards, placement.seats
     logger.info("Loading the model on %d %s shard(s)", len(shards), settings.device.upper())
     store = await shards[0].call("open_store", None, seats[0].host) if len(shards) > 1 else None
-    if store and settings.device == "cpu":
-        ranks = range(len(shards))
-        opened = await together(
-            *(shards[i].call("open_mesh", seats[i].host, ranks[i + 1 :]) for i in ranks)
-        )
-        await together(
-            *(shards[i].call("join_mesh", [each[i] for each in opened[:i]]) for i in ranks)
-        )
+    size = settings.config.tensor_parallel_size
+    if size > 1 and settings.device == "cpu":
+        for first in range(0, len(shards), size):
+            await _join_mesh(shards[first:][:size], seats[first:][:size])
     loads = (shard.call("load", settings, i, seats[i], store) for i, shard in enumerate(shards))
     return min(await together(*loads))
+
+
+async def _join_mesh(shards: list[Actor], seats: list[Seat]) -> None:
+    ranks = range(len(shards))
+    calls = (shards[i].call("open_mesh", seats[i].host, ranks[i + 1 :]) for i in ranks)
+    opened = await together(*calls)
+    await together(*(shards[i].call("join_mesh", [each[i] for each in opened[:i]]) for i in ranks))
 
 
 def _pool_size(settings: Settings, affordable: int) -> int:
@@ -98,7 +103,8 @@ async def _connect(
     logger.info("Preparing a KV pool of %d tokens", pages * PAGE_SIZE)
     config = settings.config
     calls = (shard.call("listen", pages) for shard in placement.shards)
-    shards, (policy, *_) = zip(*await together(*calls), strict=True)
+    shards, splits, (drafts, *_) = zip(*await together(*calls), strict=True)
+    policy = splits[-1]  # Of a pipeline's stages, the first has the dense layers, if any has.
     if config.micro_batching == "auto" and policy.prefill:
         gains = ", ".join(f"{gain:.2f}x at {rows}" for rows, gain in policy.prefill)
         logger.info("A split step's speed, by tokens: %s", gains)
@@ -106,8 +112,10 @@ async def _connect(
         pages=pages,
         slots=config.max_num_seqs,
         step_tokens=settings.max_step_tokens,
-        steps_in_flight=2 if config.overlap_scheduling else 1,
+        steps_in_flight=max(config.pipeline_parallel_size, 1 + config.overlap_scheduling),
+        stages=config.pipeline_parallel_size,
         split=policy,
+        drafts=drafts,
         prefill_only=settings.role == "prefill",
         prefix_caching=config.enable_prefix_caching,
     )

@@ -9,8 +9,8 @@ from hocket.actors.tasks import cancel, off_loop
 from hocket.runtime.messages import Moved, Transfer
 
 if TYPE_CHECKING:
+    from hocket.runtime.comms.transfer import Link
     from hocket.runtime.execution.runner import Runner
-    from hocket.runtime.execution.transfer import Link
 
 logger = logging.getLogger(__name__)
 

@@ -34,7 +34,13 @@ _GUESSED_PAGES = 1 << 14  # of its prefix cache, for routing
 _SAME_SETTINGS = (
     *("model", "revision", "dtype", "load_format", "logprobs_mode", "tensor_parallel_size"),
     *("enable_prefix_caching", "enforce_eager", "gpu_memory_utilization"),
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
+    *(
+        "pipeline_parallel_size",
+        "kv_cache_dtype",
+        "max_model_len",
+        "max_num_seqs",
+        "max_num_batched_tokens",
+    ),
 )
 _SAME_SAMPLING = (
     *("temperature", "top_k", "min_p", "min_tokens", "logprobs"),
@@ -45,7 +51,8 @@ _SAME_SAMPLING = (
 def check_settings(config: EngineConfig) -> None:
     if config.micro_batching == "on":
         raise ValueError('micro_batching="on" cannot be honoured with engine="vllm"')
-    for name in "kv_cache_tokens", "trace", "prefill_replicas":
+    ours = "kv_cache_tokens", "trace", "prefill_replicas", "speculative_model"
+    for name in *ours, "micro_batching_layers":
         if getattr(config, name):
             raise ValueError(f'{name} cannot be honoured with engine="vllm"')
 
@@ -88,6 +95,7 @@ class VllmActor:
             dtype=str(model.dtype).removeprefix("torch."),
             max_model_len=model.max_model_len,
             vocab_size=model.get_vocab_size(),
+            hidden_size=model.get_hidden_size(),
         )
         return await self._listener.open(seat.host), info
 
@@ -96,6 +104,7 @@ class VllmActor:
             import vllm
         except ModuleNotFoundError as error:
             raise EngineError(f'engine="vllm" needs the extra `vllm` installed: {error}') from None
+        from vllm.config import StructuredOutputsConfig
         from vllm.platforms import current_platform
         from vllm.v1.engine.async_llm import AsyncLLM
         from vllm.v1.metrics.loggers import StatLoggerBase
@@ -123,9 +132,10 @@ class VllmActor:
                     counters.preemptions += iteration_stats.num_preempted_reqs
 
         settings = {name: getattr(config, name) for name in _SAME_SETTINGS}
+        settings["structured_outputs_config"] = StructuredOutputsConfig(backend="guidance")
         if not config.overlap_scheduling:
             settings["async_scheduling"] = False
-        if config.tensor_parallel_size > 1:
+        if config.shards > 1:
             settings["distributed_executor_backend"] = "mp"
         given = {name: value for name, value in settings.items() if value is not None}
         arguments = vllm.AsyncEngineArgs(**given, generation_config="vllm", disable_log_stats=True)
@@ -195,7 +205,7 @@ class VllmActor:
 
 
 def _params(request: Request) -> Any:
-    from vllm.sampling_params import RequestOutputKind, SamplingParams
+    from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
     asked = request.sampling
     return SamplingParams(
@@ -206,7 +216,8 @@ def _params(request: Request) -> Any:
         max_tokens=max(request.max_tokens, 1),  # vLLM cannot only score: its one token is dropped.
         prompt_logprobs=request.prompt_logprobs,
         stop_token_ids=sorted(asked.stop_ids),
-        ignore_eos=True,  # Where it counts, EOS is among the stop ids.
+        ignore_eos=not request.grammar,  # Where it counts, EOS is among the stop ids.
+        structured_outputs=request.grammar and StructuredOutputsParams(grammar=request.grammar),
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )

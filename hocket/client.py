@@ -19,13 +19,11 @@ from hocket.outputs import Chunk, Result, Stats
 from hocket.params import (
     ManyParams,
     Messages,
-    Prompt,
     SamplingParams,
-    check_ids,
     check_params,
-    check_text,
     pair_up,
 )
+from hocket.prompts import Prompt, check_ids, check_text, read_embeds
 from hocket.runtime.errors import EngineError, InvalidRequestError
 
 _FRAMES = msgspec.msgpack.Decoder(wire.Frame)
@@ -135,7 +133,10 @@ class Client:
         params: SamplingParams | None,
         patient: bool = False,
     ) -> AsyncGenerator[Chunk, None]:
-        body = check_params(params) | {field: _plain(field, value) if field == "prompt" else value}
+        if field == "prompt":
+            embeds = read_embeds(value)
+            value = _plain(field, value) if embeds is None else wire.Embeds.of(embeds)
+        body = check_params(params) | {field: value}
         async with self._request(f"{wire.PREFIX}/{method}", body, patient=patient) as reply:
             while True:
                 size = int.from_bytes(await reply.content.readexactly(4))
@@ -159,8 +160,8 @@ class Client:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
             data = None if body is None else msgspec.json.encode(body)
-        except (TypeError, UnicodeError) as error:
-            raise InvalidRequestError(f"messages: cannot be sent as JSON: {error}") from None
+        except (TypeError, UnicodeError, RecursionError) as error:
+            raise InvalidRequestError(f"the request cannot be sent as JSON: {error}") from None
         try:
             async with await self._send(path, data, repeatable, patient) as reply:
                 if reply.status != 200:

@@ -9,15 +9,17 @@ from typing import Self, cast
 import msgspec
 
 from hocket.actors.tasks import each, together
+from hocket.jobs import Job, check_size
 from hocket.lifecycle import Lifecycle
 from hocket.outputs import Chunk, Result, ShardInfo, Stats
-from hocket.params import ManyParams, Messages, Prompt, SamplingParams, pair_up
+from hocket.params import ManyParams, Messages, SamplingParams, pair_up
+from hocket.prompts import Prompt
 from hocket.runtime.config import EngineConfig, Role
 from hocket.runtime.errors import EngineError, InvalidRequestError
 from hocket.runtime.messages import Counters
 from hocket.runtime.settings import EngineInfo
 from hocket.updates import Source, Updater
-from hocket.validation import Job, Validator, check_size
+from hocket.validation import Validator
 
 
 class Engine:
@@ -68,7 +70,7 @@ class Engine:
     def generate(
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Chunk, None]:
-        """Continue text or token ids. Closing the iterator aborts the request."""
+        """Continue text, token ids or embeddings. Closing the iterator aborts the request."""
         return self._stream(lambda: self.validator.completion(prompt, params))
 
     def chat(

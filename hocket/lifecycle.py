@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,11 +18,12 @@ from hocket.actors.tasks import off_loop, to_the_end, together
 from hocket.actors.vllm import check_settings, start_vllm
 from hocket.models.checkpoint import Checkpoint
 from hocket.models.spec import ModelSpec, read_spec
+from hocket.profile import Profile
 from hocket.runtime.config import EngineConfig, Role
 from hocket.runtime.errors import EngineError
-from hocket.runtime.settings import EngineInfo, Settings
+from hocket.runtime.settings import DraftModel, EngineInfo, Settings
 from hocket.streams import Streams
-from hocket.text.profile import Profile
+from hocket.text.tokenizer import Tokenizer
 from hocket.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -43,18 +44,46 @@ def read_blueprint(config: EngineConfig) -> Blueprint:
     checkpoint = Checkpoint.open(config.model, config.revision)
     if config.engine == "vllm":
         check_settings(config)
-        cannot = dict.fromkeys(["embed", "update"], 'not supported with engine="vllm"')
+        cannot = dict.fromkeys(
+            ["embed", "embeds", "stops", "update"], 'not supported with engine="vllm"'
+        )
         return Blueprint(checkpoint, Profile(checkpoint, config.chat_template), None, cannot, {})
     if config.trace:
         Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
     spec = read_spec(checkpoint)
     profile = Profile(checkpoint, config.chat_template)
-    vocab = profile.tokenizer.size if profile.tokenizer else None
+    tokenizer, draft = profile.tokenizer, _read_draft(config, spec, profile)
+    vocab, source = (tokenizer.size, tokenizer.source) if tokenizer else (None, None)
+    eos = frozenset(token for token in profile.eos if token < (vocab or 0))
     settings = {
-        role: Settings.resolve(config, checkpoint, spec, vocab, role) for role in config.roles
+        role: msgspec.structs.replace(
+            Settings.resolve(config, checkpoint, spec, vocab, role),
+            draft=draft,
+            tokenizer=source,
+            eos=eos,
+        )
+        for role in config.roles
     }
     cannot = {"generate": "it has no output head, and can only embed"} if spec.headless else {}
     return Blueprint(checkpoint, profile, spec, cannot, settings)
+
+
+def _read_draft(config: EngineConfig, target: ModelSpec, profile: Profile) -> DraftModel | None:
+    name = config.speculative_model
+    if name is None or name == "ngram":
+        return None
+    checkpoint = Checkpoint.open(name)
+    spec, ours, theirs = read_spec(checkpoint), profile.tokenizer, Tokenizer.load(checkpoint)
+    if spec.vocab_size != target.vocab_size or (ours and theirs and ours.vocab() != theirs.vocab()):
+        raise ValueError(f"speculative_model {name} has another vocabulary than {config.model}")
+    if spec.headless:
+        raise ValueError(f"speculative_model {name} has no output head")
+    if spec.num_attention_heads < config.tensor_parallel_size:
+        raise ValueError(f"speculative_model {name} has fewer heads than tensor_parallel_size")
+    if config.load_format == "dummy":
+        return DraftModel(spec, None)
+    checkpoint.weight_files()
+    return DraftModel(spec, checkpoint)
 
 
 @dataclass(frozen=True)
@@ -97,7 +126,8 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             validator = Validator(blueprint.profile, info, blueprint.cannot)
             streams = Streams(supervisor.router.send, validator.tokenizer)
             supervisor.router.listener = streams
-            yield Running(blueprint, supervisor, info, validator, streams)
+            with closing(validator):
+                yield Running(blueprint, supervisor, info, validator, streams)
         finally:
             await to_the_end(supervisor.close())
 

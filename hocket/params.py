@@ -1,6 +1,5 @@
 """What a caller may ask of a generation, and the range of each setting."""
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -8,6 +7,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
+from hocket.prompts import Prompt, check_text
 from hocket.runtime.errors import InvalidRequestError
 
 MAX_CHOICES = 128
@@ -49,7 +49,6 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     regex: str | None = None
 
 
-Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 ManyParams = SamplingParams | Sequence[SamplingParams] | None
 
@@ -60,11 +59,10 @@ def check_params(params: SamplingParams | None) -> dict[str, Any]:
     if not isinstance(params, SamplingParams | None):
         raise InvalidRequestError(f"params: expected SamplingParams, not {type(params).__name__}")
     given = check_fields(msgspec.structs.asdict(params)) if params else {}
-    for name in given.keys() & {"json_schema", "regex"}:
-        raise InvalidRequestError(f"{name}: structured output is not supported")
     if sum(map(len, given.get("stop", ""))) > MAX_STOP_CHARS:
         raise InvalidRequestError(f"stop: at most {MAX_STOP_CHARS} characters in all")
-    check_text("cache_salt", given.get("cache_salt", ""))
+    for name in "cache_salt", "regex":
+        check_text(name, given.get(name, ""))
     return given
 
 
@@ -79,24 +77,6 @@ def check_fields(values: Mapping[str, Any]) -> dict[str, Any]:
             except (msgspec.ValidationError, UnicodeError) as error:
                 raise InvalidRequestError(f"{name}: {error}") from None
     return checked
-
-
-def check_ids(field: str, values: Any) -> list[int]:
-    """Token ids as plain integers."""
-    try:
-        if isinstance(values, list | tuple | range | dict | np.ndarray):
-            return list(map(operator.index, values))
-    except TypeError:
-        pass
-    raise InvalidRequestError(f"{field}: expected a list of integer token ids")
-
-
-def check_text(field: str, text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeError as error:
-        raise InvalidRequestError(f"{field}: not valid Unicode: {error}") from None
-    return text
 
 
 def pair_up(prompts: Iterable[Prompt], params: ManyParams) -> list[tuple[Prompt, Any]]:

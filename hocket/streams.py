@@ -8,12 +8,12 @@ from contextlib import asynccontextmanager
 
 import numpy as np
 
+from hocket.jobs import Job
 from hocket.outputs import Chunk, Stats, Usage
 from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
 from hocket.runtime.messages import Abort, Output, Prefilled, Request
 from hocket.text.detokenizer import Detokenizer
 from hocket.text.tokenizer import Tokenizer
-from hocket.validation import Job
 
 
 class _Stream:
@@ -67,7 +67,8 @@ class _Choice:
         return reason is not None
 
     def _start(self, chunk: Chunk, prefilled: Prefilled) -> None:
-        self._cached, chunk.prompt_token_ids = prefilled.cached_tokens, self._job.prompt[:]
+        self._cached = prefilled.cached_tokens
+        chunk.prompt_token_ids = [] if self._job.embeds else self._job.prompt[:]
         if self._job.prompt_logprobs is not None:
             chunk.prompt_logprobs = [None, *prefilled.logprobs]
         if prefilled.sums:

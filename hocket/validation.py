@@ -1,85 +1,77 @@
 """The one validator. Whatever passes here can run, and can harm no other request."""
 
-import hashlib
+import asyncio
 import secrets
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import msgspec
+import numpy as np
 
-from hocket.params import Messages, Prompt, SamplingParams, check_ids, check_params, check_text
+from hocket.chat.replies import ReplyForm
+from hocket.chat.tools import END_THINK, THINK, ChatOptions
+from hocket.grammar.checker import Checker
+from hocket.grammar.lark import Demand, read_demand, write_grammar
+from hocket.jobs import Job
+from hocket.params import Messages, SamplingParams, check_params
+from hocket.profile import Profile
+from hocket.prompts import Prompt, check_ids, check_text, read_embeds, stand_in_ids
 from hocket.runtime.errors import InvalidRequestError
-from hocket.runtime.messages import Request, Sampling
+from hocket.runtime.messages import Sampling
 from hocket.runtime.settings import EngineInfo
-from hocket.text.profile import Profile
 
 MAX_CHARS_PER_TOKEN = 32  # longer text than this allows is refused without being tokenised
-MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
-MAX_PROMPT_LOGPROBS = 1 << 22  # the same, alternatives included
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat reply may fill the context
-
-
-@dataclass(frozen=True)
-class Job:
-    """A valid request, with every default filled in."""
-
-    prompt: list[int]
-    max_tokens: int = 0
-    sampling: Sampling = field(default_factory=Sampling)
-    seed: int = 0
-    n: int = 1
-    stops: list[str] = field(default_factory=list)
-    prompt_logprobs: int | None = None
-    cache_salt: str | None = None
-    pooled: tuple[int, int] | None = None
-
-    def request(self, request_id: int, index: int, weights_version: int = 0) -> Request:
-        digest = hashlib.blake2b(b"%x %x" % (self.seed, index), digest_size=8).digest()
-        key = int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
-        sampling = msgspec.structs.replace(self.sampling, key=key)
-        # KV from other weights must never hit.
-        salt = f"{weights_version}" + ("" if self.cache_salt is None else f" {self.cache_salt}")
-        return Request(
-            request_id,
-            self.prompt,
-            self.max_tokens,
-            sampling,
-            self.prompt_logprobs,
-            salt,
-            self.pooled,
-        )
-
-
-def check_size(jobs: Sequence[Job]) -> None:
-    """Each choice has its own copy of its prompt, and of the prompt's logprobs."""
-    sizes = [(job.n * len(job.prompt), job.prompt_logprobs) for job in jobs]
-    if sum(tokens for tokens, _ in sizes) > MAX_PROMPT_TOKENS:
-        raise InvalidRequestError(f"n: all choices' prompts may have {MAX_PROMPT_TOKENS} tokens")
-    if sum(tokens * (top + 1) for tokens, top in sizes if top is not None) > MAX_PROMPT_LOGPROBS:
-        raise InvalidRequestError(
-            f"prompt_logprobs: a request may have {MAX_PROMPT_LOGPROBS} in all"
-        )
+_NO_OPTIONS = ChatOptions()
 
 
 class Validator:
     def __init__(self, profile: Profile, info: EngineInfo, cannot: dict[str, str]) -> None:
-        """`cannot` says why this engine will not "generate" or "embed", if it will not."""
+        """`cannot` gives the reason for each thing that this engine will not do."""
         self.tokenizer = profile.tokenizer
-        self._profile, self._cannot = profile, cannot
+        self._profile, self._cannot, self._checker = profile, cannot, Checker()
         self._limit, self._vocab_size = info.max_model_len, info.vocab_size
+        self._hidden_size = info.hidden_size
         self._eos = frozenset(token for token in profile.eos if token < info.vocab_size)
+
+    def close(self) -> None:
+        self._checker.close()
 
     async def completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
         given = check_params(params)
-        return self._job(await self._prompt("prompt", prompt), given, _COMPLETION_TOKENS)
+        demand = read_demand(given, _NO_OPTIONS)
+        if (embeds := read_embeds(prompt)) is None:
+            job = self._job(await self._prompt("prompt", prompt), given, _COMPLETION_TOKENS)
+        else:
+            job = await self._embedded(embeds, given)
+        return await self._constrained(job, demand, given) if demand else job
 
-    async def chat(self, messages: Messages, params: SamplingParams | None) -> Job:
+    async def chat(
+        self, messages: Messages, params: SamplingParams | None, options: ChatOptions = _NO_OPTIONS
+    ) -> Job:
         given, template = check_params(params), self._profile.template
         if template is None:
             raise InvalidRequestError("messages: the model has no chat template; set chat_template")
-        text = await template.render(messages, self._limit, self._limit * MAX_CHARS_PER_TOKEN)
-        return self._job(await self._prompt("messages", text, templated=True), given, self._limit)
+        demand, asked = read_demand(given, options), options.template_kwargs
+        # A constrained reply starts at once, unless its caller has asked for thinking first.
+        direct = bool(demand and demand.binds_all) and asked.get("enable_thinking") is not True
+        if direct:
+            options = replace(options, template_kwargs=asked | {"enable_thinking": False})
+        text = await template.render(
+            messages, options, self._limit, self._limit * MAX_CHARS_PER_TOKEN
+        )
+        opened = template.thinks and text.rstrip().endswith(THINK)
+        text += f"\n{END_THINK}\n\n" * (opened and direct)
+        form = ReplyForm(
+            may_think=template.thinks and not direct,
+            is_thinking=opened and not direct,
+            calls=template.call_format if options.callable else None,
+            names=frozenset(function.name for function in options.callable),
+            one_call=options.one_call,
+        )
+        ids = await self._prompt("messages", text, templated=True)
+        job = replace(self._job(ids, given, self._limit), form=form)
+        return await self._constrained(job, demand, given) if demand else job
 
     async def embedding(self, prompt: Prompt, cache_salt: str | None = None) -> Job:
         check_params(SamplingParams(cache_salt=cache_salt))
@@ -90,6 +82,40 @@ class Validator:
             raise InvalidRequestError(f"input: the checkpoint's {pooling} is not supported")
         ids = await self._prompt("input", prompt)
         return Job(ids, cache_salt=cache_salt, pooled=pooling.indices(len(ids))[:2])
+
+    async def _embedded(self, embeds: np.ndarray, given: dict[str, Any]) -> Job:
+        if "embeds" in self._cannot:
+            raise InvalidRequestError(f"prompt: embeddings are {self._cannot['embeds']}")
+        if not 0 < len(embeds) <= self._limit or embeds.shape[1] != self._hidden_size:
+            raise InvalidRequestError(
+                f"prompt: embeddings must be [1 to {self._limit}, {self._hidden_size}], "
+                f"not {list(embeds.shape)}"
+            )
+        if "prompt_logprobs" in given:
+            raise InvalidRequestError("prompt_logprobs: a prompt of embeddings has no tokens")
+        data = embeds.tobytes()  # The caller may change its tensor meanwhile.
+        rows = np.frombuffer(data, np.float32).reshape(embeds.shape)
+        job = self._job(await asyncio.to_thread(stand_in_ids, rows), given, _COMPLETION_TOKENS)
+        return replace(job, embeds=data)
+
+    async def _constrained(self, job: Job, demand: Demand, given: dict[str, Any]) -> Job:
+        """A reply that stops is valid, so only the grammar decides where it may stop."""
+        if self.tokenizer is None or not self._eos:
+            raise InvalidRequestError(f"{demand.blame}: the model lacks tokenizer.json or an EOS")
+        if job.stops and not demand.options.must_call:  # A forced call has no text to search.
+            raise InvalidRequestError(f"stop: could cut short what {demand.blame} demands")
+        for name in ("ignore_eos", "min_tokens", "stop_token_ids") * ("stops" in self._cannot):
+            if given.get(name):
+                raise InvalidRequestError(f"{name}: with a grammar, {self._cannot['stops']}")
+        await self._checker.check(demand.blame, write_grammar(demand, job.form, lambda _: None))
+        least = job.max_tokens if given.get("ignore_eos") else job.sampling.min_tokens
+        stop_ids = job.sampling.stop_ids | self._eos
+        return replace(
+            job,
+            stops=[],
+            sampling=msgspec.structs.replace(job.sampling, min_tokens=least, stop_ids=stop_ids),
+            grammar=write_grammar(demand, job.form, self.tokenizer.added.get),
+        )
 
     async def _prompt(self, field: str, prompt: Any, templated: bool = False) -> list[int]:
         if isinstance(prompt, str):

@@ -1,13 +1,32 @@
 """What `Client` and the server say to each other: a JSON request, then msgpack frames."""
 
-from typing import Any
+from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from hocket.outputs import Chunk
+from hocket.runtime.errors import InvalidRequestError
 
 PREFIX = "/hocket/v1"
 MAX_BODY_BYTES = 16 << 20
+
+
+class Embeds(msgspec.Struct):
+    """A prompt of embeddings."""
+
+    shape: tuple[int, int]
+    data: bytes  # fp32, little-endian
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Self:
+        return cls((len(array), array.shape[1]), array.astype("<f4").tobytes())
+
+    def array(self) -> np.ndarray:
+        try:
+            return np.frombuffer(self.data, "<f4").reshape(self.shape)
+        except ValueError as error:
+            raise InvalidRequestError(f"prompt: {error}") from None
 
 
 class Failure(msgspec.Struct, tag=True):

@@ -20,5 +20,6 @@ class Batch:
     tiles: Tensor  # [m, 2]: first row and length of runs of one sequence that attend together
     page_table: Tensor  # [slots, pages]
     kv: Tensor  # from `Ops.kv_pool`
-    layers: slice = field(default_factory=lambda: slice(None))  # those to run
+    layers: range = range(0)  # those to run
+    hidden: Tensor | None = None  # [rows, hidden]: what enters them, in place of embedded `ids`
     memo: list[Any] = field(default_factory=list)  # what the device's ops derive once

@@ -17,7 +17,7 @@ class ColumnLinear:
         self, weights: Weights, inputs: int, parts: dict[str, tuple[int, range]], bias: bool
     ) -> None:
         outputs = sum(len(rows) for _, rows in parts.values())
-        self._matrix = weights.ops.matrix(outputs, inputs)
+        self._matrix = weights.matrix(outputs, inputs)
         self._bias = weights.zeros(outputs) if bias else None
         first = 0
         for name, (size, rows) in parts.items():
@@ -36,7 +36,7 @@ class RowLinear:
     def __init__(
         self, weights: Weights, name: str, shape: tuple[int, int], columns: range, bias: bool
     ) -> None:
-        self._matrix = weights.ops.matrix(shape[0], len(columns))
+        self._matrix = weights.matrix(shape[0], len(columns))
         write = partial(self._matrix.write, 0)
         weights.bind(f"{name}.weight", shape, write, range(shape[0]), columns)
         self._bias = weights.zeros(shape[0]) if bias and 0 in columns else None  # on one rank only
@@ -46,6 +46,20 @@ class RowLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._matrix.multiply(x, self._bias)
+
+
+class Mlp:
+    def __init__(
+        self, weights: Weights, name: str, spec: ModelSpec, part: Partition, width: int
+    ) -> None:
+        hidden, ours = spec.hidden_size, part.columns(width)
+        parts = {f"{name}.gate_proj": (width, ours), f"{name}.up_proj": (width, ours)}
+        self._ops = weights.ops
+        self._gate_up = ColumnLinear(weights, hidden, parts, spec.mlp_bias)
+        self._down = RowLinear(weights, f"{name}.down_proj", (hidden, width), ours, spec.mlp_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._ops.silu_mul(self._gate_up(x)))
 
 
 class AddNorm:
@@ -66,7 +80,7 @@ class Vocabulary:
     def __init__(self, weights: Weights, name: str, spec: ModelSpec, part: Partition) -> None:
         self._first, self._width = part.rank * part.vocab_width, part.vocab_width
         self._whole = len(part.vocab) == spec.vocab_size
-        self._matrix = weights.ops.matrix(part.vocab_width, spec.hidden_size)
+        self._matrix = weights.matrix(part.vocab_width, spec.hidden_size)
         shape = (spec.vocab_size, spec.hidden_size)
         weights.bind(f"{name}.weight", shape, partial(self._matrix.write, 0), part.vocab)
 

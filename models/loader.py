@@ -3,7 +3,7 @@
 import msgspec
 
 from hocket.models.checkpoint import Checkpoint
-from hocket.models.llama import Llama
+from hocket.models.decoder import Decoder
 from hocket.models.partition import Partition
 from hocket.models.spec import ModelSpec
 from hocket.models.weights import Weights, open_tensors, stores_another_head
@@ -11,10 +11,10 @@ from hocket.models.weights import Weights, open_tensors, stores_another_head
 
 def load_model(
     weights: Weights, spec: ModelSpec, part: Partition, max_len: int, source: Checkpoint | None
-) -> Llama:
+) -> Decoder:
     """With no `source`, the weights are random."""
     if source is None:
-        model = Llama(weights, spec, part, max_len)
+        model = Decoder(weights, spec, part, max_len)
         weights.randomise()
         return model
     with open_tensors(source) as stored:
@@ -22,7 +22,7 @@ def load_model(
         rows = slice(part.vocab.start, part.vocab.stop)
         if spec.tie_word_embeddings and stores_another_head(stored, rows):
             spec = msgspec.structs.replace(spec, tie_word_embeddings=False)
-        model = Llama(weights, spec, part, max_len)
+        model = Decoder(weights, spec, part, max_len)
         weights.check_stored(stored, source.name)
         weights.load(stored)
     return model

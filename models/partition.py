@@ -1,4 +1,4 @@
-"""Which heads, MLP columns and vocabulary rows each tensor-parallel rank holds."""
+"""Which layers each pipeline stage holds, and which part of them each tensor-parallel rank."""
 
 from dataclasses import dataclass
 
@@ -10,14 +10,23 @@ _ALIGN = 8  # tensor cores want matrix sides in multiples of 16 bytes
 @dataclass(frozen=True)
 class Partition:
     rank: int
+    size: int
+    layers: range
     heads: range
     kv_heads: range
-    mlp: range
     vocab: range
     vocab_width: int  # `vocab`, padded so that every rank gathers logits of one shape
 
+    def columns(self, width: int) -> range:
+        """Of an MLP."""
+        blocks = _share(-(-width // _ALIGN), self.rank, self.size)
+        return range(width)[blocks.start * _ALIGN : blocks.stop * _ALIGN]
 
-def partition(spec: ModelSpec, rank: int, size: int) -> Partition:
+    def experts(self, count: int) -> range:
+        return _share(count, self.rank, self.size)
+
+
+def partition(spec: ModelSpec, rank: int, size: int, stage: int = 0, stages: int = 1) -> Partition:
     """A rank holds whole groups of query heads or, with few KV heads, a part of one group.
 
     Either way each of its KV heads serves equally many query heads, as the kernels need.
@@ -34,11 +43,15 @@ def partition(spec: ModelSpec, rank: int, size: int) -> Partition:
         kv_heads = range(kv_head, kv_head + 1)
         heads = range(kv_head * group + part.start, kv_head * group + part.stop)
 
-    blocks = _share(-(-spec.intermediate_size // _ALIGN), rank, size)
-    mlp = range(spec.intermediate_size)[blocks.start * _ALIGN : blocks.stop * _ALIGN]
     width = -(-spec.vocab_size // (size * _ALIGN)) * _ALIGN
     vocab = range(spec.vocab_size)[rank * width : (rank + 1) * width]
-    return Partition(rank, heads, kv_heads, mlp, vocab, width)
+    # The last stage has the head too, so it is the first to get a layer fewer.
+    count, later = (
+        spec.num_hidden_layers,
+        _share(spec.num_hidden_layers, stages - 1 - stage, stages),
+    )
+    layers = range(count - later.stop, count - later.start)
+    return Partition(rank, size, layers, heads, kv_heads, vocab, width)
 
 
 def _share(total: int, index: int, parts: int) -> range:

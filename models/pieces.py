@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from hocket.models.checkpoint import CheckpointError
+from hocket.models.names import unstacked
 
 BUCKET_BYTES = 32 << 20
 
@@ -24,12 +25,8 @@ def buckets(named: Iterable[tuple[str, Any]]) -> Iterator[list[Piece]]:
 
     bucket: list[Piece] = []
     size = 0
-    for entry in named:
-        match entry:
-            case (str() as name, torch.Tensor() as tensor) if tensor.dim() and tensor.numel():
-                dtype = str(tensor.dtype).removeprefix("torch.")
-            case _:
-                raise CheckpointError("expected a checkpoint, or pairs of a name and a tensor")
+    for name, tensor in _checked(named):
+        dtype = str(tensor.dtype).removeprefix("torch.")
         step = max(1, BUCKET_BYTES * len(tensor) // tensor.nbytes)
         for first in range(0, len(tensor), step):
             rows = tensor.detach()[first : first + step]
@@ -42,3 +39,14 @@ def buckets(named: Iterable[tuple[str, Any]]) -> Iterator[list[Piece]]:
     if not bucket:
         raise CheckpointError("no tensors were given")
     yield bucket
+
+
+def _checked(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    import torch
+
+    for entry in named:
+        match entry:
+            case (str() as name, torch.Tensor() as tensor) if tensor.dim() and tensor.numel():
+                yield from unstacked(name, tensor)
+            case _:
+                raise CheckpointError("expected a checkpoint, or pairs of a name and a tensor")

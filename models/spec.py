@@ -4,6 +4,7 @@ This reads the JSON itself because transformers' config classes import torch, wh
 every driver seconds and hundreds of megabytes. A test holds the defaults to transformers' own.
 """
 
+import math
 from typing import Annotated, Any
 
 import msgspec
@@ -15,6 +16,40 @@ PAGE_SIZE = 16  # tokens in a page of KV
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
 _QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+_QWEN_MOE = {
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": False,
+}
+_MIXTRAL = {
+    "max_position_embeddings": 131072,
+    "num_key_value_heads": 8,
+    "sliding_window": None,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+}
+_DEEPSEEK = {
+    "max_position_embeddings": 4096,
+    "first_k_dense_replace": 3,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "n_group": 8,
+    "topk_group": 4,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rope_interleave": True,
+}
 
 # For each model_type: its class, and what transformers assumes where config.json is silent.
 _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -25,11 +60,15 @@ _FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "qwen2": ("Qwen2ForCausalLM", _QWEN),
     "qwen3": ("Qwen3ForCausalLM", {**_QWEN, "head_dim": 128}),
+    "mixtral": ("MixtralForCausalLM", _MIXTRAL),
+    "qwen3_moe": ("Qwen3MoeForCausalLM", _QWEN | _QWEN_MOE),
+    "deepseek_v3": ("DeepseekV3ForCausalLM", _DEEPSEEK),
 }
 _ROPE_NEEDS = {
     "default": (),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor",),
 }
 
 
@@ -40,6 +79,41 @@ class Rope(msgspec.Struct, frozen=True):
     factor: float = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 1.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float = 0.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+    def magnitude(self, weight: float) -> float:
+        """How much YaRN sharpens attention to make up for a stretched context."""
+        return 1 + 0.1 * weight * math.log(max(self.factor, 1))
+
+
+class Mixture(msgspec.Struct, frozen=True):
+    """The layers that have experts in place of an MLP, and how tokens are routed to them."""
+
+    layers: frozenset[int]
+    num_experts: Size
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    norm_topk_prob: bool
+    grouped: bool  # DeepSeek's routing, which the rest is for
+    n_group: Size = 1
+    topk_group: Size = 1
+    routed_scaling_factor: float = 1.0
+    n_shared_experts: int = 0
+
+
+class Latent(msgspec.Struct, frozen=True):
+    """Attention over one compressed vector a token. `head_dim` is the width of its rotated part."""
+
+    q_lora_rank: Size | None
+    kv_lora_rank: Size
+    qk_nope_head_dim: Size
+    v_head_dim: Size
+    rope_interleave: bool
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,7 +137,12 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     qk_norm: bool
     sliding_window: Size | None
     rope: Rope
+    mixture: Mixture | None
+    latent: Latent | None
     dtype: str
+
+    def has_experts(self, layer: int) -> bool:
+        return self.mixture is not None and layer in self.mixture.layers
 
 
 def read_spec(checkpoint: Checkpoint) -> ModelSpec:
@@ -98,7 +177,7 @@ def _parse(stored: dict[str, Any]) -> ModelSpec:
         raise NotImplementedError(f"the activation {config['hidden_act']!r} is not supported")
 
     heads = config["num_attention_heads"]
-    biased = family in ("llama", "qwen3") and config.get("attention_bias", False)
+    biased = family not in ("mistral", "mixtral", "qwen2") and config.get("attention_bias", False)
     dtype = config.get("dtype") or config.get("torch_dtype")
     resolved = {
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
@@ -108,20 +187,49 @@ def _parse(stored: dict[str, Any]) -> ModelSpec:
         "qkv_bias": biased or family == "qwen2",
         "output_bias": biased,
         "mlp_bias": family == "llama" and config.get("mlp_bias", False),
-        "qk_norm": family == "qwen3",
+        "qk_norm": family.startswith("qwen3"),
         "sliding_window": config["sliding_window"] if _slides(config) else None,
         "rope": _rope(config),
+        "mixture": _mixture(config),
+        "latent": None,
         "dtype": dtype if dtype in ("bfloat16", "float16") else "float32",
     }
+    if family == "deepseek_v3":
+        shape = {"num_key_value_heads": 1, "head_dim": config["qk_rope_head_dim"]}
+        resolved |= {"latent": config, **shape}
     spec = msgspec.convert(config | resolved, ModelSpec)
     if spec.num_attention_heads % spec.num_key_value_heads or spec.head_dim % 2:
         raise ValueError("num_key_value_heads must divide the query heads, and head_dim be even")
     return spec
 
 
+def _mixture(config: dict[str, Any]) -> dict[str, Any] | None:
+    layers = range(config["num_hidden_layers"])
+    own = {"num_experts": config.get("num_local_experts", config.get("num_experts"))}
+    match config["model_type"]:
+        case "mixtral":
+            own |= {"moe_intermediate_size": config["intermediate_size"], "norm_topk_prob": True}
+            sparse = list(layers)
+        case "qwen3_moe":
+            step, dense = config.get("decoder_sparse_step", 1), config.get("mlp_only_layers") or []
+            sparse = [layer for layer in layers[step - 1 :: step] if layer not in dense]
+        case "deepseek_v3":
+            for name, known in {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}.items():
+                if config.get(name, known) != known:
+                    raise NotImplementedError(f"{name} {config[name]!r} is not supported")
+            own = {"num_experts": config["n_routed_experts"]}
+            sparse = list(layers[config["first_k_dense_replace"] :])
+        case _:
+            return None
+    own |= {"layers": sparse, "grouped": config["model_type"] == "deepseek_v3"}
+    return config | own if sparse and own["num_experts"] else None
+
+
 def _slides(config: dict[str, Any]) -> bool:
     if not config["model_type"].startswith("qwen"):
-        return config["model_type"] == "mistral"
+        return config["model_type"] in ("mistral", "mixtral")
+    if config["model_type"] == "qwen3_moe":
+        return config.get("use_sliding_window", False)
     if kinds := config.get("layer_types"):
         sliding = "sliding_attention" in kinds
     else:
@@ -136,8 +244,8 @@ def _rope(config: dict[str, Any]) -> dict[str, Any]:
         "rope_type": given.get("type", "default"),
         "rope_theta": config.get("rope_theta", 10000.0),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
-    } | given
-    if rope["rope_type"] == "llama3":
+    } | {key: value for key, value in given.items() if value is not None}
+    if rope["rope_type"] in ("llama3", "yarn"):
         rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     if rope["rope_type"] not in _ROPE_NEEDS:
         raise NotImplementedError(

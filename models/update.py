@@ -20,7 +20,7 @@ from hocket.models.weights import EMBEDDING, HEAD, Weights, open_tensors, stores
 class Update:
     def __init__(self, weights: Weights) -> None:
         self._weights, self._open = weights, ExitStack()
-        self._tied = HEAD not in weights.bindings
+        self._tied = HEAD not in weights.shapes
         self._stored: dict[str, Any] = {}
         self._spooled: dict[str, tuple[Path, torch.dtype, list[int]]] = {}
         self._folder = Path(self._open.enter_context(tempfile.TemporaryDirectory(prefix="hocket-")))
@@ -35,9 +35,11 @@ class Update:
 
     def check(self) -> None:
         """A `state_dict` lists a tied head beside the embedding. It must be the same tensor."""
+        if not self._tied or EMBEDDING not in self._weights.bindings:
+            return
         (rows,) = self._weights.bindings[EMBEDDING].index
-        differs = self._tied and stores_another_head(self._stored, rows)
-        if self._tied and HEAD in self._spooled:
+        differs = stores_another_head(self._stored, rows)
+        if HEAD in self._spooled:
             differs = EMBEDDING not in self._spooled or not self._read(HEAD).equal(
                 self._read(EMBEDDING)
             )
@@ -56,7 +58,10 @@ class Update:
     def _spool(self, piece: Piece) -> None:
         """A tensor's pieces come in the order of their rows."""
         name = EMBEDDING if self._tied and piece.name == HEAD else piece.name
-        rows, *columns = self._weights.check(name, piece.shape, piece.dtype).index
+        self._weights.check(name, piece.shape, piece.dtype)
+        if name not in self._weights.bindings:
+            return
+        rows, *columns = self._weights.bindings[name].index
         if not piece.first_row and piece.name in self._spooled:
             raise CheckpointError(f"{piece.name} is given twice")
         dtype = getattr(torch, piece.dtype)

@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hocket.models.checkpoint import Checkpoint, CheckpointError
-from hocket.models.kernels.ops import Ops
+from hocket.models.kernels.ops import Matrix, Ops, Stack
+from hocket.models.names import usual_name
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -21,8 +22,7 @@ _FLOATS = {"F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float
 
 @dataclass(frozen=True)
 class Binding:
-    shape: tuple[int, ...]  # of the whole tensor
-    index: tuple[slice, ...]  # this rank's part of it
+    index: tuple[slice, ...]  # this rank's part of the tensor
     write: Callable[[Tensor], object]
 
 
@@ -32,28 +32,38 @@ class Weights:
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
         self.bindings: dict[str, Binding] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of other shards' tensors too
 
-    def zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, device=self.ops.device, dtype=self.ops.dtype)
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.zeros(shape, device=self.ops.device, dtype=dtype or self.ops.dtype)
+
+    def matrix(self, outputs: int, inputs: int) -> Matrix:
+        return self.ops.matrix(outputs, inputs)
+
+    def stack(self, count: int, outputs: int, inputs: int) -> Stack:
+        return self.ops.stack(count, outputs, inputs)
+
+    def only_if(self, held: bool) -> "Weights":
+        """A layer that another shard holds is built for its tensors' names and shapes alone."""
+        return self if held else _Elsewhere(self)
 
     def bind(
         self, name: str, shape: tuple[int, ...], write: Callable[[Tensor], object], *part: range
     ) -> None:
         """`part` gives this rank's range in the leading dimensions; it holds the others whole."""
         index = tuple(slice(span.start, span.stop) for span in part)
-        self.bindings[name] = Binding(shape, index or (slice(None),), write)
+        self.shapes[name], self.bindings[name] = shape, Binding(index or (slice(None),), write)
 
-    def check(self, name: str, shape: tuple[int, ...], dtype: str) -> Binding:
-        if name not in self.bindings:
+    def check(self, name: str, shape: tuple[int, ...], dtype: str) -> None:
+        if name not in self.shapes:
             raise CheckpointError(f"the model has no tensor {name}")
-        if shape != self.bindings[name].shape:
-            raise CheckpointError(f"{name} has shape {shape}, not {self.bindings[name].shape}")
+        if shape != self.shapes[name]:
+            raise CheckpointError(f"{name} has shape {shape}, not {self.shapes[name]}")
         if dtype not in _FLOATS:
             raise CheckpointError(f"{name} is {dtype}: quantisation is not supported")
-        return self.bindings[name]
 
     def check_stored(self, stored: dict[str, Any], origin: str) -> None:
-        for name in self.bindings:
+        for name in self.shapes:
             if name not in stored:
                 raise CheckpointError(f"{origin} lacks the tensor {name}")
             self.check(name, tuple(stored[name].get_shape()), stored[name].get_dtype())
@@ -69,8 +79,24 @@ class Weights:
         for name, binding in self.bindings.items():
             generator.manual_seed(zlib.crc32(name.encode()))
             mean = 1.0 if name.endswith("norm.weight") else 0.0
-            whole = self.zeros(*binding.shape).normal_(mean, 0.02, generator=generator)
+            whole = self.zeros(*self.shapes[name]).normal_(mean, 0.02, generator=generator)
             binding.write(whole[binding.index])
+
+
+class _Elsewhere(Weights):
+    """Its storage is empty, and what is built on it never runs."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.ops, self.shapes, self.bindings = weights.ops, weights.shapes, {}
+
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.zeros(shape, device="meta")
+
+    def matrix(self, outputs: int, inputs: int) -> Matrix:
+        return super().matrix(0, 2)
+
+    def stack(self, count: int, outputs: int, inputs: int) -> Stack:
+        return super().stack(0, 0, 2)
 
 
 @contextmanager
@@ -83,7 +109,7 @@ def open_tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
                 opened = stack.enter_context(safe_open(checkpoint.path(file), "pt"))
             except SafetensorError as error:
                 raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from error
-            stored |= {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            stored |= {usual_name(name): opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
         bare = EMBEDDING.removeprefix("model.") in stored
         yield {f"model.{name}": tensor for name, tensor in stored.items()} if bare else stored
 

@@ -41,6 +41,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     engine: Annotated[Literal["hocket", "vllm"], _about("vllm: vLLM runs the model")] = "hocket"
     executor: Annotated[Literal["ray", "local"], _about("local: one process, no Ray")] = "ray"
     tensor_parallel_size: Annotated[Count, _about("shards that share each layer")] = 1
+    pipeline_parallel_size: Annotated[Count, _about("stages that share out the layers")] = 1
     replicas: Annotated[
         Count | Literal["auto"],
         _about("replicas that prefill and decode; auto fills the free GPUs"),
@@ -61,6 +62,10 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     micro_batching: Annotated[
         Literal["auto", "on", "off"], _about("split steps in two to hide their collectives")
     ] = "auto"
+    micro_batching_layers: Annotated[
+        tuple[int, int] | None,
+        _about("split before the first of these layers, merge at the second"),
+    ] = None
     overlap_scheduling: Annotated[bool, _about("launch a step before the last has ended")] = True
     enable_prefix_caching: Annotated[bool, _about("reuse the KV of shared prefixes")] = True
     enforce_eager: Annotated[bool, _about("use no CUDA graphs")] = False
@@ -74,6 +79,15 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         float, Meta(gt=0, le=1), _about("how full the KV pool may leave a GPU")
     ] = 0.9
     kv_cache_tokens: Annotated[Count | None, _about("a fixed size for the KV pool")] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8_e4m3", "fp8_e5m2"], _about("auto: that of the activations")
+    ] = "auto"
+    speculative_model: Annotated[
+        str | None, _about("ngram, or a smaller model of the same vocabulary, to draft tokens")
+    ] = None
+    num_speculative_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=32)] | None, _about("most drafts for a sequence in one step")
+    ] = None
     trace: Annotated[str | None, _about("a file for a Perfetto timeline, written at the end")] = (
         None
     )
@@ -86,6 +100,8 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 msgspec.structs.force_setattr(self, field.name, msgspec.convert(plain, field.type))
             except msgspec.ValidationError as error:
                 raise ValueError(f"{field.name} cannot be {value!r}: {error}") from None
+        if self.num_speculative_tokens and not self.speculative_model:
+            raise ValueError("num_speculative_tokens needs speculative_model")
         if bool(self.prefill_replicas) != bool(self.decode_replicas):
             raise ValueError("prefill_replicas and decode_replicas must be set together")
         if self.prefill_replicas and self.replicas not in (1, "auto"):
@@ -117,6 +133,11 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.prefill_replicas:
             return {"prefill": self.prefill_replicas, "decode": self.decode_replicas}
         return {"both": self.replicas}
+
+    @property
+    def shards(self) -> int:
+        """Of one replica."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def name(self) -> str:

@@ -3,8 +3,11 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 FinishReason = Literal["stop", "length"]
+
+REJECTED = -1  # in place of a token that was sampled after a wrong draft
 
 
 class Logprob(Struct, gc=False):
@@ -47,6 +50,8 @@ class Request(Struct, array_like=True, tag=True):
     pooled: tuple[int, int] | None = None  # the span of positions whose hidden states are wanted
     generated: list[int] = []  # on another replica
     incoming: bool = False  # its KV will be moved here
+    grammar: str | None = None  # in llguidance's Lark syntax
+    embeds: bytes = b""  # fp32 rows in place of `prompt`, which then has a negative hash of each
 
 
 class Abort(Struct, array_like=True, tag=True):
@@ -98,7 +103,7 @@ class Output(Struct, array_like=True, gc=False):
 
 
 class Refusal(Struct, tag=True):
-    """vLLM would not take a request, or gave it up."""
+    """The replica would not take a request, or gave it up."""
 
     id: int
     message: str
@@ -124,9 +129,8 @@ class Counters(Struct, kw_only=True, tag=True):
 
     def cumulative(self) -> "Counters":
         """What still counts when the replica is gone."""
-        return Counters(
-            steps=self.steps, split_steps=self.split_steps, preemptions=self.preemptions
-        )
+        gauges = "running", "waiting", "kv_tokens_total", "kv_tokens_held"
+        return replace(self, **dict.fromkeys(gauges, 0))
 
 
 class Reserved(Struct, tag=True):
@@ -156,6 +160,19 @@ class Admission(Struct, array_like=True):
     computed: int
     prompt_len: int
     sampling: Sampling
+    grammar: int | None = None  # the number under which it was compiled
+
+
+class Drafting(Struct, array_like=True):
+    """The last `count` rows of a step's run number `run` are drafts, made on the device.
+
+    A draft model first computes `rows` rows, starting `behind` rows before that run.
+    """
+
+    run: int
+    count: int
+    behind: int = 0
+    rows: int = 0
 
 
 class Scoring(Struct, array_like=True):
@@ -183,14 +200,34 @@ class Step(Struct, array_like=True, tag=True):
     scorings: list[Scoring] = []
     longest: int = 0  # no sampled sequence has more tokens than this
     split: int = 0  # rows in the first micro-batch; 0 keeps the step whole
+    drafts: list[Drafting] = []
+    embeds: list[tuple[int, bytes]] = []  # a first row, and the fp32 rows that enter from there
+    tokens: list[tuple[int, int, int]] = []  # slot, position, token: for stages that do not sample
 
 
 class StepResult(Struct, array_like=True, tag=True):
     number: int
-    tokens: list[int]  # one for each of the step's `sampled`
+    tokens: list[int]  # one for each of the step's `sampled`, and for each draft
     logprobs: dict[int, Logprob] = {}  # by index in `tokens`
     scored: list[Logprob] = []  # from the step's `scorings`, in order
     sums: list[bytes] = []
+    failures: dict[int, str] = {}  # by index in `tokens`: why its grammar could not go on
+
+
+class Compile(Struct, array_like=True, tag=True):
+    """A request's grammar, which its shard keeps until `Discard`."""
+
+    number: int
+    grammar: str
+
+
+class Discard(Struct, array_like=True, tag=True):
+    number: int
+
+
+class Compiled(Struct, array_like=True, tag=True):
+    number: int
+    error: str
 
 
 class Transfer(Struct, array_like=True, tag=True):
@@ -208,5 +245,5 @@ class Busy(Struct, array_like=True, tag=True):
     """A long step is getting on."""
 
 
-Order = Step | Transfer | Ping
-Answer = StepResult | Moved | Busy | Ping
+Order = Step | Compile | Discard | Transfer | Ping
+Answer = StepResult | Compiled | Moved | Busy | Ping

@@ -8,6 +8,9 @@ from hocket.models.checkpoint import Checkpoint, UnsupportedError
 from hocket.models.spec import PAGE_SIZE, ModelSpec
 from hocket.runtime.config import EngineConfig, Role
 
+_DRAFTS = 7  # with the token before them, a tile of eight rows
+_STEP_DRAFTS = 256  # each has a row of logits
+
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
@@ -20,6 +23,12 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     dtype: str
     max_model_len: int
     vocab_size: int
+    hidden_size: int
+
+
+class DraftModel(msgspec.Struct, frozen=True):
+    spec: ModelSpec
+    weights: Checkpoint | None
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -29,6 +38,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     spec: ModelSpec
     vocab_size: int  # ids from here on have an output row but no text, and are never sampled
     max_model_len: int
+    draft: DraftModel | None = None
+    tokenizer: str | None = None  # the text of tokenizer.json, for grammars
+    eos: frozenset[int] = frozenset()
     device: str = "cpu"
     replicas: int = 1  # of the engine, which may share this one's host
     trace: str | None = None
@@ -60,6 +72,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                 f"tensor_parallel_size is {config.tensor_parallel_size}, but {config.model} has "
                 f"only {spec.num_attention_heads} attention heads"
             )
+        layers = spec.num_hidden_layers
+        if config.pipeline_parallel_size > layers:
+            raise ValueError(
+                f"pipeline_parallel_size is {config.pipeline_parallel_size}, but {config.model} "
+                f"has only {layers} layers"
+            )
+        start, stop = config.micro_batching_layers or (0, layers)
+        if not 0 <= start < stop <= layers:
+            raise ValueError(f"micro_batching_layers must rise, within 0 to {layers}")
         if config.load_format != "dummy":
             checkpoint.weight_files()
         return cls(
@@ -78,6 +99,21 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_step_tokens(self) -> int:
         return self.config.max_num_batched_tokens or (8192 if self.device == "cuda" else 1024)
+
+    @property
+    def max_drafts(self) -> int:
+        """For one sequence in one step."""
+        if not self.config.speculative_model or self.role == "prefill":
+            return 0
+        return self.config.num_speculative_tokens or _DRAFTS
+
+    @property
+    def max_step_drafts(self) -> int:
+        return min(_STEP_DRAFTS, self.max_drafts * self.config.max_num_seqs)
+
+    @property
+    def max_decode_rows(self) -> int:
+        return min(self.config.max_num_seqs + self.max_step_drafts, self.max_step_tokens)
 
     @property
     def may_split(self) -> bool:

@@ -24,7 +24,7 @@ from hocket.bench.server import memory, served
 from hocket.bench.workloads import HOST_MODEL, WORKLOADS, write_host_model
 from hocket.models.checkpoint import Checkpoint
 from hocket.models.spec import read_spec
-from hocket.text.profile import Profile
+from hocket.profile import Profile
 
 Launch = tuple[list[str], dict[str, str]]
 

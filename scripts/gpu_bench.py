@@ -18,8 +18,8 @@ import uvloop
 from hocket import Engine, EngineConfig, SamplingParams
 from hocket.bench.measure import measure, warm_up
 from hocket.bench.workloads import Workload, write_config
-from hocket.runtime.execution import collectives
-from hocket.runtime.execution.events import StreamEvent
+from hocket.runtime.comms import collectives
+from hocket.runtime.comms.events import StreamEvent
 from hocket.runtime.execution.runner import Runner
 
 Config = dict[str, Any]

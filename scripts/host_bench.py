@@ -16,9 +16,9 @@ import uvloop
 from hocket import EngineConfig
 from hocket.bench.workloads import HOST_MODEL, write_config
 from hocket.models.checkpoint import Checkpoint
-from hocket.models.llama import Llama
+from hocket.models.decoder import Decoder
 from hocket.models.spec import read_spec
-from hocket.runtime.execution.collectives import Group
+from hocket.runtime.comms.collectives import Group
 from hocket.runtime.execution.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Request, Step, StepResult
@@ -28,7 +28,7 @@ from hocket.runtime.settings import Settings, pages_for
 STEPS = 320
 
 
-async def no_model(self: Llama, batch: object, reduce: object) -> torch.Tensor:
+async def no_model(self: Decoder, batch: object, reduce: object) -> torch.Tensor:
     return torch.zeros(len(batch.ids), HOST_MODEL["hidden_size"])
 
 
@@ -53,7 +53,7 @@ async def step_costs(settings: Settings, batch: int, context: int) -> list[float
 
 
 async def main() -> None:
-    with tempfile.TemporaryDirectory() as folder, patch.object(Llama, "forward", no_model):
+    with tempfile.TemporaryDirectory() as folder, patch.object(Decoder, "forward", no_model):
         model = write_config(
             folder, HOST_MODEL | {"max_position_embeddings": 4096, "vocab_size": 8}
         )

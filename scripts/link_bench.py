@@ -23,7 +23,7 @@ from hocket import Engine, EngineConfig, Result, SamplingParams
 from hocket.actors.hosts.ray_cluster import private_environment
 from hocket.bench.server import end_family
 from hocket.models.checkpoint import Checkpoint
-from hocket.text.profile import Profile
+from hocket.profile import Profile
 
 ADDRESSES = "10.213.0.1", "10.213.0.2"
 MODES = "off", "on", "auto"

@@ -1,5 +1,6 @@
 import functools
 import os
+import random
 from types import SimpleNamespace
 
 # Many processes share a few cores here: none may spin, and Serve must notice load quickly.
@@ -41,7 +42,9 @@ def device(request):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny(name) is the folder of a random checkpoint that transformers made."""
-    return functools.cache(lambda name: checkpoints.make(name, tmp_path_factory.mktemp(name)))
+    return functools.cache(
+        lambda name, noise=0: checkpoints.make(name, tmp_path_factory.mktemp(name), noise=noise)
+    )
 
 
 @pytest.fixture(scope="session")
@@ -74,3 +77,14 @@ def server(llama, tmp_path_factory):
     flags += " --max-num-batched-tokens 64 --api-key user"
     with serving(model, log, *flags.split(), HOCKET_ADMIN_KEY="admin") as (process, url):
         yield SimpleNamespace(process=process, url=url, log=log)
+
+
+@pytest.fixture
+def random_drafts(monkeypatch):
+    """A tiny model's drafts seldom pay, so sequences draft by lot instead."""
+    draw = random.Random(0)
+
+    def choose(speculator, sequences, room):
+        return {s: draw.randint(0, speculator.policy.most) for s in sequences}
+
+    monkeypatch.setattr("hocket.runtime.scheduling.speculation.Speculator.choose", choose)

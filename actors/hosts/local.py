@@ -38,7 +38,7 @@ async def place(config: EngineConfig, secret: bytes, replicas: int) -> AsyncIter
     gpus = 0 if config.device == "cpu" else torch.cuda.device_count()
     if config.device == "cuda" and not gpus:
         raise EngineError("device is 'cuda', but torch sees no GPU")
-    ranks = range(config.tensor_parallel_size)
+    ranks = range(config.shards)
     devices = [f"cuda:{rank % gpus}" if gpus else "cpu" for rank in ranks]
     seats = [
         Seat(

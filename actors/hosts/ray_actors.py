@@ -1,4 +1,4 @@
-"""Runs a replica's actors as Ray actors, one shard to each bundle of a placement group."""
+"""Runs a replica's actors as Ray actors in one placement group."""
 
 import asyncio
 import os
@@ -85,13 +85,15 @@ room = replicas_that_fit
 @asynccontextmanager
 async def place(config: EngineConfig, secret: bytes, replicas: int = 1) -> AsyncIterator[Placement]:
     async with reserve(config) as group:
-        gpus = group.bundle_specs[0].get("GPU", 0)
+        gpus, each = group.bundle_specs[0].get("GPU", 0), config.shards // group.bundle_count
         if config.engine == "vllm":
             scheduler, shards = RayActor(RayVllm, "vLLM", secret, group, 0, gpus), []
         else:
             scheduler = RayActor(SchedulerActor, "the scheduler", secret, group, 0, 0)
-            ranks = range(config.tensor_parallel_size)
-            shards = [RayActor(RayShard, f"shard {i}", secret, group, i, gpus) for i in ranks]
+            shards = [
+                RayActor(RayShard, f"shard {i}", secret, group, i // each, gpus / each)
+                for i in range(config.shards)
+            ]
         try:
             seats = await together(*(actor.call("seat") for actor in shards or [scheduler]))
             # Replicas on CPUs are taken to be spread evenly over the nodes.

@@ -38,6 +38,10 @@ class Inventory:
         kinds = [(dict(g.resources), g.max_count if g.max_count >= 0 else 1 << 30) for g in groups]
         return cls([node["Resources"] for node in ray.nodes() if node["Alive"]], kinds)
 
+    @property
+    def everywhere(self) -> list[Resources]:
+        return self.nodes + [kind for kind, count in self.kinds if count]
+
     def addable(self, bundle: Resources) -> int:
         """How many more such bundles an autoscaler may bring. Its limits count the live nodes."""
         most = sum(_holds(kind, bundle) * count for kind, count in self.kinds)
@@ -46,16 +50,25 @@ class Inventory:
 
 def plan_group(config: EngineConfig, inventory: Inventory) -> tuple[dict[str, float], str]:
     """One shard's bundle, and the strategy that keeps the group on one node where it fits."""
-    everywhere = inventory.nodes + [kind for kind, count in inventory.kinds if count]
+    everywhere = inventory.everywhere
     has_gpus = any(node.get("GPU") for node in everywhere) or config.accelerator_type
     if config.device == "cpu" or (config.device == "auto" and not has_gpus):
-        fits = any(node.get("CPU", 0) >= config.tensor_parallel_size for node in inventory.nodes)
+        fits = any(node.get("CPU", 0) >= config.shards for node in inventory.nodes)
         return {"CPU": _CPU_SHARE}, "PACK" if fits else "SPREAD"
     bundle = {"GPU": 1.0}
     if config.accelerator_type:
         bundle[f"accelerator_type:{config.accelerator_type}"] = 0.001
-    fits = any(_holds(node, bundle) >= config.tensor_parallel_size for node in everywhere)
+    fits = any(_holds(node, bundle) >= config.shards for node in everywhere)
     return bundle, "STRICT_PACK" if fits else "PACK"
+
+
+def _bundled(config: EngineConfig, inventory: Inventory, bundle: Resources, strategy: str) -> int:
+    """How many shards share a bundle, and so a node. Pipelines cross nodes between stages."""
+    if config.engine == "vllm":  # One actor holds all its devices.
+        return config.shards
+    stage = config.tensor_parallel_size
+    fits = any(_holds(node, bundle) >= stage for node in inventory.everywhere)
+    return stage if "GPU" in bundle and strategy == "PACK" and fits else 1
 
 
 def _holds(node: Resources, bundle: Resources) -> int:
@@ -64,7 +77,7 @@ def _holds(node: Resources, bundle: Resources) -> int:
 
 def replicas_that_fit(config: EngineConfig) -> int:
     bundle, strategy = plan_group(config, Inventory.read())
-    size, free = config.tensor_parallel_size, state.available_resources_per_node().values()
+    size, free = config.shards, state.available_resources_per_node().values()
     shards = [_holds(node, bundle) for node in free if "GPU" in bundle]
     return max(
         1, sum(n // size for n in shards) if strategy == "STRICT_PACK" else sum(shards) // size
@@ -74,16 +87,15 @@ def replicas_that_fit(config: EngineConfig) -> int:
 @asynccontextmanager
 async def reserve(config: EngineConfig) -> AsyncIterator[PlacementGroup]:
     """The group belongs to this process: Ray removes it, with its actors, if the process dies."""
-    size = config.tensor_parallel_size
+    size = config.shards
     inventory = Inventory.read()
     bundle, strategy = plan_group(config, inventory)
     free = sum(_holds(node, bundle) for node in state.available_resources_per_node().values())
     can_grow = inventory.addable(bundle) >= max(1, size - free)
-    if config.engine == "vllm":  # One actor holds all its devices.
-        strategy = "STRICT_PACK"
-        group = placement_group([{name: size * amount for name, amount in bundle.items()}])
-    else:
-        group = placement_group([bundle] * size, strategy)
+    together = _bundled(config, inventory, bundle, strategy)
+    strategy = "STRICT_PACK" if together == size else strategy
+    shared = {name: together * amount for name, amount in bundle.items()}
+    group = placement_group([shared] * (size // together), strategy)
     try:
         logger.info("Placing %d shard(s)", size)
         deadline = time.monotonic() + (config.startup_timeout if can_grow else _GRACE_SECONDS)

@@ -1,8 +1,11 @@
 """Chunks as the `choices` of OpenAI's replies. A whole reply is a stream of one chunk a choice."""
 
+import secrets
+from collections import defaultdict
 from typing import Any
 
 from hocket.api.requests import Generation
+from hocket.chat.replies import CallPiece, ReplyForm, ReplyParser
 from hocket.outputs import Chunk
 from hocket.runtime.messages import Logprob
 from hocket.text.tokenizer import Tokenizer
@@ -33,16 +36,28 @@ class _Choices:
 
 
 class ChatChoices(_Choices):
+    def __init__(self, asked: Generation, tokenizer: Tokenizer | None, form: ReplyForm) -> None:
+        super().__init__(asked, tokenizer)
+        self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(form))
+
     def __call__(self, chunk: Chunk) -> Json:
-        message = {"content": chunk.text}
+        parser, stream = self._parsers[chunk.index], self._asked.stream
+        piece = parser.push(chunk.text, chunk.finish_reason is not None)
+        message: Json = {"content": piece.answer or (None if parser.calls else "")}
         if chunk.prompt_token_ids is not None:
             message["role"] = "assistant"
+        if piece.thinking:  # Clients know it by one name or the other.
+            message["reasoning"] = message["reasoning_content"] = piece.thinking
+        if piece.calls:
+            message["tool_calls"] = [_call(call, stream) for call in piece.calls]
         logprobs = None
         if chunk.logprobs is not None:
             logprobs = {"content": [self._with_top(e) for e in chunk.logprobs], "refusal": None}
-        if self._asked.stream:
-            return self._choice(chunk, {"delta": message}, logprobs)
-        return self._choice(chunk, {"message": {**message, "refusal": None}}, logprobs)
+        content = {"delta": message} if stream else {"message": {**message, "refusal": None}}
+        choice = self._choice(chunk, content, logprobs)
+        if chunk.finish_reason == "stop" and parser.called:
+            choice["finish_reason"] = "tool_calls"
+        return choice
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
@@ -104,6 +119,14 @@ class TextChoices(_Choices):
             if text.startswith(data, at):
                 at, characters = at + len(data), characters + _characters(data)
         return offsets
+
+
+def _call(piece: CallPiece, stream: bool) -> Json:
+    call: Json = {"function": {"arguments": piece.arguments}}
+    if piece.name is not None:
+        call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+        call["function"]["name"] = piece.name
+    return call | {"index": piece.index} if stream else call
 
 
 def _characters(data: bytes) -> int:

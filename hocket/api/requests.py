@@ -1,18 +1,19 @@
 """Reads OpenAI's request bodies. Every field is honoured, known to change nothing, or refused."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from hocket.api.errors import NotFoundError
-from hocket.params import MAX_LOGPROBS, MAX_SEQUENCES, Prompt, SamplingParams
+from hocket.chat.tools import MAX_TOOLS, ChatOptions, Tool
+from hocket.params import MAX_LOGPROBS, MAX_SEQUENCES, SamplingParams
+from hocket.prompts import Prompt
 from hocket.runtime.errors import InvalidRequestError
 
 # These label or route a request at OpenAI, and have no bearing on its result.
 _IGNORED = {
     "metadata",
-    "parallel_tool_calls",
     "prompt_cache_key",
     "prompt_cache_retention",
     "safety_identifier",
@@ -23,11 +24,8 @@ _IGNORED = {
 # These are not implemented, but clients send them with a value that asks for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
     "suffix": [""],
-    "tools": [[]],
     "functions": [[]],
-    "tool_choice": ["none", "auto"],
     "function_call": ["none", "auto"],
-    "response_format": [{"type": "text"}],
     "modalities": [["text"]],
 }
 
@@ -100,6 +98,26 @@ class Generation:
     prompts: list[Prompt]
     messages: list[Any] | None = None
     echo: bool = False
+    options: ChatOptions = field(default_factory=ChatOptions)
+    formatted: bool = False  # its schema came as `response_format`
+
+
+class _Schema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class _ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _Name(msgspec.Struct):
+    name: str
+
+
+class _NamedChoice(msgspec.Struct):
+    type: Literal["function"]
+    function: _Name
 
 
 def read_completion(fields: Fields) -> Generation:
@@ -112,7 +130,8 @@ def read_completion(fields: Fields) -> Generation:
         raise InvalidRequestError("best_of: only a value equal to n is supported")
     if isinstance(params.n, int) and len(prompts) * params.n > MAX_SEQUENCES:
         raise InvalidRequestError(f"n: at most {MAX_SEQUENCES} choices fit in one request")
-    return Generation(params, *_streaming(fields), prompts, echo=echo)
+    formatted = _read_format(fields, params)
+    return Generation(params, *_streaming(fields), prompts, echo=echo, formatted=formatted)
 
 
 def read_chat(fields: Fields) -> Generation:
@@ -122,7 +141,42 @@ def read_chat(fields: Fields) -> Generation:
         raise InvalidRequestError(f"top_logprobs: must be 0 to {MAX_LOGPROBS}, with logprobs true")
     params.logprobs = top if wanted else None
     params.max_tokens = fields.take("max_completion_tokens", int, params.max_tokens)
-    return Generation(params, *_streaming(fields), [], messages)
+    options, formatted = _read_options(fields), _read_format(fields, params)
+    return Generation(params, *_streaming(fields), [], messages, False, options, formatted)
+
+
+def _read_format(fields: Fields, params: SamplingParams) -> bool:
+    """Puts the schema of `response_format` in `params`, if it has one."""
+    given = fields.take("response_format", _ResponseFormat, _ResponseFormat("text"))
+    if given.type == "text":
+        return False
+    if params.json_schema is not None or params.regex is not None:
+        raise InvalidRequestError("response_format: cannot be combined with json_schema or regex")
+    if given.type == "json_object":
+        params.json_schema = {"type": "object"}
+    elif given.json_schema is None:
+        raise InvalidRequestError("response_format: json_schema is required")
+    else:
+        params.json_schema = given.json_schema.schema
+    return True
+
+
+def _read_options(fields: Fields) -> ChatOptions:
+    tools = fields.take(
+        "tools", Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_TOOLS)], []
+    )
+    functions = [tool.function for tool in Fields({"tools": tools}).need("tools", list[Tool])]
+    if len({function.name for function in functions}) < len(functions):
+        raise InvalidRequestError("tools: two have the same name")
+    choice = fields.take("tool_choice", Literal["auto", "none", "required"] | _NamedChoice, "auto")
+    named, must_call = isinstance(choice, _NamedChoice), choice not in ("auto", "none")
+    if named or choice == "none":
+        functions = [f for f in functions if named and f.name == choice.function.name]
+    if must_call and not functions:
+        raise InvalidRequestError("tool_choice: asks for a tool that is not in tools")
+    one_call = not fields.take("parallel_tool_calls", bool, True) or named
+    extras = fields.take("chat_template_kwargs", dict[str, Any], {})
+    return ChatOptions(tools, functions, must_call, one_call, extras)
 
 
 def _streaming(fields: Fields) -> tuple[bool, bool]:

@@ -21,9 +21,9 @@ from hocket.api.requests import (
     read_embedding,
 )
 from hocket.engine import Engine, check_all
+from hocket.jobs import Job
 from hocket.outputs import Chunk, Result
 from hocket.runtime.errors import InvalidRequestError
-from hocket.validation import Job
 
 _READERS = {
     "/v1/completions": read_completion,
@@ -55,28 +55,35 @@ class Service:
         if isinstance(asked, Embedding):
             return await self._embed(asked)
         assert isinstance(asked, Generation)
-        jobs = await self._jobs(asked)
+        try:
+            jobs = await self._jobs(asked)
+        except InvalidRequestError as error:
+            if asked.formatted and "json_schema" in str(error):
+                message = str(error).replace("json_schema", "response_format", 1)
+                raise InvalidRequestError(message) from None
+            raise
         return self._events(asked, jobs) if asked.stream else await self._whole(asked, jobs)
 
     async def _jobs(self, asked: Generation) -> list[Job]:
         validator, params = self._engine.validator, asked.params
         if asked.messages is not None:
-            return [await validator.chat(asked.messages, params)]
+            return [await validator.chat(asked.messages, params, asked.options)]
         if asked.echo and params.prompt_logprobs is None:
             params = msgspec.structs.replace(params, prompt_logprobs=params.logprobs)
         if len(asked.prompts) == 1:
             return [await validator.completion(asked.prompts[0], params)]
         return await check_all("prompt", (validator.completion(p, params) for p in asked.prompts))
 
-    def _start(self, asked: Generation) -> tuple[Json, ChatChoices | TextChoices]:
+    def _start(self, asked: Generation, job: Job) -> tuple[Json, ChatChoices | TextChoices]:
         chat = asked.messages is not None
         kind = "chat.completion" + ".chunk" * asked.stream if chat else "text_completion"
         head = {"id": "chat" * chat + f"cmpl-{secrets.token_hex(12)}", "object": kind}
-        choices = (ChatChoices if chat else TextChoices)(asked, self._engine.validator.tokenizer)
+        tokenizer = self._engine.validator.tokenizer
+        choices = ChatChoices(asked, tokenizer, job.form) if chat else TextChoices(asked, tokenizer)
         return head | {"created": int(time.time()), "model": self._name}, choices
 
     async def _whole(self, asked: Generation, jobs: list[Job]) -> Json:
-        head, choices = self._start(asked)
+        head, choices = self._start(asked, jobs[0])
         result = await Result.collect(self._engine.run(jobs, self._patient))
         return head | {
             "system_fingerprint": _fingerprint(result),
@@ -85,7 +92,7 @@ class Service:
         }
 
     async def _events(self, asked: Generation, jobs: list[Job]) -> AsyncGenerator[Json, None]:
-        head, choices = self._start(asked)
+        head, choices = self._start(asked, jobs[0])
         head |= {"usage": None} if asked.stream_usage else {}
         last_chunks = []
         async with aclosing(self._engine.run(jobs)) as chunks:

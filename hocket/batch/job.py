@@ -12,11 +12,11 @@ from hocket.api.requests import Fields, decode
 from hocket.api.service import Service
 from hocket.batch.requests import RequestFile, Row
 from hocket.batch.results import ResultFile
+from hocket.chat.template import find_templates
 from hocket.engine import Engine
 from hocket.models.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError, InvalidRequestError
-from hocket.text.template import find_template
 from hocket.wire import MAX_BODY_BYTES
 
 _READ_AT_ONCE = 64
@@ -27,7 +27,7 @@ def model_fingerprint(config: EngineConfig) -> str:
     checkpoint = Checkpoint.open(config.model, config.revision)
     settings = (
         config.served_model_name,
-        find_template(checkpoint, config.chat_template),
+        find_templates(checkpoint, config.chat_template).get("default"),
         config.logprobs_mode,
     )
     identity = repr((checkpoint.fingerprint(), config.load_format, *settings))

@@ -52,6 +52,10 @@ def _parsing(kind: inspect.Type) -> dict[str, Any]:
     match kind:
         case inspect.UnionType(types=(inspect.IntType(), inspect.LiteralType())):
             return {"type": lambda text: int(text) if text.isdigit() else text, "metavar": "N"}
+        case inspect.TupleType():
+            return {"type": int, "nargs": 2, "metavar": ("START", "STOP")}
+        case inspect.Metadata(type=inner):
+            return _parsing(inner)
         case inspect.DictType():
             return {"type": json.loads, "metavar": "JSON"}
         case inspect.UnionType(types=(first, *_)):

@@ -14,7 +14,8 @@ from starlette.applications import Starlette
 from hocket.actors.tasks import cancel
 from hocket.engine import Engine
 from hocket.outputs import Chunk, Result, Stats
-from hocket.params import ManyParams, Messages, Prompt, SamplingParams
+from hocket.params import ManyParams, Messages, SamplingParams
+from hocket.prompts import Prompt
 from hocket.runtime.config import EngineConfig
 from hocket.serve.ingress import Ingress
 from hocket.serve.keys import Keys

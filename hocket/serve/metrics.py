@@ -18,6 +18,8 @@ _COUNTERS = {
     "steps": "Steps planned",
     "split_steps": "Steps that ran as two micro-batches",
     "preemptions": "Sequences that gave up their KV to an older one",
+    "draft_tokens": "Tokens that were drafted",
+    "accepted_tokens": "Drafts that stood",
     "handoffs": "Sequences whose KV moved from a prefill to a decode replica",
     "migrations": "Times that a sequence outlived its replica",
     "prompt_tokens": "Prompt tokens",

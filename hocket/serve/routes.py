@@ -45,8 +45,8 @@ class Routes:
             *(route(path, partial(self._openai, path), "POST") for path in PATHS),
             route("/v1/models", self._models, "GET"),
             route("/v1/models/{name:path}", self._models, "GET"),
-            route(f"{wire.PREFIX}/generate", self._generate, "POST"),
-            route(f"{wire.PREFIX}/chat", self._chat, "POST"),
+            route(f"{wire.PREFIX}/generate", partial(self._generate, "prompt"), "POST"),
+            route(f"{wire.PREFIX}/chat", partial(self._generate, "messages"), "POST"),
             route(f"{wire.PREFIX}/embed", self._embed, "POST"),
             route(f"{wire.PREFIX}/update_weights", self._update_weights, "POST", admin=True),
             route("/stats", self._stats, "GET"),
@@ -65,19 +65,15 @@ class Routes:
         card = self._service.model(name := request.path_params.get("name") or None)
         return json_response(card if name else {"object": "list", "data": [card]})
 
-    async def _generate(self, _: Request, body: Body) -> Streamed:
+    async def _generate(self, field: str, _: Request, body: Body) -> Streamed:
         self._member.check()
         fields = Fields(body)
-        prompt, params = fields.need("prompt", Any), fields.params()
+        given, params = fields.need(field, str | list | wire.Embeds), fields.params()
         fields.finish()
-        return Streamed(self._engine.generate(prompt, params), FRAMES)
-
-    async def _chat(self, _: Request, body: Body) -> Streamed:
-        self._member.check()
-        fields = Fields(body)
-        messages, params = fields.need("messages", Any), fields.params()
-        fields.finish()
-        return Streamed(self._engine.chat(messages, params), FRAMES)
+        run: Any = self._engine.generate if field == "prompt" else self._engine.chat
+        return Streamed(
+            run(given.array() if isinstance(given, wire.Embeds) else given, params), FRAMES
+        )
 
     async def _embed(self, _: Request, body: Body) -> Streamed:
         self._member.check()

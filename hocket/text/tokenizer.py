@@ -18,11 +18,14 @@ _BYTES = {chr(b): b for b in range(256)} | {chr(256 + i): b for i, b in enumerat
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, settings: dict[str, Any]) -> None:
+    def __init__(self, source: str, settings: dict[str, Any]) -> None:
+        self.source, backend = source, tokenizers.Tokenizer.from_str(source)
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
         self.size = max(backend.get_vocab().values()) + 1
+        added = backend.get_added_tokens_decoder()
+        self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
         self.special_tokens: dict[str, str] = {
             name: token["content"] if isinstance(token, dict) else token
             for name in _SPECIAL_NAMES
@@ -36,12 +39,15 @@ class Tokenizer:
         if "tokenizer.json" not in checkpoint.files:
             return None
         path = checkpoint.path("tokenizer.json")
+        settings = checkpoint.settings("special_tokens_map.json")
+        settings |= checkpoint.settings("tokenizer_config.json")
         try:
-            backend = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
+            return cls(path.read_text("utf-8-sig"), settings)
         except Exception as error:  # tokenizers raises nothing narrower.
             raise CheckpointError(f"tokenizer.json of {checkpoint.name}: {error}") from error
-        settings = checkpoint.settings("special_tokens_map.json")
-        return cls(backend, settings | checkpoint.settings("tokenizer_config.json"))
+
+    def vocab(self) -> dict[str, int]:
+        return self._backend.get_vocab()
 
     @property
     def eos_id(self) -> int | None:

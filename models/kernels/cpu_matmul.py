@@ -47,6 +47,26 @@ class PackedMatrix:
         return torch.from_numpy(out) if bias is None else torch.from_numpy(out).add_(bias)
 
 
+class PackedStack:
+    """`ops.Stack` for the CPU, whose host may read the bounds, and so skips idle experts."""
+
+    def __init__(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> None:
+        self._outputs = outputs
+        self._matrices = [PackedMatrix(outputs, inputs, dtype) for _ in range(count)]
+
+    def write(self, expert: int, first: int, rows: Tensor) -> None:
+        self._matrices[expert].write(first, rows)
+
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+        rows, pairs, edges = x.numpy(), order.numpy(), bounds.numpy()
+        out = np.zeros((len(pairs), self._outputs), float32)
+        for expert in np.flatnonzero(np.diff(edges)):
+            ours = pairs[edges[expert] : edges[expert + 1]]
+            given = torch.from_numpy(rows[ours // (len(pairs) // len(rows))])
+            out[ours] = self._matrices[expert].multiply(given).numpy()
+        return torch.from_numpy(out)
+
+
 @numba.njit(parallel=True, nogil=True, cache=True)
 def _matmul(x: ndarray, packed: ndarray) -> ndarray:
     (rows, inputs), (panels, depth, _) = x.shape, packed.shape

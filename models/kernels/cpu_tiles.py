@@ -2,7 +2,8 @@
 
 An operand is a tuple: a C-contiguous array, the flat index where it starts, and its row stride.
 Weights have a fourth part: how many elements further on to prefetch.
-NumPy has no bf16, so bf16 comes as uint32, two consecutive inputs in each; fp16 comes as int16.
+NumPy has no bf16, so bf16 comes as uint32, two consecutive inputs in each; fp16 comes as int16,
+and fp8 as uint8 (e4m3) or int8 (e5m2).
 """
 
 from typing import Any
@@ -53,6 +54,14 @@ def _widen(builder: Any, address: Any, dtype: Any, width: int) -> Any:
     if dtype == types.uint32:  # A bf16 is the top half of an fp32.
         pairs = builder.load(address, typ=words, align=2)
         return builder.bitcast(builder.shl(pairs, words([16] * width)), floats)
+    if dtype.bitwidth == 8:  # An e5m2 is the top half of an fp16.
+        shorts = ir.VectorType(ir.IntType(16), width)
+        bits = builder.sext(builder.load(address, typ=ir.VectorType(_I8, width), align=1), shorts)
+        # An e4m3 has an exponent bit fewer. With that bit clear, it reads 256 times too small.
+        shift, kept, scale = (7, ~0x4000, 256.0) if dtype == types.uint8 else (8, -1, 1.0)
+        bits = builder.and_(builder.shl(bits, shorts([shift] * width)), shorts([kept] * width))
+        halves = builder.bitcast(bits, ir.VectorType(ir.HalfType(), width))
+        return builder.fmul(builder.fpext(halves, floats), floats([scale] * width))
     element = _F32 if dtype == types.float32 else ir.HalfType()
     return builder.fpext(builder.load(address, typ=ir.VectorType(element, width), align=2), floats)
 

@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from hocket.models.batch import Batch
-from hocket.models.kernels import triton_attention, triton_rows
+from hocket.models.kernels import triton_attention, triton_experts, triton_latent, triton_rows
 from hocket.models.kernels.ops import Rotation
 from hocket.models.spec import PAGE_SIZE
 
 _PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
 _MAX_SPLITS = 32
+_EXPERT_ROWS = 64
+_LATENT_HEADS = 16  # that share one reading of a context
 
 
 class DenseMatrix:
@@ -32,6 +34,29 @@ class DenseMatrix:
         return linear(x, self._weight, bias)
 
 
+class DenseStack:
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+
+    def write(self, expert: int, first: int, rows: Tensor) -> None:
+        self._weight[expert, first : first + len(rows)].copy_(rows)
+
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+        (count, outputs, inputs), pairs = self._weight.shape, len(order)
+        out = x.new_zeros(pairs, outputs)
+        if not count:
+            return out
+        # The host cannot know the experts' shares, so it launches as many tiles as any could need.
+        tiles = min(pairs, pairs // _EXPERT_ROWS + count)
+        side = 64 if x.dtype == torch.float32 else 128
+        triton_experts.grouped_product[(tiles * triton.cdiv(outputs, side),)](
+            x, self._weight, out, order, bounds, pairs // len(x), count,
+            triton.next_power_of_2(count), outputs, inputs, _EXPERT_ROWS, side, side // 2,
+            num_stages=3,
+        )  # fmt: skip
+        return out
+
+
 class CudaOps:
     host_reads_are_free = False
 
@@ -44,9 +69,11 @@ class CudaOps:
     def matrix(self, outputs: int, inputs: int) -> DenseMatrix:
         return DenseMatrix(torch.zeros(outputs, inputs, device=self.device, dtype=self.dtype))
 
-    def kv_pool(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> Tensor:
-        shape = layers, 2, pages, kv_heads, PAGE_SIZE, head_dim
-        return torch.empty(shape, device=self.device, dtype=self.dtype)
+    def stack(self, count: int, outputs: int, inputs: int) -> DenseStack:
+        return DenseStack(torch.zeros(count, outputs, inputs, device=self.device, dtype=self.dtype))
+
+    def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(*leading, PAGE_SIZE, dim, device=self.device, dtype=dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows, width = x.shape
@@ -96,6 +123,30 @@ class CudaOps:
             triton_attention.merge_splits[(singles, heads)](
                 partials, masses, batch.singles, out, splits, dim, shape["LANES"], _MAX_SPLITS
             )
+        return out
+
+    def latent_attention(
+        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, layer: int
+    ) -> Tensor:
+        (rows, heads, dim), pool = queries.shape, batch.kv[layer, 0]
+        paging = (pool, batch.page_table, batch.slots, batch.positions)
+        shape = {"TABLE": batch.page_table.shape[1], "PAGE": PAGE_SIZE, "DIM": dim}
+        triton_latent.store_latents[(rows,)](
+            latents, *paging, LANES=triton.next_power_of_2(dim), **shape
+        )
+        teams = triton.cdiv(heads, _LATENT_HEADS)
+        splits = min(triton.cdiv(_PROGRAMS, rows * teams), _MAX_SPLITS)
+        partials = queries.new_empty(rows, heads, splits, rank, dtype=torch.float32)
+        masses = queries.new_empty(rows, heads, splits, dtype=torch.float32)
+        lanes, tail = (max(16, triton.next_power_of_2(size)) for size in (rank, dim - rank))
+        triton_latent.attend_latents[(rows, teams, splits)](
+            queries, partials, masses, scale, *paging, HEADS=heads, RANK=rank, LANES=lanes,
+            TAIL=tail, TEAM=_LATENT_HEADS, BLOCK=self._block // 2, num_stages=2, **shape,
+        )  # fmt: skip
+        out, every = queries.new_empty(rows, heads, rank), torch.arange(rows, device=self.device)
+        triton_attention.merge_splits[(rows, heads)](
+            partials, masses, every, out, splits, rank, lanes, _MAX_SPLITS
+        )
         return out
 
     def gumbel_argmax(self, logits: Tensor, streams: Tensor) -> Tensor:

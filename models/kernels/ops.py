@@ -22,6 +22,18 @@ class Matrix(Protocol):
         """[n, inputs] -> [n, outputs]"""
 
 
+class Stack(Protocol):
+    """A matrix for each of a rank's experts."""
+
+    def write(self, expert: int, first: int, rows: Tensor) -> None: ...
+
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+        """[n, inputs] -> [pairs, outputs], where each row of `x` serves `pairs / n` pairs in turn.
+
+        Expert i takes the pairs `order[bounds[i] : bounds[i + 1]]`. The others come out as zero.
+        """
+
+
 @dataclass(frozen=True)
 class Rotation:
     """How a layer prepares its queries and keys."""
@@ -33,14 +45,19 @@ class Rotation:
 
 class Ops(Protocol):
     device: torch.device
-    dtype: torch.dtype  # of activations and KV
+    dtype: torch.dtype  # of activations
     tile_rows: range  # shorter runs attend as singles; longer ones are cut into several tiles
     host_reads_are_free: bool  # if not, a step must never look at a tensor's values
 
     def matrix(self, outputs: int, inputs: int) -> Matrix: ...
 
-    def kv_pool(self, layers: int, pages: int, kv_heads: int, head_dim: int) -> Tensor:
-        """Uninitialised [layers, 2, pages, kv_heads, ...]: a page's layout is the device's own."""
+    def stack(self, count: int, outputs: int, inputs: int) -> Stack: ...
+
+    def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
+        """Uninitialised [layers, parts, pages, kv_heads, ...]: a page's layout is the device's own.
+
+        The parts are keys and values, or latents alone. What an fp8 cannot hold is saturated.
+        """
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the sum's RMS norm. Both [rows, hidden]."""
@@ -52,6 +69,14 @@ class Ops(Protocol):
         """Rotate queries and keys, store keys and values in their pages, and attend.
 
         [rows, (heads + 2 * kv_heads) * head_dim] -> [rows, heads * head_dim]
+        """
+
+    def latent_attention(
+        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, layer: int
+    ) -> Tensor:
+        """Store `latents` [rows, dim] and attend. They are the keys; `[:rank]` of them, the values.
+
+        [rows, heads, dim] -> [rows, heads, rank]
         """
 
     def gumbel_argmax(self, logits: Tensor, streams: Tensor) -> Tensor:

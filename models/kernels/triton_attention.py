@@ -9,6 +9,16 @@ import triton.language as tl
 
 
 @triton.jit
+def store_kv(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """An fp8 has no room for outliers, which must not become infinities."""
+    if at.dtype.element_ty == tl.float8e4nv:
+        x = tl.clamp(x.to(tl.float32), -448.0, 448.0)
+    elif at.dtype.element_ty == tl.float8e5:
+        x = tl.clamp(x.to(tl.float32), -57344.0, 57344.0)
+    tl.store(at, x.to(at.dtype.element_ty), mask)
+
+
+@triton.jit
 def _rotated(
     starts: tl.tensor,
     live: tl.tensor,
@@ -69,8 +79,8 @@ def rotate_store(
     at = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM + lanes
     one = tl.arange(0, 1)[:, None]
     key = source + (HEADS + kv_head + one) * DIM
-    tl.store(keys + at, _rotated(key, one == 0, angles, norms, eps, 1, DIM, LANES), inside)
-    tl.store(values + at, tl.load(key + KV_HEADS * DIM + lanes, inside), inside)
+    store_kv(keys + at, _rotated(key, one == 0, angles, norms, eps, 1, DIM, LANES), inside)
+    store_kv(values + at, tl.load(key + KV_HEADS * DIM + lanes, inside), inside)
 
 
 @triton.jit
@@ -101,12 +111,12 @@ def _attend(
         page = tl.load(pages + at // PAGE, at < end, 0).to(tl.int64)
         where = (((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * DIM)[:, None] + lanes
         stored = (at < end)[:, None] & (lanes < DIM)
-        key = tl.load(keys + where, stored, 0.0)
+        key = tl.load(keys + where, stored, 0.0).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (1.442695041 / DIM**0.5)
         scores = tl.where(at[None, :] <= limits[:, None], scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        value = tl.load(values + where, stored, 0.0)
+        value = tl.load(values + where, stored, 0.0).to(query.dtype)
         mixed = tl.dot(
             weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee"
         )

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from hocket.models.batch import AllReduce, Batch
-from hocket.runtime.execution.collectives import Group
+from hocket.runtime.comms.collectives import Group
 
 T = TypeVar("T")
 Forward = Callable[[Batch, AllReduce], Coroutine[Any, Any, Tensor]]

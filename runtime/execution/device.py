@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from hocket.models.kernels.ops import Ops
+from hocket.runtime.comms.events import Done, PolledEvent
 from hocket.runtime.errors import EngineError
 from hocket.runtime.execution.coordinator import run_now
-from hocket.runtime.execution.events import Done, PolledEvent
 
 Work = Callable[[], Awaitable[Tensor]]
 

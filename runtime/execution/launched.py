@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from hocket.runtime.execution.device import Device
-from hocket.runtime.execution.logprobs import Ranking
 from hocket.runtime.messages import StepResult
+from hocket.runtime.sampling.logprobs import Ranking
 
 
 @dataclass
@@ -16,6 +16,7 @@ class Results:
     sampled: list[Ranking] = field(default_factory=list)  # one, if any row wants logprobs
     scored: list[Ranking] = field(default_factory=list)
     sums: list[Tensor] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)
 
 
 class Launched:
@@ -31,7 +32,7 @@ class Launched:
 
     def result(self) -> StepResult:
         copies = iter(self._copies)
-        result = StepResult(self._number, next(copies).tolist())
+        result = StepResult(self._number, next(copies).tolist(), failures=self._results.failures)
         for ranking in self._results.sampled:
             result.logprobs = Ranking(next(copies), next(copies), ranking.wanted).entries()
         for ranking in self._results.scored:

@@ -16,22 +16,26 @@ class Rows:
     def of(cls, slots: np.ndarray, counts: np.ndarray) -> "Rows":
         if counts.sum() == len(counts):
             return cls(slots, counts - 1)
-        return cls(np.repeat(slots, counts), _within_runs(counts))
+        return cls(np.repeat(slots, counts), within_runs(counts))
 
     def __len__(self) -> int:
         return len(self.slots)
 
     def halves(self, split: int) -> list["Rows"]:
-        """The cut may fall inside a sequence."""
+        """The cut may fall inside a sequence. With 0 there is one "half"."""
         parts = [slice(split), slice(split, None)] if split else [slice(None)]
         return [Rows(self.slots[part], self.offsets[part]) for part in parts]
+
+    def as_singles(self) -> list[np.ndarray]:
+        """Like `arrays`, but their shapes depend on the count of rows alone."""
+        return [self.slots, self.offsets, np.arange(len(self)), self.offsets[:0]]
 
     def arrays(self, tile_rows: range) -> list[np.ndarray]:
         """Slots, offsets, and `Batch`'s singles and tiles."""
         if not self.offsets.any():  # A decode step, for which the host must be quick.
-            return [self.slots, self.offsets, np.arange(len(self)), self.offsets[:0]]
+            return self.as_singles()
         starts = np.ones(len(self), bool)
-        starts[1:] = self.offsets[1:] != self.offsets[:-1] + 1
+        starts[1:] = self.slots[1:] != self.slots[:-1]
         firsts = np.flatnonzero(starts)
         counts = np.diff(firsts, append=len(self))
         tiled = counts >= tile_rows.start
@@ -39,13 +43,13 @@ class Rows:
 
         size, firsts, counts = tile_rows[-1], firsts[tiled], counts[tiled]
         pieces = -(-counts // size)
-        done = _within_runs(pieces) * size
+        done = within_runs(pieces) * size
         lengths = np.minimum(np.repeat(counts, pieces) - done, size)
         tiles = np.stack([np.repeat(firsts, pieces) + done, lengths], axis=1)
         return [self.slots, self.offsets, singles, tiles.ravel()]
 
 
-def _within_runs(counts: np.ndarray) -> np.ndarray:
+def within_runs(counts: np.ndarray) -> np.ndarray:
     """[2, 3] -> [0, 1, 0, 1, 2]"""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 

@@ -25,10 +25,10 @@ class Slots:
         self._page_table = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=on)
 
     def update(self, step: Step) -> None:
-        """Take in the step's new sequences and pages."""
+        """Take in the step's new sequences, pages and tokens."""
         upload = self._device.upload
         for admission in step.admissions:
-            tokens = upload(np.array(admission.tokens, np.int32))
+            tokens = upload(np.maximum(admission.tokens, -1).astype(np.int32))  # -1: an embedding
             self.tokens[admission.slot, : len(tokens)].copy_(tokens)
         if step.admissions:
             slots, computed = upload(np.array([(a.slot, a.computed) for a in step.admissions])).T
@@ -36,18 +36,14 @@ class Slots:
         if step.pages:
             slots, indices, pages = upload(np.array(step.pages)).T
             self._page_table[slots, indices] = pages.int()
+        if step.tokens:
+            slots, positions, tokens = upload(np.array(step.tokens)).T
+            self.tokens[slots, positions] = tokens.int()
+            self.computed.scatter_reduce_(0, slots, positions, "amax")
 
     def batch(
-        self,
-        kv: Tensor,
-        layers: slice,
-        slots: Tensor,
-        offsets: Tensor,
-        singles: Tensor,
-        tiles: Tensor,
+        self, kv: Tensor, slots: Tensor, offsets: Tensor, singles: Tensor, tiles: Tensor
     ) -> Batch:
         positions = self.computed[slots] + offsets
-        ids = self.tokens[slots, positions].long()
-        return Batch(
-            ids, positions, slots, singles, tiles.view(-1, 2), self._page_table, kv, layers
-        )
+        ids = self.tokens[slots, positions].long().clamp_(min=0)
+        return Batch(ids, positions, slots, singles, tiles.view(-1, 2), self._page_table, kv)

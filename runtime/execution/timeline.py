@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hocket.models.batch import Batch
-from hocket.runtime.execution.collectives import Group
+from hocket.runtime.comms.collectives import Group
+from hocket.runtime.comms.events import FutureEvent, PolledEvent, ReadEvent, StreamEvent
 from hocket.runtime.execution.coordinator import Coordinator, Forward, take_turns
-from hocket.runtime.execution.events import FutureEvent, PolledEvent, ReadEvent, StreamEvent
 from hocket.runtime.trace import Mark, Spans, host_mark
 
 

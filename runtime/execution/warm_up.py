@@ -1,6 +1,6 @@
-"""The step that a shard runs before it has a pool. All its KV falls on the padding page."""
+"""The steps that a shard runs before it has a pool. All their KV falls on the padding page."""
 
-from hocket.runtime.messages import Admission, Sampling, Scoring, Step
+from hocket.runtime.messages import Admission, Drafting, Sampling, Scoring, Step
 from hocket.runtime.settings import Settings
 
 _CPU_ROWS = 48
@@ -10,7 +10,32 @@ _EVERY_STAGE = Sampling(
 )
 
 
-def costliest_step(settings: Settings) -> Step:
+def costliest_steps(settings: Settings) -> list[Step]:
+    steps = [_mixed(settings), _drafting(settings)]
+    return [step for step in steps if step.slots]
+
+
+def _drafting(settings: Settings) -> Step:
+    """The most rows of logits, and a draft model that has the most rows to catch up with."""
+    step, longest = Step(-1, longest=settings.max_model_len), settings.max_model_len
+    each = min(settings.max_drafts, longest - 3)
+    rows, spare = settings.max_decode_rows, settings.max_step_drafts
+    lag = settings.max_step_tokens
+    if settings.device == "cpu":
+        rows, lag = min(rows, each + 1), min(lag, _CPU_ROWS)
+    while each > 0 and rows and (slot := len(step.slots)) < settings.config.max_num_seqs:
+        drafts, behind = min(each, spare, rows - 1), max(1, min(lag, longest - each - 2))
+        step.admissions.append(Admission(slot, [0] * (behind + 1), behind, 1, _EVERY_STAGE))
+        step.slots.append(slot)
+        step.counts.append(drafts + 1)
+        step.sampled.append(slot)
+        if drafts:
+            step.drafts.append(Drafting(slot, drafts, behind, behind + 1))
+        rows, spare, lag = rows - drafts - 1, spare - drafts, lag - behind
+    return step
+
+
+def _mixed(settings: Settings) -> Step:
     """As many rows and sequences as a step can have, with every kernel and sampling stage in use.
 
     A CPU's pool is not sized from what is left over, so there it is small and only compiles.

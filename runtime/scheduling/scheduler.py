@@ -2,26 +2,31 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count
 
 import msgspec
 
 from hocket.models.spec import PAGE_SIZE
 from hocket.runtime.messages import (
-    Admission,
+    REJECTED,
     Arrived,
+    Compile,
+    Compiled,
     Counters,
+    Discard,
     Move,
     Output,
+    Refusal,
     Request,
     Reserved,
-    Scoring,
     Step,
     StepResult,
     Transfer,
 )
+from hocket.runtime.scheduling.flight import Flight
 from hocket.runtime.scheduling.pages import PagePool
 from hocket.runtime.scheduling.sequence import Sequence
+from hocket.runtime.scheduling.speculation import DraftPolicy, Speculator
 from hocket.runtime.scheduling.split import SplitPolicy
 from hocket.runtime.settings import pages_for
 
@@ -35,20 +40,10 @@ class Limits:
     step_tokens: int
     steps_in_flight: int = 2
     split: SplitPolicy = field(default_factory=SplitPolicy)
+    drafts: DraftPolicy | None = None
+    stages: int = 1
     prefix_caching: bool = True
     prefill_only: bool = False  # after one token, a sequence waits for its KV to be moved
-
-
-@dataclass(slots=True)
-class _Flight:
-    """A step, and the sequences that the parts of its result belong to."""
-
-    step: Step
-    rows: int = 0
-    starts: list[int] = field(default_factory=list)
-    sampled: list[Sequence] = field(default_factory=list)
-    scored: list[Sequence] = field(default_factory=list)
-    tokenless: list[Sequence] = field(default_factory=list)
 
 
 class Scheduler:
@@ -61,29 +56,51 @@ class Scheduler:
         self._draining: list[Sequence] = []  # ended or preempted, but used by a step in flight
         self._parked: dict[int, Sequence] = {}  # holding pages that are yet to be sent, or filled
         self._transfers: dict[int, Sequence] = {}
-        self._transfer_numbers = count()
-        self.reserved: list[Reserved] = []  # for the caller to pass on, and clear
-        self._flights: deque[_Flight] = deque()
+        self._compiling: dict[int, Sequence] = {}  # out of line until their grammar is ready
+        self._grammars: dict[int, int] = {}  # the request that each is for
+        self._numbers = count()
+        # For the caller to pass on to the engine and to the shards, and then to clear.
+        self.reports: list[Reserved | Refusal] = []
+        self.orders: list[Compile | Discard] = []
+        self._speculator = limits.drafts and Speculator(limits.drafts)
+        self._flights: deque[Flight] = deque()
         self._committed = -1
         self._counters = Counters(kv_tokens_total=limits.pages * PAGE_SIZE)
 
     def add(self, request: Request) -> None:
-        self._waiting[request.id] = Sequence(request, self._limits.prefill_only)
-        if request.generated and not request.incoming:  # A stream that was cut goes first.
-            self._waiting.move_to_end(request.id, last=False)
+        sequence = Sequence(request, self._limits.prefill_only)
+        if request.grammar is None:
+            self._enqueue(sequence)
+            return
+        number = sequence.grammar = next(self._numbers)
+        self._compiling[request.id], self._grammars[number] = sequence, request.id
+        self.orders.append(Compile(number, request.grammar))
+
+    def compiled(self, answer: Compiled) -> None:
+        if (request_id := self._grammars.get(answer.number)) is None:
+            return
+        if answer.error:
+            self.reports.append(Refusal(request_id, answer.error, True))
+            self.end(request_id)
+        else:
+            self._enqueue(self._compiling.pop(request_id))
 
     def end(self, request_id: int) -> None:
         """Forget a request, finished or not. Nothing more is output for it."""
-        if sequence := self._waiting.pop(request_id, None):
-            sequence.ended = True
-        elif sequence := self._running.pop(request_id, None) or self._parked.pop(request_id, None):
-            sequence.ended = True
+        if sequence := self._running.pop(request_id, None) or self._parked.pop(request_id, None):
             self._retire(sequence)
+        else:
+            sequence = self._waiting.pop(request_id, None) or self._compiling.pop(request_id, None)
+        if sequence:
+            sequence.ended = True
+            if sequence.grammar is not None:
+                del self._grammars[sequence.grammar]
+                self.orders.append(Discard(sequence.grammar))
 
     def move(self, move: Move) -> Transfer:
         """Until `moved`, the transfer holds the pages, whatever happens to their request."""
         sequence = self._parked[move.id]
-        number, sequence.moving = next(self._transfer_numbers), True
+        number, sequence.moving = next(self._numbers), True
         self._transfers[number] = sequence
         pages = sequence.lease.pages[move.first_page : pages_for(len(sequence.tokens) - 1)]
         if not sequence.incoming:
@@ -103,14 +120,15 @@ class Scheduler:
 
     def forgo(self, request_id: int) -> None:
         """Stop waiting for KV: the sequence computes whatever it lacks."""
-        if sequence := self._waiting.get(request_id) or self._parked.get(request_id):
-            sequence.incoming = False
+        for group in self._compiling, self._waiting, self._parked:
+            if request_id in group:
+                group[request_id].incoming = False
 
     @property
     def settling(self) -> bool:
         """Nothing is left to do, but steps or transfers in flight still hold pages."""
         in_flight = bool(self._flights or self._transfers)
-        return in_flight and not (self._running or self._waiting or self._parked)
+        return in_flight and not (self._running or self._waiting or self._parked or self._compiling)
 
     @property
     def stepping(self) -> bool:
@@ -120,7 +138,7 @@ class Scheduler:
         return msgspec.structs.replace(
             self._counters,
             running=len(self._running) + len(self._parked),
-            waiting=len(self._waiting),
+            waiting=len(self._waiting) + len(self._compiling),
             kv_tokens_held=(self._pool.size - self._pool.available) * PAGE_SIZE,
         )
 
@@ -128,54 +146,50 @@ class Scheduler:
         """The next step, or None if there is none before another request or commit."""
         if len(self._flights) == self._limits.steps_in_flight:
             return None
-        flight = _Flight(Step(self._counters.steps))
-        budget, starved = self._limits.step_tokens, False
-        for sequence in list(self._running.values()):
+        flight, budget = Flight(self._counters.steps), self._limits.step_tokens
+        starved, running, wishes = False, self._turn(), {}
+        if self._speculator and (decoding := [s for s in running if s.decoding]):
+            wishes = self._speculator.choose(decoding, budget - len(running))
+        for sequence in running:
             if sequence.request.id not in self._running:
                 break  # It was just preempted, like all that are younger.
-            if not self._advance(sequence, flight):
+            if not self._advance(sequence, flight, wishes.get(sequence, 0)):
                 starved = True
-        # Those whose KV has come go before any that are still in line.
-        arrived = (
-            []
-            if self._limits.prefill_only
-            else [s for s in self._parked.values() if not s.incoming]
-        )
-        for sequence in arrived:
-            if flight.rows < budget:
-                self._start(self._parked.pop(sequence.request.id), flight)
+        if not self._limits.prefill_only:  # Those whose KV has come go before any in line.
+            for sequence in [s for s in self._parked.values() if not s.incoming]:
+                if flight.rows < budget:
+                    self._start(self._parked.pop(sequence.request.id), flight)
         while not starved and flight.rows < budget and (admitted := self._admit()):
             if admitted.incoming:
                 self._parked[admitted.request.id] = admitted
-                self.reserved.append(Reserved(admitted.request.id, len(admitted.lease.nodes)))
+                self.reports.append(Reserved(admitted.request.id, len(admitted.lease.nodes)))
             else:
                 self._start(admitted, flight)
         if not flight.rows:
             return None
-        flight.step.split = self._limits.split.cut(flight.starts, flight.step.counts)
-        self._counters.split_steps += flight.step.split > 0
+        step = flight.step
+        drafts = sum(drafting.count for drafting in step.drafts)
+        step.split = self._limits.split.cut(flight.starts, step.counts, drafts)
+        self._counters.split_steps += step.split > 0
         self._counters.steps += 1
         self._flights.append(flight)
-        return flight.step
+        return step
 
     def commit(self, result: StepResult) -> list[Output]:
         """Take the result of the oldest step in flight."""
         flight = self._flights.popleft()
         assert flight.step.number == result.number
         self._committed = result.number
-        scored, sums = iter(result.scored), iter(result.sums)
-        for sequence, scoring in zip(flight.scored, flight.step.scorings, strict=True):
-            assert sequence.prefilled is not None
-            if scoring.top is None:
-                sequence.prefilled.sums.append(next(sums))
-            else:
-                sequence.prefilled.logprobs += islice(scored, scoring.count)
-        outputs = [sequence.commit(None) for sequence in flight.tokenless if not sequence.ended]
-        outputs += [
-            sequence.commit(token, result.logprobs.get(row))
-            for row, (sequence, token) in enumerate(zip(flight.sampled, result.tokens, strict=True))
-            if not sequence.ended
-        ]
+        for sequence, places in flight.drafted:
+            if self._speculator and not sequence.ended:
+                verdicts = [token != REJECTED for token in result.tokens[places]]
+                self._speculator.observe(sequence, len(verdicts), sum(verdicts))
+                self._counters.draft_tokens += len(verdicts)
+                self._counters.accepted_tokens += sum(verdicts)
+        outputs, refusals = flight.land(result)
+        for refusal in refusals:
+            self.reports.append(refusal)
+            self.end(refusal.id)
         for output in outputs:
             if output.finish_reason:
                 self.end(output.id)
@@ -184,49 +198,66 @@ class Scheduler:
         self._drain()
         return outputs
 
+    def _enqueue(self, sequence: Sequence) -> None:
+        request = sequence.request
+        self._waiting[request.id] = sequence
+        if request.generated and not request.incoming:  # A stream that was cut goes first.
+            self._waiting.move_to_end(request.id, last=False)
+
+    def _turn(self) -> list[Sequence]:
+        """The running sequences that may take part in the next step, oldest first.
+
+        A pipeline's first stage needs a sequence's last token, so decoding sequences take turns
+        in as many groups as there are stages.
+        """
+        if self._limits.stages == 1:
+            return list(self._running.values())
+        ready = [s for s in self._running.values() if s.known == len(s.tokens)]
+        share = -(-len(self._running) // self._limits.stages)
+        later = set([s for s in ready if s.decoding][share:])
+        return [s for s in ready if s not in later]
+
     def _drain(self) -> None:
         draining, self._draining = self._draining, []
         for sequence in draining:
             self._retire(sequence)
 
-    def _advance(self, sequence: Sequence, flight: _Flight) -> bool:
+    def _advance(self, sequence: Sequence, flight: Flight, drafts: int = 0) -> bool:
         """Add what the budget allows of a sequence's tokens. False if it lacks a page for them."""
-        step, start, slot = flight.step, sequence.computed, sequence.slot
-        assert slot is not None
+        start = sequence.computed
         end = min(sequence.known, sequence.goal, start + self._limits.step_tokens - flight.rows)
         if end == start:
             return True
-        while end > len(sequence.lease.pages) * PAGE_SIZE:
+        if end > len(sequence.lease.pages) * PAGE_SIZE:  # Admission left it at most one short.
             if not self._make_room(sequence):
                 return False
-            self._pool.extend(sequence.lease)
-            step.pages.append((slot, len(sequence.lease.pages) - 1, sequence.lease.pages[-1]))
-        if sequence.unscored and sequence.unscored.start < end:
-            self._score(sequence, end, flight)
-        if end == sequence.limit:
-            flight.tokenless.append(sequence)
-        elif end == sequence.known:
-            sequence.known += 1
-            step.sampled.append(len(step.slots))
-            step.longest = max(step.longest, end)
-            flight.sampled.append(sequence)
-        step.slots.append(slot)
-        step.counts.append(end - start)
-        flight.starts.append(start)
-        flight.rows += end - start
-        sequence.computed, sequence.last_step = end, step.number
+            self._extend(sequence, flight)
+        if self._limits.stages > 1:
+            flight.tell(sequence)
+        flight.add(sequence, end)
+        if drafts:
+            self._draft(sequence, flight, drafts)
         if end >= (len(sequence.lease.nodes) + 1) * PAGE_SIZE:
             self._publish(sequence)
         return True
 
-    def _score(self, sequence: Sequence, end: int, flight: _Flight) -> None:
-        first, top, slot = sequence.unscored.start, sequence.request.prompt_logprobs, sequence.slot
-        assert slot is not None
-        rows = min(end, sequence.unscored.stop) - first
-        row = flight.rows + first - sequence.computed
-        flight.step.scorings.append(Scoring(row, rows, slot, first + 1, top))
-        flight.scored.append(sequence)
-        sequence.unscored = sequence.unscored[rows:]
+    def _draft(self, sequence: Sequence, flight: Flight, wish: int) -> None:
+        """Drafts take only pages and rows that are spare, so they preempt nobody."""
+        assert self._limits.drafts is not None
+        pages, budget = sequence.lease.pages, self._limits.step_tokens
+        reach = min(sequence.goal, (len(pages) + self._pool.available) * PAGE_SIZE)
+        drafts = min(wish, reach - sequence.computed, budget - flight.rows)
+        needed = sequence.behind if self._limits.drafts.has_model else 0
+        rows = min(needed, budget - flight.draft_rows)
+        if drafts > 0 and (rows or not needed):
+            flight.add_drafts(sequence, drafts if rows == needed else 0, rows)
+            while sequence.computed > len(pages) * PAGE_SIZE:
+                self._extend(sequence, flight)
+
+    def _extend(self, sequence: Sequence, flight: Flight) -> None:
+        assert sequence.slot is not None
+        self._pool.extend(lease := sequence.lease)
+        flight.step.pages.append((sequence.slot, len(lease.pages) - 1, lease.pages[-1]))
 
     def _admit(self) -> Sequence | None:
         """Take the first in line if all its tokens fit, so that no prefill stalls half way."""
@@ -249,13 +280,9 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         return self._waiting.pop(request.id)
 
-    def _start(self, sequence: Sequence, flight: _Flight) -> None:
-        request, slot, step = sequence.request, sequence.slot, flight.step
-        assert slot is not None
-        self._running[request.id] = sequence
-        known = sequence.tokens[:], sequence.computed, sequence.prompt_len
-        step.admissions.append(Admission(slot, *known, request.sampling))
-        step.pages += [(slot, index, page) for index, page in enumerate(sequence.lease.pages)]
+    def _start(self, sequence: Sequence, flight: Flight) -> None:
+        self._running[sequence.request.id] = sequence
+        flight.admit(sequence)
         self._advance(sequence, flight)
 
     def _make_room(self, sequence: Sequence) -> bool:

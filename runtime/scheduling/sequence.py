@@ -1,6 +1,7 @@
 """One request's progress, and the one place where its tokens are accepted."""
 
 from hocket.runtime.messages import FinishReason, Logprob, Output, Prefilled, Request
+from hocket.runtime.scheduling.acceptance import Acceptance
 from hocket.runtime.scheduling.pages import Lease
 
 
@@ -8,6 +9,7 @@ class Sequence:
     """`computed` catches up with `known`; when it does, a token is sampled and `known` grows.
 
     Both count steps that are planned but not yet committed, so `known` runs ahead of `tokens`.
+    They count every draft in flight as accepted. Only the device knows better, until the commit.
     """
 
     def __init__(self, request: Request, one_token: bool = False) -> None:
@@ -30,6 +32,14 @@ class Sequence:
         self.lease = Lease(request.cache_salt)
         self.last_step = -1
         self.ended = False
+        self.grammar: int | None = None  # its number on the shard
+        self.told = 0  # tokens that every stage has been sent
+        self.acceptance = Acceptance()
+        self.behind = 0  # rows before `computed` for which a draft model may have no KV
+
+    @property
+    def decoding(self) -> bool:
+        return self.computed + 1 == self.known > self.prompt_len
 
     def commit(self, token: int | None, logprob: Logprob | None = None) -> Output:
         """Accept a token. None ends a request that asked for no tokens."""
@@ -40,5 +50,6 @@ class Sequence:
             reason = "stop"
         elif len(self.tokens) == self.limit:
             reason = "length"
+        self.ended = reason is not None
         prefilled, self.prefilled = self.prefilled, None
         return Output(self.request.id, token, logprob, reason, prefilled)

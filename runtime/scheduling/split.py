@@ -9,14 +9,14 @@ from itertools import accumulate
 Gains = tuple[tuple[int, float], ...]
 ALWAYS: Gains = ((2, math.inf),)
 
-_WORTHWHILE = 1.02  # a smaller gain is within the noise of its measurement
+WORTHWHILE = 1.02  # a smaller gain is within the noise of its measurement
 _GEMM_TILE = 128
 
 
 @dataclass(frozen=True)
 class SplitPolicy:
     prefill: Gains = ()
-    decode: Gains = ()  # for steps of one row a sequence
+    decode: Gains = ()  # for steps of one row a sequence, and its drafts
     position_cost: float = 0.0  # of attending to one position, where a row's products cost 1
     graphs: bool = False  # a split graph has halves of one size
 
@@ -26,14 +26,14 @@ class SplitPolicy:
             return False
         above = bisect_left(gains, (rows,))
         if above in (0, len(gains)):
-            return gains[min(above, len(gains) - 1)][1] > _WORTHWHILE
+            return gains[min(above, len(gains) - 1)][1] > WORTHWHILE
         (few, low), (many, high) = gains[above - 1 : above + 1]
-        return low + (high - low) * math.log(rows / few, many / few) > _WORTHWHILE
+        return low + (high - low) * math.log(rows / few, many / few) > WORTHWHILE
 
-    def cut(self, starts: list[int], counts: list[int]) -> int:
+    def cut(self, starts: list[int], counts: list[int], drafts: int = 0) -> int:
         """Rows in the first half, or 0 for a whole step. Run i has `counts[i]` from `starts[i]`."""
         rows = sum(counts)
-        decoding = rows == len(counts)
+        decoding = rows == len(counts) + drafts
         if not self.pays(rows, decoding):
             return 0
         if decoding and self.graphs:

@@ -2,18 +2,22 @@
 
 import asyncio
 import functools
+import math
+import os
 import random
 from contextlib import aclosing
 
 import pytest
+import torch
 
 from hocket import Result, SamplingParams
-from hocket.runtime.execution import mesh
+from hocket.runtime.comms import mesh
 from hocket.runtime.execution.device import CpuDevice
-from tests.support import reference
+from tests.support import checkpoints, reference
+from tests.support.checkpoints import ARCHITECTURES
 from tests.support.engines import greedy, prompt, running, whole
 
-ARCHITECTURES = ["llama", "llama3", "mistral", "qwen2", "qwen3"]
+BYTES, WORDS = checkpoints.byte_level(), "[a-f]{3,}!"
 SEEDED = SamplingParams(max_tokens=30, seed=7, top_p=0.95, frequency_penalty=0.4, ignore_eos=True)
 
 
@@ -27,8 +31,19 @@ def _sampled(model, job, sampling):
     tokens = []
     while len(tokens) < job.max_tokens and not sampling.stop_ids & set(tokens):
         row = _last_logits(model, tuple(job.prompt + tokens))
+        if job.grammar:
+            row = row.where(_allowed(tokens, sampling.stop_ids), -math.inf)
         tokens.append(reference.sample(row, sampling, job.prompt, tokens))
     return tokens
+
+
+def _allowed(tokens, stop_ids):
+    """What `WORDS` permits, worked out without llguidance."""
+    text, allowed = "".join(map(BYTES.id_to_token, tokens)), torch.zeros(258, dtype=torch.bool)
+    letters = "" if text.endswith("!") else "abcdef" + "!" * (len(text) >= 3)
+    allowed[[BYTES.token_to_id(letter) for letter in letters]] = True
+    allowed[list(stop_ids)] = text.endswith("!")
+    return allowed
 
 
 @functools.cache
@@ -37,7 +52,7 @@ def _last_logits(model, ids):
 
 
 @pytest.mark.parametrize("shards", [1, 2, 3])
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "deepseek_plain"])
 @pytest.mark.parametrize(
     ("split", "overlap"), [("on", True), ("off", False), ("on", False), ("off", True)]
 )
@@ -66,6 +81,7 @@ async def test_chunked_cached_and_preempted_requests_agree_with_transformers(
 
 
 def random_params(draw):
+    regex = draw.choice([None, None, WORDS])
     return SamplingParams(
         max_tokens=draw.choice([1, 2, 3, 12, 24]),
         min_tokens=draw.choice([None, 1]),
@@ -75,7 +91,8 @@ def random_params(draw):
         min_p=draw.choice([None, 0.1]),
         seed=draw.randrange(99),
         n=draw.choice([1, 1, 2]),
-        stop_token_ids=draw.sample(range(258), 8),
+        stop_token_ids=draw.sample(range(100 if regex else 0, 258), 8),
+        regex=regex,
         presence_penalty=draw.choice([None, 1]),
         frequency_penalty=draw.choice([None, 1]),
         repetition_penalty=draw.choice([None, 1.5]),
@@ -84,15 +101,23 @@ def random_params(draw):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
-async def test_random_features_with_a_tiny_pool_and_aborts(tiny, device, monkeypatch, seed):
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_ENGINES", 32))))
+async def test_random_features_with_a_tiny_pool_and_aborts(
+    tiny, device, monkeypatch, random_drafts, seed
+):
     draw = random.Random(seed)
-    model, stem = tiny(draw.choice(ARCHITECTURES)), prompt(50)
+    name, stem, pools = draw.choice(ARCHITECTURES), prompt(50), draw.choice([0, 0, 1])
+    model = tiny(name)
     monkeypatch.setattr(CpuDevice, "graphs_pay", True)
     settings = {
         "device": device,
         "tensor_parallel_size": draw.choice([1, 1, 2, 3]),
+        "pipeline_parallel_size": draw.choice([1, 1, 2]),
+        "prefill_replicas": pools,
+        "decode_replicas": pools,
+        "speculative_model": draw.choice([None, "ngram", tiny(name, 0.005)]),
         "micro_batching": draw.choice(["on", "off"]),
+        "micro_batching_layers": draw.choice([None, (0, 1), (1, 2)]),
         "overlap_scheduling": draw.random() < 0.75,
         "enable_prefix_caching": draw.random() < 0.75,
         "enforce_eager": draw.random() < 0.25,
@@ -102,8 +127,9 @@ async def test_random_features_with_a_tiny_pool_and_aborts(tiny, device, monkeyp
     }
 
     async def user(ids, params, patience):
-        chunks = []
-        async with aclosing(engine.generate(ids, params)) as stream:
+        embedded = params.seed % 3 == 0 and not params.repetition_penalty
+        chunks, given = [], reference.embeds(model, ids) if embedded else ids
+        async with aclosing(engine.generate(given, params)) as stream:
             async for chunk in stream:
                 chunks.append(chunk)
                 if len(chunks) == patience:

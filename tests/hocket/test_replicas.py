@@ -6,9 +6,9 @@ import pytest
 
 from hocket import EngineConfig, EngineError, Result, SamplingParams
 from hocket.actors.shard import Shard
-from hocket.models.llama import Layer
+from hocket.models.decoder import Layer
+from hocket.runtime.comms.transfer import Link
 from hocket.runtime.execution.runner import Runner
-from hocket.runtime.execution.transfer import Link
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import EOS, edited
 from tests.support.engines import greedy, is_idle, prompt, running, stats_when, until, whole

@@ -13,7 +13,7 @@ BACKENDS = [checkpoints.byte_level, checkpoints.sentencepiece]
 
 
 def stream(backend, ids, stops=()):
-    detokenizer, pieces = Detokenizer(Tokenizer(backend, {}), stops), []
+    detokenizer, pieces = Detokenizer(Tokenizer(backend.to_str(), {}), stops), []
     for count, token in enumerate(ids, 1):
         piece, stopped = detokenizer.push(token, count == len(ids))
         pieces.append(piece)

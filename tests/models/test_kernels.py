@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -105,7 +106,9 @@ def test_paged_attention_over_mixed_batches(ops, heads, kv_heads, dim, normed):
         for x in inputs
     ]
     table = torch.tensor(random.Random(0).sample(range(15), 15), dtype=torch.int32).view(3, 5)
-    kv = ops.kv_pool(2, 15, kv_heads, dim).fill_(torch.nan)  # Unwritten KV must never be used.
+    kv = ops.kv_pool((2, 2, 15, kv_heads), dim, ops.dtype).fill_(
+        torch.nan
+    )  # Unwritten KV must never be used.
     rotation, done = Rotation(cos_sin.to(ops.device), norms, 1e-5), np.zeros(3, np.int64)
     for step in steps:
         rows = Rows.of(np.array([*step]), np.array([*step.values()]))
@@ -121,6 +124,76 @@ def test_paged_attention_over_mixed_batches(ops, heads, kv_heads, dim, normed):
         assert_close(ops, ops.attention(qkv, rotation, batch, 1), wanted)
         done[[*step]] += [*step.values()]
     assert kv[0].isnan().all()
+
+
+def batch_of(ops, counts, done, kv):
+    rows = Rows.of(np.arange(len(counts)), np.array(counts))
+    slots, offsets, singles, tiles = (
+        torch.tensor(a, device=ops.device) for a in rows.arrays(ops.tile_rows)
+    )
+    table = torch.arange(kv.shape[2] - 1, -1, -1, dtype=torch.int32).view(len(counts), -1)
+    return Batch(None, offsets + done, slots, singles, tiles.view(-1, 2), table.to(ops.device), kv)
+
+
+def fp8_rounded(x, dtype):
+    return x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype).float()
+
+
+@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_an_fp8_pool_holds_the_nearest_values_and_saturates(ops, fp8):
+    dim, length = 16, 40
+    qkv = randn(ops, length, 4 * dim)
+    qkv[0, 3 * dim :][:4] = torch.tensor([6e4, -6e4, 3e-3, 2e-5])
+    rounded = plain(qkv)
+    rounded[:, 2 * dim :] = fp8_rounded(rounded[:, 2 * dim :], fp8)
+    if not ops.host_reads_are_free and not torch.cuda.is_available():
+        qkv[1:] = rounded[1:]  # Triton's interpreter does not round as the hardware does.
+        qkv[0, :-16], qkv[0, -14:] = rounded[0, :-16], rounded[0, -14:]
+    still = torch.cat([torch.ones(length, dim // 2), torch.zeros(length, dim // 2)], 1)
+    kv = ops.kv_pool((1, 2, 3, 1), dim, fp8)
+    kv.view(torch.uint8).fill_(255)
+    assert kv.nbytes == 2 * 3 * 16 * dim
+    out = ops.attention(
+        qkv, Rotation(still.to(ops.device), None, 0), batch_of(ops, [length], 0, kv), 0
+    )
+    assert kv[0, 1].cpu().flip(0).float().view(-1, dim)[:length].equal(rounded[:, 3 * dim :])
+    assert_close(ops, out[:, 2:16], attention_of(rounded, 2, 1, still, None)[:, 2:16])
+
+
+@pytest.mark.parametrize(
+    ("heads", "rank", "fp8"), [(3, 28, None), (20, 64, None), (3, 32, torch.float8_e4m3fn)]
+)
+def test_latent_attention_over_chunks(ops, heads, rank, fp8):
+    dim, length = rank + 8, 35
+    queries, latents = randn(ops, 2, length, heads, dim), randn(ops, 2, length, dim)
+    latents = fp8_rounded(latents, fp8).to(ops.dtype) if fp8 else latents
+    keys = plain(latents).unsqueeze(1).expand(-1, heads, -1, -1)
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        plain(queries).transpose(1, 2), keys, keys[..., :rank], is_causal=True, scale=0.2
+    ).transpose(1, 2)
+    kv = ops.kv_pool((1, 1, 6, 1), dim, fp8 or ops.dtype)
+    kv.view(torch.uint8).fill_(255)  # NaN
+    with patch("hocket.models.kernels.cuda._MAX_SPLITS", 2):  # The interpreter is slow.
+        for part in slice(0, 34), slice(34, 35):
+            batch = batch_of(ops, [part.stop - part.start] * 2, part.start, kv)
+            given = (x[:, part].flatten(0, 1).contiguous() for x in (queries, latents))
+            out = ops.latent_attention(*given, rank, 0.2, batch, 0)
+            assert_close(ops, out, expected[:, part].flatten(0, 1))
+
+
+@pytest.mark.parametrize(("rows", "fan", "held"), [(1, 2, 3), (150, 3, 5), (9, 1, 1), (4, 2, 0)])
+def test_each_pair_meets_its_own_expert(ops, rows, fan, held):
+    weights, x = randn(ops, 7, 136, 72) / 8, randn(ops, rows, 72)
+    stack, first = ops.stack(held, 136, 72), 1
+    for expert in range(held):
+        stack.write(expert, 100, weights[first + expert, 100:])
+        stack.write(expert, 0, weights[first + expert, :100])
+    chosen = torch.tensor([0, 1, 1, 1, 2, 4, 5, 6])[torch.randint(8, (rows * fan,))]
+    experts, order = chosen.to(ops.device).sort()
+    bounds = torch.searchsorted(experts, torch.arange(first, first + held + 1, device=ops.device))
+    expected = (plain(weights)[chosen] @ plain(x).repeat_interleave(fan, 0).unsqueeze(2)).squeeze(2)
+    ours = (first <= chosen) & (chosen < first + held)
+    assert_close(ops, stack.multiply(x, order, bounds), expected * ours.unsqueeze(1))
 
 
 def test_every_device_draws_the_same_noise(ops):

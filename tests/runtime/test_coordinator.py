@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 
-from hocket.runtime.execution.collectives import Group
+from hocket.runtime.comms.collectives import Group
 from hocket.runtime.execution.coordinator import Coordinator, run_now, within
 
 

@@ -33,19 +33,19 @@ async def test_a_padded_graph_equals_eager_and_writes_only_the_padding_page(
     for graphs in (False, True):
         runner = runner_for(llama, rows, device, graphs, micro_batching="on" if split else "off")
         with runner._device.scope():
-            runner._kv.zero_()
+            runner.model.kv.zero_()
         slots = list(range(rows))
         admissions = [Admission(slot, prompt(3, slot), 0, 3, SCORED) for slot in slots]
         pages = [(slot, 0, slot + 1) for slot in slots]  # up to the pool's last page
         await run(runner, Step(0, admissions, pages, slots, [3] * rows, slots))
         if graphs:
-            runner._forward = None  # Only a graph can run the next steps.
+            runner.model._run = None  # Only a graph can run the next steps.
         # All are launched before any is read: a replay must not overwrite the last one's result.
         steps = [Step(n, [], [], slots, [1] * rows, slots, split=split) for n in (1, 2, 3)]
         launched = [await runner.launch(step) for step in steps]
         await launched[-1].arrived
         results.append([each.result() for each in launched])
-        pools.append(runner._kv[:, :, 1:].cpu())
+        pools.append(runner.model.kv[:, :, 1:].cpu())
     for eager, replayed in zip(*results, strict=True):
         assert replayed.tokens == eager.tokens
         assert values(replayed.logprobs.values()) == pytest.approx(

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from hocket.runtime.execution.device import open_device
-from hocket.runtime.execution.sampler import Sampler
 from hocket.runtime.execution.slots import Slots
 from hocket.runtime.messages import Admission, Sampling, Step
+from hocket.runtime.sampling.sampler import Sampler
 from tests.support import reference
 
 VOCAB, ROWS = 5000, 8

@@ -7,8 +7,17 @@ from collections import defaultdict, deque
 
 import pytest
 
-from hocket.runtime.messages import Logprob, Request, Sampling, StepResult
+from hocket.runtime.messages import (
+    REJECTED,
+    Compile,
+    Compiled,
+    Logprob,
+    Request,
+    Sampling,
+    StepResult,
+)
 from hocket.runtime.scheduling.scheduler import Limits, Scheduler
+from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import ALWAYS, SplitPolicy
 
 STOP = 0
@@ -30,8 +39,9 @@ def expected_tokens(request):
 class Device:
     """Runs a step only when its result is asked for: as slow as a device can be."""
 
-    def __init__(self):
-        self.queue, self.kv = deque(), {}
+    def __init__(self, skill):
+        self.queue, self.kv, self.skill, self.draw = deque(), {}, skill, random.Random(0)
+        self.draft_kv, self.told = {}, {}
         self.tokens, self.computed, self.tables = {}, {}, defaultdict(dict)
 
     def launch(self, step):
@@ -44,20 +54,29 @@ class Device:
         for admission in step.admissions:
             slot = admission.slot
             self.tokens[slot], self.computed[slot] = admission.tokens, admission.computed
-            self.tables[slot] = {}
+            self.tables[slot], self.told[slot], self.draft_kv[slot] = {}, admission.tokens[:], 0
+        for slot, position, token in step.tokens:
+            assert position == len(self.told[slot])
+            self.told[slot].append(token)
         for slot, index, page in step.pages:
             self.tables[slot][index] = page
+        drafts = {drafting.run: self.draft(step, drafting) for drafting in step.drafts}
         for index, (slot, count) in enumerate(zip(step.slots, step.counts, strict=True)):
-            table, start = self.tables[slot], self.computed[slot]
+            table, start, guesses = self.tables[slot], self.computed[slot], drafts.get(index, [])
+            assert not step.tokens or self.told[slot] == self.tokens[slot]
+            text = self.tokens[slot] + guesses
             for at in range(start, start + count):
-                self.kv[table[at // 16], at % 16] = self.tokens[slot][at]
+                self.kv[table[at // 16], at % 16] = text[at]
             read = [self.kv[table[at // 16], at % 16] for at in range(start + count)]
             rows += [digest(read[: at + 1]) for at in range(start, start + count)]
             self.computed[slot] += count
             if index in step.sampled:
-                assert len(self.tokens[slot]) == len(read) <= step.longest
-                tokens.append(rows[-1] % 40)
-                self.tokens[slot].append(tokens[-1])
+                assert len(text) == len(read) <= step.longest
+                sampled = [row % 40 for row in rows[-1 - len(guesses) :]]
+                right = next(i for i, t in enumerate(sampled) if [t] != guesses[i : i + 1])
+                tokens += sampled[: right + 1] + [REJECTED] * (len(guesses) - right)
+                self.tokens[slot] = self.tokens[slot] + sampled[: right + 1]
+                self.computed[slot] -= len(guesses) - right
         scored = [
             Logprob(self.tokens[s.slot][s.position + i], rows[s.row + i], {})
             for s in step.scorings
@@ -65,14 +84,30 @@ class Device:
         ]
         return StepResult(step.number, tokens, {}, scored)
 
+    def draft(self, step, drafting):
+        slot = step.slots[drafting.run]
+        if drafting.rows:  # A draft model must leave no gap in its KV.
+            first = self.computed[slot] - drafting.behind
+            assert 0 <= first <= self.draft_kv[slot]
+            assert not drafting.count or drafting.rows == drafting.behind + 1
+            self.draft_kv[slot] = first + drafting.rows + max(drafting.count - 1, 0)
+        text = self.tokens[slot][:]
+        for _ in range(drafting.count):
+            text.append((digest(text) + (self.draw.random() > self.skill)) % 40)
+        return text[len(self.tokens[slot]) :]
+
 
 class Bench:
-    def __init__(self, **limits):
+    def __init__(self, skill=0.7, **limits):
         self.limits = Limits(**{"pages": 64, "slots": 8, "step_tokens": 64} | limits)
-        self.scheduler, self.device = Scheduler(self.limits), Device()
+        self.scheduler, self.device = Scheduler(self.limits), Device(skill)
         self.outputs, self.steps = defaultdict(list), []
 
     def turn(self):
+        for order in self.scheduler.orders[:]:
+            if isinstance(order, Compile):
+                self.scheduler.compiled(Compiled(order.number, ""))
+        self.scheduler.orders.clear()
         while step := self.scheduler.plan():
             rows = sum(step.counts)
             assert min(step.counts) > 0 and 0 <= step.split < rows <= self.limits.step_tokens
@@ -91,6 +126,7 @@ class Bench:
             assert len(self.steps) < 20_000
         counters = self.scheduler.counters()
         assert (counters.running, counters.waiting, counters.kv_tokens_held) == (0, 0, 0)
+        assert not self.scheduler._grammars
         assert sorted(self.scheduler._free_slots) == list(range(self.limits.slots))
         return counters
 
@@ -110,7 +146,7 @@ class Bench:
         ]
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(250))
 def test_random_traffic_with_aborts_and_a_tiny_pool(seed):
     draw = random.Random(seed)
     bench = Bench(
@@ -120,6 +156,8 @@ def test_random_traffic_with_aborts_and_a_tiny_pool(seed):
         steps_in_flight=draw.choice([1, 2, 2, 3]),
         split=draw.choice([SplitPolicy(), SplitPolicy(ALWAYS, ALWAYS, 0.5)]),
         prefix_caching=draw.random() < 0.8,
+        drafts=draw.choice([None, DraftPolicy(5, 9, 50), DraftPolicy(3, 99, 50, True, 1, 0.1)]),
+        stages=draw.choice([1, 1, 2, 3]),
     )
     stems, requests, aborted = [draw.choices(range(40), k=48) for _ in range(2)], [], {}
     for request_id in range(25):
@@ -133,6 +171,7 @@ def test_random_traffic_with_aborts_and_a_tiny_pool(seed):
             Sampling(stop_ids=frozenset(draw.choice([[], [STOP]]))),
             draw.choice([None, None, 0]),
             draw.choice([None, "A"]),
+            grammar=draw.choice([None, None, "any"]),
         )
         requests.append(request)
         bench.scheduler.add(request)
@@ -213,6 +252,43 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
     assert bench.steps[0].counts == [33, 1, 1, 1]
     for request in requests:
         bench.check(request)
+
+
+@pytest.mark.parametrize(
+    ("skill", "streams", "least", "most"),
+    [(1, 1, 6.5, 7), (0.5, 1, 1.5, 4), (0, 1, 0, 1.2), (1, 16, 4, 7), (0.3, 16, 0, 0.05)],
+)
+def test_the_number_of_drafts_follows_acceptance_and_load(skill, streams, least, most):
+    bench = Bench(skill, pages=999, slots=16, step_tokens=512, drafts=DraftPolicy(7, 256, step=15))
+    counters = bench.run(*(Request(i, [i], 500) for i in range(streams)))
+    assert least <= counters.draft_tokens / sum(len(step.slots) for step in bench.steps) <= most
+
+
+def test_a_draft_model_that_cannot_pay_is_left_alone_after_its_trial():
+    bench = Bench(1, drafts=DraftPolicy(4, 256, 15, True, draft_step=15, draft_row=1))
+    bench.run(Request(0, [1], 500))
+    assert bench.steps[2].drafts and not any(step.drafts for step in bench.steps[40:])
+
+
+def test_a_pipeline_has_a_step_in_flight_for_each_stage():
+    bench = Bench(stages=3, steps_in_flight=3)
+    for index in range(6):
+        bench.scheduler.add(Request(index, [index], 20))
+    for _ in range(10):
+        bench.turn()
+    assert len(bench.device.queue) == 2  # and the one that was just committed
+    assert sorted(slot for step in bench.steps[-3:] for slot in step.slots) == list(range(6))
+    assert [len(step.slots) for step in bench.steps[-3:]] == [2, 2, 2]
+
+
+def test_a_grammar_that_is_still_compiling_holds_up_nobody():
+    scheduler = Bench().scheduler
+    scheduler.add(Request(0, [1] * 3, 8, grammar="slow"))
+    scheduler.add(Request(1, [1] * 5, 8))
+    assert scheduler.plan().counts == [5]
+    scheduler.compiled(Compiled(scheduler.orders[0].number, "too large"))
+    assert [(report.id, report.message) for report in scheduler.reports] == [(0, "too large")]
+    assert scheduler.counters().waiting == 0
 
 
 def test_the_scheduler_and_the_engine_load_without_torch_or_ray():

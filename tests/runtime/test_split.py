@@ -38,7 +38,7 @@ def test_a_graphs_halves_have_equally_many_rows():
 
 @pytest.mark.parametrize("break_even", [20, 200, 9999])
 async def test_auto_follows_what_its_shards_measure(llama, monkeypatch, break_even):
-    async def simulated(runner, step, layers):
+    async def simulated(runner, model, step, layers):
         return 1.0 if not step.split else 0.7 if sum(step.counts) > break_even else 1.4
 
     monkeypatch.setattr("hocket.runtime.execution.runner.Runner.time_forward", simulated)

@@ -34,6 +34,28 @@ _COMMON = {
     "bos_token_id": BOS,
     "eos_token_id": EOS,
 }
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e3,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+}
+ARCHITECTURES = ["llama", "llama3", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "deepseek"]
+_DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 28,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+}
 VARIANTS = {
     # SmolLM2's heads, which two shards do not divide.
     "llama": (
@@ -47,6 +69,28 @@ VARIANTS = {
         {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
     ),
     "qwen3": ("qwen3", {"head_dim": 32, "num_key_value_heads": 6}),
+    "mixtral": ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 1}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [0],
+            "num_experts": 7,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 20,
+            "rope_parameters": YARN,
+        },
+    ),
+    "deepseek": (
+        "deepseek_v3",
+        _DEEPSEEK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}},
+    ),
+    "deepseek_plain": (
+        "deepseek_v3",
+        _DEEPSEEK
+        | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}
+        | {"norm_topk_prob": False, "n_shared_experts": 2},
+    ),
     "deep": ("llama", {"num_hidden_layers": 4}),
     "spare_rows": ("llama", {"vocab_size": 1000}),
 }
@@ -87,14 +131,17 @@ def sentencepiece():
     return _with_bos(tokenizer)
 
 
-def make(name, folder, seed=0):
+def make(name, folder, seed=0, noise=0):
+    """With `noise` it is a near copy, whose drafts are sometimes right."""
     family, changes = VARIANTS[name]
     torch.manual_seed(seed)
     config = transformers.AutoConfig.for_model(family, **_COMMON | changes)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    for weight in model.parameters():
+    for weight in dict(model.state_dict()).values():
         if weight.dim() == 1:  # Norms and biases start as constants, which would hide a mix-up.
             weight.data += 0.2 * torch.randn_like(weight)
+    for weight in model.parameters() if noise else []:
+        weight.data += noise * torch.randn_like(weight)
     model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3" else "1GB")
     byte_level().save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}

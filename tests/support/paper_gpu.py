@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from hocket.models.weights import Weights
-from hocket.runtime.execution import collectives
+from hocket.runtime.comms import collectives
 from hocket.runtime.execution.device import CudaDevice
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Admission, Sampling, Scoring, Step

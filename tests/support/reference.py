@@ -86,3 +86,7 @@ def embedding(folder, ids, rows=slice(-1, None)):
     return pytest.approx(
         torch.nn.functional.normalize(hidden[rows].mean(0), dim=0).tolist(), abs=2e-5
     )
+
+
+def embeds(folder, ids):
+    return model(folder).get_input_embeddings()(torch.tensor(ids))

@@ -5,7 +5,7 @@ import msgspec
 from hocket import EngineConfig
 from hocket.models.checkpoint import Checkpoint
 from hocket.models.spec import read_spec
-from hocket.runtime.execution.collectives import Group
+from hocket.runtime.comms.collectives import Group
 from hocket.runtime.execution.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.settings import Settings

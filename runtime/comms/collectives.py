@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hocket.runtime.execution.events import Done, FutureEvent, PolledEvent, StreamEvent
+from hocket.runtime.comms.events import Done, FutureEvent, PolledEvent, StreamEvent
 
 _TIMEOUT = timedelta(minutes=10)
 
@@ -145,16 +145,17 @@ def join_group(
     host: str,
     nccl_device: str | None,
     name: str = "",
-    timeout: timedelta = _TIMEOUT,
+    link_timeout: timedelta | None = None,
 ) -> Group:
-    """Groups with different names can meet at one store."""
-    if store is None:
+    """Groups with different names can meet at one store. A link is one between two replicas."""
+    if store is None or size == 1:
         return Group()
+    timeout = link_timeout or _TIMEOUT
     client = dist.PrefixStore(name, dist.TCPStore(*store, is_master=False, timeout=timeout))
     if not nccl_device:
         return GlooGroup(client, rank, size, host, timeout)
     with torch.cuda.device(nccl_device):
-        group = NcclGroup(client, rank, size, torch.device(nccl_device), link=bool(name))
+        group = NcclGroup(client, rank, size, torch.device(nccl_device), link=bool(link_timeout))
         # NCCL connects at its first collective, which blocks: that must be here, off the loop.
         group.deliver(torch.zeros(1, device=nccl_device))
     return group

@@ -5,10 +5,10 @@ from typing import Any
 
 import msgspec
 
+from hocket.chat.template import ChatTemplate, find_templates
 from hocket.models.checkpoint import Checkpoint, CheckpointError
 from hocket.models.pooling import read_pooling
 from hocket.params import check_fields
-from hocket.text.template import ChatTemplate, find_template
 from hocket.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -26,11 +26,11 @@ class Profile:
         self.tokenizer = tokenizer = Tokenizer.load(checkpoint)
         self.pooling = read_pooling(checkpoint)
         self.template = None
-        source = find_template(checkpoint, chat_template)
+        sources = find_templates(checkpoint, chat_template)
         if tokenizer is None:
             logger.warning("%s has no tokenizer.json: only token ids work", checkpoint.name)
-        elif source:
-            self.template = ChatTemplate(source, tokenizer.special_tokens)
+        elif "default" in sources:
+            self.template = ChatTemplate(sources, tokenizer.special_tokens)
 
         stored = checkpoint.settings("generation_config.json")
         defaults = {ours: stored.get(theirs) for theirs, ours in _FROM_GENERATION_CONFIG.items()}

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from hocket.runtime.execution.device import Device
-from hocket.runtime.execution.logprobs import Ranking, rank
 from hocket.runtime.execution.slots import Slots
 from hocket.runtime.messages import Admission
+from hocket.runtime.sampling.grammars import Masks
+from hocket.runtime.sampling.logprobs import Ranking, rank
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature could overflow the logits, and changes nothing
 _NEVER = 1 << 40  # past every position
@@ -36,6 +37,7 @@ class Sampler:
     def __init__(self, device: Device, slots: Slots, vocab_size: int, processed: bool) -> None:
         self._device, self._slots = device, slots
         self._vocab, self._processed = vocab_size, processed
+        self._bit_values = device.upload(1 << np.arange(8, dtype=np.uint8))
         self._settings = np.zeros(slots.padding, _SETTINGS)
         # By slot: [n, 2] of a token and the position that an edit lasts until, and [n] to add.
         self._edits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
@@ -47,7 +49,7 @@ class Sampler:
         noisy = hot and top_k > 1 and asked.top_p * top_k > 1
         penalties = (asked.presence_penalty, asked.frequency_penalty, asked.repetition_penalty)
         edits = [(token, _NEVER, bias) for token, bias in asked.logit_bias.items()]
-        if asked.min_tokens:
+        if asked.min_tokens and admission.grammar is None:  # A grammar may leave no other token.
             until = admission.prompt_len + asked.min_tokens
             edits += [(token, until, -math.inf) for token in asked.stop_ids]
         edits = [edit for edit in edits if edit[0] < vocab]
@@ -69,14 +71,21 @@ class Sampler:
         )
 
     def sample(
-        self, logits: Tensor, which: np.ndarray, slots: Tensor, positions: Tensor, longest: int
+        self,
+        logits: Tensor,
+        which: np.ndarray,
+        slots: Tensor,
+        positions: Tensor,
+        longest: int,
+        masks: Masks | None = None,
+        drafting: bool = False,
     ) -> tuple[Tensor, Ranking | None]:
         """The tokens at `positions`, from fp32 `logits` [rows, outputs], which this overwrites.
 
         `which` holds the same slots as `slots`, on the host.
         """
         settings = self._settings[which]
-        wanted = settings["logprobs"].max() >= 0
+        wanted = not drafting and settings["logprobs"].max() >= 0
         logprobs = logits.log_softmax(1) if wanted and not self._processed else None
         logits = logits[:, : self._vocab].contiguous()
 
@@ -87,6 +96,10 @@ class Sampler:
             rows, penalties = self._upload(picked), self._upload(settings["penalties"][picked])
             history = self._slots.tokens[:, :longest][slots[rows]]
             logits[rows] = penalise(logits[rows], history, positions[rows], penalties)
+        if masks:
+            rows, bits = self._upload(masks.rows), self._upload(masks.bits)
+            banned = (bits.unsqueeze(2) & self._bit_values) == 0
+            logits[rows] = logits[rows].masked_fill_(banned.flatten(1)[:, : self._vocab], -math.inf)
         if (settings["temperature"] != 1).any():
             logits /= self._upload(settings["temperature"]).unsqueeze(1)
         if settings["cut"].any():
@@ -145,8 +158,8 @@ def penalise(logits: Tensor, history: Tensor, lengths: Tensor, penalties: Tensor
     """Repetition counts the prompt too, as in transformers; presence and frequency do not."""
     presence, frequency, repetition, prompt_len = penalties.unsqueeze(2).unbind(1)
     vocab, at = logits.shape[1], torch.arange(history.shape[1], device=history.device)
-    real = (at < lengths.unsqueeze(1)) & (history < vocab)
-    ids = history.long().clamp(max=vocab - 1)
+    real = (at < lengths.unsqueeze(1)) & (history >= 0) & (history < vocab)
+    ids = history.long().clamp(0, vocab - 1)
     seen = torch.zeros_like(logits).scatter_add_(1, ids, real.float()) > 0
     counts = torch.zeros_like(logits).scatter_add_(1, ids, (real & (at >= prompt_len)).float())
     repeated = torch.where(logits > 0, logits / repetition, logits * repetition)

@@ -4,11 +4,12 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hocket.models.partition import partition
 from hocket.models.spec import ModelSpec
-from hocket.runtime.execution.collectives import Group
+from hocket.runtime.comms.collectives import Group
 from hocket.runtime.execution.coordinator import within
 from hocket.runtime.execution.device import Device
 
@@ -53,7 +54,7 @@ class Link:
         with device.scope():
             index = device.upload(np.array(pages, np.int64))
             for group, heads in self._pairs if pages else []:
-                ours = kv[:, :, :, heads]
+                ours = kv.view(torch.uint8)[:, :, :, heads]  # Collectives know no fp8.
                 shape = *ours.shape[:2], len(pages), *ours.shape[3:]
                 buffer = ours[:, :, index].contiguous() if self._sending else ours.new_empty(shape)
                 parts.append((ours, buffer, group.deliver(buffer)))

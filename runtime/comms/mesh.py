@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.runtime.execution.collectives import Group
-from hocket.runtime.execution.events import ReadEvent
+from hocket.runtime.comms.collectives import Group
+from hocket.runtime.comms.events import ReadEvent
 
 _SMALL_BYTES = 128 << 10  # that a rank sends in all
 
@@ -59,9 +59,6 @@ class MeshGroup(Group):
         if not self._is_direct(x):
             return await self._large.gather_columns(x)
         return torch.from_numpy(np.concatenate(await self._parts(self._send(x)), axis=1))
-
-    def close(self) -> None:
-        self._large.close()
 
     def _is_direct(self, x: Tensor) -> bool:
         return self.size == 2 or x.nbytes * len(self._peers) <= _SMALL_BYTES

@@ -1,0 +1,1 @@
+"""Conversations: templates, tools, and replies with thinking or calls in them."""

@@ -1,0 +1,1 @@
+"""Schemas, regexes and tools as grammars that a shard can follow."""

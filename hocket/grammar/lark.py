@@ -1,0 +1,115 @@
+"""Writes what a request demands of its reply as one grammar, in llguidance's Lark syntax."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from hocket.chat.replies import ReplyForm
+from hocket.chat.tools import END_THINK, THINK, ChatOptions, Function
+from hocket.runtime.errors import InvalidRequestError
+
+MAX_GRAMMAR_CHARS = 500_000
+
+# Given free white space, a model can write it until its tokens run out. These replace a schema's
+# own options too, some of which would let invalid output through.
+_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+TokenOf = Callable[[str], int | None]
+
+
+@dataclass(frozen=True)
+class Demand:
+    blame: str  # the field that its faults are of
+    answer: str | None  # the rule for an answer; None leaves it free
+    options: ChatOptions = field(default_factory=ChatOptions)
+
+    @property
+    def binds_all(self) -> bool:
+        """Whether the reply has no free text."""
+        return self.answer is not None or self.options.must_call
+
+
+def read_demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
+    if "json_schema" in given and "regex" in given:
+        raise InvalidRequestError("regex: cannot be combined with a JSON schema")
+    if options.must_call:
+        return Demand("tools", None, options)
+    if "json_schema" in given:
+        return Demand("json_schema", _json("json_schema", given["json_schema"]), options)
+    if (regex := given.get("regex")) is not None:
+        check_length("regex", regex)
+        if (len(regex) - len(regex.rstrip("\\"))) % 2:
+            raise InvalidRequestError("regex: ends in the middle of an escape")
+        return Demand("regex", f"/{regex_to_lark(regex, 'dws')}/", options)
+    strict = any(function.strict for function in options.callable)
+    return Demand("tools", None, options) if strict else None
+
+
+def check_length(field: str, text: str) -> str:
+    if len(text) > MAX_GRAMMAR_CHARS:
+        raise InvalidRequestError(f"{field}: is too large; {MAX_GRAMMAR_CHARS} characters fit")
+    return text
+
+
+def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
+    """`token_of` finds the markers that have a token of their own."""
+    rules: list[str] = []
+
+    def marker(text: str) -> str:
+        return json.dumps(text) if (token := token_of(text)) is None else f"<[{token}]>"
+
+    def free_text(name: str, end: str) -> None:
+        """The terminal NAME is text without `end`. The rule `name` is any of that, then `end`."""
+        rules.append(
+            f"{name.upper()}: /(?s:.+)/ & ~/(?s:.*){regex_to_lark(re.escape(end))}(?s:.*)/"
+        )
+        if token_of(end) is None:
+            rules.append(f"{name}[lazy]: /(?s:.*)/ {marker(end)}")
+        else:
+            rules.append(f"{name}: {name.upper()}? {marker(end)}")
+
+    options, ways = demand.options, []
+    if demand.answer is not None:
+        rules.append(f"answer: {demand.answer}")
+        ways.append("answer")
+    if calls := form.calls:
+        for i, function in enumerate(options.callable):
+            head = json.dumps(f'{{"name": "{function.name}", "{calls.key}": ')
+            rules.append(f'call_{i}: {head} {_arguments(function, options.must_call)} "}}"')
+        rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(options.callable))))
+        rest = f'"\\n" call "\\n" {marker(calls.closer)}'
+        if not calls.opener:  # Llama's template takes only one call in a message.
+            ways += ["call"] if demand.binds_all else ["call", r"/(\s*[^{\s](?s:.*))?/"]
+        elif demand.binds_all:
+            rules.append(f"marked: {marker(calls.opener)} {rest}")
+            ways.append("marked" if options.one_call else 'marked ("\\n" marked)*')
+        else:
+            free_text("talk", calls.opener)
+            ways.append(f"(talk {rest})* TALK?")
+
+    thought = ""
+    if form.is_thinking or (form.may_think and (demand.binds_all or token_of(THINK) is not None)):
+        free_text("thought", END_THINK)
+        thought = 'thought "\\n\\n"' if demand.binds_all else "thought"
+        thought = thought if form.is_thinking else f"({marker(THINK)} {thought})?"
+    return check_length(demand.blame, "\n".join([f"start: {thought} ({' | '.join(ways)})", *rules]))
+
+
+def _arguments(function: Function, forced: bool) -> str:
+    schema = function.parameters or _NO_PARAMETERS if forced or function.strict else {}
+    return _json("tools", {"type": "object", **schema})
+
+
+def _json(field: str, schema: dict[str, Any] | str) -> str:
+    try:
+        parsed = json.loads(check_length(field, schema)) if isinstance(schema, str) else schema
+        return "%json " + json.dumps({**parsed, "x-guidance": _JSON}, allow_nan=False)
+    except InvalidRequestError:
+        raise
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{field}: is not a JSON object: {error}") from None

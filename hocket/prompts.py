@@ -1,0 +1,60 @@
+"""The forms that a prompt may have: text, token ids, or a row of embeddings for each token."""
+
+import hashlib
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from hocket.runtime.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Prompt: TypeAlias = "str | Sequence[int] | np.ndarray | Tensor"
+
+
+def check_ids(field: str, values: Any) -> list[int]:
+    """Token ids as plain integers."""
+    try:
+        if isinstance(values := _array(values), list | tuple | range | dict | np.ndarray):
+            return list(map(operator.index, values))
+    except TypeError:
+        pass
+    raise InvalidRequestError(f"{field}: expected a list of integer token ids")
+
+
+def check_text(field: str, text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError as error:
+        raise InvalidRequestError(f"{field}: not valid Unicode: {error}") from None
+    return text
+
+
+def read_embeds(prompt: Any) -> np.ndarray | None:
+    """[tokens, hidden] in fp32, or None for a prompt of another form. One batch axis may lead."""
+    array = _array(prompt)
+    if not isinstance(array, np.ndarray) or array.dtype.kind != "f":
+        return None
+    array = array[0] if array.ndim == 3 and len(array) == 1 else array
+    if array.ndim != 2:
+        raise InvalidRequestError(f"prompt: embeddings are [tokens, hidden], not {array.shape}")
+    return np.ascontiguousarray(array, np.float32)
+
+
+def stand_in_ids(embeds: np.ndarray) -> list[int]:
+    """A negative hash of each row, so the prefix cache matches equal rows, and never a token."""
+    if not np.isfinite(embeds).all():
+        raise InvalidRequestError("prompt: embeddings must be finite")
+    digests = (hashlib.blake2b(row.data, digest_size=8).digest() for row in embeds)
+    return [~(int.from_bytes(digest) >> 1) for digest in digests]
+
+
+def _array(value: Any) -> Any:
+    """A torch tensor as an array, without importing torch."""
+    if not hasattr(value, "detach"):
+        return value
+    tensor = value.detach().cpu()
+    return (tensor.float() if tensor.is_floating_point() else tensor).numpy()

@@ -1,0 +1,64 @@
+"""The decoder that every family shares; `ModelSpec` holds their differences.
+
+The forward is written once. Whether another micro-batch runs during an `await`, and why it is asked
+for only some of its layers, are not its concern.
+"""
+
+import torch
+from torch import Tensor
+
+from hocket.models.attention import Attention
+from hocket.models.batch import AllReduce, Batch
+from hocket.models.experts import Experts
+from hocket.models.latent import LatentAttention
+from hocket.models.layers import AddNorm, Mlp, Vocabulary
+from hocket.models.partition import Partition
+from hocket.models.rope import cos_sin_table
+from hocket.models.spec import ModelSpec
+from hocket.models.weights import Weights
+
+
+class Layer:
+    def __init__(
+        self, weights: Weights, index: int, spec: ModelSpec, part: Partition, cos_sin: Tensor
+    ) -> None:
+        name, self._pool_index = f"model.layers.{index}", index - part.layers.start
+        attention = LatentAttention if spec.latent else Attention
+        self._attention_norm = AddNorm(weights, f"{name}.input_layernorm", spec)
+        self._attention = attention(weights, f"{name}.self_attn", spec, part, cos_sin)
+        self._mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", spec)
+        self._mlp = (
+            Experts(weights, f"{name}.mlp", spec, part)
+            if spec.has_experts(index)
+            else Mlp(weights, f"{name}.mlp", spec, part, spec.intermediate_size)
+        )
+
+    async def forward(self, x: Tensor, residual: Tensor, batch: Batch, reduce: AllReduce) -> Tensor:
+        x = self._attention_norm(x, residual)
+        x = await reduce(self._attention(x, batch, self._pool_index))
+        return await reduce(self._mlp(self._mlp_norm(x, residual)))
+
+
+class Decoder:
+    def __init__(self, weights: Weights, spec: ModelSpec, part: Partition, max_len: int) -> None:
+        cos_sin, count = cos_sin_table(spec, max_len).to(weights.ops.device), spec.num_hidden_layers
+        first, last, tied = 0 in part.layers, count - 1 in part.layers, spec.tie_word_embeddings
+        embedding = weights.only_if(first or (last and tied))
+        self._embedding = self.head = Vocabulary(embedding, "model.embed_tokens", spec, part)
+        self._layers = [
+            Layer(weights.only_if(index in part.layers), index, spec, part, cos_sin)
+            for index in range(count)
+        ]
+        self._norm = AddNorm(weights.only_if(last), "model.norm", spec)
+        if not tied:
+            self.head = Vocabulary(weights.only_if(last), "lm_head", spec, part)
+
+    async def forward(self, batch: Batch, reduce: AllReduce) -> Tensor:
+        """The hidden states after `batch.layers`, [rows, hidden]: normed if those are the last."""
+        x = await reduce(self._embedding.embed(batch.ids)) if batch.hidden is None else batch.hidden
+        residual = torch.zeros_like(x)
+        for index in batch.layers:
+            x = await self._layers[index].forward(x, residual, batch, reduce)
+        return (
+            self._norm(x, residual) if len(self._layers) - 1 in batch.layers else residual.add_(x)
+        )

@@ -1,0 +1,181 @@
+"""Numba kernels for paged attention. A pool is fp32, or fp8 as `cpu_tiles` spells it."""
+
+from typing import Any
+
+import numba
+import numpy as np
+from numpy import float32, int64, ndarray, uint64
+
+from hocket.models.kernels.cpu_rows import JIT, exp, norm
+from hocket.models.kernels.cpu_tiles import product
+from hocket.models.spec import PAGE_SIZE
+
+# Of an fp8: bits of mantissa, the exponent's bias, the largest value, and what a minus adds.
+Format = tuple[int, int, float, int]
+
+
+@numba.njit(inline="always")
+def _stored(value: Any, kv: ndarray, fp8: Format) -> Any:
+    """What the pool holds for `value`: itself, or the bits of the nearest fp8."""
+    if kv.itemsize > 1:
+        return value
+    mantissa, bias, largest, minus = fp8
+    size = float32(abs(value) if abs(value) < largest else largest)
+    exponent = max(int(float32(size).view(np.int32) >> 23) - 127, 1 - bias)
+    steps = np.rint(size * np.int32((127 + mantissa - exponent) << 23).view(float32))
+    return float32(((exponent + bias - 1) << mantissa) + steps + (minus if value < 0 else 0))
+
+
+@numba.njit(**JIT)
+def _rotate(x: ndarray, at: int, cos_sin: ndarray, gain: ndarray, eps: float, out: ndarray) -> None:
+    """Rotate the head that starts at `x[at]`, after its norm if `gain` has weights."""
+    half = len(cos_sin) // 2
+    if len(gain):
+        norm(x[at : at + 2 * half], gain, eps, x[at : at + 2 * half])
+    for i in range(half):
+        low, high = x[uint64(at + i)], x[uint64(at + half + i)]
+        cos, sin = cos_sin[i], cos_sin[uint64(half + i)]
+        out[i], out[uint64(half + i)] = low * cos - high * sin, high * cos + low * sin
+
+
+@numba.njit(**JIT)
+def _attend(
+    queries: ndarray, kv: ndarray, head: int, pages: ndarray, start: int, out: ndarray
+) -> None:
+    """Rows from position `start` on. queries, out: [rows, group, dim] for one KV head."""
+    (rows, group, dim), (_, pool, kv_heads, _, lanes) = queries.shape, kv.shape
+    length, height, size = start + rows, rows * group, PAGE_SIZE * lanes
+    width = -(-length // PAGE_SIZE) * PAGE_SIZE
+    scores, mixed = np.empty((height, width), float32), np.empty((height, lanes), float32)
+    count = width // PAGE_SIZE
+    # Where each page's keys start, then its values, then nothing to prefetch after the last.
+    starts = np.empty(2 * count + 1, int64)
+    for page in range(count):
+        starts[page] = (pages[page] * kv_heads + head) * size
+        starts[count + page] = starts[-1] = starts[page] + pool * kv_heads * size
+    for page in range(count):
+        keys = kv, starts[page], PAGE_SIZE, starts[page + 1] - starts[page]
+        target = scores, page * PAGE_SIZE, width
+        product(height, PAGE_SIZE, (queries, 0, dim), keys, target, dim, False)
+    totals = np.empty(height, float32)
+    for row in range(height):
+        totals[row] = _softmax(scores[row], start + row // group + 1, float32(dim**-0.5))
+    for page in range(count):
+        here, at = starts[count + page], page * PAGE_SIZE
+        weights, depth = (scores, at, width), min(PAGE_SIZE, length - at)
+        for lane in range(0, lanes, PAGE_SIZE):
+            values = kv, here + lane, lanes, starts[count + page + 1] - here
+            product(height, PAGE_SIZE, weights, values, (mixed, lane, lanes), depth, page > 0)
+    for row in range(height):
+        for i in range(dim):
+            out[row // group, row % group, i] = mixed[row, i] / totals[row]
+
+
+@numba.njit(**JIT)
+def _softmax(scores: ndarray, visible: int, scale: float) -> float32:
+    """Turn scores into weights in place, and return their sum."""
+    scores[visible:] = -np.inf
+    # Floats order as their bits do, once the negative ones are flipped; integers vectorise.
+    bits, best = scores.view(np.int32), np.int32(-(2**31))
+    for i in range(len(scores)):
+        best = max(best, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
+    top, total = np.int32(best ^ (best >> 31 & 0x7FFFFFFF)).view(float32), float32(0)
+    for i in range(len(scores)):
+        scores[i] = exp((scores[i] - top) * scale)
+        total += scores[i]
+    scores[visible:] = 0
+    return total
+
+
+@numba.njit(parallel=True, **JIT)
+def attention(
+    qkv: ndarray,
+    cos_sin: ndarray,
+    norms: ndarray,
+    eps: float,
+    fp8: Format,
+    kv: ndarray,
+    table: ndarray,
+    slots: ndarray,
+    positions: ndarray,
+    runs: ndarray,
+) -> ndarray:
+    """Keys lie transposed in their page, so that its positions are the lanes of one vector."""
+    rows, dim, (_, pool, kv_heads, _, lanes) = len(qkv), cos_sin.shape[1], kv.shape
+    group = qkv.shape[1] // dim // kv_heads - 2
+    keys = kv.reshape(2, pool, kv_heads, lanes, PAGE_SIZE)[0]
+    queries = np.empty((kv_heads, rows, group, dim), float32)
+    for item in numba.prange(rows * kv_heads):
+        row, head = divmod(int64(item), kv_heads)
+        source, angles, key = qkv[row], cos_sin[positions[row]], np.empty(dim, float32)
+        for member in range(group):
+            at = (head * group + member) * dim
+            _rotate(source, at, angles, norms[0], eps, queries[head, row, member])
+        at = (kv_heads * group + head) * dim
+        _rotate(source, at, angles, norms[1], eps, key)
+        page, offset = table[slots[row], positions[row] // PAGE_SIZE], positions[row] % PAGE_SIZE
+        for i in range(dim):
+            keys[page, head, i, offset] = _stored(key[i], kv, fp8)
+            kv[1, page, head, offset, i] = _stored(source[at + kv_heads * dim + i], kv, fp8)
+    out = np.empty((rows, kv_heads, group, dim), float32)
+    for item in numba.prange(len(runs) * kv_heads):
+        head, turn = divmod(int64(item), len(runs))
+        # A thread takes neighbouring items. From both ends in turn, they cost alike.
+        run = len(runs) - 1 - turn // 2 if turn % 2 else turn // 2
+        first, last = runs[run, 0], runs[run, 0] + runs[run, 1]
+        pages = table[slots[first]]
+        _attend(queries[head, first:last], kv, head, pages, positions[first], out[first:last, head])
+    return out.reshape(rows, -1)
+
+
+@numba.njit(parallel=True, **JIT)
+def latent_attention(
+    queries: ndarray,
+    latents: ndarray,
+    rank: int,
+    scale: float,
+    fp8: Format,
+    kv: ndarray,
+    table: ndarray,
+    slots: ndarray,
+    positions: ndarray,
+) -> ndarray:
+    """Latents lie as values do, so for the scores it is the heads that are a vector's lanes."""
+    (rows, heads, dim), lanes = queries.shape, kv.shape[4]
+    for row in range(rows):
+        page, offset = table[slots[row], positions[row] // PAGE_SIZE], positions[row] % PAGE_SIZE
+        for i in range(lanes):
+            kv[0, page, 0, offset, i] = _stored(latents[row, min(i, dim - 1)], kv, fp8)
+    out, teams = np.empty((rows, heads, rank), float32), -(-heads // PAGE_SIZE)
+    for item in numba.prange(rows * teams):
+        team, row = divmod(int64(item), rows)
+        ours = slice(team * PAGE_SIZE, (team + 1) * PAGE_SIZE)
+        pages, length = table[slots[row]], positions[row] + 1
+        _attend_latents(queries[row, ours], kv, pages, length, float32(scale), out[row, ours])
+    return out
+
+
+@numba.njit(**JIT)
+def _attend_latents(
+    queries: ndarray, kv: ndarray, pages: ndarray, length: int, scale: float, out: ndarray
+) -> None:
+    """queries: [heads, dim], with at most PAGE_SIZE heads; out: [heads, rank]."""
+    (heads, dim), lanes = queries.shape, kv.shape[4]
+    columns, context = np.zeros((dim, PAGE_SIZE), float32), np.empty((length, lanes), float32)
+    columns[:, :heads] = queries.T
+    one = np.ones(1, float32)
+    for at in range(length):  # A product with 1 widens an fp8.
+        start = (pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE) * lanes
+        for lane in range(0, lanes, PAGE_SIZE):
+            source, target = (kv, start + lane, 0, lanes), (context, at * lanes + lane, 0)
+            product(1, PAGE_SIZE, (one, 0, 0), source, target, 1, False)
+    by_position = np.empty((length, PAGE_SIZE), float32)
+    target = by_position, 0, PAGE_SIZE
+    product(length, PAGE_SIZE, (context, 0, lanes), (columns, 0, PAGE_SIZE, 0), target, dim, False)
+    scores, mixed = by_position.T.copy(), np.empty((heads, lanes), float32)
+    totals = [_softmax(scores[head], length, scale) for head in range(heads)]
+    for lane in range(0, out.shape[1], PAGE_SIZE):
+        values = context, lane, lanes, 0
+        product(heads, PAGE_SIZE, (scores, 0, length), values, (mixed, lane, lanes), length, False)
+    for head in range(heads):
+        out[head] = mixed[head, : out.shape[1]] / totals[head]

@@ -1,0 +1,115 @@
+"""Guesses at a sequence's next tokens, written into its slot, and the check of those guesses.
+
+A draft is only an input. What is kept is always what the model itself samples at each position.
+"""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from hocket.runtime.execution.device import Device
+from hocket.runtime.execution.forward import Forward
+from hocket.runtime.execution.layout import Rows, within_runs
+from hocket.runtime.execution.slots import Slots
+from hocket.runtime.messages import REJECTED, Step
+
+_LONGEST_MATCH = 6
+
+# Tokens on every rank, from logits, their slots on host and device, positions, and the longest.
+Choose = Callable[[Tensor, np.ndarray, Tensor, Tensor, int], Awaitable[Tensor]]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A step's `Drafting`s as arrays."""
+
+    slots: np.ndarray
+    counts: np.ndarray
+    behind: np.ndarray
+    rows: np.ndarray
+    longest: int
+
+    @classmethod
+    def of(cls, step: Step) -> "Wanted":
+        table = np.array([(step.slots[d.run], d.count, d.behind, d.rows) for d in step.drafts])
+        slots, counts, behind, rows = table.T.copy()
+        return cls(slots, counts, behind, rows, step.longest)
+
+    def places(self, device: Device, slots: Slots) -> tuple[Tensor, Tensor]:
+        """Where the drafts go in `Slots.tokens`."""
+        which = np.repeat(self.slots, self.counts), within_runs(self.counts)
+        slot, depth = device.upload(np.stack(which))
+        return slot, slots.computed[slot] + depth + 1
+
+
+class Drafter(Protocol):
+    async def draft(self, wanted: Wanted) -> None: ...
+
+
+class NgramDrafter:
+    """Repeats what followed the latest of the longest earlier matches of the text's end."""
+
+    def __init__(self, device: Device, slots: Slots, vocab_size: int) -> None:
+        self._device, self._slots, self._vocab = device, slots, vocab_size
+
+    async def draft(self, wanted: Wanted) -> None:
+        width, slots = wanted.longest, self._device.upload(wanted.slots.copy())
+        last = self._slots.computed[slots].unsqueeze(1)
+        text = pad(self._slots.tokens[:, :width][slots], (_LONGEST_MATCH, 0), value=-2)
+        ends = torch.arange(width, dtype=torch.int32, device=text.device)
+        matching = ends < last
+        merit = ends * matching
+        for shift in range(_LONGEST_MATCH, 0, -1):
+            earlier = text[:, shift : shift + width]
+            matching &= earlier == earlier.gather(1, last)
+            merit.add_(matching, alpha=width)
+        best = merit.argmax(1)
+        owner = self._device.upload(np.repeat(np.arange(len(slots)), wanted.counts))
+        slot, positions = wanted.places(self._device, self._slots)
+        best, last = best[owner], last.squeeze(1)[owner]
+        # A match that runs into the end of the text is a loop, and goes round again.
+        source = best + 1 + (positions - last - 1) % (last - best).clamp(min=1)
+        drafts = self._slots.tokens[slot, source].clamp(0, self._vocab - 1)
+        self._slots.tokens[slot, positions] = drafts
+
+
+class ModelDrafter:
+    """A smaller model, sampled with the sequence's own settings and noise.
+
+    Its KV lies in pages of the same numbers, and is computed only for sequences that draft.
+    """
+
+    def __init__(self, device: Device, slots: Slots, model: Forward, choose: Choose) -> None:
+        self._device, self._slots, self._model, self._choose = device, slots, model, choose
+
+    async def draft(self, wanted: Wanted) -> None:
+        rows, upload = Rows.of(wanted.slots, wanted.rows), self._device.upload
+        hidden = await self._model.hidden(
+            Rows(rows.slots, rows.offsets - np.repeat(wanted.behind, wanted.rows))
+        )
+        hidden = hidden[upload(np.cumsum(wanted.rows)[wanted.counts > 0] - 1)]
+        for depth in range(wanted.counts.max()):
+            which = wanted.slots[wanted.counts > depth]
+            if depth:
+                hidden = await self._model.hidden(Rows(which, np.full_like(which, depth)))
+            logits, slots = await self._model.logits(hidden), upload(which.copy())
+            positions = self._slots.computed[slots] + depth + 1
+            tokens = await self._choose(logits, which, slots, positions, wanted.longest)
+            self._slots.tokens[slots, positions] = tokens.int()
+
+
+def verify(slots: Slots, slot: Tensor, positions: Tensor, depths: Tensor, tokens: Tensor) -> Tensor:
+    """`tokens`, with REJECTED for each that followed a wrong draft. The slots advance to match.
+
+    A row's depth is how many drafts it follows. The slots must still hold those drafts.
+    """
+    wrong = (tokens != slots.tokens[slot, positions]).long()
+    before = wrong.cumsum(0) - wrong
+    stands = before == before[torch.arange(len(tokens), device=tokens.device) - depths]
+    slots.computed.index_add_(0, slot, (stands & (depths > 0)).long())
+    return torch.where(stands, tokens, REJECTED)

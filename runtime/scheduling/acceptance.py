@@ -1,0 +1,22 @@
+"""The measured chance that a draft stands, given that the one before it did."""
+
+from dataclasses import dataclass
+
+
+@dataclass(slots=True)
+class Acceptance:
+    hits: float = 0.0
+    tries: float = 0.0
+
+    def observe(self, drafts: int, accepted: int) -> None:
+        """Drafts after the first wrong one were never tried."""
+        self.hits += accepted
+        self.tries += min(accepted + 1, drafts)
+
+    def fade(self, kept: float) -> None:
+        self.hits *= kept
+        self.tries *= kept
+
+    def chance(self, prior: float, weight: float) -> float:
+        """`prior` counts as `weight` tries."""
+        return (self.hits + prior * weight) / (self.tries + weight)
