@@ -27,10 +27,7 @@ def blocks(language):
 def test_every_setting_and_param_is_described():
     for kind, page in (EngineConfig, "settings"), (SamplingParams, "python"):
         text = (ROOT / f"docs/{page}.md").read_text()
-        assert {name for name in kind.__struct_fields__ if f"`{name}`" not in text} <= {
-            "json_schema",
-            "regex",
-        }
+        assert {name for name in kind.__struct_fields__ if f"`{name}`" not in text} == set()
 
 
 def test_links_lead_somewhere():

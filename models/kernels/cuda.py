@@ -73,6 +73,9 @@ class CudaOps:
         return DenseStack(torch.zeros(count, outputs, inputs, device=self.device, dtype=self.dtype))
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
+        needs_ada = dtype == torch.float8_e4m3fn and self.device.type == "cuda"
+        if needs_ada and torch.cuda.get_device_capability(self.device) < (8, 9):
+            raise ValueError("kv_cache_dtype fp8_e4m3 needs an Ada or newer GPU; use fp8_e5m2")
         return torch.empty(*leading, PAGE_SIZE, dim, device=self.device, dtype=dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:

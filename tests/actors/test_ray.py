@@ -33,10 +33,9 @@ def script(code, **environment):
     return subprocess.Popen(command, env=environment, stdin=-1, stdout=-1, text=True)
 
 
-async def test_shards_on_ray_match_the_reference_and_leave_nothing(shared_ray, llama):
-    async with running(
-        llama, executor="ray", tensor_parallel_size=2, micro_batching="on"
-    ) as engine:
+@pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
+async def test_shards_on_ray_match_the_reference_and_leave_nothing(shared_ray, llama, size):
+    async with running(llama, executor="ray", micro_batching="on", **{size: 2}) as engine:
         results = await engine.complete([prompt(40), prompt(3)], greedy(8, logprobs=2))
         stats = await engine.stats()
         shards = [psutil.Process(shard.pid) for shard in stats.shards]

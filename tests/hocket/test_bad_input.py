@@ -9,6 +9,12 @@ from tests.support.engines import greedy, prompt, running, whole
 from tests.support.reference import assert_greedy
 
 BAD_IDS = [-1, 258, 2**63, 1.5, None]
+# This one overflows llguidance's stack.
+CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {f"{i}": {"allOf": [{"$ref": f"#/$defs/{i + 1}"}]} for i in range(9000)}
+    | {"9000": {}},
+}
 BAD_PARAMS = {
     "max_tokens": [-1, 510, 2**63, 1.5, "many", True],
     "min_tokens": [-1, 600],
@@ -28,8 +34,16 @@ BAD_PARAMS = {
     "logprobs": [-1, 21],
     "prompt_logprobs": [21],
     "cache_salt": [5, "\ud800"],
-    "json_schema": [{"type": "object"}],
-    "regex": ["a+"],
+    "json_schema": [
+        *("{", "[]", 5, {"type": "thing"}, {"$ref": "#/nowhere"}, {"const": math.nan}),
+        {"type": "array", "uniqueItems": True},
+        {"$ref": "file:///schema.json"},
+        {"type": "integer", "minimum": 2, "maximum": 1},
+        {"enum": ["x" * 600_000]},
+        {"enum": [{1, 2}]},
+        CHAIN,
+    ],
+    "regex": ["(", "a\\", r"(a)\1", "(?=a)b", "\ud800", "a" * 600_000, 5],
 }
 
 

@@ -11,20 +11,20 @@ from hocket.runtime.comms.transfer import Link
 from hocket.runtime.execution.runner import Runner
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import EOS, edited
-from tests.support.engines import greedy, is_idle, prompt, running, stats_when, until, whole
+from tests.support.engines import (
+    greedy,
+    is_idle,
+    kill,
+    post_of,
+    prompt,
+    running,
+    stats_when,
+    until,
+    whole,
+)
 
 APART = {"prefill_replicas": 1, "decode_replicas": 1, "micro_batching": "off"}
 SAMPLED = SamplingParams(max_tokens=40, seed=3, n=2, frequency_penalty=1, logprobs=0, min_tokens=30)
-
-
-def post_of(engine, role):
-    """The busiest, since the router may have left another one idle."""
-    posts = [p for p in engine._lifecycle.running.supervisor.posts.values() if p.role == role]
-    return max(posts, key=lambda post: len(post.station.requests) if post.station else 0)
-
-
-def kill(engine, role="both", rank=0):
-    post_of(engine, role).replica.placement.shards[rank].actor._channel.close()
 
 
 def summary(result):
@@ -33,9 +33,15 @@ def summary(result):
     ]
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (1, 4), (4, 1), (2, 4)])
-async def test_disaggregated_output_equals_one_engines(tiny, device, prefill, decode):
-    model, prompts = tiny("qwen2"), [prompt(length) for length in (1, 16, 17, 70)]
+@pytest.mark.parametrize(
+    ("name", "prefill", "decode"),
+    [
+        *(("qwen2", *sizes) for sizes in [(1, 1), (1, 4), (4, 1), (2, 4)]),
+        *[("mixtral", 2, 1), ("qwen3_moe", 1, 3), ("deepseek", 2, 3)],
+    ],
+)
+async def test_disaggregated_output_equals_one_engines(tiny, device, name, prefill, decode):
+    model, prompts = tiny(name), [prompt(length) for length in (1, 16, 17, 70)]
     async with running(model) as engine:
         expected = await engine.complete(prompts, SAMPLED)
     sizes = {"prefill_tensor_parallel_size": prefill, "tensor_parallel_size": decode}

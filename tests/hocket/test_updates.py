@@ -17,12 +17,13 @@ async def ask(engine, max_tokens=6):
     return await whole(engine.generate(prompt(40), greedy(max_tokens, logprobs=0)))
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize(("shards", "stages"), [(1, 1), (2, 1), (1, 2)])
 async def test_open_requests_finish_on_the_old_weights_and_no_old_kv_is_reused(
-    llama, retrained, device, monkeypatch, shards
+    llama, retrained, device, monkeypatch, shards, stages
 ):
     monkeypatch.setattr(CpuDevice, "graphs_pay", True)
-    async with running(llama, device=device, tensor_parallel_size=shards, max_num_seqs=6) as engine:
+    sizes = {"tensor_parallel_size": shards, "pipeline_parallel_size": stages, "max_num_seqs": 6}
+    async with running(llama, device=device, **sizes) as engine:
         old = [asyncio.create_task(ask(engine, 60)) for _ in range(8)]
         await stats_when(engine, lambda stats: stats.running)
         update, meanwhile = asyncio.create_task(engine.update_weights(retrained)), []
@@ -46,7 +47,9 @@ async def test_the_same_path_may_be_rewritten(llama, retrained, tmp_path):
             reference.assert_greedy(source, await ask(engine))
 
 
-@pytest.mark.parametrize(("name", "shards"), [("llama", 1), ("llama3", 3)])
+@pytest.mark.parametrize(
+    ("name", "shards"), [("llama", 1), ("llama3", 3), ("mixtral", 1), ("deepseek", 2)]
+)
 async def test_named_tensors_travel_in_bounded_buckets_and_are_written_in_place(
     tiny, tmp_path, device, monkeypatch, name, shards
 ):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 import transformers
+from msgspec.structs import asdict
 
 from hocket import CheckpointError, Engine, EngineConfig
 from hocket.models.checkpoint import Checkpoint
@@ -23,7 +24,17 @@ def spec_of(folder, **config):
     return read_spec(Checkpoint.open(str(folder)))
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3"])
+def test_experts_and_latents_have_transformers_defaults(tmp_path, family):
+    spec = spec_of(tmp_path, model_type=family, num_hidden_layers=4)
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    ours = asdict(spec.mixture) | (asdict(spec.latent) if spec.latent else {})
+    shared = {name: getattr(theirs, name) for name in ours if hasattr(theirs, name)}
+    assert len(shared) >= 2 and shared.items() <= ours.items()
+    assert spec.max_position_embeddings == theirs.max_position_embeddings
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
 def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, family):
     spec = spec_of(tmp_path, model_type=family)
     theirs = transformers.AutoConfig.from_pretrained(tmp_path)
@@ -34,7 +45,7 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, family):
         "tie_word_embeddings",
     ]:
         assert getattr(spec, name) == getattr(theirs, name), name
-    assert spec.head_dim == getattr(theirs, "head_dim", 16)
+    assert spec.head_dim == (getattr(theirs, "head_dim", None) or 16)
     assert spec.sliding_window == getattr(theirs, "sliding_window", None)
     assert spec.rope.rope_theta == theirs.rope_parameters["rope_theta"]
 
@@ -85,7 +96,7 @@ def test_ranks_hold_every_head_and_row_once(tmp_path, heads, kv_heads):
     for size in range(1, heads + 1):
         parts = [partition(spec, rank, size) for rank in range(size)]
         assert [head for part in parts for head in part.heads] == list(range(heads))
-        assert [row for part in parts for row in part.mlp] == list(range(1001))
+        assert [row for part in parts for row in part.columns(1001)] == list(range(1001))
         assert [row for part in parts for row in part.vocab] == list(range(1003))
         for part in parts:
             group = len(part.heads) // len(part.kv_heads)

@@ -17,22 +17,55 @@ from tests.support.engines import prompt, running
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(scope="module", params=[("qwen3", "bfloat16"), ("mistral", "float32")])
-def report(request, tiny, tmp_path_factory):
+def on_paper(model, dtype, **settings):
     pytest.importorskip("triton")
-    name, dtype = request.param
-    model = edited(tiny(name), tmp_path_factory.mktemp("paper"), head_dim=128)
-    command = [sys.executable, "-m", "tests.support.paper_gpu", model, dtype]
+    command = [sys.executable, "-m", "tests.support.paper_gpu", model, dtype, json.dumps(settings)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
 
 
-def test_every_kernel_compiles_for_an_h100_before_serving(report):
-    assert len(report["shared memory"]) == 7
+def assert_compiled_before_serving(report):
     assert max(report["shared memory"].values()) <= 99 * 1024  # the least of any card since Ampere
     assert report["compiled while serving"] == 0
+
+
+@pytest.fixture(scope="module", params=[("qwen3", "bfloat16"), ("mistral", "float32")])
+def report(request, tiny, tmp_path_factory):
+    name, dtype = request.param
+    return on_paper(edited(tiny(name), tmp_path_factory.mktemp("paper"), head_dim=128), dtype)
+
+
+def test_every_kernel_compiles_for_an_h100_before_serving(report):
+    assert len(report["shared memory"]) == 7
+    assert_compiled_before_serving(report)
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "drafter", "pool", "attention"),
+    [
+        ("deepseek", {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, "ngram", "e4m3", "latents"),
+        ("mixtral", {"head_dim": 128}, "itself", "e5m2", "singles"),
+    ],
+)
+def test_experts_latents_fp8_and_drafts_never_wait_for_the_gpu(
+    tiny, tmp_path, name, sizes, drafter, pool, attention
+):
+    settings = {"speculative_model": drafter, "kv_cache_dtype": f"fp8_{pool}", "max_num_seqs": 2}
+    report = on_paper(edited(tiny(name), tmp_path, **sizes), "bfloat16", **settings)
+    assert_compiled_before_serving(report)
+    assert {"grouped_product", f"attend_{attention}"} <= report["shared memory"].keys()
+    assert report["drafts"].count("replay") == (1 if drafter == "ngram" else 4)
+    assert not any("grouped_product" in entry for entry in report["drafts"])
+
+
+def test_a_card_without_e4m3_is_told_what_it_has(monkeypatch):
+    from hocket.models.kernels.cuda import CudaOps
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
+    with pytest.raises(ValueError, match="fp8_e5m2"):
+        CudaOps(torch.device("cuda:0"), torch.bfloat16).kv_pool((1,) * 4, 8, torch.float8_e4m3fn)
 
 
 def test_one_half_computes_while_the_others_all_reduce_is_on_the_wire(report):

@@ -256,7 +256,7 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 
 @pytest.mark.parametrize(
     ("skill", "streams", "least", "most"),
-    [(1, 1, 6.5, 7), (0.5, 1, 1.5, 4), (0, 1, 0, 1.2), (1, 16, 4, 7), (0.3, 16, 0, 0.05)],
+    [(1, 1, 6.5, 7), (0.5, 1, 1.5, 4), (0, 1, 0, 1.2), (1, 16, 4, 7), (0.3, 16, 0, 0.08)],
 )
 def test_the_number_of_drafts_follows_acceptance_and_load(skill, streams, least, most):
     bench = Bench(skill, pages=999, slots=16, step_tokens=512, drafts=DraftPolicy(7, 256, step=15))

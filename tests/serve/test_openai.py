@@ -170,7 +170,8 @@ REFUSED = [
     ("chat", "messages", IMAGE),
     ("chat", "top_logprobs", 2),
     ("chat", "tools", [{"type": "function", "function": {"name": "f"}}]),
-    ("chat", "response_format", {"type": "json_object"}),
+    ("chat", "response_format", {"type": "json_schema"}),
+    ("chat", "response_format", {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}),
     ("chat", "reasoning_effort", "high"),
 ]
 

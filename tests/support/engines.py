@@ -48,3 +48,22 @@ async def stats_when(source, condition, seconds=30):
 
 def is_idle(stats):
     return (stats.running, stats.waiting, stats.kv_tokens_held) == (0, 0, 0)
+
+
+def post_of(engine, role):
+    """The busiest, since the router may have left another one idle."""
+    posts = [p for p in engine._lifecycle.running.supervisor.posts.values() if p.role == role]
+    return max(posts, key=lambda post: len(post.station.requests) if post.station else 0)
+
+
+def kill(engine, role="both", rank=0):
+    post_of(engine, role).replica.placement.shards[rank].actor._channel.close()
+
+
+async def across_a_kill(engine, stream, rank=0):
+    """The whole reply, though a shard dies after its first chunk."""
+    first = await anext(stream)
+    kill(engine, rank=rank)
+    result = Result.of([first, *[chunk async for chunk in stream]])
+    assert (await engine.stats()).migrations > 0
+    return result

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 import triton
 import uvloop
+from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -21,7 +22,8 @@ from hocket.models.weights import Weights
 from hocket.runtime.comms import collectives
 from hocket.runtime.execution.device import CudaDevice
 from hocket.runtime.execution.runner import Runner
-from hocket.runtime.messages import Admission, Sampling, Scoring, Step
+from hocket.runtime.messages import Admission, Drafting, Sampling, Scoring, Step
+from hocket.runtime.settings import DraftModel
 from tests.support.runners import settings_for
 
 aten, log, current, shared_memory = torch.ops.aten, [], [], {}
@@ -124,8 +126,11 @@ def compile_instead(kernel, *args, grid, warmup, **kwargs):
 pinned = {}
 
 
-async def main(model, dtype):
-    settings = settings_for(model, "cuda", load_format="dummy", micro_batching="on")
+async def main(model, dtype, extras):
+    extras = json.loads(extras)
+    settings = settings_for(model, "cuda", load_format="dummy", micro_batching="on", **extras)
+    if extras.get("speculative_model") == "itself":
+        settings = replace(settings, draft=DraftModel(settings.spec, None))
     device = CudaDevice(torch.device("meta"), getattr(torch, dtype))
     runner = Runner(settings, device, collectives.NcclGroup(None, 0, 2, None))
     everything = Sampling((1, 2), 0.7, 40, 0.9, 0.1, 1, 1, 1.1, {5: 1}, 4, frozenset([1]), 3)
@@ -136,6 +141,12 @@ async def main(model, dtype):
         ),
         "decode": Step(1, [], [(0, 1, 2)], [0, 1], [1, 1], [0, 1], [], 91, 1),
     }
+    if settings.max_drafts:
+        drafts = [Drafting(0, 3, 1, 2), Drafting(1, 1, 0, 1)]
+        steps["drafts"] = Step(2, [], [], [0, 1], [4, 2], [0, 1], [], 96, 3, drafts)
+        steps["embeds"] = replace(
+            steps["prefill"], embeds=[(2, bytes(8 * settings.spec.hidden_size))]
+        )
     report = {}
     with NoSync():
         await runner.warm_up()
@@ -147,7 +158,8 @@ async def main(model, dtype):
             await launched.arrived
             report[name] = log[:]
     report["compiled while serving"] = len(shared_memory) - compiled
-    report["shared memory"] = {key.split()[0]: size for key, size in shared_memory.items()}
+    by_size = sorted(shared_memory.items(), key=lambda item: item[1])
+    report["shared memory"] = {key.split()[0]: size for key, size in by_size}
     print(json.dumps(report))
 
 

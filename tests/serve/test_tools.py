@@ -1,0 +1,219 @@
+"""Tool calls, thinking and `response_format`, through the `openai` package."""
+
+import json
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Literal
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from tokenizers import AddedToken
+
+from hocket.runtime.sampling.sampler import Sampler
+from hocket.serve.ingress import Ingress
+from hocket.serve.keys import Keys
+from hocket.serve.routes import Routes
+from tests.support import checkpoints
+from tests.support.checkpoints import EOS, edited
+from tests.support.engines import running
+from tests.support.processes import free_port
+
+_TURNS = (
+    "{% for t in tools or [] %}[tool {{ t.function.name }}]{% endfor %}"
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}CALL{% endfor %}{% endfor %}[assistant]"
+)
+_CALL = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}'
+TEMPLATES = {
+    "qwen": _TURNS.replace("CALL", f"<tool_call>{_CALL.replace('KEY', 'arguments')}</tool_call>")
+    + "{% if enable_thinking is false %}<think></think>{% endif %}",
+    "llama": _TURNS.replace("CALL", _CALL.replace("KEY", "parameters")),
+}
+MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+CITY = {
+    "type": "object",
+    "properties": {
+        "city": {"enum": ["Oslo", "Lima"]},
+        "days": {"type": "integer", "maximum": 9, "minimum": 1},
+    },
+    "required": ["city"],
+    "additionalProperties": False,
+}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+TOOLS = [WEATHER, {"type": "function", "function": {"name": "time"}}]
+ASKED = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 300}
+OSLO = '{"city": "Oslo"}'
+CALLS = {
+    "qwen": f'<tool_call>\n{{"name": "weather", "arguments": {OSLO}}}\n</tool_call>',
+    "llama": f'{{"name": "weather", "parameters": {OSLO}}}',
+}
+
+
+@asynccontextmanager
+async def served(model, **settings):
+    """The server's routes, without Ray."""
+    async with running(model, served_model_name="tiny", **settings) as engine:
+        port, member = free_port(), SimpleNamespace(check=lambda: None)
+        ingress = Ingress(Routes(engine, member, Keys(None, None), None).app(), "127.0.0.1", port)
+        async with openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-") as api:
+            yield api
+        await ingress.close()
+
+
+@pytest.fixture(scope="module", params=["qwen", "qwen, with a token for each marker", "llama"])
+async def chat(request, tiny, tmp_path_factory):
+    model, family = edited(tiny("spare_rows"), tmp_path_factory.mktemp("chat")), request.param
+    tokenizer = checkpoints.byte_level()
+    if "token" in family:
+        tokenizer.add_tokens([AddedToken(marker, special=False) for marker in MARKERS])
+    tokenizer.save(str(Path(model, "tokenizer.json")))
+    family = family.partition(",")[0]
+    async with served(model, chat_template=TEMPLATES[family]) as api:
+        yield SimpleNamespace(api=api.chat.completions, family=family, tokenizer=tokenizer)
+
+
+@pytest.fixture
+def script(chat, monkeypatch):
+    """The model wants to say this, and says it as far as a grammar allows."""
+    sample, admit, prompts = Sampler.sample, Sampler.admit, []
+
+    def write(text):
+        ids = [*chat.tokenizer.encode(text, add_special_tokens=False).ids, EOS]
+
+        def scripted(sampler, logits, which, slots, positions, *others):
+            logits[0, ids[min(positions[0] - len(prompts[-1]), len(ids) - 1)]] = 1000
+            return sample(sampler, logits, which, slots, positions, *others)
+
+        monkeypatch.setattr(Sampler, "sample", scripted)
+        monkeypatch.setattr(Sampler, "admit", lambda s, a: prompts.append(a.tokens) or admit(s, a))
+        return lambda: chat.tokenizer.decode(prompts[-1])
+
+    return write
+
+
+def called(choice):
+    return [(c.function.name, c.function.arguments) for c in choice.message.tool_calls or []]
+
+
+async def both_ways(chat, **extras):
+    """The choice, once the streamed one has proved the same."""
+    (whole,) = (await chat.api.create(**ASKED | extras)).choices
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    async for chunk in await chat.api.create(**ASKED | extras, stream=True):
+        state.handle_chunk(chunk)
+    (streamed,) = state.current_completion_snapshot.choices
+    assert (called(streamed), streamed.finish_reason) == (called(whole), whole.finish_reason)
+    for name in "content", "reasoning_content":
+        assert (getattr(streamed.message, name, "") or "") == (
+            getattr(whole.message, name, "") or ""
+        )
+    return whole
+
+
+@pytest.mark.parametrize("strict", [False, True])
+async def test_a_call_and_its_result_go_round(chat, script, strict):
+    tools = [{"type": "function", "function": WEATHER["function"] | {"strict": strict}}]
+    script(CALLS[chat.family])
+    choice = await both_ways(chat, tools=tools)
+    assert (called(choice), choice.finish_reason) == ([("weather", OSLO)], "tool_calls")
+    assert choice.message.content is None
+
+    prompt = script("It rains.")
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "rain"}
+    messages = [*ASKED["messages"], choice.message, result]
+    choice = await both_ways(chat, tools=tools, messages=messages)
+    assert (choice.message.content, choice.finish_reason) == ("It rains.", "stop")
+    call = CALLS[chat.family].replace("\n", "")
+    assert prompt() == f"[tool weather][user]hi[assistant]{call}[tool]rain[assistant]"
+
+
+async def test_a_strict_tool_gets_valid_arguments_even_unforced(chat, script):
+    script(CALLS[chat.family].replace("Oslo", "Rome"))
+    tools = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}]
+    (choice,) = (await chat.api.create(**ASKED, tools=tools, seed=1)).choices
+    jsonschema.validate(json.loads(called(choice)[0][1]), CITY)
+
+
+async def test_with_tool_choice_none_a_call_is_only_text(chat, script):
+    prompt = script(CALLS[chat.family])
+    choice = await both_ways(chat, tools=TOOLS, tool_choice="none")
+    assert (choice.message.content, called(choice)) == (CALLS[chat.family], [])
+    assert "weather" not in prompt()
+
+
+@pytest.mark.parametrize("named", [None, "weather", "time"])
+async def test_a_forced_call_follows_its_schema(chat, named):
+    choice = {"type": "function", "function": {"name": named}} if named else "required"
+    extras = {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "seed": 2}
+    await both_ways(chat, **extras)
+    for each in (await chat.api.create(**ASKED, **extras, n=8, stop="a")).choices:
+        ((name, arguments),) = called(each)
+        assert (each.finish_reason, name) == ("tool_calls", named or name)
+        jsonschema.validate(json.loads(arguments), {"weather": CITY, "time": {"const": {}}}[name])
+
+
+async def test_thinking_comes_apart_from_the_answer_and_the_calls(chat, script):
+    if chat.family != "qwen":
+        pytest.skip("only Qwen thinks")
+    thought, thinking = (
+        "<think>\nHm.\n</think>\n\n",
+        {"chat_template_kwargs": {"enable_thinking": True}},
+    )
+    script(thought + "Yes.")
+    message = (await both_ways(chat)).message
+    assert (message.reasoning, message.reasoning_content, message.content) == ("Hm.", "Hm.", "Yes.")
+
+    script(f"{thought}{CALLS['qwen']}\n{CALLS['qwen']}")
+    for forced in {}, {"tool_choice": "required", "extra_body": thinking}:
+        choice = await both_ways(chat, tools=TOOLS, **forced)
+        assert (choice.message.reasoning, called(choice)) == ("Hm.", [("weather", OSLO)] * 2)
+    assert len({call.id for call in choice.message.tool_calls}) == 2
+
+    prompt, as_json = script(thought + OSLO), {"response_format": {"type": "json_object"}}
+    message = (await both_ways(chat, **as_json, extra_body=thinking)).message
+    assert (message.reasoning, message.content) == ("Hm.", OSLO)
+    prompt = script(OSLO)
+    assert (await both_ways(chat, **as_json)).message.content == OSLO
+    assert prompt().endswith("<think></think>")
+
+
+async def test_the_package_parses_a_reply_into_its_model(chat):
+    class Verdict(pydantic.BaseModel):
+        mood: Literal["glad", "sad"]
+        sure: bool
+
+    reply = await chat.api.parse(**ASKED, response_format=Verdict)
+    assert isinstance(reply.choices[0].message.parsed, Verdict)
+
+
+@pytest.mark.parametrize(
+    ("field", "extras"),
+    [
+        ("tools", {"tools": [WEATHER, WEATHER]}),
+        ("tools", {"tools": [{"type": "function", "function": {"name": 'a"b'}}]}),
+        ("tools", {"tools": [{"type": "custom", "custom": {"name": "a"}}]}),
+        ("tool_choice", {"tool_choice": "required"}),
+        ("tool_choice", {"tools": TOOLS, "tool_choice": WEATHER | {"function": {"name": "x"}}}),
+        ("chat_template_kwargs", {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}),
+        (
+            "tools",
+            {
+                "tools": [WEATHER | {"function": {"name": "f", "parameters": {"not": {}}}}],
+                "tool_choice": "required",
+            },
+        ),
+    ],
+)
+async def test_bad_tools_are_named(chat, field, extras):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        await chat.api.create(**ASKED, extra_body=extras)
+    assert refusal.value.param == field
+
+
+async def test_a_template_that_knows_no_tools_says_so(llama):
+    async with served(llama) as api:
+        with pytest.raises(openai.BadRequestError, match="template knows no tools"):
+            await api.chat.completions.create(**ASKED, tools=TOOLS)
