@@ -12,6 +12,7 @@ from hocket.models.kernels.cpu_matmul import PackedMatrix, PackedStack
 from hocket.models.kernels.ops import Rotation
 from hocket.models.spec import PAGE_SIZE
 
+_LANES = 32  # the widest panel, so that a page is laid out alike on every processor
 _NO_NORMS = np.zeros((2, 0), np.float32)
 _POOLS: dict[torch.dtype, tuple[torch.dtype, cpu_attention.Format]] = {
     torch.float32: (torch.float32, (0, 0, 0.0, 0)),
@@ -36,7 +37,7 @@ class CpuOps:
         return PackedStack(count, outputs, inputs, self._weights)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(*leading, PAGE_SIZE, -(-dim // PAGE_SIZE) * PAGE_SIZE, dtype=dtype)
+        return torch.empty(*leading, PAGE_SIZE, -(-dim // _LANES) * _LANES, dtype=dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch.from_numpy(cpu_rows.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps))

@@ -6,12 +6,13 @@ import numba
 import numpy as np
 from numpy import float32, int64, ndarray, uint64
 
-from hocket.models.kernels.cpu_rows import JIT, exp, norm
-from hocket.models.kernels.cpu_tiles import product
+from hocket.models.kernels.cpu_rows import INNER, JIT, aligned, exp, norm
+from hocket.models.kernels.cpu_tiles import PANEL, product
 from hocket.models.spec import PAGE_SIZE
 
 # Of an fp8: bits of mantissa, the exponent's bias, the largest value, and what a minus adds.
 Format = tuple[int, int, float, int]
+_AHEAD = 2  # pages
 
 
 @numba.njit(inline="always")
@@ -26,7 +27,7 @@ def _stored(value: Any, kv: ndarray, fp8: Format) -> Any:
     return float32(((exponent + bias - 1) << mantissa) + steps + (minus if value < 0 else 0))
 
 
-@numba.njit(**JIT)
+@numba.njit(**INNER)
 def _rotate(x: ndarray, at: int, cos_sin: ndarray, gain: ndarray, eps: float, out: ndarray) -> None:
     """Rotate the head that starts at `x[at]`, after its norm if `gain` has weights."""
     half = len(cos_sin) // 2
@@ -45,33 +46,46 @@ def _attend(
     """Rows from position `start` on. queries, out: [rows, group, dim] for one KV head."""
     (rows, group, dim), (_, pool, kv_heads, _, lanes) = queries.shape, kv.shape
     length, height, size = start + rows, rows * group, PAGE_SIZE * lanes
-    width = -(-length // PAGE_SIZE) * PAGE_SIZE
-    scores, mixed = np.empty((height, width), float32), np.empty((height, lanes), float32)
-    count = width // PAGE_SIZE
-    # Where each page's keys start, then its values, then nothing to prefetch after the last.
-    starts = np.empty(2 * count + 1, int64)
+    count = -(-length // PAGE_SIZE)
+    scores, mixed = aligned(height, (count | 1) * PAGE_SIZE), aligned(height, lanes)
+    # Where each page's keys start, then its values, then the last again for the prefetches.
+    starts = np.empty(2 * count + _AHEAD, int64)
     for page in range(count):
         starts[page] = (pages[page] * kv_heads + head) * size
-        starts[count + page] = starts[-1] = starts[page] + pool * kv_heads * size
-    for page in range(count):
-        keys = kv, starts[page], PAGE_SIZE, starts[page + 1] - starts[page]
-        target = scores, page * PAGE_SIZE, width
-        product(height, PAGE_SIZE, (queries, 0, dim), keys, target, dim, False)
+        starts[count + page] = starts[page] + pool * kv_heads * size
+    starts[2 * count :] = starts[2 * count - 1]
+    _score(queries, kv, starts[: count + _AHEAD], dim, scores)
     totals = np.empty(height, float32)
     for row in range(height):
         totals[row] = _softmax(scores[row], start + row // group + 1, float32(dim**-0.5))
-    for page in range(count):
-        here, at = starts[count + page], page * PAGE_SIZE
-        weights, depth = (scores, at, width), min(PAGE_SIZE, length - at)
-        for lane in range(0, lanes, PAGE_SIZE):
-            values = kv, here + lane, lanes, starts[count + page + 1] - here
-            product(height, PAGE_SIZE, weights, values, (mixed, lane, lanes), depth, page > 0)
+    _mix(scores, kv, starts[count:], length, mixed)
     for row in range(height):
+        source, target, scale = mixed[row], out[row // group, row % group], 1 / totals[row]
         for i in range(dim):
-            out[row // group, row % group, i] = mixed[row, i] / totals[row]
+            target[i] = source[i] * float32(scale)
 
 
-@numba.njit(**JIT)
+@numba.njit(**INNER)
+def _score(queries: ndarray, kv: ndarray, starts: ndarray, dim: int, scores: ndarray) -> None:
+    height, width = scores.shape
+    for page in range(len(starts) - _AHEAD):
+        keys = kv, starts[page], PAGE_SIZE, starts[page + _AHEAD] - starts[page]
+        target = scores, page * PAGE_SIZE, width
+        product(height, PAGE_SIZE, (queries, 0, dim), keys, target, dim, False)
+
+
+@numba.njit(**INNER)
+def _mix(scores: ndarray, kv: ndarray, starts: ndarray, length: int, mixed: ndarray) -> None:
+    (height, width), lanes = scores.shape, mixed.shape[1]
+    for page in range(len(starts) - _AHEAD):
+        here, at = starts[page], page * PAGE_SIZE
+        weights, depth = (scores, at, width), min(PAGE_SIZE, length - at)
+        for lane in range(0, lanes, PANEL):
+            values = kv, here + lane, lanes, starts[page + _AHEAD] - here
+            product(height, PANEL, weights, values, (mixed, lane, lanes), depth, page > 0)
+
+
+@numba.njit(**INNER)
 def _softmax(scores: ndarray, visible: int, scale: float) -> float32:
     """Turn scores into weights in place, and return their sum."""
     scores[visible:] = -np.inf

@@ -10,6 +10,7 @@ import torch
 from numpy import float32, int64, ndarray, uint32
 from torch import Tensor
 
+from hocket.models.kernels.cpu_rows import aligned
 from hocket.models.kernels.cpu_tiles import HAS_AMX, PANEL, amx_product, product
 
 _BLOCK = 96  # rows that stay in the L2 cache while the panels pass
@@ -25,9 +26,7 @@ class PackedMatrix:
         dtype = torch.float32 if inputs % 2 else dtype
         packing = 2 if dtype == torch.bfloat16 else 1
         self._amx = HAS_AMX and packing == 2 and inputs % 32 == 0
-        # One spare panel: odd bf16 inputs are read two bytes further on.
-        shape = -(-outputs // PANEL) + 1, inputs // packing, PANEL, packing
-        self._packed = torch.zeros(shape, dtype=dtype)[:-1]
+        self._packed = torch.zeros(-(-outputs // PANEL), inputs // packing, PANEL, packing, dtype=dtype)
         bits = {torch.bfloat16: torch.uint32, torch.float16: torch.int16}.get(dtype, dtype)
         self._array = self._packed.view(bits).squeeze(3).numpy()
 
@@ -71,7 +70,7 @@ class PackedStack:
 def _matmul(x: ndarray, packed: ndarray) -> ndarray:
     (rows, inputs), (panels, depth, _) = x.shape, packed.shape
     width = panels * PANEL
-    out = np.empty((rows, width), float32)
+    out = aligned(rows, width)
     for first in range(0, rows, _BLOCK):
         for index in numba.prange(panels):
             panel = int64(index) * PANEL
@@ -86,7 +85,7 @@ def _amx_matmul(x: ndarray, packed: ndarray) -> ndarray:
     """The tile unit takes only bf16. As the sum of two, an activation keeps 16 bits of 24."""
     (rows, inputs), (panels, depth, _) = x.shape, packed.shape
     blocks, steps, width = -(-rows // 32), inputs // 32, panels * PANEL
-    parts = _aligned(blocks * steps * 1024).view(np.uint16).reshape(blocks, steps, 4, 16, 32)
+    parts = aligned(blocks * steps, 1024).view(np.uint16).reshape(blocks, steps, 4, 16, 32)
     for index in numba.prange(16 if rows <= 16 else blocks * 32):
         row = int64(index)
         block, part = row // 32, row % 32 // 16 * 2
@@ -97,7 +96,7 @@ def _amx_matmul(x: ndarray, packed: ndarray) -> ndarray:
                 low = float32(value - uint32(high).view(float32)).view(uint32) + 0x8000
                 parts[block, step, part, row % 16, i] = high >> 16
                 parts[block, step, part + 1, row % 16, i] = low >> 16
-    out = _aligned(blocks * 32 * width).reshape(blocks * 32, width)
+    out = aligned(blocks * 32, width)
     at_once = max(1, 256 // steps)  # blocks in a megabyte
     for first in range(0, blocks, at_once):
         for index in numba.prange(panels):
@@ -112,11 +111,3 @@ def _amx_matmul(x: ndarray, packed: ndarray) -> ndarray:
             else:
                 amx_product(2, left, right, target, min(at_once, blocks - first), steps)
     return out[:rows]
-
-
-@numba.njit(cache=True)
-def _aligned(size: int) -> ndarray:
-    """Floats that start on a cache line, as tiles must to load at full speed."""
-    spare = np.empty(size + 16, float32)
-    start = -int64(spare.ctypes.data) % 64 // 4
-    return spare[start : start + size]

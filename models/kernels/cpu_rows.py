@@ -13,8 +13,18 @@ JIT: dict[str, Any] = {
     "error_model": "numpy",
     "fastmath": {"reassoc", "contract", "nsz"},
 }
+# For functions that allocate nothing. Counting references costs more than their work does.
+INNER = JIT | {"_nrt": False}
 _SHARED_ROWS = 16  # fewer are not worth waking the other threads for
 _MAX_NOISE = 16.7  # -log(-log(1 - 2**-24))
+
+
+@numba.njit(cache=True)
+def aligned(rows: int, columns: int) -> ndarray:
+    """Floats that start on a cache line, as vectors must to load at full speed."""
+    spare = np.empty(rows * columns + 16, float32)
+    start = -np.int64(spare.ctypes.data) % 64 // 4
+    return spare[start : start + rows * columns].reshape(rows, columns)
 
 
 @numba.njit(cache=True, fastmath={"contract"})
@@ -29,7 +39,7 @@ def exp(x: Any) -> Any:
     return series * np.int32((np.int32(power) + 127) << 23).view(float32)
 
 
-@numba.njit(**JIT)
+@numba.njit(**INNER)
 def norm(x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
     squares = float32(0)
     for i in range(len(x)):
@@ -39,7 +49,7 @@ def norm(x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
         out[i] = x[i] * scale * weight[i]
 
 
-@numba.njit(**JIT)
+@numba.njit(**INNER)
 def _add_norm_row(x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
     for i in range(len(x)):
         residual[i] += x[i]
@@ -58,7 +68,7 @@ def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float) -> ndar
     return out
 
 
-@numba.njit(**JIT)
+@numba.njit(**INNER)
 def _silu_mul_row(gate_up: ndarray, out: ndarray) -> None:
     gate, up = gate_up[: len(out)], gate_up[len(out) :]
     for i in range(len(out)):

@@ -45,15 +45,16 @@ def _prefetch(builder: Any, address: Any, size: int) -> None:
     """The hardware's own prefetcher stops at the end of each memory page."""
     for line in range(0, size, 64):
         ahead = builder.gep(address, [_I64(line)])
-        _call(builder, "llvm.prefetch.p0", ahead, _I32(0), _I32(2), _I32(1))
+        _call(builder, "llvm.prefetch.p0", ahead, _I32(0), _I32(3), _I32(1))
 
 
-def _widen(builder: Any, address: Any, dtype: Any, width: int) -> Any:
-    """One row of weights as fp32; for bf16, the even input's."""
+def _widen(builder: Any, address: Any, dtype: Any, width: int, odd: int) -> Any:
+    """One row of weights as fp32; for bf16, the even or the odd input's."""
     floats, words = ir.VectorType(_F32, width), ir.VectorType(_I32, width)
     if dtype == types.uint32:  # A bf16 is the top half of an fp32.
-        pairs = builder.load(address, typ=words, align=2)
-        return builder.bitcast(builder.shl(pairs, words([16] * width)), floats)
+        pairs = builder.load(address, typ=words, align=4)
+        keep, bits = (builder.and_, -1 << 16) if odd else (builder.shl, 16)
+        return builder.bitcast(keep(pairs, words([bits] * width)), floats)
     if dtype.bitwidth == 8:  # An e5m2 is the top half of an fp16.
         shorts = ir.VectorType(ir.IntType(16), width)
         bits = builder.sext(builder.load(address, typ=ir.VectorType(_I8, width), align=1), shorts)
@@ -78,27 +79,19 @@ def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any,
         with builder.if_then(args[6]):
             for row in rows:
                 builder.store(builder.load(target.at(row), typ=floats, align=4), sums[row])
-        size = lanes * right.dtype.bitwidth // 8 // packing  # bytes of weights for one input
-        # One input a turn, even where they are stored in pairs: with two, the sums would spill.
-        with cgutils.for_range(builder, builder.mul(args[5], _I64(packing))) as loop:
-            stored, odd = (
-                builder.udiv(loop.index, _I64(packing)),
-                builder.urem(loop.index, _I64(packing)),
-            )
-            _prefetch(
-                builder,
-                builder.gep(right.at(stored, *right.ahead), [builder.mul(odd, _I64(size))]),
-                size,
-            )
-            address = builder.gep(right.at(stored), [builder.mul(odd, _I64(2))])
-            weights = _widen(builder, address, right.dtype, lanes)
-            for row in rows:
-                value = builder.load(left.at(row, loop.index), typ=_F32)
-                first = builder.insert_element(floats(None), value, _I32(0))
-                spread = builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
-                terms = spread, weights, builder.load(sums[row])
-                total = _call(builder, f"llvm.fmuladd.v{lanes}f32", *terms, result=floats)
-                builder.store(total, sums[row])
+        with cgutils.for_range(builder, args[5]) as loop:
+            size = lanes * right.dtype.bitwidth // 8
+            _prefetch(builder, right.at(loop.index, *right.ahead), size)
+            first_input = builder.mul(loop.index, _I64(packing))
+            for odd in range(packing):
+                weights = _widen(builder, right.at(loop.index), right.dtype, lanes, odd)
+                for row in rows:
+                    value = builder.load(left.at(row, builder.add(first_input, _I64(odd))), typ=_F32)
+                    first = builder.insert_element(floats(None), value, _I32(0))
+                    spread = builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
+                    terms = spread, weights, builder.load(sums[row])
+                    total = _call(builder, f"llvm.fmuladd.v{lanes}f32", *terms, result=floats)
+                    builder.store(total, sums[row])
         for row in rows:
             address = builder.bitcast(target.at(row), floats.as_pointer())
             builder.store(builder.load(sums[row]), address, align=4)

@@ -1,5 +1,6 @@
 """How a step reaches its device: streams, transfers, graphs and memory."""
 
+import ctypes
 import gc
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from hocket.runtime.execution.coordinator import run_now
 Work = Callable[[], Awaitable[Tensor]]
 
 _CPU_KV_BYTES = 512 << 20
+_MALLOC = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 
 class Device(Protocol):
@@ -137,6 +139,9 @@ def open_device(name: str, dtype: str, threads: int | None) -> Device:
         return CudaDevice(device, getattr(torch, dtype))
     import numba
 
+    # Otherwise each layer's activations go back to the system, and come again as page faults.
+    for option, size in _MALLOC.items():
+        ctypes.CDLL(None).mallopt(option, size)
     numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
     return CpuDevice(getattr(torch, dtype))
 
