@@ -37,7 +37,9 @@ class CpuOps:
         return PackedStack(count, outputs, inputs, self._weights)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
-        return torch.empty(*leading, PAGE_SIZE, -(-dim // _LANES) * _LANES, dtype=dtype)
+        # NumPy asks for huge pages. With small ones, first use costs more than attention does.
+        row_bytes = -(-dim // _LANES) * _LANES * dtype.itemsize
+        return torch.from_numpy(np.empty((*leading, PAGE_SIZE, row_bytes), np.uint8)).view(dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch.from_numpy(cpu_rows.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps))
@@ -49,7 +51,8 @@ class CpuOps:
         fp8, kv, *paging = _views(batch)
         norms = _NO_NORMS if rotation.norms is None else rotation.norms.numpy()
         rotating = rotation.cos_sin.numpy(), norms, rotation.eps
-        out = cpu_attention.attention(qkv.numpy(), *rotating, fp8, kv[layer], *paging)
+        threads = torch.get_num_threads()
+        out = cpu_attention.attention(qkv.numpy(), *rotating, fp8, kv[layer], *paging, threads)
         return torch.from_numpy(out)
 
     def latent_attention(

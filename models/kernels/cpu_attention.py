@@ -7,6 +7,7 @@ import numpy as np
 from numpy import float32, int64, ndarray, uint64
 
 from hocket.models.kernels.cpu_rows import INNER, JIT, aligned, exp, norm
+from hocket.models.kernels.cpu_threads import claim, stretches
 from hocket.models.kernels.cpu_tiles import PANEL, product
 from hocket.models.spec import PAGE_SIZE
 
@@ -113,6 +114,7 @@ def attention(
     slots: ndarray,
     positions: ndarray,
     runs: ndarray,
+    threads: int,
 ) -> ndarray:
     """Keys lie transposed in their page, so that its positions are the lanes of one vector."""
     rows, dim, (_, pool, kv_heads, _, lanes) = len(qkv), cos_sin.shape[1], kv.shape
@@ -132,13 +134,15 @@ def attention(
             keys[page, head, i, offset] = _stored(key[i], kv, fp8)
             kv[1, page, head, offset, i] = _stored(source[at + kv_heads * dim + i], kv, fp8)
     out = np.empty((rows, kv_heads, group, dim), float32)
-    for item in numba.prange(len(runs) * kv_heads):
-        head, turn = divmod(int64(item), len(runs))
-        # A thread takes neighbouring items. From both ends in turn, they cost alike.
-        run = len(runs) - 1 - turn // 2 if turn % 2 else turn // 2
-        first, last = runs[run, 0], runs[run, 0] + runs[run, 1]
-        pages = table[slots[first]]
-        _attend(queries[head, first:last], kv, head, pages, positions[first], out[first:last, head])
+    cursors = stretches(len(runs) * kv_heads, threads)
+    for thread in numba.prange(threads):
+        taken = claim(cursors, thread)
+        while taken >= 0:
+            head, run = divmod(taken, len(runs))
+            first, last = runs[run, 0], runs[run, 0] + runs[run, 1]
+            pages, start = table[slots[first]], positions[first]
+            _attend(queries[head, first:last], kv, head, pages, start, out[first:last, head])
+            taken = claim(cursors, thread)
     return out.reshape(rows, -1)
 
 

@@ -11,6 +11,7 @@ from numpy import float32, int64, ndarray, uint32
 from torch import Tensor
 
 from hocket.models.kernels.cpu_rows import aligned
+from hocket.models.kernels.cpu_threads import claim, stretches
 from hocket.models.kernels.cpu_tiles import HAS_AMX, PANEL, amx_product, product
 
 _BLOCK = 96  # rows that stay in the L2 cache while the panels pass
@@ -40,7 +41,10 @@ class PackedMatrix:
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         rows = x.numpy()
-        out = (_amx_matmul if self._amx and len(rows) >= _AMX_ROWS else _matmul)(rows, self._array)
+        if self._amx and len(rows) >= _AMX_ROWS:
+            out = _amx_matmul(rows, self._array)
+        else:
+            out = _matmul(rows, self._array, torch.get_num_threads())
         if out.shape[1] != self._outputs:
             out = np.ascontiguousarray(out[:, : self._outputs])
         return torch.from_numpy(out) if bias is None else torch.from_numpy(out).add_(bias)
@@ -67,16 +71,19 @@ class PackedStack:
 
 
 @numba.njit(parallel=True, nogil=True, cache=True)
-def _matmul(x: ndarray, packed: ndarray) -> ndarray:
+def _matmul(x: ndarray, packed: ndarray, threads: int) -> ndarray:
     (rows, inputs), (panels, depth, _) = x.shape, packed.shape
     width = panels * PANEL
     out = aligned(rows, width)
-    for first in range(0, rows, _BLOCK):
-        for index in numba.prange(panels):
-            panel = int64(index) * PANEL
+    cursors = stretches(-(-rows // _BLOCK) * panels, threads)
+    for thread in numba.prange(threads):
+        item = claim(cursors, thread)
+        while item >= 0:
+            first, panel = item // panels * _BLOCK, item % panels * PANEL
             left, right = (x, first * inputs, inputs), (packed, panel * depth, PANEL, _AHEAD)
             target = out, first * width + panel, width
             product(min(_BLOCK, rows - first), PANEL, left, right, target, depth, False)
+            item = claim(cursors, thread)
     return out
 
 
