@@ -13,6 +13,7 @@ from hocket.models.kernels.ops import Rotation
 from hocket.models.spec import PAGE_SIZE
 
 _LANES = 32  # the widest panel, so that a page is laid out alike on every processor
+_TOUCHED_BYTES = 512 << 20
 _NO_NORMS = np.zeros((2, 0), np.float32)
 _POOLS: dict[torch.dtype, tuple[torch.dtype, cpu_attention.Format]] = {
     torch.float32: (torch.float32, (0, 0, 0.0, 0)),
@@ -37,9 +38,11 @@ class CpuOps:
         return PackedStack(count, outputs, inputs, self._weights)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
-        # NumPy asks for huge pages. With small ones, first use costs more than attention does.
         row_bytes = -(-dim // _LANES) * _LANES * dtype.itemsize
-        return torch.from_numpy(np.empty((*leading, PAGE_SIZE, row_bytes), np.uint8)).view(dtype)
+        pool = np.empty((*leading, PAGE_SIZE, row_bytes), np.uint8)  # NumPy asks for huge pages.
+        # A page's first use costs more than attending to it. A large pool's rest stays untouched.
+        pool[:, :, : _TOUCHED_BYTES // pool[:, :, 0].nbytes] = 0
+        return torch.from_numpy(pool).view(dtype)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return torch.from_numpy(cpu_rows.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps))

@@ -6,7 +6,7 @@ import numba
 import numpy as np
 from numpy import float32, int64, ndarray, uint64
 
-from hocket.models.kernels.cpu_rows import INNER, JIT, aligned, exp, norm
+from hocket.models.kernels.cpu_rows import INNER, JIT, aligned, exp, largest, norm
 from hocket.models.kernels.cpu_threads import claim, stretches
 from hocket.models.kernels.cpu_tiles import PANEL, product
 from hocket.models.spec import PAGE_SIZE
@@ -48,14 +48,14 @@ def _attend(
     (rows, group, dim), (_, pool, kv_heads, _, lanes) = queries.shape, kv.shape
     length, height, size = start + rows, rows * group, PAGE_SIZE * lanes
     count = -(-length // PAGE_SIZE)
-    scores, mixed = aligned(height, (count | 1) * PAGE_SIZE), aligned(height, lanes)
+    scores, mixed = aligned(height, -(-length // PANEL) * PANEL), aligned(height, lanes)
     # Where each page's keys start, then its values, then the last again for the prefetches.
     starts = np.empty(2 * count + _AHEAD, int64)
     for page in range(count):
         starts[page] = (pages[page] * kv_heads + head) * size
         starts[count + page] = starts[page] + pool * kv_heads * size
     starts[2 * count :] = starts[2 * count - 1]
-    _score(queries, kv, starts[: count + _AHEAD], dim, scores)
+    _score(queries, kv, starts, dim, scores)
     totals = np.empty(height, float32)
     for row in range(height):
         totals[row] = _softmax(scores[row], start + row // group + 1, float32(dim**-0.5))
@@ -69,10 +69,16 @@ def _attend(
 @numba.njit(**INNER)
 def _score(queries: ndarray, kv: ndarray, starts: ndarray, dim: int, scores: ndarray) -> None:
     height, width = scores.shape
-    for page in range(len(starts) - _AHEAD):
-        keys = kv, starts[page], PAGE_SIZE, starts[page + _AHEAD] - starts[page]
-        target = scores, page * PAGE_SIZE, width
-        product(height, PAGE_SIZE, (queries, 0, dim), keys, target, dim, False)
+    for at in range(0, width, PANEL):
+        keys = _keys(kv, starts, at), _keys(kv, starts, at + PANEL // 2)
+        product(height, PANEL, (queries, 0, dim), keys, (scores, at, width), dim, False)
+
+
+@numba.njit(inline="always")
+def _keys(kv: ndarray, starts: ndarray, at: int) -> Any:
+    """From position `at` on. Past the last page they are junk, which the softmax never sees."""
+    page = at // PAGE_SIZE
+    return kv, starts[page] + at % PAGE_SIZE, PAGE_SIZE, starts[page + _AHEAD] - starts[page]
 
 
 @numba.njit(**INNER)
@@ -90,11 +96,7 @@ def _mix(scores: ndarray, kv: ndarray, starts: ndarray, length: int, mixed: ndar
 def _softmax(scores: ndarray, visible: int, scale: float) -> float32:
     """Turn scores into weights in place, and return their sum."""
     scores[visible:] = -np.inf
-    # Floats order as their bits do, once the negative ones are flipped; integers vectorise.
-    bits, best = scores.view(np.int32), np.int32(-(2**31))
-    for i in range(len(scores)):
-        best = max(best, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
-    top, total = np.int32(best ^ (best >> 31 & 0x7FFFFFFF)).view(float32), float32(0)
+    top, total = largest(scores), float32(0)
     for i in range(len(scores)):
         scores[i] = exp((scores[i] - top) * scale)
         total += scores[i]
@@ -138,7 +140,7 @@ def attention(
     for thread in numba.prange(threads):
         taken = claim(cursors, thread)
         while taken >= 0:
-            head, run = divmod(taken, len(runs))
+            run, head = divmod(taken, kv_heads)
             first, last = runs[run, 0], runs[run, 0] + runs[run, 1]
             pages, start = table[slots[first]], positions[first]
             _attend(queries[head, first:last], kv, head, pages, start, out[first:last, head])

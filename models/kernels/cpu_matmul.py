@@ -27,7 +27,9 @@ class PackedMatrix:
         dtype = torch.float32 if inputs % 2 else dtype
         packing = 2 if dtype == torch.bfloat16 else 1
         self._amx = HAS_AMX and packing == 2 and inputs % 32 == 0
-        self._packed = torch.zeros(-(-outputs // PANEL), inputs // packing, PANEL, packing, dtype=dtype)
+        self._packed = torch.zeros(
+            -(-outputs // PANEL), inputs // packing, PANEL, packing, dtype=dtype
+        )
         bits = {torch.bfloat16: torch.uint32, torch.float16: torch.int16}.get(dtype, dtype)
         self._array = self._packed.view(bits).squeeze(3).numpy()
 

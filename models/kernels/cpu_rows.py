@@ -15,7 +15,8 @@ JIT: dict[str, Any] = {
 }
 # For functions that allocate nothing. Counting references costs more than their work does.
 INNER = JIT | {"_nrt": False}
-_SHARED_ROWS = 16  # fewer are not worth waking the other threads for
+_SEARCHED = 512
+_SHARED_ROWS = 48  # fewer are not worth waking the other threads for
 _MAX_NOISE = 16.7  # -log(-log(1 - 2**-24))
 
 
@@ -95,12 +96,31 @@ def _mix(value: Any) -> Any:
     return uint32(x ^ (x >> uint32(16)))
 
 
+@numba.njit(**INNER)
+def largest(values: ndarray) -> float32:
+    """Floats order as their bits do, once the negative ones are flipped; integers vectorise."""
+    bits, best = values.view(np.int32), np.int32(-(2**31))
+    for i in range(len(values)):
+        best = max(best, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
+    return np.int32(best ^ (best >> 31 & 0x7FFFFFFF)).view(float32)
+
+
+@numba.njit(cache=True)
+def _argmax(values: ndarray) -> int:
+    best, first = -np.inf, 0
+    for start in range(0, len(values), _SEARCHED):
+        top = largest(values[start : start + _SEARCHED])
+        if top > best:
+            best, first = top, start
+    return first + int(np.argmax(values[first : first + _SEARCHED]))
+
+
 @numba.njit(cache=True, nogil=True)
 def gumbel_argmax(logits: ndarray, streams: ndarray) -> ndarray:
     tokens = np.empty(len(logits), np.int64)
     for row in range(len(logits)):
         key0, key1, position = streams[row]
-        tokens[row] = np.argmax(logits[row])
+        tokens[row] = _argmax(logits[row])
         if position < 0:
             continue
         a = _mix(key0 + _mix(position))

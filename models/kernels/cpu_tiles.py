@@ -1,7 +1,8 @@
 """The innermost products of the CPU's kernels, emitted as LLVM vector code for Numba to call.
 
 An operand is a tuple: a C-contiguous array, the flat index where it starts, and its row stride.
-Weights have a fourth part: how many elements further on to prefetch.
+Weights have a fourth part: how many elements further on to prefetch. They may come as two
+operands, which then lie side by side.
 NumPy has no bf16, so bf16 comes as uint32, two consecutive inputs in each; fp16 comes as int16,
 and fp8 as uint8 (e4m3) or int8 (e5m2).
 """
@@ -67,59 +68,58 @@ def _widen(builder: Any, address: Any, dtype: Any, width: int, odd: int) -> Any:
     return builder.fpext(builder.load(address, typ=ir.VectorType(element, width), align=2), floats)
 
 
+def _sum_products(
+    builder: Any, rows: range, lanes: int, operands: list[_Operand], depth: Any, add: Any
+) -> None:
+    """A tile whose sums stay in registers."""
+    left, *rights, target = operands
+    floats, indices = ir.VectorType(_F32, lanes), ir.VectorType(_I32, lanes)
+    dtype, each = rights[0].dtype, lanes // len(rights)
+    packing = 2 if dtype == types.uint32 else 1
+    sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in rows]
+    with builder.if_then(add):
+        for row in rows:
+            builder.store(builder.load(target.at(row), typ=floats, align=4), sums[row])
+    with cgutils.for_range(builder, depth) as loop:
+        for right in rights:
+            _prefetch(builder, right.at(loop.index, *right.ahead), each * dtype.bitwidth // 8)
+        for odd in range(packing):
+            column = builder.add(builder.mul(loop.index, _I64(packing)), _I64(odd))
+            weights, *more = (_widen(builder, r.at(loop.index), dtype, each, odd) for r in rights)
+            if more:
+                weights = builder.shuffle_vector(weights, *more, indices([*range(lanes)]))
+            for row in rows:
+                value = builder.load(left.at(row, column), typ=_F32)
+                first = builder.insert_element(floats(None), value, _I32(0))
+                spread = builder.shuffle_vector(first, first, indices(None))
+                terms = spread, weights, builder.load(sums[row])
+                total = _call(builder, f"llvm.fmuladd.v{lanes}f32", *terms, result=floats)
+                builder.store(total, sums[row])
+    for row in rows:
+        address = builder.bitcast(target.at(row), floats.as_pointer())
+        builder.store(builder.load(sums[row]), address, align=4)
+
+
 @intrinsic(prefer_literal=True)
 def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any, add: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        left, right, target = (
-            _Operand(context, builder, signature.args[i], args[i]) for i in (2, 3, 4)
-        )
-        lanes, rows = width.literal_value, range(height.literal_value)
-        floats, packing = ir.VectorType(_F32, lanes), 2 if right.dtype == types.uint32 else 1
-        sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in rows]
-        with builder.if_then(args[6]):
-            for row in rows:
-                builder.store(builder.load(target.at(row), typ=floats, align=4), sums[row])
-        with cgutils.for_range(builder, args[5]) as loop:
-            size = lanes * right.dtype.bitwidth // 8
-            _prefetch(builder, right.at(loop.index, *right.ahead), size)
-            first_input = builder.mul(loop.index, _I64(packing))
-            for odd in range(packing):
-                weights = _widen(builder, right.at(loop.index), right.dtype, lanes, odd)
-                for row in rows:
-                    value = builder.load(left.at(row, builder.add(first_input, _I64(odd))), typ=_F32)
-                    first = builder.insert_element(floats(None), value, _I32(0))
-                    spread = builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
-                    terms = spread, weights, builder.load(sums[row])
-                    total = _call(builder, f"llvm.fmuladd.v{lanes}f32", *terms, result=floats)
-                    builder.store(total, sums[row])
-        for row in rows:
-            address = builder.bitcast(target.at(row), floats.as_pointer())
-            builder.store(builder.load(sums[row]), address, align=4)
+        kinds, values = list(signature.args[2:5]), list(args[2:5])
+        if len(kinds[1]) == 2:
+            kinds[1:2], values[1:2] = kinds[1], cgutils.unpack_tuple(builder, values[1])
+        operands = [_Operand(context, builder, *pair) for pair in zip(kinds, values, strict=True)]
+        for rows in range(1, TILE + 1):
+            with builder.if_then(builder.icmp_signed("==", args[0], _I64(rows))):
+                _sum_products(builder, range(rows), width.literal_value, operands, *args[5:])
 
-    return types.void(height, width, x, w, out, types.int64, types.boolean), emit
+    return types.void(types.int64, width, x, w, out, types.int64, types.boolean), emit
 
 
 @numba.njit(inline="always")
 def product(rows: int, width: int, x: Any, w: Any, out: Any, depth: int, add: bool) -> None:
     """out[:rows, :width] = x[:rows] @ w[:depth, :width], or `+=`. `width` must be a constant."""
-    while rows:
-        if rows >= TILE:
-            _tile(TILE, width, x, w, out, depth, add)
-            done = TILE
-        elif rows >= 4:
-            _tile(4, width, x, w, out, depth, add)
-            done = 4
-        elif rows == 3:
-            _tile(3, width, x, w, out, depth, add)
-            done = 3
-        elif rows == 2:
-            _tile(2, width, x, w, out, depth, add)
-            done = 2
-        else:
-            _tile(1, width, x, w, out, depth, add)
-            done = 1
-        rows -= done
-        x, out = (x[0], x[1] + done * x[2], x[2]), (out[0], out[1] + done * out[2], out[2])
+    for row in range(0, rows, TILE):
+        left, target = (x[0], x[1] + row * x[2], x[2]), (out[0], out[1] + row * out[2], out[2])
+        _tile(min(rows - row, TILE), width, left, w, target, depth, add)
 
 
 @intrinsic(prefer_literal=True)

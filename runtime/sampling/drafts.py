@@ -52,30 +52,33 @@ class Drafter(Protocol):
 
 
 class NgramDrafter:
-    """Repeats what followed the latest of the longest earlier matches of the text's end."""
+    """Repeats what followed the latest of the best earlier matches of the text's end."""
 
     def __init__(self, device: Device, slots: Slots, vocab_size: int) -> None:
         self._device, self._slots, self._vocab = device, slots, vocab_size
+        # A matching token counts for more than all those before it, so the longest match wins.
+        self._worth = device.upload(1 << np.arange(_LONGEST_MATCH, dtype=np.uint8))
 
     async def draft(self, wanted: Wanted) -> None:
-        width, slots = wanted.longest, self._device.upload(wanted.slots.copy())
-        last = self._slots.computed[slots].unsqueeze(1)
-        text = pad(self._slots.tokens[:, :width][slots], (_LONGEST_MATCH, 0), value=-2)
+        width, tokens = wanted.longest, self._slots.tokens
+        owners, depths = (
+            np.repeat(np.arange(len(wanted.slots)), wanted.counts),
+            within_runs(wanted.counts),
+        )
+        slots, (owner, depth) = map(
+            self._device.upload, (wanted.slots.copy(), np.stack([owners, depths]))
+        )
+        last = self._slots.computed[slots]
+        text = pad(tokens[:, :width][slots], (_LONGEST_MATCH - 1, 0), value=-2)
+        windows = text.unfold(1, _LONGEST_MATCH, 1)  # [sequences, where each ends, its tokens]
+        ending = windows.gather(1, last.view(-1, 1, 1).expand(-1, 1, _LONGEST_MATCH))
         ends = torch.arange(width, dtype=torch.int32, device=text.device)
-        matching = ends < last
-        merit = ends * matching
-        for shift in range(_LONGEST_MATCH, 0, -1):
-            earlier = text[:, shift : shift + width]
-            matching &= earlier == earlier.gather(1, last)
-            merit.add_(matching, alpha=width)
-        best = merit.argmax(1)
-        owner = self._device.upload(np.repeat(np.arange(len(slots)), wanted.counts))
-        slot, positions = wanted.places(self._device, self._slots)
-        best, last = best[owner], last.squeeze(1)[owner]
+        merit = ((windows == ending) * self._worth).sum(2, dtype=torch.int32) * width + ends
+        best = (merit * (ends < last.unsqueeze(1))).argmax(1)[owner]
+        slot, last = slots[owner], last[owner]
         # A match that runs into the end of the text is a loop, and goes round again.
-        source = best + 1 + (positions - last - 1) % (last - best).clamp(min=1)
-        drafts = self._slots.tokens[slot, source].clamp(0, self._vocab - 1)
-        self._slots.tokens[slot, positions] = drafts
+        source = best + 1 + depth % (last - best).clamp(min=1)
+        tokens[slot, last + 1 + depth] = tokens[slot, source].clamp(0, self._vocab - 1)
 
 
 class ModelDrafter:

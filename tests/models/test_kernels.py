@@ -141,7 +141,7 @@ def fp8_rounded(x, dtype):
 
 @pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2])
 def test_an_fp8_pool_holds_the_nearest_values_and_saturates(ops, fp8):
-    dim, length = 16, 40
+    dim, length = 32, 40
     qkv = randn(ops, length, 4 * dim)
     qkv[0, 3 * dim :][:4] = torch.tensor([6e4, -6e4, 3e-3, 2e-5])
     rounded = plain(qkv)
