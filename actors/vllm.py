@@ -34,13 +34,8 @@ _GUESSED_PAGES = 1 << 14  # of its prefix cache, for routing
 _SAME_SETTINGS = (
     *("model", "revision", "dtype", "load_format", "logprobs_mode", "tensor_parallel_size"),
     *("enable_prefix_caching", "enforce_eager", "gpu_memory_utilization"),
-    *(
-        "pipeline_parallel_size",
-        "kv_cache_dtype",
-        "max_model_len",
-        "max_num_seqs",
-        "max_num_batched_tokens",
-    ),
+    *("pipeline_parallel_size", "kv_cache_dtype"),
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
 )
 _SAME_SAMPLING = (
     *("temperature", "top_k", "min_p", "min_tokens", "logprobs"),

@@ -6,7 +6,15 @@ import json
 import openai
 import pytest
 
-from hocket import CheckpointError, Client, Engine, EngineConfig, EngineError, InvalidRequestError
+from hocket import (
+    CheckpointError,
+    Client,
+    Engine,
+    EngineConfig,
+    EngineError,
+    InvalidRequestError,
+    SamplingParams,
+)
 from hocket.cli.main import main
 from tests.support.checkpoints import REAL_MODEL, edited
 from tests.support.engines import greedy, is_idle, running, stats_when, whole
@@ -65,6 +73,10 @@ async def test_behind_the_server_it_gives_hockets_greedy_tokens(tmp_path):
                     )
             scored = await whole(client.generate(prompts[0], greedy(0, prompt_logprobs=0)))
             assert (scored.token_ids, len(scored.prompt_logprobs)) == ([], 5)
+
+            bound = SamplingParams(temperature=0, regex=" (Oslo|Lima)!")
+            (city,) = await client.complete(prompts[:1], bound)
+            assert (city.text, city.finish_reason) in [(" Oslo!", "stop"), (" Lima!", "stop")]
 
             with pytest.raises(InvalidRequestError, match="temperature"):
                 await client.complete(["hi"], greedy(1, temperature=5))

@@ -77,8 +77,10 @@ async def _drain(name: str) -> None:
 
 def _shut_down_if_unused() -> None:
     from ray import serve as ray_serve
+    from ray._private import worker
 
     if not ray_serve.status().applications:
+        worker._worker_logs_enabled = False  # Ray would report the controller's end as a failure.
         ray_serve.shutdown()
 
 

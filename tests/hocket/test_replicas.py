@@ -42,7 +42,7 @@ def summary(result):
 )
 async def test_disaggregated_output_equals_one_engines(tiny, device, name, prefill, decode):
     model, prompts = tiny(name), [prompt(length) for length in (1, 16, 17, 70)]
-    async with running(model) as engine:
+    async with running(model, device=device) as engine:
         expected = await engine.complete(prompts, SAMPLED)
     sizes = {"prefill_tensor_parallel_size": prefill, "tensor_parallel_size": decode}
     small = {"max_num_batched_tokens": 24, "kv_cache_tokens": 128}

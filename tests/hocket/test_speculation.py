@@ -19,9 +19,9 @@ def all_drafts(monkeypatch):
     monkeypatch.setattr("hocket.runtime.scheduling.speculation.Speculator.choose", choose)
 
 
-@pytest.fixture(scope="module")
-async def plain(llama):
-    async with running(llama) as engine:
+@pytest.fixture
+async def plain(llama, device):
+    async with running(llama, device=device) as engine:
         yield engine
 
 
@@ -76,9 +76,9 @@ async def test_ngrams_follow_the_text_but_a_banned_draft_never_appears(llama, pl
     assert outcome(result) == outcome(await whole(plain.generate(ids, banned)))
 
 
-async def test_a_drafting_and_constrained_stream_survives_its_shard(llama, tiny, plain):
+async def test_a_drafting_and_constrained_stream_survives_its_shard(llama, tiny, plain, device):
     params = replace(SEEDED, max_tokens=300, regex="[a-c]{5}( [x-z]{2,4})+")
-    async with running(llama, speculative_model=tiny("llama", 0.005)) as engine:
+    async with running(llama, speculative_model=tiny("llama", 0.005), device=device) as engine:
         result = await across_a_kill(engine, engine.generate(prompt(9), params))
     assert outcome(result) == outcome(await whole(plain.generate(prompt(9), params)))
 

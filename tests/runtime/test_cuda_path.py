@@ -107,7 +107,9 @@ async def test_a_slow_gpu_is_never_waited_for_and_no_buffer_is_reused_early(
         SamplingParams(max_tokens=1 + i, seed=i, top_p=0.9, frequency_penalty=0.5, logprobs=1)
         for i in range(12)
     ]
-    async with running(llama) as engine:
+    async with running(
+        llama, device="cuda", enforce_eager=True, overlap_scheduling=False
+    ) as engine:
         expected = await engine.complete(prompts, params)
     launch = Runner._launch
 
