@@ -104,7 +104,8 @@ async def _connect(
     config = settings.config
     calls = (shard.call("listen", pages) for shard in placement.shards)
     shards, splits, (drafts, *_) = zip(*await together(*calls), strict=True)
-    policy = splits[-1]  # Of a pipeline's stages, the first has the dense layers, if any has.
+    # Of the stages that split any layer, the last: the first has the dense layers, if any has.
+    policy = next((each for each in reversed(splits) if each.prefill), splits[-1])
     if config.micro_batching == "auto" and policy.prefill:
         gains = ", ".join(f"{gain:.2f}x at {rows}" for rows, gain in policy.prefill)
         logger.info("A split step's speed, by tokens: %s", gains)

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from hocket.chat.template import ChatTemplate, find_templates
+from hocket.chat.tools import MARKERS
 from hocket.models.checkpoint import Checkpoint, CheckpointError
 from hocket.models.pooling import read_pooling
 from hocket.params import check_fields
@@ -23,7 +24,7 @@ _FROM_GENERATION_CONFIG = {
 class Profile:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None) -> None:
         """This reads files, and blocks."""
-        self.tokenizer = tokenizer = Tokenizer.load(checkpoint)
+        self.tokenizer = tokenizer = Tokenizer.load(checkpoint, MARKERS)
         self.pooling = read_pooling(checkpoint)
         self.template = None
         sources = find_templates(checkpoint, chat_template)

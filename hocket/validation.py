@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from hocket.chat.replies import ReplyForm
-from hocket.chat.tools import END_THINK, THINK, ChatOptions
+from hocket.chat.tools import END_THINK, LLAMA, THINK, ChatOptions
 from hocket.grammar.checker import Checker
 from hocket.grammar.lark import Demand, read_demand, write_grammar
 from hocket.jobs import Job
@@ -67,7 +67,8 @@ class Validator:
             is_thinking=opened and not direct,
             calls=template.call_format if options.callable else None,
             names=frozenset(function.name for function in options.callable),
-            one_call=options.one_call,
+            # Llama's template would refuse a message with two calls, when it is sent back.
+            one_call=options.one_call or template.call_format is LLAMA,
         )
         ids = await self._prompt("messages", text, templated=True)
         job = replace(self._job(ids, given, self._limit), form=form)

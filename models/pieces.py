@@ -47,6 +47,7 @@ def _checked(named: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     for entry in named:
         match entry:
             case (str() as name, torch.Tensor() as tensor) if tensor.dim() and tensor.numel():
-                yield from unstacked(name, tensor)
+                for usual, at in unstacked(name, tensor.shape):
+                    yield usual, tensor[at[0], at[1].start : at[1].stop] if at else tensor
             case _:
                 raise CheckpointError("expected a checkpoint, or pairs of a name and a tensor")

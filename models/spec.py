@@ -5,6 +5,7 @@ every driver seconds and hundreds of megabytes. A test holds the defaults to tra
 """
 
 import math
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 import msgspec
@@ -15,7 +16,14 @@ PAGE_SIZE = 16  # tokens in a page of KV
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 
-_QWEN = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
+_MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
+_QWEN = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+    "max_window_layers": 28,
+}
 _QWEN_MOE = {
     "num_key_value_heads": 4,
     "num_experts": 128,
@@ -24,8 +32,6 @@ _QWEN_MOE = {
     "norm_topk_prob": False,
 }
 _MIXTRAL = {
-    "max_position_embeddings": 131072,
-    "num_key_value_heads": 8,
     "sliding_window": None,
     "rms_norm_eps": 1e-5,
     "rope_theta": 1e6,
@@ -51,18 +57,32 @@ _DEEPSEEK = {
     "rope_interleave": True,
 }
 
-# For each model_type: its class, and what transformers assumes where config.json is silent.
-_FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
-    "llama": ("LlamaForCausalLM", {"max_position_embeddings": 2048}),
-    "mistral": (
-        "MistralForCausalLM",
-        {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+
+@dataclass(frozen=True)
+class _Family:
+    architecture: str
+    defaults: dict[str, Any]  # what transformers assumes where config.json is silent
+    fixed: dict[str, Any]  # what its code does, whatever config.json says
+
+
+_NO_BIAS = {"attention_bias": False, "mlp_bias": False}
+_QWEN3 = {"mlp_bias": False, "qk_norm": True}
+_FAMILIES = {
+    "llama": _Family(
+        "LlamaForCausalLM", {"max_position_embeddings": 2048}, {"sliding_window": None}
     ),
-    "qwen2": ("Qwen2ForCausalLM", _QWEN),
-    "qwen3": ("Qwen3ForCausalLM", {**_QWEN, "head_dim": 128}),
-    "mixtral": ("MixtralForCausalLM", _MIXTRAL),
-    "qwen3_moe": ("Qwen3MoeForCausalLM", _QWEN | _QWEN_MOE),
-    "deepseek_v3": ("DeepseekV3ForCausalLM", _DEEPSEEK),
+    "mistral": _Family("MistralForCausalLM", _MISTRAL, _NO_BIAS),
+    "qwen2": _Family("Qwen2ForCausalLM", _QWEN, _NO_BIAS | {"qkv_bias": True}),
+    "qwen3": _Family("Qwen3ForCausalLM", _QWEN | {"head_dim": 128}, _QWEN3),
+    "mixtral": _Family("MixtralForCausalLM", _MISTRAL | _MIXTRAL, _NO_BIAS),
+    "qwen3_moe": _Family(
+        "Qwen3MoeForCausalLM",
+        _QWEN | _QWEN_MOE,
+        _QWEN3 | {"layer_types": None, "max_window_layers": 0},
+    ),
+    "deepseek_v3": _Family(
+        "DeepseekV3ForCausalLM", _DEEPSEEK, {"mlp_bias": False, "sliding_window": None}
+    ),
 }
 _ROPE_NEEDS = {
     "default": (),
@@ -159,15 +179,18 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
 
 
 def _parse(stored: dict[str, Any]) -> ModelSpec:
-    family = stored["model_type"]
-    architecture, defaults = _FAMILIES.get(family, (None, {}))
-    declared = (stored.get("architectures") or [architecture or family])[0]
+    name = stored["model_type"]
+    family, declared = _FAMILIES.get(name), (stored.get("architectures") or [None])[0]
     # An embedding model is often saved as the bare decoder, with no head to generate with.
-    headless = architecture is not None and declared == architecture.replace("ForCausalLM", "Model")
-    if declared != architecture and not headless:
-        known = ", ".join(name for name, _ in _FAMILIES.values())
-        raise NotImplementedError(f"the architecture {declared} ({family}) is not one of {known}")
-    config = defaults | stored
+    headless = family is not None and declared == family.architecture.replace(
+        "ForCausalLM", "Model"
+    )
+    if family is None or not (headless or declared in (None, family.architecture)):
+        known = ", ".join(each.architecture for each in _FAMILIES.values())
+        raise NotImplementedError(
+            f"the architecture {declared or name} ({name}) is not one of {known}"
+        )
+    config = family.defaults | stored | family.fixed
     if quantisation := config.get("quantization_config"):
         method = quantisation.get("quant_method", quantisation)
         raise NotImplementedError(f"quantisation ({method}) is not supported")
@@ -177,24 +200,27 @@ def _parse(stored: dict[str, Any]) -> ModelSpec:
         raise NotImplementedError(f"the activation {config['hidden_act']!r} is not supported")
 
     heads = config["num_attention_heads"]
-    biased = family not in ("mistral", "mixtral", "qwen2") and config.get("attention_bias", False)
+    biased, rope = config.get("attention_bias", False), _rope(config)
     dtype = config.get("dtype") or config.get("torch_dtype")
     resolved = {
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
         "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
         "tie_word_embeddings": headless or config.get("tie_word_embeddings", False),
         "headless": headless,
-        "qkv_bias": biased or family == "qwen2",
+        "qkv_bias": family.fixed.get("qkv_bias", biased),
         "output_bias": biased,
-        "mlp_bias": family == "llama" and config.get("mlp_bias", False),
-        "qk_norm": family.startswith("qwen3"),
-        "sliding_window": config["sliding_window"] if _slides(config) else None,
-        "rope": _rope(config),
+        "mlp_bias": config.get("mlp_bias", False),
+        "qk_norm": family.fixed.get("qk_norm", False),
+        "sliding_window": config.get("sliding_window") if _slides(config, family) else None,
+        "rope": rope,
         "mixture": _mixture(config),
         "latent": None,
         "dtype": dtype if dtype in ("bfloat16", "float16") else "float32",
     }
-    if family == "deepseek_v3":
+    if rope["rope_type"] == "yarn":  # Users add it to a config, and leave the old length there.
+        stretched = int(rope["factor"] * rope["original_max_position_embeddings"])
+        resolved["max_position_embeddings"] = max(stretched, config["max_position_embeddings"])
+    if "kv_lora_rank" in family.defaults:
         shape = {"num_key_value_heads": 1, "head_dim": config["qk_rope_head_dim"]}
         resolved |= {"latent": config, **shape}
     spec = msgspec.convert(config | resolved, ModelSpec)
@@ -218,6 +244,8 @@ def _mixture(config: dict[str, Any]) -> dict[str, Any] | None:
                 if config.get(name, known) != known:
                     raise NotImplementedError(f"{name} {config[name]!r} is not supported")
             own = {"num_experts": config["n_routed_experts"]}
+            if own["num_experts"] and own["num_experts"] < 2 * config["n_group"]:
+                raise ValueError("n_group must leave two experts or more in a group")
             sparse = list(layers[config["first_k_dense_replace"] :])
         case _:
             return None
@@ -225,16 +253,14 @@ def _mixture(config: dict[str, Any]) -> dict[str, Any] | None:
     return config | own if sparse and own["num_experts"] else None
 
 
-def _slides(config: dict[str, Any]) -> bool:
-    if not config["model_type"].startswith("qwen"):
-        return config["model_type"] in ("mistral", "mixtral")
-    if config["model_type"] == "qwen3_moe":
-        return config.get("use_sliding_window", False)
+def _slides(config: dict[str, Any], family: _Family) -> bool:
+    if "max_window_layers" not in family.defaults:
+        return True
     if kinds := config.get("layer_types"):
         sliding = "sliding_attention" in kinds
     else:
-        sliding = config.get("max_window_layers", 28) < config["num_hidden_layers"]
-    return sliding and config.get("use_sliding_window", False)
+        sliding = config["max_window_layers"] < config["num_hidden_layers"]
+    return sliding and config["use_sliding_window"]
 
 
 def _rope(config: dict[str, Any]) -> dict[str, Any]:

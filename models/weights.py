@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hocket.models.checkpoint import Checkpoint, CheckpointError
 from hocket.models.kernels.ops import Matrix, Ops, Stack
-from hocket.models.names import usual_name
+from hocket.models.names import unstacked
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -99,6 +99,24 @@ class _Elsewhere(Weights):
         return super().stack(0, 0, 2)
 
 
+@dataclass(frozen=True)
+class _Expert:
+    """Some rows of one matrix in a stored stack. It reads as a stored tensor does."""
+
+    stack: Any
+    index: int
+    rows: range
+
+    def get_shape(self) -> list[int]:
+        return [len(self.rows), self.stack.get_shape()[2]]
+
+    def get_dtype(self) -> str:
+        return self.stack.get_dtype()
+
+    def __getitem__(self, part: tuple[slice, ...]) -> Tensor:
+        return self.stack[self.index, self.rows.start : self.rows.stop][part]
+
+
 @contextmanager
 def open_tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
     """Every stored tensor by name, unread until it is indexed."""
@@ -109,7 +127,10 @@ def open_tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
                 opened = stack.enter_context(safe_open(checkpoint.path(file), "pt"))
             except SafetensorError as error:
                 raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from error
-            stored |= {usual_name(name): opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
+            for name in opened.keys():  # noqa: SIM118
+                tensor = opened.get_slice(name)
+                for usual, at in unstacked(name, tensor.get_shape()):
+                    stored[usual] = _Expert(tensor, *at) if at else tensor
         bare = EMBEDDING.removeprefix("model.") in stored
         yield {f"model.{name}": tensor for name, tensor in stored.items()} if bare else stored
 

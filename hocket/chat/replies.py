@@ -5,11 +5,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hocket.chat.tools import END_THINK, THINK, CallFormat
+from hocket.chat.tools import END_THINK, PYTHON_TAG, THINK, CallFormat
 
 _HEADER = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-_SIGNS = re.compile(r'\\.?|["{}]', re.DOTALL)
-_PYTHON_TAG = "<|python_tag|>"  # Llama may open a call with it
+_SIGNS = re.compile(r'\\.?|["{}<\n]', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,14 @@ class ReplyParser:
         self._piece.thinking += text
         if not found:
             return None
-        self._rest, self._skipped = self._rest.lstrip().removeprefix(END_THINK), "\n"
+        self._rest = self._rest.lstrip().removeprefix(END_THINK)
+        return self._gap
+
+    def _gap(self) -> object:
+        """One blank line parts thought and answer. Any more is the answer's own."""
+        if self._rest == "\n" and not self._last:
+            return None
+        self._rest = self._rest.removeprefix("\n").removeprefix("\n")
         return self._answer
 
     def _answer(self) -> object:
@@ -99,7 +105,7 @@ class ReplyParser:
     def _call(self) -> object:
         assert self._form.calls is not None
         opener = self._form.calls.opener
-        body = self._rest.lstrip().removeprefix(opener or _PYTHON_TAG).lstrip()
+        body = self._rest.lstrip().removeprefix(opener or PYTHON_TAG).lstrip()
         if (header := _HEADER.match(body)) and self._is_tool(header[1]):
             self._rest = body[header.end() :]
             self._open(header[1])
@@ -107,12 +113,12 @@ class ReplyParser:
         try:
             call, end = json.JSONDecoder().raw_decode(body)
         except (ValueError, RecursionError):
-            if not self._last and not header and (body[:1] == "{" or _PYTHON_TAG.startswith(body)):
+            if not self._last and not header and (body[:1] == "{" or PYTHON_TAG.startswith(body)):
                 return None
             call, end = None, 0
         match call:
-            case {"name": str(name), **others} if self._is_tool(name):
-                given = others.get("arguments", others.get("parameters", {}))
+            case {"name": str(name)} if opener or (self._is_tool(name) and "parameters" in call):
+                given = call.get("arguments") or call.get("parameters") or {}
                 self._open(name)
                 self._add(given if isinstance(given, str) else json.dumps(given))
                 self._rest = body[end - 1 :]
@@ -123,25 +129,31 @@ class ReplyParser:
         return self._answer
 
     def _arguments(self) -> object:
+        """Broken JSON ends at the next marker, and is passed on as it is."""
         end, whole = len(self._rest), False
         for sign in _SIGNS.finditer(self._rest):
             if sign[0] == "\\" and not self._last:  # What it escapes is still to come.
                 end = sign.start()
-            self._quoted ^= sign[0] == '"'
+            self._quoted = self._quoted != (sign[0] == '"') and sign[0] != "\n"
             if not self._quoted:
                 self._depth += (sign[0] == "{") - (sign[0] == "}")
+                self._depth *= sign[0] != "<"
             if whole := not self._depth:
-                end = sign.end()
+                end = sign.start() if sign[0] == "<" else sign.end()
                 break
         self._add(self._take(end))
         return self._closing if whole else None
 
     def _closing(self) -> object:
         assert self._form.calls is not None
-        _, found, rest = self._rest.partition(self._form.calls.closer or "}")
+        opener, closer = self._form.calls.opener, self._form.calls.closer
+        # A model may forget the closer, or put two calls before one.
+        found = re.search(
+            rf'{closer}|(?={opener})|(?=(\{{\s*"name"))' if opener else "()}", self._rest
+        )
         if not found:
             return None
-        self._rest, self._skipped = rest, " \n;"
+        self._rest, self._skipped = opener * bool(found[1]) + self._rest[found.end() :], " \n;"
         return self._answer
 
     def _is_tool(self, name: str) -> bool:

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 MAX_TOOLS = 128
 THINK, END_THINK = "<think>", "</think>"
+PYTHON_TAG = "<|python_tag|>"  # Llama may open a call with it
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,13 @@ class CallFormat:
 
 HERMES = CallFormat("arguments", "<tool_call>", "</tool_call>")
 LLAMA = CallFormat("parameters")
+MARKERS = frozenset([THINK, END_THINK, HERMES.opener, HERMES.closer])
 
 
 def call_format(template: str) -> CallFormat | None:
     if HERMES.opener in template:  # Some models put XML of their own between these markers.
         return None if "<function=" in template or "<arg_key>" in template else HERMES
-    signs = "<|start_header_id|>", "<|python_tag|>", "ipython", '"parameters"'
+    signs = "<|start_header_id|>", PYTHON_TAG, "ipython", '"parameters"'
     return LLAMA if any(sign in template for sign in signs) else None
 
 

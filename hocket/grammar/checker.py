@@ -1,63 +1,83 @@
 """Checks grammars in processes of their own, where a bad one can stall and crash nothing else."""
 
 import asyncio
+import hashlib
 import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from hocket.grammar import trial
 from hocket.runtime.errors import InvalidRequestError
 
-_AT_ONCE = 4
-_REMEMBERED = 64
+# Seconds of CPU, and how many grammars get them at once. A slow one soon leaves the first lane.
+_LANES = {0.25: 4, 5.0: 1}
+_REMEMBERED = 1024
 
 
 class Checker:
     """Its processes start when they are first needed."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "hocket-grammar")
+        self._lanes = {s: ThreadPoolExecutor(n, "hocket-grammar") for s, n in _LANES.items()}
         self._idle: list[Popen[Any]] = []
         self._closed = False
-        self._verdict = lru_cache(_REMEMBERED)(
-            lambda grammar: asyncio.wrap_future(self._threads.submit(self._try, grammar))
-        )
+        self._verdicts: dict[bytes, str] = {}
 
     async def check(self, field: str, grammar: str) -> None:
-        if error := await asyncio.shield(self._verdict(grammar)):
+        """A caller that leaves takes its grammar out of the queue."""
+        key = hashlib.blake2b(grammar.encode()).digest()
+        error = self._verdicts.get(key)
+        for seconds, lane in self._lanes.items():
+            if error is None:
+                error = await asyncio.wrap_future(lane.submit(self._try, key, grammar, seconds))
+        if error is None:
+            raise InvalidRequestError(f"{field}: is too large or too deep to be compiled")
+        if error:
             # The rest points into our own grammar, which the caller has never seen.
             reason = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", error, flags=re.DOTALL)
-            raise InvalidRequestError(f"{field}: {reason[:1000]}")
+            raise InvalidRequestError(f"{field}: {reason}")
 
     def close(self) -> None:
         self._closed = True
-        self._threads.shutdown(wait=False)
+        for lane in self._lanes.values():
+            lane.shutdown(wait=False)
         with suppress(IndexError):
             while True:
                 _end(self._idle.pop())
 
-    def _try(self, grammar: str) -> str:
-        try:
-            process = self._idle.pop()
-        except IndexError:
-            command = [sys.executable, "-P", trial.__file__]
-            # In a group of its own, which Ctrl-C spares. It ends with its standard input.
-            process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0)
+    def _try(self, key: bytes, grammar: str, seconds: float) -> str | None:
+        """The error, which is empty if there is none; or None if the process did not survive."""
+        if (known := self._verdicts.get(key)) is not None:
+            return known
+        process = self._process()
         assert process.stdin and process.stdout
         with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps(grammar).encode() + b"\n")
+            process.stdin.write(json.dumps([grammar, seconds]).encode() + b"\n")
             process.stdin.flush()
         answer = process.stdout.readline()
         if answer and not self._closed:
             self._idle.append(process)
         else:
             _end(process)
-        return str(json.loads(answer)) if answer else "is too large or too deep to be compiled"
+        if not answer:
+            return None
+        if len(self._verdicts) >= _REMEMBERED:
+            self._verdicts.clear()
+        error = self._verdicts[key] = str(json.loads(answer))[:1000]
+        return error
+
+    def _process(self) -> Popen[Any]:
+        with suppress(IndexError):
+            while (process := self._idle.pop()).poll() is not None:
+                _end(process)
+            return process
+        command = [sys.executable, "-P", trial.__file__]
+        # In a group of its own, which Ctrl-C spares. It ends with its standard input.
+        return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0)
 
 
 def _end(process: Popen[Any]) -> None:

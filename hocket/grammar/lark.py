@@ -9,7 +9,8 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from hocket.chat.replies import ReplyForm
-from hocket.chat.tools import END_THINK, THINK, ChatOptions, Function
+from hocket.chat.tools import END_THINK, PYTHON_TAG, THINK, ChatOptions, Function
+from hocket.grammar.schemas import tighten
 from hocket.runtime.errors import InvalidRequestError
 
 MAX_GRAMMAR_CHARS = 500_000
@@ -17,6 +18,8 @@ MAX_GRAMMAR_CHARS = 500_000
 # Given free white space, a model can write it until its tokens run out. These replace a schema's
 # own options too, some of which would let invalid output through.
 _JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Forced text would be tokenised, and where that gives an added token, the match would fail.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 TokenOf = Callable[[str], int | None]
@@ -79,12 +82,19 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
         ways.append("answer")
     if calls := form.calls:
         for i, function in enumerate(options.callable):
-            head = json.dumps(f'{{"name": "{function.name}", "{calls.key}": ')
+            # In JSON's own lexemes: the lexer is greedy, and a longer one would shut answers out.
+            key, name, arguments = (
+                json.dumps(f'"{s}"') for s in ("name", function.name, calls.key)
+            )
+            head = f'"{{" {key} /: ?/ {name} /, ?/ {arguments} /: ?/'
             rules.append(f'call_{i}: {head} {_arguments(function, options.must_call)} "}}"')
         rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(options.callable))))
         rest = f'"\\n" call "\\n" {marker(calls.closer)}'
         if not calls.opener:  # Llama's template takes only one call in a message.
-            ways += ["call"] if demand.binds_all else ["call", r"/(\s*[^{\s](?s:.*))?/"]
+            ways.append("call" if token_of(PYTHON_TAG) is None else f"{marker(PYTHON_TAG)}? call")
+            if not demand.binds_all:
+                rules.append(rf"TALK: /(?s:.+)/ & ~/\s*(\{{|{re.escape(PYTHON_TAG)})(?s:.*)/")
+                ways.append("TALK?")
         elif demand.binds_all:
             rules.append(f"marked: {marker(calls.opener)} {rest}")
             ways.append("marked" if options.one_call else 'marked ("\\n" marked)*')
@@ -97,7 +107,8 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
         free_text("thought", END_THINK)
         thought = 'thought "\\n\\n"' if demand.binds_all else "thought"
         thought = thought if form.is_thinking else f"({marker(THINK)} {thought})?"
-    return check_length(demand.blame, "\n".join([f"start: {thought} ({' | '.join(ways)})", *rules]))
+    start = f"start: {thought} ({' | '.join(ways)})"
+    return check_length(demand.blame, "\n".join([_OPTIONS, start, *rules]))
 
 
 def _arguments(function: Function, forced: bool) -> str:
@@ -107,9 +118,12 @@ def _arguments(function: Function, forced: bool) -> str:
 
 def _json(field: str, schema: dict[str, Any] | str) -> str:
     try:
-        parsed = json.loads(check_length(field, schema)) if isinstance(schema, str) else schema
-        return "%json " + json.dumps({**parsed, "x-guidance": _JSON}, allow_nan=False)
+        text = schema if isinstance(schema, str) else json.dumps(schema)
+        if not isinstance(parsed := json.loads(check_length(field, text)), dict):
+            raise ValueError("expected a JSON object")
+        tighten(parsed)
+        return "%json " + json.dumps(parsed | {"x-guidance": _JSON}, allow_nan=False)
     except InvalidRequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{field}: is not a JSON object: {error}") from None
+        raise InvalidRequestError(f"{field}: {error}") from None

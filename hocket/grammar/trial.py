@@ -1,4 +1,4 @@
-"""A program that tries grammars: one JSON string a line in, its error or "" out.
+"""A program that tries grammars: a JSON line of one and its seconds in, its error or "" out.
 
 Some schemas overflow llguidance's stack, and a thread could be neither stopped nor survived.
 It imports nothing of Hocket's, so that it starts at once.
@@ -13,7 +13,7 @@ from threading import stack_size
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-SECONDS = 5
+_WALK = 16  # bytes, since some grammars prove too large only once they are followed
 _BYTES = 2 << 30
 _STACK_BYTES = 1 << 20  # less than a shard has, so what passes here is safe there
 
@@ -21,7 +21,11 @@ _STACK_BYTES = 1 << 20  # less than a shard has, so what passes here is safe the
 def _try(grammar: str) -> str:
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()
+    for _ in range(_WALK):
+        allowed = int.from_bytes(matcher.compute_bitmask()[:16], "little")  # of ASCII
+        if matcher.is_error() or not allowed:
+            break
+        matcher.consume_token((allowed & -allowed).bit_length() - 1)
     return matcher.get_error()
 
 
@@ -31,8 +35,11 @@ def main() -> None:
     stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
         for line in sys.stdin:
-            signal.setitimer(signal.ITIMER_PROF, SECONDS)  # of CPU time, and then it ends this
-            print(json.dumps(thread.submit(_try, json.loads(line)).result()), flush=True)
+            grammar, seconds = json.loads(line)
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # of CPU time, and then it ends this
+            error = thread.submit(_try, grammar).result()
+            signal.setitimer(signal.ITIMER_PROF, 0)
+            print(json.dumps(error), flush=True)
 
 
 if __name__ == "__main__":

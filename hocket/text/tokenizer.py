@@ -1,8 +1,9 @@
 """A checkpoint's tokenizer.json, used directly: transformers' own classes would import torch."""
 
 import asyncio
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, Self
 
 import tokenizers
@@ -18,8 +19,18 @@ _BYTES = {chr(b): b for b in range(256)} | {chr(256 + i): b for i, b in enumerat
 
 
 class Tokenizer:
-    def __init__(self, source: str, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, source: str, settings: dict[str, Any], shown: Set[str] = frozenset()
+    ) -> None:
+        """Tokens in `shown` stay in a reply's text, even if they are special."""
         self.source, backend = source, tokenizers.Tokenizer.from_str(source)
+        if any(
+            t.special and t.content in shown for t in backend.get_added_tokens_decoder().values()
+        ):
+            parsed = json.loads(source)
+            for entry in parsed["added_tokens"]:
+                entry["special"] &= entry["content"] not in shown
+            backend = tokenizers.Tokenizer.from_str(json.dumps(parsed))
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
@@ -35,14 +46,14 @@ class Tokenizer:
         self._anchor_chars = len(backend.decode(self._anchor))
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint) -> Self | None:
+    def load(cls, checkpoint: Checkpoint, shown: Set[str] = frozenset()) -> Self | None:
         if "tokenizer.json" not in checkpoint.files:
             return None
         path = checkpoint.path("tokenizer.json")
         settings = checkpoint.settings("special_tokens_map.json")
         settings |= checkpoint.settings("tokenizer_config.json")
         try:
-            return cls(path.read_text("utf-8-sig"), settings)
+            return cls(path.read_text("utf-8-sig"), settings, shown)
         except Exception as error:  # tokenizers raises nothing narrower.
             raise CheckpointError(f"tokenizer.json of {checkpoint.name}: {error}") from error
 

@@ -8,6 +8,7 @@ from statistics import median
 
 import numpy as np
 
+from hocket.models.spec import ModelSpec
 from hocket.runtime.execution.forward import Forward
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Admission, Sampling, Step
@@ -38,12 +39,9 @@ async def choose_split_layers(runner: Runner, settings: Settings) -> None:
 
 async def choose_split(runner: Runner, settings: Settings) -> SplitPolicy:
     spec, config = settings.spec, settings.config
-    attention = 2 * spec.num_attention_heads * spec.head_dim
-    products = attention + 2 * spec.num_key_value_heads * spec.head_dim + 3 * spec.intermediate_size
-    # Attention's kernels reach about half the rate of a plain product.
-    position_cost = 2 * attention / (products * spec.hidden_size)
-    if not settings.may_split:
+    if not (settings.may_split and runner.model.splits(runner.model.layers)):
         return SplitPolicy()
+    position_cost = _position_cost(spec)
     if config.micro_batching == "on":
         return SplitPolicy(ALWAYS, ALWAYS, position_cost, bool(runner.model.graphs))
 
@@ -55,6 +53,20 @@ async def choose_split(runner: Runner, settings: Settings) -> SplitPolicy:
     if settings.device == "cpu":  # With no graphs, steps of both kinds lie on one curve.
         prefill = decode = tuple(sorted(dict(decode + prefill).items()))
     return SplitPolicy(prefill, decode, position_cost, bool(runner.model.graphs))
+
+
+def _position_cost(spec: ModelSpec) -> float:
+    """Of attending to one position, where a row's products cost 1."""
+    dim = spec.latent.kv_lora_rank if spec.latent else spec.head_dim
+    attention = 2 * spec.num_attention_heads * dim
+    width = spec.intermediate_size
+    if mixture := spec.mixture:
+        width = mixture.moe_intermediate_size * (
+            mixture.num_experts_per_tok + mixture.n_shared_experts
+        )
+    heads = 2 * (spec.num_attention_heads + spec.num_key_value_heads) * spec.head_dim
+    # Attention's kernels reach about half the rate of a plain product.
+    return 2 * attention / ((heads + 3 * width) * spec.hidden_size)
 
 
 async def choose_drafts(runner: Runner, settings: Settings) -> DraftPolicy | None:

@@ -19,7 +19,7 @@ from hocket.models.batch import AllReduce, Batch
 from hocket.runtime.comms.collectives import Group
 
 T = TypeVar("T")
-Forward = Callable[[Batch, AllReduce], Coroutine[Any, Any, Tensor]]
+ModelCall = Callable[[Batch, AllReduce], Coroutine[Any, Any, Tensor]]
 
 _PASS = object()
 
@@ -32,7 +32,7 @@ def take_turns(event: Awaitable[None]) -> Generator[Any, None, None]:
 
 
 class Coordinator:
-    def __init__(self, forward: Forward, group: Group) -> None:
+    def __init__(self, forward: ModelCall, group: Group) -> None:
         self._forward, self._group = forward, group
         self.on_progress: Callable[[], None] = lambda: None
 

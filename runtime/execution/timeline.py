@@ -9,7 +9,7 @@ from torch import Tensor
 from hocket.models.batch import Batch
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.comms.events import FutureEvent, PolledEvent, ReadEvent, StreamEvent
-from hocket.runtime.execution.coordinator import Coordinator, Forward, take_turns
+from hocket.runtime.execution.coordinator import Coordinator, ModelCall, take_turns
 from hocket.runtime.trace import Mark, Spans, host_mark
 
 
@@ -50,7 +50,7 @@ def _timed_event(stream: torch.cuda.Stream | None) -> torch.cuda.Event:
 
 
 class TracedCoordinator(Coordinator):
-    def __init__(self, forward: Forward, group: Group, timeline: Timeline) -> None:
+    def __init__(self, forward: ModelCall, group: Group, timeline: Timeline) -> None:
         super().__init__(forward, group)
         self._timeline = timeline
 

@@ -3,7 +3,6 @@
 Rank 0 samples and tells the others, so that ranks can never disagree about a token.
 """
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +17,7 @@ from hocket.runtime.execution.layout import Rows, pack
 from hocket.runtime.execution.slots import Slots
 from hocket.runtime.messages import Admission, Scoring, Step
 from hocket.runtime.sampling.drafts import verify
-from hocket.runtime.sampling.grammars import Grammars, Masks
+from hocket.runtime.sampling.grammars import Asked, Grammars
 from hocket.runtime.sampling.logprobs import rank
 from hocket.runtime.sampling.sampler import Sampler
 from hocket.runtime.settings import Settings
@@ -35,7 +34,7 @@ class Picks:
     rows: Tensor
     depths: Tensor
     positions: Tensor
-    masks: Callable[[], Awaitable[Masks]] | None
+    masks: Asked | None
 
 
 class Chooser:
@@ -74,7 +73,7 @@ class Chooser:
             return results
         logits, tokens = await model.logits(hidden[picks.rows]), results.tokens
         if self._group.rank == 0:
-            masks = await picks.masks() if picks.masks else None
+            masks = await picks.masks(model.coordinator.on_progress) if picks.masks else None
             tokens, ranking = self._sampler.sample(
                 logits, picks.which, picks.slots, picks.positions, step.longest, masks
             )

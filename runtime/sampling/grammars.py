@@ -5,9 +5,12 @@ step overlaps the last one like any other, and only its sampling waits for them.
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -17,9 +20,12 @@ from torch import Tensor
 from hocket.runtime.execution.device import Device
 from hocket.runtime.execution.slots import Slots
 from hocket.runtime.messages import Admission
+from hocket.runtime.sampling.guide import TOO_SLOW, Grammar, Guide
 from hocket.runtime.settings import Settings
 
 _CACHED = 64
+_PATIENCE = 1.5  # seconds for one sequence's masks
+_THREADS = 64  # one works; the others may be stuck in grammars that were given up
 
 
 @dataclass(frozen=True)
@@ -29,42 +35,9 @@ class Masks:
     failures: dict[int, str]  # by row
 
 
-class _Guide:
-    """One sequence's place in its grammar."""
-
-    def __init__(self, matcher: LLMatcher, admission: Admission, vocab: int) -> None:
-        self._matcher, self._length, self._drafts = matcher, len(admission.tokens), 0
-        self._earliest_stop = admission.prompt_len + admission.sampling.min_tokens
-        self._stops = np.packbits(
-            np.isin(np.arange(vocab), [*admission.sampling.stop_ids]), bitorder="little"
-        )
-        matcher.consume_tokens(admission.tokens[admission.prompt_len :])
-
-    def catch_up(self, recent: list[int], length: int) -> None:
-        """Forget the drafts, and take in the tokens that stand. `recent` ends at `length`."""
-        if self._drafts:
-            self._matcher.rollback(self._drafts)
-        self._matcher.consume_tokens(recent[len(recent) - (length - self._length) :])
-        self._length, self._drafts = length, 0
-
-    def suppose(self, draft: int, allowed: np.ndarray) -> bool:
-        """False if no token can follow this draft, since it ends the reply or cannot stand."""
-        if not (allowed[draft // 8] & ~self._stops[draft // 8]) >> draft % 8 & 1:
-            return False
-        self._drafts += 1
-        return self._matcher.consume_token(draft)
-
-    def allowed(self) -> np.ndarray | str:
-        """Or else why nothing is. A stop token may come only where the text is complete."""
-        matcher, stops = self._matcher, self._stops
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(stops)] & ~stops
-        if matcher.is_error():
-            return matcher.get_error()
-        goes_on = bits.any()
-        may_stop = not goes_on or self._length + self._drafts >= self._earliest_stop
-        if may_stop and matcher.is_accepting():
-            return bits | stops
-        return bits if goes_on else "no token can continue it"
+# Given what to call now and then, while the masks are getting on.
+Asked = Callable[[Callable[[], None]], Awaitable[Masks]]
+_Question = tuple[Guide, list[int], int, list[int]]
 
 
 class Grammars:
@@ -72,16 +45,17 @@ class Grammars:
         """This blocks. It holds the GIL too, which is why it does not wait for a first grammar."""
         self._device, self._slots, self._vocab = device, slots, settings.vocab_size
         self._recent = settings.max_drafts + 1  # the most tokens that one step adds
-        self._compiled: dict[int, asyncio.Future[LLMatcher]] = {}
-        self._guides: dict[int, _Guide] = {}  # by slot
+        self._compiled: dict[int, asyncio.Future[Grammar]] = {}
+        self._guides: dict[int, Guide] = {}  # by slot
+        self._threads = ThreadPoolExecutor(_THREADS, "hocket-masks")
         self._compile = lru_cache(_CACHED)(_compiler(settings))
 
     def compile(self, number: int, grammar: str, answer: Callable[[str], None]) -> None:
         """On a thread, while steps go on. `answer` gets the error, which is empty if none."""
 
-        def done(future: asyncio.Future[LLMatcher]) -> None:
+        def done(future: asyncio.Future[Grammar]) -> None:
             if not future.cancelled():
-                error = future.exception() or future.result().get_error()
+                error = future.exception() or future.result().matcher.get_error()
                 answer(error and _described(error))
 
         self._compiled[number] = self._compile(grammar)
@@ -93,12 +67,10 @@ class Grammars:
     def admit(self, admission: Admission) -> None:
         self._guides.pop(admission.slot, None)
         if admission.grammar is not None:
-            matcher = self._compiled[admission.grammar].result().deep_copy()
-            self._guides[admission.slot] = _Guide(matcher, admission, self._vocab)
+            grammar = self._compiled[admission.grammar].result()
+            self._guides[admission.slot] = Guide(grammar, admission, self._vocab)
 
-    def ask(
-        self, which: np.ndarray, slots: Tensor, positions: Tensor
-    ) -> Callable[[], Awaitable[Masks]] | None:
+    def ask(self, which: np.ndarray, slots: Tensor, positions: Tensor) -> Asked | None:
         """Start to fetch what these rows' masks depend on. None if no row has a grammar."""
         if not self._guides or not (rows := np.flatnonzero(np.isin(which, [*self._guides]))).size:
             return None
@@ -108,44 +80,68 @@ class Grammars:
         recent = self._slots.tokens[slots[picked].unsqueeze(1), at.clamp(min=0)]
         copies, arrived = self._device.download([recent, lengths])
 
-        async def masks() -> Masks:
+        async def masks(on_progress: Callable[[], None]) -> Masks:
             await arrived
-            return self._masks(rows, which[rows].tolist(), *(copy.tolist() for copy in copies))
+            ends, at = (copy.tolist() for copy in copies)
+            # A sequence's first row follows its real tokens, and each later row one more draft.
+            firsts = np.flatnonzero(np.diff(which[rows], prepend=-1)).tolist()
+            questions = [
+                (self._guides[which[rows[i]]], ends[i], at[i], [end[-1] for end in ends[i + 1 : j]])
+                for i, j in pairwise([*firsts, len(rows)])
+            ]
+            bits, failures = np.full((len(rows), -(-self._vocab // 8)), 255, np.uint8), {}
+            for first, found in zip(
+                firsts, await self._answer(questions, on_progress), strict=True
+            ):
+                for i, allowed in enumerate(found, first):
+                    if isinstance(allowed, str):
+                        failures[int(rows[i])] = _described(allowed)
+                    else:
+                        bits[i] = allowed
+            return Masks(rows, bits, failures)
 
         return masks
 
-    def _masks(
-        self, rows: np.ndarray, slots: list[int], recent: list[list[int]], lengths: list[int]
-    ) -> Masks:
-        """A sequence's first row follows its real tokens, and each later row one more draft."""
-        bits, failures = np.full((len(rows), -(-self._vocab // 8)), 255, np.uint8), {}
-        alive = False
-        for i, slot in enumerate(slots):
-            guide = self._guides[slot]
-            if not i or slot != slots[i - 1]:
-                guide.catch_up(recent[i], lengths[i])
-            elif not (alive := alive and guide.suppose(recent[i][-1], bits[i - 1])):
-                continue
-            allowed = guide.allowed()
-            if isinstance(allowed, str):
-                failures[int(rows[i])], alive = _described(allowed), False
-            else:
-                bits[i], alive = allowed, True
-        return Masks(rows, bits, failures)
+    async def _answer(
+        self, questions: list[_Question], on_progress: Callable[[], None]
+    ) -> list[list[np.ndarray | str]]:
+        """A thread cannot be stopped. One that is stuck is left behind, and another goes on."""
+        answers: list[list[np.ndarray | str]] = []
+        while len(answers) < len(questions):
+            left, done, seen = deque(questions[len(answers) :]), answers[:], -1
+            work = asyncio.wrap_future(self._threads.submit(_work_through, left, done))
+            while not work.done() and len(done) > seen:
+                seen = len(done)
+                await asyncio.wait([work], timeout=_PATIENCE)
+                on_progress()
+            if work.done():
+                work.result()
+            left.clear()
+            answers = done[:]
+            if len(answers) < len(questions):
+                questions[len(answers)][0].grammar.ban()
+                answers.append([TOO_SLOW])
+        return answers
 
 
-def _compiler(settings: Settings) -> Callable[[str], asyncio.Future[LLMatcher]]:
+def _work_through(questions: deque[_Question], answers: list[list[np.ndarray | str]]) -> None:
+    while questions:
+        guide, recent, length, drafts = questions.popleft()
+        answers.append(guide.masks(recent, length, drafts))
+
+
+def _compiler(settings: Settings) -> Callable[[str], asyncio.Future[Grammar]]:
     tokenizer: LLTokenizer | ValueError
     try:
         tokenizer = LLTokenizer(settings.tokenizer or "{}", eos_token=sorted(settings.eos))
     except ValueError as error:  # The model still serves requests that have no grammar.
         tokenizer = error.with_traceback(None)
 
-    def build(grammar: str) -> LLMatcher:
+    def build(grammar: str) -> Grammar:
         if isinstance(tokenizer, ValueError):
             raise ValueError(f"llguidance cannot read this model's tokenizer: {tokenizer}")
         limits = LLParserLimits(verbose_errors=False)
-        return LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+        return Grammar(LLMatcher(tokenizer, grammar, log_level=0, limits=limits))
 
     return lambda grammar: asyncio.get_running_loop().run_in_executor(None, build, grammar)
 

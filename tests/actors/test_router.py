@@ -74,8 +74,8 @@ class World:
         self.draw.choice([self.obey, self.report, self.compute, self.transfer])(node)
         while step := node.scheduler.plan():
             node.device.launch(step)
-        node.outbox += node.scheduler.reserved
-        node.scheduler.reserved.clear()
+        node.outbox += node.scheduler.reports
+        node.scheduler.reports.clear()
 
     def obey(self, node):
         match node.inbox.popleft() if node.inbox else None:

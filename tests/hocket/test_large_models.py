@@ -1,10 +1,12 @@
 """Pipelines, splits over some of the layers, and fp8 pools."""
 
 import pytest
+from safetensors.torch import save_file
 
 from hocket.models.decoder import Layer
 from hocket.runtime.execution import calibration
 from tests.support import reference
+from tests.support.checkpoints import ARCHITECTURES, edited
 from tests.support.engines import across_a_kill, greedy, post_of, prompt, running, whole
 
 
@@ -13,7 +15,8 @@ def runners(engine, role="both"):
 
 
 @pytest.mark.parametrize(
-    ("name", "stages", "shards"), [("deep", 4, 1), ("llama", 2, 2), ("deepseek", 3, 2)]
+    ("name", "stages", "shards"),
+    [("deep", 4, 1), ("deepseek", 3, 1), *((name, 2, 2) for name in ARCHITECTURES)],
 )
 async def test_a_pipeline_agrees_with_transformers(tiny, device, name, stages, shards):
     model, prompts = tiny(name), [prompt(5 + 9 * i) for i in range(6)]
@@ -23,7 +26,8 @@ async def test_a_pipeline_agrees_with_transformers(tiny, device, name, stages, s
         for result in await engine.complete(prompts, greedy(20, logprobs=1, prompt_logprobs=1)):
             reference.assert_greedy(model, result)
         assert await engine.embed([prompt(30)]) == [reference.embedding(model, prompt(30))]
-        assert [len(runner.model.kv) for runner in runners(engine)] == [1] * stages * shards
+        held = sum(len(runner.model.kv) for runner in runners(engine))
+    assert held == shards * reference.model(model).config.num_hidden_layers
 
 
 @pytest.mark.parametrize("stage", [0, 1])
@@ -95,3 +99,31 @@ async def test_an_fp8_pool_has_a_byte_a_value_and_moves_between_replicas(
     async with running(model, device=device, kv_cache_dtype=dtype, **pools) as engine:
         assert (await whole(engine.generate(prompt(60), params))).token_ids == result.token_ids
         assert (await engine.stats()).handoffs == 1
+
+
+async def test_auto_follows_the_stage_that_has_the_split_layers(tiny, monkeypatch):
+    async def gain(runner, settings, step, layers):
+        return 2 if runner.model.splits(layers) else 1
+
+    monkeypatch.setattr(calibration, "_gain", gain)
+    settings = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
+    async with running(tiny("deep"), micro_batching_layers=(0, 2), **settings) as engine:
+        reference.assert_greedy(tiny("deep"), await whole(engine.generate(prompt(99), greedy(1))))
+        assert (await engine.stats()).split_steps == 1
+
+
+async def test_files_may_hold_experts_in_stacks(tiny, tmp_path):
+    model = tiny("qwen3_moe")
+    save_file(reference.model(model).state_dict(), edited(model, tmp_path) + "/model.safetensors")
+    async with running(tmp_path, tensor_parallel_size=2) as engine:
+        reference.assert_greedy(
+            model, await whole(engine.generate(prompt(9), greedy(5, logprobs=0)))
+        )
+
+
+async def test_yarn_stretches_the_context_past_the_configs_length(tiny, tmp_path):
+    async with running(edited(tiny("qwen3_moe"), tmp_path, max_position_embeddings=80)) as engine:
+        assert engine.info.max_model_len == 512
+        reference.assert_greedy(
+            str(tmp_path), await whole(engine.generate(prompt(200), greedy(5, logprobs=0)))
+        )

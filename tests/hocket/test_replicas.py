@@ -37,7 +37,7 @@ def summary(result):
     ("name", "prefill", "decode"),
     [
         *(("qwen2", *sizes) for sizes in [(1, 1), (1, 4), (4, 1), (2, 4)]),
-        *[("mixtral", 2, 1), ("qwen3_moe", 1, 3), ("deepseek", 2, 3)],
+        *((name, 2, 3) for name in checkpoints.ARCHITECTURES),
     ],
 )
 async def test_disaggregated_output_equals_one_engines(tiny, device, name, prefill, decode):

@@ -35,12 +35,18 @@ CASES = [
     (QWEN, '<tool_call>{"name": "f", "arguments": {"a', "", "", [("f", '{"a')]),
     (ReplyForm(calls=HERMES, one_call=True), f"{G}\n{F}", "", "", [("g", "{}")]),
     (LLAMA3, f'{{"name": "f", "parameters": {TRICKY}}}', "", "", [("f", TRICKY)]),
-    (LLAMA3, '<|python_tag|>{"name": "f", "parameters": {}}; {"name": "g"}', "", "", [
-        ("f", "{}"), ("g", "{}")
-    ]),
+    (LLAMA3, '<|python_tag|>{"name": "f", "parameters": {}}; {"name": "g", "parameters": null}',
+        "", "", [("f", "{}"), ("g", "{}")]),
     (LLAMA3, '{"type": "function", "name": "g", "parameters": {}}', "", "", [("g", "{}")]),
     (LLAMA3, '{"name": "Ada", "parameters": {}}', "", None, []),
     (LLAMA3, 'Try {"name": "f", "parameters": {}}', "", None, []),
+    (LLAMA3, '{"name": "f", "zone": 1}', "", None, []),
+    (QWEN, "<think>a</think>\n\n\nb", "a", "\nb", []),
+    (QWEN, marked('{"name": "g", "arguments": null}'), "", "", [("g", "{}")]),
+    (QWEN, G.replace("{}}", '{"a": {1}') + G, "", "", [("g", '{"a": {1}\n'), ("g", "{}")]),
+    (QWEN, G.replace("{}", '{"a": "b"c"}') + G, "", "", [("g", '{"a": "b"c"}}\n'), ("g", "{}")]),
+    (QWEN, G.removesuffix("</tool_call>") + G, "", "", [("g", "{}")] * 2),
+    (QWEN, (G + G).replace("</tool_call><tool_call>", ""), "", "", [("g", "{}")] * 2),
     (LLAMA3, "{ is a brace", "", None, []),
 ]  # fmt: skip
 

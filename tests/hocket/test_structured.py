@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from hocket import InvalidRequestError, SamplingParams
-from hocket.runtime.sampling import grammars
+from hocket.runtime.sampling import grammars, guide
 from tests.support import checkpoints
 from tests.support.checkpoints import EOS, edited
 from tests.support.engines import greedy, prompt, running, stats_when, whole
@@ -107,3 +107,43 @@ async def test_a_slow_compilation_stalls_nobody_and_may_be_abandoned(engine, lla
     await stats_when(engine, lambda stats: stats.waiting == 1)
     gate.set()
     assert (await kept)[0].text == "slow"
+
+
+async def test_harmless_keywords_are_taken(engine):
+    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    schema = {"type": "array", "items": int64, "maxItems": 2, "uniqueItems": False}
+    for choice in await choices(engine, json_schema=schema):
+        jsonschema.validate(json.loads(choice.text), schema)
+
+
+@pytest.mark.parametrize("stuck", [True, False])
+async def test_a_grammar_that_is_slow_to_follow_fails_alone(llama, monkeypatch, stuck):
+    gate, allowed, slowed = threading.Event(), guide.Guide._allowed, []
+
+    def slowly(self):
+        if self._earliest_stop > 5:
+            slowed.append(gate.wait(60) if stuck else self.grammar.charge(0.6))
+        return allowed(self)
+
+    monkeypatch.setattr(guide.Guide, "_allowed", slowly)
+    async with running(llama) as engine:
+        slow, other = await asyncio.gather(
+            choices(engine, regex="slow", min_tokens=1),
+            choices(engine, regex="a{40}", n=2),
+            return_exceptions=True,
+        )
+        assert len(slowed) == (0 if stuck else 2) and not (await engine.stats()).migrations
+        gate.set()
+    assert isinstance(slow, InvalidRequestError) and "too long" in str(slow)
+    assert [choice.text for choice in other] == ["a" * 40] * 2
+
+
+async def test_quick_grammars_pass_slow_ones_and_outlive_their_checker(engine):
+    checker, gate = engine.validator._checker, threading.Event()
+    checker._lanes[5.0].submit(gate.wait, 60)
+    assert (await choices(engine, regex="first", n=1))[0].text == "first"
+    for process in checker._idle:
+        process.kill()
+        process.wait()
+    assert (await choices(engine, regex="second", n=1))[0].text == "second"
+    gate.set()

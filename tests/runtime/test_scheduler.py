@@ -39,7 +39,7 @@ def expected_tokens(request):
 class Device:
     """Runs a step only when its result is asked for: as slow as a device can be."""
 
-    def __init__(self, skill):
+    def __init__(self, skill=0):
         self.queue, self.kv, self.skill, self.draw = deque(), {}, skill, random.Random(0)
         self.draft_kv, self.told = {}, {}
         self.tokens, self.computed, self.tables = {}, {}, defaultdict(dict)

@@ -25,6 +25,8 @@ async def test_results_and_errors_are_the_engines(client, llama):
     for result in results:
         reference.assert_greedy(llama, result)
     assert await client.embed(prompts) == [reference.embedding(llama, ids) for ids in prompts]
+    (embedded,) = await client.complete([reference.embeds(llama, prompts[8])], greedy(5))
+    assert embedded.token_ids == results[8].token_ids
     assert len((await client.stats()).shards) == 1
     for bad, field in ([[5], [-1]], r"prompt.*prompts\[1\]"), (["\ud800"], "prompt"):
         with pytest.raises(InvalidRequestError, match=field):

@@ -1,6 +1,7 @@
 """Tool calls, thinking and `response_format`, through the `openai` package."""
 
 import json
+import re
 from contextlib import asynccontextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -63,12 +64,16 @@ async def served(model, **settings):
         await ingress.close()
 
 
-@pytest.fixture(scope="module", params=["qwen", "qwen, with a token for each marker", "llama"])
+@pytest.fixture(
+    scope="module", params=["qwen", "qwen, added tokens", "qwen, special tokens", "llama"]
+)
 async def chat(request, tiny, tmp_path_factory):
     model, family = edited(tiny("spare_rows"), tmp_path_factory.mktemp("chat")), request.param
     tokenizer = checkpoints.byte_level()
     if "token" in family:
-        tokenizer.add_tokens([AddedToken(marker, special=False) for marker in MARKERS])
+        tokenizer.add_tokens(
+            [AddedToken(marker, special="special" in family) for marker in MARKERS]
+        )
     tokenizer.save(str(Path(model, "tokenizer.json")))
     family = family.partition(",")[0]
     async with served(model, chat_template=TEMPLATES[family]) as api:
@@ -89,7 +94,7 @@ def script(chat, monkeypatch):
 
         monkeypatch.setattr(Sampler, "sample", scripted)
         monkeypatch.setattr(Sampler, "admit", lambda s, a: prompts.append(a.tokens) or admit(s, a))
-        return lambda: chat.tokenizer.decode(prompts[-1])
+        return lambda: chat.tokenizer.decode(prompts[-1], skip_special_tokens=False)
 
     return write
 
@@ -135,6 +140,19 @@ async def test_a_strict_tool_gets_valid_arguments_even_unforced(chat, script):
     tools = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}]
     (choice,) = (await chat.api.create(**ASKED, tools=tools, seed=1)).choices
     jsonschema.validate(json.loads(called(choice)[0][1]), CITY)
+
+
+async def test_beside_tools_an_answer_may_still_follow_its_schema(chat, script):
+    for text in OSLO, '{"name": "time", "zone": 1}', CALLS[chat.family]:
+        script(text)
+        choice = await both_ways(chat, tools=TOOLS, response_format={"type": "json_object"})
+        is_call = text == CALLS[chat.family]
+        assert (choice.message.content, len(called(choice))) == (None if is_call else text, is_call)
+
+
+async def test_a_regex_may_spell_an_added_token(chat):
+    choice = await both_ways(chat, seed=1, extra_body={"regex": "<think>[a-z]</think>"})
+    assert re.fullmatch("<think>[a-z]</think>", choice.message.content)
 
 
 async def test_with_tool_choice_none_a_call_is_only_text(chat, script):

@@ -1,0 +1,85 @@
+"""One sequence's place in its grammar. Everything here may be slow, and runs on a thread."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from llguidance import LLMatcher
+
+from hocket.runtime.messages import Admission
+
+TOO_SLOW = "it takes too long to match"
+_FREE_SECONDS, _MOST_DEBT = 0.05, 1.0  # of CPU for each sequence and step; and beyond that, in all
+_BAN_SECONDS = 60
+
+
+@dataclass
+class Grammar:
+    """Shared by all its sequences, so that a slow one costs the others' time only once."""
+
+    matcher: LLMatcher
+    debt: float = 0.0
+    banned_until: float = 0.0
+
+    def charge(self, seconds: float) -> None:
+        self.debt = max(0, self.debt + seconds - _FREE_SECONDS)
+        if self.debt > _MOST_DEBT:
+            self.ban()
+
+    def ban(self) -> None:
+        self.debt, self.banned_until = 0, time.monotonic() + _BAN_SECONDS
+
+
+class Guide:
+    def __init__(self, grammar: Grammar, admission: Admission, vocab: int) -> None:
+        self.grammar, self._matcher = grammar, grammar.matcher
+        self._earlier = admission.tokens[admission.prompt_len :]
+        self._length, self._drafts = len(admission.tokens), 0
+        self._earliest_stop = admission.prompt_len + admission.sampling.min_tokens
+        stops = np.isin(np.arange(vocab), [*admission.sampling.stop_ids])
+        self._stops = np.packbits(stops, bitorder="little")
+
+    def masks(self, recent: list[int], length: int, drafts: list[int]) -> list[np.ndarray | str]:
+        """What may follow `recent`, which stands and ends at `length`; and then each draft.
+
+        The list ends early at a draft that cannot stand, or with the reason why no token may come.
+        """
+        if time.monotonic() < self.grammar.banned_until:
+            return [TOO_SLOW]
+        began = time.thread_time()
+        self._catch_up(recent[len(recent) - (length - self._length) :])
+        found = [self._allowed()]
+        for draft in drafts:
+            if isinstance(found[-1], str) or not self._suppose(draft, found[-1]):
+                break
+            found.append(self._allowed())
+        self.grammar.charge(time.thread_time() - began)
+        return found
+
+    def _catch_up(self, new: list[int]) -> None:
+        if self._matcher is self.grammar.matcher:
+            self._matcher = self._matcher.deep_copy()
+            self._matcher.consume_tokens(self._earlier)
+        if self._drafts:
+            self._matcher.rollback(self._drafts)
+        self._matcher.consume_tokens(new)
+        self._length, self._drafts = self._length + len(new), 0
+
+    def _suppose(self, draft: int, allowed: np.ndarray) -> bool:
+        """False if no token can follow this draft, since it ends the reply or cannot stand."""
+        if not (allowed[draft // 8] & ~self._stops[draft // 8]) >> draft % 8 & 1:
+            return False
+        self._drafts += 1
+        return self._matcher.consume_token(draft)
+
+    def _allowed(self) -> np.ndarray | str:
+        """A stop token may come only where the text is complete."""
+        matcher, stops = self._matcher, self._stops
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(stops)] & ~stops
+        if matcher.is_error():
+            return matcher.get_error()
+        goes_on = bits.any()
+        may_stop = not goes_on or self._length + self._drafts >= self._earliest_stop
+        if may_stop and matcher.is_accepting():
+            return bits | stops
+        return bits if goes_on else "no token can continue it"
