@@ -39,7 +39,8 @@ class Checker:
         if error:
             # The rest points into our own grammar, which the caller has never seen.
             reason = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", error, flags=re.DOTALL)
-            raise InvalidRequestError(f"{field}: {reason}")
+            reason = "no text can match it" if reason.startswith("NoExtension") else reason
+            raise InvalidRequestError(f"{field}: {reason.removesuffix('<non-verbose/>').strip()}")
 
     def close(self) -> None:
         self._closed = True

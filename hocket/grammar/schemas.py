@@ -1,11 +1,13 @@
 """Mends or refuses the parts of a JSON schema that llguidance would get wrong."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 _EXACT = 2**53 - 1  # llguidance reads numbers as doubles
 _DATA = {"const", "default", "enum", "examples"}
 _BY_NAME = {"$defs", "definitions", "patternProperties", "properties"}
+_NEGATED = re.compile(r"(\\.)|\[\^\]?")
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 
 
@@ -21,6 +23,9 @@ def tighten(schema: Any) -> None:
     for name, sign in _BOUNDS.items():  # Such as the whole range of an int64.
         if isinstance(schema.get(name), int | float) and schema[name] * sign > _EXACT:
             schema[name] = sign * _EXACT
+    if isinstance(schema.get("pattern"), str):
+        # A class with every control character gets an escaped quote and backslash thrown in.
+        schema["pattern"] = _NEGATED.sub(lambda m: m[1] or m[0] + r"\x00-\x00", schema["pattern"])
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
     if schema.get("additionalProperties") is not False or "patternProperties" in schema:

@@ -147,3 +147,11 @@ async def test_quick_grammars_pass_slow_ones_and_outlive_their_checker(engine):
         process.wait()
     assert (await choices(engine, regex="second", n=1))[0].text == "second"
     gate.set()
+
+
+@pytest.mark.parametrize("pattern", ['^[^"]{3}$', r"^[^-a\\]{3}$"])
+async def test_a_pattern_that_bans_a_quote_or_a_backslash(engine, pattern):
+    tempting = {checkpoints.byte_level().token_to_id(sign): 50 for sign in '"\\'}
+    schema = {"type": "string", "pattern": pattern}
+    for choice in await choices(engine, json_schema=schema, logit_bias=tempting):
+        jsonschema.validate(json.loads(choice.text), schema)
