@@ -113,7 +113,7 @@ async def _connect(
         pages=pages,
         slots=config.max_num_seqs,
         step_tokens=settings.max_step_tokens,
-        steps_in_flight=max(config.pipeline_parallel_size, 1 + config.overlap_scheduling),
+        steps_in_flight=config.pipeline_parallel_size + config.overlap_scheduling,
         stages=config.pipeline_parallel_size,
         split=policy,
         drafts=drafts,

@@ -45,13 +45,15 @@ def partition(spec: ModelSpec, rank: int, size: int, stage: int = 0, stages: int
 
     width = -(-spec.vocab_size // (size * _ALIGN)) * _ALIGN
     vocab = range(spec.vocab_size)[rank * width : (rank + 1) * width]
-    # The last stage has the head too, so it is the first to get a layer fewer.
-    count, later = (
-        spec.num_hidden_layers,
-        _share(spec.num_hidden_layers, stages - 1 - stage, stages),
-    )
-    layers = range(count - later.stop, count - later.start)
+    layers = range(_first_layer(spec, stage, stages), _first_layer(spec, stage + 1, stages))
     return Partition(rank, size, layers, heads, kv_heads, vocab, width)
+
+
+def _first_layer(spec: ModelSpec, stage: int, stages: int) -> int:
+    """The last stage has the head too. Prompts' rows skip that, so half its weights count."""
+    count = spec.num_hidden_layers
+    head = spec.vocab_size / (3 * (spec.intermediate_size + spec.hidden_size)) / 2  # in layers
+    return min(round((count + head) * stage / stages), count - (stages - stage))
 
 
 def _share(total: int, index: int, parts: int) -> range:

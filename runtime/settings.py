@@ -98,7 +98,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def max_step_tokens(self) -> int:
-        return self.config.max_num_batched_tokens or (8192 if self.device == "cuda" else 1024)
+        """A pipeline's steps are smaller, since its stages idle while they fill and drain."""
+        usual = (8192 if self.device == "cuda" else 1024) // (
+            4 if self.config.pipeline_parallel_size > 1 else 1
+        )
+        return self.config.max_num_batched_tokens or usual
 
     @property
     def max_drafts(self) -> int:

@@ -24,7 +24,7 @@ from hocket.bench.measure import measure
 from hocket.bench.workloads import WORKLOADS
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-TURNS = 5
+TURNS = range(5)
 PASSAGE = (
     "The ferry leaves the north pier at seven, and it does not wait for anyone. Most of its "
     "pasengers work at the cannery across the sound, where the first shift begins at half past. "
@@ -54,9 +54,9 @@ async def engines(model: str, *settings: dict[str, Any]) -> AsyncIterator[list[E
         yield [await stack.enter_async_context(Engine(EngineConfig(model, **s))) for s in settings]
 
 
-async def compare(name: str, without: Trial, changed: Trial) -> None:
+async def compare(name: str, without: Trial, changed: Trial, turns: range = TURNS) -> None:
     rates: dict[Trial, list[float]] = {without: [], changed: []}
-    for turn in range(TURNS):
+    for turn in turns:
         for trial in (without, changed) if turn % 2 else (changed, without):
             rates[trial].append(await trial(turn))
     gains = sorted(new / old for old, new in zip(*rates.values(), strict=True))
@@ -66,6 +66,7 @@ async def compare(name: str, without: Trial, changed: Trial) -> None:
 
 
 async def workload(name: str, engine: Engine, turn: int) -> float:
+    """Engines get the same prompts in a turn, and never twice, so that none is cached."""
     prompts = WORKLOADS[name].prompts(engine.info.vocab_size, turn)
     return (await measure(engine.generate, WORKLOADS[name], prompts)).tokens_per_second
 
@@ -136,8 +137,9 @@ async def pipeline() -> None:
         await half.remove_replica(1)
         for name in "single", "chat", "prefill":
             for one, share in (whole, len(cores)), (half, len(cores) // 2):
+                turns = range(3 * share, 3 * share + 3)
                 trials = partial(workload, name, one), partial(workload, name, staged)
-                await compare(f"{name}, one shard on {share} core(s) to two stages", *trials)
+                await compare(f"{name}, one shard on {share} core(s) to two stages", *trials, turns)
 
 
 async def fp8() -> None:
@@ -157,7 +159,7 @@ async def fp8() -> None:
 async def update() -> None:
     async with engines(SMALL, {}) as (engine,):
         pauses = []
-        for _ in range(TURNS):
+        for _ in TURNS:
             await engine.update_weights(SMALL)
             pauses.append((await engine.stats()).weights_pause_seconds)
     print(f"An update of an idle engine holds requests for {statistics.median(pauses):.2f} s")

@@ -102,3 +102,12 @@ def test_ranks_hold_every_head_and_row_once(tmp_path, heads, kv_heads):
             group = len(part.heads) // len(part.kv_heads)
             served = [part.kv_heads[index // group] for index in range(len(part.heads))]
             assert served == [head // (heads // kv_heads) for head in part.heads]
+
+
+@pytest.mark.parametrize("vocab", [8, 60_000, 10**7])
+def test_stages_hold_every_layer_once_and_the_last_makes_room_for_the_head(tmp_path, vocab):
+    spec = spec_of(tmp_path, model_type="llama", num_hidden_layers=12, vocab_size=vocab)
+    for stages in range(1, 13):
+        held = [partition(spec, 0, 1, stage, stages).layers for stage in range(stages)]
+        assert all(held) and [layer for layers in held for layer in layers] == list(range(12))
+    assert len(partition(spec, 0, 1, 1, 2).layers) == {8: 6, 60_000: 4, 10**7: 1}[vocab]
