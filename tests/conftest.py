@@ -1,6 +1,7 @@
 import functools
 import os
 import random
+import signal
 from types import SimpleNamespace
 
 # Many processes share a few cores here: none may spin, and Serve must notice load quickly.
@@ -15,6 +16,8 @@ import uvloop
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 os.environ.pop("RAY_ADDRESS", None)
+# A shell's background job ignores Ctrl-C, and the servers that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from tests.support import checkpoints
 from tests.support.checkpoints import edited
