@@ -16,13 +16,16 @@ import uvloop
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 os.environ.pop("RAY_ADDRESS", None)
-# A shell's background job ignores Ctrl-C, and the servers that tests start would inherit that.
-signal.signal(signal.SIGINT, signal.default_int_handler)
 
 from tests.support import checkpoints
 from tests.support.checkpoints import edited
 from tests.support.processes import free_port
 from tests.support.servers import serving
+
+
+def pytest_sessionstart():
+    """A shell's background job ignores Ctrl-C, and the servers that tests start would too."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_asyncio_loop_factories(config, item):
