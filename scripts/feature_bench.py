@@ -54,9 +54,9 @@ async def engines(model: str, *settings: dict[str, Any]) -> AsyncIterator[list[E
         yield [await stack.enter_async_context(Engine(EngineConfig(model, **s))) for s in settings]
 
 
-async def compare(name: str, without: Trial, changed: Trial, turns: range = TURNS) -> None:
+async def compare(name: str, without: Trial, changed: Trial) -> None:
     rates: dict[Trial, list[float]] = {without: [], changed: []}
-    for turn in turns:
+    for turn in TURNS:
         for trial in (without, changed) if turn % 2 else (changed, without):
             rates[trial].append(await trial(turn))
     gains = sorted(new / old for old, new in zip(*rates.values(), strict=True))
@@ -66,7 +66,6 @@ async def compare(name: str, without: Trial, changed: Trial, turns: range = TURN
 
 
 async def workload(name: str, engine: Engine, turn: int) -> float:
-    """Engines get the same prompts in a turn, and never twice, so that none is cached."""
     prompts = WORKLOADS[name].prompts(engine.info.vocab_size, turn)
     return (await measure(engine.generate, WORKLOADS[name], prompts)).tokens_per_second
 
@@ -130,16 +129,18 @@ async def grammars() -> None:
 
 
 async def pipeline() -> None:
-    """Beside one shard with all the cores, and one with a stage's share, as a GPU would have."""
-    cores = os.sched_getaffinity(0)
-    async with engines(SMALL, {}, {"pipeline_parallel_size": 2}, {"replicas": 2}) as started:
-        whole, staged, half = started
-        await half.remove_replica(1)
-        for name in "single", "chat", "prefill":
-            for one, share in (whole, len(cores)), (half, len(cores) // 2):
-                turns = range(3 * share, 3 * share + 3)
-                trials = partial(workload, name, one), partial(workload, name, staged)
-                await compare(f"{name}, one shard on {share} core(s) to two stages", *trials, turns)
+    """Beside one shard with all the cores, and one with a stage's share, as a GPU would have.
+
+    Each runs alone: an idle engine's chores would slow only those that need every core.
+    """
+    layouts = {"one shard": {}, "one on half the cores": {"replicas": 2}}
+    for layout, settings in (layouts | {"two stages": {"pipeline_parallel_size": 2}}).items():
+        async with engines(SMALL, settings) as (engine,):
+            if "replicas" in settings:
+                await engine.remove_replica(1)
+            for name in "single", "chat", "prefill":
+                rates = [await workload(name, engine, turn) for turn in range(2)]
+                print(f"{layout}, {name}: {statistics.mean(rates):.0f} tokens/s", flush=True)
 
 
 async def fp8() -> None:
