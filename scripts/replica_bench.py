@@ -47,8 +47,8 @@ async def routing(tiny: str) -> None:
         print(f"{name}: {stats.cached_tokens / stats.prompt_tokens:.0%} of prompt tokens hit")
 
 
-async def gaps_under_long_prompts(engine: Engine) -> tuple[list[float], float]:
-    """4 streams of 192 tokens, while a new prompt of 768 tokens arrives every 2.5 seconds."""
+async def gaps_under_long_prompts(engine: Engine, length: int) -> tuple[list[float], float]:
+    """4 streams of 192 tokens, while a prompt of `length` comes 0.2 s after each last answer."""
     draw, gaps, streaming = random.Random(0), [], 4
 
     async def stream() -> None:
@@ -61,11 +61,9 @@ async def gaps_under_long_prompts(engine: Engine) -> tuple[list[float], float]:
         streaming -= 1
 
     async def arrivals() -> None:
-        async with asyncio.TaskGroup() as group:
-            while streaming:
-                await asyncio.sleep(0.5)
-                group.create_task(engine.complete([draw.choices(range(9999), k=768)], greedy(4)))
-                await asyncio.sleep(2)
+        while streaming:
+            await asyncio.sleep(0.2)
+            await engine.complete([draw.choices(range(9999), k=length)], greedy(4))
 
     began = time.perf_counter()
     await together(arrivals(), *(stream() for _ in range(4)))
@@ -73,14 +71,15 @@ async def gaps_under_long_prompts(engine: Engine) -> tuple[list[float], float]:
 
 
 async def pools(tiny: str) -> None:
-    for settings in {"replicas": 2}, {"prefill_replicas": 1, "decode_replicas": 1}:
+    layouts = {"replicas": 2}, {"prefill_replicas": 1, "decode_replicas": 1}
+    for length, settings in itertools.product([384, 768], layouts):
         async with Engine(EngineConfig(REAL_MODEL, **settings)) as engine:
-            gaps, seconds = await gaps_under_long_prompts(engine)
+            gaps, seconds = await gaps_under_long_prompts(engine, length)
             stats = await engine.stats()
         cuts = statistics.quantiles(gaps, n=100)
         print(
-            f"{settings}: between tokens {1000 * cuts[49]:.0f} ms at the median and "
-            f"{1000 * cuts[98]:.0f} ms at the 99th percentile; "
+            f"{length}, {settings}: between tokens {1000 * cuts[49]:.0f} ms at the median and "
+            f"{1000 * cuts[98]:.0f} ms at the 99th percentile, at most {1000 * max(gaps):.0f}; "
             f"{stats.completion_tokens / seconds:.0f} generated and "
             f"{stats.prompt_tokens / seconds:.0f} prompt tokens a second"
         )
