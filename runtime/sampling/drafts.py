@@ -61,13 +61,9 @@ class NgramDrafter:
 
     async def draft(self, wanted: Wanted) -> None:
         width, tokens = wanted.longest, self._slots.tokens
-        owners, depths = (
-            np.repeat(np.arange(len(wanted.slots)), wanted.counts),
-            within_runs(wanted.counts),
-        )
-        slots, (owner, depth) = map(
-            self._device.upload, (wanted.slots.copy(), np.stack([owners, depths]))
-        )
+        slots = self._device.upload(wanted.slots.copy())
+        drafts = Rows.of(np.arange(len(slots)), wanted.counts)
+        owner, depth = self._device.upload(np.stack([drafts.slots, drafts.offsets]))
         last = self._slots.computed[slots]
         text = pad(tokens[:, :width][slots], (_LONGEST_MATCH - 1, 0), value=-2)
         windows = text.unfold(1, _LONGEST_MATCH, 1)  # [sequences, where each ends, its tokens]

@@ -36,7 +36,8 @@ class Guide:
         self._earlier = admission.tokens[admission.prompt_len :]
         self._length, self._drafts = len(admission.tokens), 0
         self._earliest_stop = admission.prompt_len + admission.sampling.min_tokens
-        stops = np.isin(np.arange(vocab), [*admission.sampling.stop_ids])
+        stops = np.zeros(vocab, bool)
+        stops[[token for token in admission.sampling.stop_ids if token < vocab]] = True
         self._stops = np.packbits(stops, bitorder="little")
 
     def masks(self, recent: list[int], length: int, drafts: list[int]) -> list[np.ndarray | str]:
