@@ -23,6 +23,16 @@ from tests.support.processes import free_port
 from tests.support.servers import serving
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the exhaustive tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[i for i in items if "exhaustive" in i.keywords])
+        items[:] = [item for item in items if "exhaustive" not in item.keywords]
+
+
 def pytest_sessionstart():
     """A shell's background job ignores Ctrl-C, and the servers that tests start would too."""
     signal.signal(signal.SIGINT, signal.default_int_handler)

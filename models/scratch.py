@@ -1,0 +1,56 @@
+"""Temporary folders that do not outlast their process, even if it is killed.
+
+A folder's owner holds a lock on it, which the system drops when the owner dies. Whoever starts next
+removes the folders that nobody holds.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+_PREFIX = "hocket-"
+_MARK = ".hocket-scratch"  # A user's own folder may have the same prefix.
+
+
+class Scratch:
+    """A folder that only this user can enter. As a context manager it gives its path."""
+
+    def __init__(self, parent: str | None = None) -> None:
+        remove_abandoned(parent)
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        lock = os.open(self.path, os.O_RDONLY)
+        self._remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        (self.path / _MARK).touch()  # Only once it is locked may others consider it.
+
+    def close(self) -> None:
+        self._remove()
+
+    def __enter__(self) -> Path:
+        return self.path
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def remove_abandoned(parent: str | None = None) -> None:
+    for folder in Path(parent or tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # It is held, or another user's, or has just gone.
+            if not (folder / _MARK).exists():
+                continue
+            lock = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(folder)
+            finally:
+                os.close(lock)
+
+
+def _remove(folder: Path, lock: int, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child's exit must leave its parent's folder alone.
+        shutil.rmtree(folder, ignore_errors=True)
+    os.close(lock)
