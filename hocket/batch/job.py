@@ -1,7 +1,6 @@
 """Feeds a file's rows to an engine, and writes each result as it finishes."""
 
 import asyncio
-import hashlib
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -10,9 +9,9 @@ from hocket.actors.tasks import together
 from hocket.api.errors import TooLargeError
 from hocket.api.requests import Fields, decode
 from hocket.api.service import Service
+from hocket.batch import format_1
 from hocket.batch.requests import RequestFile, Row
 from hocket.batch.results import ResultFile
-from hocket.chat.template import find_templates
 from hocket.engine import Engine
 from hocket.models.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig
@@ -25,13 +24,7 @@ _READ_AT_ONCE = 64
 def model_fingerprint(config: EngineConfig) -> str:
     """Of what decides the results. Capacity settings and the place of the files may change."""
     checkpoint = Checkpoint.open(config.model, config.revision)
-    settings = (
-        config.served_model_name,
-        find_templates(checkpoint, config.chat_template).get("default"),
-        config.logprobs_mode,
-    )
-    identity = repr((checkpoint.fingerprint(), config.load_format, *settings))
-    return hashlib.blake2b(identity.encode(), digest_size=8).hexdigest()
+    return format_1.model_fingerprint(checkpoint, config)
 
 
 async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -> None:
