@@ -10,6 +10,7 @@ import torch
 from numpy import float32, int64, ndarray, uint32
 from torch import Tensor
 
+from hocket.models.kernels.cpu_compile import kernel
 from hocket.models.kernels.cpu_rows import aligned
 from hocket.models.kernels.cpu_threads import claim, stretches
 from hocket.models.kernels.cpu_tiles import HAS_AMX, PANEL, amx_product, product
@@ -72,7 +73,7 @@ class PackedStack:
         return torch.from_numpy(out)
 
 
-@numba.njit(parallel=True, nogil=True, cache=True)
+@kernel(parallel=True, nogil=True)
 def _matmul(x: ndarray, packed: ndarray, threads: int) -> ndarray:
     (rows, inputs), (panels, depth, _) = x.shape, packed.shape
     width = panels * PANEL
@@ -89,7 +90,7 @@ def _matmul(x: ndarray, packed: ndarray, threads: int) -> ndarray:
     return out
 
 
-@numba.njit(parallel=True, nogil=True, cache=True)
+@kernel(parallel=True, nogil=True)
 def _amx_matmul(x: ndarray, packed: ndarray) -> ndarray:
     """The tile unit takes only bf16. As the sum of two, an activation keeps 16 bits of 24."""
     (rows, inputs), (panels, depth, _) = x.shape, packed.shape

@@ -6,21 +6,14 @@ import numba
 import numpy as np
 from numpy import float32, ndarray, uint32
 
-# Sums may be reordered so that they vectorise; infinities keep their meaning.
-JIT: dict[str, Any] = {
-    "cache": True,
-    "nogil": True,
-    "error_model": "numpy",
-    "fastmath": {"reassoc", "contract", "nsz"},
-}
-# For functions that allocate nothing. Counting references costs more than their work does.
-INNER = JIT | {"_nrt": False}
+from hocket.models.kernels.cpu_compile import INNER, JIT, kernel
+
 _SEARCHED = 512
 _SHARED_ROWS = 48  # fewer are not worth waking the other threads for
 _MAX_NOISE = 16.7  # -log(-log(1 - 2**-24))
 
 
-@numba.njit(cache=True)
+@kernel()
 def aligned(rows: int, columns: int) -> ndarray:
     """Floats that start on a cache line, as vectors must to load at full speed."""
     spare = np.empty(rows * columns + 16, float32)
@@ -28,7 +21,7 @@ def aligned(rows: int, columns: int) -> ndarray:
     return spare[start : start + rows * columns].reshape(rows, columns)
 
 
-@numba.njit(cache=True, fastmath={"contract"})
+@kernel(fastmath={"contract"})
 def exp(x: Any) -> Any:
     """exp to within two roundings, written out because a call to libm would not vectorise."""
     x = min(max(x, float32(-60)), float32(60))  # far from slow subnormal numbers
@@ -40,7 +33,7 @@ def exp(x: Any) -> Any:
     return series * np.int32((np.int32(power) + 127) << 23).view(float32)
 
 
-@numba.njit(**INNER)
+@kernel(**INNER)
 def norm(x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
     squares = float32(0)
     for i in range(len(x)):
@@ -50,14 +43,14 @@ def norm(x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
         out[i] = x[i] * scale * weight[i]
 
 
-@numba.njit(**INNER)
+@kernel(**INNER)
 def _add_norm_row(x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
     for i in range(len(x)):
         residual[i] += x[i]
     norm(residual, weight, eps, out)
 
 
-@numba.njit(parallel=True, **JIT)
+@kernel(parallel=True, **JIT)
 def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float) -> ndarray:
     out = np.empty_like(x)
     if len(x) < _SHARED_ROWS:
@@ -69,14 +62,14 @@ def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float) -> ndar
     return out
 
 
-@numba.njit(**INNER)
+@kernel(**INNER)
 def _silu_mul_row(gate_up: ndarray, out: ndarray) -> None:
     gate, up = gate_up[: len(out)], gate_up[len(out) :]
     for i in range(len(out)):
         out[i] = gate[i] * up[i] / (float32(1) + exp(-gate[i]))
 
 
-@numba.njit(parallel=True, **JIT)
+@kernel(parallel=True, **JIT)
 def silu_mul(gate_up: ndarray) -> ndarray:
     out = np.empty((len(gate_up), gate_up.shape[1] // 2), float32)
     if len(out) < _SHARED_ROWS:
@@ -88,7 +81,7 @@ def silu_mul(gate_up: ndarray) -> ndarray:
     return out
 
 
-@numba.njit(cache=True)
+@kernel()
 def _mix(value: Any) -> Any:
     x = uint32(value)
     x = uint32((x ^ (x >> uint32(16))) * uint32(0x85EBCA6B))
@@ -96,7 +89,7 @@ def _mix(value: Any) -> Any:
     return uint32(x ^ (x >> uint32(16)))
 
 
-@numba.njit(**INNER)
+@kernel(**INNER)
 def largest(values: ndarray) -> float32:
     """Floats order as their bits do, once the negative ones are flipped; integers vectorise."""
     bits, best = values.view(np.int32), np.int32(-(2**31))
@@ -105,7 +98,7 @@ def largest(values: ndarray) -> float32:
     return np.int32(best ^ (best >> 31 & 0x7FFFFFFF)).view(float32)
 
 
-@numba.njit(cache=True)
+@kernel()
 def _argmax(values: ndarray) -> int:
     best, first = -np.inf, 0
     for start in range(0, len(values), _SEARCHED):
@@ -115,7 +108,7 @@ def _argmax(values: ndarray) -> int:
     return first + int(np.argmax(values[first : first + _SEARCHED]))
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel(nogil=True)
 def gumbel_argmax(logits: ndarray, streams: ndarray) -> ndarray:
     tokens = np.empty(len(logits), np.int64)
     for row in range(len(logits)):

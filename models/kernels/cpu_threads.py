@@ -5,14 +5,15 @@ A server's other processes keep taking a core for a moment. With fixed shares, a
 
 from typing import Any
 
-import numba
 import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
 from numpy import ndarray
 
+from hocket.models.kernels.cpu_compile import kernel
 
-@numba.njit(cache=True)
+
+@kernel()
 def stretches(items: int, threads: int) -> ndarray:
     """For each thread, on a cache line of its own: its next item, and where its items end."""
     cursors = np.empty((threads, 16), np.int64)
@@ -31,7 +32,7 @@ def _advance(_: Any, cursor: Any) -> Any:
     return types.int64(cursor), emit
 
 
-@numba.njit(cache=True, _nrt=False)
+@kernel(_nrt=False)
 def claim(cursors: ndarray, thread: int) -> int:
     """An item that no other thread will get, or -1 once all are taken."""
     for turn in range(len(cursors)):
