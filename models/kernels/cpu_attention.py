@@ -6,7 +6,8 @@ import numba
 import numpy as np
 from numpy import float32, int64, ndarray, uint64
 
-from hocket.models.kernels.cpu_rows import INNER, JIT, aligned, exp, largest, norm
+from hocket.models.kernels.cpu_compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu_rows import aligned, exp, largest, norm
 from hocket.models.kernels.cpu_threads import claim, stretches
 from hocket.models.kernels.cpu_tiles import PANEL, product
 from hocket.models.spec import PAGE_SIZE
@@ -28,7 +29,7 @@ def _stored(value: Any, kv: ndarray, fp8: Format) -> Any:
     return float32(((exponent + bias - 1) << mantissa) + steps + (minus if value < 0 else 0))
 
 
-@numba.njit(**INNER)
+@kernel(**INNER)
 def _rotate(x: ndarray, at: int, cos_sin: ndarray, gain: ndarray, eps: float, out: ndarray) -> None:
     """Rotate the head that starts at `x[at]`, after its norm if `gain` has weights."""
     half = len(cos_sin) // 2
@@ -40,7 +41,7 @@ def _rotate(x: ndarray, at: int, cos_sin: ndarray, gain: ndarray, eps: float, ou
         out[i], out[uint64(half + i)] = low * cos - high * sin, high * cos + low * sin
 
 
-@numba.njit(**JIT)
+@kernel(**JIT)
 def _attend(
     queries: ndarray, kv: ndarray, head: int, pages: ndarray, start: int, out: ndarray
 ) -> None:
@@ -66,7 +67,7 @@ def _attend(
             target[i] = source[i] * float32(scale)
 
 
-@numba.njit(**INNER)
+@kernel(**INNER)
 def _score(queries: ndarray, kv: ndarray, starts: ndarray, dim: int, scores: ndarray) -> None:
     height, width = scores.shape
     for at in range(0, width, PANEL):
@@ -81,7 +82,7 @@ def _keys(kv: ndarray, starts: ndarray, at: int) -> Any:
     return kv, starts[page] + at % PAGE_SIZE, PAGE_SIZE, starts[page + _AHEAD] - starts[page]
 
 
-@numba.njit(**INNER)
+@kernel(**INNER)
 def _mix(scores: ndarray, kv: ndarray, starts: ndarray, length: int, mixed: ndarray) -> None:
     (height, width), lanes = scores.shape, mixed.shape[1]
     for page in range(len(starts) - _AHEAD):
@@ -92,7 +93,7 @@ def _mix(scores: ndarray, kv: ndarray, starts: ndarray, length: int, mixed: ndar
             product(height, PANEL, weights, values, (mixed, lane, lanes), depth, page > 0)
 
 
-@numba.njit(**INNER)
+@kernel(**INNER)
 def _softmax(scores: ndarray, visible: int, scale: float) -> float32:
     """Turn scores into weights in place, and return their sum."""
     scores[visible:] = -np.inf
@@ -104,7 +105,7 @@ def _softmax(scores: ndarray, visible: int, scale: float) -> float32:
     return total
 
 
-@numba.njit(parallel=True, **JIT)
+@kernel(parallel=True, **JIT)
 def attention(
     qkv: ndarray,
     cos_sin: ndarray,
@@ -148,7 +149,7 @@ def attention(
     return out.reshape(rows, -1)
 
 
-@numba.njit(parallel=True, **JIT)
+@kernel(parallel=True, **JIT)
 def latent_attention(
     queries: ndarray,
     latents: ndarray,
@@ -175,7 +176,7 @@ def latent_attention(
     return out
 
 
-@numba.njit(**JIT)
+@kernel(**JIT)
 def _attend_latents(
     queries: ndarray, kv: ndarray, pages: ndarray, length: int, scale: float, out: ndarray
 ) -> None:
