@@ -9,13 +9,20 @@ _DATA = {"const", "default", "enum", "examples"}
 _BY_NAME = {"$defs", "definitions", "patternProperties", "properties"}
 _NEGATED = re.compile(r"(\\.)|\[\^\]?")
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+# Given free white space, a model can write it until its tokens run out.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 
-def tighten(schema: Any) -> None:
+def tighten(schema: dict[str, Any]) -> None:
     """In place. Raises `ValueError` for what cannot be enforced."""
+    _tighten(schema)
+    schema["x-guidance"] = _LAYOUT  # A schema's own options could let invalid output through.
+
+
+def _tighten(schema: Any) -> None:
     if isinstance(schema, list):
         for part in schema:
-            tighten(part)
+            _tighten(part)
     if not isinstance(schema, dict):
         return
     if any(abs(number) > _EXACT for number in _integers([schema.get("const"), schema.get("enum")])):
@@ -36,7 +43,7 @@ def tighten(schema: Any) -> None:
             raise ValueError("a property's name has a control character")
     for name, part in schema.items():
         if name not in _DATA:
-            tighten([*part.values()] if name in _BY_NAME and isinstance(part, dict) else part)
+            _tighten([*part.values()] if name in _BY_NAME and isinstance(part, dict) else part)
 
 
 def _integers(value: Any) -> Iterator[int]:
