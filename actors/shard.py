@@ -189,6 +189,7 @@ class Shard:
             await off_loop(update.close)
 
     async def close(self) -> None:
+        await self.drop_staged_weights()
         self._listener.close()
         self._mesh.close()
         if self._channel:

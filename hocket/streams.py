@@ -72,7 +72,8 @@ class _Choice:
         if self._job.prompt_logprobs is not None:
             chunk.prompt_logprobs = [None, *prefilled.logprobs]
         if prefilled.sums:
-            total = np.sum([np.frombuffer(part, np.float32) for part in prefilled.sums], axis=0)
+            parts = [np.frombuffer(part, np.float32).reshape(5, -1) for part in prefilled.sums]
+            total = np.sum(parts, axis=0)[0]
             chunk.embedding = (total / max(float(np.linalg.norm(total)), 1e-12)).tolist()
 
 

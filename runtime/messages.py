@@ -33,6 +33,7 @@ class Sampling(Struct, array_like=True, frozen=True):
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
+    suppressed_first: frozenset[int] = frozenset()  # never the reply's first token
 
 
 # Engine to scheduler
@@ -89,7 +90,7 @@ Command = Request | Abort | CountersQuery | Ping | Move | Forgo
 class Prefilled(Struct, array_like=True):
     cached_tokens: int
     logprobs: list[Logprob]  # of the prompt from its second token on, if they were asked for
-    sums: list[bytes]  # of the pooled hidden states, in fp32: one for each step that had some
+    sums: list[bytes]  # for each step with pooled hidden states, `summarise` of them in fp32
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -178,7 +179,7 @@ class Drafting(Struct, array_like=True):
 class Scoring(Struct, array_like=True):
     """`count` rows from `row` on give the logprobs of a prompt's tokens from `position` on.
 
-    With `top` None they give the sum of their hidden states instead.
+    With `top` None they give a summary of their hidden states instead.
     """
 
     row: int

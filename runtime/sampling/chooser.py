@@ -100,10 +100,20 @@ class Chooser:
         self, model: Forward, rows: Tensor, scoring: Scoring, results: Results
     ) -> None:
         if scoring.top is None:
-            results.sums.append(rows.sum(0, dtype=torch.float32))
+            results.sums.append(summarise(rows.float(), scoring.position - 1))
             return
         tokens = self._slots.tokens[scoring.slot, scoring.position :][: scoring.count].long()
         for block, ids in zip(rows.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True):
             logprobs = (await model.logits(block)).log_softmax(1)
             results.scored.append(rank(logprobs, ids, [scoring.top] * len(block)))
             model.coordinator.on_progress()
+
+
+def summarise(rows: Tensor, first: int) -> Tensor:
+    """What any pooling needs of hidden states [rows, hidden] that start at position `first`.
+
+    [5, hidden]: the sum, the sum weighted by position from 1, the maximum, the first and the last.
+    """
+    weights = torch.arange(first + 1, first + 1 + len(rows), dtype=rows.dtype, device=rows.device)
+    weighted = (weights.unsqueeze(1) * rows).sum(0)
+    return torch.stack([rows.sum(0), weighted, rows.amax(0), rows[0], rows[-1]])

@@ -49,6 +49,7 @@ class Sampler:
         noisy = hot and top_k > 1 and asked.top_p * top_k > 1
         penalties = (asked.presence_penalty, asked.frequency_penalty, asked.repetition_penalty)
         edits = [(token, _NEVER, bias) for token, bias in asked.logit_bias.items()]
+        edits += [(token, admission.prompt_len + 1, -math.inf) for token in asked.suppressed_first]
         if asked.min_tokens and admission.grammar is None:  # A grammar may leave no other token.
             until = admission.prompt_len + asked.min_tokens
             edits += [(token, until, -math.inf) for token in asked.stop_ids]
