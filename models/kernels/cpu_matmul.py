@@ -1,7 +1,8 @@
 """The CPU's matrix product: weights stay as stored, and sums are fp32.
 
-Decoding is bound by reading weights, so 16-bit weights are widened in registers rather than in
-memory. A matrix is packed in panels of PANEL outputs, each of which is one sequential read.
+Decoding is bound by reading weights, so 16-bit weights are never widened in memory. Where the
+processor multiplies bf16, the inputs of bf16 weights are rounded to bf16, however few rows there
+are. A matrix is packed in panels of PANEL outputs, each of which is one sequential read.
 """
 
 import numba
@@ -10,13 +11,14 @@ import torch
 from numpy import float32, int64, ndarray, uint32
 from torch import Tensor
 
-from hocket.models.kernels.cpu_compile import kernel
-from hocket.models.kernels.cpu_rows import aligned
+from hocket.models.kernels.cpu_compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu_rows import SHARED_ROWS, aligned
 from hocket.models.kernels.cpu_threads import claim, stretches
-from hocket.models.kernels.cpu_tiles import HAS_AMX, PANEL, amx_product, product
+from hocket.models.kernels.cpu_tiles import HAS_AMX, HAS_BF16, PANEL, TILE, amx_product, product
 
 _BLOCK = 96  # rows that stay in the L2 cache while the panels pass
-_AMX_ROWS = 12  # it works on 16 at a time
+_AMX_ROWS = 5  # For fewer, the vector unit keeps up with the memory, and needs no setting up.
+_AMX_INPUTS = 32  # in one step
 _AHEAD = 2048
 
 
@@ -27,15 +29,17 @@ class PackedMatrix:
         self._outputs = outputs
         dtype = torch.float32 if inputs % 2 else dtype
         packing = 2 if dtype == torch.bfloat16 else 1
-        self._amx = HAS_AMX and packing == 2 and inputs % 32 == 0
-        self._packed = torch.zeros(
-            -(-outputs // PANEL), inputs // packing, PANEL, packing, dtype=dtype
-        )
+        self._rounds = HAS_BF16 and dtype == torch.bfloat16
+        self._amx = HAS_AMX and self._rounds and inputs % _AMX_INPUTS == 0
+        shape = torch.Size([-(-outputs // PANEL), inputs // packing, PANEL, packing])
+        words = aligned(1, max(1, shape.numel() * dtype.itemsize // 4))
+        self._packed = torch.from_numpy(words[0]).view(dtype)[: shape.numel()].view(shape).zero_()
         bits = {torch.bfloat16: torch.uint32, torch.float16: torch.int16}.get(dtype, dtype)
         self._array = self._packed.view(bits).squeeze(3).numpy()
 
     def write(self, first: int, rows: Tensor) -> None:
-        index, (_, depth, _, packing) = torch.arange(first, first + len(rows)), self._packed.shape
+        index = torch.arange(first, first + len(rows))
+        _, depth, _, packing = self._packed.shape
         stored = rows.to("cpu", self._packed.dtype).reshape(len(rows), depth, packing)
         self._packed[index // PANEL, :, index % PANEL] = stored
 
@@ -43,11 +47,14 @@ class PackedMatrix:
         return self._packed[index // PANEL, :, index % PANEL].flatten(1).float()
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        rows = x.numpy()
-        if self._amx and len(rows) >= _AMX_ROWS:
-            out = _amx_matmul(rows, self._array)
+        inputs = x.numpy()
+        rows = len(inputs)
+        if self._rounds:
+            inputs = _rounded(inputs)
+        if self._amx and rows >= _AMX_ROWS:
+            out = _amx_matmul(inputs, rows, self._array)
         else:
-            out = _matmul(rows, self._array, torch.get_num_threads())
+            out = _matmul(inputs, rows, self._array, torch.get_num_threads())
         if out.shape[1] != self._outputs:
             out = np.ascontiguousarray(out[:, : self._outputs])
         return torch.from_numpy(out) if bias is None else torch.from_numpy(out).add_(bias)
@@ -73,49 +80,88 @@ class PackedStack:
         return torch.from_numpy(out)
 
 
-@kernel(parallel=True, nogil=True)
-def _matmul(x: ndarray, packed: ndarray, threads: int) -> ndarray:
-    (rows, inputs), (panels, depth, _) = x.shape, packed.shape
-    width = panels * PANEL
-    out = aligned(rows, width)
-    cursors = stretches(-(-rows // _BLOCK) * panels, threads)
+@kernel(**INNER)
+def _round_row(x: ndarray, out: ndarray) -> None:
+    """To the nearest bf16, and to the even one at a tie."""
+    bits = x.view(uint32)
+    for i in range(len(x)):
+        nearest = uint32(bits[i] + uint32(0x7FFF) + (bits[i] >> uint32(16) & uint32(1)))
+        out[i] = nearest >> uint32(16) if x[i] == x[i] else uint32(0x7FC0)
+
+
+@kernel(parallel=True, **JIT)
+def _rounded(x: ndarray) -> ndarray:
+    """[rows, inputs] as pairs of bf16, in whole blocks of 32 rows. The spare ones are junk.
+
+    A row has an odd number of cache lines, or a tile's rows would all compete for one set.
+    """
+    rows, inputs = x.shape
+    lines = -(-inputs // 32) | 1
+    pairs = aligned(-(-rows // 32) * 32, lines * 16).view(uint32)
+    halves = pairs.view(np.uint16)
+    if rows < SHARED_ROWS:
+        for row in range(rows):
+            _round_row(x[row], halves[row])
+    else:
+        for index in numba.prange(rows):
+            _round_row(x[index], halves[index])
+    return pairs
+
+
+@kernel(**INNER)
+def _times_panel(x: ndarray, packed: ndarray, panel: int, out: ndarray) -> None:
+    """A block of rows, in tiles of even height.
+
+    The first tile alone would wait for the memory, and the others leave it idle. So each of
+    several tiles fetches its share of the next panel.
+    """
+    rows, width = out.shape
+    depth = packed.shape[1]
+    stride = x.shape[1]
+    tiles = -(-rows // TILE)
+    share = -(-PANEL // tiles)
+    for tile in range(tiles):
+        first = tile * rows // tiles
+        height = (tile + 1) * rows // tiles - first
+        ahead = (PANEL + tile * share) * depth if tiles > 1 else _AHEAD
+        left = x, first * stride, stride
+        right = packed, panel * PANEL * depth, PANEL, ahead, share
+        target = out, first * width + panel * PANEL, width
+        product(height, PANEL, left, right, target, depth, False)
+
+
+@kernel(parallel=True, **JIT)
+def _matmul(x: ndarray, rows: int, packed: ndarray, threads: int) -> ndarray:
+    panels = len(packed)
+    out = aligned(rows, panels * PANEL)
+    blocks = -(-rows // _BLOCK)
+    height = -(-rows // (max(blocks, 1) * TILE)) * TILE
+    cursors = stretches(blocks * panels, threads)
     for thread in numba.prange(threads):
         item = claim(cursors, thread)
         while item >= 0:
-            first, panel = item // panels * _BLOCK, item % panels * PANEL
-            left, right = (x, first * inputs, inputs), (packed, panel * depth, PANEL, _AHEAD)
-            target = out, first * width + panel, width
-            product(min(_BLOCK, rows - first), PANEL, left, right, target, depth, False)
+            block, panel = divmod(item, panels)
+            first = block * height
+            _times_panel(x[first:], packed, panel, out[first : first + height])
             item = claim(cursors, thread)
     return out
 
 
-@kernel(parallel=True, nogil=True)
-def _amx_matmul(x: ndarray, packed: ndarray) -> ndarray:
-    """The tile unit takes only bf16. As the sum of two, an activation keeps 16 bits of 24."""
-    (rows, inputs), (panels, depth, _) = x.shape, packed.shape
-    blocks, steps, width = -(-rows // 32), inputs // 32, panels * PANEL
-    parts = aligned(blocks * steps, 1024).view(np.uint16).reshape(blocks, steps, 4, 16, 32)
-    for index in numba.prange(16 if rows <= 16 else blocks * 32):
-        row = int64(index)
-        block, part = row // 32, row % 32 // 16 * 2
-        for step in range(steps):
-            for i in range(32):
-                value = x[min(row, rows - 1), step * 32 + i]
-                high = uint32((float32(value).view(uint32) + 0x8000) & 0xFFFF0000)
-                low = float32(value - uint32(high).view(float32)).view(uint32) + 0x8000
-                parts[block, step, part, row % 16, i] = high >> 16
-                parts[block, step, part + 1, row % 16, i] = low >> 16
-    out = aligned(blocks * 32, width)
-    at_once = max(1, 256 // steps)  # blocks in a megabyte
+@kernel(parallel=True, **JIT)
+def _amx_matmul(pairs: ndarray, rows: int, packed: ndarray) -> ndarray:
+    panels, depth, _ = packed.shape
+    stride = pairs.shape[1]
+    blocks = len(pairs) // 32
+    steps = 2 * depth // _AMX_INPUTS
+    width = panels * PANEL
+    out = aligned(len(pairs), width)
+    at_once = max(1, 512 // steps)  # blocks in a megabyte
     for first in range(0, blocks, at_once):
         for index in numba.prange(panels):
-            panel = int64(index) * PANEL
-            left, right = (
-                (parts, first * steps * 2048, 2048),
-                (packed, panel * depth, PANEL, _AHEAD),
-            )
-            target = out, first * 32 * width + panel, width
+            column = int64(index) * PANEL
+            left = pairs, first * 32 * stride, stride
+            right = packed, column * depth, PANEL, _AHEAD
+            target = out, first * 32 * width + column, width
             if rows <= 16:
                 amx_product(1, left, right, target, 1, steps)
             else:

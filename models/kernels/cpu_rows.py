@@ -1,23 +1,37 @@
 """Numba kernels that work a row at a time: norm, activation and sampling."""
 
+import mmap
 from typing import Any
 
 import numba
 import numpy as np
+from numba.core import types
 from numpy import float32, ndarray, uint32
 
 from hocket.models.kernels.cpu_compile import INNER, JIT, kernel
 
 _SEARCHED = 512
-_SHARED_ROWS = 48  # fewer are not worth waking the other threads for
+SHARED_ROWS = 48  # fewer are not worth waking the other threads for
 _MAX_NOISE = 16.7  # -log(-log(1 - 2**-24))
+_HUGE_BYTES = 4 << 20
+_PAGE_BYTES = mmap.PAGESIZE
+_MADV_HUGEPAGE = 14
+
+_madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
 @kernel()
 def aligned(rows: int, columns: int) -> ndarray:
-    """Floats that start on a cache line, as vectors must to load at full speed."""
+    """Floats that start on a cache line, as vectors must to load at full speed.
+
+    Large arrays ask for huge pages, which spare weights their TLB misses and a long prompt's
+    activations their page faults.
+    """
     spare = np.empty(rows * columns + 16, float32)
-    start = -np.int64(spare.ctypes.data) % 64 // 4
+    address = np.int64(spare.ctypes.data)
+    if spare.nbytes >= _HUGE_BYTES:
+        _madvise(address - address % _PAGE_BYTES, spare.nbytes, _MADV_HUGEPAGE)
+    start = -address % 64 // 4
     return spare[start : start + rows * columns].reshape(rows, columns)
 
 
@@ -53,7 +67,7 @@ def _add_norm_row(x: ndarray, residual: ndarray, weight: ndarray, eps: float, ou
 @kernel(parallel=True, **JIT)
 def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float) -> ndarray:
     out = np.empty_like(x)
-    if len(x) < _SHARED_ROWS:
+    if len(x) < SHARED_ROWS:
         for row in range(len(x)):
             _add_norm_row(x[row], residual[row], weight, eps, out[row])
     else:
@@ -72,7 +86,7 @@ def _silu_mul_row(gate_up: ndarray, out: ndarray) -> None:
 @kernel(parallel=True, **JIT)
 def silu_mul(gate_up: ndarray) -> ndarray:
     out = np.empty((len(gate_up), gate_up.shape[1] // 2), float32)
-    if len(out) < _SHARED_ROWS:
+    if len(out) < SHARED_ROWS:
         for row in range(len(out)):
             _silu_mul_row(gate_up[row], out[row])
     else:

@@ -1,0 +1,77 @@
+"""A processor with bf16 products, on any other: `pytest -p tests.support.paper_cpu`.
+
+The kernels are the product's own. Only the instructions are replaced, by what Intel's manual says
+that they compute. With PAPER_CPU=amx it has a tile unit too, which is very slow.
+"""
+
+import ctypes
+import os
+import threading
+from pathlib import Path
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+
+from hocket.models.kernels import cpu_compile, cpu_tiles
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_TILE_OPS = ["tilezero", "tileloadd64", "tileloaddt164", "tdpbf16ps", "tilestored64"]
+_real_call = cpu_tiles._call
+_units = {}  # by thread
+
+
+def _dot(builder, sums, a, b):
+    words = ir.VectorType(_I32, 16)
+    for keep, bits in (builder.and_, -1 << 16), (builder.shl, 16):  # The odd input comes first.
+        halves = [keep(builder.bitcast(x, words), words([bits] * 16)) for x in (a, b)]
+        terms = [builder.bitcast(half, sums.type) for half in halves]
+        sums = _real_call(builder, "llvm.fma.v16f32", *terms, sums, result=sums.type)
+    return sums
+
+
+def _memory(address, stride):
+    words = np.ctypeslib.as_array((ctypes.c_uint32 * (15 * stride // 4 + 16)).from_address(address))
+    return np.lib.stride_tricks.as_strided(words, (16, 16), (stride, 4))
+
+
+@ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
+def _tile_op(number, tile, first, second):
+    tiles = _units.setdefault(threading.get_ident(), {})
+    match _TILE_OPS[number]:
+        case "tilezero":
+            tiles[tile] = np.zeros((16, 16), np.float32)
+        case "tilestored64":
+            _memory(first, second)[:] = tiles[tile].view(np.uint32)
+        case "tdpbf16ps":
+            with np.errstate(all="ignore"):  # Spare rows hold junk.
+                for half in (lambda x: x << 16), (lambda x: x & 0xFFFF0000):
+                    a, b = (half(tiles[index]).view(np.float32) for index in (first, second))
+                    tiles[tile] += a @ b
+        case _:
+            tiles[tile] = _memory(first, second).copy()
+
+
+def _call(builder, name, *args, result=None):
+    instruction = name.removeprefix("llvm.x86.")
+    if instruction == "avx512bf16.dpbf16ps.512":
+        return _dot(builder, *args)
+    if instruction in _TILE_OPS:
+        numbers = [
+            (builder.ptrtoint if arg.type.is_pointer else builder.zext)(arg, _I64) for arg in args
+        ]
+        given = [_I64(_TILE_OPS.index(instruction)), *numbers, _I64(0), _I64(0)]
+        return _real_call(builder, "paper_tile_op", *given[:4])
+    if instruction in ("ldtilecfg", "tilerelease"):
+        return None
+    return _real_call(builder, name, *args, result=result)
+
+
+binding.add_symbol("paper_tile_op", ctypes.cast(_tile_op, ctypes.c_void_p).value)
+numba.config.CACHE_DIR = str(Path(__file__).parent / "__pycache__")
+cpu_compile._EDITION += cpu_compile._digest(Path(__file__).read_bytes())
+cpu_tiles._call = _call
+cpu_tiles.PANEL = 32
+cpu_tiles.TILE = 8
+cpu_tiles.HAS_BF16 = True
+cpu_tiles.HAS_AMX = os.environ.get("PAPER_CPU") == "amx"
