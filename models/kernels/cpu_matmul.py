@@ -12,6 +12,7 @@ from numpy import float32, int64, ndarray, uint32
 from torch import Tensor
 
 from hocket.models.kernels.cpu_compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu_progress import mark_progress
 from hocket.models.kernels.cpu_rows import SHARED_ROWS, aligned
 from hocket.models.kernels.cpu_threads import claim, stretches
 from hocket.models.kernels.cpu_tiles import HAS_AMX, HAS_BF16, PANEL, TILE, amx_product, product
@@ -158,6 +159,7 @@ def _amx_matmul(pairs: ndarray, rows: int, packed: ndarray) -> ndarray:
     at_once = max(1, 512 // steps)  # blocks in a megabyte
     for first in range(0, blocks, at_once):
         for index in numba.prange(panels):
+            mark_progress()
             column = int64(index) * PANEL
             left = pairs, first * 32 * stride, stride
             right = packed, column * depth, PANEL, _AHEAD

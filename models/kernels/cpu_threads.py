@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 from numpy import ndarray
 
 from hocket.models.kernels.cpu_compile import kernel
+from hocket.models.kernels.cpu_progress import mark_progress
 
 
 @kernel()
@@ -35,6 +36,7 @@ def _advance(_: Any, cursor: Any) -> Any:
 @kernel(_nrt=False)
 def claim(cursors: ndarray, thread: int) -> int:
     """An item that no other thread will get, or -1 once all are taken."""
+    mark_progress()
     for turn in range(len(cursors)):
         cursor = cursors[(np.int64(thread) + turn) % len(cursors)]
         item = _advance(cursor)
