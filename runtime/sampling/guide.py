@@ -1,6 +1,8 @@
 """One sequence's place in its grammar. Everything here may be slow, and runs on a thread."""
 
+import math
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,9 +38,13 @@ class Guide:
         self._earlier = admission.tokens[admission.prompt_len :]
         self._length, self._drafts = len(admission.tokens), 0
         self._earliest_stop = admission.prompt_len + admission.sampling.min_tokens
-        stops = np.zeros(vocab, bool)
-        stops[[token for token in admission.sampling.stop_ids if token < vocab]] = True
-        self._stops = np.packbits(stops, bitorder="little")
+        self._prompt_len = admission.prompt_len
+        sampling = admission.sampling
+        self._stops = _packed(sampling.stop_ids, vocab)
+        # The sampler never picks these, so a grammar that allows nothing else is at a dead end.
+        suppressed = [token for token, bias in sampling.logit_bias.items() if bias == -math.inf]
+        self._usable = ~(self._stops | _packed(suppressed, vocab))
+        self._usable_first = self._usable & ~_packed(sampling.suppressed_first, vocab)
 
     def masks(self, recent: list[int], length: int, drafts: list[int]) -> list[np.ndarray | str]:
         """What may follow `recent`, which stands and ends at `length`; and then each draft.
@@ -76,11 +82,20 @@ class Guide:
     def _allowed(self) -> np.ndarray | str:
         """A stop token may come only where the text is complete."""
         matcher, stops = self._matcher, self._stops
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(stops)] & ~stops
+        length = self._length + self._drafts
+        usable = self._usable_first if length == self._prompt_len else self._usable
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(stops)] & usable
         if matcher.is_error():
             return matcher.get_error()
         goes_on = bits.any()
-        may_stop = not goes_on or self._length + self._drafts >= self._earliest_stop
+        may_stop = not goes_on or length >= self._earliest_stop
         if may_stop and matcher.is_accepting():
             return bits | stops
         return bits if goes_on else "no token can continue it"
+
+
+def _packed(tokens: Iterable[int], vocab: int) -> np.ndarray:
+    """A bit for each token of the vocabulary, lowest first."""
+    chosen = np.zeros(vocab, bool)
+    chosen[[token for token in tokens if token < vocab]] = True
+    return np.packbits(chosen, bitorder="little")
