@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def start_sharded(settings: Settings) -> AsyncIterator[Replica]:
+async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[Replica]:
+    """`promised` is the length of sequence that the engine already accepts, if it serves."""
     secret = secrets.token_bytes(32)
     host = await load_host(settings.config)
     async with host.place(settings.config, secret, settings.replicas) as placement:
@@ -33,7 +34,7 @@ async def start_sharded(settings: Settings) -> AsyncIterator[Replica]:
             for model in settings, settings.draft:
                 if model and model.weights:
                     await off_loop(model.weights.download_weights)
-        pages = _pool_size(settings, await _load(settings, placement))
+        pages = _pool_size(settings, await _load(settings, placement), pages_for(promised))
         info = EngineInfo(
             device=settings.device,
             dtype=settings.dtype,
@@ -81,8 +82,12 @@ async def _join_mesh(shards: list[Actor], seats: list[Seat]) -> None:
     await together(*(shards[i].call("join_mesh", [each[i] for each in opened[:i]]) for i in ranks))
 
 
-def _pool_size(settings: Settings, affordable: int) -> int:
+def _pool_size(settings: Settings, affordable: int, promised: int) -> int:
     config, longest = settings.config, pages_for(settings.max_model_len)
+    # Free memory varies, and the budget leaves a margin that a promise may use. A GPU refuses
+    # what it lacks. A host would swap instead, and its budget is half of what is free.
+    if affordable < promised and (settings.device == "cuda" or promised <= 2 * affordable):
+        affordable = promised
     if config.kv_cache_tokens:
         pages = pages_for(config.kv_cache_tokens)
     elif affordable < (longest if config.max_model_len else 1):

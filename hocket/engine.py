@@ -8,9 +8,11 @@ from typing import Self, cast
 
 import msgspec
 
+from hocket.actors.routing.history import Version
 from hocket.actors.tasks import each, together
 from hocket.jobs import Job, check_size
 from hocket.lifecycle import Lifecycle
+from hocket.models.checkpoint import Checkpoint
 from hocket.outputs import Chunk, Result, ShardInfo, Stats
 from hocket.params import ManyParams, Messages, SamplingParams, pair_up
 from hocket.prompts import Prompt
@@ -45,6 +47,11 @@ class Engine:
     @property
     def info(self) -> EngineInfo:
         return self._lifecycle.running.info
+
+    @property
+    def weights(self) -> Version:
+        """The weights that serve: their `number`, and the `fingerprint` of all their content."""
+        return self._lifecycle.running.supervisor.history.current
 
     @property
     def ready(self) -> bool:
@@ -102,15 +109,27 @@ class Engine:
         return [cast(list[float], r.embedding) for r in await self._run_all(jobs, pinned=True)]
 
     async def update_weights(
-        self, source: Source, *, revision: str | None = None, version: int | None = None
+        self,
+        source: Source,
+        *,
+        revision: str | None = None,
+        version: int | None = None,
+        fingerprint: str | None = None,
     ) -> int:
-        """Swap in a checkpoint's weights, or named tensors. Returns the version that now serves."""
-        return await self._updater.update(source, revision, version)
+        """Swap in a checkpoint's weights, or named tensors. Returns the version that now serves.
 
-    async def check_weights(self, source: Source, *, revision: str | None = None) -> None:
-        """Raise what `update_weights` would refuse with, and change nothing."""
-        async with self._updater.staged(source, revision):
-            pass
+        With a `fingerprint`, a checkpoint that has another is refused.
+        """
+        return await self._updater.update(source, revision, version, fingerprint)
+
+    async def check_weights(
+        self, source: Source, *, revision: str | None = None
+    ) -> Checkpoint | None:
+        """Raise what `update_weights` would refuse with, and change nothing.
+
+        For a checkpoint, this returns its files as they were checked.
+        """
+        return await self._updater.check(source, revision)
 
     async def add_replica(self, role: Role = "both") -> int:
         """Returns the new replica's id, once it serves."""
@@ -136,6 +155,7 @@ class Engine:
             for rank, seat in enumerate(replica.placement.seats)
         ]
         tally = copy.deepcopy(streams.tally)
+        tally.weights_version = supervisor.history.current.number
         return msgspec.structs.replace(tally, **msgspec.structs.asdict(counters), shards=shards)
 
     async def _stream(self, check: Callable[[], Awaitable[Job]]) -> AsyncGenerator[Chunk, None]:

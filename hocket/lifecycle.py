@@ -11,12 +11,13 @@ import msgspec
 
 from hocket.actors.hosts.host import load_host
 from hocket.actors.replica import Replica
-from hocket.actors.routing.history import History
+from hocket.actors.routing.history import History, Version
 from hocket.actors.routing.supervisor import Supervisor
 from hocket.actors.sharded import start_sharded
 from hocket.actors.tasks import off_loop, to_the_end, together
 from hocket.actors.vllm import check_settings, start_vllm
 from hocket.models.checkpoint import Checkpoint
+from hocket.models.scratch import remove_abandoned
 from hocket.models.spec import ModelSpec, read_spec
 from hocket.profile import Profile
 from hocket.runtime.config import EngineConfig, Role
@@ -41,16 +42,18 @@ class Blueprint:
 def read_blueprint(config: EngineConfig) -> Blueprint:
     """Refuses all that can be refused before an actor starts. This blocks."""
     logger.info("Reading %s", config.model)
-    checkpoint = Checkpoint.open(config.model, config.revision)
+    checkpoint = Checkpoint.open(config.model, config.revision).pin_settings()
     if config.engine == "vllm":
         check_settings(config)
         cannot = dict.fromkeys(
-            ["embed", "embeds", "stops", "update"], 'not supported with engine="vllm"'
+            ["embed", "embeds", "stops", "suppress", "update"], 'not supported with engine="vllm"'
         )
         return Blueprint(checkpoint, Profile(checkpoint, config.chat_template), None, cannot, {})
     if config.trace:
         Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
     spec = read_spec(checkpoint)
+    if config.dtype != "auto":
+        spec = msgspec.structs.replace(spec, dtype=config.dtype)
     profile = Profile(checkpoint, config.chat_template)
     tokenizer, draft = profile.tokenizer, _read_draft(config, spec, profile)
     vocab, source = (tokenizer.size, tokenizer.source) if tokenizer else (None, None)
@@ -68,6 +71,15 @@ def read_blueprint(config: EngineConfig) -> Blueprint:
     return Blueprint(checkpoint, profile, spec, cannot, settings)
 
 
+def read_version(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Version:
+    """The weights that an engine would start with. This reads all of a folder's, and blocks."""
+    checkpoint = checkpoint or Checkpoint.open(config.model, config.revision).pin_settings()
+    if config.load_format == "dummy":
+        checkpoint.verify_settings()
+        return Version(0, checkpoint, dummy=True)
+    return Version(0, checkpoint.pin_weights(any_format=config.engine == "vllm"))
+
+
 def _read_draft(config: EngineConfig, target: ModelSpec, profile: Profile) -> DraftModel | None:
     name = config.speculative_model
     if name is None or name == "ngram":
@@ -80,9 +92,10 @@ def _read_draft(config: EngineConfig, target: ModelSpec, profile: Profile) -> Dr
         raise ValueError(f"speculative_model {name} has no output head")
     if spec.num_attention_heads < config.tensor_parallel_size:
         raise ValueError(f"speculative_model {name} has fewer heads than tensor_parallel_size")
+    spec = msgspec.structs.replace(spec, dtype=target.dtype)
     if config.load_format == "dummy":
         return DraftModel(spec, None)
-    checkpoint.weight_files()
+    checkpoint.weight_files()  # They are not pinned: whatever is drafted, the tokens are the same.
     return DraftModel(spec, checkpoint)
 
 
@@ -97,32 +110,75 @@ class Running:
     streams: Streams
 
 
+class _Starter:
+    """Starts an engine's replicas, and lets none serve whose files changed as it read them."""
+
+    def __init__(self, config: EngineConfig, blueprint: Blueprint, replicas: int) -> None:
+        self._config = config
+        self._blueprint = blueprint
+        self._replicas = replicas
+        self.promised = 0  # the engine's max_model_len, once its first replicas are up
+
+    @asynccontextmanager
+    async def __call__(
+        self, replica_id: int, role: Role, weights: Checkpoint | None
+    ) -> AsyncIterator[Replica]:
+        if weights:
+            await off_loop(_refuse_if_changed, weights)
+        async with self._start(replica_id, role, weights) as replica:
+            if self.promised:  # The first replicas share one pass over the files.
+                await off_loop(self.verify, weights)
+            yield replica
+
+    def verify(self, weights: Checkpoint | None) -> None:
+        if weights:
+            weights.verify_weights()
+        if self._config.engine == "vllm":  # It reads these for itself, at every start.
+            self._blueprint.checkpoint.verify_settings()
+
+    def _start(
+        self, replica_id: int, role: Role, weights: Checkpoint | None
+    ) -> AbstractAsyncContextManager[Replica]:
+        config = self._config
+        if config.engine == "vllm":
+            commit = self._blueprint.checkpoint.commit
+            return start_vllm(msgspec.structs.replace(config, revision=commit), self._replicas)
+        trace = f"{config.trace}.{replica_id}" if config.trace and replica_id else config.trace
+        settings = msgspec.structs.replace(
+            self._blueprint.settings[role], weights=weights, replicas=self._replicas, trace=trace
+        )
+        return start_sharded(settings, self.promised)
+
+
+def _refuse_if_changed(weights: Checkpoint) -> None:
+    """Saves starting actors that could only find the same."""
+    with weights.unchanged():
+        pass
+
+
+def _read_model(config: EngineConfig) -> tuple[Blueprint, Version]:
+    remove_abandoned()
+    blueprint = read_blueprint(config)
+    return blueprint, read_version(config, blueprint.checkpoint)
+
+
 @asynccontextmanager
 async def _run(config: EngineConfig) -> AsyncIterator[Running]:
-    blueprint, host = await off_loop(read_blueprint, config), await load_host(config)
-    stored = config.load_format != "dummy" and blueprint.spec is not None
+    (blueprint, first), host = await together(off_loop(_read_model, config), load_host(config))
     async with host.connected():
         roles = [
             role
             for role, count in config.roles.items()
             for _ in range(host.room(config) if count == "auto" else count)
         ]
-
-        def start(
-            replica_id: int, role: Role, weights: Checkpoint | None
-        ) -> AbstractAsyncContextManager[Replica]:
-            if config.engine == "vllm":
-                return start_vllm(config, len(roles))
-            trace = config.trace and config.trace + f".{replica_id}" * (replica_id > 0)
-            changes = {"weights": weights, "replicas": len(roles), "trace": trace}
-            return start_sharded(msgspec.structs.replace(blueprint.settings[role], **changes))
-
-        history = await off_loop(History, blueprint.checkpoint if stored else None)
-        supervisor = Supervisor(config, start, history)
+        starter = _Starter(config, blueprint, len(roles))
+        supervisor = Supervisor(config, starter, History(first))
         try:
             await together(*map(supervisor.add, roles))
             infos = [post.replica.info for post in supervisor.posts.values() if post.replica]
             info = supervisor.info = min(infos, key=lambda info: info.max_model_len)
+            starter.promised = info.max_model_len
+            await off_loop(starter.verify, first.base)
             validator = Validator(blueprint.profile, info, blueprint.cannot)
             streams = Streams(supervisor.router.send, validator.tokenizer)
             supervisor.router.listener = streams
@@ -130,6 +186,7 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
                 yield Running(blueprint, supervisor, info, validator, streams)
         finally:
             await to_the_end(supervisor.close())
+            await off_loop(remove_abandoned)  # Shards are killed, and cannot clean up.
 
 
 class Lifecycle:

@@ -2,6 +2,7 @@
 
 import operator
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import reduce
@@ -72,8 +73,18 @@ class Result(Chunk, kw_only=True):
 
     @classmethod
     async def collect(cls, stream: AsyncGenerator[Chunk, None]) -> Self:
+        """Joins chunks as they come, so that none is kept."""
+        choices: dict[int, Chunk] = {}
+        texts: dict[int, list[str]] = defaultdict(list)  # Adding to a string would copy it.
         async with aclosing(stream):
-            return cls.of([chunk async for chunk in stream])
+            async for chunk in stream:
+                texts[chunk.index].append(chunk.text)
+                chunk.text = ""
+                if choices.setdefault(chunk.index, chunk) is not chunk:
+                    choices[chunk.index].extend(chunk)
+        for index, choice in choices.items():
+            choice.text = "".join(texts[index])
+        return cls.of(list(choices.values()))
 
 
 class ShardInfo(Struct, _ByName):

@@ -5,6 +5,7 @@ import msgspec
 from hocket.models.checkpoint import Checkpoint
 from hocket.models.decoder import Decoder
 from hocket.models.partition import Partition
+from hocket.models.scratch import remove_abandoned
 from hocket.models.spec import ModelSpec
 from hocket.models.weights import Weights, open_tensors, stores_another_head
 
@@ -12,7 +13,9 @@ from hocket.models.weights import Weights, open_tensors, stores_another_head
 def load_model(
     weights: Weights, spec: ModelSpec, part: Partition, max_len: int, source: Checkpoint | None
 ) -> Decoder:
-    """With no `source`, the weights are random."""
+    """With no `source`, the weights are random. `spec.dtype` is the one that they will have."""
+    remove_abandoned()  # A shard that was killed on this node may have left staged tensors.
+    weights.spec = spec
     if source is None:
         model = Decoder(weights, spec, part, max_len)
         weights.randomise()
@@ -24,5 +27,7 @@ def load_model(
             spec = msgspec.structs.replace(spec, tie_word_embeddings=False)
         model = Decoder(weights, spec, part, max_len)
         weights.check_stored(stored, source.name)
-        weights.load(stored)
+        for name, tensor in weights.slices(stored):
+            weights.check_values(name, tensor)
+            weights.bindings[name].write(tensor)
     return model

@@ -9,7 +9,8 @@ import os
 import shutil
 import tempfile
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = "hocket-"
@@ -48,6 +49,16 @@ def remove_abandoned(parent: str | None = None) -> None:
                 shutil.rmtree(folder)
             finally:
                 os.close(lock)
+
+
+@contextmanager
+def naming_the_disk() -> Iterator[None]:
+    """Around writes to a `Scratch`, whose errors do not say which disk is full."""
+    try:
+        yield
+    except OSError as error:
+        place = f"the temporary folder {tempfile.gettempdir()}, which TMPDIR sets"
+        raise OSError(error.errno, f"{error.strerror} in {place}") from error
 
 
 def _remove(folder: Path, lock: int, owner: int) -> None:

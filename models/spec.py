@@ -55,6 +55,7 @@ _DEEPSEEK = {
     "qk_rope_head_dim": 64,
     "v_head_dim": 128,
     "rope_interleave": True,
+    "num_mtp_layers": 1,
 }
 
 
@@ -149,6 +150,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     head_dim: Size
     max_position_embeddings: Size
     rms_norm_eps: float = 1e-6
+    num_nextn_predict_layers: int  # stored after the last layer, to draft tokens
     tie_word_embeddings: bool
     headless: bool
     qkv_bias: bool
@@ -202,7 +204,9 @@ def _parse(stored: dict[str, Any]) -> ModelSpec:
     heads = config["num_attention_heads"]
     biased, rope = config.get("attention_bias", False), _rope(config)
     dtype = config.get("dtype") or config.get("torch_dtype")
+    draft_layers = config.get("num_nextn_predict_layers", config.get("num_mtp_layers"))
     resolved = {
+        "num_nextn_predict_layers": draft_layers or 0,
         "num_key_value_heads": config.get("num_key_value_heads") or heads,
         "head_dim": config.get("head_dim") or config["hidden_size"] // heads,
         "tie_word_embeddings": headless or config.get("tie_word_embeddings", False),

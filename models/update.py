@@ -1,63 +1,77 @@
 """New weights, checked and set aside while the old ones still serve, then written in place.
 
-Nothing is set aside on the device: a checkpoint stays in its files, and this rank's slices of
-named tensors go to temporary ones.
+Nothing is set aside on the device: a checkpoint stays in its pinned files, and this rank's slices
+of named tensors go to temporary ones.
 """
 
-import tempfile
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from hocket.models.checkpoint import Checkpoint, CheckpointError
+from hocket.models.names import is_spare
 from hocket.models.pieces import Piece
+from hocket.models.scratch import Scratch, naming_the_disk
 from hocket.models.weights import EMBEDDING, HEAD, Weights, open_tensors, stores_another_head
+
+_UNTIED = f"{HEAD} is tied to {EMBEDDING} in this model, and must equal it"
 
 
 class Update:
     def __init__(self, weights: Weights) -> None:
-        self._weights, self._open = weights, ExitStack()
+        self._weights = weights
         self._tied = HEAD not in weights.shapes
-        self._stored: dict[str, Any] = {}
+        self._checkpoint: Checkpoint | None = None
         self._spooled: dict[str, tuple[Path, torch.dtype, list[int]]] = {}
-        self._folder = Path(self._open.enter_context(tempfile.TemporaryDirectory(prefix="hocket-")))
+        self._scratch: Scratch | None = None
 
     def add(self, part: Checkpoint | list[Piece]) -> None:
         if isinstance(part, Checkpoint):
-            self._stored = self._open.enter_context(open_tensors(part))
-            self._weights.check_stored(self._stored, part.name)
-        else:
+            self._check_files(part)
+            self._checkpoint = part
+            return
+        with naming_the_disk():
             for piece in part:
                 self._spool(piece)
 
     def check(self) -> None:
         """A `state_dict` lists a tied head beside the embedding. It must be the same tensor."""
-        if not self._tied or EMBEDDING not in self._weights.bindings:
+        if not self._tied or HEAD not in self._spooled:
             return
-        (rows,) = self._weights.bindings[EMBEDDING].index
-        differs = stores_another_head(self._stored, rows)
-        if HEAD in self._spooled:
-            differs = EMBEDDING not in self._spooled or not self._read(HEAD).equal(
-                self._read(EMBEDDING)
-            )
-        if differs:
-            raise CheckpointError(f"{HEAD} is tied to {EMBEDDING} in this model, and must equal it")
+        if EMBEDDING not in self._spooled or not self._read(HEAD).equal(self._read(EMBEDDING)):
+            raise CheckpointError(_UNTIED)
 
     def write(self) -> None:
-        if self._stored:
-            self._weights.load(self._stored)
-        for name in self._spooled.keys() & self._weights.bindings.keys():
-            self._weights.bindings[name].write(self._read(name))
+        """After an error the weights may be half written, and must not serve."""
+        bindings = self._weights.bindings
+        if self._checkpoint:
+            with open_tensors(self._checkpoint) as stored:
+                for name, tensor in self._weights.slices(stored):
+                    bindings[name].write(tensor)
+        for name in self._spooled.keys() & bindings.keys():
+            bindings[name].write(self._read(name))
 
     def close(self) -> None:
-        self._open.close()
+        if self._scratch:
+            self._scratch.close()
+
+    def _check_files(self, checkpoint: Checkpoint) -> None:
+        weights = self._weights
+        with open_tensors(checkpoint) as stored:
+            weights.check_stored(stored, checkpoint.name)
+            for name, tensor in weights.slices(stored):
+                weights.check_values(name, tensor)
+            if self._tied and EMBEDDING in weights.bindings:
+                (rows,) = weights.bindings[EMBEDDING].index
+                if stores_another_head(stored, rows):
+                    raise CheckpointError(_UNTIED)
 
     def _spool(self, piece: Piece) -> None:
         """A tensor's pieces come in the order of their rows."""
         name = EMBEDDING if self._tied and piece.name == HEAD else piece.name
+        if is_spare(name, self._weights.spec):
+            return
         self._weights.check(name, piece.shape, piece.dtype)
         if name not in self._weights.bindings:
             return
@@ -70,7 +84,10 @@ class Update:
         ours = given[
             slice(max(start - piece.first_row, 0), max(stop - piece.first_row, 0)), *columns
         ]
-        entry = self._folder / str(len(self._spooled)), dtype, [stop - start, *ours.shape[1:]]
+        self._weights.check_values(piece.name, ours)
+        self._scratch = self._scratch or Scratch()
+        path = self._scratch.path / str(len(self._spooled))
+        entry = path, dtype, [stop - start, *ours.shape[1:]]
         with self._spooled.setdefault(piece.name, entry)[0].open("ab") as file:
             file.write(ours.flatten().contiguous().view(torch.uint8).numpy().data)
 

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from hocket.models.checkpoint import Checkpoint, CheckpointError
 from hocket.models.kernels.ops import Matrix, Ops, Stack
-from hocket.models.names import unstacked
+from hocket.models.names import is_spare, unstacked
+from hocket.models.spec import ModelSpec
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 # As safetensors names them, and as torch does.
 _FLOATS = {"F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64"}
+_NAMED = 5  # tensors, in one message
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,9 @@ class Binding:
 
 
 class Weights:
-    """Layers allocate their storage and `bind` it to tensor names; `load` then fills it."""
+    """Layers allocate their storage and `bind` it to tensor names; each binding then fills it."""
+
+    spec: ModelSpec  # of the model that is bound, once it is
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
@@ -67,11 +71,30 @@ class Weights:
             if name not in stored:
                 raise CheckpointError(f"{origin} lacks the tensor {name}")
             self.check(name, tuple(stored[name].get_shape()), stored[name].get_dtype())
+        left = stored.keys() - self.shapes.keys() - {HEAD, f"model.{HEAD}"}  # if tied, or unused
+        if unused := sorted(name for name in left if not is_spare(name, self.spec)):
+            more = f" and {len(unused) - _NAMED} more" if len(unused) > _NAMED else ""
+            raise CheckpointError(
+                f"{origin} has tensors that no layer of its config.json uses: "
+                f"{', '.join(unused[:_NAMED])}{more}"
+            )
 
-    def load(self, stored: dict[str, Any]) -> None:
-        """Read this rank's slices and nothing else."""
+    def check_values(self, name: str, tensor: Tensor) -> None:
+        if not tensor.numel():
+            return
+        extremes = torch.stack(tensor.aminmax())  # A NaN anywhere shows in both.
+        if not extremes.isfinite().all():
+            raise CheckpointError(f"{name} holds NaN or infinite values")
+        if not extremes.to(getattr(torch, self.spec.dtype)).isfinite().all():
+            raise CheckpointError(
+                f"{name} holds values up to {extremes.abs().max().item():.3g}, which "
+                f"{self.spec.dtype} cannot: choose a wider dtype"
+            )
+
+    def slices(self, stored: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+        """Reads this rank's part of each tensor, and nothing else."""
         for name, binding in self.bindings.items():
-            binding.write(stored[name][binding.index])
+            yield name, stored[name][binding.index].contiguous()
 
     def randomise(self) -> None:
         """Dummy weights. They depend on the name alone, so every sharding runs one model."""
@@ -119,8 +142,11 @@ class _Expert:
 
 @contextmanager
 def open_tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
-    """Every stored tensor by name, unread until it is indexed."""
-    with ExitStack() as stack:
+    """Every stored tensor by name, unread until it is indexed.
+
+    What was read may be trusted only once this has ended without an error.
+    """
+    with checkpoint.unchanged(), ExitStack() as stack:
         stored: dict[str, Any] = {}
         for file in checkpoint.weight_files():
             try:

@@ -4,14 +4,14 @@ import asyncio
 import itertools
 import logging
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from hocket.actors.replica import Replica
 from hocket.actors.routing.affinity import Station
-from hocket.actors.routing.history import History, StaleError
+from hocket.actors.routing.history import History
 from hocket.actors.routing.links import Links
 from hocket.actors.routing.router import Router
 from hocket.actors.tasks import cancel, to_the_end, together
@@ -38,10 +38,12 @@ class Post:
     role: Role
     opened: asyncio.Future[None]
     task: asyncio.Task[None] = field(init=False)
-    replica: Replica | None = None  # once it serves, or is known to have stale weights
-    station: Station | None = None  # while it serves
+    replica: Replica | None = None  # while it serves
+    station: Station | None = None  # likewise
     failed_starts: int = 0
     hopeless: BaseException | None = None  # why nobody should wait for it
+    # Set from `replace` until the next start, whose back-off it cuts short.
+    retry: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Supervisor:
@@ -110,8 +112,9 @@ class Supervisor:
     async def _keep(self, post: Post) -> None:
         while post.id in self.posts:  # A cancellation can be lost in a failure of the same moment.
             post.failed_starts += 1
+            post.retry.clear()
+            loaded = self.history.current.base
             try:
-                loaded = self.history.base
                 # A first start may have weights to download, and has a caller who can give up.
                 limit = 2 * self._config.startup_timeout if post.opened.done() else None
                 async with (
@@ -123,12 +126,17 @@ class Supervisor:
             except Exception as error:
                 if not post.opened.done():
                     raise
+                if post.retry.is_set():  # The weights have changed, so this start proves nothing.
+                    post.failed_starts = 0
                 if post.failed_starts:
                     logger.error("Replica %d did not start: %r", post.id, error)
                 if post.failed_starts >= _STARTS_TO_WAIT_FOR:
                     post.hopeless = error
                     self._review()
-            await asyncio.sleep(min(2**post.failed_starts - 1, _LONGEST_BACK_OFF))
+            back_off = min(2**post.failed_starts - 1, _LONGEST_BACK_OFF)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(back_off):
+                    await post.retry.wait()
 
     async def _attend(self, post: Post, replica: Replica, loaded: Checkpoint | None) -> None:
         """Ends only by raising. The requests move on before the replica is torn down."""
@@ -157,18 +165,10 @@ class Supervisor:
             raise EngineError(f"a new replica holds only {replica.info.max_model_len} tokens")
         await self._links.join(station, replica)
         async with self.weights_lock:
-            try:
-                await self.history.bring_up(replica, loaded)
-            except StaleError as error:
-                if not post.opened.done():
-                    raise EngineError(str(error)) from None
-                # It serves nobody, but can check the next update, which then replaces it.
-                logger.error("Replica %d cannot serve: %s", post.id, error)
-                post.replica, post.hopeless, post.failed_starts = replica, error, 0
-                self._review()
-                return
+            await self.history.bring_up(replica, loaded)
             post.replica, post.station = replica, station
             post.hopeless, post.failed_starts = None, 0
+            post.retry.clear()
             self.router.attach(station)
         if not post.opened.done():
             post.opened.set_result(None)
@@ -184,6 +184,8 @@ class Supervisor:
         if post.replica:
             post.replica.abandon(reason)
         post.hopeless = self.router.unavailable = None
+        post.failed_starts = 0
+        post.retry.set()
 
     def _review(self) -> None:
         reasons = [post.hopeless for post in self.posts.values() if post.role != "prefill"]

@@ -19,10 +19,10 @@ POLL_SECONDS = 5
 
 @dataclass(frozen=True)
 class Release:
-    """Weights that replaced those that the deployment started with."""
+    """A version of the deployment's weights. The first replica's own are version 0."""
 
     version: int
-    source: str
+    source: str = field(compare=False)  # Nodes may keep the same files in different places.
     commit: str | None
     fingerprint: str
 
@@ -43,19 +43,26 @@ class Fleet:
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
         self._release: Release | None = None
+        self._first_commit: str | None = None
         self._updating = asyncio.Lock()
+
+    async def first_commit(self) -> str | None:
+        return self._first_commit
 
     async def join(self, name: str, actor: Any, has: Release | None) -> Release | None:
         """Admits a replica, unless it must first load the release that this returns."""
         if name in self._members:
             return None
         async with self._updating:
-            if _version(has) < _version(self._release):
-                return self._release
             if _version(has) > _version(self._release):  # This actor was restarted.
                 self._release = has
                 await self.ask("load", has)
                 await self.ask("require", _version(has))
+            elif self._release is None:
+                self._release = has
+                self._first_commit = has.commit if has else None
+            elif has != self._release:
+                return self._release
             self._members[name] = _Member(actor)
             return None
 

@@ -5,46 +5,62 @@ import logging
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import ray
 from ray import serve
 from ray.exceptions import RayError
 
-from hocket.actors.tasks import off_loop
 from hocket.api.errors import EXPECTED
 from hocket.engine import Engine
-from hocket.models.checkpoint import Checkpoint
 from hocket.outputs import Stats
+from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError, InvalidRequestError
 from hocket.serve.fleet import FLEET, Release
 
 logger = logging.getLogger("ray.serve")
 
 
+async def at_first_commit(config: EngineConfig) -> EngineConfig:
+    """A hub model's branch may have moved since the deployment's first replica read it."""
+    fleet: Any = await asyncio.to_thread(serve.get_deployment_actor, FLEET)
+    commit = await fleet.first_commit.remote()
+    return msgspec.structs.replace(config, revision=commit) if commit else config
+
+
 class Member:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._name = serve.get_replica_context().replica_id.unique_id
-        self._release: Release | None = None
         self._fleet: Any = None
-        self._stale: str | None = None
+        self._lacking: tuple[Release, str] | None = None  # the fleet's weights, and why not ours
 
     async def join(self) -> None:
         """Returns when this replica has the current weights, and will hear of the next."""
         self._fleet = await asyncio.to_thread(serve.get_deployment_actor, FLEET)
         actor = ray.get_runtime_context().current_actor
-        while release := await self._fleet.join.remote(self._name, actor, self._release):
+        while release := await self._fleet.join.remote(self._name, actor, self._newest()):
             try:
                 await self._load(release)
             except EXPECTED as error:
+                reason = f"weights version {release.version} cannot be loaded: {error}"
                 if not await self._fleet.join_stale.remote(self._name, actor):
-                    raise
-                self._stale = f"weights version {release.version} cannot be loaded: {error}"
+                    raise EngineError(reason) from error
+                logger.error("%s. Requests fail until the next update_weights", reason)
+                self._lacking = release, reason
                 return
 
     def check(self) -> None:
         """Raises while this replica lacks the current weights."""
-        if self._stale:
-            raise EngineError(self._stale)
+        if self._lacking:
+            raise EngineError(self._lacking[1])
+
+    def _newest(self) -> Release:
+        """A fleet actor that was restarted learns from this which versions are taken."""
+        if self._lacking:
+            return self._lacking[0]
+        weights = self._engine.weights
+        files = weights.checkpoint
+        return Release(weights.number, files.name, files.commit, weights.fingerprint)
 
     async def obey(self) -> None:
         """Runs until cancelled, or until this replica cannot follow the weights."""
@@ -98,7 +114,8 @@ class Member:
             await self._fleet.answer.remote(number, value)
 
     async def _version(self) -> int:
-        return self._release.version if self._release else 0
+        """Of the weights that it serves: -1 if it serves none."""
+        return -1 if self._lacking else self._engine.weights.number
 
     async def _require(self, version: int) -> None:
         """The others have moved on. Closed, this replica fails its health check and is replaced."""
@@ -106,14 +123,17 @@ class Member:
             await self._engine.close()
 
     async def _check(self, source: str, revision: str | None) -> tuple[str | None, str]:
-        await self._engine.check_weights(source, revision=revision)
-        checkpoint = await off_loop(Checkpoint.open, source, revision)
-        return checkpoint.commit, await off_loop(checkpoint.fingerprint)
+        checked = await self._engine.check_weights(source, revision=revision)
+        assert checked is not None
+        return checked.commit, checked.fingerprint
 
     async def _load(self, release: Release) -> None:
-        if (await self._check(release.source, release.commit))[1] != release.fingerprint:
-            raise EngineError(f"{release.source} has changed since; call update_weights again")
+        if release.version <= self._engine.weights.number:
+            raise EngineError(f"{release.source} has changed since it was first read")
         await self._engine.update_weights(
-            release.source, revision=release.commit, version=release.version
+            release.source,
+            revision=release.commit,
+            version=release.version,
+            fingerprint=release.fingerprint,
         )
-        self._release, self._stale = release, None
+        self._lacking = None
