@@ -8,8 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from hocket.chat.replies import ReplyForm
-from hocket.chat.tools import END_THINK, LLAMA, THINK, ChatOptions
+from hocket.chat.tools import ChatOptions
 from hocket.grammar.checker import Checker
 from hocket.grammar.lark import Demand, read_demand, write_grammar
 from hocket.jobs import Job
@@ -52,26 +51,13 @@ class Validator:
         given, template = check_params(params), self._profile.template
         if template is None:
             raise InvalidRequestError("messages: the model has no chat template; set chat_template")
-        demand, asked = read_demand(given, options), options.template_kwargs
-        # A constrained reply starts at once, unless its caller has asked for thinking first.
-        direct = bool(demand and demand.binds_all) and asked.get("enable_thinking") is not True
-        if direct:
-            options = replace(options, template_kwargs=asked | {"enable_thinking": False})
-        text = await template.render(
-            messages, options, self._limit, self._limit * MAX_CHARS_PER_TOKEN
+        demand = read_demand(given, options)
+        bound = bool(demand and demand.binds_all)
+        prompt = await template.prompt(
+            messages, options, bound, self._limit, self._limit * MAX_CHARS_PER_TOKEN
         )
-        opened = template.thinks and text.rstrip().endswith(THINK)
-        text += f"\n{END_THINK}\n\n" * (opened and direct)
-        form = ReplyForm(
-            may_think=template.thinks and not direct,
-            is_thinking=opened and not direct,
-            calls=template.call_format if options.callable else None,
-            names=frozenset(function.name for function in options.callable),
-            # Llama's template would refuse a message with two calls, when it is sent back.
-            one_call=options.one_call or template.call_format is LLAMA,
-        )
-        ids = await self._prompt("messages", text, templated=True)
-        job = replace(self._job(ids, given, self._limit), form=form)
+        ids = await self._prompt("messages", prompt.text, templated=True)
+        job = replace(self._job(ids, given, self._limit), form=prompt.form)
         return await self._constrained(job, demand, given) if demand else job
 
     async def embedding(self, prompt: Prompt, cache_salt: str | None = None) -> Job:

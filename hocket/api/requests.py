@@ -1,9 +1,11 @@
 """Reads OpenAI's request bodies. Every field is honoured, known to change nothing, or refused."""
 
+import codecs
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 
 from hocket.api.errors import NotFoundError
 from hocket.chat.tools import MAX_TOOLS, ChatOptions, Tool
@@ -29,13 +31,41 @@ _NEUTRAL: dict[str, list[Any]] = {
     "modalities": [["text"]],
 }
 
+MAX_BODY_VALUES = 1 << 19  # strings, arrays and objects; numbers are cheap, and prompts have many
+_NOT_OPENING = bytes(byte for byte in range(256) if byte not in b'"[{')
+_BULKY_FIELDS = (
+    *("chat_template_kwargs", "input", "json_schema", "logit_bias", "messages", "prompt"),
+    *("response_format", "stop", "stop_token_ids", "tools"),
+)
+_Bulky = msgspec.defstruct("_Bulky", [(name, msgspec.Raw, msgspec.Raw()) for name in _BULKY_FIELDS])
 
-def decode(body: bytes | str) -> dict[str, Any]:
+
+def decode(body: bytes) -> dict[str, Any]:
     try:
-        text = body.decode("utf-8-sig") if isinstance(body, bytes) else body
-        return msgspec.json.decode(text, type=dict[str, Any])
+        body = body.removeprefix(codecs.BOM_UTF8)
+        _check_values(body)
+        return msgspec.json.decode(body, type=dict[str, Any])
+    except InvalidRequestError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"expected a JSON object in UTF-8: {error}") from None
+
+
+def _check_values(body: bytes) -> None:
+    """Decoding holds the interpreter's lock, so what it would build is counted first."""
+    if len(body) <= MAX_BODY_VALUES:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    signs = np.frombuffer(unescaped.translate(None, _NOT_OPENING), np.uint8)
+    quotes = signs == ord('"')
+    in_string = np.logical_xor.accumulate(quotes)
+    if np.count_nonzero(quotes == in_string) <= MAX_BODY_VALUES:  # An opening quote is both.
+        return
+    fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_Bulky))
+    blamed = next((f"{name}: " for name, raw in fields.items() if 2 * len(raw) > len(body)), "")
+    raise InvalidRequestError(
+        f"{blamed}a request may have {MAX_BODY_VALUES} strings, arrays and objects"
+    )
 
 
 class Fields:

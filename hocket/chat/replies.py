@@ -1,14 +1,19 @@
-"""Parts a reply's text into thinking, answer and tool calls, however it is cut into pieces."""
+"""Parts a reply's text into thinking, answer and tool calls, however it is cut into pieces.
+
+Only the format itself is dropped: its markers, the white space beside them, and the JSON around a
+call's name and arguments. All else that is neither a thought nor a call is answer, as written.
+"""
 
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from hocket.chat.tools import END_THINK, PYTHON_TAG, THINK, CallFormat
+from hocket.chat.lexer import Lexer, Reading, Span
+from hocket.chat.tools import ARGUMENT_KEYS, END_THINK, PYTHON_TAG, THINK, CallFormat
 
-_HEADER = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
-_SIGNS = re.compile(r'\\.?|["{}<\n]', re.DOTALL)
+# After the arguments. Every call that is returned has that type.
+_PLAIN_END = re.compile(r'\s*+(,\s*+("type"\s*:\s*"function"\s*)?)?\}?')
+_CLOSING = {"{": "}", "[": "]"}
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class ReplyForm:
     is_thinking: bool = False  # the prompt has opened the thought already
     calls: CallFormat | None = None
     names: frozenset[str] = frozenset()
-    one_call: bool = False
+    one_call: bool = False  # any further one is answer
 
 
 @dataclass
@@ -31,156 +36,281 @@ class CallPiece:
 
 @dataclass
 class Piece:
-    thinking: str = ""
-    answer: str = ""
-    calls: list[CallPiece] = field(default_factory=list)
+    thinking: str
+    spans: list[Span]  # of the answer, in order
+    calls: list[CallPiece]
+
+    @property
+    def answer(self) -> str:
+        return "".join(span.text for span in self.spans)
+
+
+@dataclass
+class _Head:
+    """A call's object, up to where it is certain to be a call."""
+
+    name: str | None = None
+    arguments: str | None = None  # None if they are an object that is still to be read
+    others: list[Span] = field(default_factory=list)  # members that a call has no place for
 
 
 class ReplyParser:
-    """Each state is a method that takes what it can of `_rest`, and gives the next state or None.
-
-    Text is held back while it may be a marker, or white space before one. What only looks like a
-    call stays in the answer.
-    """
+    """Text is held back while it may be a marker, white space before one, or a call's start."""
 
     def __init__(self, form: ReplyForm) -> None:
-        self._form, self._rest, self._last, self._piece = form, "", False, Piece()
-        self._state: Callable[[], object] = self._opening if form.may_think else self._answer
-        self._skipped = ""  # characters to drop until another comes
-        self._depth, self._quoted = 0, False
+        self._form = form
+        self._opener = form.calls.opener if form.calls else ""
+        self._closer = form.calls.closer if form.calls else ""
+        self._lexer = Lexer({THINK, END_THINK, PYTHON_TAG, self._opener, self._closer} - {""})
+        self._reading: Reading[None] | None = self._reply()  # None once all the rest is answer
+        self._may_think = form.may_think
+        self._answered = False
+        self._after_call = False  # no answer has come since the last call
+        self._closer_due = False
+        self._all_whole = True
+        self._space: list[Span] = []  # answer only if more answer follows
         self.calls = 0
-        if form.is_thinking:
-            self._state, self._skipped = self._thinking, "\n"
+        # What the next piece will have.
+        self._thinking: list[str] = []
+        self._spans: list[Span] = []
+        self._call_parts: dict[int, tuple[str | None, list[str]]] = {}
 
     @property
     def called(self) -> bool:
-        """Whether there are calls, and all are whole."""
-        return self.calls > 0 and not self._depth
+        """Whether there are calls, and none was left open."""
+        return self.calls > 0 and self._all_whole
 
     def push(self, text: str, last: bool) -> Piece:
-        self._rest, self._last, self._piece = self._rest + text, last, Piece()
-        while True:
-            self._rest = self._rest.lstrip(self._skipped)
-            self._skipped = "" if self._rest else self._skipped
-            following = self._state() if self._rest else None
-            if not callable(following):
-                return self._piece
-            self._state = following
-
-    def _opening(self) -> object:
-        start = self._rest.lstrip()
-        if start.startswith(THINK):
-            self._rest, self._skipped = start.removeprefix(THINK), "\n"
-            return self._thinking
-        return None if THINK.startswith(start) and not self._last else self._answer
-
-    def _thinking(self) -> object:
-        text, found = self._until(END_THINK)
-        self._piece.thinking += text
-        if not found:
-            return None
-        self._rest = self._rest.lstrip().removeprefix(END_THINK)
-        return self._gap
-
-    def _gap(self) -> object:
-        """One blank line parts thought and answer. Any more is the answer's own."""
-        if self._rest == "\n" and not self._last:
-            return None
-        self._rest = self._rest.removeprefix("\n").removeprefix("\n")
-        return self._answer
-
-    def _answer(self) -> object:
-        calls = self._form.calls
-        if calls is None:
-            return self._plain
-        if not calls.opener:  # With no marker, a call can only come first.
-            return self._call
-        text, found = self._until(calls.opener)
-        self._piece.answer += text
-        return self._call if found else None
-
-    def _plain(self) -> None:
-        self._piece.answer += self._take(len(self._rest))
-
-    def _call(self) -> object:
-        assert self._form.calls is not None
-        opener = self._form.calls.opener
-        body = self._rest.lstrip().removeprefix(opener or PYTHON_TAG).lstrip()
-        if (header := _HEADER.match(body)) and self._is_tool(header[1]):
-            self._rest = body[header.end() :]
-            self._open(header[1])
-            return self._arguments
+        if self._reading is None:
+            return Piece("", [self._lexer.rest(text)], [])
+        self._lexer.feed(text, last)
         try:
-            call, end = json.JSONDecoder().raw_decode(body)
-        except (ValueError, RecursionError):
-            if not self._last and not header and (body[:1] == "{" or PYTHON_TAG.startswith(body)):
-                return None
-            call, end = None, 0
-        match call:
-            case {"name": str(name)} if opener or (self._is_tool(name) and "parameters" in call):
-                given = call.get("arguments") or call.get("parameters") or {}
-                self._open(name)
-                self._add(given if isinstance(given, str) else json.dumps(given))
-                self._rest = body[end - 1 :]
-                return self._closing
-        if not opener:
-            return self._plain
-        self._piece.answer += self._take(self._rest.index(opener) + len(opener))
-        return self._answer
+            next(self._reading)
+        except StopIteration:
+            self._reading = None
+            self._spans.append(self._lexer.rest())
+        calls = [
+            CallPiece(index, name, "".join(arguments))
+            for index, (name, arguments) in self._call_parts.items()
+        ]
+        piece = Piece("".join(self._thinking), self._spans, calls)
+        self._thinking = []
+        self._spans = []
+        self._call_parts = {}
+        return piece
 
-    def _arguments(self) -> object:
-        """Broken JSON ends at the next marker, and is passed on as it is."""
-        end, whole = len(self._rest), False
-        for sign in _SIGNS.finditer(self._rest):
-            if sign[0] == "\\" and not self._last:  # What it escapes is still to come.
-                end = sign.start()
-            self._quoted = self._quoted != (sign[0] == '"') and sign[0] != "\n"
-            if not self._quoted:
-                self._depth += (sign[0] == "{") - (sign[0] == "}")
-                self._depth *= sign[0] != "<"
-            if whole := not self._depth:
-                end = sign.start() if sign[0] == "<" else sign.end()
+    @property
+    def _may_call(self) -> bool:
+        if self._form.calls is None or (self.calls and self._form.one_call):
+            return False
+        return bool(self._opener) or not self._answered  # Only a marker can follow text.
+
+    def _reply(self) -> Reading[None]:
+        lexer = self._lexer
+        if self._form.is_thinking:
+            yield from self._thought()
+        while self._may_think or self._may_call or self._after_call or self._closer_due:
+            lexeme = yield from lexer.peek()
+            if not lexeme:
                 break
-        self._add(self._take(end))
-        return self._closing if whole else None
+            if lexeme.isspace():
+                lexer.take()
+                self._space.append(lexer.release())
+            elif lexeme == THINK and self._may_think:
+                lexer.take()
+                yield from self._thought()
+            elif lexeme == self._closer and self._closer_due:
+                lexer.take()
+                lexer.release()
+                self._closer_due = False
+                self._after_call = True
+            elif lexeme == self._opener:
+                yield from self._marked_calls()
+            elif self._may_call and not self._opener:
+                yield from self._bare_call()
+            else:
+                lexer.take()
+                self._answer(lexer.release())
+        if not self._after_call:
+            self._spans += self._space
 
-    def _closing(self) -> object:
-        assert self._form.calls is not None
-        opener, closer = self._form.calls.opener, self._form.calls.closer
-        # A model may forget the closer, or put two calls before one.
-        found = re.search(
-            rf'{closer}|(?={opener})|(?=(\{{\s*"name"))' if opener else "()}", self._rest
-        )
-        if not found:
-            return None
-        self._rest, self._skipped = opener * bool(found[1]) + self._rest[found.end() :], " \n;"
-        return self._answer
+    def _answer(self, span: Span) -> None:
+        if self._answered or not self.calls:
+            self._spans += self._space
+        self._spans.append(span)
+        self._space.clear()
+        self._answered = True
+        self._after_call = False
+        self._may_think = False
 
-    def _is_tool(self, name: str) -> bool:
-        """A marked call of an unknown tool is still a call, which its caller can answer."""
-        return name in self._form.names or bool(self._form.calls and self._form.calls.opener)
-
-    def _open(self, name: str) -> None:
-        if not (self.calls and self._form.one_call):
-            self._piece.calls.append(CallPiece(self.calls, name))
-        self.calls += 1
-
-    def _add(self, arguments: str) -> None:
-        pieces, index = self._piece.calls, self.calls - 1
-        if index and self._form.one_call:
+    def _thought(self) -> Reading[None]:
+        """A call in a thought is only thought of, and stays there."""
+        lexer = self._lexer
+        self._may_think = False
+        self._space.clear()
+        while (yield from lexer.take_if("\n")):
+            pass
+        lexer.release()
+        while (lexeme := (yield from lexer.take_space())) not in ("", END_THINK):
+            lexer.take()
+            self._thinking.append(lexer.release().text)
+        if not lexeme:
+            self._thinking.append(lexer.release().text)
             return
-        if not pieces or pieces[-1].index != index:
-            pieces.append(CallPiece(index, None))
-        pieces[-1].arguments += arguments
+        lexer.take()
+        # One blank line parts thought and answer. Any more is the answer's own.
+        yield from lexer.take_if("\n")
+        yield from lexer.take_if("\n")
+        lexer.release()
 
-    def _until(self, marker: str) -> tuple[str, bool]:
-        """Take the text up to `marker`, less the white space before it. Say if it is there."""
-        rest, at = self._rest, self._rest.find(marker)
-        if at < 0 and self._last:
-            return self._take(len(rest)), False
-        begun = next(n for n in range(len(marker) - 1, -1, -1) if rest.endswith(marker[:n]))
-        return self._take(len(rest[: at if at >= 0 else len(rest) - begun].rstrip())), at >= 0
+    def _bare_call(self) -> Reading[None]:
+        lexer = self._lexer
+        if self.calls:
+            yield from lexer.take_if(";")
+            yield from lexer.take_space()
+        yield from lexer.take_if(PYTHON_TAG)
+        if not (yield from self._call()):
+            self._answer(lexer.release())
 
-    def _take(self, count: int) -> str:
-        taken, self._rest = self._rest[:count], self._rest[count:]
-        return taken
+    def _marked_calls(self) -> Reading[None]:
+        """A model may forget the closer, or put two calls before one."""
+        lexer = self._lexer
+        lexer.take()
+        self._closer_due = False
+        while self._may_call and (yield from self._call()):
+            self._closer_due = True
+            following = yield from lexer.take_space()
+            space = lexer.release()
+            if following != self._closer:
+                self._space.append(space)
+            if following != "{":
+                return
+        if (failed := lexer.release()).text:
+            self._answer(failed)
+
+    def _call(self) -> Reading[bool]:
+        """If it is no call, what has been read of it is left with the lexer."""
+        lexer = self._lexer
+        head = yield from self._head()
+        if head is None:
+            return False
+        lexer.release()
+        for member in head.others:
+            self._answer(member)
+        self._call_parts[self.calls] = (head.name, [head.arguments or ""])
+        self.calls += 1
+        if head.arguments is None:
+            were_whole = self._all_whole
+            self._all_whole = False
+            self._all_whole = (yield from self._value(streamed=True)) and were_whole
+        yield from self._value(opened="{")
+        self._after_call = True
+        if not _PLAIN_END.fullmatch((end := lexer.release()).text):
+            self._answer(end)
+        return True
+
+    def _head(self) -> Reading[_Head | None]:
+        """A marked call of an unknown tool is still a call, which its caller can answer."""
+        lexer = self._lexer
+        head = _Head()
+        yield from lexer.take_space()
+        if not (yield from lexer.take_if("{")):
+            return None
+        while (yield from lexer.take_space()) == '"':
+            member = lexer.mark()
+            key = _string((yield from self._value_text()))
+            yield from lexer.take_space()
+            if key is None or not (yield from lexer.take_if(":")):
+                return None
+            following = yield from lexer.take_space()
+            is_arguments = key in ARGUMENT_KEYS and head.arguments is None
+            if is_arguments and head.name and following == "{":
+                return head
+            value = yield from self._value_text()
+            if not value:
+                return None
+            if is_arguments:
+                head.arguments = _arguments(value)
+            elif key == "name" and head.name is None:
+                head.name = _string(value)
+                if not head.name or not (self._opener or head.name in self._form.names):
+                    return None
+            elif (key, _string(value)) != ("type", "function"):
+                if not self._opener:  # It is an answer in JSON.
+                    return None
+                head.others.append(lexer.since(member))
+            if head.name and head.arguments is not None:
+                return head
+            yield from lexer.take_space()
+            if not (yield from lexer.take_if(",")):
+                break
+        # A name alone is a call. Beside other members, those may be meant as its arguments.
+        if self._opener and head.name and not head.others and (yield from lexer.peek()) == "}":
+            return _Head(head.name, "{}")
+        return None
+
+    def _value_text(self) -> Reading[str]:
+        """Empty if it is left open."""
+        start = self._lexer.mark()
+        whole = yield from self._value()
+        return self._lexer.since(start).text.rstrip() if whole else ""
+
+    def _value(self, opened: str = "", streamed: bool = False) -> Reading[bool]:
+        """Takes one JSON value, valid or not, or the rest of an `opened` one. True if it closes.
+
+        A string may have raw line breaks and markers in it. But after a stray quote the closer
+        would be missed, so it counts on the line after a brace, unless the string had an opener.
+        """
+        lexer = self._lexer
+        first = opened or (yield from lexer.peek())
+        closing = _CLOSING.get(first)
+        depth = len(opened)
+        quoted = escaped = quotes_a_call = False
+        previous = last_sign = ""
+        while lexeme := (yield from lexer.peek()):
+            if lexeme in (self._opener, self._closer):
+                quotes_a_call |= lexeme == self._opener
+                if not quoted or (not quotes_a_call and (last_sign, previous) == ("}", "\n")):
+                    return False
+            if not (quoted or closing) and lexeme in (",", "}"):
+                return True
+            lexer.take()
+            if streamed:
+                parts = self._call_parts.setdefault(self.calls - 1, (None, []))[1]
+                parts.append(lexer.release().text)
+            previous = lexeme
+            if not lexeme.isspace():
+                last_sign = lexeme
+            if escaped:
+                escaped = False
+            elif lexeme == '"':
+                quoted = not quoted
+                quotes_a_call = False
+                if not quoted and first == '"':
+                    return True
+            elif quoted:
+                escaped = lexeme == "\\"
+            elif closing and lexeme in (first, closing):
+                depth += 1 if lexeme == first else -1
+                if not depth:
+                    return True
+        return False
+
+
+def _string(value: str) -> str | None:
+    """What a JSON string says. None for other values, and for half a surrogate pair."""
+    if not value.startswith('"'):
+        return None
+    try:
+        text: str = json.loads(value, strict=False)
+        text.encode()
+    except ValueError:
+        return None
+    return text
+
+
+def _arguments(value: str) -> str:
+    """Some models put them in a string, as the API does."""
+    if value in ("null", '""'):
+        return "{}"
+    return _string(value) or value

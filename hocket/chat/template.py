@@ -1,36 +1,39 @@
 """Chat messages to prompt text, through the model's Jinja template."""
 
 import asyncio
+import json
 import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
-import msgspec
-
-from hocket.chat.tools import END_THINK, ChatOptions, PastCall, call_format
+from hocket.chat.bulk import check_bulk, find_excess
+from hocket.chat.messages import Message, functions, parse_arguments, read_messages
+from hocket.chat.proof import Proof, prove
+from hocket.chat.replies import ReplyForm
+from hocket.chat.tools import END_THINK, THINK, ChatOptions
 from hocket.models.checkpoint import Checkpoint
 from hocket.runtime.errors import InvalidRequestError
 
-_INLINE_MESSAGES = 32
+_INLINE_VALUES = 128
+# A JSON value that is shown takes a token or more. The rest is room for those that are not shown.
+_VALUES_PER_TOKEN = 2
+_SPARE_VALUES = 1 << 14
 # Arguments of transformers' renderer. A caller who could set `chat_template` could run their own.
 _RESERVED = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversations"),
     *("documents", "messages", "return_assistant_tokens_mask", "tools"),
 }
+_TAG = "7301958246{}0"  # digits, which no filter of a template changes
+_TAGS = re.compile(_TAG.format(r"\d{8}"))
 
 
-class _TextPart(msgspec.Struct):
-    type: Literal["text"]
-    text: str = ""
-
-
-class _Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_TextPart] | None = None
-    tool_calls: list[PastCall] | None = None
-
-
-_Messages = Annotated[list[_Message], msgspec.Meta(min_length=1)]
+@dataclass(frozen=True)
+class ChatPrompt:
+    text: str
+    form: ReplyForm
 
 
 def find_templates(checkpoint: Checkpoint, given: str | None) -> dict[str, str]:
@@ -51,76 +54,175 @@ def find_templates(checkpoint: Checkpoint, given: str | None) -> dict[str, str]:
 
 class ChatTemplate:
     def __init__(self, sources: dict[str, str], special_tokens: dict[str, str]) -> None:
-        self._source, self._special_tokens = sources["default"], special_tokens
+        self._source = sources["default"]
         self._for_tools = sources.get("tool_use", self._source)
+        self._special_tokens = special_tokens
         self._knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self._for_tools))
-        self.call_format = call_format(self._for_tools)
-        self.thinks = END_THINK in self._source or "enable_thinking" in self._source
+        signs = (THINK, END_THINK, "enable_thinking")
+        self._thinks = any(sign in self._source or sign in self._for_tools for sign in signs)
         self._warm = False
 
-    async def render(
-        self, messages: Any, options: ChatOptions, max_messages: int, max_chars: int
-    ) -> str:
-        """A short chat is rendered at once, so it never queues for a thread behind long ones."""
-        if isinstance(messages, list | tuple) and len(messages) > max_messages:
+    async def prompt(
+        self, messages: Any, options: ChatOptions, bound: bool, max_tokens: int, max_chars: int
+    ) -> ChatPrompt:
+        """`bound` says that a grammar holds the whole reply.
+
+        A short chat is rendered at once, so it never queues for a thread behind long ones.
+        """
+        if isinstance(messages, list | tuple) and len(messages) > max_tokens:
             raise InvalidRequestError(f"messages: {len(messages)} cannot fit the context")
-        try:
-            checked = msgspec.convert(messages, _Messages)
-        except msgspec.ValidationError as error:
-            raise InvalidRequestError(f"messages: {error}") from None
-        conversation = [self._plain(*pair) for pair in zip(messages, checked, strict=True)]
-        if (chars := sum(len(message["content"]) for message in conversation)) > max_chars:
-            raise InvalidRequestError(f"messages: {chars} characters cannot fit the context")
-        called = any(message.tool_calls for message in checked)
-        self._check(options, called)
-        source = self._for_tools if options.tools or called else self._source
+        work = partial(self._prompt, messages, options, bound, max_tokens, max_chars)
+        if self._warm and _is_short(messages, options):
+            return work()
+        return await asyncio.to_thread(work)
+
+    async def text(self, messages: list[Message], **variables: Any) -> str:
+        """The template's rendering of messages that need no checks, and get no reply."""
+        return await asyncio.to_thread(self._render, self._source, variables, messages, None)
+
+    def _prompt(
+        self, given: Any, options: ChatOptions, bound: bool, max_tokens: int, max_chars: int
+    ) -> ChatPrompt:
+        max_values = _VALUES_PER_TOKEN * max_tokens + _SPARE_VALUES
+        check_bulk("messages", given, max_values)
+        check_bulk("tools", options.tools, max_values)
+        check_bulk("chat_template_kwargs", options.template_kwargs, max_values)
+        messages = read_messages(given, max_chars, self._knows_tools)
+        past_calls = functions(messages)
+        self._check(options, bool(past_calls))
+
+        # A bound reply starts at once, unless its caller has asked for thinking first.
+        variables = options.template_kwargs
+        direct = bound and variables.get("enable_thinking") is not True
+        if direct:
+            variables = variables | {"enable_thinking": False}
+        source = self._for_tools if options.callable or past_calls else self._source
+        proof = None
+        if options.callable or past_calls:  # Variables may change the format.
+            proof = prove(partial(self._render, source, variables))
+        if options.callable and proof is None:
+            raise InvalidRequestError(
+                "tools: the model's chat template writes a call in neither the Hermes nor the "
+                "Llama 3 format"
+            )
+        if past_calls:
+            _shape_arguments(past_calls, proof)
+            check_bulk("messages", messages, max_values)
+        for message in messages:
+            # OpenAI's newer name for the system role is unknown to most templates.
+            if message["role"] == "developer" and "developer" not in source:
+                message["role"] = "system"
+
         # Tools that may not be called are not shown, or the model would call them all the same.
-        extras = {"tools": options.tools if options.callable else None, **options.template_kwargs}
-        if self._warm and len(conversation) <= _INLINE_MESSAGES and not (options.tools or called):
-            return self._render(source, conversation, extras)
-        return await asyncio.to_thread(self._render, source, conversation, extras)
+        no_tools: list[Any] | None = None if source == self._source else []
+        tools = options.tools if options.callable else no_tools
+        variables = variables | {"add_generation_prompt": True}
+        render = partial(self._render, source, variables, tools=tools)
+        text = render(_all_shown(messages, render))
+
+        opened = self._thinks and text.rstrip().endswith(THINK)
+        if opened and direct:
+            text += f"\n{END_THINK}\n\n"
+        form = ReplyForm(
+            may_think=self._thinks and not direct,
+            is_thinking=opened and not direct,
+            calls=proof.format if proof and options.callable else None,
+            names=frozenset(function.name for function in options.callable),
+            # The template would refuse a message with two calls, when it is sent back.
+            one_call=options.one_call or not (proof and proof.parallel),
+        )
+        return ChatPrompt(text, form)
 
     def _check(self, options: ChatOptions, called: bool) -> None:
         if (options.tools or called) and not self._knows_tools:
             field = "tools" if options.tools else "messages"
             raise InvalidRequestError(f"{field}: the model's chat template knows no tools")
-        if options.callable and not self.call_format:
-            raise InvalidRequestError(
-                "tools: the model's chat template has neither the Hermes nor the Llama 3 format"
-            )
         for name in options.template_kwargs.keys() & {*_RESERVED, *self._special_tokens}:
             raise InvalidRequestError(f"chat_template_kwargs: {name} cannot be set")
 
-    def _plain(self, given: Any, message: _Message) -> dict[str, Any]:
-        """Templates ask whether a key is there, so the empty ones go."""
-        plain = {key: value for key, value in given.items() if value not in (None, [])}
-        if message.tool_calls:
-            plain["tool_calls"] = [call.for_template() for call in message.tool_calls]
-        if "reasoning" in plain:
-            plain.setdefault("reasoning_content", plain["reasoning"])
-        return plain | {"role": self._role(message.role), "content": _text(message.content)}
-
     def _render(
-        self, source: str, conversation: list[dict[str, Any]], extras: dict[str, Any]
+        self,
+        source: str,
+        variables: dict[str, Any],
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
     ) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template as render
 
         self._warm = True  # That import took a second.
         try:
             (text,), _ = render(
-                [conversation],
-                chat_template=source,
-                add_generation_prompt=True,
-                **self._special_tokens | extras,
+                [messages], tools=tools, chat_template=source, **self._special_tokens | variables
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise InvalidRequestError(f"messages: the chat template says: {error}") from error
         return text
 
-    def _role(self, role: str) -> str:
-        """OpenAI's newer name for the system role is unknown to most templates."""
-        return "system" if role == "developer" and "developer" not in self._source else role
+
+def _is_short(messages: Any, options: ChatOptions) -> bool:
+    if options.tools or find_excess([messages, options.template_kwargs], _INLINE_VALUES):
+        return False
+    return isinstance(messages, list) and not any(
+        not isinstance(message, dict) or message.get("tool_calls") or message.get("function_call")
+        for message in messages
+    )
 
 
-def _text(content: str | list[_TextPart] | None) -> str:
-    return "\n".join(part.text for part in content) if isinstance(content, list) else content or ""
+def _shape_arguments(past_calls: list[dict[str, Any]], proof: Proof | None) -> None:
+    for function in past_calls:
+        arguments = function["arguments"]
+        if not (proof and proof.wants_text):
+            function["arguments"] = parse_arguments(arguments)
+        elif not isinstance(arguments, str):
+            try:
+                function["arguments"] = json.dumps(arguments, ensure_ascii=False)
+            except (TypeError, ValueError) as error:
+                raise InvalidRequestError(f"messages: {error}") from None
+
+
+def _all_shown(messages: list[Message], render: Callable[[list[Message]], str]) -> list[Message]:
+    """The messages in a shape of which the template leaves out no text and no call."""
+    if len(messages) == 1 and messages[0]["role"] == "user" and not functions(messages):
+        return messages
+    left_out = _left_out(messages, render)
+    if not left_out:
+        return messages
+    # Llama's and Hermes' templates show a message's text or its calls, so each gets a message.
+    origins: list[int] = []
+    apart: list[Message] = []
+    for index, message in enumerate(messages):
+        parts = [message]
+        if left_out.get(index) == "text" and "tool_calls" in message:
+            text = {"role": message["role"], "content": message["content"]}
+            parts = [text, message | {"content": ""}]
+        apart += parts
+        origins += [index] * len(parts)
+    for index, what in _left_out(apart, render).items():
+        raise InvalidRequestError(
+            f"messages: the model's chat template would leave out the {what} of this "
+            f"{apart[index]['role']} message (in messages[{origins[index]}])"
+        )
+    return apart
+
+
+def _left_out(messages: list[Message], render: Callable[[list[Message]], str]) -> dict[int, str]:
+    """By index. Each text and each call's name gets a tag, which is looked for in the prompt."""
+    owners: dict[str, tuple[int, str]] = {}
+
+    def tag(text: str, index: int, what: str) -> str:
+        new = _TAG.format(f"{len(owners):08}")
+        owners[new] = (index, what)
+        return text + new
+
+    tagged = [dict(message) for message in messages]
+    for index, message in enumerate(tagged):
+        if message["content"].strip():
+            message["content"] = tag(message["content"], index, "text")
+        if "tool_calls" in message:
+            message["tool_calls"] = [
+                call | {"function": dict(call["function"])} for call in message["tool_calls"]
+            ]
+            for function in functions([message]):
+                function["name"] = tag(function["name"], index, "calls")
+    shown = set(_TAGS.findall(render(tagged)))
+    return dict(owner for known, owner in owners.items() if known not in shown)

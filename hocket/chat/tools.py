@@ -1,15 +1,14 @@
 """The tools that a chat offers, and the ways in which models write a call."""
 
-import json
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-import msgspec
 from msgspec import Meta, Struct
 
 MAX_TOOLS = 128
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
+ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 PYTHON_TAG = "<|python_tag|>"  # Llama may open a call with it
 
 
@@ -24,14 +23,8 @@ class CallFormat:
 
 HERMES = CallFormat("arguments", "<tool_call>", "</tool_call>")
 LLAMA = CallFormat("parameters")
+FORMATS = (HERMES, LLAMA)
 MARKERS = frozenset([THINK, END_THINK, HERMES.opener, HERMES.closer])
-
-
-def call_format(template: str) -> CallFormat | None:
-    if HERMES.opener in template:  # Some models put XML of their own between these markers.
-        return None if "<function=" in template or "<arg_key>" in template else HERMES
-    signs = "<|start_header_id|>", PYTHON_TAG, "ipython", '"parameters"'
-    return LLAMA if any(sign in template for sign in signs) else None
 
 
 class Function(Struct):
@@ -55,21 +48,3 @@ class ChatOptions:
     must_call: bool = False
     one_call: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)
-
-
-class _Called(Struct):
-    name: str
-    arguments: str | dict[str, Any] = ""
-
-
-class PastCall(Struct):
-    function: _Called
-    id: str = ""
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates want the arguments as an object. What a model got wrong stays as it was."""
-        arguments: Any = self.function.arguments or {}
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        function = msgspec.structs.asdict(self.function) | {"arguments": arguments}
-        return {"id": self.id, "type": "function", "function": function}

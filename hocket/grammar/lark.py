@@ -2,12 +2,14 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from hocket.chat.bulk import check_bulk
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import END_THINK, PYTHON_TAG, THINK, ChatOptions, Function
 from hocket.grammar.schemas import tighten
@@ -15,9 +17,6 @@ from hocket.runtime.errors import InvalidRequestError
 
 MAX_GRAMMAR_CHARS = 500_000
 
-# Given free white space, a model can write it until its tokens run out. These replace a schema's
-# own options too, some of which would let invalid output through.
-_JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Forced text would be tokenised, and where that gives an added token, the match would fail.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
@@ -54,9 +53,13 @@ def read_demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
 
 
 def check_length(field: str, text: str) -> str:
-    if len(text) > MAX_GRAMMAR_CHARS:
-        raise InvalidRequestError(f"{field}: is too large; {MAX_GRAMMAR_CHARS} characters fit")
+    _check_size(field, len(text))
     return text
+
+
+def _check_size(field: str, chars: int) -> None:
+    if chars > MAX_GRAMMAR_CHARS:
+        raise InvalidRequestError(f"{field}: is too large; {MAX_GRAMMAR_CHARS} characters fit")
 
 
 def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
@@ -81,6 +84,7 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
         rules.append(f"answer: {demand.answer}")
         ways.append("answer")
     if calls := form.calls:
+        size = 0
         for i, function in enumerate(options.callable):
             # In JSON's own lexemes: the lexer is greedy, and a longer one would shut answers out.
             key, name, arguments = (
@@ -88,6 +92,8 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
             )
             head = f'"{{" {key} /: ?/ {name} /, ?/ {arguments} /: ?/'
             rules.append(f'call_{i}: {head} {_arguments(function, options.must_call)} "}}"')
+            size += len(rules[-1])
+            _check_size("tools", size)
         rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(options.callable))))
         rest = f'"\\n" call "\\n" {marker(calls.closer)}'
         if not calls.opener:  # Llama's template takes only one call in a message.
@@ -100,7 +106,7 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
             ways.append("marked" if options.one_call else 'marked ("\\n" marked)*')
         else:
             free_text("talk", calls.opener)
-            ways.append(f"(talk {rest})* TALK?")
+            ways.append(f"(talk {rest}){'?' if options.one_call else '*'} TALK?")
 
     thought = ""
     if form.is_thinking or (form.may_think and (demand.binds_all or token_of(THINK) is not None)):
@@ -117,12 +123,13 @@ def _arguments(function: Function, forced: bool) -> str:
 
 
 def _json(field: str, schema: dict[str, Any] | str) -> str:
+    check_bulk(field, schema, MAX_GRAMMAR_CHARS // 2, sys.getrecursionlimit())
     try:
         text = schema if isinstance(schema, str) else json.dumps(schema)
         if not isinstance(parsed := json.loads(check_length(field, text)), dict):
             raise ValueError("expected a JSON object")
         tighten(parsed)
-        return "%json " + json.dumps(parsed | {"x-guidance": _JSON}, allow_nan=False)
+        return "%json " + json.dumps(parsed, allow_nan=False)
     except InvalidRequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:

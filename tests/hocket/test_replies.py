@@ -11,6 +11,8 @@ from hocket.chat.tools import HERMES, LLAMA
 QWEN = ReplyForm(may_think=True, calls=HERMES, names=frozenset("fg"))
 LLAMA3 = ReplyForm(calls=LLAMA, names=frozenset("fg"))
 TRICKY = r'{"a": "}</tool_call>\"\\", "b": {"c": [{}]}}'
+RAW = '{"a": "b\n\t\x00<tool_call>\n{}\n</tool_call>\n", "c": "<\n</tool_call>"}'
+ODD = '{"a":1e400,"a":1.10,"b":%s,"c":"é\\ud83d"}' % ("9" * 30)
 
 
 def marked(body):
@@ -33,7 +35,7 @@ CASES = [
     (QWEN, marked('{"no": "name"}'), "", None, []),
     (QWEN, '<tool_call>{"na', "", None, []),
     (QWEN, '<tool_call>{"name": "f", "arguments": {"a', "", "", [("f", '{"a')]),
-    (ReplyForm(calls=HERMES, one_call=True), f"{G}\n{F}", "", "", [("g", "{}")]),
+    (ReplyForm(calls=HERMES, one_call=True), f"{G}\n{F}", "", F, [("g", "{}")]),
     (LLAMA3, f'{{"name": "f", "parameters": {TRICKY}}}', "", "", [("f", TRICKY)]),
     (LLAMA3, '<|python_tag|>{"name": "f", "parameters": {}}; {"name": "g", "parameters": null}',
         "", "", [("f", "{}"), ("g", "{}")]),
@@ -48,6 +50,17 @@ CASES = [
     (QWEN, G.removesuffix("</tool_call>") + G, "", "", [("g", "{}")] * 2),
     (QWEN, (G + G).replace("</tool_call><tool_call>", ""), "", "", [("g", "{}")] * 2),
     (LLAMA3, "{ is a brace", "", None, []),
+    (QWEN, G.replace("{}", RAW) + "\nDone", "", "Done", [("g", RAW)]),
+    (QWEN, marked(f'{{"arguments": {ODD}, "name": "f"}}'), "", "", [("f", ODD)]),
+    (QWEN, f"One\n{G}\ntwo {G} three\n", "", "One\n\ntwo  three\n", [("g", "{}")] * 2),
+    (QWEN, f"{G}\n<think>a</think>b", "a", "b", [("g", "{}")]),
+    (QWEN, marked('{"name": "f", "city": "Oslo"}'), "", None, []),
+    (QWEN, G.replace("{}", '{}, "id": 7'), "", ', "id": 7}', [("g", "{}")]),
+    (QWEN, marked('{"id": 7, "name": "f", "arguments": []}'), "", '"id": 7', [("f", "[]")]),
+    (QWEN, marked(r'{"name": "\ud83d", "arguments": {}}'), "", None, []),
+    (QWEN, G.replace("{}", r'"\ud83d"'), "", "", [("g", r'"\ud83d"')]),
+    (QWEN, G.replace("}}", "}}}"), "", "}", [("g", "{}")]),
+    (LLAMA3, '{"name": "f", "parameters": {}}; and so', "", "; and so", [("f", "{}")]),
 ]  # fmt: skip
 
 

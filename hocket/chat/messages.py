@@ -1,0 +1,123 @@
+"""A caller's messages, in the shape that chat templates read."""
+
+import json
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from hocket.runtime.errors import InvalidRequestError
+
+Message = dict[str, Any]
+
+
+class _TextPart(Struct, tag="text"):
+    text: str
+
+
+class _RefusalPart(Struct, tag="refusal"):
+    text: str = msgspec.field(name="refusal")
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class _Call(Struct):
+    function: _Function
+    id: str = ""
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_TextPart | _RefusalPart] | None = None
+    refusal: str | None = None
+    tool_calls: list[_Call] | None = None
+    function_call: _Function | None = None  # OpenAI's older form of one call
+    audio: None = None
+
+
+_Messages = Annotated[list[_Message], msgspec.Meta(min_length=1)]
+
+
+def read_messages(given: Any, max_chars: int, knows_tools: bool) -> list[Message]:
+    """Each has its text as `content`. Arguments stay as they were sent."""
+    try:
+        checked = msgspec.convert(given, _Messages)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise InvalidRequestError(f"messages: {error}") from None
+    messages = [_plain(*pair, knows_tools) for pair in zip(given, checked, strict=True)]
+    chars = sum(len(message["content"]) for message in messages)
+    chars += sum(len(function["arguments"]) for function in functions(messages))
+    if chars > max_chars:
+        raise InvalidRequestError(f"messages: {chars} characters cannot fit the context")
+    return messages
+
+
+def functions(messages: list[Message]) -> list[dict[str, Any]]:
+    """The name and arguments of each past call."""
+    return [call["function"] for message in messages for call in message.get("tool_calls", ())]
+
+
+def parse_arguments(arguments: str | dict[str, Any]) -> Any:
+    """Most templates want an object. What would not print as the same value stays text."""
+    if not isinstance(arguments, str):
+        return arguments
+    try:
+        parsed = json.loads(arguments, strict=False, parse_float=_exact, object_pairs_hook=_unique)
+        if "\\u" in arguments:  # Half a surrogate pair cannot be tokenised.
+            json.dumps(parsed, ensure_ascii=False).encode()
+    except (ValueError, ArithmeticError, RecursionError):
+        return arguments
+    return parsed
+
+
+def _plain(given: Any, message: _Message, knows_tools: bool) -> Message:
+    # Templates ask whether a key is there, so the empty ones go. Few know those two.
+    plain = {
+        key: value
+        for key, value in given.items()
+        if key not in ("refusal", "function_call") and value not in (None, [], ())
+    }
+    if "reasoning" in plain:
+        plain.setdefault("reasoning_content", plain["reasoning"])
+    if isinstance(message.content, list):
+        texts = [part.text for part in message.content]
+    else:
+        texts = [message.content] if message.content else []
+    if message.refusal:
+        texts.append(message.refusal)
+    calls = message.tool_calls or []
+    if message.function_call and knows_tools:
+        calls = [*calls, _Call(message.function_call)]
+    elif message.function_call:
+        texts.append(_as_text(message.function_call))
+    if calls:
+        plain["tool_calls"] = [_plain_call(call) for call in calls]
+    role = "tool" if message.role == "function" else message.role
+    return plain | {"role": role, "content": "\n".join(texts)}
+
+
+def _plain_call(call: _Call) -> dict[str, Any]:
+    function = {"name": call.function.name, "arguments": call.function.arguments or "{}"}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _as_text(function: _Function) -> str:
+    return f"{function.name}({function.arguments})"
+
+
+def _exact(digits: str) -> float:
+    number = float(digits)
+    if Decimal(repr(number)) != Decimal(digits):
+        raise ValueError("a float cannot hold it")
+    return number
+
+
+def _unique(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    unique = dict(members)
+    if len(unique) < len(members):
+        raise ValueError("a key is repeated")
+    return unique
