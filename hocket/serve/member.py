@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -10,12 +11,16 @@ import ray
 from ray import serve
 from ray.exceptions import RayError
 
+from hocket.actors.tasks import off_loop
 from hocket.api.errors import EXPECTED
 from hocket.engine import Engine
+from hocket.lifecycle import read_version
+from hocket.models.checkpoint import CheckpointError
+from hocket.models.digests import Stamp, read_stamp
 from hocket.outputs import Stats
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError, InvalidRequestError
-from hocket.serve.fleet import FLEET, Release
+from hocket.serve.fleet import FLEET, POLL_SECONDS, Release
 
 logger = logging.getLogger("ray.serve")
 
@@ -65,6 +70,8 @@ class Member:
     async def obey(self) -> None:
         """Runs until cancelled, or until this replica cannot follow the weights."""
         async with asyncio.TaskGroup() as orders:
+            if self._lacking:
+                orders.create_task(self._restart_once_restored(self._lacking[0]))
             while True:
                 try:
                     if order := await self._fleet.next_order.remote(self._name):
@@ -113,14 +120,34 @@ class Member:
         with suppress(RayError):
             await self._fleet.answer.remote(number, value)
 
-    async def _version(self) -> int:
-        """Of the weights that it serves: -1 if it serves none."""
-        return -1 if self._lacking else self._engine.weights.number
+    async def _version(self) -> int | None:
+        """Of the weights that it serves. One whose engine has given up does not count."""
+        self._engine.check()
+        return None if self._lacking else self._engine.weights.number
 
     async def _require(self, version: int) -> None:
         """The others have moved on. Closed, this replica fails its health check and is replaced."""
-        if await self._version() < version:
+        if self._engine.weights.number < version:
             await self._engine.close()
+
+    async def _restart_once_restored(self, release: Release) -> None:
+        """If the release's files are put back, a new replica can load them."""
+        config = msgspec.structs.replace(self._engine.config, model=release.source)
+        if release.version:
+            config = msgspec.structs.replace(config, load_format="auto")
+        tried = seen = await off_loop(_stamps, release.source)
+        while self._lacking:
+            await asyncio.sleep(POLL_SECONDS)
+            earlier = seen
+            seen = await off_loop(_stamps, release.source)
+            if seen == tried or seen != earlier:  # Nothing is new, or it is still being written.
+                continue
+            tried = seen
+            with suppress(CheckpointError, OSError):
+                found = await off_loop(read_version, config)
+                if found.fingerprint == release.fingerprint and self._lacking:
+                    await self._engine.close()
+                    return
 
     async def _check(self, source: str, revision: str | None) -> tuple[str | None, str]:
         checked = await self._engine.check_weights(source, revision=revision)
@@ -137,3 +164,10 @@ class Member:
             fingerprint=release.fingerprint,
         )
         self._lacking = None
+
+
+def _stamps(folder: str) -> list[Stamp]:
+    try:
+        return sorted(map(read_stamp, Path(folder).expanduser().iterdir()))
+    except OSError:
+        return []

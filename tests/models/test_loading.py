@@ -3,21 +3,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from hocket import CheckpointError, InvalidRequestError
 from hocket.models import weights
 from tests.support.checkpoints import LLAMA3_ROPE, edited
 from tests.support.engines import greedy, prompt, running
 from tests.support.reference import assert_greedy
-
-
-def with_tensors(folder, change):
-    tensors = load_file(Path(folder, "model.safetensors"))
-    change(tensors)
-    Path(folder, "model.safetensors").unlink()
-    save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
-    return folder
+from tests.support.rewrites import with_tensors
 
 
 async def one(model, **settings):

@@ -55,6 +55,16 @@ async def test_only_a_replica_that_falls_behind_the_others_is_closed():
     assert [alone.closed, behind.closed, ahead.closed] == [False, True, False]
 
 
+async def test_the_first_replicas_files_are_version_0():
+    fleet = Fleet()
+    first = Release(0, "model", "commit", "print")
+    assert await fleet.join("first", None, first) is None
+    await fleet.leave("first")
+    assert await fleet.join("rewritten", None, Release(0, "model", "later", "other")) == first
+    assert await fleet.join("copy", None, Release(0, "elsewhere", "commit", "print")) is None
+    assert await fleet.first_commit() == "commit"
+
+
 async def test_a_restarted_fleet_brings_its_replicas_to_the_newest_weights():
     async with fleet_of(fresh := Replica()) as fleet:
         assert await fleet.join("old", None, Release(3, "a", None, "print")) is None

@@ -1,0 +1,76 @@
+"""Which stored tensors a load refuses."""
+
+import pytest
+import torch
+
+from hocket import CheckpointError
+from hocket.models.checkpoint import Checkpoint
+from hocket.models.kernels.cpu import CpuOps
+from hocket.models.loader import load_model
+from hocket.models.partition import partition
+from hocket.models.spec import read_spec
+from hocket.models.weights import Weights
+from tests.support.checkpoints import edited
+from tests.support.rewrites import with_tensors
+
+
+def load(folder, *place):
+    checkpoint = Checkpoint.open(folder)
+    spec = read_spec(checkpoint)
+    weights = Weights(CpuOps(getattr(torch, spec.dtype)))
+    load_model(weights, spec, partition(spec, *place or (0, 1)), 16, checkpoint)
+    return weights
+
+
+def adding(model, folder, *names, **config):
+    extra = {name: torch.ones(4) for name in names}
+    return with_tensors(edited(model, folder, **config), lambda stored: stored.update(extra))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.q_proj.bias",
+        "model.layers.1.self_attn.k_norm.weight",
+        "model.layers.0.mlp.up_proj.weight_scale",
+        "model.layers.0.mlp.up_proj.lora_A.weight",
+        "model.layers.61.input_layernorm.weight",
+        "lm_head.bias",
+    ],
+)
+def test_a_tensor_that_no_layer_uses_is_named(llama, tmp_path, name):
+    with pytest.raises(CheckpointError, match=f"no layer.*{name}"):
+        load(adding(llama, tmp_path, name))
+
+
+def test_a_config_with_too_few_layers_is_refused(llama, tmp_path):
+    with pytest.raises(CheckpointError, match=r"model\.layers\.1\..* more"):
+        load(edited(llama, tmp_path, num_hidden_layers=1))
+
+
+def test_known_spares_and_other_shards_tensors_are_passed_over(tiny, tmp_path):
+    model = tiny("deepseek")
+    layers = read_spec(Checkpoint.open(model)).num_hidden_layers
+    spares = [
+        "model.layers.0.self_attn.rotary_emb.inv_freq",
+        f"model.layers.{layers}.eh_proj.weight",
+        "mtp.fc.weight",
+        "model.vision_tower.encoder.weight",
+        "multi_modal_projector.linear_1.bias",
+    ]
+    folder = adding(model, tmp_path, *spares, num_nextn_predict_layers=1)
+    assert load(folder, 1, 2, 1, 2).shapes == load(model).shapes
+    with pytest.raises(CheckpointError, match="eh_proj"):
+        load(adding(model, tmp_path, *spares, num_nextn_predict_layers=0))
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [(torch.nan, "NaN"), (-torch.inf, "infinite"), (1e5, r"1e\+05, which float16")],
+)
+def test_a_value_that_is_not_finite_in_the_dtype_is_named(llama, tmp_path, value, message):
+    name = "model.layers.1.mlp.down_proj.weight"
+    folder = edited(llama, tmp_path, dtype="float16")
+    with_tensors(folder, lambda stored: stored[name][-1, -1:].fill_(value))
+    with pytest.raises(CheckpointError, match=f"{name} .*{message}"):
+        load(folder, 1, 2)

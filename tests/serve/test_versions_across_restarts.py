@@ -1,0 +1,67 @@
+import asyncio
+import os
+import signal
+
+import pytest
+
+from hocket import Client, EngineError
+from tests.support import reference
+from tests.support.checkpoints import edited
+from tests.support.engines import greedy, prompt, running, until
+from tests.support.rewrites import rename_over
+from tests.support.servers import serving
+
+pytest.importorskip("ray")
+pytestmark = [pytest.mark.exhaustive, pytest.mark.timeout(900)]
+
+
+async def answer_or(client, refusal):
+    """The next reply, or None once requests are refused with these words."""
+    while True:
+        try:
+            (result,) = await client.complete([prompt(9)], greedy(4))
+            return result
+        except EngineError as error:
+            if refusal and refusal in str(error):
+                return None
+        await asyncio.sleep(0.5)
+
+
+async def test_serve_never_answers_from_a_rewritten_file(llama, retrained, tmp_path):
+    folder = edited(llama, tmp_path / "model")
+    with serving(folder, tmp_path / "log", "--device", "cpu", HOCKET_ADMIN_KEY="admin") as (_, url):
+        async with Client(url, "admin") as client:
+            rename_over(folder, retrained)
+            os.kill((await client.stats()).shards[0].pid, signal.SIGKILL)
+            assert await answer_or(client, "weights version 0 cannot be loaded") is None
+            rename_over(folder, llama)
+            restored = await answer_or(client, None)
+            assert await client.update_weights(retrained) == 1
+            updated = await answer_or(client, None)
+    assert (restored.weights_version, updated.weights_version) == (0, 1)
+    reference.assert_greedy(llama, restored)
+    reference.assert_greedy(retrained, updated)
+
+
+async def test_a_shard_killed_with_staged_tensors_leaves_none(
+    shared_ray, llama, retrained, monkeypatch
+):
+    monkeypatch.setattr("hocket.models.pieces.BUCKET_BYTES", 20_000)
+    staged = []
+
+    def tensors(pid):
+        for number, pair in enumerate(reference.model(retrained).state_dict().items()):
+            if number == 10:
+                held = [os.readlink(fd.path) for fd in os.scandir(f"/proc/{pid}/fd")]
+                staged.extend(p for p in held if os.path.exists(f"{p}/.hocket-scratch"))
+                os.kill(pid, signal.SIGKILL)
+            yield pair
+
+    async with running(llama, executor="ray") as engine:
+        with pytest.raises(EngineError):
+            await engine.update_weights(tensors((await engine.stats()).shards[0].pid))
+        (folder,) = staged
+        await until(lambda: not os.path.exists(folder), 300)
+        (result,) = await engine.complete([prompt(9)], greedy(4))
+    assert result.weights_version == 0
+    reference.assert_greedy(llama, result)
