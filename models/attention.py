@@ -4,6 +4,7 @@ from torch import Tensor
 
 from hocket.models.batch import Batch
 from hocket.models.kernels.ops import Rotation
+from hocket.models.kv_scales import fitted, normed_bounds, rotated_bounds
 from hocket.models.layers import ColumnLinear, RowLinear
 from hocket.models.partition import Partition
 from hocket.models.spec import ModelSpec
@@ -28,6 +29,20 @@ class Attention:
             weights.bind(f"{name}.q_norm.weight", (dim,), norms[0].copy_)
             weights.bind(f"{name}.k_norm.weight", (dim,), norms[1].copy_)
         self._rotation = Rotation(cos_sin, norms, spec.rms_norm_eps)
+        first_key = len(part.heads) * dim
+        self._kv_outputs = range(first_key, first_key + 2 * len(kv_rows))
+        self._scales: Tensor | None = None
+
+    def fit_kv_scales(self, gain: Tensor) -> None:
+        """`gain` is the weight of the norm before this block."""
+        cos_sin = self._rotation.cos_sin
+        bounds = self._qkv.bounds(self._kv_outputs, gain).view(2, -1, cos_sin.shape[1])
+        if self._rotation.norms is not None:
+            bounds[0] = normed_bounds(self._rotation.norms[1])
+        low, high = bounds[0].chunk(2, 1)
+        bounds[0] = rotated_bounds(low, high, cos_sin)
+        self._scales = fitted(self._scales, bounds)
 
     def __call__(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
-        return self._out(self._ops.attention(self._qkv(x), self._rotation, batch, layer))
+        mixed = self._ops.attention(self._qkv(x), self._rotation, batch, layer, self._scales)
+        return self._out(mixed)

@@ -33,6 +33,9 @@ class Layer:
             else Mlp(weights, f"{name}.mlp", spec, part, spec.intermediate_size)
         )
 
+    def fit_kv_scales(self) -> None:
+        self._attention.fit_kv_scales(self._attention_norm.weight)
+
     async def forward(self, x: Tensor, residual: Tensor, batch: Batch, reduce: AllReduce) -> Tensor:
         x = self._attention_norm(x, residual)
         x = await reduce(self._attention(x, batch, self._pool_index))
@@ -52,6 +55,11 @@ class Decoder:
         self._norm = AddNorm(weights.only_if(last), "model.norm", spec)
         if not tied:
             self.head = Vocabulary(weights.only_if(last), "lm_head", spec, part)
+
+    def fit_kv_scales(self, layers: range) -> None:
+        """For an fp8 pool, whenever the weights have changed. What the pool held is then void."""
+        for index in layers:
+            self._layers[index].fit_kv_scales()
 
     async def forward(self, batch: Batch, reduce: AllReduce) -> Tensor:
         """The hidden states after `batch.layers`, [rows, hidden]: normed if those are the last."""

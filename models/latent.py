@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from hocket.models.batch import Batch
+from hocket.models.kv_scales import fitted, normed_bounds, rotated_bounds
 from hocket.models.layers import ColumnLinear, RowLinear
 from hocket.models.partition import Partition
 from hocket.models.spec import ModelSpec
@@ -53,6 +54,15 @@ class LatentAttention:
         self._keys_up, self._values_up = up[:, :plain], up[:, plain:].mT
         size, columns = by_head(value)
         self._out = RowLinear(weights, f"{name}.o_proj", (hidden, size), columns, spec.output_bias)
+        self._kv_scales: Tensor | None = None
+
+    def fit_kv_scales(self, gain: Tensor) -> None:
+        """`gain` is the weight of the norm before this block."""
+        rank = self._shape.kv_lora_rank
+        outputs = range(rank, rank + self._cos_sin.shape[1])
+        low, high = self._pairs(self._kv_down.bounds(outputs, gain))
+        bounds = [normed_bounds(self._kv_norm), rotated_bounds(low, high, self._cos_sin)]
+        self._kv_scales = fitted(self._kv_scales, torch.cat(bounds))
 
     def __call__(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
         rank, plain = self._shape.kv_lora_rank, self._shape.qk_nope_head_dim
@@ -62,20 +72,31 @@ class LatentAttention:
         queries = [q[..., :plain] @ self._keys_up, self._rotated(q[..., plain:], angles)]
         kv = self._kv_down(x)
         latents = [_normed(kv[:, :rank], self._kv_norm), self._rotated(kv[:, rank:], angles)]
-        mixed = self._ops.latent_attention(
+        mixed = self._attend(
             torch.cat([part.transpose(0, 1) for part in queries], 2).contiguous(),
             torch.cat(latents, 1),
-            rank,
-            self._scale,
             batch,
             layer,
         )
         values = mixed.transpose(0, 1) @ self._values_up
         return self._out(values.transpose(0, 1).flatten(1).contiguous())
 
+    def _attend(self, queries: Tensor, latents: Tensor, batch: Batch, layer: int) -> Tensor:
+        rank = self._shape.kv_lora_rank
+        scales = self._kv_scales
+        if scales is not None:
+            queries.mul_(scales)
+            latents.div_(scales)
+        mixed = self._ops.latent_attention(queries, latents, rank, self._scale, batch, layer)
+        return mixed if scales is None else mixed.mul_(scales[:rank])
+
+    def _pairs(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The first and the second of each two channels that rotate together."""
+        return (x[..., ::2], x[..., 1::2]) if self._shape.rope_interleave else x.chunk(2, -1)
+
     def _rotated(self, x: Tensor, angles: Tensor) -> Tensor:
         cos, sin = angles.chunk(2, 1)
-        low, high = (x[..., ::2], x[..., 1::2]) if self._shape.rope_interleave else x.chunk(2, -1)
+        low, high = self._pairs(x)
         return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
 

@@ -5,9 +5,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hocket.models.kv_scales import normed_bounds
 from hocket.models.partition import Partition
 from hocket.models.spec import ModelSpec
 from hocket.models.weights import Weights
+
+_ROWS_AT_ONCE = 256  # that are copied out of a matrix, when the KV pool has left little memory
 
 
 class ColumnLinear:
@@ -28,6 +31,14 @@ class ColumnLinear:
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._matrix.multiply(x, self._bias)
+
+    def bounds(self, outputs: range, gain: Tensor) -> Tensor:
+        """How large these outputs can be, if the input is from an RMS norm with weight `gain`."""
+        index = torch.arange(outputs.start, outputs.stop, device=gain.device)
+        inputs = normed_bounds(gain)
+        blocks = (self._matrix.rows(block) * inputs for block in index.split(_ROWS_AT_ONCE))
+        bounds = torch.cat([block.norm(dim=1) for block in blocks])
+        return bounds if self._bias is None else bounds + self._bias[index].abs()
 
 
 class RowLinear:
@@ -67,11 +78,11 @@ class AddNorm:
 
     def __init__(self, weights: Weights, name: str, spec: ModelSpec) -> None:
         self._ops, self._eps = weights.ops, spec.rms_norm_eps
-        self._weight = weights.zeros(spec.hidden_size)
-        weights.bind(f"{name}.weight", (spec.hidden_size,), self._weight.copy_)
+        self.weight = weights.zeros(spec.hidden_size)
+        weights.bind(f"{name}.weight", (spec.hidden_size,), self.weight.copy_)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
-        return self._ops.add_norm(x, residual, self._weight, self._eps)
+        return self._ops.add_norm(x, residual, self.weight, self._eps)
 
 
 class Vocabulary:

@@ -15,6 +15,7 @@ from hocket.models.spec import PAGE_SIZE
 _LANES = 32  # the widest panel, so that a page is laid out alike on every processor
 _TOUCHED_BYTES = 512 << 20
 _NO_NORMS = np.zeros((2, 0), np.float32)
+_NO_SCALES = np.zeros((0, 0, 0), np.float32)
 _POOLS: dict[torch.dtype, tuple[torch.dtype, cpu_attention.Format]] = {
     torch.float32: (torch.float32, (0, 0, 0.0, 0)),
     torch.float8_e4m3fn: (torch.uint8, (3, 7, 448.0, 128)),
@@ -50,12 +51,20 @@ class CpuOps:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return torch.from_numpy(cpu_rows.silu_mul(gate_up.numpy()))
 
-    def attention(self, qkv: Tensor, rotation: Rotation, batch: Batch, layer: int) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        batch: Batch,
+        layer: int,
+        scales: Tensor | None = None,
+    ) -> Tensor:
         fp8, kv, *paging = _views(batch)
         norms = _NO_NORMS if rotation.norms is None else rotation.norms.numpy()
         rotating = rotation.cos_sin.numpy(), norms, rotation.eps
         threads = torch.get_num_threads()
-        out = cpu_attention.attention(qkv.numpy(), *rotating, fp8, kv[layer], *paging, threads)
+        pool = fp8, _NO_SCALES if scales is None else scales.numpy(), kv[layer]
+        out = cpu_attention.attention(qkv.numpy(), *rotating, *pool, *paging, threads)
         return torch.from_numpy(out)
 
     def latent_attention(

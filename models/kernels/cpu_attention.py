@@ -41,6 +41,14 @@ def _rotate(x: ndarray, at: int, cos_sin: ndarray, gain: ndarray, eps: float, ou
         out[i], out[uint64(half + i)] = low * cos - high * sin, high * cos + low * sin
 
 
+@kernel(**INNER)
+def _scale(heads: ndarray, scales: ndarray) -> None:
+    """Multiply each of `heads` [n, dim] in place."""
+    for head in range(len(heads)):
+        for i in range(len(scales)):
+            heads[head, i] *= scales[i]
+
+
 @kernel(**JIT)
 def _attend(
     queries: ndarray, kv: ndarray, head: int, pages: ndarray, start: int, out: ndarray
@@ -112,6 +120,7 @@ def attention(
     norms: ndarray,
     eps: float,
     fp8: Format,
+    scales: ndarray,
     kv: ndarray,
     table: ndarray,
     slots: ndarray,
@@ -132,10 +141,16 @@ def attention(
             _rotate(source, at, angles, norms[0], eps, queries[head, row, member])
         at = (kv_heads * group + head) * dim
         _rotate(source, at, angles, norms[1], eps, key)
+        value = source[at + kv_heads * dim :]
+        if len(scales):
+            _scale(queries[head, row], scales[0, head])
+            for i in range(dim):
+                key[i] /= scales[0, head, i]
+                value[i] /= scales[1, head, i]
         page, offset = table[slots[row], positions[row] // PAGE_SIZE], positions[row] % PAGE_SIZE
         for i in range(dim):
             keys[page, head, i, offset] = _stored(key[i], kv, fp8)
-            kv[1, page, head, offset, i] = _stored(source[at + kv_heads * dim + i], kv, fp8)
+            kv[1, page, head, offset, i] = _stored(value[i], kv, fp8)
     out = np.empty((rows, kv_heads, group, dim), float32)
     cursors = stretches(len(runs) * kv_heads, threads)
     for thread in numba.prange(threads):
@@ -145,6 +160,9 @@ def attention(
             first, last = runs[run, 0], runs[run, 0] + runs[run, 1]
             pages, start = table[slots[first]], positions[first]
             _attend(queries[head, first:last], kv, head, pages, start, out[first:last, head])
+            if len(scales):
+                for done in range(first, last):
+                    _scale(out[done, head], scales[1, head])
             taken = claim(cursors, thread)
     return out.reshape(rows, -1)
 

@@ -92,12 +92,19 @@ class CudaOps:
         triton_rows.silu_mul[(rows, triton.cdiv(width, 1024))](gate_up, out, width, 1024)
         return out
 
-    def attention(self, qkv: Tensor, rotation: Rotation, batch: Batch, layer: int) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        batch: Batch,
+        layer: int,
+        scales: Tensor | None = None,
+    ) -> Tensor:
         keys, values = batch.kv[layer]
         _, kv_heads, page_size, dim = keys.shape
         rows, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
         queries, out = qkv.new_empty(rows, heads * dim), qkv.new_empty(rows, heads * dim)
-        paging = (keys, values, batch.page_table, batch.slots, batch.positions)
+        paging = (keys, values, scales, batch.page_table, batch.slots, batch.positions)
         shape = {
             "TABLE": batch.page_table.shape[1],
             "PAGE": page_size,

@@ -65,10 +65,20 @@ class Ops(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[rows, 2 * width] -> [rows, width]"""
 
-    def attention(self, qkv: Tensor, rotation: Rotation, batch: Batch, layer: int) -> Tensor:
+    def attention(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        batch: Batch,
+        layer: int,
+        scales: Tensor | None = None,
+    ) -> Tensor:
         """Rotate queries and keys, store keys and values in their pages, and attend.
 
         [rows, (heads + 2 * kv_heads) * head_dim] -> [rows, heads * head_dim]
+
+        The pool holds keys and values divided by `scales`, [2, kv_heads, head_dim] in fp32. Queries
+        and results are multiplied to match, so reading the context costs no more.
         """
 
     def latent_attention(

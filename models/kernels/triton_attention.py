@@ -1,6 +1,7 @@
 """Triton kernels for paged attention over a mixed batch.
 
 keys, values: [pages, KV_HEADS, PAGE, DIM]; table: [slots, TABLE]; queries, out: [rows, HEADS, DIM].
+scales: [2, KV_HEADS, DIM], or None.
 LANES is DIM rounded up to a power of two. Lengths come from `positions`, on the device.
 """
 
@@ -52,6 +53,7 @@ def rotate_store(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
@@ -73,14 +75,21 @@ def rotate_store(
     members = tl.arange(0, GROUP)[:, None]
     heads, live = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
     rotated = _rotated(source + heads * DIM, live, angles, norms, eps, 0, DIM, LANES)
+    one = tl.arange(0, 1)[:, None]
+    key_start = source + (HEADS + kv_head + one) * DIM
+    key = _rotated(key_start, one == 0, angles, norms, eps, 1, DIM, LANES)
+    value = tl.load(key_start + KV_HEADS * DIM + lanes, inside, 0.0).to(tl.float32)
+    if scales is not None:
+        key_scale = tl.load(scales + kv_head * DIM + lanes, inside, 1.0)
+        rotated *= key_scale
+        key /= key_scale
+        value /= tl.load(scales + (KV_HEADS + kv_head) * DIM + lanes, inside, 1.0)
     tl.store(queries + (row * HEADS + heads) * DIM + lanes, rotated, live & inside)
 
     page = tl.load(table + tl.load(slots + row) * TABLE + position // PAGE).to(tl.int64)
     at = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM + lanes
-    one = tl.arange(0, 1)[:, None]
-    key = source + (HEADS + kv_head + one) * DIM
-    store_kv(keys + at, _rotated(key, one == 0, angles, norms, eps, 1, DIM, LANES), inside)
-    store_kv(values + at, tl.load(key + KV_HEADS * DIM + lanes, inside), inside)
+    store_kv(keys + at, key, inside)
+    store_kv(values + at, value, inside)
 
 
 @triton.jit
@@ -91,6 +100,7 @@ def _attend(
     end: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     pages: tl.tensor,
     kv_head: tl.tensor,
     PAGE: tl.constexpr,
@@ -122,6 +132,8 @@ def _attend(
         )
         top, total = new_top, total * decay + tl.sum(weights, 1)
     total = tl.maximum(total, 1e-30)
+    if scales is not None:
+        mixed *= tl.load(scales + (KV_HEADS + kv_head) * DIM + lanes, lanes < DIM, 0.0)
     return mixed / total[:, None], top + tl.log2(total)
 
 
@@ -132,6 +144,7 @@ def attend_tiles(
     tiles: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
@@ -153,7 +166,7 @@ def attend_tiles(
     live = (rows < count)[:, None] & (lanes < DIM)
     mixed, _ = _attend(
         tl.load(queries + at, live, 0.0), position + rows, 0, position + count,
-        keys, values, table + tl.load(slots + first) * TABLE, head // (HEADS // KV_HEADS),
+        keys, values, scales, table + tl.load(slots + first) * TABLE, head // (HEADS // KV_HEADS),
         PAGE, KV_HEADS, DIM, BLOCK,
     )  # fmt: skip
     tl.store(out + at, mixed, live)
@@ -167,6 +180,7 @@ def attend_singles(
     singles: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
@@ -191,7 +205,8 @@ def attend_singles(
     query = tl.load(queries + ((row * HEADS + heads) * DIM)[:, None] + lanes, inside, 0.0)
     mixed, mass = _attend(
         query, tl.zeros([GROUP], tl.int32) + end - 1, split * span, end,
-        keys, values, table + tl.load(slots + row) * TABLE, kv_head, PAGE, KV_HEADS, DIM, BLOCK,
+        keys, values, scales, table + tl.load(slots + row) * TABLE, kv_head,
+        PAGE, KV_HEADS, DIM, BLOCK,
     )  # fmt: skip
     at = (single * HEADS + heads) * splits + split
     tl.store(partials + (at * DIM)[:, None] + lanes, mixed, inside)

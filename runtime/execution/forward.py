@@ -49,6 +49,12 @@ class Forward:
         self.coordinator = Coordinator(self._model.forward, group)
         self.graphs = Graphs(device, slots.padding, settings.max_drafts)
         self.allocate(0)
+        self.fit_kv_scales()
+
+    def fit_kv_scales(self) -> None:
+        """Must follow every change of the weights."""
+        if self._kv_dtype in _FP8.values():
+            self._model.fit_kv_scales(self.layers)
 
     def allocate(self, pages: int) -> None:
         """A pool of so many pages, and the one for padding."""

@@ -109,6 +109,7 @@ class Runner:
         """No step may be running. This blocks, and may run on any thread."""
         with self._device.scope():
             update.write()
+            self.model.fit_kv_scales()
 
     def report_progress(self, report: Callable[[], None]) -> None:
         """`report` is called now and then while a step gets through its work."""

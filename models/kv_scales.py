@@ -1,0 +1,33 @@
+"""Scales that fit each channel of a layer's keys and values into an fp8, from the weights alone.
+
+An RMS norm's output has a known length, so whatever is projected from it has a bound. A channel is
+stored divided by its scale, which puts that bound at the top of e4m3's range. Nothing is clipped,
+and a usual value, some sqrt(hidden) times smaller, lies well inside the 15 binades below.
+
+A scale depends only on weights that every holder of its head has, so all replicas and shardings
+agree on it. It is not rounded to a power of two, where a last bit could make them differ twofold.
+"""
+
+import torch
+from torch import Tensor
+
+_LARGEST = torch.finfo(torch.float8_e4m3fn).max  # e5m2 has room to spare on both sides of it
+_LEAST_SCALE = 1e-20  # for a channel whose weights are all zero
+
+
+def normed_bounds(gain: Tensor) -> Tensor:
+    """Of each channel that leaves an RMS norm with this weight."""
+    return gain.float().abs() * len(gain) ** 0.5
+
+
+def rotated_bounds(low: Tensor, high: Tensor, cos_sin: Tensor) -> Tensor:
+    """Of [..., low and high] after the rotation, given the bounds of each pair's two channels."""
+    magnitude = cos_sin[0, 0]  # YaRN makes it more than 1.
+    pairs = torch.hypot(low, high) * magnitude
+    return torch.cat([pairs, pairs], -1)
+
+
+def fitted(scales: Tensor | None, bounds: Tensor) -> Tensor:
+    """The scales for `bounds`. Earlier ones are overwritten in place, so that graphs stay valid."""
+    fresh = (bounds / _LARGEST).clamp(min=_LEAST_SCALE)
+    return fresh if scales is None else scales.copy_(fresh)
