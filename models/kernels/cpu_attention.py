@@ -7,6 +7,7 @@ import numpy as np
 from numpy import float32, int64, ndarray, uint64
 
 from hocket.models.kernels.cpu_compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu_progress import mark_progress
 from hocket.models.kernels.cpu_rows import aligned, exp, largest, norm
 from hocket.models.kernels.cpu_threads import claim, stretches
 from hocket.models.kernels.cpu_tiles import PANEL, product
@@ -191,6 +192,7 @@ def latent_attention(
         ours = slice(team * PAGE_SIZE, (team + 1) * PAGE_SIZE)
         pages, length = table[slots[row]], positions[row] + 1
         _attend_latents(queries[row, ours], kv, pages, length, float32(scale), out[row, ours])
+        mark_progress()
     return out
 
 

@@ -108,7 +108,7 @@ async def test_a_draft_model_has_scales_of_its_own(llama, tmp_path, random_draft
     async with running(llama, speculative_model=rescaled(llama, tmp_path), **FP8) as engine:
         await whole(engine.generate(prompt(20), greedy(40)))
         stats = await engine.stats()
-    assert stats.accepted_tokens > 0.8 * stats.drafted_tokens > 0
+    assert stats.accepted_tokens > 0.8 * stats.draft_tokens > 0
 
 
 async def test_a_large_bias_is_not_clipped_and_a_dead_channel_stays_zero(tiny, tmp_path, device):

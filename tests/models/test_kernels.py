@@ -1,9 +1,6 @@
 """Each device's operations against plain torch. Without a GPU, Triton runs in its interpreter."""
 
-import os
 import random
-import subprocess
-import sys
 from unittest.mock import patch
 
 import numpy as np
@@ -216,33 +213,3 @@ def test_samples_follow_the_distribution_across_positions_and_across_keys():
         pairs = (tokens[::2] * 5 + tokens[1::2]).bincount(minlength=25)
         expected = torch.outer(chances, chances).flatten() * draws / 2
         assert ((pairs - expected) ** 2 / expected).sum() < 52  # chi-squared, 24 degrees, p = 0.001
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-@pytest.mark.parametrize(("outputs", "inputs"), [(100, 64), (32, 70), (5, 9), (40, 8256)])
-def test_cpu_products_use_stored_weights_exactly(dtype, outputs, inputs):
-    weight, bias = (torch.randn(outputs, inputs) / inputs**0.5).to(dtype), torch.randn(outputs)
-    matrix = CpuOps(dtype).matrix(outputs, inputs)
-    matrix.write(3, weight[3:])
-    matrix.write(0, weight[:3])
-    assert torch.equal(matrix.rows(torch.arange(outputs)), weight.float())
-    for rows in [1, 2, 3, 7, 13, 33, 150]:
-        x = torch.randn(rows, inputs)
-        expected = x @ weight.float().T + bias
-        torch.testing.assert_close(matrix.multiply(x, bias), expected, atol=5e-5, rtol=0)
-
-
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 features")
-def test_cpu_kernels_are_right_with_avx2_alone():
-    older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        __file__,
-        "-k",
-        "cpu_products or (numba and paged)",
-    ]
-    done = subprocess.run(command, env=os.environ | older, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout

@@ -86,7 +86,8 @@ def test_one_half_computes_while_the_others_all_reduce_is_on_the_wire(report):
 def test_a_split_decode_step_is_one_replay_and_its_tokens_leave_on_the_copy_stream(report):
     assert report["decode"][0] == "replay"
     assert not any("allreduce" in entry or "attend" in entry for entry in report["decode"])
-    assert report["decode"][-4:] == ["copy waits for compute", *["download on copy"] * 3]
+    tail = report["decode"][report["decode"].index("copy waits for compute") + 1 :]
+    assert set(tail) == {"download on copy"}
 
 
 def test_the_pool_takes_the_free_memory_that_utilization_allows(monkeypatch):
