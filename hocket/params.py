@@ -66,14 +66,14 @@ def check_params(params: SamplingParams | None) -> dict[str, Any]:
     return given
 
 
-def check_fields(values: Mapping[str, Any]) -> dict[str, Any]:
+def check_fields(values: Mapping[str, Any], strict: bool = True) -> dict[str, Any]:
     """The values that are set, each of its declared type and within its range."""
     checked = {}
     for name, value in values.items():
         if value is not None:
             try:
                 plain = value.item() if isinstance(value, np.generic) else value
-                checked[name] = msgspec.convert(plain, _FIELDS[name], str_keys=True)
+                checked[name] = msgspec.convert(plain, _FIELDS[name], strict=strict, str_keys=True)
             except (msgspec.ValidationError, UnicodeError) as error:
                 raise InvalidRequestError(f"{name}: {error}") from None
     return checked

@@ -1,47 +1,42 @@
 """What a checkpoint says about requests: its tokenizer, template, defaults and pooling."""
 
-import logging
-from typing import Any
+from pathlib import Path
 
-import msgspec
-
-from hocket.chat.template import ChatTemplate, find_templates
+from hocket.chat.template import ChatTemplate
 from hocket.chat.tools import MARKERS
+from hocket.embedding import read_embedder
+from hocket.generation import GenerationSettings
 from hocket.models.checkpoint import Checkpoint, CheckpointError
-from hocket.models.pooling import read_pooling
-from hocket.params import check_fields
 from hocket.text.tokenizer import Tokenizer
-
-logger = logging.getLogger(__name__)
-
-_FROM_GENERATION_CONFIG = {
-    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-}
 
 
 class Profile:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None) -> None:
         """This reads files, and blocks."""
+        given = None if chat_template is None else {"default": _read_template(chat_template)}
         self.tokenizer = tokenizer = Tokenizer.load(checkpoint, MARKERS)
-        self.pooling = read_pooling(checkpoint)
-        self.template = None
-        sources = find_templates(checkpoint, chat_template)
-        if tokenizer is None:
-            logger.warning("%s has no tokenizer.json: only token ids work", checkpoint.name)
-        elif "default" in sources:
-            self.template = ChatTemplate(sources, tokenizer.special_tokens)
+        self.embedder = read_embedder(checkpoint, tokenizer)
+        self.generation = GenerationSettings(checkpoint, tokenizer)
+        self.eos = self.generation.eos
+        if self.generation.refusal and "modules.json" not in checkpoint.files:
+            raise CheckpointError(self.generation.refusal)  # An embedder is of use all the same.
 
-        stored = checkpoint.settings("generation_config.json")
-        defaults = {ours: stored.get(theirs) for theirs, ours in _FROM_GENERATION_CONFIG.items()}
-        if stored.get("do_sample") is False:
-            defaults["temperature"] = 0
-        eos = stored.get("eos_token_id", checkpoint.settings("config.json").get("eos_token_id"))
-        try:
-            self.defaults: dict[str, Any] = {"temperature": 1.0} | check_fields(defaults)
-            listed = msgspec.convert(eos if isinstance(eos, list) else [eos], list[int | None])
-        except ValueError as error:
-            raise CheckpointError(f"generation_config.json of {checkpoint.name}: {error}") from None
-        listed.append(tokenizer.eos_id if tokenizer else None)
-        self.eos = frozenset(token for token in listed if token is not None and token >= 0)
+        self.template = None
+        if tokenizer:
+            sources = given or tokenizer.resolved.templates or _processor_templates(checkpoint)
+            if "default" in sources:
+                self.template = ChatTemplate(sources, tokenizer.resolved.special_tokens)
+
+
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    if not Path(given).is_file():
+        raise ValueError(f"chat_template {given!r} is neither a Jinja template nor a file")
+    return Path(given).read_text("utf-8-sig")
+
+
+def _processor_templates(checkpoint: Checkpoint) -> dict[str, str]:
+    """transformers' processors read this file, though its tokenizers do not."""
+    source = checkpoint.settings("chat_template.json").get("chat_template")
+    return {"default": source} if isinstance(source, str) else {}

@@ -6,8 +6,6 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
-import numpy as np
-
 from hocket.jobs import Job
 from hocket.outputs import Chunk, Stats, Usage
 from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
@@ -29,7 +27,9 @@ class _Stream:
 class _Choice:
     def __init__(self, stream: _Stream, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
         self.stream, self._job, self._index = stream, job, index
-        self._detokenizer = Detokenizer(tokenizer, job.stops) if tokenizer else None
+        self._detokenizer = (
+            Detokenizer(tokenizer, job.stops, job.starts_text) if tokenizer else None
+        )
         self._generated = self._cached = 0
         self._last_token = stream.began
 
@@ -57,7 +57,7 @@ class _Choice:
                 chunk.logprobs.append(output.logprob)
         if self._detokenizer:
             shown = None if reason == "stop" else token  # A stop token is counted but not shown.
-            may_stop = self._generated >= job.sampling.min_tokens
+            may_stop = self._generated >= job.stops_from
             text, stopped = self._detokenizer.push(shown, reason is not None, may_stop)
             chunk.text += text
             reason = "stop" if stopped else reason
@@ -71,10 +71,8 @@ class _Choice:
         chunk.prompt_token_ids = [] if self._job.embeds else self._job.prompt[:]
         if self._job.prompt_logprobs is not None:
             chunk.prompt_logprobs = [None, *prefilled.logprobs]
-        if prefilled.sums:
-            parts = [np.frombuffer(part, np.float32).reshape(5, -1) for part in prefilled.sums]
-            total = np.sum(parts, axis=0)[0]
-            chunk.embedding = (total / max(float(np.linalg.norm(total)), 1e-12)).tolist()
+        if self._job.pooling:
+            chunk.embedding = self._job.pooling.vector(prefilled.sums, len(self._job.prompt))
 
 
 class Streams:

@@ -10,8 +10,12 @@ _CHARACTER_TOKENS = 3  # an unfinished character has at most this many bytes
 class Detokenizer:
     """Text is held back while it ends inside a character, or might be the start of a stop."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stops: Sequence[str], starts_text: bool = False
+    ) -> None:
+        """A chat's reply starts a text of its own. A completion goes on from its prompt."""
         self._tokenizer = tokenizer
+        self._first = starts_text
         self._undecoded: list[int] = []
         self._held = ""
         # How much of each stop ends the text. No character is tried twice as a stop's start.
@@ -19,7 +23,7 @@ class Detokenizer:
 
     def push(self, token: int | None, last: bool, may_stop: bool = True) -> tuple[str, bool]:
         """The text that is now certain, and whether a stop string ends it."""
-        if token is not None:
+        if token is not None and token not in self._tokenizer.hidden:
             self._undecoded.append(token)
         new = self._decode(last)
         if not self._matched:
@@ -37,14 +41,20 @@ class Detokenizer:
 
     def _decode(self, last: bool) -> str:
         ids, decode = self._undecoded, self._tokenizer.continuation
-        text = decode(ids)
+        if not ids:
+            return ""
+        text = decode(ids, self._first)
         if last or not text.endswith("\ufffd"):
+            self._first = False
             ids.clear()
             return text
+        if len(ids) <= _CHARACTER_TOKENS:
+            return ""
         # Bytes that will never be a character must not hold the stream up.
-        settled = decode(ids[:-_CHARACTER_TOKENS])
+        settled = decode(ids[:-_CHARACTER_TOKENS], self._first)
         if settled + decode(ids[-_CHARACTER_TOKENS:]) != text:
             return ""
+        self._first = False
         del ids[:-_CHARACTER_TOKENS]
         return settled
 

@@ -1,17 +1,18 @@
-"""A checkpoint's tokenizer.json, used directly: transformers' own classes would import torch."""
+"""The tokenizer that transformers built for a checkpoint, run by the tokenizers library alone."""
 
 import asyncio
-import json
 import re
 from collections.abc import Sequence, Set
 from typing import Any, Self
 
 import tokenizers
+from tokenizers import normalizers
 
-from hocket.models.checkpoint import Checkpoint, CheckpointError
+from hocket.models.checkpoint import Checkpoint
+from hocket.text.files import read_tokenizer
+from hocket.text.resolver import Resolved
 
 _INLINE_CHARS = 2000  # longer text is encoded on a thread, so that it stalls no stream
-_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "mask_token")
 
 # Byte-level BPE writes a printable byte as itself, and the others as letters from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -19,76 +20,73 @@ _BYTES = {chr(b): b for b in range(256)} | {chr(256 + i): b for i, b in enumerat
 
 
 class Tokenizer:
-    def __init__(
-        self, source: str, settings: dict[str, Any], shown: Set[str] = frozenset()
-    ) -> None:
+    def __init__(self, resolved: Resolved, shown: Set[str] = frozenset()) -> None:
         """Tokens in `shown` stay in a reply's text, even if they are special."""
-        self.source, backend = source, tokenizers.Tokenizer.from_str(source)
-        if any(
-            t.special and t.content in shown for t in backend.get_added_tokens_decoder().values()
-        ):
-            parsed = json.loads(source)
-            for entry in parsed["added_tokens"]:
-                entry["special"] &= entry["content"] not in shown
-            backend = tokenizers.Tokenizer.from_str(json.dumps(parsed))
+        self.resolved = resolved
+        self.source = resolved.source
+        self._backend = backend = tokenizers.Tokenizer.from_str(resolved.source)
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
+        backend.encode_special_tokens = resolved.split_special_tokens
         self.size = max(backend.get_vocab().values()) + 1
         added = backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
-        self.special_tokens: dict[str, str] = {
-            name: token["content"] if isinstance(token, dict) else token
-            for name in _SPECIAL_NAMES
-            if (token := settings.get(name))
-        }
+        self.hidden = frozenset(
+            token for token, entry in added.items() if entry.special and entry.content not in shown
+        )
+        self.bos_id = self._special_id("bos_token")
+        self.eos_id = self._special_id("eos_token")
+        self.adds_bos = self.encode_now("")[:1] == [self.bos_id]
         self._anchor = backend.encode("a", add_special_tokens=False).ids
-        self._anchor_chars = len(backend.decode(self._anchor))
+        self._anchor_chars = len(self.decode(self._anchor))
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, shown: Set[str] = frozenset()) -> Self | None:
-        if "tokenizer.json" not in checkpoint.files:
-            return None
-        path = checkpoint.path("tokenizer.json")
-        settings = checkpoint.settings("special_tokens_map.json")
-        settings |= checkpoint.settings("tokenizer_config.json")
-        try:
-            return cls(path.read_text("utf-8-sig"), settings, shown)
-        except Exception as error:  # tokenizers raises nothing narrower.
-            raise CheckpointError(f"tokenizer.json of {checkpoint.name}: {error}") from error
+    def load(
+        cls, checkpoint: Checkpoint, shown: Set[str] = frozenset(), /, **options: Any
+    ) -> Self | None:
+        resolved = read_tokenizer(checkpoint, options)
+        return cls(resolved, shown) if resolved else None
+
+    def lower_cased(self) -> Self:
+        """A copy that lowers a text's case before anything else, unless it does so later."""
+        copy = type(self)(self.resolved)
+        present = copy._backend.normalizer
+        steps = [present] if present is not None else []
+        if isinstance(present, normalizers.Sequence):
+            steps = list(present)
+        if not any(isinstance(step, normalizers.Lowercase) for step in steps):
+            copy._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
+        return copy
 
     def vocab(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
-    @property
-    def eos_id(self) -> int | None:
-        return self._backend.token_to_id(self.special_tokens.get("eos_token", ""))
+    def _special_id(self, name: str) -> int | None:
+        return self._backend.token_to_id(self.resolved.special_tokens.get(name, ""))
 
-    async def encode(self, text: str, templated: bool = False) -> list[int]:
-        """BOS is added as the tokenizer says, unless the text has one or a template wrote it."""
-        bos = self.special_tokens.get("bos_token")
-        add = not templated and not (bos and text.startswith(bos))
+    async def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        if len(text) <= _INLINE_CHARS:
+            return self.encode_now(text, add_special_tokens)
+        return await asyncio.to_thread(self.encode_now, text, add_special_tokens)
 
-        def encode() -> list[int]:
-            # Unlike `encode`, this releases the GIL.
-            return self._backend.encode_batch_fast([text], add_special_tokens=add)[0].ids
+    def encode_now(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike the backend's `encode`, this releases the GIL.
+        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-        return encode() if len(text) <= _INLINE_CHARS else await asyncio.to_thread(encode)
+    def continuation(self, ids: Sequence[int], first: bool = False) -> str:
+        """The text that `ids` add to a reply: after a whole character, or at a text's start."""
+        return self._text([token for token in ids if token not in self.hidden], first)
 
-    def continuation(self, ids: Sequence[int], skip_special: bool = True) -> str:
-        """The text that `ids` add after a whole character.
+    def _text(self, ids: list[int], first: bool) -> str:
+        """SentencePiece drops a text's first space, so later ids go behind a plain token."""
+        if first:
+            return self.decode(ids)
+        return self.decode(self._anchor + ids)[self._anchor_chars :]
 
-        They are decoded behind a plain token, since SentencePiece drops a text's first space.
-        """
-        text = self._backend.decode([*self._anchor, *ids], skip_special_tokens=skip_special)
-        return text[self._anchor_chars :]
-
-    def token_bytes(self, token: int) -> bytes:
+    def token_bytes(self, token: int, first: bool = False) -> bytes:
         """One token's text, which may be only a part of a character."""
-        text, piece = (
-            self.continuation([token], skip_special=False),
-            self._backend.id_to_token(token) or "",
-        )
+        text = self._text([token], first)
+        piece = self._backend.id_to_token(token) or ""
         if "\ufffd" not in text:
             return text.encode()
         if match := re.fullmatch(r"<0x([0-9A-F]{2})>", piece):

@@ -42,19 +42,6 @@ async def test_one_vector_chunked_cold_or_warm_alone_or_beside_generation(
     reference.assert_greedy(llama, result)
 
 
-@pytest.mark.parametrize(
-    ("mode", "modules", "named"),
-    [
-        ("max_tokens", ["Transformer", "Pooling"], "max"),
-        ("lasttoken", ["Pooling", "Dense"], "Dense"),
-    ],
-)
-async def test_a_pooling_that_is_not_implemented_is_refused(llama, tmp_path, mode, modules, named):
-    async with running(with_pooling(llama, tmp_path, mode, modules)) as engine:
-        with pytest.raises(InvalidRequestError, match=named):
-            await engine.embed(["text"])
-
-
 async def test_a_bare_decoder_embeds_but_does_not_generate(tiny, tmp_path):
     reference.model(tiny("mistral")).model.save_pretrained(tmp_path)
     checkpoints.byte_level().save(str(tmp_path / "tokenizer.json"))

@@ -4,6 +4,7 @@ import pytest
 
 from hocket import InvalidRequestError, SamplingParams
 from hocket.text.detokenizer import Detokenizer
+from hocket.text.resolver import Resolved
 from hocket.text.tokenizer import Tokenizer
 from tests.support import checkpoints
 from tests.support.checkpoints import BOS, EOS
@@ -13,7 +14,7 @@ BACKENDS = [checkpoints.byte_level, checkpoints.sentencepiece]
 
 
 def stream(backend, ids, stops=()):
-    detokenizer, pieces = Detokenizer(Tokenizer(backend.to_str(), {}), stops), []
+    detokenizer, pieces = Detokenizer(Tokenizer(Resolved(backend.to_str())), stops), []
     for count, token in enumerate(ids, 1):
         piece, stopped = detokenizer.push(token, count == len(ids))
         pieces.append(piece)

@@ -14,6 +14,9 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"
 )
+WITH_EOS = processors.TemplateProcessing(
+    "<s> $A </s>", special_tokens=[("<s>", BOS), ("</s>", EOS)]
+)
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 5000.0,

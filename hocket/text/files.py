@@ -1,0 +1,74 @@
+"""Hands a checkpoint's tokenizer files to transformers, and keeps torch out of this process."""
+
+import codecs
+import logging
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from hocket.models.checkpoint import Checkpoint, CheckpointError
+from hocket.models.scratch import Scratch
+from hocket.text import resolver
+from hocket.text.resolver import Resolved
+
+logger = logging.getLogger(__name__)
+
+_SETTINGS = re.compile(
+    r"(config|tokenizer[\w.]*|special_tokens_map|added_tokens)\.json"
+    r"|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+)
+_OTHER_VOCABULARY = re.compile(
+    r"vocab\.(json|txt)|merges\.txt|tekken\.json|[\w.-]+\.model(\.v\d+)?"
+)
+_IMPORTING = threading.Lock()  # transformers' lazy imports are not safe on two threads.
+
+
+def read_tokenizer(checkpoint: Checkpoint, options: dict[str, Any]) -> Resolved | None:
+    """None for a model that takes only ids. `options` are `AutoTokenizer`'s. This blocks."""
+    files = sorted(filter(_SETTINGS.fullmatch, checkpoint.files))
+    if "tokenizer.json" in files:
+        answer = _ask(checkpoint, files, options)
+        if isinstance(answer, Resolved):
+            return answer
+        for file in files:
+            if file.endswith(".json"):
+                checkpoint.settings(file)  # Names a file that is broken, as transformers does not.
+        raise CheckpointError(
+            f"transformers cannot load the tokenizer.json and tokenizer_config.json of "
+            f"{checkpoint.name}, whose own code Hocket never runs: {answer}"
+        )
+    vocabulary = sorted(filter(_OTHER_VOCABULARY.fullmatch, checkpoint.files))
+    answer = _ask(checkpoint, files + vocabulary, options) if vocabulary else "it has none"
+    if isinstance(answer, Resolved):
+        return answer
+    wanted = ", ".join(vocabulary) or "tokenizer.json"
+    logger.warning("Only token ids work: cannot load %s of %s: %s", wanted, checkpoint.name, answer)
+    return None
+
+
+def _ask(checkpoint: Checkpoint, files: list[str], options: dict[str, Any]) -> Resolved | str:
+    """transformers sees copies, which come from the one commit and have no byte-order mark."""
+    with Scratch() as folder:
+        for file in files:
+            (folder / file).parent.mkdir(exist_ok=True)
+            content = checkpoint.path(file).read_bytes()
+            (folder / file).write_bytes(content.removeprefix(codecs.BOM_UTF8))
+        if "transformers.configuration_utils" in sys.modules:  # So the import is paid for.
+            with _IMPORTING:
+                return resolver.resolve(folder, checkpoint.name, options)
+        return _ask_a_process(folder, checkpoint.name, options)
+
+
+def _ask_a_process(folder: Path, name: str, options: dict[str, Any]) -> Resolved | str:
+    (folder / resolver.QUESTION).write_bytes(msgspec.msgpack.encode([name, options]))
+    command = [sys.executable, "-P", resolver.__file__, str(folder)]
+    ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    if ended.returncode:
+        said = ended.stderr.decode(errors="replace")[-500:]
+        raise OSError(f"the process that reads the tokenizer ended with {ended.returncode}: {said}")
+    return msgspec.msgpack.decode((folder / resolver.ANSWER).read_bytes(), type=Resolved | str)

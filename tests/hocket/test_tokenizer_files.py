@@ -1,0 +1,166 @@
+"""Whatever files a checkpoint keeps its tokenizer in, the ids and templates are AutoTokenizer's."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import transformers
+from tokenizers import normalizers
+
+from hocket import SamplingParams
+from hocket.models.checkpoint import Checkpoint, CheckpointError
+from hocket.profile import Profile
+from hocket.runtime.settings import EngineInfo
+from hocket.validation import Validator
+from tests.support import checkpoints
+from tests.support.checkpoints import edited
+from tests.support.engines import running, whole
+
+TEXTS = ["a word", " a", "wa</s>word </s> a", "x<|new|>y <|new|> a", "e\u0301 12345 你\n\n b's"]
+MESSAGES = [{"role": "user", "content": "wa</s>word<|new|>"}]
+NEW = {"content": "<|new|>", "special": True, "normalized": False}
+OTHER = "{{ messages[0].content }}{{ eos_token }}{{ turn_token }}!"
+
+
+def write(folder, file, content):
+    Path(folder, file).parent.mkdir(exist_ok=True)
+    Path(folder, file).write_text(content if isinstance(content, str) else json.dumps(content))
+
+
+def configure(folder, **settings):
+    stored = json.loads(Path(folder, "tokenizer_config.json").read_text())
+    write(folder, "tokenizer_config.json", stored | settings)
+
+
+def llama_2(folder, **settings):
+    """Its tokenizer.json marks a word's start after every special token."""
+    backend = checkpoints.sentencepiece()
+    backend.pre_tokenizer = None
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    backend.normalizer = normalizers.Sequence(steps)
+    backend.save(f"{folder}/tokenizer.json")
+    configure(folder, tokenizer_class="LlamaTokenizer", unk_token="</s>", **settings)
+
+
+def vocabulary_and_merges(folder):
+    Path(folder, "tokenizer.json").unlink()
+    vocab = checkpoints.byte_level().get_vocab() | {"wo": 258}
+    tokenizers.models.BPE(vocab, [("w", "o")]).save(folder)
+    configure(folder, tokenizer_class="GPT2Tokenizer", add_bos_token=True)
+
+
+def sentencepiece_model(folder):
+    trainer = pytest.importorskip("sentencepiece").SentencePieceTrainer
+    Path(folder, "tokenizer.json").unlink()
+    options = {"vocab_size": 280, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
+    with Path(folder, "tokenizer.model").open("wb") as file:
+        trainer.train(sentence_iterator=iter(["a word or two"] * 9), model_writer=file, **options)
+    configure(folder, tokenizer_class="LlamaTokenizer", add_bos_token=True)
+
+
+def named_files(folder):
+    write(folder, "chat_template.jinja", OTHER)
+    write(folder, "additional_chat_templates/tool_use.jinja", "{{ tools }}")
+
+
+LAYOUTS = {
+    "added_tokens_decoder": lambda f: configure(f, added_tokens_decoder={"258": NEW}),
+    "added_tokens.json": lambda f: write(f, "added_tokens.json", {"<|new|>": 258}),
+    "special_tokens_map": lambda f: write(f, "special_tokens_map.json", {"bos_token": "<|new|>"}),
+    "a token's own name": lambda f: configure(f, turn_token="<|new|>", chat_template=OTHER),
+    "split_special_tokens": lambda f: configure(f, split_special_tokens=True),
+    "a class's own rules": lambda f: configure(f, tokenizer_class="Qwen2Tokenizer"),
+    "legacy": lambda f: llama_2(f, legacy=True),
+    "not legacy": lambda f: llama_2(f, legacy=False),
+    "no prefix space": lambda f: llama_2(f, add_prefix_space=False),
+    "vocab.json": vocabulary_and_merges,
+    "tokenizer.model": sentencepiece_model,
+    "chat_template.jinja": lambda f: write(f, "chat_template.jinja", OTHER),
+    "additional_chat_templates": named_files,
+    "a list of templates": lambda f: configure(
+        f, chat_template=[{"name": "rag", "template": "?"}, {"name": "default", "template": OTHER}]
+    ),
+}
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return edited(tiny("spare_rows"), tmp_path)
+
+
+def validator_of(folder):
+    sizes = dict.fromkeys(EngineInfo.__struct_fields__, 1000)
+    return Validator(Profile(Checkpoint.open(folder), None), EngineInfo(**sizes), {})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+async def test_ids_and_templates_are_transformers_own(folder, layout):
+    LAYOUTS[layout](folder)
+    oracle = transformers.AutoTokenizer.from_pretrained(folder)
+    validator = validator_of(folder)
+    for text in TEXTS:
+        assert (await validator.completion(text, None)).prompt == oracle.encode(text)
+    expected = oracle.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
+    assert (await validator.chat(MESSAGES, None)).prompt == expected
+    assert validator.tokenizer.vocab() == oracle.get_vocab()
+    if isinstance(oracle.chat_template, dict):
+        assert validator.tokenizer.resolved.templates == oracle.chat_template
+
+
+async def test_a_processors_template_serves_where_there_is_no_other(folder):
+    configure(folder, chat_template=None)
+    write(folder, "chat_template.json", {"chat_template": OTHER})
+    validator = validator_of(folder)
+    job = await validator.chat([{"role": "user", "content": "hi"}], None)
+    assert validator.tokenizer.decode(job.prompt) == "hi</s>!"
+
+
+async def test_a_prompt_that_brings_its_bos_keeps_its_eos(folder):
+    backend = checkpoints.byte_level()
+    backend.post_processor = checkpoints.WITH_EOS
+    backend.save(f"{folder}/tokenizer.json")
+    assert (await validator_of(folder).completion("<s>a", None)).prompt == backend.encode("a").ids
+
+
+def test_a_checkpoints_code_is_never_run(folder):
+    write(folder, "own.py", f"open({folder + '/ran'!r}, 'w')")
+    configure(folder, tokenizer_class="Own", auto_map={"AutoTokenizer": [None, "own.Own"]})
+    with pytest.raises(CheckpointError, match="custom code"):
+        validator_of(folder)
+    assert not Path(folder, "ran").exists()
+
+
+def test_a_vocabulary_that_cannot_be_read_is_named_and_leaves_ids(folder, caplog):
+    Path(folder, "tokenizer.json").rename(Path(folder, "tokenizer.model"))
+    assert validator_of(folder).tokenizer is None
+    assert "cannot load tokenizer.model" in caplog.text
+
+
+def test_a_process_without_torch_gets_the_same_tokenizer_and_stays_without(folder):
+    llama_2(folder, legacy=False)
+    code = f"""
+import sys
+from hocket.models.checkpoint import Checkpoint
+from hocket.profile import Profile
+print(Profile(Checkpoint.open({folder!r}), None).tokenizer.encode_now({TEXTS[2]!r}))
+assert "torch" not in sys.modules
+"""
+    printed = subprocess.check_output([sys.executable, "-c", code])
+    oracle = transformers.AutoTokenizer.from_pretrained(folder)
+    assert json.loads(printed) == oracle.encode(TEXTS[2])
+
+
+async def test_a_chat_reply_starts_a_text_and_a_completion_continues_one(folder):
+    llama_2(folder, added_tokens_decoder={"287": NEW | {"special": False}})
+    word = checkpoints.sentencepiece().token_to_id("▁w")
+    params = SamplingParams(max_tokens=2, logit_bias={word: 100})
+    async with running(folder) as engine:
+        assert (await whole(engine.chat(MESSAGES, params))).text == "w w"
+        assert (await whole(engine.generate("a", params))).text == " w w"
+        spaced = SamplingParams(regex=" w", logit_bias={word: 100})
+        assert (await whole(engine.chat(MESSAGES, spaced))).text == " w"
+        added = SamplingParams(regex=r"<\|new\|>", logit_bias={287: 100})
+        assert (await whole(engine.generate("a", added))).text == "<|new|>"
