@@ -1,6 +1,5 @@
 """How a checkpoint embeds a text, as sentence-transformers' files record it."""
 
-import asyncio
 import re
 from dataclasses import replace
 from typing import Annotated, Any
@@ -8,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from hocket.chat.template import ChatTemplate
 from hocket.models.checkpoint import Checkpoint, CheckpointError
 from hocket.pooling import Mode, Pooling
 from hocket.runtime.errors import InvalidRequestError
@@ -105,7 +105,10 @@ class _SentenceEmbedder(Embedder):
         self._read_processing(settings, limit or tokenizer.resolved.model_max_length)
         self._skipped = 0
         if self._message is not None:
-            self._template = self._find_template(tokenizer)
+            source = self._find_template(tokenizer)
+            self._template = ChatTemplate({"default": source}, tokenizer.resolved.special_tokens)
+            form = self._message.get("format", "auto")
+            self._in_parts = bool(_READS_PARTS.search(source)) if form == "auto" else form != "flat"
         elif self._prompt and not pooling.get("include_prompt", True):
             ids = tokenizer.encode_now(self._prompt, self._add_special_tokens)
             # A last special token is one that would have followed the text.
@@ -117,8 +120,7 @@ class _SentenceEmbedder(Embedder):
         if self._message is None:
             ids = await self._tokenizer.encode(self._prompt + text, self._add_special_tokens)
         else:
-            rendered = await asyncio.to_thread(self._render, text)
-            ids = await self._tokenizer.encode(rendered, add_special_tokens=False)
+            ids = await self._tokenizer.encode(await self._render(text), add_special_tokens=False)
         if self._limit is not None and len(ids) > self._limit:
             raise InvalidRequestError(
                 f"input: has {len(ids)} tokens; the model's max_seq_length is {self._limit}"
@@ -151,23 +153,13 @@ class _SentenceEmbedder(Embedder):
             raise NotImplementedError('modality "message" without a chat template')
         return templates["default"]
 
-    def _render(self, text: str) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template as render
-
-        assert self._tokenizer and self._message is not None
+    async def _render(self, text: str) -> str:
         turns = [("system", self._prompt), ("user", text)] if self._prompt else [("user", text)]
-        form = self._message.get("format", "auto")
-        in_parts = _READS_PARTS.search(self._template) if form == "auto" else form != "flat"
         messages = [
-            {"role": role, "content": [{"type": "text", "text": said}] if in_parts else said}
+            {"role": role, "content": [{"type": "text", "text": said}] if self._in_parts else said}
             for role, said in turns
         ]
-        variables = self._tokenizer.resolved.special_tokens | self._variables
-        try:
-            (rendered,), _ = render([messages], chat_template=self._template, **variables)
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise InvalidRequestError(f"input: the chat template says: {error}") from error
-        return rendered
+        return await self._template.text(messages, **self._variables)
 
 
 def read_embedder(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Embedder | str:

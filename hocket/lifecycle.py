@@ -180,7 +180,7 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             starter.promised = info.max_model_len
             await off_loop(starter.verify, first.base)
             validator = Validator(blueprint.profile, info, blueprint.cannot)
-            streams = Streams(supervisor.router.send, validator.tokenizer)
+            streams = Streams(supervisor.router.send, validator.tokenizer, supervisor.history)
             supervisor.router.listener = streams
             with closing(validator):
                 yield Running(blueprint, supervisor, info, validator, streams)

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 
+from hocket.actors.routing.history import History
 from hocket.jobs import Job
 from hocket.outputs import Chunk, Stats, Usage
 from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
@@ -18,6 +19,7 @@ class _Stream:
     """What a caller has not read yet. A slow reader gets fewer, larger chunks and stalls nobody."""
 
     def __init__(self) -> None:
+        self.weights_version = 0  # It cannot change while a choice is open.
         self.unread: dict[int, Chunk] = {}
         self.changed = asyncio.Event()
         self.error: Exception | None = None
@@ -38,7 +40,7 @@ class _Choice:
         job, token, reason = self._job, output.token, output.finish_reason
         chunk = self.stream.unread.get(self._index)
         if chunk is None:
-            chunk = Chunk(index=self._index, weights_version=tally.weights_version)
+            chunk = Chunk(index=self._index, weights_version=self.stream.weights_version)
             chunk.logprobs = None if job.sampling.logprobs is None else []
             self.stream.unread[self._index] = chunk
             self.stream.changed.set()
@@ -79,9 +81,11 @@ class Streams:
     """A choice is registered before it is sent, and erased when it ends or its reader leaves."""
 
     def __init__(
-        self, send: Callable[[Request | Abort], None], tokenizer: Tokenizer | None
+        self, send: Callable[[Request | Abort], None], tokenizer: Tokenizer | None, history: History
     ) -> None:
-        self._send, self._tokenizer = send, tokenizer
+        self._send = send
+        self._tokenizer = tokenizer
+        self._history = history
         self._ids = itertools.count()
         self._choices: dict[int, _Choice] = {}
         self._closed = False
@@ -110,12 +114,13 @@ class Streams:
         if not pinned:
             await self._admission(unfinished)
         self.check()
+        stream.weights_version = self._history.current.number
         try:
             for job in jobs:
                 for index in range(job.n):
                     ids.append(next(self._ids))
                     self._choices[ids[-1]] = _Choice(stream, job, len(ids) - 1, self._tokenizer)
-                    self._send(job.request(ids[-1], index, self.tally.weights_version))
+                    self._send(job.request(ids[-1], index, stream.weights_version))
             while unfinished:
                 while not stream.unread:
                     self.check()

@@ -138,7 +138,6 @@ class _Staging:
 
         async with supervisor.weights_lock:
             supervisor.history.accept(self.change, number)
-            self._running.streams.tally.weights_version = number
             await together(*map(write, supervisor.posts.values()))
 
     async def _put_back(self, before: Version) -> None:
@@ -149,7 +148,6 @@ class _Staging:
             if self._is_served() or not causes:
                 return
             supervisor.history.current = before
-            self._running.streams.tally.weights_version = before.number
             for post in supervisor.posts.values():
                 supervisor.replace(post, "the update was refused")
         kind = CheckpointError if isinstance(causes[0], CheckpointError) else EngineError

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from hocket.chat.bulk import check_bulk, find_excess
@@ -14,7 +13,6 @@ from hocket.chat.messages import Message, functions, parse_arguments, read_messa
 from hocket.chat.proof import Proof, prove
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import END_THINK, THINK, ChatOptions
-from hocket.models.checkpoint import Checkpoint
 from hocket.runtime.errors import InvalidRequestError
 
 _INLINE_VALUES = 128
@@ -34,22 +32,6 @@ _TAGS = re.compile(_TAG.format(r"\d{8}"))
 class ChatPrompt:
     text: str
     form: ReplyForm
-
-
-def find_templates(checkpoint: Checkpoint, given: str | None) -> dict[str, str]:
-    """The user's template or its file, else the checkpoint's: "default", and perhaps "tool_use"."""
-    if given is not None:
-        if "{{" in given or "{%" in given:
-            return {"default": given}
-        if not Path(given).is_file():
-            raise ValueError(f"chat_template {given!r} is neither a Jinja template nor a file")
-        return {"default": Path(given).read_text("utf-8-sig")}
-    if "chat_template.jinja" in checkpoint.files:
-        return {"default": checkpoint.path("chat_template.jinja").read_text("utf-8-sig")}
-    stored = checkpoint.settings("tokenizer_config.json").get("chat_template")
-    if isinstance(stored, list):
-        return {named["name"]: named["template"] for named in stored}
-    return {"default": stored} if stored else {}
 
 
 class ChatTemplate:

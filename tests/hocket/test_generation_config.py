@@ -111,6 +111,13 @@ async def test_stop_strings_give_way_to_a_requests_own_and_to_a_grammar(llama, t
         assert [r.text for r in await engine.complete([PROMPT] * 2, asked)] == ["aaaa", "aaa"]
 
 
+async def test_an_embedder_starts_with_a_key_that_only_its_generation_minds(llama, tmp_path):
+    Path(edited(llama, tmp_path, FILE, num_beams=4), "modules.json").write_text("[]")
+    async with running(str(tmp_path)) as engine:
+        with pytest.raises(InvalidRequestError, match="num_beams"):
+            await engine.complete([PROMPT])
+
+
 @pytest.mark.parametrize(
     "stored",
     [
