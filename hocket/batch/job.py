@@ -9,32 +9,24 @@ from hocket.actors.tasks import together
 from hocket.api.errors import TooLargeError
 from hocket.api.requests import Fields, decode
 from hocket.api.service import Service
-from hocket.batch import format_1
 from hocket.batch.requests import RequestFile, Row
 from hocket.batch.results import ResultFile
 from hocket.engine import Engine
-from hocket.models.checkpoint import Checkpoint
-from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError, InvalidRequestError
 from hocket.wire import MAX_BODY_BYTES
 
 _READ_AT_ONCE = 64
 
 
-def model_fingerprint(config: EngineConfig) -> str:
-    """Of what decides the results. Capacity settings and the place of the files may change."""
-    checkpoint = Checkpoint.open(config.model, config.revision)
-    return format_1.model_fingerprint(checkpoint, config)
-
-
 async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -> None:
     """If the engine gives up, the open rows are recorded as its failures and this raises."""
-    service, workers = Service(engine, patient=True), 2 * engine.capacity
+    service = Service(engine, patient=True)
+    workers = 2 * engine.capacity
     queue: asyncio.Queue[Row | None] = asyncio.Queue(_READ_AT_ONCE)
     failures: list[EngineError] = []
 
     async def read(rows: Iterator[Row]) -> None:
-        # On a thread, since the input may be remote.
+        # On a thread, since the input may be on slow storage.
         while not failures and (
             some := await asyncio.to_thread(list, itertools.islice(rows, _READ_AT_ONCE))
         ):
@@ -59,7 +51,7 @@ async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -
         raise failures[0]
 
 
-async def _answer(service: Service, row: Row, repeated: bool) -> tuple[str | None, Any]:
+async def _answer(service: Service, row: Row, repeated: bool) -> tuple[object, Any]:
     """The row's `custom_id`, and its reply or its error."""
     custom_id = None
     try:
@@ -76,4 +68,4 @@ async def _answer(service: Service, row: Row, repeated: bool) -> tuple[str | Non
             raise InvalidRequestError("stream: a batch cannot stream")
         return custom_id, await service.answer(url, body)
     except (InvalidRequestError, EngineError) as error:
-        return custom_id, error
+        return row.readable_id() if custom_id is None else custom_id, error

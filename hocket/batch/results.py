@@ -1,24 +1,20 @@
-"""The output file, which is also the job's only record of what is done.
+"""The output file, which is also the job's only record of what is done."""
 
-Format 1: OpenAI's result rows, with the id `batch_req_1_INPUT_MODEL_ROW`. INPUT and MODEL are
-fingerprints, and ROW counts the input's rows from 0.
-"""
-
-import re
+import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from hocket.api.errors import describe
-from hocket.batch.requests import RequestFile, Row
+from hocket.batch.identity import FORMAT, ChangedError, Identity, split_id
+from hocket.batch.requests import Row
 from hocket.batch.storage import Storage
-from hocket.runtime.errors import InvalidRequestError
 
-FORMAT = 1
 _START = b'{"id":"batch_req_'
-_ID = re.compile(r"batch_req_(\d+)_([0-9a-f]+)_([0-9a-f]+)_(\d+)")
+_RETRIED = "engine_error"
 
 
 class _Error(msgspec.Struct):
@@ -30,77 +26,115 @@ class _Stored(msgspec.Struct):
     error: _Error | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class _Line:
+    text: bytes
+    version: int
+    fingerprints: str
+    row: int
+    error: _Error | None
+
+
 class ResultFile:
-    def __init__(self, storage: Storage, requests: RequestFile, model: str) -> None:
-        """Reads what earlier runs left. Nothing changes unless all of it belongs to this job."""
-        self._storage, self._input, self._model = storage, requests.fingerprint, model
-        self.done = np.zeros(requests.count, bool)
-        self.succeeded = self.refused = 0
-        self._clean = True
-        for _, number, failed in self._earlier():
-            self.done[number] = True
-            self.succeeded, self.refused = self.succeeded + (not failed), self.refused + failed
+    def __init__(self, storage: Storage, identity: Identity, count: int) -> None:
+        """Reads what earlier runs left. Nothing changes unless all of it belongs to this job.
+
+        Errors alone are not worth keeping, and tie the output to no job: the cause of a job's
+        failure is usually mended by changing its input or its settings.
+        """
+        self._storage = storage
+        self._identity = identity
+        self.done = np.zeros(count, bool)
+        self.succeeded = 0
+        self.refused = 0
+        self.first_refusal: str | None = None
+        self._clean = storage.is_one_file
+        if all(line.error for line in self._lines()):
+            if any(storage.lines()):
+                storage.replace([])
+            return
+        for line in self._standing():
+            self.done[line.row] = True
+            if line.error:
+                self.refused += 1
+            else:
+                self.succeeded += 1
         if not self._clean:
-            storage.replace(line for line, _, _ in self._earlier())
+            storage.replace(line.text for line in self._standing())
 
     @property
     def remaining(self) -> int:
         """Rows that have not run, or that failed for the engine's reasons."""
         return len(self.done) - self.succeeded - self.refused
 
-    def write(self, row: Row, custom_id: str | None, outcome: dict[str, Any] | Exception) -> None:
-        row_id = f"batch_req_{FORMAT}_{self._input}_{self._model}_{row.number}"
+    def write(self, row: Row, custom_id: object, outcome: dict[str, Any] | Exception) -> None:
+        row_id = self._identity.row_id(row.number)
         response = error = None
         if isinstance(outcome, Exception):
             described = describe(outcome)[1]
             message = f"line {row.line}: {described['message']}"
             error = described | {"message": message, "line": row.line}
-            self.refused += isinstance(outcome, InvalidRequestError)
+            custom_id = msgspec.Raw(json.dumps(custom_id))  # It may end in half an emoji.
         else:
             response = {"status_code": 200, "request_id": row_id, "body": outcome}
-            self.succeeded += 1
         result = {"id": row_id, "custom_id": custom_id, "response": response, "error": error}
         self._storage.append(msgspec.json.encode(result) + b"\n")
+        if error is None:
+            self.succeeded += 1
+        elif error["code"] != _RETRIED:
+            self.refused += 1
+            self.first_refusal = self.first_refusal or error["message"]
 
-    def _earlier(self) -> Iterator[tuple[bytes, int, bool]]:
-        """The lines that stand, each with its row and whether it is an error."""
+    def _standing(self) -> Iterator[_Line]:
+        """The first result of each row that need not run again."""
         seen = np.zeros_like(self.done)
+        checked = set()
+        for line in self._lines():
+            if (line.version, line.fingerprints) not in checked:
+                self._check(line)
+                checked.add((line.version, line.fingerprints))
+            if line.row >= len(seen):
+                raise self._refusal(f"has a result for row {line.row}, which the input lacks")
+            if seen[line.row] or (line.error and line.error.code == _RETRIED):
+                self._clean = False
+                continue
+            seen[line.row] = True
+            yield line
+
+    def _check(self, line: _Line) -> None:
+        try:
+            self._identity.check(line.version, line.fingerprints)
+        except ChangedError as change:
+            raise ValueError(
+                f"{change} since {self._storage.name} was begun; "
+                "undo that, or choose another output"
+            ) from None
+
+    def _lines(self) -> Iterator[_Line]:
         for count, line in enumerate(self._storage.lines(), 1):
             # A crash of the machine can leave zeros where the last writes should be.
             text = line.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\n\0")
-            try:
-                stored = msgspec.json.decode(text, type=_Stored)
-            except ValueError:
-                torn = not line.endswith(b"\n") and _START.startswith(text[: len(_START)])
-                if text and not torn:
-                    raise ValueError(_foreign(count)) from None
+            stored = _decode(text)
+            torn = not line.endswith(b"\n") and _START.startswith(text[: len(_START)])
+            if stored is None and (torn or not text):
                 self._clean = False
                 continue
-            number = self._row_of(stored.id, count)
-            stands = not seen[number] and (not stored.error or stored.error.code != "engine_error")
-            self._clean &= bool(stands) and line == text + b"\n"
-            if stands:
-                seen[number] = True
-                yield text + b"\n", number, stored.error is not None
+            if stored is None or (parts := split_id(stored.id)) is None:
+                raise self._refusal(f"has no result of `hocket batch` in line {count}")
+            if not 1 <= parts[0] <= FORMAT:
+                raise self._refusal(f"has format {parts[0]}, from a later Hocket")
+            self._clean &= line == text + b"\n"
+            yield _Line(text + b"\n", *parts, stored.error)
 
-    def _row_of(self, row_id: str, count: int) -> int:
-        match = _ID.fullmatch(row_id)
-        if not match:
-            raise ValueError(_foreign(count))
-        if int(match[1]) != FORMAT:
-            raise ValueError(f"the output has format {match[1]}, from a later Hocket")
-        for what, stored, ours in (
-            ("input", match[2], self._input),
-            ("model", match[3], self._model),
-        ):
-            if stored != ours:
-                raise ValueError(
-                    f"the {what} has changed since the output was begun; choose another output"
-                )
-        if int(match[4]) >= len(self.done):
-            raise ValueError(_foreign(count))
-        return int(match[4])
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(f"{self._storage.name} {reason}; choose another output")
 
 
-def _foreign(count: int) -> str:
-    return f"line {count} of the output is not a result of `hocket batch`; choose another output"
+def _decode(text: bytes) -> _Stored | None:
+    try:
+        try:
+            return msgspec.json.decode(text, type=_Stored)
+        except msgspec.DecodeError:  # msgspec reads no `custom_id` that has half an emoji.
+            return msgspec.convert(json.loads(text), _Stored)
+    except (ValueError, RecursionError):
+        return None

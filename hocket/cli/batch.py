@@ -4,16 +4,20 @@ import argparse
 import asyncio
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 
-from hocket.actors.tasks import off_loop, to_the_end, together
-from hocket.batch.job import model_fingerprint, run_rows
+from hocket.actors.tasks import off_loop, together
+from hocket.batch.identity import Identity
+from hocket.batch.job import run_rows
+from hocket.batch.opening import open_input, open_output
 from hocket.batch.requests import RequestFile
 from hocket.batch.results import ResultFile
 from hocket.batch.storage import Storage
 from hocket.cli.flags import engine_config
-from hocket.cli.terminal import note, show, started
+from hocket.cli.terminal import note, progress, show, started
+from hocket.engine import Engine
+from hocket.models.scratch import remove_abandoned
 from hocket.runtime.errors import EngineError
 
 ROWS_REMAIN = 3
@@ -21,45 +25,58 @@ ROWS_REMAIN = 3
 
 async def batch(arguments: argparse.Namespace) -> int:
     config = engine_config(arguments)
-    try:
-        requests = await off_loop(RequestFile, arguments.input)
-        model, storage = await off_loop(model_fingerprint, config), Storage(arguments.output)
-    except ImportError as error:  # fsspec names the package that a URL needs.
-        raise ValueError(str(error)) from None
-    with closing(storage):
-        results = await off_loop(ResultFile, storage, requests, model)
+    remove_abandoned()
+    with ExitStack() as stack:
+        with progress():
+            requests = await open_input(arguments.input, stack)
+            identity = await off_loop(Identity, config, requests.fingerprint)
+            storage = await open_output(arguments.output, stack)
+            results = await off_loop(ResultFile, storage, identity, requests.count)
+            await storage.begin()
         earlier = requests.count - results.remaining
-        await off_loop(storage.save)  # An output that cannot be written shows before the work.
         try:
             if results.remaining:
                 async with started(config) as engine:
-                    ended = asyncio.Event()
-
-                    async def run() -> None:
-                        try:
-                            await run_rows(engine, requests, results)
-                        except EngineError as error:
-                            note(f"hocket: {error}")
-                        ended.set()
-
-                    await together(run(), _attend(storage, results, ended))
+                    identity.bind(engine.weights.digests)
+                    await _run(engine, requests, results, storage)
         finally:
-            storage.save(now=True)
+            await storage.finish(interrupted=isinstance(sys.exception(), asyncio.CancelledError))
     show(
         f"{requests.count} rows: {results.succeeded} succeeded, {results.refused} refused, "
         f"{results.remaining} left to retry ({earlier} were done before this run)\n"
     )
-    return ROWS_REMAIN if results.remaining else 0
+    if results.remaining:
+        return ROWS_REMAIN
+    if results.refused and not results.succeeded:
+        raise ValueError(f"no row succeeded; {results.first_refusal}")
+    return 0
+
+
+async def _run(
+    engine: Engine, requests: RequestFile, results: ResultFile, storage: Storage
+) -> None:
+    ended = asyncio.Event()
+
+    async def run() -> None:
+        try:
+            await run_rows(engine, requests, results)
+        except EngineError as error:
+            note(f"hocket: {error}")
+        ended.set()
+
+    await together(run(), _attend(storage, results, ended))
 
 
 async def _attend(storage: Storage, results: ResultFile, ended: asyncio.Event) -> None:
     """Saves, and shows progress: in place on a terminal, and otherwise as a line now and then."""
-    began, at_first, total = time.monotonic(), results.remaining, len(results.done)
+    began = time.monotonic()
+    at_first = results.remaining
+    total = len(results.done)
     in_place = sys.stderr.isatty()
     while not ended.is_set():
         with suppress(TimeoutError):
             await asyncio.wait_for(ended.wait(), 0.5 if in_place else 5)
-        await to_the_end(asyncio.to_thread(storage.save))
+        await storage.save_if_due()
         rate = (at_first - results.remaining) / (time.monotonic() - began)
         left = timedelta(seconds=round(results.remaining / rate)) if rate else "unknown time"
         line = f"{total - results.remaining}/{total} rows, {rate:.1f} a second, {left} left"

@@ -1,65 +1,17 @@
-import json
 import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import fsspec
-import pytest
 from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion
 
 from hocket.batch import requests
 from hocket.batch.storage import Storage
-from hocket.cli.main import main
 from hocket.runtime.execution.runner import Runner
+from tests.support.batches import row, rows
 from tests.support.checkpoints import edited
-
-LOCAL = ["--executor", "local", "--device", "cpu", "--max-num-seqs", "4"]
-
-
-def row(name, url="/v1/completions", **body):
-    body = body or {"prompt": f"naïve {name}", "temperature": 0, "max_tokens": 6}
-    return json.dumps(
-        {"custom_id": name, "method": "POST", "url": url, "body": body}, ensure_ascii=False
-    )
-
-
-def rows(count):
-    return "".join(row(f"r{index}") + "\n" for index in range(count))
-
-
-class Job:
-    def __init__(self, model, folder, capsys):
-        self.model, self.capsys = model, capsys
-        self.input, self.output = folder / "in.jsonl", folder / "out" / "out.jsonl"
-
-    def arguments(self):
-        return ["batch", self.model, "-i", str(self.input), "-o", str(self.output), *LOCAL]
-
-    def run(self, content=None):
-        if content is not None:
-            self.input.write_bytes(content.encode() if isinstance(content, str) else content)
-        status = main(self.arguments())
-        self.out, self.err = self.capsys.readouterr()
-        return status
-
-    def results(self):
-        with fsspec.open(str(self.output)) as file:
-            found = [json.loads(line) for line in file]
-        return sorted(found, key=lambda result: int(result["id"].rpartition("_")[2]))
-
-    def texts(self):
-        return [
-            (r["id"], r["custom_id"], r["response"]["body"]["choices"][0]["text"])
-            for r in self.results()
-        ]
-
-
-@pytest.fixture
-def job(llama, tmp_path, capsys):
-    return Job(llama, tmp_path, capsys)
 
 
 def test_every_row_gets_a_result_or_an_error_with_its_line(job, monkeypatch):
@@ -118,7 +70,8 @@ def test_every_row_gets_a_result_or_an_error_with_its_line(job, monkeypatch):
     for line, (cause, result) in enumerate(zip(causes, results[3:-1], strict=True), 5):
         assert (result["response"], result["error"]["line"]) == (None, line)
         assert cause in result["error"]["message"]
-    assert results[-1]["custom_id"] == "last"
+    names = [None, None, "url", "long", "text", "stream", "model", None, "huge", "latin", "last"]
+    assert [result["custom_id"] for result in results[3:]] == names
 
     before = job.output.read_bytes()
     assert job.run() == 0 and job.output.read_bytes() == before
@@ -197,7 +150,7 @@ def test_a_resume_refuses_what_is_not_the_same_job_and_loses_nothing(job, retrai
     assert job.run() == 1 and "another job" in job.err
     holder.close()
     assert job.output.read_bytes() == kept
-    for content in b"my notes", rows(3).encode(), kept.replace(b"batch_req_1", b"batch_req_2"):
+    for content in b"my notes", rows(3).encode(), kept.replace(b"batch_req_2", b"batch_req_3"):
         job.output.write_bytes(content)
         assert job.run() == 1 and job.output.read_bytes() == content
     job.output = job.input
@@ -213,12 +166,3 @@ def test_input_and_output_may_be_urls(job, tmp_path):
     memory.pipe(job.output, b"".join(memory.cat(job.output).splitlines(keepends=True)[:2]))
     assert job.run() == 0 and "(2 were done before" in job.out
     assert job.texts() == expected and len(expected) == 5
-
-
-def test_a_result_file_of_format_1_still_resumes(job, tmp_path):
-    stored = Path(__file__).with_name("format_1")
-    job.model, job.input = str(stored), stored / "requests.jsonl"
-    job.output = tmp_path / "results.jsonl"
-    job.output.write_bytes((stored / "results.jsonl").read_bytes())
-    assert main([*job.arguments(), "--load-format", "dummy"]) == 0
-    assert "3 rows: 2 succeeded, 1 refused, 0 left to retry (2 were" in job.capsys.readouterr().out

@@ -1,0 +1,103 @@
+"""Files at paths and URLs. A store's passing faults are waited out."""
+
+import asyncio
+import errno
+import ftplib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import fsspec
+from fsspec.core import split_protocol
+
+from hocket.actors.tasks import off_loop, to_the_end
+
+PATIENCE_SECONDS = 60.0
+_FIRST_PAUSE = 0.25
+_LONGEST_PAUSE = 5.0
+_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError)
+_IN_TRANSIT = (aiohttp.ClientError, ConnectionError, TimeoutError, ftplib.error_temp)
+_logger = logging.getLogger(__name__)
+
+
+class LocationError(ValueError):
+    """The URL can never be used."""
+
+
+def local_path(location: str) -> Path | None:
+    """None for a file in a store."""
+    if "::" in location or split_protocol(location)[0] not in (None, "file", "local"):
+        return None
+    return Path(fsspec.url_to_fs(location)[1])
+
+
+def connect(location: str) -> tuple[Any, str]:
+    """The store and the path in it. Some stores are contacted here already."""
+    try:
+        store, path = fsspec.url_to_fs(location)
+    except (ImportError, ValueError) as error:  # fsspec names the package that a URL needs.
+        raise LocationError(str(error)) from None
+    store.invalidate_cache()
+    return store, path
+
+
+def download(location: str, target: Path) -> None:
+    """Returns with no target only if the store says that there is no such file.
+
+    fsspec's `exists` and `isfile` will not do: they answer False to any error.
+    """
+    target.unlink(missing_ok=True)
+    store, path = connect(location)
+    try:
+        info = store.info(path)
+    except FileNotFoundError as error:
+        # For HTTP and FTP, fsspec reports other faults under this name too.
+        cause = error.__cause__
+        if isinstance(cause, _IN_TRANSIT) and getattr(cause, "status", None) not in (404, 410):
+            raise cause from None
+        return
+    if info["type"] == "directory":
+        raise LocationError(f"{location} is a folder")
+    try:
+        store.get_file(path, str(target))
+    except FileNotFoundError as error:
+        raise ConnectionError(f"it was listed, but not found: {error}") from error
+    if not target.is_file() or target.stat().st_size < (info.get("size") or 0):
+        raise ConnectionError("the download was cut short")
+
+
+def may_pass(error: Exception) -> bool:
+    """Each store has errors of its own, so one that is not known to last may pass."""
+    if isinstance(error, aiohttp.ClientResponseError):
+        return error.status >= 500 or error.status in (408, 429)
+    disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+    return not (disk_full or isinstance(error, _LASTING))
+
+
+async def patiently(
+    action: str,
+    work: Callable[[], None],
+    retries: Callable[[Exception], bool] = may_pass,
+    seconds: float | None = None,
+) -> None:
+    """Runs blocking work until it succeeds. Raises `OSError` once it is given up."""
+    deadline = None
+    pause = _FIRST_PAUSE
+    while True:
+        try:
+            return await to_the_end(off_loop(work))
+        except LocationError:
+            raise
+        except Exception as error:
+            failure = f"cannot {action}: {type(error).__name__}: {error}"
+            if not retries(error) or (deadline and time.monotonic() > deadline):
+                raise OSError(failure) from error
+            if deadline is None:
+                patience = seconds or PATIENCE_SECONDS
+                deadline = time.monotonic() + patience
+                _logger.warning("%s; trying again for %.0f seconds", failure, patience)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause, _LONGEST_PAUSE)

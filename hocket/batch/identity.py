@@ -1,0 +1,123 @@
+"""What a job's results depend on, as the `id` of each result row records it.
+
+Format 2 is `batch_req_2_INPUT_MODEL_PARTS_ROW`, and format 1 is `batch_req_1_INPUT_MODEL_ROW`.
+ROW counts the input's rows from 0, and the rest are fingerprints. MODEL decides; PARTS has a few
+digits for each kind of file and each setting in it, so that a refusal can name those that differ.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from hocket.batch import format_1
+from hocket.lifecycle import read_version
+from hocket.models.checkpoint import Checkpoint
+from hocket.runtime.config import EngineConfig
+
+FORMAT = 2
+# A change to either list makes a new format.
+_FILES = ("its weights", "config.json", "generation_config.json", "its tokenizer or other files")
+SETTINGS = (
+    "served_model_name",
+    "chat_template",
+    "logprobs_mode",
+    "dtype",
+    "kv_cache_dtype",
+    "load_format",
+    "engine",
+    "max_model_len",
+)
+_PART_DIGITS = 3
+_ID = re.compile(r"batch_req_(\d+)_([0-9a-f_]+)_(\d+)")
+
+
+class ChangedError(ValueError):
+    """The row is a result of another job."""
+
+
+def split_id(row_id: str) -> tuple[int, str, int] | None:
+    """Its format, its fingerprints and its row; or None if it is not an id of ours."""
+    match = _ID.fullmatch(row_id)
+    return (int(match[1]), match[2], int(match[3])) if match else None
+
+
+class Identity:
+    """Hashing a model takes long, so it is done here only where there are results to check."""
+
+    def __init__(self, config: EngineConfig, input_fingerprint: str) -> None:
+        self._config = config
+        self._input = input_fingerprint
+        # A mistyped model is refused here, before the output is made.
+        self._checkpoint = Checkpoint.open(config.model, config.revision)
+        self._settings = {name: getattr(config, name) for name in SETTINGS}
+        if config.chat_template and os.path.isfile(config.chat_template):
+            self._settings["chat_template"] = Path(config.chat_template).read_text("utf-8-sig")
+        self._checked: dict[str, object] | None = None
+        self._prefix: str | None = None
+
+    def check(self, version: int, fingerprints: str) -> None:
+        """Raises `ChangedError` unless a row with these is this job's. It blocks."""
+        stored_input, _, stored_model = fingerprints.partition("_")
+        if stored_input != self._input:
+            raise ChangedError("the input has changed")
+        if version == 1 and stored_model != self._format_1_model:
+            raise ChangedError(
+                "the model has changed (its files, served_model_name, chat_template, "
+                "logprobs_mode or load_format)"
+            )
+        if self._checked is None:
+            self._checked = self._parts(read_version(self._config).digests)
+        if version != 1:
+            _compare(stored_model, self._checked)
+
+    def bind(self, digests: Mapping[str, str]) -> None:
+        """Takes the digests of the files that the engine has loaded."""
+        parts = self._parts(digests)
+        if self._checked not in (None, parts):
+            raise ValueError("the model has changed while it was loading")
+        self._prefix = f"batch_req_{FORMAT}_{self._input}_{_fingerprints(parts)}"
+
+    def row_id(self, number: int) -> str:
+        assert self._prefix is not None
+        return f"{self._prefix}_{number}"
+
+    def _parts(self, digests: Mapping[str, str]) -> dict[str, object]:
+        files: dict[str, list[tuple[str, str]]] = {kind: [] for kind in _FILES}
+        for name, digest in sorted(digests.items()):
+            files[_kind(name)].append((name, digest))
+        return {**files, **self._settings}
+
+    @cached_property
+    def _format_1_model(self) -> str:
+        return format_1.model_fingerprint(self._checkpoint, self._config)
+
+
+def _kind(file: str) -> str:
+    if file == "commit" or ".safetensors" in file:  # A hub model has only its commit.
+        return _FILES[0]
+    return file if file in _FILES else _FILES[-1]
+
+
+def _compare(stored: str, parts: dict[str, object]) -> None:
+    if stored == _fingerprints(parts):
+        return
+    stored_parts = stored.partition("_")[2]
+    changed = [
+        name
+        for index, (name, value) in enumerate(parts.items())
+        if not stored_parts.startswith(_hash(value)[:_PART_DIGITS], index * _PART_DIGITS)
+    ]
+    raise ChangedError(f"the model has changed ({', '.join(changed) or 'a file or a setting'})")
+
+
+def _fingerprints(parts: dict[str, object]) -> str:
+    hashes = [_hash(value) for value in parts.values()]
+    return _hash(hashes) + "_" + "".join(digits[:_PART_DIGITS] for digits in hashes)
+
+
+def _hash(value: object) -> str:
+    return hashlib.blake2b(json.dumps(value).encode(), digest_size=8).hexdigest()

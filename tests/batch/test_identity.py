@@ -1,0 +1,103 @@
+"""One output holds the results of one input, one model and one set of settings."""
+
+from pathlib import Path
+
+import pytest
+
+from hocket.batch import identity
+from hocket.runtime.config import EngineConfig
+from tests.support.batches import fixed_checkpoint, rows
+from tests.support.checkpoints import edited
+
+# These decide speed, room, placement or rounding, and no result.
+FREE = {
+    *("model", "revision", "device", "executor", "tensor_parallel_size", "pipeline_parallel_size"),
+    *("replicas", "prefill_replicas", "decode_replicas", "prefill_tensor_parallel_size"),
+    *("prefill_overrides", "stuck_timeout", "accelerator_type", "startup_timeout", "trace"),
+    *("micro_batching", "micro_batching_layers", "overlap_scheduling", "enable_prefix_caching"),
+    *("enforce_eager", "max_num_seqs", "max_waiting_seqs", "max_num_batched_tokens"),
+    *("gpu_memory_utilization", "kv_cache_tokens", "speculative_model", "num_speculative_tokens"),
+}
+CHANGES = {
+    "served_model_name": "other",
+    "chat_template": "{{ 1 }}",
+    "logprobs_mode": "processed_logprobs",
+    "dtype": "float16",
+    "kv_cache_dtype": "fp8_e4m3",
+    "load_format": "dummy",
+    "engine": "vllm",
+    "max_model_len": "64",
+}
+
+
+def half_done(job):
+    assert job.run(rows(3)) == 0
+    kept = job.output.read_bytes().splitlines(keepends=True)[0]
+    job.output.write_bytes(kept)
+    return kept
+
+
+def flip_a_bit(weights):
+    """In one embedding row, between two of the blocks that format 1 sampled."""
+    content = bytearray(weights.read_bytes())
+    content[4500] ^= 1
+    weights.write_bytes(content)
+
+
+def test_every_setting_is_known_to_change_results_or_not():
+    assert set(EngineConfig.__struct_fields__) - FREE == set(identity.SETTINGS) == set(CHANGES)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_changed_setting_is_refused_by_name(job, echo, name):
+    kept = half_done(job)
+    assert job.run(flags=["--" + name.replace("_", "-"), CHANGES[name]]) == 1
+    assert f"{name}) since" in job.err and job.output.read_bytes() == kept
+
+
+def test_a_changed_file_is_refused_by_name_and_a_moved_one_is_not(job, echo, tmp_path):
+    job.model = original = str(fixed_checkpoint(tmp_path / "model"))
+    kept = half_done(job)
+    job.model = edited(original, tmp_path / "rope", rope_theta=5)
+    assert job.run() == 1 and "(config.json)" in job.err
+    Path(job.model, "generation_config.json").write_text('{"top_k": 2}')
+    assert job.run() == 1 and "(config.json, generation_config.json)" in job.err
+    job.model = str(fixed_checkpoint(tmp_path / "row"))
+    flip_a_bit(Path(job.model, "model.safetensors"))
+    assert job.run() == 1 and "(its weights)" in job.err
+    assert job.output.read_bytes() == kept
+    job.model = str(fixed_checkpoint(tmp_path / "moved"))
+    assert job.run(flags=["--kv-cache-tokens", "999"]) == 0 and "(1 were done" in job.out
+
+
+def test_files_that_change_between_the_check_and_the_load_are_refused(job, echo, monkeypatch):
+    job.model = str(fixed_checkpoint(job.input.with_name("model")))
+    kept = half_done(job)
+    read_version = identity.read_version
+
+    def then_change(config):
+        version = read_version(config)
+        flip_a_bit(Path(job.model, "model.safetensors"))
+        return version
+
+    monkeypatch.setattr(identity, "read_version", then_change)
+    assert job.run() == 1 and "while it was loading" in job.err
+    assert job.output.read_bytes() == kept
+
+
+def test_a_result_file_of_format_1_resumes_and_goes_on_in_format_2(job, tmp_path):
+    """Release 0.1.0 wrote the stored rows, with this checkpoint and these flags."""
+    flags = ["--served-model-name", "fixed", "--chat-template", "{{ messages }}"]
+    stored = Path(__file__).with_name("format_1")
+    kept = (stored / "results.jsonl").read_bytes()
+    job.model = str(fixed_checkpoint(tmp_path / "model"))
+    job.input = stored / "requests.jsonl"
+    job.output = tmp_path / "results.jsonl"
+    job.output.write_bytes(kept)
+    assert job.run(flags=flags[:2]) == 1 and "the model has changed" in job.err
+    assert job.run(flags=flags) == 0
+    assert "3 rows: 2 succeeded, 1 refused, 0 left to retry (2 were" in job.out
+    assert job.output.read_bytes().startswith(kept + b'{"id":"batch_req_2_')
+    assert job.run(flags=flags) == 0 and "(3 were done" in job.out
+    flip_a_bit(tmp_path / "model" / "model.safetensors")
+    assert job.run(flags=flags) == 1 and "(its weights)" in job.err

@@ -1,0 +1,191 @@
+"""No fault of a store or a disk costs a result, or leaves a copy behind."""
+
+import asyncio
+import errno
+import http.server
+import itertools
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from hocket.batch import files, remote, storage
+from tests.support.batches import rows
+
+NAMES = [f"r{index}" for index in range(4)]
+
+
+@pytest.fixture(autouse=True)
+def temporary(tmp_path, monkeypatch):
+    folder = tmp_path / "tmp"
+    folder.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(files, "_FIRST_PAUSE", 0.001)
+    return folder
+
+
+class Store:
+    """Makes the operations of `memory://` fail whenever `fails()` says so."""
+
+    def __init__(self, job, monkeypatch):
+        self.fails = lambda: False
+        self.files = fsspec.filesystem("memory")
+        folder = job.input.parent.name
+        job.input = f"memory://{folder}/in"
+        job.output = f"memory://{folder}/out"
+        self.files.pipe(job.input, rows(4).encode())
+        for name in "info", "ls", "_open", "cp_file", "rm_file":
+            monkeypatch.setattr(MemoryFileSystem, name, self._flaky(name))
+
+    def _flaky(self, name):
+        operation = getattr(MemoryFileSystem, name)
+
+        def flaky(*args, **kwargs):
+            if self.fails():
+                raise RuntimeError("503 Slow Down")  # Not every store raises an OSError.
+            return operation(*args, **kwargs)
+
+        return flaky
+
+
+@pytest.fixture
+def store(job, echo, monkeypatch):
+    return Store(job, monkeypatch)
+
+
+def names(job):
+    return [result["custom_id"] for result in job.results()]
+
+
+@pytest.mark.parametrize("in_a_row", [1, 3])
+def test_a_fault_at_any_operation_is_waited_out(job, store, echo, temporary, in_a_row):
+    assert job.run() == 0
+    half = b"".join(store.files.cat(job.output).splitlines(keepends=True)[:2])
+    for first in itertools.count():
+        store.files.pipe(job.output, half)
+        echo.answered.clear()
+        calls = itertools.count(-first)
+        store.fails = lambda calls=calls: 0 <= next(calls) < in_a_row
+        assert job.run() == 0, job.err
+        store.fails = lambda: False
+        assert names(job) == NAMES and len(echo.answered) == 2
+        assert not [*temporary.iterdir()]
+        if next(calls) <= 0:
+            break
+    assert first > 8
+
+
+def test_a_store_that_is_away_from_the_start_is_left_alone(job, store, temporary, monkeypatch):
+    assert job.run() == 0
+    job.input = temporary.with_name("in.jsonl")
+    monkeypatch.setattr(files, "PATIENCE_SECONDS", 0.01)
+    store.fails = lambda: True
+    assert job.run(rows(4)) == 1 and "cannot read the output" in job.err and "503" in job.err
+    store.fails = lambda: False
+    assert names(job) == NAMES and not [*temporary.iterdir()]
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_rows_outlast_a_store_that_stays_away(
+    job, store, echo, temporary, monkeypatch, interrupted
+):
+    async def leave():
+        store.fails = lambda: True
+        if interrupted and len(echo.answered) == 4:
+            signal.raise_signal(signal.SIGTERM)
+            await asyncio.Event().wait()
+
+    echo.on_answer, stay = leave, echo.on_answer
+    monkeypatch.setattr(files, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(remote, "_INTERRUPTED_SECONDS", 0.01)
+    assert job.run() == 1
+    kept = Path(re.findall(r"unsaved rows in (\S+)", job.err)[-1])
+    unsaved = [json.loads(line)["custom_id"] for line in kept.read_text().splitlines()]
+    assert sorted(unsaved) == NAMES[: 3 if interrupted else 4]
+    assert [*temporary.iterdir()] == [kept]
+
+    store.fails = lambda: False
+    echo.on_answer = stay
+    assert job.run(flags=["--dtype", "float16"]) == 1 and str(kept) in job.err
+    assert job.run() == 0 and f"({len(unsaved)} were done before" in job.out
+    assert names(job) == NAMES and not [*temporary.iterdir()]
+
+
+@pytest.mark.parametrize("status", [503, 403, 404])
+def test_an_input_over_http_tells_a_fault_from_absence(job, echo, status):
+    content = rows(4).encode()
+    faults = [status] * 4
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(faults.pop() if faults else 200)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(content)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        job.input = f"http://127.0.0.1:{server.server_port}/in.jsonl"
+        try:
+            exit_status = job.run()
+        finally:
+            server.shutdown()
+    if status == 503:
+        assert exit_status == 0 and names(job) == NAMES
+    else:
+        cause = "cannot read the input" if status == 403 else "is not a file"
+        assert exit_status == 1 and cause in job.err
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_a_full_disk_leaves_whole_rows_and_no_draft(job, echo, monkeypatch):
+    write = os.write
+
+    def filling(descriptor, data):
+        if b'"r2"' in data:
+            write(descriptor, data[:10])
+            no_space()
+        return write(descriptor, data)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage.os, "write", filling)
+        assert job.run(rows(4)) == 1 and "No space" in job.err and str(job.output) in job.err
+    assert names(job)[:2] == NAMES[:2]
+    job.output.write_bytes(untidy := job.output.read_bytes() + b"\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(storage.os, "fsync", no_space)
+        assert job.run() == 1 and job.output.read_bytes() == untidy
+    assert [*job.output.parent.iterdir()] == [job.output]
+    assert job.run() == 0 and names(job) == NAMES
+
+
+@pytest.mark.exhaustive
+def test_the_next_job_removes_a_killed_jobs_copies(job, echo, temporary):
+    job.input.write_text(rows(4))
+    job.output.parent.mkdir()
+    draft = job.output.with_name(".out.jsonl.partial")
+    draft.touch()
+    program = (
+        "import os, sys; from hocket.cli import batch, main;"
+        "batch.started = lambda _: os.kill(os.getpid(), 9); main.main(sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", program, *job.arguments(), "-o", "memory://out"]
+    assert subprocess.run(command, env=os.environ | {"TMPDIR": str(temporary)}).returncode == -9
+    assert [*temporary.glob("hocket-*/output")]
+    assert job.run() == 0
+    assert not [*temporary.glob("hocket-*")] and not draft.exists()
