@@ -2,46 +2,66 @@
 
 import secrets
 from collections import defaultdict
+from collections.abc import Iterable
+from functools import cache
+from itertools import islice
 from typing import Any
 
+import msgspec
+
 from hocket.api.requests import Generation
-from hocket.chat.replies import CallPiece, ReplyForm, ReplyParser
+from hocket.api.spelling import Speller
+from hocket.chat.lexer import Span
+from hocket.chat.replies import CallPiece, ReplyParser
+from hocket.jobs import Job
 from hocket.outputs import Chunk
 from hocket.runtime.messages import Logprob
 from hocket.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
+_ENCODED_AT_ONCE = 2048  # tokens; the encoder holds the interpreter's lock
+
+
+class _Alternative(msgspec.Struct, gc=False):
+    token: str
+    logprob: float
+    bytes: tuple[int, ...]
+
+
+class _Entry(_Alternative, gc=False):
+    top_logprobs: list[_Alternative]
+
 
 class _Choices:
+    """Logprobs leave as JSON text: as objects they would fill memory and tie up its collector."""
+
     def __init__(self, asked: Generation, tokenizer: Tokenizer | None) -> None:
-        self._asked, self._tokenizer = asked, tokenizer
-
-    def _bytes(self, token: int) -> bytes:
-        return self._tokenizer.token_bytes(token) if self._tokenizer else b"token_id:%d" % token
-
-    def _name(self, token: int) -> str:
-        data = self._bytes(token)
-        try:
-            return data.decode()
-        except UnicodeError:  # Parts of characters stay distinct, in OpenAI's spelling.
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        self._asked = asked
+        self._tokenizer = tokenizer
+        self._bytes = cache(tokenizer.token_bytes if tokenizer else _stand_in)
 
     def _choice(self, chunk: Chunk, content: Json, logprobs: Json | None) -> Json:
         choice = {"index": chunk.index, **content, "logprobs": logprobs}
         choice["finish_reason"] = chunk.finish_reason
         if chunk.prompt_logprobs and self._asked.params.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = chunk.prompt_logprobs
+            choice["prompt_logprobs"] = _encoded(chunk.prompt_logprobs)
         return choice
 
 
 class ChatChoices(_Choices):
-    def __init__(self, asked: Generation, tokenizer: Tokenizer | None, form: ReplyForm) -> None:
+    def __init__(self, asked: Generation, tokenizer: Tokenizer, job: Job) -> None:
         super().__init__(asked, tokenizer)
-        self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(form))
+        token_bytes = self._bytes
+        self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(job.form))
+        self._spellers: dict[int, Speller] = defaultdict(
+            lambda: Speller(tokenizer, token_bytes, job.starts_text)
+        )
+        self._spelling = cache(lambda data: (_name(data), tuple(data)))
 
     def __call__(self, chunk: Chunk) -> Json:
-        parser, stream = self._parsers[chunk.index], self._asked.stream
+        parser = self._parsers[chunk.index]
+        stream = self._asked.stream
         piece = parser.push(chunk.text, chunk.finish_reason is not None)
         message: Json = {"content": piece.answer or (None if parser.calls else "")}
         if chunk.prompt_token_ids is not None:
@@ -50,27 +70,34 @@ class ChatChoices(_Choices):
             message["reasoning"] = message["reasoning_content"] = piece.thinking
         if piece.calls:
             message["tool_calls"] = [_call(call, stream) for call in piece.calls]
-        logprobs = None
-        if chunk.logprobs is not None:
-            logprobs = {"content": [self._with_top(e) for e in chunk.logprobs], "refusal": None}
         content = {"delta": message} if stream else {"message": {**message, "refusal": None}}
-        choice = self._choice(chunk, content, logprobs)
+        choice = self._choice(chunk, content, self._logprobs(chunk, piece.spans))
         if chunk.finish_reason == "stop" and parser.called:
             choice["finish_reason"] = "tool_calls"
         return choice
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+    def _logprobs(self, chunk: Chunk, content: list[Span]) -> Json | None:
+        if chunk.logprobs is None:
+            return None
+        last = chunk.finish_reason is not None
+        spelt = self._spellers[chunk.index].push(chunk.logprobs, content, last)
+        return {"content": _encoded(self._entry(*token) for token in spelt), "refusal": None}
 
-    def _with_top(self, entry: Logprob) -> Json:
-        top = [self._entry(*alternative) for alternative in entry.top.items()]
-        return self._entry(entry.token_id, entry.logprob) | {"top_logprobs": top}
+    def _entry(self, entry: Logprob, data: bytes) -> _Entry:
+        top = []
+        for token, logprob in entry.top.items():
+            name, numbers = self._spelling(data if token == entry.token_id else self._bytes(token))
+            top.append(_Alternative(name, logprob, numbers))
+        name, numbers = self._spelling(data)
+        return _Entry(name, entry.logprob, numbers, top)
 
 
 class TextChoices(_Choices):
     def __init__(self, asked: Generation, tokenizer: Tokenizer | None) -> None:
         super().__init__(asked, tokenizer)
         self._offsets: dict[int, int] = {}
+        token_bytes = self._bytes
+        self._name = cache(lambda token: _name(token_bytes(token)))
 
     def __call__(self, chunk: Chunk) -> Json:
         echoed = chunk.prompt_token_ids if self._asked.echo else None
@@ -84,13 +111,13 @@ class TextChoices(_Choices):
         offset = self._offsets.get(chunk.index, len(prompt))
         for token in chunk.token_ids:
             offsets.append(offset)
-            if self._tokenizer and self._tokenizer.continuation([token]):  # not a special token
+            if self._tokenizer and token not in self._tokenizer.hidden:
                 offset += _characters(self._bytes(token))
         self._offsets[chunk.index] = offset
         logprobs = {
             "tokens": [self._name(token) for token in ids],
             "token_logprobs": [entry and entry.logprob for entry in entries],
-            "top_logprobs": [entry and self._top(entry) for entry in entries],
+            "top_logprobs": _encoded(entry and self._top(entry) for entry in entries),
             "text_offset": offsets,
         }
         return self._choice(chunk, {"text": prompt + chunk.text}, logprobs)
@@ -119,6 +146,26 @@ class TextChoices(_Choices):
             if text.startswith(data, at):
                 at, characters = at + len(data), characters + _characters(data)
         return offsets
+
+
+def _encoded(items: Iterable[object]) -> msgspec.Raw:
+    """A JSON array."""
+    remaining = iter(items)
+    parts = []
+    while batch := list(islice(remaining, _ENCODED_AT_ONCE)):
+        parts.append(msgspec.json.encode(batch)[1:-1])
+    return msgspec.Raw(b"[%b]" % b",".join(parts))
+
+
+def _stand_in(token: int) -> bytes:
+    return b"token_id:%d" % token
+
+
+def _name(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeError:  # Parts of characters stay distinct, in OpenAI's spelling.
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def _call(piece: CallPiece, stream: bool) -> Json:

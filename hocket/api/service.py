@@ -31,7 +31,7 @@ _READERS = {
     "/v1/embeddings": read_embedding,
 }
 PATHS = tuple(_READERS)
-_INLINE_TOKENS = 64  # naming more tokens' logprobs than this is left to a thread
+_INLINE_TOKENS = 512  # rendering more is left to a thread; an alternative counts as a token
 
 
 class Service:
@@ -75,19 +75,21 @@ class Service:
         return await check_all("prompt", (validator.completion(p, params) for p in asked.prompts))
 
     def _start(self, asked: Generation, job: Job) -> tuple[Json, ChatChoices | TextChoices]:
-        chat = asked.messages is not None
-        kind = "chat.completion" + ".chunk" * asked.stream if chat else "text_completion"
-        head = {"id": "chat" * chat + f"cmpl-{secrets.token_hex(12)}", "object": kind}
         tokenizer = self._engine.validator.tokenizer
-        choices = ChatChoices(asked, tokenizer, job.form) if chat else TextChoices(asked, tokenizer)
-        return head | {"created": int(time.time()), "model": self._name}, choices
+        name = f"cmpl-{secrets.token_hex(12)}"
+        common = {"created": int(time.time()), "model": self._name}
+        if asked.messages is None:
+            return {"id": name, "object": "text_completion"} | common, TextChoices(asked, tokenizer)
+        assert tokenizer is not None
+        kind = "chat.completion.chunk" if asked.stream else "chat.completion"
+        return {"id": f"chat{name}", "object": kind} | common, ChatChoices(asked, tokenizer, job)
 
     async def _whole(self, asked: Generation, jobs: list[Job]) -> Json:
         head, choices = self._start(asked, jobs[0])
         result = await Result.collect(self._engine.run(jobs, self._patient))
         return head | {
             "system_fingerprint": _fingerprint(result),
-            "choices": [await _render(choices, choice) for choice in result.choices],
+            "choices": await _render(choices, asked, result.choices),
             "usage": _usage(result.choices, jobs[0].n),
         }
 
@@ -99,7 +101,7 @@ class Service:
             async for chunk in chunks:
                 head["system_fingerprint"] = _fingerprint(chunk)
                 last_chunks += [chunk] if chunk.usage else []
-                yield head | {"choices": [await _render(choices, chunk)]}
+                yield head | {"choices": await _render(choices, asked, [chunk])}
         if asked.stream_usage:
             yield head | {"choices": [], "usage": _usage(last_chunks, jobs[0].n)}
 
@@ -120,10 +122,19 @@ class Service:
         return {"object": "list", "data": data, "model": self._name, "usage": usage}
 
 
-async def _render(choices: ChatChoices | TextChoices, chunk: Chunk) -> Json:
-    if len(chunk.logprobs or []) + len(chunk.prompt_logprobs or []) > _INLINE_TOKENS:
-        return await asyncio.to_thread(choices, chunk)
-    return choices(chunk)
+async def _render(
+    choices: ChatChoices | TextChoices, asked: Generation, chunks: list[Chunk]
+) -> list[Json]:
+    if sum(_work(asked, chunk) for chunk in chunks) <= _INLINE_TOKENS:
+        return [choices(chunk) for chunk in chunks]
+    return await asyncio.to_thread(list, map(choices, chunks))
+
+
+def _work(asked: Generation, chunk: Chunk) -> int:
+    tokens = len(chunk.token_ids)
+    if asked.echo or chunk.prompt_logprobs:
+        tokens += len(chunk.prompt_token_ids or ())
+    return tokens * (1 + max(asked.params.logprobs or 0, asked.params.prompt_logprobs or 0))
 
 
 def _fingerprint(chunk: Chunk) -> str:

@@ -258,34 +258,34 @@ class ReplyParser:
     def _value(self, opened: str = "", streamed: bool = False) -> Reading[bool]:
         """Takes one JSON value, valid or not, or the rest of an `opened` one. True if it closes.
 
-        A string may have raw line breaks and markers in it. But after a stray quote the closer
-        would be missed, so it counts on the line after a brace, unless the string had an opener.
+        A string may have raw line breaks and markers in it. But a stray quote would then hide
+        the closer, so one that has the last line of a call to itself still counts.
         """
         lexer = self._lexer
         first = opened or (yield from lexer.peek())
         closing = _CLOSING.get(first)
         depth = len(opened)
         quoted = escaped = quotes_a_call = False
-        previous = last_sign = ""
+        previous = ""
         while lexeme := (yield from lexer.peek()):
-            if lexeme in (self._opener, self._closer):
-                quotes_a_call |= lexeme == self._opener
-                if not quoted or (not quotes_a_call and (last_sign, previous) == ("}", "\n")):
-                    return False
+            if not quoted and lexeme in (self._opener, self._closer):
+                return False
             if not (quoted or closing) and lexeme in (",", "}"):
                 return True
             lexer.take()
+            quotes_a_call |= lexeme == self._opener
             if streamed:
+                may_close = lexeme == self._closer and previous == "\n" and not quotes_a_call
+                if may_close and (yield from lexer.take_space()) in ("", self._opener):
+                    lexer.release()
+                    return False
                 parts = self._call_parts.setdefault(self.calls - 1, (None, []))[1]
                 parts.append(lexer.release().text)
             previous = lexeme
-            if not lexeme.isspace():
-                last_sign = lexeme
             if escaped:
                 escaped = False
             elif lexeme == '"':
                 quoted = not quoted
-                quotes_a_call = False
                 if not quoted and first == '"':
                     return True
             elif quoted:

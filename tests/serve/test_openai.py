@@ -8,7 +8,7 @@ from openai.types import Completion, CreateEmbeddingResponse
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.support import checkpoints, reference
-from tests.support.checkpoints import BOS
+from tests.support.checkpoints import BOS, EOS
 from tests.support.engines import greedy, prompt, whole
 
 TOKENIZER = checkpoints.byte_level()
@@ -98,11 +98,12 @@ async def test_chat_streamed_and_not(api, client):
         len(events) - 1
     )
     entries = choice.logprobs.content
+    visible = [entry for entry in ours.logprobs if entry.token_id not in (BOS, EOS)]
     assert [entry.logprob for entry in entries] == pytest.approx(
-        [e.logprob for e in ours.logprobs], abs=1e-4
+        [e.logprob for e in visible], abs=1e-4
     )
     assert all(len(e.top_logprobs) == 3 and e.top_logprobs[0].token == e.token for e in entries)
-    shown = bytes(itertools.chain(*(e.bytes for e in entries if e.token not in ("<s>", "</s>"))))
+    shown = bytes(itertools.chain(*(e.bytes for e in entries)))
     assert shown.decode(errors="replace") == ours.text
 
 

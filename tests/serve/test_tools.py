@@ -198,6 +198,19 @@ async def test_thinking_comes_apart_from_the_answer_and_the_calls(chat, script):
     assert prompt().endswith("<think></think>")
 
 
+async def test_logprobs_spell_the_content_and_a_second_call_arrives_in_it(chat, script):
+    call = CALLS[chat.family]
+    thought = "<think>\nHm.\n</think>\n\n" if chat.family == "qwen" else ""
+    script(thought + call.replace("Oslo", "Os\nlo") + f"\n{call} né")
+    choice = await both_ways(chat, tools=TOOLS, parallel_tool_calls=False, logprobs=True)
+    assert (called(choice), choice.finish_reason) == (
+        [("weather", '{"city": "Os\nlo"}')],
+        "tool_calls",
+    )
+    spelt = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
+    assert spelt.decode() == choice.message.content == f"{call} né"
+
+
 async def test_the_package_parses_a_reply_into_its_model(chat):
     class Verdict(pydantic.BaseModel):
         mood: Literal["glad", "sad"]

@@ -1,0 +1,161 @@
+"""A call's format is proved on its template, and all of a conversation reaches the prompt."""
+
+import pytest
+
+from hocket.chat.template import ChatTemplate
+from hocket.chat.tools import HERMES, LLAMA, CallFormat, ChatOptions, Function
+from hocket.runtime.errors import InvalidRequestError
+
+TOOLS = ChatOptions([{"type": "function", "function": {"name": "f"}}], [Function("f")])
+NAME = "{{ c.function.name }}"
+JSON = "{{ c.function.arguments | tojson }}"
+BARE = f'{{"name": "{NAME}", "parameters": {JSON}}}'
+MARKED = f'<tool_call>\n{{"name": "{NAME}", "arguments": {JSON}}}\n</tool_call>'
+ONE_ONLY = "{% if loop.index > 1 %}{{ raise_exception('one only') }}{% endif %}"
+PAIRS = "{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }},{% endfor %}"
+USER = {"role": "user", "content": "hi"}
+
+
+def source(call=MARKED, content="{{ m.content }}", end="<|eot_id|>"):
+    """It has every word by which Llama's and Hermes' templates might be known."""
+    return (
+        '{% if tools %}ipython "parameters" <tool_call> {{ tools | tojson }}{% endif %}'
+        "{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>"
+        + content
+        + "{% for c in m.tool_calls or [] %}"
+        + call
+        + "{% endfor %}"
+        + end
+        + "{% endfor %}{% if add_generation_prompt %}<|start_header_id|>assistant{% endif %}"
+    )
+
+
+def prompt(text, *messages, options=TOOLS):
+    template = ChatTemplate({"default": text}, {})
+    return template.prompt([USER, *messages], options, False, 1000, 32_000)
+
+
+def past(arguments, **more):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}
+    return {"role": "assistant", "tool_calls": [call], **more}
+
+
+@pytest.mark.parametrize(
+    ("text", "calls", "one_call"),
+    [
+        (source(), HERMES, False),
+        (source(content="{{ '<think></think>' if m.tool_calls }}{{ m.content }}"), HERMES, False),
+        (source(MARKED.replace(" | tojson", "")), HERMES, False),
+        (source(ONE_ONLY + BARE), LLAMA, True),
+        (source(BARE, end="{{ '<|eom_id|>' if m.tool_calls else '<|eot_id|>' }}"), LLAMA, False),
+        (source(BARE.replace("parameters", "arguments")), CallFormat("arguments"), False),
+    ],
+)
+async def test_a_format_that_parses_back_is_taken(text, calls, one_call):
+    made = await prompt(text, past('{"a": "b"}'))
+    assert (made.form.calls, made.form.one_call) == (calls, one_call)
+    assert f'"{calls.key}": {{"a": "b"}}' in made.text
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "",
+        f"[{NAME}({PAIRS})]",
+        f"<function={NAME}>{JSON}</function>",
+        f"[{BARE}]",
+        f"[TOOL_CALLS]{BARE}",
+        f"<|function_call|>{BARE}",
+        f"{BARE}<|end_of_call|>",
+        f"<tool_call>{NAME}\n{JSON}</tool_call>",
+        f"<tool_call>[{BARE}]</tool_call>",
+        MARKED.replace('"name"', '"tool"'),
+        MARKED.replace(JSON, "{}"),
+        "{{ raise_exception('no') }}",
+    ],
+)
+async def test_any_other_is_refused_only_beside_tools(call):
+    with pytest.raises(InvalidRequestError, match=r"^tools: .* neither the Hermes"):
+        await prompt(source(call))
+    assert (await prompt(source(call), options=ChatOptions())).form.calls is None
+
+
+async def test_a_variable_that_changes_the_format_is_noticed():
+    text = source("{% if python %}" + f"[{NAME}({PAIRS})]" + "{% else %}" + BARE + "{% endif %}")
+    assert (await prompt(text)).form.calls == LLAMA
+    options = ChatOptions(TOOLS.tools, TOOLS.callable, template_kwargs={"python": True})
+    with pytest.raises(InvalidRequestError, match=r"^tools: "):
+        await prompt(text, options=options)
+
+
+@pytest.mark.parametrize(
+    ("message", "shown"),
+    [
+        ({"refusal": "No."}, "assistant<|end_header_id|>No.<"),
+        ({"content": "Hm.", "refusal": "No."}, "Hm.\nNo."),
+        ({"content": [{"type": "refusal", "refusal": "No."}]}, "No."),
+        ({"function_call": {"name": "g", "arguments": "{}"}}, '{"name": "g", "arguments": {}}'),
+        ({"role": "function", "name": "g", "content": "7"}, "tool<|end_header_id|>7"),
+        (past('{"a": 0.12345678901234567890123}'), "0.12345678901234567890123"),
+        (past('{"a": 1e400}'), "1e400"),
+        (past('{"a": "first", "a": "second"}'), "first"),
+        (past(r'{"a": "\ud83d"}'), "ud83d"),
+        (past('{"a": "b\nc"}'), r'{"a": "b\nc"}'),
+        (past('{"a": "left open'), "left open"),
+    ],
+)
+async def test_a_past_message_is_shown(message, shown):
+    assert shown in (await prompt(source(), {"role": "assistant"} | message)).text
+
+
+async def test_an_older_call_is_shown_by_a_template_without_tools():
+    text = "{% for m in messages %}{{ m.content }};{% endfor %}"
+    message = {"role": "assistant", "function_call": {"name": "g", "arguments": '{"a": 1}'}}
+    assert (await prompt(text, message, options=ChatOptions())).text == 'hi;g({"a": 1});'
+
+
+async def test_text_beside_a_call_gets_its_own_turn_only_where_it_would_be_dropped():
+    message = past("{}", content="Wait.")
+    assert "Wait.<tool_call>" in (await prompt(source(), message)).text
+    either = source(content="{{ m.content if not m.tool_calls }}")
+    turn = "Wait.<|eot_id|><|start_header_id|>assistant<|end_header_id|><tool_call>"
+    assert turn in (await prompt(either, message)).text
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "cause"),
+    [
+        (
+            source(content="{{ m.content if m.role != 'system' }}"),
+            {"role": "system", "content": "hi"},
+            r"text of this system message \(in messages\[1\]\)",
+        ),
+        (source(""), past("{}"), "calls of this assistant message"),
+        (source(), {"role": "assistant", "audio": {"id": "1"}}, "audio"),
+        (source(), {"role": "user", "content": [{"type": "text", "content": "hi"}]}, "text"),
+    ],
+)
+async def test_what_cannot_be_shown_is_refused(text, message, cause):
+    with pytest.raises(InvalidRequestError, match=f"^messages: .*{cause}"):
+        await prompt(text, message, options=ChatOptions())
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else []
+
+
+@pytest.mark.parametrize(
+    ("field", "message", "options"),
+    [
+        ("messages", {"role": "assistant", "tool_calls": past("")["tool_calls"] * 300_000}, {}),
+        ("messages", {"role": "user", "content": [{"type": "text", "text": ""}] * 10_000}, {}),
+        ("messages", USER | {"extra": nested(200)}, {}),
+        ("messages", past("1" * 40_000), {}),
+        ("tools", USER, {"tools": [{"enum": [0] * 20_000}]}),
+        ("chat_template_kwargs", USER, {"template_kwargs": {"a": [0] * 20_000}}),
+    ],
+)
+async def test_bulk_is_refused_before_the_template_runs(field, message, options):
+    text = "{{ raise_exception('it ran') }}{{ tools }}"
+    with pytest.raises(InvalidRequestError, match=f"^{field}: (is too|is nested|40002 char)"):
+        await prompt(text, message, options=ChatOptions(**options))
