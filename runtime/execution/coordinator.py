@@ -48,28 +48,46 @@ class Coordinator:
     def run(
         self, batches: Sequence[Batch], patience: float = math.inf
     ) -> Generator[Any, None, list[Tensor]]:
-        """Each batch's hidden states. The event loop gets a turn after `patience` seconds."""
+        """Each batch's hidden states. The event loop gets a turn after `patience` seconds.
+
+        An exception that is thrown in, as a cancellation is, goes to the half whose turn it is.
+        If that half ends with it, so does the other.
+        """
         halves = [self._half(index, batch) for index, batch in enumerate(batches)]
-        turns, results = deque(range(len(halves))), {}
+        turns = deque(range(len(halves)))
+        results = {}
         due = time.monotonic() + patience
+        thrown = None  # the last exception that was thrown in
+        pending = None  # the same, until a half has been given it
         try:
             while turns:
                 try:
-                    awaited = halves[turns[0]].send(None)
+                    awaited = _resume(halves[turns[0]], pending)
                 except StopIteration as end:
                     results[turns.popleft()] = end.value
+                    pending = None
                     continue
-                if awaited is not _PASS:
-                    yield awaited  # A real wait, for the event loop. The turn stays where it is.
+                except BaseException as error:
+                    if error is not thrown:
+                        raise
+                    turns.popleft()
+                    pending = error
                     continue
-                turns.rotate(-1)
-                if time.monotonic() > due:
-                    self.on_progress()
-                    yield None
-                    due = time.monotonic() + patience
+                pending = None
+                if awaited is not _PASS:  # A real wait. The turn stays where it is.
+                    pending = yield from _suspend(awaited)
+                else:
+                    turns.rotate(-1)
+                    if time.monotonic() > due:
+                        self.on_progress()
+                        pending = yield from _suspend(None)
+                        due = time.monotonic() + patience
+                thrown = pending or thrown
         finally:
-            for half in halves:  # An error or a cancellation in one ends the other.
+            for half in halves:  # An error of one half's own ends the other.
                 half.close()
+        if thrown and len(results) < len(halves):
+            raise thrown
         return [results[index] for index in range(len(halves))]
 
 
@@ -81,17 +99,33 @@ def within(
 
     The current stream and inference mode belong to the thread, which other tasks share.
     """
+    thrown = None
     try:
         while True:
             with scope():
                 try:
-                    awaited = work.send(None)
+                    awaited = _resume(work, thrown)
                 except StopIteration as end:
                     return end.value
-            yield awaited
+            thrown = yield from _suspend(awaited)
     finally:
         with scope():
             work.close()
+
+
+def _resume(work: Coroutine[Any, Any, Any], thrown: BaseException | None) -> Any:
+    return work.send(None) if thrown is None else work.throw(thrown)
+
+
+def _suspend(awaited: Any) -> Generator[Any, None, BaseException | None]:
+    """Hand `awaited` to the event loop. Returns the exception that it throws in, if any."""
+    try:
+        yield awaited
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        return error
+    return None
 
 
 def run_now(work: Awaitable[T]) -> T:

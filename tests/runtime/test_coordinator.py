@@ -29,6 +29,10 @@ def model(log, fail_at=None):
         except GeneratorExit:
             log.append(f"closed {name}")
             raise
+        except asyncio.CancelledError:
+            await asyncio.sleep(0)
+            log.append(f"cancelled {name} with inference mode {torch.is_inference_mode_enabled()}")
+            raise
         return name
 
     return forward
@@ -57,15 +61,42 @@ async def test_an_exception_in_one_half_closes_the_other_and_surfaces():
     assert log[-1] == "closed A"
 
 
-async def test_cancelling_a_step_closes_both_halves():
+@pytest.mark.parametrize("waiting_for", ["the wire", "the loop"])
+async def test_a_cancellation_reaches_the_handlers_of_both_halves(waiting_for):
     log = []
+    group, patience = (Wire(log), 99) if waiting_for == "the wire" else (Group(), 0)
 
     async def step():
-        await Coordinator(model(log), Wire(log)).run(["A", "B"])
+        await Coordinator(model(log), group).run(["A", "B"], patience)
 
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(within(torch.inference_mode, step()), 0.002)
-    assert log[-2:] == ["closed A", "closed B"]
+    task = asyncio.ensure_future(within(torch.inference_mode, step()))
+    for _ in range(2):
+        await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert log[-2:] == [f"cancelled {name} with inference mode True" for name in "AB"]
+
+
+async def test_a_half_may_handle_the_failure_of_what_it_awaits_and_go_on():
+    async def forward(name, reduce):
+        await reduce(name)
+        broken = asyncio.get_running_loop().create_future()
+        asyncio.get_running_loop().call_soon(broken.set_exception, ConnectionError(name))
+        try:
+            await broken
+        except ConnectionError as error:
+            handled = str(error)
+        try:
+            async with asyncio.timeout(0):
+                await asyncio.sleep(99)
+        except TimeoutError:
+            return await reduce(handled)
+
+    async def step():
+        return await Coordinator(forward, Group()).run(["A", "B"])
+
+    assert await within(torch.inference_mode, step()) == ["A", "B"]
 
 
 async def test_a_long_step_lets_other_tasks_run_outside_its_scope():
