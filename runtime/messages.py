@@ -9,6 +9,11 @@ FinishReason = Literal["stop", "length"]
 
 REJECTED = -1  # in place of a token that was sampled after a wrong draft
 
+NOT_FINITE = (
+    "the model's logits or hidden states for this request are NaN or infinite; "
+    "its weights may be damaged, or its activations too large for this dtype"
+)
+
 
 class Logprob(Struct, gc=False):
     """A token's log-probability, and that of the likeliest tokens in its place, best first."""
@@ -213,6 +218,7 @@ class StepResult(Struct, array_like=True, tag=True):
     scored: list[Logprob] = []  # from the step's `scorings`, in order
     sums: list[bytes] = []
     failures: dict[int, str] = {}  # by index in `tokens`: why its grammar could not go on
+    not_finite: list[int] = []  # the step's rows with a NaN or an infinity in what they gave
 
 
 class Compile(Struct, array_like=True, tag=True):
@@ -243,7 +249,7 @@ class Moved(Struct, array_like=True, tag=True):
 
 
 class Busy(Struct, array_like=True, tag=True):
-    """A long step is getting on."""
+    """The device has finished some work, if not yet a whole step."""
 
 
 Order = Step | Compile | Discard | Transfer | Ping

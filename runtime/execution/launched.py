@@ -3,6 +3,7 @@
 from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from hocket.runtime.execution.device import Device
@@ -13,6 +14,7 @@ from hocket.runtime.sampling.logprobs import Ranking
 @dataclass
 class Results:
     tokens: Tensor
+    checksums: Tensor  # [rows]: finite only if the row's hidden state and logits all are
     sampled: list[Ranking] = field(default_factory=list)  # one, if any row wants logprobs
     scored: list[Ranking] = field(default_factory=list)
     sums: list[Tensor] = field(default_factory=list)
@@ -28,11 +30,17 @@ class Launched:
         self._number, self._results = number, results
         rankings = results.sampled + results.scored
         tensors = [tensor for ranking in rankings for tensor in (ranking.ids, ranking.values)]
-        self._copies, self.arrived = device.download([results.tokens, *tensors, *results.sums])
+        tensors = [results.tokens, results.checksums, *tensors, *results.sums]
+        self._copies, self.arrived = device.download(tensors)
+
+    async def read(self) -> StepResult:
+        await self.arrived
+        return self.result()
 
     def result(self) -> StepResult:
         copies = iter(self._copies)
         result = StepResult(self._number, next(copies).tolist(), failures=self._results.failures)
+        result.not_finite = (~np.isfinite(next(copies).numpy())).nonzero()[0].tolist()
         for ranking in self._results.sampled:
             result.logprobs = Ranking(next(copies), next(copies), ranking.wanted).entries()
         for ranking in self._results.scored:

@@ -1,7 +1,8 @@
 """The steps that a shard runs before it has a pool. All their KV falls on the padding page."""
 
 from hocket.runtime.messages import Admission, Drafting, Sampling, Scoring, Step
-from hocket.runtime.settings import Settings
+from hocket.runtime.scheduling.pages import PADDING_PAGE
+from hocket.runtime.settings import Settings, pages_for
 
 _CPU_ROWS = 48
 
@@ -12,6 +13,9 @@ _EVERY_STAGE = Sampling(
 
 def costliest_steps(settings: Settings) -> list[Step]:
     steps = [_mixed(settings), _drafting(settings)]
+    last_page = pages_for(settings.max_model_len) - 1
+    for step in steps:  # Penalties and n-gram drafts read a sequence as far as it has pages.
+        step.pages = [(slot, last_page, PADDING_PAGE) for slot in step.slots]
     return [step for step in steps if step.slots]
 
 

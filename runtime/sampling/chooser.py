@@ -66,13 +66,15 @@ class Chooser:
         return Picks(which, on_device[0], on_device[1], on_device[2], positions, masks)
 
     async def finish(self, step: Step, model: Forward, hidden: Tensor, picks: Picks) -> Results:
-        results = Results(torch.empty_like(picks.slots))
+        # Every row is checked, so that bad KV is found by the step that stores it.
+        results = Results(torch.empty_like(picks.slots), hidden.sum(1, dtype=torch.float32))
         for scoring in step.scorings:
             await self._score(model, hidden[scoring.row :][: scoring.count], scoring, results)
         if not step.sampled:
             return results
         logits, tokens = await model.logits(hidden[picks.rows]), results.tokens
         if self._group.rank == 0:
+            results.checksums.index_add_(0, picks.rows, logits.sum(1))
             masks = await picks.masks(model.coordinator.on_progress) if picks.masks else None
             tokens, ranking = self._sampler.sample(
                 logits, picks.which, picks.slots, picks.positions, step.longest, masks
@@ -103,9 +105,13 @@ class Chooser:
             results.sums.append(summarise(rows.float(), scoring.position - 1))
             return
         tokens = self._slots.tokens[scoring.slot, scoring.position :][: scoring.count].long()
-        for block, ids in zip(rows.split(_SCORED_ROWS), tokens.split(_SCORED_ROWS), strict=True):
-            logprobs = (await model.logits(block)).log_softmax(1)
-            results.scored.append(rank(logprobs, ids, [scoring.top] * len(block)))
+        checksums = results.checksums[scoring.row :][: scoring.count]
+        for first in range(0, scoring.count, _SCORED_ROWS):
+            block = slice(first, first + _SCORED_ROWS)
+            logits = await model.logits(rows[block])
+            checksums[block] += logits.sum(1)
+            wanted = dict.fromkeys(range(len(logits)), scoring.top)
+            results.scored.append(rank(logits.log_softmax(1), tokens[block], wanted))
             model.coordinator.on_progress()
 
 

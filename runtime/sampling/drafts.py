@@ -10,7 +10,6 @@ from typing import Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from hocket.runtime.execution.device import Device
 from hocket.runtime.execution.forward import Forward
@@ -19,6 +18,7 @@ from hocket.runtime.execution.slots import Slots
 from hocket.runtime.messages import REJECTED, Step
 
 _LONGEST_MATCH = 6
+_NO_TOKEN = -2  # before the text's start; -1 is an embedding
 
 # Tokens on every rank, from logits, their slots on host and device, positions, and the longest.
 Choose = Callable[[Tensor, np.ndarray, Tensor, Tensor, int], Awaitable[Tensor]]
@@ -60,21 +60,31 @@ class NgramDrafter:
         self._worth = device.upload(1 << np.arange(_LONGEST_MATCH, dtype=np.uint8))
 
     async def draft(self, wanted: Wanted) -> None:
-        width, tokens = wanted.longest, self._slots.tokens
+        tokens = self._slots.tokens
         slots = self._device.upload(wanted.slots.copy())
         drafts = Rows.of(np.arange(len(slots)), wanted.counts)
         owner, depth = self._device.upload(np.stack([drafts.slots, drafts.offsets]))
         last = self._slots.computed[slots]
-        text = pad(tokens[:, :width][slots], (_LONGEST_MATCH - 1, 0), value=-2)
-        windows = text.unfold(1, _LONGEST_MATCH, 1)  # [sequences, where each ends, its tokens]
-        ending = windows.gather(1, last.view(-1, 1, 1).expand(-1, 1, _LONGEST_MATCH))
-        ends = torch.arange(width, dtype=torch.int32, device=text.device)
-        merit = ((windows == ending) * self._worth).sum(2, dtype=torch.int32) * width + ends
-        best = (merit * (ends < last.unsqueeze(1))).argmax(1)[owner]
+        best = self._match(wanted, slots, last)[owner]
         slot, last = slots[owner], last[owner]
         # A match that runs into the end of the text is a loop, and goes round again.
         source = best + 1 + depth % (last - best).clamp(min=1)
         tokens[slot, last + 1 + depth] = tokens[slot, source].clamp(0, self._vocab - 1)
+
+    def _match(self, wanted: Wanted, slots: Tensor, last: Tensor) -> Tensor:
+        """For each sequence, the position at which its best match ends."""
+        overlap = _LONGEST_MATCH - 1
+        history = self._slots.history(wanted.slots, wanted.longest, overlap)
+        text = history.tokens.masked_fill_(history.positions < 0, _NO_TOKEN)
+        windows = text.unfold(1, _LONGEST_MATCH, 1)  # [blocks, where each ends, its tokens]
+        at = last.unsqueeze(1) + torch.arange(-overlap, 1, device=last.device)
+        ending = self._slots.read(slots, at).masked_fill_(at < 0, _NO_TOKEN)
+        matches = windows == ending[history.owners].unsqueeze(1)
+        ends = history.positions[:, overlap:]
+        merit = (matches * self._worth).sum(2) * wanted.longest + ends
+        merit *= ends < last[history.owners].unsqueeze(1)
+        best = torch.zeros_like(last).scatter_reduce_(0, history.owners, merit.amax(1), "amax")
+        return best % wanted.longest
 
 
 class ModelDrafter:

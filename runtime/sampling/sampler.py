@@ -5,19 +5,21 @@ carried from step to step: penalties are counted from the slot's tokens on the d
 """
 
 import math
+from itertools import zip_longest
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hocket.runtime.execution.device import Device
-from hocket.runtime.execution.slots import Slots
+from hocket.runtime.execution.slots import History, Slots
 from hocket.runtime.messages import Admission
 from hocket.runtime.sampling.grammars import Masks
 from hocket.runtime.sampling.logprobs import Ranking, rank
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature could overflow the logits, and changes nothing
 _NEVER = 1 << 40  # past every position
+_WIDTHS = (256, 4096)  # rows are grouped by how many of their best logits a cut needs
 
 _SETTINGS = np.dtype(
     [
@@ -86,8 +88,10 @@ class Sampler:
         `which` holds the same slots as `slots`, on the host.
         """
         settings = self._settings[which]
-        wanted = not drafting and settings["logprobs"].max() >= 0
-        logprobs = logits.log_softmax(1) if wanted and not self._processed else None
+        ranked = np.flatnonzero(settings["logprobs"] >= 0)
+        wanted = not drafting and len(ranked) > 0
+        ranked_rows = self._index(ranked, len(logits)) if wanted else None
+        logprobs = logits[ranked_rows].log_softmax(1) if wanted and not self._processed else None
         logits = logits[:, : self._vocab].contiguous()
 
         if settings["edited"].any():
@@ -95,7 +99,7 @@ class Sampler:
         if settings["penalised"].any():
             picked = np.flatnonzero(settings["penalised"])
             rows, penalties = self._upload(picked), self._upload(settings["penalties"][picked])
-            history = self._slots.tokens[:, :longest][slots[rows]]
+            history = self._slots.history(which[picked], longest)
             logits[rows] = penalise(logits[rows], history, positions[rows], penalties)
         if masks:
             rows, bits = self._upload(masks.rows), self._upload(masks.bits)
@@ -113,11 +117,17 @@ class Sampler:
         tokens = self._device.ops.gumbel_argmax(logits, streams)
         if not wanted:
             return tokens, None
-        logprobs = logits.log_softmax(1) if logprobs is None else logprobs[:, : self._vocab]
-        return tokens, rank(logprobs, tokens, settings["logprobs"].tolist())
+        if logprobs is None:
+            logprobs = logits[ranked_rows].log_softmax(1)
+        counts = dict(zip(ranked.tolist(), settings["logprobs"][ranked].tolist(), strict=True))
+        return tokens, rank(logprobs[:, : self._vocab], tokens[ranked_rows], counts)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return self._device.upload(array.copy())
+
+    def _index(self, rows: np.ndarray, total: int) -> Tensor | slice:
+        """Picks `rows`, with no copy if they are all."""
+        return slice(None) if len(rows) == total else self._upload(rows)
 
     def _edit(self, logits: Tensor, which: np.ndarray, rows: np.ndarray, positions: Tensor) -> None:
         """Add `logit_bias`, and ban the stop tokens until `min_tokens`."""
@@ -131,15 +141,20 @@ class Sampler:
         """Apply top-k, then top-p, then min-p. Each is a floor, so tied logits share one fate."""
         top_k, top_p, log_min_p = self._upload(cuts).unsqueeze(2).unbind(1)
         has_k, has_p = cuts[:, 0] < self._vocab, cuts[:, 1] < 1
-        width = int(cuts[has_k, 0].max(initial=1))
-        open_ended = bool((has_p & ~has_k).any())
         # A full sort costs a CPU as much as the model does, so there a few tokens are tried first.
-        widths = [256, 4096] if open_ended and self._device.ops.host_reads_are_free else []
-        for attempt in [*widths, self._vocab if open_ended else width]:
-            floor, complete = _floor(logits, top_k, top_p, min(max(attempt, width), self._vocab))
-            if widths and complete.all():
-                break
-        floor = torch.maximum(floor, logits.amax(1, keepdim=True) + log_min_p)
+        tries = self._device.ops.host_reads_are_free
+        open_ended = min(_WIDTHS[0], self._vocab) if tries else self._vocab
+        needs = np.select([has_k, has_p], [cuts[:, 0], open_ended], 0)
+        floor = logits.amax(1, keepdim=True) + log_min_p
+        limits = [*(width for width in _WIDTHS if width < self._vocab), self._vocab]
+        for limit, wider in zip_longest(limits, limits[1:], fillvalue=0):
+            group = np.flatnonzero((needs > 0) & (needs <= limit))
+            if not len(group):
+                continue
+            rows = self._index(group, len(logits))
+            found, sure = _floor(logits[rows], top_k[rows], top_p[rows], int(needs[group].max()))
+            floor[rows] = torch.maximum(floor[rows], found.where(sure, -math.inf))
+            needs[group] = np.where(sure.flatten().tolist(), 0, wider) if tries else 0
         return logits.masked_fill_(logits < floor, -math.inf)
 
 
@@ -155,13 +170,20 @@ def _floor(logits: Tensor, top_k: Tensor, top_p: Tensor, width: int) -> tuple[Te
     return torch.maximum(k_floor, p_floor), (short < width) | (top_p >= 1) | (top_k < vocab)
 
 
-def penalise(logits: Tensor, history: Tensor, lengths: Tensor, penalties: Tensor) -> Tensor:
+def penalise(logits: Tensor, history: History, lengths: Tensor, penalties: Tensor) -> Tensor:
     """Repetition counts the prompt too, as in transformers; presence and frequency do not."""
     presence, frequency, repetition, prompt_len = penalties.unsqueeze(2).unbind(1)
-    vocab, at = logits.shape[1], torch.arange(history.shape[1], device=history.device)
-    real = (at < lengths.unsqueeze(1)) & (history >= 0) & (history < vocab)
-    ids = history.long().clamp(0, vocab - 1)
-    seen = torch.zeros_like(logits).scatter_add_(1, ids, real.float()) > 0
-    counts = torch.zeros_like(logits).scatter_add_(1, ids, (real & (at >= prompt_len)).float())
+    vocab = logits.shape[1]
+    rows = history.owners.unsqueeze(1)
+    real = (history.positions < lengths[rows]) & (history.tokens >= 0) & (history.tokens < vocab)
+    generated = real & (history.positions >= prompt_len[history.owners])
+    cells = (rows * vocab + history.tokens.clamp(0, vocab - 1)).flatten()
+
+    def count(counted: Tensor) -> Tensor:
+        totals = logits.new_zeros(logits.numel())
+        return totals.scatter_add_(0, cells, counted.flatten().float()).view_as(logits)
+
+    seen = count(real) > 0
+    counts = count(generated)
     repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
     return torch.where(seen, repeated, logits) - frequency * counts - presence * (counts > 0)

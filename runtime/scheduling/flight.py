@@ -1,5 +1,6 @@
 """One step, from its planning to its commit, and the sequences that its parts belong to."""
 
+from bisect import bisect_left
 from itertools import islice
 
 from hocket.runtime.messages import (
@@ -21,6 +22,7 @@ class Flight:
         self.rows = self.draft_rows = 0  # of the model, and of a draft model
         self.starts: list[int] = []
         self.drafted: list[tuple[Sequence, slice]] = []  # with its drafts' places in the result
+        self._sequences: list[Sequence] = []  # one for each of the step's runs
         self._sampled: list[Sequence] = []  # one for each token of the result
         self._scored: list[Sequence] = []
         self._tokenless: list[Sequence] = []
@@ -60,6 +62,7 @@ class Flight:
         step.slots.append(slot)
         step.counts.append(end - start)
         self.starts.append(start)
+        self._sequences.append(sequence)
         self.rows += end - start
         sequence.behind += end - start
         sequence.computed, sequence.last_step = end, step.number
@@ -79,6 +82,25 @@ class Flight:
             sequence.known += count
             sequence.computed += count
             step.longest = max(step.longest, sequence.computed)
+
+    def not_finite(self, result: StepResult) -> list[tuple[Sequence, int]]:
+        """The sequences with such rows, and the position from which their KV may be bad.
+
+        That is the start of their run, since rows that attend together can spoil each other.
+        A rejected draft's row does not count.
+        """
+        rejected = {s: result.tokens[places].count(REJECTED) for s, places in self.drafted}
+        found = []
+        first = 0
+        for sequence, start, count in zip(
+            self._sequences, self.starts, self.step.counts, strict=True
+        ):
+            end = first + count - rejected.get(sequence, 0)
+            if bisect_left(result.not_finite, first) < bisect_left(result.not_finite, end):
+                # `start` counts drafts that have been rejected since it was planned.
+                found.append((sequence, min(start, len(sequence.tokens) - 1)))
+            first += count
+        return found
 
     def land(self, result: StepResult) -> tuple[list[Output], list[Refusal]]:
         scored, sums = iter(result.scored), iter(result.sums)

@@ -82,6 +82,11 @@ class PagePool:
             children[key] = Node(lease.pages[len(lease.nodes)], key, children, holders=1)
             lease.nodes.append(children[key])
 
+    def withdraw(self, node: Node) -> None:
+        """Nobody finds this page again, or any that follow it. Their holders keep them."""
+        del node.siblings[node.key]
+        node.siblings = {node.key: node}
+
     def release(self, lease: Lease) -> None:
         self._free += lease.pages[len(lease.nodes) :]
         for node in reversed(lease.nodes):

@@ -8,6 +8,7 @@ import msgspec
 
 from hocket.models.spec import PAGE_SIZE
 from hocket.runtime.messages import (
+    NOT_FINITE,
     REJECTED,
     Arrived,
     Compile,
@@ -57,6 +58,7 @@ class Scheduler:
         self._parked: dict[int, Sequence] = {}  # holding pages that are yet to be sent, or filled
         self._transfers: dict[int, Sequence] = {}
         self._compiling: dict[int, Sequence] = {}  # out of line until their grammar is ready
+        self._tainted: dict[Sequence, None] = {}  # they took another's bad KV from the cache
         self._grammars: dict[int, int] = {}  # the request that each is for
         self._numbers = count()
         # For the caller to pass on to the engine and to the shards, and then to clear.
@@ -180,6 +182,10 @@ class Scheduler:
         flight = self._flights.popleft()
         assert flight.step.number == result.number
         self._committed = result.number
+        if result.not_finite:
+            self._fail(flight.not_finite(result))
+        if self._tainted:
+            self._restart_tainted()
         for sequence, places in flight.drafted:
             if self._speculator and not sequence.ended:
                 verdicts = [token != REJECTED for token in result.tokens[places]]
@@ -197,6 +203,36 @@ class Scheduler:
                 self._parked[output.id] = self._running.pop(output.id)
         self._drain()
         return outputs
+
+    def _fail(self, broken: list[tuple[Sequence, int]]) -> None:
+        """End sequences whose numbers went bad from a position on, and withdraw that KV."""
+        holders = [*self._running.values(), *self._parked.values(), *self._draining]
+        for sequence, position in broken:
+            sequence.computed = min(sequence.computed, position)  # No more is published.
+            index = position // PAGE_SIZE
+            if bad := sequence.lease.nodes[index : index + 1]:
+                self._pool.withdraw(*bad)
+                for other in holders:
+                    if other is not sequence and other.lease.nodes[index : index + 1] == bad:
+                        self._tainted[other] = None
+        for sequence, _ in broken:
+            if not sequence.ended and sequence not in self._tainted:
+                self.reports.append(Refusal(sequence.request.id, NOT_FINITE, False))
+                self.end(sequence.request.id)
+
+    def _restart_tainted(self) -> None:
+        """Before any token of theirs is accepted. One that awaits a transfer must first have it."""
+        for sequence in reversed(list(self._tainted)):
+            request_id = sequence.request.id
+            if not sequence.ended:
+                if request_id in self._parked:
+                    continue
+                sequence.ended = True
+                if self._running.pop(request_id, None):
+                    self._retire(sequence)
+                self._waiting[request_id] = sequence.resumed(self._limits.prefill_only)
+                self._waiting.move_to_end(request_id, last=False)
+            del self._tainted[sequence]
 
     def _enqueue(self, sequence: Sequence) -> None:
         request = sequence.request

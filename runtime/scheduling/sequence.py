@@ -1,5 +1,7 @@
 """One request's progress, and the one place where its tokens are accepted."""
 
+from msgspec.structs import replace
+
 from hocket.runtime.messages import FinishReason, Logprob, Output, Prefilled, Request
 from hocket.runtime.scheduling.acceptance import Acceptance
 from hocket.runtime.scheduling.pages import Lease
@@ -40,6 +42,13 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.computed + 1 == self.known > self.prompt_len
+
+    def resumed(self, one_token: bool) -> "Sequence":
+        """One that goes on from the tokens accepted so far, with none of this one's KV."""
+        request = replace(self.request, generated=self.tokens[self.prompt_len :], incoming=False)
+        sequence = Sequence(request, one_token)
+        sequence.grammar = self.grammar
+        return sequence
 
     def commit(self, token: int | None, logprob: Logprob | None = None) -> Output:
         """Accept a token. None ends a request that asked for no tokens."""

@@ -8,6 +8,7 @@ from collections import defaultdict, deque
 import pytest
 
 from hocket.runtime.messages import (
+    NOT_FINITE,
     REJECTED,
     Compile,
     Compiled,
@@ -21,6 +22,7 @@ from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import ALWAYS, SplitPolicy
 
 STOP = 0
+POISON = 99  # It spoils the KV of its whole run, as a NaN may spoil a tile's.
 
 
 def digest(tokens):
@@ -51,6 +53,7 @@ class Device:
 
     def finish(self):
         step, rows, tokens = self.queue.popleft(), [], []
+        not_finite = []
         for admission in step.admissions:
             slot = admission.slot
             self.tokens[slot], self.computed[slot] = admission.tokens, admission.computed
@@ -65,9 +68,12 @@ class Device:
             table, start, guesses = self.tables[slot], self.computed[slot], drafts.get(index, [])
             assert not step.tokens or self.told[slot] == self.tokens[slot]
             text = self.tokens[slot] + guesses
+            spoilt = POISON in text[start : start + count]
             for at in range(start, start + count):
-                self.kv[table[at // 16], at % 16] = text[at]
+                self.kv[table[at // 16], at % 16] = POISON if spoilt else text[at]
             read = [self.kv[table[at // 16], at % 16] for at in range(start + count)]
+            if spoilt:  # Those who only read such KV may notice nothing: fp8 saturates a NaN.
+                not_finite.append(len(rows) + text.index(POISON, start) - start)
             rows += [digest(read[: at + 1]) for at in range(start, start + count)]
             self.computed[slot] += count
             if index in step.sampled:
@@ -82,7 +88,7 @@ class Device:
             for s in step.scorings
             for i in range(s.count)
         ]
-        return StepResult(step.number, tokens, {}, scored)
+        return StepResult(step.number, tokens, {}, scored, not_finite=not_finite)
 
     def draft(self, step, drafting):
         slot = step.slots[drafting.run]
@@ -188,6 +194,65 @@ def test_random_traffic_with_aborts_and_a_tiny_pool(seed):
             assert bench.tokens(request) == expected_tokens(request)[: aborted[request.id]]
         else:
             bench.check(request)
+
+
+def test_a_request_that_is_not_finite_fails_alone_whoever_shares_its_pages():
+    restarts = 0
+    for seed in range(150):
+        draw = random.Random(seed)
+        bench = Bench(
+            pages=draw.choice([7, 12, 40]),
+            step_tokens=draw.choice([5, 24, 200]),
+            steps_in_flight=draw.choice([1, 2, 3]),
+            drafts=draw.choice([None, DraftPolicy(5, 9, 50)]),
+            stages=draw.choice([1, 1, 2]),
+        )
+        stems = [draw.choices(range(40), k=50) for _ in range(3)]
+        requests = []
+        aborted = set()
+        for request_id in range(12):
+            prompt = stems[request_id // 4][: draw.randint(1, 50)]
+            if draw.random() < 0.3:
+                prompt += [POISON] + [1] * draw.choice([0, 20])
+            grammar = draw.choice([None, None, "any"])
+            requests.append(Request(request_id, prompt, draw.choice([0, 1, 9]), grammar=grammar))
+            bench.scheduler.add(requests[-1])
+            for _ in range(draw.choice([0, 0, 1, 3])):
+                bench.turn()
+            if POISON in prompt and draw.random() < 0.3:
+                bench.scheduler.end(request_id)
+                aborted.add(request_id)
+        counters = bench.run()
+        refused = [report.id for report in bench.scheduler.reports if report.message == NOT_FINITE]
+        for request in requests:
+            if POISON in request.prompt:
+                assert not bench.outputs[request.id]
+                assert refused.count(request.id) == 1 or request.id in aborted
+            else:
+                assert request.id not in refused
+                bench.check(request)
+        admissions = sum(len(step.admissions) for step in bench.steps)
+        restarts += admissions - counters.preemptions > len(requests)
+    assert restarts > 10
+
+
+def test_a_failure_leaves_the_pages_of_earlier_steps_in_the_cache():
+    bench = Bench(step_tokens=32)
+    bench.run(Request(0, [1] * 48 + [POISON], 4))
+    bench.run(Request(1, [1] * 60, 4))
+    assert bench.outputs[1][0].prefilled.cached_tokens == 32
+
+
+def test_a_rejected_draft_that_is_not_finite_fails_nobody():
+    bench = Bench(0, drafts=DraftPolicy(5, 9, 50))
+    draft = bench.device.draft
+    bench.device.draft = lambda *args: [*draft(*args)[:-1], POISON]
+    finish = bench.device.finish
+    results = []
+    bench.device.finish = lambda: results.append(finish()) or results[-1]
+    bench.run(Request(0, [1], 9))
+    assert any(result.not_finite for result in results)
+    assert not bench.scheduler.reports
 
 
 @pytest.mark.parametrize("turns", range(10))
