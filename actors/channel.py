@@ -7,6 +7,7 @@ A peer's death shows at once as the end of its channel.
 import asyncio
 import hmac
 import secrets
+import socket
 from typing import Any, Generic, Self, TypeVar
 
 import msgspec
@@ -15,12 +16,17 @@ T = TypeVar("T")
 Address = tuple[str, int]
 
 _CHALLENGE_BYTES = 32
-_HANDSHAKE_SECONDS = 30
+_HANDSHAKE_SECONDS = 600  # The peer may only be starved of CPU.
 _READ_AHEAD = 8 << 20  # so that a tensor keeps coming while its reader computes
 
 
 class ChannelClosedError(ConnectionError):
     pass
+
+
+def frame(message: object) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(4) + body
 
 
 class Channel(Generic[T]):
@@ -42,8 +48,7 @@ class Channel(Generic[T]):
     def send(self, message: object) -> None:
         """Never waits: steps in flight and requests admitted bound what can be buffered."""
         if not self._writer.is_closing():  # If it is, `receive` says so.
-            body = msgspec.msgpack.encode(message)
-            self._writer.write(len(body).to_bytes(4) + body)
+            self._writer.write(frame(message))
 
     async def receive(self) -> T:
         try:
@@ -51,6 +56,11 @@ class Channel(Generic[T]):
             return self._decoder.decode(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, OSError) as error:
             raise ChannelClosedError(f"lost the connection to {self._peer}") from error
+
+    def duplicate_socket(self) -> socket.socket:
+        """For a thread to send frames on, and to close. Then `send` must not be used."""
+        own = self._writer.get_extra_info("socket")
+        return socket.fromfd(own.fileno(), own.family, own.type)
 
     def close(self) -> None:
         self._writer.transport.abort()

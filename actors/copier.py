@@ -15,6 +15,7 @@ class Copier:
 
     def __init__(self) -> None:
         self._launched: asyncio.Queue[Launched] = asyncio.Queue()
+        self.serving = False
 
     async def post(self, launched: "Launched") -> None:
         self._launched.put_nowait(launched)
@@ -24,7 +25,7 @@ class Copier:
             await asyncio.sleep(0)
 
     async def serve(self, send: Callable[[StepResult], None]) -> None:
+        self.serving = True
         while True:
             launched = await self._launched.get()
-            await launched.arrived
-            send(launched.result())
+            send(await launched.read())

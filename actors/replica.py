@@ -93,7 +93,7 @@ class Replica:
                 self._silent_ticks = 0
 
     async def _listen(self, seconds: float) -> None:
-        """A working replica reports as it gets through layers, and a waiting one answers pings.
+        """A working replica reports as it finishes work, and a waiting one answers pings.
 
         Ticks are counted rather than seconds, so a program that blocks its own loop is not misled.
         """

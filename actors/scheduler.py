@@ -7,6 +7,7 @@ from hocket.actors.tasks import together
 from hocket.runtime.messages import (
     Abort,
     Answer,
+    Busy,
     Command,
     Compiled,
     Forgo,
@@ -30,24 +31,26 @@ class SchedulerActor:
     def __init__(self, secret: bytes) -> None:
         self._secret, self._listener = secret, Listener(secret)
         self._shards: list[Channel[Answer]] = []
+        self._heartbeats: list[Channel[Answer]] = []
         self._engine: Channel[Command] | None = None
         self._changed = asyncio.Event()
         self._queries = self._pongs = 0
         self._moved: dict[int, list[bool]] = {}
 
     async def listen(
-        self, limits: Limits, shards: list[Address], host: str, traced: bool
+        self, limits: Limits, shards: list[tuple[Address, Address]], host: str, traced: bool
     ) -> Address:
         self._scheduler, self._spans = Scheduler(limits), Spans() if traced else None
-        for rank, address in enumerate(shards):
+        for rank, (steps, heartbeat) in enumerate(shards):
             name = f"shard {rank}"
-            self._shards.append(await Channel.connect(address, self._secret, Answer, name))
+            self._shards.append(await Channel.connect(steps, self._secret, Answer, name))
+            self._heartbeats.append(await Channel.connect(heartbeat, self._secret, Answer, name))
         return await self._listener.open(host)
 
     async def serve(self) -> None:
         """This ends only by raising."""
         engine = self._engine = await self._listener.accept(Command, "the engine")
-        answers = [self._hear(shard, engine) for shard in self._shards]
+        answers = [self._hear(shard, engine) for shard in self._shards + self._heartbeats]
         await together(self._obey(engine), self._plan(engine), *answers)
 
     async def spans(self) -> list[Span]:
@@ -55,7 +58,7 @@ class SchedulerActor:
 
     async def close(self) -> None:
         self._listener.close()
-        for channel in filter(None, [self._engine, *self._shards]):
+        for channel in filter(None, [self._engine, *self._shards, *self._heartbeats]):
             channel.close()
 
     async def _obey(self, engine: Channel[Command]) -> None:
@@ -100,7 +103,7 @@ class SchedulerActor:
                     self._pongs += 1
                     if self._pongs % len(self._shards) == 0:
                         engine.send([])
-                case _:
+                case Busy():
                     engine.send([])
             self._changed.set()
 

@@ -4,20 +4,20 @@ torch is imported inside the methods, so that a driver can name this class witho
 """
 
 import asyncio
-import time
 from datetime import timedelta
 from functools import partial
 from typing import TYPE_CHECKING
 
 from hocket.actors.channel import Address, Channel, Listener, Mesh
 from hocket.actors.copier import Copier
+from hocket.actors.heartbeat import beating
 from hocket.actors.hosts.host import Seat
 from hocket.actors.mailbox import Mailbox
 from hocket.actors.tasks import off_loop, together
 from hocket.actors.transfers import Transfers
 from hocket.models.checkpoint import Checkpoint
 from hocket.models.pieces import Piece
-from hocket.runtime.messages import Busy, Compile, Compiled, Discard, Order, Step, Transfer
+from hocket.runtime.messages import Compile, Compiled, Discard, Order, Step, StepResult, Transfer
 from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import SplitPolicy
 from hocket.runtime.settings import Settings
@@ -28,12 +28,17 @@ if TYPE_CHECKING:
 
     from hocket.models.update import Update
     from hocket.runtime.comms.collectives import Group
+    from hocket.runtime.execution.device import Device
     from hocket.runtime.execution.runner import Runner
 
 
 class Shard:
-    """Its life is `open_store` (rank 0), `load`, `listen`, `serve`, `close`."""
+    """Its life is `open_store` (rank 0), `load`, `listen`, `serve`, `close`.
 
+    In place of `serve`, a caller may plan the steps itself and await `forward`.
+    """
+
+    _device: "Device"
     _runner: "Runner"
     _settings: Settings
     _seat: Seat
@@ -43,12 +48,12 @@ class Shard:
     def __init__(self, secret: bytes) -> None:
         self._listener, self._mailbox, self._copier = Listener(secret), Mailbox(), Copier()
         self._spans, self._transfers = Spans(), Transfers(0)
+        self._heartbeat_listener = Listener(secret)
         self._mesh = Mesh(secret)
         self._channel: Channel[Order] | None = None
         self._stores: dict[int | None, TCPStore] = {}
         self._groups: list[Group] = []
         self._update: Update | None = None
-        self._next_report = 0.0
 
     async def open_store(self, link: int | None, host: str | None = None) -> Address:
         """Where a link's ranks meet, or with None this replica's own."""
@@ -76,7 +81,7 @@ class Shard:
         stage, rank = self._stage, self._rank = divmod(index, config.tensor_parallel_size)
         self._transfers = Transfers(2 * config.stuck_timeout)
         threads = seat.threads and min(seat.threads, settings.useful_threads)
-        device = open_device(seat.device, settings.dtype, threads)
+        device = self._device = open_device(seat.device, settings.dtype, threads, seat.neighbours)
 
         async def join(name: str, place: int, size: int) -> "Group":
             nccl = seat.device if seat.nccl else None
@@ -96,7 +101,10 @@ class Shard:
         await self._runner.warm_up()
         return self._runner.affordable_pages(seat.neighbours)
 
-    async def listen(self, pages: int) -> tuple[Address, SplitPolicy, DraftPolicy | None]:
+    async def listen(
+        self, pages: int
+    ) -> tuple[tuple[Address, Address], SplitPolicy, DraftPolicy | None]:
+        """Allocate the pool. The addresses are those of the steps and of the heartbeat."""
         from hocket.runtime.execution import calibration
 
         await calibration.choose_split_layers(self._runner, self._settings)
@@ -105,21 +113,30 @@ class Shard:
         drafts = await calibration.choose_drafts(self._runner, self._settings)
         if self._settings.trace:
             self._spans = self._runner.start_timeline()
-        self._runner.report_progress(self._report_progress)
-        return await self._listener.open(self._seat.host), split, drafts
+        self._runner.report_progress(self._device.mark)
+        steps = await self._listener.open(self._seat.host)
+        heartbeat = await self._heartbeat_listener.open(self._seat.host)
+        return (steps, heartbeat), split, drafts
 
     async def spans(self) -> list[Span]:
         return self._spans.read()
 
-    async def forward(self, step: Step) -> None:
-        """Launch a step in its turn. Its result goes to the scheduler through the copy actor."""
+    async def forward(self, step: Step) -> StepResult | None:
+        """Launch a step in its turn. Only rank 0 of the last stage has a result.
+
+        The copy actor sends it to the scheduler. With no scheduler, it is returned instead.
+        """
         async with self._mailbox.turn(step.number):
-            if launched := await self._runner.launch(step):
+            launched = await self._runner.launch(step)
+            if launched and self._copier.serving:
                 await self._copier.post(launched)
+                return None
+        return await launched.read() if launched else None
 
     async def serve(self) -> None:
         """Run the scheduler's steps. This ends only by raising."""
         channel = self._channel = await self._listener.accept(Order, "the scheduler")
+        heartbeat = await self._heartbeat_listener.accept(Order, "the scheduler")
         grammars = self._runner.chooser.grammars
 
         def answer(number: int, error: str) -> None:
@@ -141,12 +158,9 @@ class Shard:
                     case ping:
                         channel.send(ping)
 
-        await together(receive(), self._copier.serve(channel.send))
-
-    def _report_progress(self) -> None:
-        if self._channel and time.monotonic() > self._next_report:
-            self._next_report = time.monotonic() + self._settings.config.stuck_timeout / 10
-            self._channel.send(Busy())
+        with beating(heartbeat, self._device.advanced, self._settings.config.stuck_timeout):
+            # The copier starts first, so that it is serving when the first step comes.
+            await together(self._copier.serve(channel.send), receive())
 
     async def link(
         self, number: int, store: Address, sizes: tuple[int, int], sending: bool
@@ -191,6 +205,7 @@ class Shard:
     async def close(self) -> None:
         await self.drop_staged_weights()
         self._listener.close()
+        self._heartbeat_listener.close()
         self._mesh.close()
         if self._channel:
             self._channel.close()
@@ -198,6 +213,7 @@ class Shard:
         groups, self._groups = self._groups, []
         await asyncio.gather(*(off_loop(group.close) for group in groups))
         self._stores.clear()
+        vars(self).pop("_device", None)
         if runner := vars(self).pop("_runner", None):
             from hocket.runtime.execution.device import release_memory
 

@@ -2,19 +2,24 @@
 
 import asyncio
 import logging
+import math
 import os
 import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
+import psutil
+
 from hocket.actors.channel import Address, Channel, Listener
 from hocket.actors.hosts.host import Seat, load_host
 from hocket.actors.replica import Replica, supervised
 from hocket.actors.tasks import off_loop
+from hocket.actors.vllm_watch import VllmWatch
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import (
+    NOT_FINITE,
     Abort,
     Command,
     Counters,
@@ -66,9 +71,12 @@ async def start_vllm(config: EngineConfig, replicas: int) -> AsyncIterator[Repli
 class VllmActor:
     """Its life is `listen`, `serve`, `close`."""
 
+    _progress: VllmWatch
+
     def __init__(self, secret: bytes) -> None:
         self._listener, self._counters = Listener(secret), Counters()
         self._llm: Any = None
+        self._steps = 0  # unlike the counters', also those that gave no token
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     async def listen(self, config: EngineConfig, seat: Seat) -> tuple[Address, EngineInfo]:
@@ -77,16 +85,21 @@ class VllmActor:
         for name, value in {
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
+            "VLLM_COMPUTE_NANS_IN_LOGITS": "1",
             "VLLM_LOGGING_STREAM": "ext://sys.stderr",
             "VLLM_LOGGING_LEVEL": "WARNING",
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # This process has threads.
         }.items():
             os.environ.setdefault(name, value)
+        others = set(psutil.Process().children())
         self._llm = await off_loop(self._load, config, seat)
+        started = set(psutil.Process().children()) - others
+        device = seat.device.partition(":")[0]
+        self._progress = VllmWatch(started, device, config.stuck_timeout)
         model, cache = self._llm.vllm_config.model_config, self._llm.vllm_config.cache_config
         self._counters.kv_tokens_total = (cache.num_gpu_blocks or 0) * cache.block_size
         info = EngineInfo(
-            device=seat.device.partition(":")[0],
+            device=device,
             dtype=str(model.dtype).removeprefix("torch."),
             max_model_len=model.max_model_len,
             vocab_size=model.get_vocab_size(),
@@ -106,6 +119,7 @@ class VllmActor:
 
         if not seat.device.startswith(built_for := current_platform.device_type or "no device"):
             raise EngineError(f"device: this vLLM runs on {built_for}, not on {seat.device}")
+        actor = self
         counters = self._counters
 
         class Recorder(StatLoggerBase):
@@ -118,6 +132,7 @@ class VllmActor:
             def record(
                 self, scheduler_stats: Any, iteration_stats: Any, *_: Any, **__: Any
             ) -> None:
+                actor._steps += 1
                 if scheduler_stats:
                     counters.waiting = scheduler_stats.num_waiting_reqs
                     held = scheduler_stats.kv_cache_usage * counters.kv_tokens_total
@@ -141,7 +156,8 @@ class VllmActor:
         engine = await self._listener.accept(Command, "the engine")
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(self._watch())
+                group.create_task(self._check_health())
+                group.create_task(self._watch(engine))
                 while True:
                     match await engine.receive():
                         case Request() as request:
@@ -150,7 +166,7 @@ class VllmActor:
                             if task := self._tasks.pop(request_id, None):
                                 task.cancel()
                         case Ping():
-                            engine.send([])
+                            pass  # An answer would prove only that this actor is alive.
                         case _:
                             engine.send(self._count())
         except ExceptionGroup as failures:
@@ -172,13 +188,20 @@ class VllmActor:
         counters.kv_tokens_held *= bool(self._tasks)
         return counters
 
-    async def _watch(self) -> None:
+    async def _watch(self, engine: Channel[Command]) -> None:
+        while True:
+            if await off_loop(self._progress.advanced, self._steps, bool(self._tasks)):
+                engine.send([])
+            await asyncio.sleep(self._progress.interval)
+
+    async def _check_health(self) -> None:
         while True:
             await self._llm.check_health()
             await asyncio.sleep(1)
 
     async def _run(self, request: Request, engine: Channel[Command]) -> None:
         from vllm.exceptions import VLLMClientError
+        from vllm.v1.engine.exceptions import EngineGenerateError
 
         prompt = {"prompt_token_ids": request.prompt, "cache_salt": request.cache_salt}
         try:
@@ -193,6 +216,9 @@ class VllmActor:
                     engine.send(outputs)
         except (VLLMClientError, ValueError) as error:
             engine.send(Refusal(request.id, f"vLLM refused the request: {error}", True))
+        except EngineGenerateError as error:
+            await self._llm.check_health()  # If all of vLLM has failed, the request may move on.
+            engine.send(Refusal(request.id, f"vLLM failed the request: {error.__cause__!r}", False))
         except EngineError as error:
             engine.send(Refusal(request.id, str(error), False))
         finally:
@@ -222,6 +248,8 @@ def _outputs(request: Request, step: Any, first: bool) -> Iterator[Output]:
     (new,) = step.outputs
     if new.finish_reason not in (None, "stop", "length"):
         raise EngineError(f"vLLM ended the request with {new.finish_reason!r}")
+    if step.metrics and step.metrics.is_corrupted:
+        raise EngineError(NOT_FINITE)
     prefilled = None
     if first:
         scored = zip(request.prompt[1:], (step.prompt_logprobs or [None])[1:], strict=False)
@@ -238,6 +266,8 @@ def _outputs(request: Request, step: Any, first: bool) -> Iterator[Output]:
 
 
 def _logprob(token: int, ranked: dict[int, Any], top: int | None) -> Logprob:
+    if math.isnan(ranked[token].logprob):
+        raise EngineError(NOT_FINITE)
     best = sorted(ranked.items(), key=lambda item: -item[1].logprob)[:top]
     kept = {other: entry.logprob for other, entry in best if entry.logprob > float("-inf")}
     return Logprob(token, ranked[token].logprob, kept)

@@ -1,10 +1,14 @@
 """vLLM behind Hocket's interface. `scripts/test-vllm` makes an environment that has it."""
 
+import asyncio
 import importlib.util
 import json
 
 import openai
+import psutil
 import pytest
+import transformers
+from safetensors.torch import save_file
 
 from hocket import (
     CheckpointError,
@@ -17,8 +21,8 @@ from hocket import (
 )
 from hocket.cli.main import main
 from tests.support.checkpoints import REAL_MODEL, edited
-from tests.support.engines import greedy, is_idle, running, stats_when, whole
-from tests.support.processes import beyond_loopback, family
+from tests.support.engines import greedy, is_idle, prompt, running, stats_when, whole
+from tests.support.processes import alive, beyond_loopback, family
 from tests.support.servers import serving
 
 HAS_VLLM = importlib.util.find_spec("vllm") is not None
@@ -110,3 +114,27 @@ def test_a_batch_job_runs_an_architecture_that_hocket_lacks(tmp_path):
     assert main(["batch", "openai-community/gpt2", *files, *FLAGS, "--executor", "local"]) == 0
     result = json.loads((tmp_path / "out").read_text())
     assert result["response"]["body"]["choices"][0]["text"] == " four"
+
+
+@needs_vllm
+@pytest.mark.timeout(900)
+async def test_nan_fails_one_request_and_a_hang_replaces_the_replica(llama, tmp_path):
+    model = edited(llama, tmp_path, head_dim=32, hidden_size=192, tie_word_embeddings=False)
+    config = transformers.AutoConfig.from_pretrained(model)
+    weights = transformers.AutoModelForCausalLM.from_config(config).state_dict()
+    weights["model.embed_tokens.weight"][0] = float("nan")
+    save_file(weights, tmp_path / "model.safetensors")
+    settings = {"engine": "vllm", "enforce_eager": True, "stuck_timeout": 3}
+    async with running(model, **settings) as engine:
+        (expected,) = await engine.complete([prompt(9)], greedy(4, logit_bias={0: -100}))
+        with pytest.raises(EngineError, match="NaN or infinite"):
+            await engine.complete([[5, 0, 5]], greedy(4))
+        await asyncio.sleep(5)  # An idle replica is left alone.
+        assert (await engine.stats()).migrations == 0
+
+        (core,) = [p for p in psutil.Process().children() if "EngineCor" in p.name()]
+        core.suspend()
+        (result,) = await engine.complete([prompt(9)], greedy(4, logit_bias={0: -100}))
+        assert result.token_ids == expected.token_ids
+        assert (await engine.stats()).migrations == 1
+        assert not alive([core])

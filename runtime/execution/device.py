@@ -2,18 +2,19 @@
 
 import ctypes
 import gc
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
 from hocket.models.kernels.ops import Ops
 from hocket.runtime.comms.events import Done, PolledEvent
 from hocket.runtime.errors import EngineError
+from hocket.runtime.execution.cgroups import available_memory, limit_threads
 from hocket.runtime.execution.coordinator import run_now
 
 Work = Callable[[], Awaitable[Tensor]]
@@ -43,6 +44,12 @@ class Device(Protocol):
     def kv_bytes(self, one_sequence: int, utilization: float) -> int:
         """Memory for the KV pools on this device, given what the longest sequence needs."""
 
+    def mark(self) -> None:
+        """Once the work launched so far is finished, that is progress."""
+
+    def advanced(self) -> bool:
+        """Whether there has been progress since the last call. For a thread beside the steps'."""
+
 
 class CpuDevice:
     graphs_pay = False
@@ -52,11 +59,17 @@ class CpuDevice:
         from hocket.models.kernels.cpu import CpuOps
 
         self.ops: Ops = CpuOps(dtype)
+        self._working = False
+        self._marked = False
 
     @contextmanager
     def scope(self) -> Iterator[None]:
-        with torch.inference_mode():
-            yield
+        self._working = True
+        try:
+            with torch.inference_mode():
+                yield
+        finally:
+            self._working = False
 
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array)
@@ -68,7 +81,19 @@ class CpuDevice:
         return work
 
     def kv_bytes(self, one_sequence: int, utilization: float) -> int:
-        return min(max(_CPU_KV_BYTES, one_sequence), psutil.virtual_memory().available // 2)
+        return min(max(_CPU_KV_BYTES, one_sequence), available_memory() // 2)
+
+    def mark(self) -> None:
+        self._marked = True
+
+    def advanced(self) -> bool:
+        from hocket.models.kernels.cpu_progress import take_progress
+
+        if self._marked:
+            self._marked = False
+            return True
+        # The kernels' flag is the process's, and other replicas may share that.
+        return self._working and take_progress()
 
 
 class CudaDevice:
@@ -84,6 +109,7 @@ class CudaDevice:
         self._device = device
         self._compute, self._copy = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._graph_pool = torch.cuda.graph_pool_handle()
+        self._marks: deque[torch.cuda.Event] = deque()
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -126,12 +152,25 @@ class CudaDevice:
         free, total = torch.cuda.mem_get_info(self._device)
         return int(free - total * (1 - utilization))
 
+    def mark(self) -> None:
+        self._marks.append(self._compute.record_event())
 
-def open_device(name: str, dtype: str, threads: int | None) -> Device:
-    """Call this on the thread that will run the steps: thread counts are its own."""
+    def advanced(self) -> bool:
+        """Launching is no progress, and neither is a collective that spins."""
+        passed = False
+        with torch.cuda.device(self._device):
+            while self._marks and self._marks[0].query():
+                self._marks.popleft()
+                passed = True
+        return passed
+
+
+def open_device(name: str, dtype: str, threads: int | None, neighbours: int = 1) -> Device:
+    """Call this on the thread that will run the steps: thread counts are its own.
+
+    With `threads` None, this shard's neighbours take turns on that thread and share torch's count.
+    """
     device = torch.device(name)
-    if threads:
-        torch.set_num_threads(threads)
     if device.type == "cuda":
         if not torch.cuda.is_available():
             raise EngineError('this build of torch cannot use the GPU; set device="cpu"')
@@ -142,7 +181,9 @@ def open_device(name: str, dtype: str, threads: int | None) -> Device:
     # Otherwise each layer's activations go back to the system, and come again as page faults.
     for option, size in _MALLOC.items():
         ctypes.CDLL(None).mallopt(option, size)
-    numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+    count = limit_threads(threads or torch.get_num_threads(), neighbours if threads else 1)
+    numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(count)  # Last: as Numba starts, it resets the count of their OpenMP.
     return CpuDevice(getattr(torch, dtype))
 
 
