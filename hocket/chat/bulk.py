@@ -6,6 +6,7 @@ from typing import Any
 from hocket.runtime.errors import InvalidRequestError
 
 MAX_DEPTH = 100  # printed with indents, a value costs the square of its depth
+_SCALARS = (str, int, float, type(None))  # ruled out first, since asking `Mapping` is slow
 
 
 def check_bulk(field: str, value: Any, max_values: int, max_depth: int = MAX_DEPTH) -> None:
@@ -20,12 +21,12 @@ def find_excess(value: Any, max_values: int, max_depth: int = MAX_DEPTH) -> str 
     for _ in range(max_depth + 1):
         below: list[Any] = []
         for item in level:
-            if isinstance(item, str) or not isinstance(item, list | tuple | Mapping):
+            if isinstance(item, _SCALARS) or not isinstance(item, (dict, list, tuple, Mapping)):
                 continue
             count += len(item)
             if count > max_values:
                 return f"is too large; {max_values} JSON values fit"
-            below += item.values() if isinstance(item, Mapping) else item
+            below += item if isinstance(item, (list, tuple)) else item.values()
         if not below:
             return None
         level = below
