@@ -9,7 +9,7 @@ import sys
 import uvloop
 
 from hocket.bench.workloads import WORKLOADS
-from hocket.cli import batch, bench, serve, text
+from hocket.cli import batch, bench, check, serve, text
 from hocket.cli.flags import add_engine_flags
 from hocket.cli.terminal import note, results_only
 from hocket.runtime.errors import EngineError, OverloadedError
@@ -48,6 +48,8 @@ def build_parser() -> argparse.ArgumentParser:
     sub.set_defaults(replicas="auto")
     sub.add_argument("-i", "--input", required=True, help="JSONL: a path or an fsspec URL")
     sub.add_argument("-o", "--output", required=True, help="the same; a second run resumes it")
+
+    command("check", check.check, "Compare this machine's results with transformers'.", url=False)
 
     sub = command("bench", bench.bench, "Measure speed on the standard workloads.")
     sub.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")

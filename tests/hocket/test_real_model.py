@@ -1,11 +1,11 @@
 import transformers
 
+from hocket.check.reference import Reference
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.engines import greedy, running, whole
-from tests.support.reference import assert_greedy
 
 
-async def test_the_default_dtype_stays_within_a_hundredth_of_fp32():
+async def test_the_default_dtype_is_closer_to_fp32_than_transformers_in_bf16():
     tokenizer = transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
     messages = [{"role": "user", "content": "Say 你好 🙂, then name the capital of France."}]
     params = greedy(24, logprobs=3, prompt_logprobs=0)
@@ -14,4 +14,6 @@ async def test_the_default_dtype_stays_within_a_hundredth_of_fp32():
     templated = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     assert result.prompt_token_ids == templated["input_ids"]
     assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
-    assert_greedy(REAL_MODEL, result, tolerance=0.01)
+    verdict = Reference(engine.config, "bfloat16", [result]).judge([result])
+    assert verdict.found.median <= verdict.yardstick.median
+    assert verdict.found.worst <= verdict.yardstick.worst

@@ -1,0 +1,1 @@
+"""`hocket check`: the engine beside transformers, on the machine at hand."""

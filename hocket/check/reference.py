@@ -1,0 +1,145 @@
+"""What transformers makes of the tokens that the engine saw, and how far the engine is from it.
+
+The reference is fp32 on the CPU, so that no fault of a GPU can be in both. A narrower dtype or KV
+cannot match it. The yardstick for those is transformers' own distance from it, in the same dtypes.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+import transformers
+from torch import Tensor
+
+from hocket.models.checkpoint import Checkpoint
+from hocket.outputs import Result
+from hocket.runtime.config import EngineConfig
+
+Tokens = tuple[int, ...]
+
+_FP32_ERROR = 1e-3
+_MEDIAN_ALLOWANCE = 2  # times the yardstick's
+_WORST_ALLOWANCE = 4
+# In a narrow dtype, a rounding now and then sends a token to other experts, in any implementation.
+_ROUTED_QUANTILE = 0.9
+_FP8_BITS = {"fp8_e4m3": 4, "fp8_e5m2": 3}  # of a significand
+
+
+@dataclass(frozen=True)
+class Distance:
+    """Absolute errors of logprobs."""
+
+    median: float
+    worst: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    found: Distance
+    yardstick: Distance
+
+    @property
+    def allowed(self) -> Distance:
+        return Distance(
+            max(_FP32_ERROR, _MEDIAN_ALLOWANCE * self.yardstick.median),
+            max(_FP32_ERROR, _WORST_ALLOWANCE * self.yardstick.worst),
+        )
+
+    @property
+    def passed(self) -> bool:
+        return self.found.median <= self.allowed.median and self.found.worst <= self.allowed.worst
+
+
+def check_memory(config: EngineConfig) -> None:
+    """The reference holds the whole model in fp32. This blocks."""
+    checkpoint = Checkpoint.open(config.model, config.revision)
+    stored = transformers.AutoConfig.from_pretrained(checkpoint.path("config.json").parent)
+    with torch.device("meta"):
+        needed = 4 * transformers.AutoModelForCausalLM.from_config(stored).num_parameters()
+    free = psutil.virtual_memory().available
+    if needed > free:
+        raise ValueError(
+            f"transformers needs {needed / 1e9:.1f} GB for {config.model} in fp32, and the host "
+            f"has {free / 1e9:.1f} GB free; check a smaller model of the same family"
+        )
+
+
+class Reference:
+    def __init__(self, config: EngineConfig, dtype: str, results: Iterable[Result]) -> None:
+        """Scores the tokens of all `results`. This blocks."""
+        transformers.logging.disable_progress_bar()
+        self._config = config
+        sequences = {_tokens(result) for result in results}
+        self._exact = self._yardstick = _score(self._load("float32", None), sequences)
+        self._worst_quantile = 1.0
+        bits = _FP8_BITS.get(config.kv_cache_dtype)
+        if dtype != "float32" or bits:
+            model = self._load(dtype, bits)
+            self._yardstick = _score(model, sequences)
+            if any(".experts" in name for name, _ in model.named_modules()):
+                self._worst_quantile = _ROUTED_QUANTILE
+
+    def judge(self, results: list[Result]) -> Verdict:
+        ours, exact, yardstick = [], [], []
+        for result in results:
+            tokens = _tokens(result)
+            rows, ids, logprobs = map(list, zip(*_entries(result), strict=True))
+            ours.append(torch.tensor(logprobs))
+            exact.append(self._exact[tokens][rows, ids])
+            yardstick.append(self._yardstick[tokens][rows, ids])
+        return Verdict(self._distance(ours, exact), self._distance(yardstick, exact))
+
+    def _distance(self, found: list[Tensor], exact: list[Tensor]) -> Distance:
+        errors = (torch.cat(found) - torch.cat(exact)).abs()
+        return Distance(errors.median().item(), errors.quantile(self._worst_quantile).item())
+
+    def _load(self, dtype: str, bits: int | None) -> Any:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            self._config.model,
+            revision=self._config.revision,
+            dtype=dtype,
+            experts_implementation="eager",  # The others take only aligned sizes.
+        )
+        if bits:
+            transformers.AttentionInterface.register("rounded", partial(_attend_to_rounded, bits))
+            model.set_attn_implementation("rounded")
+        return model
+
+
+@torch.inference_mode()
+def _score(model: Any, sequences: set[Tokens]) -> dict[Tokens, Tensor]:
+    """The logprobs [length, vocab] after each token of each sequence."""
+    return {
+        tokens: model(torch.tensor([tokens])).logits[0].float().log_softmax(1)
+        for tokens in sequences
+    }
+
+
+def _attend_to_rounded(
+    bits: int, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Attention to keys and values with as few significant bits as an fp8 keeps."""
+
+    def rounded(x: Tensor) -> Tensor:
+        significand, exponent = x.float().frexp()
+        return ((significand * 2**bits).round() / 2**bits).ldexp(exponent).to(x.dtype)
+
+    attend = transformers.AttentionInterface()["sdpa"]
+    return attend(module, query, rounded(key), rounded(value), *args, **kwargs)
+
+
+def _tokens(result: Result) -> Tokens:
+    return (*(result.prompt_token_ids or []), *result.token_ids)
+
+
+def _entries(result: Result) -> Iterable[tuple[int, int, float]]:
+    """Each logprob that the engine gave, behind the position that it follows and its token."""
+    given = dict(enumerate(result.prompt_logprobs or []))
+    given |= dict(enumerate(result.logprobs or [], len(result.prompt_token_ids or [])))
+    for position, entry in given.items():
+        if entry:
+            for token, logprob in (entry.top | {entry.token_id: entry.logprob}).items():
+                yield position - 1, token, logprob

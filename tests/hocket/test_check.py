@@ -1,0 +1,51 @@
+import pytest
+
+from hocket.cli.main import main
+from hocket.models.kernels.cpu import CpuOps
+from hocket.runtime.execution.forward import Forward
+
+PASSED = dict.fromkeys(["whole", "cached", "chunked", "split"], "ok")
+
+
+def check(capsys, model, flags="--device cpu"):
+    """The exit status, and each path's result without graphs."""
+    status = main(["check", model, "--executor", "local", *flags.split()])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    return status, {row[0]: row[6] for row in rows if row[1] == "off"}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--tensor-parallel-size 2", "--dtype bfloat16", "--kv-cache-dtype fp8_e4m3"],
+)
+def test_a_sound_machine_passes(llama, device, capsys, flags):
+    assert check(capsys, llama, f"--device {device} {flags}") == (0, PASSED)
+
+
+def test_a_fault_of_one_path_fails_that_path_alone(llama, capsys, monkeypatch):
+    hidden = Forward.hidden
+
+    async def off_when_split(self, rows, split=0, *args, **kwargs):
+        return await hidden(self, rows, split, *args, **kwargs) * (1.01 if split else 1)
+
+    monkeypatch.setattr(Forward, "hidden", off_when_split)
+    assert check(capsys, llama) == (1, PASSED | {"split": "FAILED:"})
+
+
+def test_a_wrong_token_fails_though_its_logprob_is_right(llama, capsys, monkeypatch):
+    monkeypatch.setattr(CpuOps, "gumbel_argmax", lambda _, logits, streams: logits[:, :9].argmax(1))
+    assert check(capsys, llama) == (1, dict.fromkeys(PASSED, "FAILED:"))
+
+
+def test_a_faulty_kernel_fails_in_bf16_too(llama, capsys, monkeypatch):
+    silu_mul = CpuOps.silu_mul
+    monkeypatch.setattr(CpuOps, "silu_mul", lambda ops, x: silu_mul(ops, x) * 0.9)
+    assert check(capsys, llama, "--device cpu --dtype bfloat16")[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"), [("--load-format dummy", "dummy"), ("--max-model-len 20", "context")]
+)
+def test_what_cannot_be_checked_is_named(llama, capsys, flags, named):
+    assert main(["check", llama, "--executor", "local", *flags.split()]) == 1
+    assert named in capsys.readouterr().err
