@@ -25,6 +25,7 @@ from tests.support.servers import serving
 
 def pytest_addoption(parser):
     parser.addoption("--all", action="store_true", help="run the exhaustive tests too")
+    parser.addoption("--rehearse", action="store_true", help="the CPU stands in for the GPU")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -42,14 +43,10 @@ def pytest_asyncio_loop_factories(config, item):
     return {"uvloop": uvloop.new_event_loop}
 
 
-def pytest_runtest_logreport(report):
-    """A run that is cut off by a time limit never reaches pytest's own summary."""
-    if report.failed and os.environ.get("REPORT_FAILURES_AT_ONCE"):
-        print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
-
-
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
+    if request.config.getoption("--rehearse"):
+        return "cpu"
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     return request.param
