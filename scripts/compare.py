@@ -1,6 +1,8 @@
 """Hocket beside vLLM and llama.cpp on the CPU, each behind its own OpenAI server.
 
-Servers run in turn, never together. A peer is measured if its option is given.
+A core's speed varies by the minute. So all servers stay up and take turns at each workload, with
+the idle ones paused, and a ratio is the median of the turns' ratios. A peer is measured if its
+option is given, by default in the dtype that suits this processor best.
 """
 
 import argparse
@@ -11,136 +13,185 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 
+import tokenizers
 import uvloop
 
 from hocket import SamplingParams
 from hocket.bench.measure import Measurement, measure, warm_up
 from hocket.bench.remote import openai_stream
-from hocket.bench.server import memory, served
-from hocket.bench.workloads import HOST_MODEL, WORKLOADS, write_host_model
+from hocket.bench.server import Server, memory, served
+from hocket.bench.workloads import (
+    HOST_MODEL,
+    SHORT_WORKLOADS,
+    WORKLOADS,
+    Workload,
+    write_host_model,
+)
 from hocket.models.checkpoint import Checkpoint
 from hocket.models.spec import read_spec
-from hocket.profile import Profile
 
 Launch = tuple[list[str], dict[str, str]]
+Turns = dict[str, list[Measurement]]  # by server
+
+CORES = sorted(os.sched_getaffinity(0))
+HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+LLAMA_SLOTS = 16
+
+
+@dataclass(frozen=True)
+class Contest:
+    """One model, and what it is timed on."""
+
+    model: str
+    workloads: dict[str, Workload]
+    vocab_size: int
+    question: list[int] | None = None  # whose answer is Paris; None for random weights
+
+    @property
+    def context(self) -> int:
+        longest = max(w.shared + w.tokens_in + w.tokens_out for w in self.workloads.values())
+        return (longest // 256 + 1) * 256
+
+
+def vllm(venv: Path, contest: Contest, dtype: str) -> Launch:
+    """With every core, and the allocator and OpenMP that its documentation asks for."""
+    entry = "vllm.entrypoints.launchers.api_server.entry"
+    command = [f"{venv}/bin/python", "-m", entry, "--model", contest.model, "--dtype", dtype]
+    preloads = [ctypes.util.find_library("tcmalloc_minimal"), *venv.glob("lib/libiomp5.so")]
+    return [*command, "--max-model-len", str(contest.context)], {
+        "VLLM_CPU_KVCACHE_SPACE": "2",
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
+        "LD_PRELOAD": ":".join(str(library) for library in preloads if library),
+        # It must report nothing, and listen on loopback only.
+        "VLLM_NO_USAGE_STATS": "1",
+        "DO_NOT_TRACK": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+
+
+def llama_cpp(source: Path, contest: Contest, dtype: str, scratch: str) -> Launch:
+    gguf = f"{scratch}/{dtype}.gguf"
+    folder = Checkpoint.open(contest.model).path("config.json").parent
+    convert = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", dtype]
+    subprocess.run([*convert, "--outfile", gguf], check=True, stderr=subprocess.DEVNULL)
+    flags = f"--offline -t {len(CORES)} -tb {len(CORES)} --cache-ram 0"
+    flags += f" -np {LLAMA_SLOTS} -c {LLAMA_SLOTS * contest.context}"
+    return [str(source / "build/bin/llama-server"), "-m", gguf, *flags.split()], {}
 
 
 def launches(
-    arguments: argparse.Namespace, model: str, scratch: Path
+    arguments: argparse.Namespace, contest: Contest, scratch: str
 ) -> Iterator[tuple[str, Launch]]:
-    dummy = ["--load-format", "dummy"] if model != arguments.model else []
-    cores = sorted(os.sched_getaffinity(0))
-    if "hocket" not in arguments.skip:
-        yield "hocket", ([sys.executable, "-m", "hocket", "serve", model, *dummy], {})
-    if arguments.vllm:
-        entry = "vllm.entrypoints.launchers.api_server.entry"
-        command = [f"{arguments.vllm}/bin/python", "-m", entry, "--model", model, *dummy]
-        preloads = [
-            ctypes.util.find_library("tcmalloc_minimal"),
-            *arguments.vllm.glob("lib/libiomp5.so"),
-        ]
-        environment = {
-            "VLLM_CPU_KVCACHE_SPACE": "1",
-            "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cores)),
-            "LD_PRELOAD": ":".join(str(library) for library in preloads if library),
-            # It must report nothing, and listen on loopback only.
-            "VLLM_NO_USAGE_STATS": "1",
-            "DO_NOT_TRACK": "1",
-            "VLLM_HOST_IP": "127.0.0.1",
-            "GLOO_SOCKET_IFNAME": "lo",
-        }
-        yield "vllm", ([*command, "--dtype", arguments.vllm_dtype], environment)
-    if arguments.llama_cpp and not dummy:
-        gguf = scratch / "model.gguf"
-        if not gguf.exists():
-            folder = Checkpoint.open(model).path("config.json").parent
-            convert = [arguments.llama_cpp / "convert_hf_to_gguf.py", folder, "--outtype", "f16"]
-            python = arguments.vllm / "bin/python" if arguments.vllm else sys.executable
-            subprocess.run(
-                [python, *convert, "--outfile", gguf], check=True, stderr=subprocess.DEVNULL
-            )
-        flags = f"--offline -t {len(cores)} -tb {len(cores)} -np 16 -c 20480 --cache-ram 0".split()
-        server = arguments.llama_cpp / "build/bin/llama-server"
-        yield "llama.cpp", ([str(server), "-m", str(gguf), *flags], {})
+    dummy = [] if contest.question else ["--load-format", "dummy"]
+    yield "Hocket", ([sys.executable, "-m", "hocket", "serve", contest.model, *dummy], {})
+    for dtype in arguments.vllm_dtype if arguments.vllm else []:
+        command, environment = vllm(arguments.vllm, contest, dtype)
+        yield f"vLLM, {dtype}", ([*command, *dummy], environment)
+    for dtype in arguments.llama_cpp_dtype if arguments.llama_cpp and not dummy else []:
+        yield f"llama.cpp, {dtype}", llama_cpp(arguments.llama_cpp, contest, dtype, scratch)
 
 
-async def run_workloads(
-    url: str, names: list[str], vocab: int, repeats: int, known: list[int] | None
-) -> dict[str, list[Measurement]]:
-    results = defaultdict(list)
+async def check_answer(url: str, question: list[int]) -> None:
     async with openai_stream(url) as generate:
-        if known:
-            chunks = generate(known, SamplingParams(max_tokens=2, temperature=0))
-            if "Paris" not in (text := "".join([chunk.text async for chunk in chunks])):
-                raise SystemExit(f"{url} says that the capital of France is {text!r}")
-        for name in names:
-            workload = WORKLOADS[name]
-            await warm_up(generate, workload, vocab)
-            for _ in range(repeats):
-                prompts = workload.prompts(vocab, secrets.randbits(32))
-                results[name].append(await measure(generate, workload, prompts))
-                print(name, results[name][-1], file=sys.stderr, flush=True)
-    return results
+        chunks = generate(question, SamplingParams(max_tokens=2, temperature=0))
+        text = "".join([chunk.text async for chunk in chunks])
+    if "Paris" not in text:
+        raise SystemExit(f"{url} says that the capital of France is {text!r}")
 
 
-def report(
-    runs: dict[str, dict[str, list[Measurement]]], costs: dict[str, list[list[float]]]
-) -> None:
-    """Medians, as Markdown tables."""
-    print("| Workload | Server | Tokens/s | First token, ms | Between tokens, ms | Hocket / this |")
-    print("|---|---|--:|--:|--:|--:|")
-    for name, servers in runs.items():
-        fields = "tokens_per_second", "first_token_ms", "between_tokens_ms"
-        medians = {
-            server: [statistics.median(getattr(run, field) for run in found) for field in fields]
-            for server, found in servers.items()
-        }
-        for server, (rate, first, between) in medians.items():
-            ratio = f"{medians['hocket'][0] / rate:.2f}" if server != "hocket" in medians else ""
-            print(f"| {name} | {server} | {rate:,.1f} | {first:,.0f} | {between:.1f} | {ratio} |")
-    print("\n| Server | Start-up, s | Resident, GB | Counting shared pages once, GB |")
-    print("|---|--:|--:|--:|")
-    for server, found in costs.items():
-        seconds, rss, pss = map(statistics.median, zip(*found, strict=True))
-        print(f"| {server} | {seconds:.0f} | {rss / 1e9:.2f} | {pss / 1e9:.2f} |")
+async def take_turn(url: str, workload: Workload, vocab_size: int, seed: int) -> Measurement:
+    async with openai_stream(url) as generate:
+        await warm_up(generate, workload, vocab_size)  # It also lets a resumed server catch up.
+        return await measure(generate, workload, workload.prompts(vocab_size, seed))
+
+
+def time_in_turns(
+    servers: dict[str, Server], workload: Workload, vocab_size: int, count: int
+) -> Turns:
+    """In a turn all get the same prompts. Who goes first rotates."""
+    names = list(servers)
+    turns: Turns = {name: [] for name in names}
+    for turn in range(count):
+        seed = secrets.randbits(32)
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            servers[name].resume()
+            turns[name].append(uvloop.run(take_turn(servers[name].url, workload, vocab_size, seed)))
+            servers[name].pause()
+            print(name, turns[name][-1], file=sys.stderr, flush=True)
+    return turns
+
+
+def run(arguments: argparse.Namespace, contest: Contest) -> None:
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory())
+        servers = {}
+        for name, launch in launches(arguments, contest, scratch):
+            print(f"Starting {name}", file=sys.stderr, flush=True)
+            server = servers[name] = stack.enter_context(served(*launch))
+            stack.callback(server.resume)
+            if contest.question:
+                uvloop.run(check_answer(server.url, contest.question))
+            server.pause()
+        print("| Workload | Server | Tokens/s | First token, ms | Between, ms | Hocket / this |")
+        print("|---|---|--:|--:|--:|--:|")
+        for name, workload in contest.workloads.items():
+            report(name, time_in_turns(servers, workload, contest.vocab_size, arguments.turns))
+        print("\n| Server | Start-up, s | Memory (PSS), GB |\n|---|--:|--:|")
+        for name, server in servers.items():
+            gigabytes = memory(server.process, "pss") / 1e9
+            print(f"| {name} | {server.startup_seconds:.0f} | {gigabytes:.1f} |", flush=True)
+
+
+def report(workload: str, turns: Turns) -> None:
+    """Medians, and the range of the turns' ratios."""
+    rates = {}
+    for name, runs in turns.items():
+        rates[name] = [run.tokens_per_second for run in runs]
+        first = statistics.median(run.first_token_ms for run in runs)
+        between = statistics.median(run.between_tokens_ms for run in runs)
+        ratios = [ours / theirs for ours, theirs in zip(rates["Hocket"], rates[name], strict=True)]
+        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        cells = f"{statistics.median(rates[name]):,.1f} | {first:,.0f} | {between:.1f}"
+        print(
+            f"| {workload} | {name} | {cells} | {'' if name == 'Hocket' else ratio} |", flush=True
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--short", action="store_true", help="the workloads for a large model")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--vllm", type=Path, metavar="VENV", help="as scripts/test-vllm makes")
-    parser.add_argument("--vllm-dtype", default="float32")
+    parser.add_argument("--vllm-dtype", nargs="+", default=["bfloat16" if HAS_BF16 else "float32"])
     parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="its source, built in build/")
-    parser.add_argument("--skip", nargs="*", choices=["hocket"], default=[])
-    parser.add_argument("--workload", action="append", choices=WORKLOADS)
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each server gets")
-    parser.add_argument("--repeats", type=int, default=2, help="of each workload in a turn")
+    parser.add_argument("--llama-cpp-dtype", nargs="+", default=["bf16" if HAS_BF16 else "f16"])
     arguments = parser.parse_args()
+    offered = SHORT_WORKLOADS if arguments.short else WORKLOADS
+    if unknown := set(arguments.workload or []) - offered.keys():
+        parser.error(f"--short has no workload {min(unknown)}")
+    workloads = {name: offered[name] for name in arguments.workload or offered}
 
-    checkpoint, names = Checkpoint.open(arguments.model), arguments.workload or list(WORKLOADS)
-    checkpoint.download_weights()
-    known = uvloop.run(Profile(checkpoint, None).tokenizer.encode("The capital of France is"))
-    runs, costs = defaultdict(lambda: defaultdict(list)), defaultdict(list)
-    with tempfile.TemporaryDirectory() as folder:
-        real = [name for name in names if name != "host"]
-        plans = [(arguments.model, real, read_spec(checkpoint).vocab_size, known)] if real else []
-        if "host" in names:
-            plans.append((write_host_model(folder), ["host"], HOST_MODEL["vocab_size"], None))
-        for model, workloads, vocab, question in plans * arguments.rounds:
-            for server, launch in launches(arguments, model, Path(folder)):
-                print(f"Starting {server}", file=sys.stderr, flush=True)
-                with served(*launch) as up:
-                    work = run_workloads(up.url, workloads, vocab, arguments.repeats, question)
-                    for name, found in uvloop.run(work).items():
-                        runs[name][server] += found
-                    if question:
-                        sizes = memory(up.process), memory(up.process, "pss")
-                        costs[server].append([up.startup_seconds, *sizes])
-    report(runs, costs)
+    host = workloads.pop("host", None)
+    if workloads:
+        checkpoint = Checkpoint.open(arguments.model)
+        checkpoint.download_weights()
+        tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
+        question = tokenizer.encode("The capital of France is").ids
+        vocab_size = read_spec(checkpoint).vocab_size
+        run(arguments, Contest(arguments.model, workloads, vocab_size, question))
+    if host:
+        with tempfile.TemporaryDirectory() as folder:
+            model = write_host_model(folder)
+            run(arguments, Contest(model, {"host": host}, HOST_MODEL["vocab_size"]))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Starts a server to measure, on loopback, and ends it."""
 
 import os
+import signal
 import socket
 import subprocess
 import tempfile
@@ -20,6 +21,18 @@ class Server:
     url: str
     process: psutil.Process
     startup_seconds: float
+
+    def pause(self) -> None:
+        """An idle server's threads still spin and poll, which would slow the one being timed."""
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        self._signal(signal.SIGCONT)
+
+    def _signal(self, number: int) -> None:
+        for member in [self.process, *self.process.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
 
 
 @contextmanager

@@ -51,6 +51,12 @@ WORKLOADS = {
     "prefix": Workload(32, 8, 32, 16, shared=512),
     "host": Workload(256, 128, 16, 128),
 }
+# For a model of billions of weights on a few cores, where each of those would take minutes.
+SHORT_WORKLOADS = {
+    "single": Workload(1, 1, 16, 32),
+    "chat": Workload(16, 16, 32, 16),
+    "prefill": Workload(1, 1, 512, 1, counts_prompts=True),
+}
 
 
 def write_config(folder: str | Path, config: dict[str, object]) -> str:
