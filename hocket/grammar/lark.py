@@ -12,7 +12,7 @@ from llguidance import regex_to_lark
 from hocket.chat.bulk import check_bulk
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import END_THINK, PYTHON_TAG, THINK, ChatOptions, Function
-from hocket.grammar.schemas import tighten
+from hocket.grammar.schemas import write_schema
 from hocket.runtime.errors import InvalidRequestError
 
 MAX_GRAMMAR_CHARS = 500_000
@@ -128,8 +128,7 @@ def _json(field: str, schema: dict[str, Any] | str) -> str:
         text = schema if isinstance(schema, str) else json.dumps(schema)
         if not isinstance(parsed := json.loads(check_length(field, text)), dict):
             raise ValueError("expected a JSON object")
-        tighten(parsed)
-        return "%json " + json.dumps(parsed, allow_nan=False)
+        return "%json " + write_schema(parsed)
     except InvalidRequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:

@@ -155,3 +155,21 @@ async def test_a_pattern_that_bans_a_quote_or_a_backslash(engine, pattern):
     schema = {"type": "string", "pattern": pattern}
     for choice in await choices(engine, json_schema=schema, logit_bias=tempting):
         jsonschema.validate(json.loads(choice.text), schema)
+
+
+async def test_replies_keep_to_an_open_range_and_to_exact_constants(engine):
+    tempting = {checkpoints.byte_level().token_to_id("0"): 3}
+    share = {"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}
+    parts = [share, {"const": 0.9481133571243931}, {"const": "猫\u2028"}]
+    schema = {"type": "array", "prefixItems": parts, "minItems": 3, "items": False}
+    for choice in await choices(engine, json_schema=schema, logit_bias=tempting):
+        jsonschema.validate(json.loads(choice.text), schema)
+
+
+async def test_a_grammar_that_needs_a_suppressed_token_fails_with_a_reason(llama, tmp_path):
+    banned = [checkpoints.byte_level().token_to_id("b")]
+    model = edited(llama, tmp_path, "generation_config.json", suppress_tokens=banned)
+    async with running(model) as engine:
+        assert {c.text for c in await choices(engine, regex="a[bc]")} == {"ac"}
+        with pytest.raises(InvalidRequestError, match="no token can continue"):
+            await choices(engine, regex="ab")
