@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import itertools
 import math
 import os
 import random
@@ -51,11 +52,17 @@ def _last_logits(model, ids):
     return reference.logits(model, list(ids))[-1]
 
 
-@pytest.mark.parametrize("shards", [1, 2, 3])
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "deepseek_plain"])
-@pytest.mark.parametrize(
-    ("split", "overlap"), [("on", True), ("off", False), ("on", False), ("off", True)]
-)
+def layouts():
+    """By default each architecture runs on each number of shards once, and the modes take turns."""
+    modes = [("on", True), ("off", False), ("on", False), ("off", True)]
+    pairs = itertools.product([*ARCHITECTURES, "deepseek_plain"], [1, 2, 3])
+    for turn, (name, shards) in enumerate(pairs):
+        for index, mode in enumerate(modes):
+            marks = [] if index == turn % len(modes) else [pytest.mark.exhaustive]
+            yield pytest.param(name, shards, *mode, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "shards", "split", "overlap"), list(layouts()))
 async def test_chunked_cached_and_preempted_requests_agree_with_transformers(
     tiny, device, monkeypatch, name, shards, split, overlap
 ):
@@ -101,7 +108,13 @@ def random_params(draw):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("RANDOM_ENGINES", 32))))
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(seed, marks=[] if seed < 16 else [pytest.mark.exhaustive])
+        for seed in range(int(os.environ.get("RANDOM_ENGINES", 48)))
+    ],
+)
 async def test_random_features_with_a_tiny_pool_and_aborts(
     tiny, device, monkeypatch, random_drafts, seed
 ):
