@@ -28,6 +28,6 @@ def load_model(
         model = Decoder(weights, spec, part, max_len)
         weights.check_stored(stored, source.name)
         for name, tensor in weights.slices(stored):
-            weights.check_values(name, tensor)
+            weights.check_values(stored[name].name, tensor)
             weights.bindings[name].write(tensor)
     return model

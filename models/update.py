@@ -61,7 +61,7 @@ class Update:
         with open_tensors(checkpoint) as stored:
             weights.check_stored(stored, checkpoint.name)
             for name, tensor in weights.slices(stored):
-                weights.check_values(name, tensor)
+                weights.check_values(stored[name].name, tensor)
             if self._tied and EMBEDDING in weights.bindings:
                 (rows,) = weights.bindings[EMBEDDING].index
                 if stores_another_head(stored, rows):
@@ -84,7 +84,7 @@ class Update:
         ours = given[
             slice(max(start - piece.first_row, 0), max(stop - piece.first_row, 0)), *columns
         ]
-        self._weights.check_values(piece.name, ours)
+        self._weights.check_values(piece.given_as, ours)
         self._scratch = self._scratch or Scratch()
         path = self._scratch.path / str(len(self._spooled))
         entry = path, dtype, [stop - start, *ours.shape[1:]]

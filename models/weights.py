@@ -28,6 +28,26 @@ class Binding:
     write: Callable[[Tensor], object]
 
 
+@dataclass(frozen=True)
+class Stored:
+    """A tensor in a file, or some rows of one expert's matrix in a stored stack."""
+
+    name: str  # as the file has it
+    tensor: Any
+    expert: tuple[int, range] | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.tensor.get_shape()
+        return (len(self.expert[1]), shape[2]) if self.expert else tuple(shape)
+
+    def __getitem__(self, part: slice | tuple[slice, ...]) -> Tensor:
+        if self.expert is None:
+            return self.tensor[part]
+        index, rows = self.expert
+        return self.tensor[index, rows.start : rows.stop][part]
+
+
 class Weights:
     """Layers allocate their storage and `bind` it to tensor names; each binding then fills it."""
 
@@ -66,13 +86,13 @@ class Weights:
         if dtype not in _FLOATS:
             raise CheckpointError(f"{name} is {dtype}: quantisation is not supported")
 
-    def check_stored(self, stored: dict[str, Any], origin: str) -> None:
+    def check_stored(self, stored: dict[str, Stored], origin: str) -> None:
         for name in self.shapes:
             if name not in stored:
                 raise CheckpointError(f"{origin} lacks the tensor {name}")
-            self.check(name, tuple(stored[name].get_shape()), stored[name].get_dtype())
-        left = stored.keys() - self.shapes.keys() - {HEAD, f"model.{HEAD}"}  # if tied, or unused
-        if unused := sorted(name for name in left if not is_spare(name, self.spec)):
+            self.check(name, stored[name].shape, stored[name].tensor.get_dtype())
+        left = stored.keys() - self.shapes.keys() - {HEAD}  # A tied head may be stored too.
+        if unused := sorted({stored[name].name for name in left if not is_spare(name, self.spec)}):
             more = f" and {len(unused) - _NAMED} more" if len(unused) > _NAMED else ""
             raise CheckpointError(
                 f"{origin} has tensors that no layer of its config.json uses: "
@@ -91,7 +111,7 @@ class Weights:
                 f"{self.spec.dtype} cannot: choose a wider dtype"
             )
 
-    def slices(self, stored: dict[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    def slices(self, stored: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
         """Reads this rank's part of each tensor, and nothing else."""
         for name, binding in self.bindings.items():
             yield name, stored[name][binding.index].contiguous()
@@ -122,32 +142,14 @@ class _Elsewhere(Weights):
         return super().stack(0, 0, 2)
 
 
-@dataclass(frozen=True)
-class _Expert:
-    """Some rows of one matrix in a stored stack. It reads as a stored tensor does."""
-
-    stack: Any
-    index: int
-    rows: range
-
-    def get_shape(self) -> list[int]:
-        return [len(self.rows), self.stack.get_shape()[2]]
-
-    def get_dtype(self) -> str:
-        return self.stack.get_dtype()
-
-    def __getitem__(self, part: tuple[slice, ...]) -> Tensor:
-        return self.stack[self.index, self.rows.start : self.rows.stop][part]
-
-
 @contextmanager
-def open_tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
-    """Every stored tensor by name, unread until it is indexed.
+def open_tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Stored]]:
+    """Every stored tensor by its usual name, unread until it is indexed.
 
     What was read may be trusted only once this has ended without an error.
     """
     with checkpoint.unchanged(), ExitStack() as stack:
-        stored: dict[str, Any] = {}
+        stored: dict[str, Stored] = {}
         for file in checkpoint.weight_files():
             try:
                 opened = stack.enter_context(safe_open(checkpoint.path(file), "pt"))
@@ -155,13 +157,17 @@ def open_tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Any]]:
                 raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from error
             for name in opened.keys():  # noqa: SIM118
                 tensor = opened.get_slice(name)
-                for usual, at in unstacked(name, tensor.get_shape()):
-                    stored[usual] = _Expert(tensor, *at) if at else tensor
-        bare = EMBEDDING.removeprefix("model.") in stored
-        yield {f"model.{name}": tensor for name, tensor in stored.items()} if bare else stored
+                for usual, expert in unstacked(name, tensor.get_shape()):
+                    if usual in stored and stored[usual].name != name:
+                        twice = f"{stored[usual].name} and {name}"
+                        raise CheckpointError(f"{checkpoint.name} has one tensor as both {twice}")
+                    stored[usual] = Stored(name, tensor, expert)
+        if EMBEDDING not in stored and EMBEDDING.removeprefix("model.") in stored:  # a bare decoder
+            stored = {key if key == HEAD else f"model.{key}": stored[key] for key in stored}
+        yield stored
 
 
-def stores_another_head(stored: dict[str, Any], rows: slice) -> bool:
+def stores_another_head(stored: dict[str, Stored], rows: slice) -> bool:
     if HEAD not in stored or EMBEDDING not in stored:
         return False
     return not torch.equal(stored[HEAD][rows], stored[EMBEDDING][rows])

@@ -50,7 +50,7 @@ class Member:
                 reason = f"weights version {release.version} cannot be loaded: {error}"
                 if not await self._fleet.join_stale.remote(self._name, actor):
                     raise EngineError(reason) from error
-                logger.error("%s. Requests fail until the next update_weights", reason)
+                logger.error("%s. Put its files back, or call update_weights", reason)
                 self._lacking = release, reason
                 return
 
@@ -132,14 +132,15 @@ class Member:
 
     async def _restart_once_restored(self, release: Release) -> None:
         """If the release's files are put back, a new replica can load them."""
-        config = msgspec.structs.replace(self._engine.config, model=release.source)
+        config = self._engine.config
+        seen = tried = None  # Version 0 was read before the engine's start, which takes long.
         if release.version:
-            config = msgspec.structs.replace(config, load_format="auto")
-        tried = seen = await off_loop(_stamps, release.source)
+            config = msgspec.structs.replace(config, model=release.source, load_format="auto")
+            seen = tried = await off_loop(_stamps, config.model)
         while self._lacking:
             await asyncio.sleep(POLL_SECONDS)
             earlier = seen
-            seen = await off_loop(_stamps, release.source)
+            seen = await off_loop(_stamps, config.model)
             if seen == tried or seen != earlier:  # Nothing is new, or it is still being written.
                 continue
             tried = seen

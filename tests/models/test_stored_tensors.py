@@ -74,3 +74,12 @@ def test_a_value_that_is_not_finite_in_the_dtype_is_named(llama, tmp_path, value
     with_tensors(folder, lambda stored: stored[name][-1, -1:].fill_(value))
     with pytest.raises(CheckpointError, match=f"{name} .*{message}"):
         load(folder, 1, 2)
+
+
+def test_a_tensor_is_named_as_its_file_names_it(tiny, tmp_path):
+    name = "model.layers.0.block_sparse_moe.experts.1.w3.weight"
+    folder = edited(tiny("mixtral"), tmp_path)
+    with pytest.raises(CheckpointError, match=f"{name} holds NaN"):
+        load(with_tensors(folder, lambda stored: stored[name].fill_(torch.nan)))
+    with pytest.raises(CheckpointError, match=f"as both .*{name}"):
+        load(adding(tiny("mixtral"), tmp_path, "model.layers.0.mlp.experts.1.up_proj.weight"))
