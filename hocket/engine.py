@@ -11,7 +11,7 @@ import msgspec
 from hocket.actors.routing.history import Version
 from hocket.actors.tasks import each, together
 from hocket.jobs import Job, check_size
-from hocket.lifecycle import Lifecycle
+from hocket.lifecycle import Lifecycle, end_forked_child
 from hocket.models.checkpoint import Checkpoint
 from hocket.outputs import Chunk, Result, ShardInfo, Stats
 from hocket.params import ManyParams, Messages, SamplingParams, pair_up
@@ -37,7 +37,9 @@ class Engine:
         await self._lifecycle.start()
         return self
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if self._lifecycle.inherited:
+            end_forked_child(error)
         await self.close()
 
     async def close(self) -> None:

@@ -2,10 +2,14 @@
 
 import asyncio
 import logging
+import os
+import sys
+import traceback
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import msgspec
 
@@ -196,6 +200,12 @@ class Lifecycle:
         self._config = config
         self._task: asyncio.Task[None] | None = None
         self._running: Running | None = None
+        self._owner: int | None = None
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the one that started the engine."""
+        return self._owner not in (None, os.getpid())
 
     @property
     def running(self) -> Running:
@@ -207,6 +217,7 @@ class Lifecycle:
     async def start(self) -> None:
         if self._task:
             raise EngineError("an Engine starts only once")
+        self._owner = os.getpid()
         started = asyncio.get_running_loop().create_future()
         self._task = asyncio.create_task(self._live(started))
         try:
@@ -218,6 +229,8 @@ class Lifecycle:
             await self._task
 
     async def close(self) -> None:
+        if self.inherited:
+            return
         if self._running:
             self._running.streams.close()
         if self._task:
@@ -234,3 +247,15 @@ class Lifecycle:
             raise
         except Exception as error:
             raise EngineError(f"could not start {self._config.model}: {error!r}") from error
+
+
+def end_forked_child(error: BaseException | None) -> NoReturn:
+    """On its way out it would cancel the loop's tasks, whose sockets are its parent's."""
+    status = error.code if isinstance(error, SystemExit) else error
+    if isinstance(status, BaseException):
+        traceback.print_exception(status)
+    elif isinstance(status, str):
+        print(status, file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status if isinstance(status, int) else int(status is not None))
