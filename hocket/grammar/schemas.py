@@ -132,6 +132,8 @@ def _mend_object(schema: Schema, has_escapes: bool) -> None:
     invents = others is not False or by_pattern
     if invents and _field(schema, "minProperties", int) > max(1, len(required)):
         raise ValueError("minProperties above 1 needs additionalProperties to be false")
+    if invents and any(letter < " " for name in properties for letter in name):
+        raise ValueError("a property's name has a control character")
     patterns = {given: Pattern(given) for given in by_pattern}
     if by_pattern:
         schema["patternProperties"] = {patterns[p].text: part for p, part in by_pattern.items()}
