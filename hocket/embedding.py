@@ -86,7 +86,7 @@ class _SentenceEmbedder(Embedder):
         model = _read(checkpoint, "config_sentence_transformers.json", _Model)
         _expect("model_type", model.model_type, "SentenceTransformer")
         pooling = checkpoint.settings(_pooling_file(checkpoint))
-        settings = _read(checkpoint, "sentence_bert_config.json", _Transformer)
+        settings = _read(checkpoint, _transformer_file(checkpoint), _Transformer)
         _check_transformer(settings)
         self.pooling = Pooling(_modes(pooling), dimensions=model.truncate_dim)
         self._prompt = _default_prompt(model)
@@ -148,7 +148,7 @@ class _SentenceEmbedder(Embedder):
             raise NotImplementedError("sanitize_control_tokens")
         templates = tokenizer.resolved.templates
         if chosen := self._variables.pop("chat_template", None):
-            return templates.get(chosen, chosen)
+            return templates.get(chosen) or str(chosen)
         if "default" not in templates:
             raise NotImplementedError('modality "message" without a chat template')
         return templates["default"]
@@ -179,6 +179,13 @@ def _read(checkpoint: Checkpoint, file: str, shape: Any, kind: type = dict) -> A
         return msgspec.convert(checkpoint.settings(file, kind), shape, strict=False)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from None
+
+
+def _transformer_file(checkpoint: Checkpoint) -> str:
+    """Early versions named it for the architecture."""
+    kinds = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
+    files = [f"sentence_{kind}_config.json" for kind in kinds]
+    return next(filter(checkpoint.settings, files), files[0])
 
 
 def _pooling_file(checkpoint: Checkpoint) -> str:

@@ -66,7 +66,9 @@ class GenerationSettings:
             self._stored = honoured = msgspec.convert(stored, Honoured, strict=False)
             given = {ours: stored.get(theirs) for theirs, ours in AS_PARAMS.items()}
             given["stop"] = honoured.stop_strings or None
-            self._defaults = {"temperature": 1.0} | check_fields(given, strict=False)
+            self._defaults: dict[str, Any] = {"temperature": 1.0} | check_fields(
+                given, strict=False
+            )
         except ValueError as error:
             raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from None
         if honoured.do_sample is False:
@@ -79,14 +81,9 @@ class GenerationSettings:
         eos.add(tokenizer.eos_id if tokenizer else None)
         self.eos = frozenset(token for token in eos if token is not None and token >= 0)
 
-        # A reply's text leaves special tokens out, so a stop string in one is known by its id.
         stops = self._defaults.get("stop", [])
         stops = [stops] if isinstance(stops, str) else stops
-        self.stop_ids = frozenset(
-            token
-            for text, token in (tokenizer.added.items() if tokenizer else ())
-            if tokenizer and token in tokenizer.hidden and any(stop in text for stop in stops)
-        )
+        self.stop_ids = _hidden_stops(tokenizer, stops) if tokenizer else frozenset()
 
         self.bias = {words[0]: bias for words, bias in honoured.sequence_bias or []}
         self.bias |= {words[0]: -math.inf for words in banned}
@@ -104,6 +101,12 @@ class GenerationSettings:
         lengths = {"max_tokens": self._stored.max_length, "min_tokens": self._stored.min_length}
         left = {name: total - prompt_len for name, total in lengths.items() if total}
         return {name: count for name, count in left.items() if count > 0} | self._defaults
+
+
+def _hidden_stops(tokenizer: Tokenizer, stops: list[str]) -> frozenset[int]:
+    """A reply's text leaves special tokens out, so a stop string in one is known by its id."""
+    holding = (token for text, token in tokenizer.added.items() if any(s in text for s in stops))
+    return tokenizer.hidden.intersection(holding)
 
 
 def _is_one_of(words: list[int], tokens: set[int | None]) -> bool:

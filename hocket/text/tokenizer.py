@@ -50,10 +50,10 @@ class Tokenizer:
     def lower_cased(self) -> Self:
         """A copy that lowers a text's case before anything else, unless it does so later."""
         copy = type(self)(self.resolved)
-        present = copy._backend.normalizer
+        present: Any = copy._backend.normalizer
         steps = [present] if present is not None else []
         if isinstance(present, normalizers.Sequence):
-            steps = list(present)
+            steps = [present[index] for index in range(len(present))]
         if not any(isinstance(step, normalizers.Lowercase) for step in steps):
             copy._backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])
         return copy

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import sentencepiece
 import tokenizers
 import transformers
 from tokenizers import normalizers
@@ -53,7 +54,7 @@ def vocabulary_and_merges(folder):
 
 
 def sentencepiece_model(folder):
-    trainer = pytest.importorskip("sentencepiece").SentencePieceTrainer
+    trainer = sentencepiece.SentencePieceTrainer
     Path(folder, "tokenizer.json").unlink()
     options = {"vocab_size": 280, "model_type": "bpe", "byte_fallback": True, "minloglevel": 2}
     with Path(folder, "tokenizer.model").open("wb") as file:
@@ -123,6 +124,14 @@ async def test_a_prompt_that_brings_its_bos_keeps_its_eos(folder):
     backend.post_processor = checkpoints.WITH_EOS
     backend.save(f"{folder}/tokenizer.json")
     assert (await validator_of(folder).completion("<s>a", None)).prompt == backend.encode("a").ids
+
+
+def test_lower_case_comes_before_a_tokenizers_own_normalising(folder):
+    llama_2(folder)
+    configure(folder, tokenizer_class="TokenizersBackend")
+    tokenizer = validator_of(folder).tokenizer
+    lowered = tokenizer.lower_cased().encode_now("A Word")
+    assert lowered == tokenizer.encode_now("a word") != tokenizer.encode_now("A Word")
 
 
 def test_a_checkpoints_code_is_never_run(folder):
