@@ -168,7 +168,9 @@ def _read_model(config: EngineConfig) -> tuple[Blueprint, Version]:
 
 @asynccontextmanager
 async def _run(config: EngineConfig) -> AsyncIterator[Running]:
-    (blueprint, first), host = await together(off_loop(_read_model, config), load_host(config))
+    (blueprint, first), host = await asyncio.gather(
+        off_loop(_read_model, config), load_host(config)
+    )
     async with host.connected():
         roles = [
             role
