@@ -1,11 +1,11 @@
 """Scales that fit each channel of a layer's keys and values into an fp8, from the weights alone.
 
 An RMS norm's output has a known length, so whatever is projected from it has a bound. A channel is
-stored divided by its scale, which puts that bound at the top of e4m3's range. Nothing is clipped,
-and a usual value, some sqrt(hidden) times smaller, lies well inside the 15 binades below.
+stored divided by its scale, a power of two that puts the bound in e4m3's top binade. Nothing is
+clipped, and a usual value, some sqrt(hidden) times smaller, lies well inside the 14 below.
 
 A scale depends only on weights that every holder of its head has, so all replicas and shardings
-agree on it. It is not rounded to a power of two, where a last bit could make them differ twofold.
+agree on it. Bounds are in fp64: in fp32, the order of a sum could tip one over a power of two.
 """
 
 import torch
@@ -17,7 +17,7 @@ _LEAST_SCALE = 1e-20  # for a channel whose weights are all zero
 
 def normed_bounds(gain: Tensor) -> Tensor:
     """Of each channel that leaves an RMS norm with this weight."""
-    return gain.float().abs() * len(gain) ** 0.5
+    return gain.double().abs() * len(gain) ** 0.5
 
 
 def rotated_bounds(low: Tensor, high: Tensor, cos_sin: Tensor) -> Tensor:
@@ -29,5 +29,6 @@ def rotated_bounds(low: Tensor, high: Tensor, cos_sin: Tensor) -> Tensor:
 
 def fitted(scales: Tensor | None, bounds: Tensor) -> Tensor:
     """The scales for `bounds`. Earlier ones are overwritten in place, so that graphs stay valid."""
-    fresh = (bounds / _LARGEST).clamp(min=_LEAST_SCALE)
+    exponents = (bounds / _LARGEST).clamp(min=_LEAST_SCALE).log2().ceil()
+    fresh = (2**exponents).float()
     return fresh if scales is None else scales.copy_(fresh)
