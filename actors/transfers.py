@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from hocket.actors.tasks import cancel, off_loop
 from hocket.runtime.messages import Moved, Transfer
@@ -16,51 +16,62 @@ logger = logging.getLogger(__name__)
 
 
 class Transfers:
-    """Every transfer is answered with one `Moved`. One that fails harms nothing else."""
+    """Every transfer is answered with one `Moved`. One that fails spends its link, and no more."""
 
     def __init__(self, timeout: float) -> None:
+        """`timeout` is for each piece, so it limits neither a transfer's size nor its queue."""
         self._timeout = timeout
         self.links: dict[int, Link] = {}
-        self._broken: set[int] = set()
-        self._tasks: dict[asyncio.Task[None], int] = {}
+        self._turns: dict[int, asyncio.Lock] = {}  # of the links that still work
+        self._closing: dict[int, asyncio.Task[None]] = {}  # of those that failed
+        self._dropped: set[int] = set()
+        self._tasks: dict[asyncio.Task[bool], int] = {}
 
     def start(self, runner: "Runner", transfer: Transfer, send: Callable[[Moved], None]) -> None:
-        if transfer.link not in self.links or transfer.link in self._broken:
-            send(Moved(transfer.number, False))
-            return
-
-        def ended(task: asyncio.Task[None]) -> None:
+        def ended(task: asyncio.Task[bool]) -> None:
             del self._tasks[task]
-            rest.close()
-            if not task.cancelled() and task.exception():
-                logger.warning("A KV transfer failed: %r", task.exception())
-            send(Moved(transfer.number, not task.cancelled() and not task.exception()))
+            send(Moved(transfer.number, not task.cancelled() and task.result()))
 
-        try:
-            rest = runner.start_transfer(self.links[transfer.link], transfer.pages)
-        except RuntimeError as error:  # The two ends are out of step now, so the link is spent.
-            logger.warning("A KV transfer could not start: %r", error)
-            self._broken.add(transfer.link)
-            send(Moved(transfer.number, False))
-            return
-        task = asyncio.create_task(self._finish(rest))
+        task = asyncio.create_task(self._move(runner, transfer))
         self._tasks[task] = transfer.link
         task.add_done_callback(ended)
 
     async def add(self, number: int, link: "Link") -> None:
         self.links[number] = link
-        if number in self._broken:  # It was given up while it was being made.
+        self._turns[number] = asyncio.Lock()
+        if number in self._dropped:  # It was given up while it was being made.
             await self.drop(number)
 
     async def drop(self, number: int) -> None:
-        self._broken.add(number)
+        self._dropped.add(number)
+        self._turns.pop(number, None)
         link = self.links.pop(number, None)
         await asyncio.gather(
             *(cancel(t) for t, over in list(self._tasks.items()) if over == number)
         )
         if link:
-            await off_loop(link.close)
+            await (self._closing.pop(number, None) or off_loop(link.close))
 
-    async def _finish(self, rest: Coroutine[Any, Any, None]) -> None:
-        async with asyncio.timeout(self._timeout):
-            await rest
+    async def _move(self, runner: "Runner", transfer: Transfer) -> bool:
+        """Tasks start, and get the lock, in the order of their transfers."""
+        number = transfer.link
+        if number not in self._turns:
+            return False
+        async with self._turns[number]:
+            if number not in self._turns:
+                return False
+            link = self.links[number]
+            try:
+                await self._move_pages(runner, link, transfer.pages)
+            except Exception as error:
+                logger.warning("A KV transfer failed: %r", error)
+                # Closing it ends a kernel that still waits here, and tells the other end.
+                if self._turns.pop(number, None):
+                    self._closing[number] = asyncio.create_task(off_loop(link.close))
+                return False
+        return True
+
+    async def _move_pages(self, runner: "Runner", link: "Link", pages: list[int]) -> None:
+        clock = asyncio.get_running_loop().time
+        async with asyncio.timeout(self._timeout) as limit:
+            await runner.transfer(link, pages, lambda: limit.reschedule(clock() + self._timeout))

@@ -1,24 +1,39 @@
-"""Collectives among a replica's shards. Each starts at once and returns an event to await.
+"""Collectives among shards. Each starts at once and returns an event to await.
 
 Groups are private objects: `torch.distributed`'s default group belongs to the user's program.
 Making and dropping one can block, so both happen off the event loop.
+The private names of `torch.distributed` are used in this file alone.
 """
 
+import asyncio
+import math
 import os
 import socket
-from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hocket.runtime.comms.events import Done, FutureEvent, PolledEvent, StreamEvent
+from hocket.runtime.comms.events import Done, FutureEvent, StreamEvent
 
 _TIMEOUT = timedelta(minutes=10)
+_LINK_CTAS = 8  # A link's kernel leaves the rest of the GPU to the steps.
+
+# Torch's watchdog only records an error: a link's owner then aborts it, and a replica whose own
+# collective hangs is replaced as stuck.
+_NCCL_WATCHDOG = {
+    # 1 and 3 end the process. 2 aborts the kernels, and a step would sample from their garbage.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    # After any error the monitor would dump its records, and end the process 480 s later.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+    # The watchdog would sleep for that dump, holding a lock that every collective needs.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+}
 
 Collective = Callable[..., Any]
 
@@ -36,9 +51,13 @@ class Group:
         """From rank 0."""
         return Done()
 
-    def deliver(self, x: Tensor) -> Awaitable[None]:
+    def meet(self) -> Awaitable[None]:
+        """Over once every rank's host has called it."""
+        return self.all_reduce(torch.zeros(1))
+
+    async def deliver(self, x: Tensor) -> None:
         """A broadcast that the host waits for, so that steps go on meanwhile."""
-        return self.broadcast(x)
+        await self.broadcast(x)
 
     async def gather_columns(self, x: Tensor) -> Tensor:
         """[rows, width] on each rank -> [rows, size * width]"""
@@ -90,20 +109,16 @@ class GlooGroup(_Peers):
 class NcclGroup(_Peers):
     """Collectives run on a communication stream, after what the compute stream has queued."""
 
-    def __init__(
-        self, store: dist.Store, rank: int, size: int, device: torch.device, link: bool = False
-    ) -> None:
+    _priority = -2
+
+    def __init__(self, store: dist.Store, rank: int, size: int, device: torch.device) -> None:
+        super().__init__(dist.ProcessGroupNCCL(store, rank, size, self._options()))
+        self._stream = torch.cuda.Stream(device, priority=self._priority)
+
+    def _options(self) -> Any:
         options = dist.ProcessGroupNCCL.Options()
         options._timeout = _TIMEOUT
-        # By default a peer's death ends this process. A link must only fail; `deliver` checks.
-        with (
-            patch.dict(os.environ, {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "2"})
-            if link
-            else nullcontext()
-        ):
-            super().__init__(dist.ProcessGroupNCCL(store, rank, size, options))
-        # Torch reuses the streams of one priority, and a waiting link must not share a step's.
-        self._stream = torch.cuda.Stream(device, priority=-1 if link else -2)
+        return options
 
     def _start(self, collective: Collective, options: Any, *tensors: Any) -> Awaitable[None]:
         options.asyncOp = False  # On the current stream, not on one of torch's own.
@@ -113,19 +128,76 @@ class NcclGroup(_Peers):
                 work.wait()
         return StreamEvent(self._stream)
 
-    def deliver(self, x: Tensor) -> Awaitable[None]:
-        self.broadcast(x)
-        x.record_stream(self._stream)  # Whoever waits may give up.
-        return PolledEvent(self._stream, self._check)
-
-    def _check(self) -> None:
-        """An aborted kernel ends too, and leaves garbage."""
-        if (error := self._backend.get_error()).name != "SUCCESS":
-            raise ConnectionError(f"NCCL reports {error.name}")
+    def connect(self) -> None:
+        """NCCL connects at its first collective, which blocks."""
+        first = torch.zeros(1, device=self._stream.device)
+        self.broadcast(first)
+        first.record_stream(self._stream)
 
     def close(self) -> None:
         self._backend.abort()  # A kernel may be waiting for a peer that is dead.
         super().close()
+
+
+class NcclLink(NcclGroup):
+    """Two ranks of different replicas. Either may fail, and the other must go on serving.
+
+    Their hosts meet over gloo, since a kernel that waits for its peer spins on the GPU.
+    """
+
+    _priority = -1  # Torch reuses the streams of one priority, and a link must not share a step's.
+
+    def __init__(
+        self, store: dist.Store, rank: int, device: torch.device, hosts: Group, timeout: timedelta
+    ) -> None:
+        self._hosts = hosts
+        self._timeout = timeout
+        super().__init__(store, rank, 2, device)
+
+    def _options(self) -> Any:
+        options = super()._options()
+        options._timeout = self._timeout
+        options.config.blocking = 0  # A blocking call to a dead peer would never return.
+        options.config.max_ctas = _LINK_CTAS
+        return options
+
+    def meet(self) -> Awaitable[None]:
+        return self._hosts.meet()
+
+    async def deliver(self, x: Tensor) -> None:
+        self.broadcast(x)
+        x.record_stream(self._stream)  # Whoever waits may give up.
+        ended = self._stream.record_event()
+        while not ended.query():
+            if (error := self._backend.get_error()).name != "SUCCESS":
+                raise ConnectionError(f"NCCL reports {error.name}")
+            await asyncio.sleep(0)
+        await self.meet()  # A kernel may also end because its peer aborted, and leave garbage.
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._hosts.close()
+
+
+def set_nccl_variables(link_timeout: timedelta, concurrent: bool) -> None:
+    """Once, before any group, and only in a process that is a shard's own.
+
+    Say `concurrent` if the process will have several groups at work at one time.
+    """
+    os.environ.update(_NCCL_WATCHDOG)
+    os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(math.ceil(link_timeout.total_seconds()))
+    if concurrent:  # Without it, the kernels of two groups on one GPU can deadlock.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+
+
+def close_together(groups: Sequence[Group]) -> None:
+    """Aborting one NCCL group can wait for another's kernel, which only its own abort ends."""
+    with ThreadPoolExecutor(max(1, len(groups))) as threads:
+        closings = [threads.submit(group.close) for group in groups]
+    for closing in closings:
+        closing.result()
 
 
 def open_store(host: str) -> dist.TCPStore:
@@ -154,8 +226,13 @@ def join_group(
     client = dist.PrefixStore(name, dist.TCPStore(*store, is_master=False, timeout=timeout))
     if not nccl_device:
         return GlooGroup(client, rank, size, host, timeout)
-    with torch.cuda.device(nccl_device):
-        group = NcclGroup(client, rank, size, torch.device(nccl_device), link=bool(link_timeout))
-        # NCCL connects at its first collective, which blocks: that must be here, off the loop.
-        group.deliver(torch.zeros(1, device=nccl_device))
+    device = torch.device(nccl_device)
+    with torch.cuda.device(device):
+        group: NcclGroup
+        if link_timeout:
+            hosts = GlooGroup(dist.PrefixStore("hosts", client), rank, size, host, timeout)
+            group = NcclLink(client, rank, device, hosts, timeout)
+        else:
+            group = NcclGroup(client, rank, size, device)
+        group.connect()
     return group

@@ -1,7 +1,14 @@
-"""Moves KV pages from one replica's shards straight to another's, whatever their sizes."""
+"""Moves KV pages from one replica's shards straight to another's, whatever their sizes.
 
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+Pages go in pieces, through a few buffers that all of a shard's links share. That cannot deadlock:
+a sender takes a buffer only once its receiver has come for the piece, and the receiver takes one
+only once the sender has its own. So whoever holds a receiver's buffer waits for nothing else, and
+a shard only ever sends or only ever receives.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import numpy as np
 import torch
@@ -9,9 +16,13 @@ from torch import Tensor
 
 from hocket.models.partition import partition
 from hocket.models.spec import ModelSpec
-from hocket.runtime.comms.collectives import Group
+from hocket.runtime.comms.collectives import Group, close_together
 from hocket.runtime.execution.coordinator import within
 from hocket.runtime.execution.device import Device
+
+_BUFFERS = 2  # A link uses one at a time, so a peer that hangs does not hold up the others.
+# On a GPU a piece may have to wait behind a step's collectives, so it pays to have few.
+_PIECE_BYTES = {"cpu": 16 << 20, "cuda": 256 << 20}
 
 
 def routes(spec: ModelSpec, senders: int, receivers: int) -> dict[tuple[int, int], list[int]]:
@@ -23,6 +34,96 @@ def routes(spec: ModelSpec, senders: int, receivers: int) -> dict[tuple[int, int
             holders = [rank for rank, heads in enumerate(held) if head in heads]
             pairs.setdefault((holders[receiver % len(holders)], receiver), []).append(head)
     return dict(sorted(pairs.items()))
+
+
+def reserved_bytes(kv: Tensor, longest: int) -> int:
+    """What `Buffers` takes beside this pool, if no sequence has more than `longest` pages."""
+    return _BUFFERS * _buffer_bytes(kv, longest)
+
+
+def _buffer_bytes(kv: Tensor, longest: int) -> int:
+    page = kv[:, :, 0].nbytes
+    return max(page, min(_PIECE_BYTES[kv.device.type], longest * page))
+
+
+class _Buffer:
+    """Room for a piece. On a GPU it has a stream of its own, so that no copy waits for a step."""
+
+    def __init__(self, device: Device, kv: Tensor, size: int) -> None:
+        self._device = device
+        self._kv = kv
+        self._stream = torch.cuda.Stream(kv.device) if kv.is_cuda else None
+        with self.scope():
+            # A row is one head of one page, in words that every copy and collective knows.
+            self._pool = kv.view(torch.uint8).flatten(0, 3).flatten(1).view(torch.int64)
+            width = self._pool.shape[1]
+            self._rows = self._pool.new_zeros(size // self._pool[0].nbytes, width)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        with self._device.scope():
+            if self._stream is None:
+                yield
+            else:
+                with torch.cuda.stream(self._stream):
+                    yield
+
+    async def send(self, group: Group, pages: list[int], heads: range) -> None:
+        index = self._index(pages, heads)
+        piece = torch.index_select(self._pool, 0, index, out=self._rows[: len(index)])
+        staged = group.meet()
+        await group.deliver(piece)
+        await staged
+
+    async def receive(self, group: Group, pages: list[int], heads: range) -> None:
+        index = self._index(pages, heads)
+        piece = self._rows[: len(index)]
+        await group.deliver(piece)
+        self._pool.index_copy_(0, index, piece)
+        if self._stream is not None:
+            with self._device.scope():  # Later steps read these pages, or are given them anew.
+                torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _index(self, pages: list[int], heads: range) -> Tensor:
+        layers, parts = self._kv.shape[:2]
+        places = np.ix_(range(layers), range(parts), pages, heads)
+        return self._device.upload(np.ravel_multi_index(places, self._kv.shape[:4]).ravel())
+
+
+class Buffers:
+    """All the memory that a shard's transfers use."""
+
+    def __init__(self, device: Device, kv: Tensor, longest: int) -> None:
+        self._device = device
+        self._kv = kv
+        self._size = _buffer_bytes(kv, longest)
+        self._free: asyncio.Queue[_Buffer] = asyncio.Queue()
+        for _ in range(_BUFFERS):
+            self._free.put_nowait(_Buffer(device, kv, self._size))
+
+    def piece_pages(self, heads: int) -> int:
+        """For a piece of so many heads. Both ends of a link find the same number."""
+        page = heads * self._kv[:, :, 0, 0].nbytes
+        return max(1, _PIECE_BYTES[self._kv.device.type] // page)
+
+    async def settled(self) -> None:
+        """Wait for what the device has queued, which the buffers' streams do not follow."""
+
+        async def wait() -> None:
+            await self._device.download([])[1]
+
+        await within(self._device.scope, wait())
+
+    @asynccontextmanager
+    async def borrowed(self) -> AsyncIterator[_Buffer]:
+        buffer = await self._free.get()
+        try:
+            yield buffer
+        except BaseException:
+            # An abandoned collective may still write to it, until its link is closed.
+            self._free.put_nowait(_Buffer(self._device, self._kv, self._size))
+            raise
+        self._free.put_nowait(buffer)
 
 
 class Link:
@@ -37,39 +138,47 @@ class Link:
         join: Callable[[str, int], Group],
     ) -> None:
         """This blocks until the other ends have come. All ranks meet their peers in one order."""
-        self._sending, side = sending, 0 if sending else 1
+        side = 0 if sending else 1
         first = partition(spec, rank, sizes[side]).kv_heads.start
-        self._pairs = [
-            (join(str(pair), side), slice(heads[0] - first, heads[-1] - first + 1))
-            for pair, heads in routes(spec, *sizes).items()
-            if pair[side] == rank
-        ]
+        pairs = routes(spec, *sizes)
+        self._move_piece = _send if sending else _receive
+        self._most_heads = max(map(len, pairs.values()))
+        self._pairs: list[tuple[Group, range]] = []
+        try:
+            for pair, heads in pairs.items():
+                if pair[side] == rank:
+                    ours = range(heads[0] - first, heads[-1] - first + 1)
+                    self._pairs.append((join(str(pair), side), ours))
+        except BaseException:
+            self.close()
+            raise
 
-    def start(self, device: Device, kv: Tensor, pages: list[int]) -> Coroutine[Any, Any, None]:
-        """Starts now, and returns the rest. Both ends must start their transfers in one order.
+    async def start(self, buffers: Buffers, pages: list[int], moved: Callable[[], None]) -> None:
+        """One transfer at a time, in one order at both ends. `moved` is called after each piece.
 
-        What arrives is copied into the pool only at the end, so the rest may safely be cancelled.
+        If this fails or is cancelled, the ends are out of step, and the link must be closed.
         """
-        parts: list[tuple[Tensor, Tensor, Awaitable[None]]] = []
-        with device.scope():
-            index = device.upload(np.array(pages, np.int64))
-            for group, heads in self._pairs if pages else []:
-                ours = kv.view(torch.uint8)[:, :, :, heads]  # Collectives know no fp8.
-                shape = *ours.shape[:2], len(pages), *ours.shape[3:]
-                buffer = ours[:, :, index].contiguous() if self._sending else ours.new_empty(shape)
-                parts.append((ours, buffer, group.deliver(buffer)))
-
-        async def finish() -> None:
-            for ours, buffer, arrived in parts:
-                await arrived
-                if not self._sending:
-                    ours[:, :, index] = buffer
-
-        async def scoped() -> None:
-            await within(device.scope, finish())
-
-        return scoped()
+        await buffers.settled()
+        count = buffers.piece_pages(self._most_heads)
+        for first in range(0, len(pages), count):
+            for group, heads in self._pairs:
+                await self._move_piece(buffers, group, pages[first : first + count], heads)
+                moved()
 
     def close(self) -> None:
-        for group, _ in self._pairs:
-            group.close()
+        close_together([group for group, _ in self._pairs])
+
+
+async def _send(buffers: Buffers, group: Group, pages: list[int], heads: range) -> None:
+    await group.meet()
+    async with buffers.borrowed() as buffer:
+        await within(buffer.scope, buffer.send(group, pages, heads))
+
+
+async def _receive(buffers: Buffers, group: Group, pages: list[int], heads: range) -> None:
+    come = group.meet()
+    staged = group.meet()
+    await come
+    await staged
+    async with buffers.borrowed() as buffer:
+        await within(buffer.scope, buffer.receive(group, pages, heads))

@@ -4,8 +4,7 @@ The host waits for a GPU only where a grammar needs the last step's tokens.
 """
 
 import time
-from collections.abc import Callable, Coroutine
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from hocket.models.partition import partition
 from hocket.models.update import Update
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.comms.pipe import Pipe
-from hocket.runtime.comms.transfer import Link
+from hocket.runtime.comms.transfer import Buffers, Link, reserved_bytes
 from hocket.runtime.execution.coordinator import within
 from hocket.runtime.execution.device import Device
 from hocket.runtime.execution.forward import Forward
@@ -29,6 +28,8 @@ from hocket.runtime.settings import Settings, pages_for
 
 
 class Runner:
+    _buffers: Buffers  # only where KV is handed off
+
     def __init__(
         self, settings: Settings, device: Device, group: Group, pipe: Pipe | None = None
     ) -> None:
@@ -36,6 +37,7 @@ class Runner:
         self._settings, self._device, self._group = settings, device, group
         self._pipe = pipe = pipe or Pipe()
         self._timeline: Timeline | None = None
+        self._hands_off = settings.role != "both"
         config, spec = settings.config, settings.spec
         part = partition(spec, group.rank, group.size, pipe.stage, config.pipeline_parallel_size)
         with device.scope():
@@ -60,8 +62,10 @@ class Runner:
         """How large a pool fits, when `neighbours` shards share this memory."""
         config, longest = self._settings.config, pages_for(self._settings.max_model_len)
         page = sum(model.kv.nbytes for model in self.models)
-        memory = self._device.kv_bytes(longest * page * neighbours, config.gpu_memory_utilization)
-        return memory // neighbours // page
+        reserved = reserved_bytes(self.model.kv, longest) if self._hands_off else 0
+        needed = (longest * page + reserved) * neighbours
+        memory = self._device.kv_bytes(needed, config.gpu_memory_utilization)
+        return (memory // neighbours - reserved) // page
 
     def prepare(self, pages: int) -> None:
         """Allocate the pool and capture the graphs. No other task runs meanwhile."""
@@ -75,6 +79,9 @@ class Runner:
                     always = may_split and config.micro_batching == "on"
                     whole = 1 if always and model.splits(model.layers) else rows
                     model.capture(whole, rows if may_split and settings.may_split else 0)
+        if self._hands_off:
+            longest = min(pages, pages_for(settings.max_model_len))
+            self._buffers = Buffers(self._device, self.model.kv, longest)
 
     async def time_forward(
         self, model: Forward, step: Step, layers: range, logits: bool = False
@@ -116,8 +123,8 @@ class Runner:
         for model in self.models:
             model.coordinator.on_progress = report
 
-    def start_transfer(self, link: Link, pages: list[int]) -> Coroutine[Any, Any, None]:
-        return link.start(self._device, self.model.kv, pages)
+    async def transfer(self, link: Link, pages: list[int], moved: Callable[[], None]) -> None:
+        await link.start(self._buffers, pages, moved)
 
     async def launch(self, step: Step) -> Launched | None:
         """Only rank 0 of the last stage has results."""

@@ -11,10 +11,10 @@ from hocket.runtime.execution.runner import Runner
 from hocket.runtime.settings import Settings
 
 
-def settings_for(model, device="cpu", **settings):
+def settings_for(model, device="cpu", role="both", **settings):
     config = EngineConfig(model=model, **{"max_num_seqs": 8} | settings)
     checkpoint = Checkpoint.open(model)
-    resolved = Settings.resolve(config, checkpoint, read_spec(checkpoint), None)
+    resolved = Settings.resolve(config, checkpoint, read_spec(checkpoint), None, role)
     return msgspec.structs.replace(resolved, device=device)
 
 
