@@ -119,7 +119,7 @@ def test_a_batch_job_runs_an_architecture_that_hocket_lacks(tmp_path):
 @needs_vllm
 @pytest.mark.timeout(900)
 async def test_nan_fails_one_request_and_a_hang_replaces_the_replica(llama, tmp_path):
-    model = edited(llama, tmp_path, head_dim=32, hidden_size=192, tie_word_embeddings=False)
+    model = edited(llama, tmp_path, head_dim=32, hidden_size=288, tie_word_embeddings=False)
     config = transformers.AutoConfig.from_pretrained(model)
     weights = transformers.AutoModelForCausalLM.from_config(config).state_dict()
     weights["model.embed_tokens.weight"][0] = float("nan")
