@@ -15,7 +15,7 @@ from hocket.runtime.sampling.logprobs import Ranking
 class Results:
     tokens: Tensor
     checksums: Tensor  # [rows]: finite only if the row's hidden state and logits all are
-    sampled: list[Ranking] = field(default_factory=list)  # one, if any row wants logprobs
+    sampled: list[Ranking] = field(default_factory=list)  # of the rows that want logprobs
     scored: list[Ranking] = field(default_factory=list)
     sums: list[Tensor] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Launched:
         result = StepResult(self._number, next(copies).tolist(), failures=self._results.failures)
         result.not_finite = (~np.isfinite(next(copies).numpy())).nonzero()[0].tolist()
         for ranking in self._results.sampled:
-            result.logprobs = Ranking(next(copies), next(copies), ranking.wanted).entries()
+            result.logprobs |= Ranking(next(copies), next(copies), ranking.wanted).entries()
         for ranking in self._results.scored:
             result.scored += Ranking(next(copies), next(copies), ranking.wanted).entries().values()
         result.sums = [total.numpy().tobytes() for total in copies]

@@ -17,12 +17,13 @@ from hocket.runtime.execution.layout import Rows, pack
 from hocket.runtime.execution.slots import Slots
 from hocket.runtime.messages import Admission, Scoring, Step
 from hocket.runtime.sampling.drafts import verify
-from hocket.runtime.sampling.grammars import Asked, Grammars
-from hocket.runtime.sampling.logprobs import rank
+from hocket.runtime.sampling.grammars import Asked, Grammars, Masks
+from hocket.runtime.sampling.logprobs import Ranking, rank
 from hocket.runtime.sampling.sampler import Sampler
 from hocket.runtime.settings import Settings
 
 _SCORED_ROWS = 256  # prompt rows whose logits exist at one time
+_CPU_LOGITS = 4 << 20  # sampled at one time: sorting a large step's takes seconds, and a gigabyte
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,10 +77,7 @@ class Chooser:
         if self._group.rank == 0:
             results.checksums.index_add_(0, picks.rows, logits.sum(1))
             masks = await picks.masks(model.coordinator.on_progress) if picks.masks else None
-            tokens, ranking = self._sampler.sample(
-                logits, picks.which, picks.slots, picks.positions, step.longest, masks
-            )
-            results.sampled = [ranking] if ranking else []
+            tokens, results.sampled = self._sample(logits, picks, step.longest, masks)
             results.failures = masks.failures if masks else {}
         await self._group.broadcast(tokens)
         results.tokens = tokens
@@ -98,6 +96,27 @@ class Chooser:
         await self._group.broadcast(tokens)
         return tokens
 
+    def _sample(
+        self, logits: Tensor, picks: Picks, longest: int, masks: Masks | None
+    ) -> tuple[Tensor, list[Ranking]]:
+        if logits.numel() <= _CPU_LOGITS or not self._device.ops.host_reads_are_free:
+            rows = picks.which, picks.slots, picks.positions
+            tokens, ranking = self._sampler.sample(logits, *rows, longest, masks)
+            return tokens, [ranking] if ranking else []
+        tokens = torch.empty_like(picks.slots)
+        rankings = []
+        size = max(1, _CPU_LOGITS // logits.shape[1])
+        for first in range(0, len(logits), size):
+            block = slice(first, first + size)
+            rows = picks.which[block], picks.slots[block], picks.positions[block]
+            ours = _masks_within(masks, block) if masks else None
+            tokens[block], ranking = self._sampler.sample(logits[block], *rows, longest, ours)
+            if ranking:
+                wanted = {first + row: count for row, count in ranking.wanted.items()}
+                rankings.append(Ranking(ranking.ids, ranking.values, wanted))
+            self._device.mark()
+        return tokens, rankings
+
     async def _score(
         self, model: Forward, rows: Tensor, scoring: Scoring, results: Results
     ) -> None:
@@ -113,6 +132,11 @@ class Chooser:
             wanted = dict.fromkeys(range(len(logits)), scoring.top)
             results.scored.append(rank(logits.log_softmax(1), tokens[block], wanted))
             model.coordinator.on_progress()
+
+
+def _masks_within(masks: Masks, block: slice) -> Masks:
+    inside = (masks.rows >= block.start) & (masks.rows < block.stop)
+    return Masks(masks.rows[inside] - block.start, masks.bits[inside], {})
 
 
 def summarise(rows: Tensor, first: int) -> Tensor:

@@ -7,12 +7,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from hocket import SamplingParams
 from hocket.runtime.execution.device import open_device
 from hocket.runtime.execution.slots import Slots
 from hocket.runtime.messages import Admission, Drafting, Sampling, Step
 from hocket.runtime.sampling.drafts import NgramDrafter, Wanted
 from hocket.runtime.sampling.sampler import Sampler
 from tests.support import reference
+from tests.support.engines import prompt, running
 
 
 class Work(TorchDispatchMode):
@@ -86,6 +88,29 @@ def test_one_rows_sort_or_logprobs_are_not_done_for_all(costly):
     rest, others = sample(texts[1:], samplings[1:], logits[1:])
     assert tokens == first + rest
     assert together <= 1.4 * (alone + others)
+
+
+async def test_a_large_step_is_sampled_in_blocks_with_the_same_results(llama, monkeypatch):
+    params = [
+        SamplingParams(
+            max_tokens=5,
+            seed=row,
+            top_p=0.9,
+            frequency_penalty=0.5,
+            logprobs=row if row % 3 else None,
+            regex="[a-f]{9}" if row in (1, 4) else None,
+        )
+        for row in range(7)
+    ]
+    prompts = [prompt(3 + row) for row in range(7)]
+    async with running(llama) as engine:
+        expected = await engine.complete(prompts, params)
+        monkeypatch.setattr("hocket.runtime.sampling.chooser._CPU_LOGITS", 2 * 258)
+        results = await engine.complete(prompts, params)
+    for ours, theirs in zip(results, expected, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        for a, b in zip(ours.logprobs or [], theirs.logprobs or [], strict=True):
+            assert a.top == pytest.approx(b.top, abs=1e-4)
 
 
 async def draft(texts):
