@@ -101,5 +101,8 @@ class RemoteStorage(Storage):
             for offset in range(0, size, _BLOCK_BYTES):
                 count = min(_BLOCK_BYTES, size - offset)
                 target.write(os.pread(self._file.fileno(), count, offset))
-        store.mv(draft, path)
+        try:
+            store.mv(draft, path)
+        except FileNotFoundError as error:  # A move may ask `exists`, which hides faults.
+            raise ConnectionError(f"the upload was taken, but not found: {error}") from error
         self._saved = size

@@ -66,6 +66,8 @@ class RequestFile:
             except (ValueError, RecursionError):
                 name = b"%d" % row.number  # It will be refused for that, not as a repeat.
             names += hashlib.blake2b(name, digest_size=16).digest()
+        if not self._sums:
+            raise ValueError(f"the input {location} has no rows")
         self.fingerprint = whole.hexdigest()
         self.count = len(self._sums)
         self.repeats = np.ones(self.count, bool)

@@ -69,7 +69,8 @@ class ResultFile:
 
     def write(self, row: Row, custom_id: object, outcome: dict[str, Any] | Exception) -> None:
         row_id = self._identity.row_id(row.number)
-        response = error = None
+        response: dict[str, Any] | None = None
+        error: dict[str, Any] | None = None
         if isinstance(outcome, Exception):
             described = describe(outcome)[1]
             message = f"line {row.line}: {described['message']}"

@@ -47,7 +47,7 @@ async def batch(arguments: argparse.Namespace) -> int:
     )
     if results.remaining:
         return ROWS_REMAIN
-    if results.refused and not results.succeeded:
+    if not results.succeeded:
         raise ValueError(f"no row succeeded; {results.first_refusal}")
     return 0
 

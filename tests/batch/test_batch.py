@@ -166,3 +166,12 @@ def test_input_and_output_may_be_urls(job, tmp_path):
     memory.pipe(job.output, b"".join(memory.cat(job.output).splitlines(keepends=True)[:2]))
     assert job.run() == 0 and "(2 were done before" in job.out
     assert job.texts() == expected and len(expected) == 5
+
+
+def test_numbers_may_be_written_as_tables_export_them(job):
+    limits = [2, 2.0, "2", 2.5, "n/a"]
+    lines = [row(repr(n), prompt="a", max_tokens=n, temperature="0.0") for n in limits]
+    assert job.run("\n".join(lines)) == 0
+    results = job.results()
+    assert [r["response"]["body"]["usage"]["completion_tokens"] for r in results[:3]] == [2] * 3
+    assert [r["error"]["param"] for r in results[3:]] == ["max_tokens"] * 2

@@ -68,3 +68,7 @@ def test_a_job_in_which_no_row_succeeds_fails_and_may_be_corrected(job):
         assert [result["custom_id"] for result in job.results()] == ["a"]
     assert job.run(rows(2), ["--served-model-name", "gpt-4"]) == 0
     assert [result["error"] for result in job.results()] == [None, None]
+
+
+def test_an_empty_input_fails_before_the_output_is_made(job):
+    assert job.run("\n") == 1 and "has no rows" in job.err and not job.output.exists()
