@@ -46,7 +46,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     sub = command("batch", batch.batch, "Answer a file of OpenAI batch requests.", url=False)
     sub.set_defaults(replicas="auto")
-    sub.add_argument("-i", "--input", required=True, help="JSONL: a path or an fsspec URL")
+    sub.add_argument("-i", "--input", required=True, help="JSON rows: a path or an fsspec URL")
     sub.add_argument("-o", "--output", required=True, help="the same; a second run resumes it")
 
     command("check", check.check, "Compare this machine's results with transformers'.", url=False)
