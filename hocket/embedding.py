@@ -1,5 +1,6 @@
 """How a checkpoint embeds a text, as sentence-transformers' files record it."""
 
+import math
 import re
 from dataclasses import replace
 from typing import Annotated, Any
@@ -102,7 +103,9 @@ class _SentenceEmbedder(Embedder):
             return
 
         self._message = settings.modality_config.get("message")
-        self._read_processing(settings, limit or tokenizer.resolved.model_max_length)
+        positions = checkpoint.settings("config.json").get("max_position_embeddings") or math.inf
+        limit = limit or min(tokenizer.resolved.model_max_length, positions)
+        self._read_processing(settings, limit)
         self._skipped = 0
         if self._message is not None:
             source = self._find_template(tokenizer)

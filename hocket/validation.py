@@ -162,6 +162,11 @@ class Validator:
                 f"{field}: {len(text)} characters cannot fit in {self._limit} tokens"
             )
         check_text(field, text)
+        fill_token = self.tokenizer.resolved.fill_token
+        if fill_token and fill_token in text:
+            raise InvalidRequestError(
+                f"{field}: infilling at {fill_token} is not supported; send the tokenizer's ids"
+            )
         return self.tokenizer
 
     def _fitting(self, field: str, ids: Any) -> list[int]:

@@ -2,16 +2,22 @@
 
 import codecs
 import logging
+import os
 import re
 import subprocess
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from huggingface_hub import constants as hub_constants
 
 from hocket.models.checkpoint import Checkpoint, CheckpointError
+from hocket.models.digests import digest_bytes
 from hocket.models.scratch import Scratch
 from hocket.text import resolver
 from hocket.text.resolver import Resolved
@@ -53,22 +59,63 @@ def read_tokenizer(checkpoint: Checkpoint, options: dict[str, Any]) -> Resolved 
 
 def _ask(checkpoint: Checkpoint, files: list[str], options: dict[str, Any]) -> Resolved | str:
     """transformers sees copies, which come from the one commit and have no byte-order mark."""
+    contents = {
+        file: checkpoint.path(file).read_bytes().removeprefix(codecs.BOM_UTF8) for file in files
+    }
+    if "transformers.configuration_utils" in sys.modules:  # So the import is paid for.
+        with _copies(contents) as folder, _IMPORTING:
+            return resolver.resolve(folder, checkpoint.name, options)
+    entry = _cache_entry(checkpoint, contents, options)
+    with suppress(OSError, ValueError):  # It is absent, or damaged.
+        return msgspec.msgpack.decode(entry.read_bytes(), type=Resolved)
+    with _copies(contents) as folder:
+        answer = _ask_a_process(folder, checkpoint.name, options)
+    if isinstance(answer, Resolved):
+        _store(entry, answer)
+    return answer
+
+
+@contextmanager
+def _copies(contents: dict[str, bytes]) -> Iterator[Path]:
     with Scratch() as folder:
-        for file in files:
+        for file, content in contents.items():
             (folder / file).parent.mkdir(exist_ok=True)
-            content = checkpoint.path(file).read_bytes()
-            (folder / file).write_bytes(content.removeprefix(codecs.BOM_UTF8))
-        if "transformers.configuration_utils" in sys.modules:  # So the import is paid for.
-            with _IMPORTING:
-                return resolver.resolve(folder, checkpoint.name, options)
-        return _ask_a_process(folder, checkpoint.name, options)
+            (folder / file).write_bytes(content)
+        yield folder
 
 
 def _ask_a_process(folder: Path, name: str, options: dict[str, Any]) -> Resolved | str:
     (folder / resolver.QUESTION).write_bytes(msgspec.msgpack.encode([name, options]))
     command = [sys.executable, "-P", resolver.__file__, str(folder)]
-    ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+    same_packages = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    ended = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, env=same_packages
+    )
     if ended.returncode:
         said = ended.stderr.decode(errors="replace")[-500:]
         raise OSError(f"the process that reads the tokenizer ended with {ended.returncode}: {said}")
     return msgspec.msgpack.decode((folder / resolver.ANSWER).read_bytes(), type=Resolved | str)
+
+
+def _cache_entry(
+    checkpoint: Checkpoint, contents: dict[str, bytes], options: dict[str, Any]
+) -> Path:
+    """The process takes seconds, so its answer is kept, under all that decides it."""
+    question = [
+        contents,
+        options,
+        checkpoint.name if checkpoint.commit else None,  # A folder's name decides nothing.
+        version("transformers"),
+        version("tokenizers"),
+        Path(resolver.__file__).read_bytes(),
+    ]
+    key = digest_bytes(msgspec.msgpack.encode(question))
+    return Path(hub_constants.HF_ASSETS_CACHE, "hocket", "tokenizers", key).expanduser()
+
+
+def _store(entry: Path, answer: Resolved) -> None:
+    with suppress(OSError):  # A cache that cannot be written costs only time.
+        entry.parent.mkdir(parents=True, exist_ok=True)
+        with Scratch(str(entry.parent)) as drafts:
+            (drafts / entry.name).write_bytes(msgspec.msgpack.encode(answer))
+            (drafts / entry.name).replace(entry)

@@ -22,6 +22,7 @@ class Resolved(msgspec.Struct, frozen=True):
     templates: dict[str, str] = {}
     split_special_tokens: bool = False
     sanitize_control_tokens: bool = False
+    fill_token: str | None = None  # Code Llama's class rearranges a text around it
     model_max_length: int = sys.maxsize
 
 
@@ -58,6 +59,7 @@ def _describe(tokenizer: Any) -> Resolved:
         "templates": {"default": templates} if isinstance(templates, str) else templates,
         "split_special_tokens": bool(tokenizer.split_special_tokens),
         "sanitize_control_tokens": bool(getattr(tokenizer, "sanitize_control_tokens", False)),
+        "fill_token": getattr(tokenizer, "fill_token", None),
         "model_max_length": int(min(tokenizer.model_max_length, sys.maxsize)),
     }
     return msgspec.convert(described, Resolved)

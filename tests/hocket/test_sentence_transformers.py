@@ -18,6 +18,7 @@ POOLING = "1_Pooling/config.json"
 PROMPTED = {"prompts": {"query": "Find: ", "other": None}, "default_prompt_name": "query"}
 HIDDEN = {"method": "forward", "method_output_name": "last_hidden_state"}
 AS_TEXT = {"modality_config": {"text": HIDDEN}}
+STRETCHED = checkpoints.YARN | {"original_max_position_embeddings": 40}
 PARTS = "{% for m in messages %}{{ m.role }}={{ m.content[0].text }}{% endfor %}{{ more }}"
 
 
@@ -121,8 +122,9 @@ async def test_the_vector_is_its_own(saved, tmp_path, case):
         {BERT: {"max_seq_length": 40}},
         {"tokenizer_config.json": {"model_max_length": 40}},
         {BERT: {"processing_kwargs": {"text": {"max_length": 40}}}},
+        {"config.json": {"max_position_embeddings": 40, "rope_parameters": STRETCHED}},
     ],
-    ids=["old", "new", "per call"],
+    ids=["old", "new", "per call", "positions"],
 )
 async def test_a_text_that_it_would_cut_is_refused(saved, tmp_path, changes):
     folder = change(edited(saved, tmp_path), changes)

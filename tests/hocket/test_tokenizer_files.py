@@ -1,6 +1,7 @@
 """Whatever files a checkpoint keeps its tokenizer in, the ids and templates are AutoTokenizer's."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,10 +12,11 @@ import tokenizers
 import transformers
 from tokenizers import normalizers
 
-from hocket import SamplingParams
+from hocket import InvalidRequestError, SamplingParams
 from hocket.models.checkpoint import Checkpoint, CheckpointError
 from hocket.profile import Profile
 from hocket.runtime.settings import EngineInfo
+from hocket.text import files, resolver
 from hocket.validation import Validator
 from tests.support import checkpoints
 from tests.support.checkpoints import edited
@@ -157,9 +159,50 @@ from hocket.profile import Profile
 print(Profile(Checkpoint.open({folder!r}), None).tokenizer.encode_now({TEXTS[2]!r}))
 assert "torch" not in sys.modules
 """
-    printed = subprocess.check_output([sys.executable, "-c", code])
+    uncached = os.environ | {"HF_ASSETS_CACHE": f"{folder}/assets"}
+    printed = subprocess.check_output([sys.executable, "-c", code], env=uncached)
     oracle = transformers.AutoTokenizer.from_pretrained(folder)
     assert json.loads(printed) == oracle.encode(TEXTS[2])
+
+
+def test_the_process_runs_again_only_if_its_answer_could_differ(folder, monkeypatch):
+    asked = []
+
+    def process(*question):
+        asked.append(question)
+        with monkeypatch.context() as patch:
+            patch.setitem(sys.modules, configuration.__name__, configuration)
+            return resolver.resolve(*question)
+
+    def start():
+        return validator_of(folder).tokenizer.encode_now("<|new|>"), len(asked)
+
+    cache = Path(folder, "assets")
+    configuration = sys.modules["transformers.configuration_utils"]
+    monkeypatch.delitem(sys.modules, configuration.__name__)
+    monkeypatch.setattr(files, "_ask_a_process", process)
+    monkeypatch.setattr(files.hub_constants, "HF_ASSETS_CACHE", str(cache))
+    spelt, _ = start()
+    assert start() == (spelt, 1)
+    (entry,) = cache.glob("hocket/tokenizers/*")
+    entry.write_bytes(entry.read_bytes()[:100])
+    assert start() == start() == (spelt, 2)
+    configure(folder, added_tokens_decoder={"258": NEW})
+    assert start() == start() == ([0, 258], 3)
+    monkeypatch.setattr(files, "version", lambda _: "another")
+    assert start() == start() == ([0, 258], 4)
+    monkeypatch.setattr(files.hub_constants, "HF_ASSETS_CACHE", str(entry))  # No folder fits there.
+    assert start() == ([0, 258], 5)
+
+
+async def test_code_llamas_infilling_is_refused_and_not_read_as_text(folder):
+    llama_2(folder)
+    configure(folder, tokenizer_class="CodeLlamaTokenizer")
+    validator = validator_of(folder)
+    oracle = transformers.AutoTokenizer.from_pretrained(folder)
+    assert (await validator.completion("a word", None)).prompt == oracle.encode("a word")
+    with pytest.raises(InvalidRequestError, match="<FILL_ME>"):
+        await validator.completion("a <FILL_ME> word", None)
 
 
 async def test_a_chat_reply_starts_a_text_and_a_completion_continues_one(folder):
