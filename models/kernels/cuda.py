@@ -11,13 +11,28 @@ from torch.nn.functional import embedding, linear
 
 from hocket.models.batch import Batch
 from hocket.models.kernels import triton_attention, triton_experts, triton_latent, triton_rows
+from hocket.models.kernels.cards import Card, lanes_for
 from hocket.models.kernels.ops import Rotation
+from hocket.models.kernels.triton_cache import guard_cache
 from hocket.models.spec import PAGE_SIZE
 
 _PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
 _MAX_SPLITS = 32
 _EXPERT_ROWS = 64
-_LATENT_HEADS = 16  # that share one reading of a context
+_TEAM = 16  # heads that share one reading of a context
+
+
+def _warps(values: int) -> int:
+    """Enough that a thread holds at most 32 of a program's values, as far as 16 warps go."""
+    return min(max(4, values // (32 * 32)), 16)
+
+
+def _merge_splits(partials: Tensor, masses: Tensor, rows: Tensor, out: Tensor, lanes: int) -> None:
+    count, heads, splits, dim = partials.shape
+    warps = _warps(_MAX_SPLITS * lanes)
+    triton_attention.merge_splits[(count, heads)](
+        partials, masses, rows, out, splits, dim, lanes, _MAX_SPLITS, num_warps=warps
+    )
 
 
 class DenseMatrix:
@@ -62,9 +77,10 @@ class CudaOps:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        # fp32 blocks are smaller, to fit the shared memory of every card since Ampere.
-        self._block = 32 if dtype == torch.float32 else 64
-        self.tile_rows = range(4, self._block + 1)
+        self.card = Card.of(device)
+        self._tile_height = 32 if dtype == torch.float32 else 64
+        self.tile_rows = range(4, self._tile_height + 1)
+        guard_cache()
 
     def matrix(self, outputs: int, inputs: int) -> DenseMatrix:
         return DenseMatrix(torch.zeros(outputs, inputs, device=self.device, dtype=self.dtype))
@@ -73,8 +89,7 @@ class CudaOps:
         return DenseStack(torch.zeros(count, outputs, inputs, device=self.device, dtype=self.dtype))
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
-        needs_ada = dtype == torch.float8_e4m3fn and self.device.type == "cuda"
-        if needs_ada and torch.cuda.get_device_capability(self.device) < (8, 9):
+        if dtype == torch.float8_e4m3fn and self.card.capability < (8, 9):
             raise ValueError("kv_cache_dtype fp8_e4m3 needs an Ada or newer GPU; use fp8_e5m2")
         return torch.empty(*leading, PAGE_SIZE, dim, device=self.device, dtype=dtype)
 
@@ -82,7 +97,7 @@ class CudaOps:
         rows, width = x.shape
         out, block = torch.empty_like(x), triton.next_power_of_2(width)
         triton_rows.add_norm[(rows,)](
-            x, residual, weight, out, eps, width, block, num_warps=8 if block > 2048 else 4
+            x, residual, weight, out, eps, width, block, num_warps=_warps(2 * block)
         )
         return out
 
@@ -105,34 +120,36 @@ class CudaOps:
         rows, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
         queries, out = qkv.new_empty(rows, heads * dim), qkv.new_empty(rows, heads * dim)
         paging = (keys, values, scales, batch.page_table, batch.slots, batch.positions)
+        lanes = lanes_for(dim)
         shape = {
             "TABLE": batch.page_table.shape[1],
             "PAGE": page_size,
             "HEADS": heads,
             "KV_HEADS": kv_heads,
             "DIM": dim,
-            "LANES": max(16, triton.next_power_of_2(dim)),
+            "LANES": lanes,
         }
         group = triton.next_power_of_2(heads // kv_heads)
         triton_attention.rotate_store[(rows, kv_heads)](
             qkv, rotation.cos_sin, rotation.norms, rotation.eps, queries, *paging,
-            GROUP=group, **shape,
+            GROUP=group, num_warps=_warps(2 * group * lanes), **shape,
         )  # fmt: skip
         if tiles := len(batch.tiles):
+            tile = self.card.attention_tile(self._tile_height, dim, self.dtype, keys.dtype)
             triton_attention.attend_tiles[(tiles, heads)](
-                queries, out, batch.tiles, *paging, BLOCK=self._block, num_stages=2, **shape
+                queries, out, batch.tiles, *paging, ROWS=self._tile_height, **tile, **shape
             )
         if singles := len(batch.singles):
-            splits = min(triton.cdiv(_PROGRAMS, singles * kv_heads), _MAX_SPLITS)
+            teams = kv_heads * triton.cdiv(heads // kv_heads, _TEAM)
+            splits = min(triton.cdiv(_PROGRAMS, singles * teams), _MAX_SPLITS)
             partials = qkv.new_empty(singles, heads, splits, dim, dtype=torch.float32)
             masses = qkv.new_empty(singles, heads, splits, dtype=torch.float32)
-            triton_attention.attend_singles[(singles, kv_heads, splits)](
+            tile = self.card.attention_tile(_TEAM, dim, self.dtype, keys.dtype)
+            triton_attention.attend_singles[(singles, teams, splits)](
                 queries, partials, masses, batch.singles, *paging,
-                GROUP=max(16, group), BLOCK=self._block, num_stages=2, **shape,
+                TEAM=_TEAM, **tile, **shape,
             )  # fmt: skip
-            triton_attention.merge_splits[(singles, heads)](
-                partials, masses, batch.singles, out, splits, dim, shape["LANES"], _MAX_SPLITS
-            )
+            _merge_splits(partials, masses, batch.singles, out, lanes)
         return out
 
     def latent_attention(
@@ -144,19 +161,18 @@ class CudaOps:
         triton_latent.store_latents[(rows,)](
             latents, *paging, LANES=triton.next_power_of_2(dim), **shape
         )
-        teams = triton.cdiv(heads, _LATENT_HEADS)
+        teams = triton.cdiv(heads, _TEAM)
         splits = min(triton.cdiv(_PROGRAMS, rows * teams), _MAX_SPLITS)
         partials = queries.new_empty(rows, heads, splits, rank, dtype=torch.float32)
         masses = queries.new_empty(rows, heads, splits, dtype=torch.float32)
-        lanes, tail = (max(16, triton.next_power_of_2(size)) for size in (rank, dim - rank))
+        lanes = lanes_for(rank)
+        tile = self.card.attention_tile(_TEAM, rank, self.dtype, pool.dtype)
         triton_latent.attend_latents[(rows, teams, splits)](
             queries, partials, masses, scale, *paging, HEADS=heads, RANK=rank, LANES=lanes,
-            TAIL=tail, TEAM=_LATENT_HEADS, BLOCK=self._block // 2, num_stages=2, **shape,
+            TAIL=lanes_for(dim - rank), TEAM=_TEAM, **tile, **shape,
         )  # fmt: skip
         out, every = queries.new_empty(rows, heads, rank), torch.arange(rows, device=self.device)
-        triton_attention.merge_splits[(rows, heads)](
-            partials, masses, every, out, splits, rank, lanes, _MAX_SPLITS
-        )
+        _merge_splits(partials, masses, every, out, lanes)
         return out
 
     def gumbel_argmax(self, logits: Tensor, streams: Tensor) -> Tensor:

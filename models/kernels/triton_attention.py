@@ -93,8 +93,28 @@ def rotate_store(
 
 
 @triton.jit
+def scores_in_pieces(
+    queries: tl.tensor,
+    live: tl.tensor,
+    keys: tl.tensor,
+    stored: tl.tensor,
+    DIM: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[n, m], of the queries that start at `queries` [n, 1] and the keys at `keys` [m, 1]."""
+    scores = tl.zeros([queries.shape[0], keys.shape[0]], tl.float32)
+    for first in tl.range(0, DIM, DEPTH, loop_unroll_factor=1):
+        lanes = first + tl.arange(0, DEPTH)[None, :]
+        query = tl.load(queries + lanes, live & (lanes < DIM), 0.0)
+        key = tl.load(keys + lanes, stored & (lanes < DIM), 0.0).to(query.dtype)
+        scores = tl.dot(query, tl.trans(key), scores, input_precision="ieee")
+    return scores
+
+
+@triton.jit
 def _attend(
-    query: tl.tensor,
+    queries: tl.tensor,
+    live: tl.tensor,
     limits: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
@@ -106,27 +126,34 @@ def _attend(
     PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    LANES: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Online softmax of `query` [n, LANES] over positions start..end, each row to its limit.
+    """Online softmax of the queries at `queries` [n, 1] over start..end, each row to its limit.
 
     Returns the weighted values, and log2 of the weights' sum: very small for an empty range.
     """
-    lanes = tl.arange(0, query.shape[1])[None, :]
+    lanes = tl.arange(0, LANES)[None, :]
+    query = tl.load(queries + lanes, live & (lanes < DIM), 0.0)
     top = tl.full([query.shape[0]], -1e30, tl.float32)
     total = tl.zeros([query.shape[0]], tl.float32)
     mixed = tl.zeros(query.shape, tl.float32)
     for first in range(start, end, BLOCK):
         at = first + tl.arange(0, BLOCK)
         page = tl.load(pages + at // PAGE, at < end, 0).to(tl.int64)
-        where = (((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * DIM)[:, None] + lanes
+        starts = (((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * DIM)[:, None]
         stored = (at < end)[:, None] & (lanes < DIM)
-        key = tl.load(keys + where, stored, 0.0).to(query.dtype)
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * (1.442695041 / DIM**0.5)
+        if DEPTH:
+            scores = scores_in_pieces(queries, live, keys + starts, (at < end)[:, None], DIM, DEPTH)
+        else:
+            key = tl.load(keys + starts + lanes, stored, 0.0).to(query.dtype)
+            scores = tl.dot(query, tl.trans(key))
+        scores *= 1.442695041 / DIM**0.5
         scores = tl.where(at[None, :] <= limits[:, None], scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        value = tl.load(values + where, stored, 0.0).to(query.dtype)
+        value = tl.load(values + starts + lanes, stored, 0.0).to(query.dtype)
         mixed = tl.dot(
             weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee"
         )
@@ -154,22 +181,24 @@ def attend_tiles(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     LANES: tl.constexpr,
+    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    """One head of up to BLOCK consecutive rows of one sequence."""
+    """One head of up to ROWS consecutive rows of one sequence."""
     # A prompt's last tiles have the longest contexts, so they start first.
     tile, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
     first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1).to(tl.int32)
     position = tl.load(positions + first).to(tl.int32)
-    rows, lanes = tl.arange(0, BLOCK), tl.arange(0, LANES)[None, :]
-    at = (((first + rows) * HEADS + head) * DIM)[:, None] + lanes
-    live = (rows < count)[:, None] & (lanes < DIM)
+    rows, lanes = tl.arange(0, ROWS), tl.arange(0, LANES)[None, :]
+    at = (((first + rows) * HEADS + head) * DIM)[:, None]
+    live = (rows < count)[:, None]
     mixed, _ = _attend(
-        tl.load(queries + at, live, 0.0), position + rows, 0, position + count,
+        queries + at, live, position + rows, 0, position + count,
         keys, values, scales, table + tl.load(slots + first) * TABLE, head // (HEADS // KV_HEADS),
-        PAGE, KV_HEADS, DIM, BLOCK,
+        PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
     )  # fmt: skip
-    tl.store(out + at, mixed, live)
+    tl.store(out + at + lanes, mixed, live & (lanes < DIM))
 
 
 @triton.jit
@@ -190,23 +219,26 @@ def attend_singles(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     LANES: tl.constexpr,
-    GROUP: tl.constexpr,
+    TEAM: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    """One row's heads that share a KV head, over one split of the row's context."""
-    single, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
+    """Up to TEAM of one row's heads that share a KV head, over one split of the row's context."""
+    single, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
+    kv_head = tl.program_id(1) % KV_HEADS
     row, splits = tl.load(singles + single), tl.num_programs(2)
     length = tl.load(positions + row).to(tl.int32) + 1
     span = tl.cdiv(length, splits * BLOCK) * BLOCK
     end = tl.minimum((split + 1) * span, length)
-    members, lanes = tl.arange(0, GROUP), tl.arange(0, LANES)[None, :]
+    members = tl.program_id(1) // KV_HEADS * TEAM + tl.arange(0, TEAM)
+    lanes = tl.arange(0, LANES)[None, :]
     heads, live = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
     inside = live[:, None] & (lanes < DIM)
-    query = tl.load(queries + ((row * HEADS + heads) * DIM)[:, None] + lanes, inside, 0.0)
+    starts = queries + ((row * HEADS + heads) * DIM)[:, None]
     mixed, mass = _attend(
-        query, tl.zeros([GROUP], tl.int32) + end - 1, split * span, end,
+        starts, live[:, None], tl.zeros([TEAM], tl.int32) + end - 1, split * span, end,
         keys, values, scales, table + tl.load(slots + row) * TABLE, kv_head,
-        PAGE, KV_HEADS, DIM, BLOCK,
+        PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
     )  # fmt: skip
     at = (single * HEADS + heads) * splits + split
     tl.store(partials + (at * DIM)[:, None] + lanes, mixed, inside)

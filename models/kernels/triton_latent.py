@@ -6,7 +6,7 @@ All heads read the same latents, so a row's heads fill the tile that its neighbo
 import triton
 import triton.language as tl
 
-from hocket.models.kernels.triton_attention import store_kv
+from hocket.models.kernels.triton_attention import scores_in_pieces, store_kv
 
 
 @triton.jit
@@ -47,6 +47,7 @@ def attend_latents(
     TAIL: tl.constexpr,
     TEAM: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
     """TEAM heads of one row, over one split of its context. LANES covers RANK, TAIL the rest."""
     row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(2), tl.num_programs(2)
@@ -65,9 +66,11 @@ def attend_latents(
         page = tl.load(pages + at // PAGE, at < end, 0).to(tl.int64)
         where, stored = pool + ((page * PAGE + at % PAGE) * DIM)[:, None], (at < end)[:, None]
         value = tl.load(where + lanes, stored & (lanes < RANK), 0.0).to(query.dtype)
-        key = tl.load(where + tail, stored & (tail < DIM), 0.0).to(query.dtype)
-        scores = tl.dot(rotated, tl.trans(key), input_precision="ieee")
-        scores = tl.dot(query, tl.trans(value), scores, input_precision="ieee")
+        if DEPTH:
+            scores = scores_in_pieces(source, live, where, stored, DIM, DEPTH)
+        else:
+            key = tl.load(where + tail, stored & (tail < DIM), 0.0).to(query.dtype)
+            scores = tl.dot(query, tl.trans(value), tl.dot(rotated, tl.trans(key)))
         scores = tl.where((at < end)[None, :], scores * scale * 1.442695041, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)

@@ -157,6 +157,32 @@ def test_an_fp8_pool_holds_the_nearest_values_and_saturates(ops, fp8):
     assert_close(ops, out[:, 2:16], attention_of(rounded, 2, 1, still, None)[:, 2:16])
 
 
+def test_more_heads_than_a_tile_has_may_share_a_kv_head(ops):
+    qkv = randn(ops, 2, (36 + 2 * 2) * 8)
+    still = torch.tensor([[1.0] * 4 + [0.0] * 4] * 2)
+    batch = batch_of(ops, [2], 0, ops.kv_pool((1, 2, 1, 2), 8, ops.dtype))
+    expected = attention_of(plain(qkv), 36, 2, still, None)
+    with patch("hocket.models.kernels.cuda._MAX_SPLITS", 1):  # The interpreter is slow.
+        out = ops.attention(qkv, Rotation(still.to(ops.device), None, 0), batch, 0)
+    assert_close(ops, out, expected)
+
+
+def test_scales_divide_what_is_stored_and_leave_the_result_alone(ops):
+    dim, counts = 24, [20, 1]
+    qkv = randn(ops, sum(counts), 8 * dim)
+    angles = torch.randn(20, dim // 2)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+    scales = 2.0 ** torch.randint(-3, 4, (2, 2, dim))
+    runs = plain(qkv).split(counts)
+    expected = torch.cat([attention_of(run, 4, 2, cos_sin, None) for run in runs])
+    first_values = plain(qkv)[0, 6 * dim :].view(2, dim)
+    kv = ops.kv_pool((1, 2, 4, 2), dim, ops.dtype)
+    rotation = Rotation(cos_sin.to(ops.device), None, 0)
+    out = ops.attention(qkv, rotation, batch_of(ops, counts, 0, kv), 0, scales.to(ops.device))
+    assert_close(ops, out, expected)
+    assert_close(ops, kv[0, 1, 3, :, 0, :dim], first_values / scales[1])
+
+
 @pytest.mark.parametrize(
     ("heads", "rank", "fp8"), [(3, 28, None), (20, 64, None), (3, 32, torch.float8_e4m3fn)]
 )

@@ -60,14 +60,6 @@ def test_experts_latents_fp8_and_drafts_never_wait_for_the_gpu(
     assert not any("grouped_product" in entry for entry in report["drafts"])
 
 
-def test_a_card_without_e4m3_is_told_what_it_has(monkeypatch):
-    from hocket.models.kernels.cuda import CudaOps
-
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    with pytest.raises(ValueError, match="fp8_e5m2"):
-        CudaOps(torch.device("cuda:0"), torch.bfloat16).kv_pool((1,) * 4, 8, torch.float8_e4m3fn)
-
-
 def test_one_half_computes_while_the_others_all_reduce_is_on_the_wire(report):
     send = ["communication waits for compute", "allreduce on communication"]
     attention = [f"{name} on compute" for name in ["add_norm", "rotate_store", "attend_tiles"]]

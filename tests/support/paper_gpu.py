@@ -10,23 +10,22 @@ from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import torch
-import triton
 import uvloop
 from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction, mangle_type
+from triton.runtime.jit import JITFunction
 
+from hocket.models.kernels.cards import Card
 from hocket.models.weights import Weights
 from hocket.runtime.comms import collectives
 from hocket.runtime.execution.device import CudaDevice
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Admission, Drafting, Sampling, Scoring, Step
 from hocket.runtime.settings import DraftModel
+from tests.support.cards import compile_for, compiled
 from tests.support.runners import settings_for
 
-aten, log, current, shared_memory = torch.ops.aten, [], [], {}
+aten, log, current = torch.ops.aten, [], []
 
 
 class NoSync(TorchDispatchMode):
@@ -98,28 +97,8 @@ def use_stream(stream):
     current.pop()
 
 
-def compile_instead(kernel, *args, grid, warmup, **kwargs):
-    assert all(isinstance(size, int) and size > 0 for size in grid)
-    options = {name: kwargs.pop(name) for name in ("num_warps", "num_stages") if name in kwargs}
-    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-    constants = {
-        p.name: given[p.name] for p in kernel.params if p.is_constexpr or given[p.name] is None
-    }
-    signature = {
-        n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names
-    }
-    tensors = {
-        i: given[n] for i, n in enumerate(kernel.arg_names) if isinstance(given[n], torch.Tensor)
-    }
-    for tensor in tensors.values():
-        assert tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % 16 == 0
-    key = f"{kernel.__name__} {signature} {constants}"
-    if key not in shared_memory:
-        aligned = {(index,): [["tt.divisibility", 16]] for index in tensors}
-        source = ASTSource(kernel, signature, constants, aligned)
-        shared_memory[key] = triton.compile(
-            source, GPUTarget("cuda", 90, 32), options
-        ).metadata.shared
+def compile_instead(kernel, *args, **kwargs):
+    compile_for(90, kernel, *args, **kwargs)
     log.append(f"{kernel.__name__} on {current[-1].name}")
 
 
@@ -132,6 +111,7 @@ async def main(model, dtype, extras):
     if extras.get("speculative_model") == "itself":
         settings = replace(settings, draft=DraftModel(settings.spec, None))
     device = CudaDevice(torch.device("meta"), getattr(torch, dtype))
+    device.ops.card = Card((9, 0))
     runner = Runner(settings, device, collectives.NcclGroup(None, 0, 2, None))
     everything = Sampling((1, 2), 0.7, 40, 0.9, 0.1, 1, 1, 1.1, {5: 1}, 4, frozenset([1]), 3)
     admissions = [Admission(0, [1] * 90, 0, 90, everything), Admission(1, [1], 0, 1, Sampling())]
@@ -151,15 +131,15 @@ async def main(model, dtype, extras):
     with NoSync():
         await runner.warm_up()
         runner.prepare(8)
-        compiled = len(shared_memory)
+        before_serving = len(compiled)
         for name, step in steps.items():
             log.clear()
             launched = await runner.launch(step)
             await launched.arrived
             report[name] = log[:]
-    report["compiled while serving"] = len(shared_memory) - compiled
-    by_size = sorted(shared_memory.items(), key=lambda item: item[1])
-    report["shared memory"] = {key.split()[0]: size for key, size in by_size}
+    report["compiled while serving"] = len(compiled) - before_serving
+    by_size = sorted(compiled.values(), key=lambda binary: binary.metadata.shared)
+    report["shared memory"] = {binary.name: binary.metadata.shared for binary in by_size}
     print(json.dumps(report))
 
 

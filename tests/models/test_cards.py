@@ -1,0 +1,101 @@
+"""Every Triton kernel fits every card that is not refused. This needs no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from hocket.models.checkpoint import UnsupportedError
+
+triton = pytest.importorskip("triton")
+
+SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
+
+
+def ops_on(monkeypatch, name, capability):
+    from hocket.models.kernels.cuda import CudaOps
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    return CudaOps(torch.device("cuda:0"), torch.bfloat16)
+
+
+def test_a_card_before_ampere_is_refused_by_name(monkeypatch):
+    with pytest.raises(UnsupportedError, match=r"Tesla T4 is sm_75.*sm_80"):
+        ops_on(monkeypatch, "Tesla T4", (7, 5))
+
+
+def test_a_card_without_e4m3_is_told_what_it_has(monkeypatch):
+    with pytest.raises(ValueError, match="fp8_e5m2"):
+        ops_on(monkeypatch, "A100", (8, 0)).kv_pool((1,) * 4, 8, torch.float8_e4m3fn)
+
+
+def compile_cases(cases):
+    command = [sys.executable, "-m", "tests.support.cards", json.dumps(cases)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def assert_fit(cases):
+    kernels = compile_cases(cases)
+    assert len(kernels) >= 3 * len(cases)
+    assert [k for k in kernels if k["spilled"] or k["shared"] > SHARED_BYTES[k["case"][0]]] == []
+
+
+def test_the_widest_heads_fit_the_smallest_card():
+    assert_fit([[89, "bfloat16", "attention", 256, 8]])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_every_kernel_fits(arch):
+    """Tiles change with the lanes and the bytes of a value, so these are the edges of each kind."""
+    fp8 = "float8_e5m2" if arch == 80 else "float8_e4m3fn"
+    cases = [
+        ["float16", "attention", 100, 1],
+        ["bfloat16", "attention", 250, 64],
+        ["bfloat16", "attention", 128, 8],
+        ["bfloat16", "attention", 128, 16, fp8],
+        ["bfloat16", "attention", 256, 8],
+        ["float16", "attention", 256, 8, "float8_e5m2"],
+        ["float32", "attention", 256, 8],
+        ["bfloat16", "latent", 512],
+        ["bfloat16", "latent", 512, fp8],
+        ["float32", "latent", 512],
+        ["bfloat16", "others", 16384],
+        ["float32", "others", 16384],
+    ]
+    assert_fit([[arch, *case] for case in cases])
+
+
+@pytest.mark.parametrize("cut", ["__grp__k.json", "k.json", "k.cubin"])
+def test_a_cut_file_in_the_cache_is_a_miss(tmp_path, monkeypatch, cut):
+    from triton.runtime.cache import get_cache_manager
+
+    from hocket.models.kernels.triton_cache import guard_cache
+
+    guard_cache()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    cache = get_cache_manager("ab")
+    files = {name: cache.put("{}", name) for name in ["k.json", "k.cubin"]}
+    cache.put_group("k.json", files)
+    assert cache.get_group("k.json") == files
+    Path(cache.get_file(cut)).write_bytes(b"")
+    assert cache.get_group("k.json") is None
+
+
+def test_with_no_home_the_cache_is_temporary_and_the_environment_is_untouched(monkeypatch):
+    from hocket.models.kernels.triton_cache import guard_cache
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", "/dev/null/cache")
+    environment = dict(os.environ)
+    with triton.knobs.cache.scope():
+        folder = guard_cache.__wrapped__()
+        assert triton.knobs.cache.dir == str(folder.path)
+        assert dict(os.environ) == environment

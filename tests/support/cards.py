@@ -1,0 +1,111 @@
+"""Compiles Triton kernels for a card in place of running them, and says what each needs.
+
+As a program, it is given cases as JSON, and prints a line for each kernel that they launch.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import JITFunction, mangle_type
+
+from hocket.models.batch import Batch
+from hocket.models.kernels.cards import Card
+from hocket.models.kernels.cuda import CudaOps
+from hocket.models.kernels.ops import Rotation
+
+compiled = {}
+
+
+def compile_for(arch, kernel, *args, grid, warmup, **kwargs):
+    """Takes the arguments of `JITFunction.run`."""
+    assert all(isinstance(size, int) and size > 0 for size in grid)
+    options = {name: kwargs.pop(name) for name in ("num_warps", "num_stages") if name in kwargs}
+    given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    constants = {
+        p.name: given[p.name] for p in kernel.params if p.is_constexpr or given[p.name] is None
+    }
+    signature = {
+        n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names
+    }
+    tensors = {
+        i: given[n] for i, n in enumerate(kernel.arg_names) if isinstance(given[n], torch.Tensor)
+    }
+    for tensor in tensors.values():
+        assert tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % 16 == 0
+    key = f"{kernel.__name__} {arch} {signature} {constants} {options}"
+    if key not in compiled:
+        aligned = {(index,): [["tt.divisibility", 16]] for index in tensors}
+        source = ASTSource(kernel, signature, constants, aligned)
+        compiled[key] = triton.compile(source, GPUTarget("cuda", arch, 32), options)
+    return compiled[key]
+
+
+def needs(binary):
+    """Registers that spill go to the stack, which these kernels have no other use for."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    shared = binary.metadata.shared
+    return {"kernel": binary.name, "shared": shared, "registers": registers, "spilled": stack}
+
+
+def empty(ops, *shape, dtype=None):
+    return torch.empty(shape, device="meta", dtype=dtype or ops.dtype)
+
+
+def batch(ops, pool, parts, kv_heads, dim):
+    rows = empty(ops, 8, dtype=torch.int64)
+    table = empty(ops, 2, 2048, dtype=torch.int32)
+    kv = ops.kv_pool((1, parts, 2, kv_heads), dim, getattr(torch, pool) if pool else ops.dtype)
+    return Batch(rows, rows, rows, rows, rows.view(-1, 2), table, kv)
+
+
+def attention(ops, dim, group, pool=None):
+    rotation = Rotation(empty(ops, 8, dim, dtype=torch.float32), empty(ops, 2, dim), 1e-6)
+    scales = empty(ops, 2, 2, dim, dtype=torch.float32) if pool else None
+    qkv = empty(ops, 8, 2 * (group + 2) * dim)
+    ops.attention(qkv, rotation, batch(ops, pool, 2, 2, dim), 0, scales)
+
+
+def latent(ops, rank, pool=None):
+    dim = rank + 64
+    queries = empty(ops, 8, 32, dim)
+    ops.latent_attention(queries, empty(ops, 8, dim), rank, 0.1, batch(ops, pool, 1, 1, dim), 0)
+
+
+def others(ops, hidden):
+    x = empty(ops, 8, hidden)
+    ops.add_norm(x, x, x[0], 1e-6)
+    ops.silu_mul(x)
+    order = empty(ops, 16, dtype=torch.int64)
+    ops.stack(256, 4096, hidden).multiply(x, order, empty(ops, 257, dtype=torch.int64))
+    logits = empty(ops, 8, 151_936, dtype=torch.float32)
+    ops.gumbel_argmax(logits, empty(ops, 8, 3, dtype=torch.int64))
+
+
+def report(case):
+    arch, dtype, operation, *sizes = case
+    ops = CudaOps(torch.device("meta"), getattr(torch, dtype))
+    ops.card = Card(divmod(arch, 10))
+
+    def run(*args, **kwargs):
+        print(json.dumps({"case": case} | needs(compile_for(arch, *args, **kwargs))), flush=True)
+
+    with patch.object(JITFunction, "run", run):
+        globals()[operation](ops, *sizes)
+
+
+if __name__ == "__main__":
+    for each in json.loads(sys.argv[1]):
+        report(each)
