@@ -71,7 +71,7 @@ class Shard:
 
     async def load(self, settings: Settings, index: int, seat: Seat, store: Address | None) -> int:
         """Join the other shards and read the weights. Returns how many KV pages would fit."""
-        from hocket.runtime.comms.collectives import join_group
+        from hocket.runtime.comms.collectives import join_group, set_nccl_variables
         from hocket.runtime.comms.mesh import MeshGroup
         from hocket.runtime.comms.pipe import Pipe
         from hocket.runtime.execution.device import open_device
@@ -80,6 +80,9 @@ class Shard:
         config, self._settings, self._seat = settings.config, settings, seat
         stage, rank = self._stage, self._rank = divmod(index, config.tensor_parallel_size)
         self._transfers = Transfers(2 * config.stuck_timeout)
+        if seat.nccl:  # Only a shard with a process of its own uses NCCL.
+            concurrent = settings.role != "both" or config.pipeline_parallel_size > 1
+            set_nccl_variables(timedelta(seconds=2 * config.stuck_timeout), concurrent)
         threads = seat.threads and min(seat.threads, settings.useful_threads)
         device = self._device = open_device(seat.device, settings.dtype, threads, seat.neighbours)
 

@@ -34,14 +34,12 @@ class StreamEvent:
 class PolledEvent:
     """The same point in a stream, for the host to await: it polls, and other tasks run between."""
 
-    def __init__(self, stream: torch.cuda.Stream, check: Callable[[], None] = lambda: None) -> None:
-        self._check = check
+    def __init__(self, stream: torch.cuda.Stream) -> None:
         self.stream, self._event = stream, stream.record_event()
 
     def __await__(self) -> Generator[Any, None, None]:
         while not self._event.query():
             yield from asyncio.sleep(0).__await__()
-        self._check()
 
 
 class FutureEvent:
