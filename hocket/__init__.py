@@ -6,7 +6,12 @@ from hocket.models.checkpoint import CheckpointError
 from hocket.outputs import Chunk, Result, ShardInfo, Stats, Usage
 from hocket.params import SamplingParams
 from hocket.runtime.config import EngineConfig
-from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
+from hocket.runtime.errors import (
+    EngineError,
+    FatalRequestError,
+    InvalidRequestError,
+    OverloadedError,
+)
 from hocket.runtime.messages import Logprob
 
 __all__ = [
@@ -16,6 +21,7 @@ __all__ = [
     "Engine",
     "EngineConfig",
     "EngineError",
+    "FatalRequestError",
     "InvalidRequestError",
     "Logprob",
     "OverloadedError",

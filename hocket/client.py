@@ -178,7 +178,7 @@ class Client:
         if self._pool is None:
             raise EngineError("the client is not open: use `async with Client(...)`")
         method, headers = "POST" if data else "GET", {"Content-Type": "application/json"}
-        statuses = (429, 502, 503) if repeatable else (429,)
+        statuses = (408, 429, 502, 503) if repeatable else (408, 429)
         attempt, patience = 0, time.monotonic() + (self._timeout.sock_read or math.inf)
         while True:
             last = attempt >= self._max_retries

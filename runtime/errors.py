@@ -16,3 +16,7 @@ class OverloadedError(RuntimeError):
 
 class EngineError(RuntimeError):
     """The engine could not start, has failed, or is closed."""
+
+
+class FatalRequestError(EngineError):
+    """The request fails when it runs, or takes its replica down. It must not be sent again."""

@@ -10,7 +10,7 @@ from typing import Protocol
 import msgspec
 
 from hocket.actors.routing.affinity import Station, choose
-from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.runtime.errors import EngineError, FatalRequestError, InvalidRequestError
 from hocket.runtime.messages import Abort, Arrived, Forgo, Move, Output, Refusal, Request, Reserved
 
 # A request gets a strike when its replica fails, and loses them all after a few more tokens.
@@ -87,19 +87,23 @@ class Router:
             route.cleared_at = len(route.generated) + _CLEARING_TOKENS
             self._pending[route.request.id] = route
             if route.strikes == len(_SUSPICION):
-                self._fail(route, f"the request keeps failing its replica: {cause}")
+                reason = f"the request keeps failing its replica: {cause}"
+                self._fail(route, reason, FatalRequestError)
             elif route.generated and not self._resumable:
                 self._fail(route, str(cause))
             else:
                 self.migrations += 1
         if self._barren >= _MAX_BARREN:
-            self._fail_pending(f"every replica fails at its first work: {cause}")
+            for route in list(self._pending.values()):
+                kind = FatalRequestError if route.strikes else EngineError
+                self._fail(route, f"every replica fails at its first work: {cause}", kind)
         self.dispatch_pending()
 
     def give_up(self, error: EngineError) -> None:
         """No replica can be started. Requests fail until one is attached."""
         self.unavailable = error
-        self._fail_pending(str(error))
+        for route in list(self._pending.values()):
+            self._fail(route, str(error))
 
     def receive(
         self, station: Station, report: list[Output] | Reserved | Arrived | Refusal
@@ -112,7 +116,7 @@ class Router:
             return
         if isinstance(report, Refusal):
             self._erase(route, abort=False)
-            kind = InvalidRequestError if report.invalid else EngineError
+            kind = InvalidRequestError if report.invalid else FatalRequestError
             self.listener.reject(report.id, kind(report.message))
         elif isinstance(report, Reserved):
             self._move(route, station, report.first_page)
@@ -209,10 +213,6 @@ class Router:
             if _SUSPICION[route.strikes]:
                 self.dispatch_pending()
 
-    def _fail(self, route: _Route, reason: str) -> None:
+    def _fail(self, route: _Route, reason: str, kind: type[EngineError] = EngineError) -> None:
         self._erase(route, abort=True)
-        self.listener.reject(route.request.id, EngineError(reason))
-
-    def _fail_pending(self, reason: str) -> None:
-        for route in list(self._pending.values()):
-            self._fail(route, reason)
+        self.listener.reject(route.request.id, kind(reason))

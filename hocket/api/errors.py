@@ -2,7 +2,12 @@
 
 from typing import Any
 
-from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
+from hocket.runtime.errors import (
+    EngineError,
+    FatalRequestError,
+    InvalidRequestError,
+    OverloadedError,
+)
 
 
 class NotFoundError(InvalidRequestError):
@@ -11,6 +16,10 @@ class NotFoundError(InvalidRequestError):
 
 class TooLargeError(InvalidRequestError):
     """The body is past its limit."""
+
+
+class StalledError(EngineError):
+    """The body stopped arriving."""
 
 
 class AuthenticationError(PermissionError):
@@ -25,6 +34,9 @@ _KINDS: list[tuple[type[Exception], int, str, str]] = [
     (AuthenticationError, 401, "invalid_request_error", "invalid_api_key"),
     (PermissionError, 403, "invalid_request_error", "permission_denied"),
     (OverloadedError, 429, "rate_limit_error", "overloaded"),
+    (StalledError, 408, "invalid_request_error", "request_timeout"),
+    # Clients and gateways send a request again after any 5xx.
+    (FatalRequestError, 422, "invalid_request_error", "request_failed"),
     (EngineError, 503, "server_error", "engine_error"),
 ]
 EXPECTED = tuple(kind for kind, *_ in _KINDS)

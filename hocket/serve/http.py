@@ -14,11 +14,20 @@ from starlette.types import Receive, Scope, Send
 
 from hocket import wire
 from hocket.actors.tasks import cancel
-from hocket.api.errors import EXPECTED, TooLargeError, describe
+from hocket.api.errors import EXPECTED, StalledError, TooLargeError, describe
 from hocket.api.requests import decode
 from hocket.runtime.errors import EngineError
 
 logger = logging.getLogger("ray.serve")
+
+STALL_SECONDS = 15.0  # for which a client may keep the server waiting in mid-request
+_SLOWEST_BYTES_A_SECOND = 500
+
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 
 @dataclass(frozen=True)
@@ -54,8 +63,7 @@ Handler = Callable[[Request, dict[str, Any]], Awaitable[Response | Streamed]]
 
 
 def json_response(value: Any, status: int = 200) -> Response:
-    headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    return Response(msgspec.json.encode(value), status, headers, "application/json")
+    return Response(msgspec.json.encode(value), status, _HEADERS.get(status), "application/json")
 
 
 def _described(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -111,10 +119,20 @@ async def _read(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > wire.MAX_BODY_BYTES:
         raise too_large
     body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > wire.MAX_BODY_BYTES:
-            raise too_large
+    clock = asyncio.get_running_loop().time
+    deadline = clock() + STALL_SECONDS
+    try:
+        async with asyncio.timeout_at(deadline) as limit:
+            async for part in request.stream():
+                body += part
+                if len(body) > wire.MAX_BODY_BYTES:
+                    raise too_large
+                # Bytes earn time, so that a trickle cannot hold the connection for ever.
+                earned = len(part) / _SLOWEST_BYTES_A_SECOND
+                deadline = min(deadline + earned, clock() + STALL_SECONDS)
+                limit.reschedule(deadline)
+    except TimeoutError:
+        raise StalledError(f"the body stalled after {len(body)} bytes") from None
     return bytes(body)
 
 

@@ -9,6 +9,9 @@ import socket
 
 import uvicorn
 from starlette.applications import Starlette
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from hocket.serve import http
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -19,10 +22,58 @@ def bind(host: str, port: int) -> socket.socket:
         raise ValueError(f"cannot listen on {host}:{port}: {error}") from None
 
 
+class _Connection(HttpToolsProtocol):
+    """Uvicorn times only the silence after a reply. `Endpoint` times the body."""
+
+    _headers_due: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._expect_headers()
+
+    def data_received(self, data: bytes) -> None:
+        if self.cycle and self.cycle.response_complete:
+            self._expect_headers()
+        super().data_received(data)
+
+    def on_headers_complete(self) -> None:
+        self._stop_expecting()
+        super().on_headers_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_expecting()
+        super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self._watch_reader(0)
+
+    def _expect_headers(self) -> None:
+        if self._headers_due is None:
+            self._headers_due = self.loop.call_later(http.STALL_SECONDS, self.transport.close)
+
+    def _stop_expecting(self) -> None:
+        if self._headers_due:
+            self._headers_due.cancel()
+            self._headers_due = None
+
+    def _watch_reader(self, unsent_before: int) -> None:
+        """A client that has stopped reading would hold up the server's end."""
+        if self not in self.connections:
+            return
+        unsent = self.transport.get_write_buffer_size()
+        if unsent and unsent == unsent_before:
+            self.transport.abort()
+        else:
+            self.loop.call_later(http.STALL_SECONDS, self._watch_reader, unsent)
+
+
 class Ingress:
     def __init__(self, app: Starlette, host: str, port: int) -> None:
         config = uvicorn.Config(
             app,
+            http=_Connection,
+            ws="none",
             lifespan="off",
             timeout_keep_alive=90,
             backlog=4096,

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from hocket import EngineError
+from hocket import FatalRequestError
 from hocket.actors.routing.affinity import Station, choose
 from hocket.actors.routing.router import Router
 from hocket.runtime.messages import Abort, Command, Forgo, Move, Request, Sampling
@@ -158,7 +158,7 @@ def test_a_request_that_keeps_killing_replicas_fails_alone(roles, position):
     for request in requests:
         world.router.send(request)
     world.finish()
-    assert isinstance(world.endings[position], EngineError) and world.kills == 5
+    assert isinstance(world.endings[position], FatalRequestError) and world.kills == 5
     del requests[position]
     assert all(world.tokens[request.id] == expected_tokens(request) for request in requests)
 
@@ -169,6 +169,14 @@ def test_a_fault_that_every_request_meets_is_not_tried_for_each():
         world.router.send(Request(request_id, [POISON], 9))
     world.finish()
     assert len(world.endings) == 100 and world.kills == 12
+
+
+def test_no_request_that_has_killed_a_replica_is_invited_back():
+    world = World(0, ["both"])
+    for request_id in range(5):
+        world.router.send(Request(request_id, [POISON], 9))
+        world.finish()
+        assert isinstance(world.endings[request_id], FatalRequestError)
 
 
 def test_pages_that_the_decode_side_holds_are_not_sent():

@@ -1,0 +1,114 @@
+"""Clients that stall, and requests that must not be sent again. No engine is needed."""
+
+import asyncio
+from contextlib import suppress
+from types import SimpleNamespace
+
+import openai
+import pytest
+from starlette.applications import Starlette
+from starlette.routing import Route
+
+from hocket import Client, FatalRequestError
+from hocket.serve.http import EVENTS, Endpoint, Streamed, json_response
+from hocket.serve.ingress import Ingress
+from tests.support.engines import until, whole
+from tests.support.processes import free_port
+
+STALL = 0.5
+
+
+def post(path, length):
+    return f"POST {path} HTTP/1.1\r\nHost: h\r\nContent-Length: {length}\r\n\r\n".encode()
+
+
+HALVES = {
+    "nothing": b"",
+    "headers": post("/slow", 2)[:30],
+    "body": post("/slow", 500) + b'{"a',
+    "refused body": post("/slow", 1 << 30) + b'{"a',
+}
+
+
+@pytest.fixture
+async def site(monkeypatch):
+    monkeypatch.setattr("hocket.serve.http.STALL_SECONDS", STALL)
+    paths = []
+
+    async def flood():
+        while True:
+            yield "x" * 2**20
+            await asyncio.sleep(0)
+
+    async def handle(request, body):
+        paths.append(request.url.path)
+        if request.url.path == "/flood":
+            return Streamed(flood(), EVENTS)
+        if request.url.path == "/slow":
+            await asyncio.sleep(2 * STALL)
+            return json_response("done")
+        raise FatalRequestError("the request keeps failing its replica")
+
+    port = free_port()
+    app = Starlette(routes=[Route("/{path:path}", Endpoint(handle, lambda _: None))])
+    ingress = Ingress(app, "127.0.0.1", port)
+    yield SimpleNamespace(port=port, ingress=ingress, paths=paths)
+    await ingress.close()
+
+
+async def send(site, data):
+    reader, writer = await asyncio.open_connection("127.0.0.1", site.port)
+    writer.write(data)
+    return reader, writer
+
+
+@pytest.mark.parametrize("trickle", [False, True])
+async def test_a_half_sent_request_times_out(site, trickle):
+    async def outcome(data):
+        reader, writer = await send(site, data)
+        reading = asyncio.create_task(reader.read())
+        while not reading.done():
+            if trickle and data:
+                writer.write(b"a")
+            await asyncio.wait([reading], timeout=STALL / 5)
+        writer.close()
+        with suppress(ConnectionError):
+            return reading.result()
+        return None
+
+    # After a reply, silence is an idle connection's, which may last longer.
+    halves = [data for name, data in HALVES.items() if trickle or name != "refused body"]
+    async with asyncio.timeout(30):
+        replies = await asyncio.gather(*map(outcome, halves))
+    assert trickle or replies[2].startswith(b"HTTP/1.1 408")
+    assert not site.paths
+
+
+async def test_a_slow_reply_is_not_cut_but_a_second_half_request_is(site):
+    reader, writer = await send(site, post("/slow", 2) + b"{}")
+    assert (await reader.readuntil(b'"done"')).startswith(b"HTTP/1.1 200")
+    writer.write(HALVES["headers"])
+    assert await asyncio.wait_for(reader.read(), 30) == b""
+    writer.close()
+
+
+async def test_closing_waits_for_open_requests_but_not_for_stalled_clients(site):
+    stalled = [await send(site, data) for data in [*HALVES.values(), post("/flood", 2) + b"{}"]]
+    reader, writer = await send(site, post("/slow", 2) + b"{}")
+    await until(lambda: len(site.paths) == 2)
+    await asyncio.wait_for(site.ingress.close(), 30)
+    assert (await reader.read()).endswith(b'"done"')
+    for _, each in [*stalled, (reader, writer)]:
+        each.close()
+
+
+async def test_no_client_sends_a_fatal_request_again(site, monkeypatch):
+    monkeypatch.setattr("hocket.serve.http.STALL_SECONDS", 60)
+    url = f"http://127.0.0.1:{site.port}"
+    async with Client(url) as client:
+        with pytest.raises(FatalRequestError, match="keeps failing"):
+            await whole(client.generate([5]))
+    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-") as api:
+        with pytest.raises(openai.UnprocessableEntityError):
+            await api.completions.create(model="m", prompt="hi")
+    assert len(site.paths) == 2
