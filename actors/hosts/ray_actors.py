@@ -102,13 +102,18 @@ async def place(config: EngineConfig, secret: bytes, replicas: int = 1) -> Async
             pid = await scheduler.call("__ray_call__", lambda _: os.getpid())
             yield Placement(scheduler, [*shards], shared, pid)
         finally:
-            if not shards:  # vLLM has processes of its own to end.
-                with suppress(EngineError, TimeoutError):
-                    await asyncio.wait_for(scheduler.call("close"), 30)
-            # Killed, not asked: a group's destructor can block on a dead peer.
-            killed = asyncio.gather(*(actor.kill() for actor in [scheduler, *shards]))
-            await asyncio.wait([killed], timeout=5)
-            killed.cancel()
+            if not Cluster.failure():
+                await _end(scheduler, shards)
+
+
+async def _end(scheduler: RayActor, shards: list[RayActor]) -> None:
+    if not shards:  # vLLM has processes of its own to end.
+        with suppress(EngineError, TimeoutError):
+            await asyncio.wait_for(scheduler.call("close"), 30)
+    # Killed, not asked: a group's destructor can block on a dead peer.
+    killed = asyncio.gather(*(actor.kill() for actor in [scheduler, *shards]))
+    await asyncio.wait([killed], timeout=5)
+    killed.cancel()
 
 
 def _share_node(seat: Seat, seats: list[Seat], crowd: int) -> Seat:

@@ -9,9 +9,12 @@ from dataclasses import dataclass
 from typing import Self
 
 import ray
-from ray._private.state import state
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group_table
 
+from hocket.actors.hosts.ray_cluster import Cluster
+from hocket.actors.hosts.ray_groups import owned_group
+from hocket.actors.hosts.ray_internals import free_resources, node_groups, serve_is_running
+from hocket.actors.tasks import off_loop
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 
@@ -22,6 +25,7 @@ Resources = Mapping[str, float]
 # A bundle must reserve something. CPU shards share their node's cores, however many they are.
 _CPU_SHARE = 0.01
 _GRACE_SECONDS = 5  # for resources that another engine has only just given back
+_UNREFUSED = ("QUEUED", "SCHEDULING_STARTED", "FINISHED")
 
 
 @dataclass(frozen=True)
@@ -33,8 +37,7 @@ class Inventory:
 
     @classmethod
     def read(cls) -> Self:
-        config = state.get_cluster_config()
-        groups = config.node_group_configs if config else []
+        groups = node_groups()
         kinds = [(dict(g.resources), g.max_count if g.max_count >= 0 else 1 << 30) for g in groups]
         return cls([node["Resources"] for node in ray.nodes() if node["Alive"]], kinds)
 
@@ -77,7 +80,7 @@ def _holds(node: Resources, bundle: Resources) -> int:
 
 def replicas_that_fit(config: EngineConfig) -> int:
     bundle, strategy = plan_group(config, Inventory.read())
-    size, free = config.shards, state.available_resources_per_node().values()
+    size, free = config.shards, free_resources().values()
     shards = [_holds(node, bundle) for node in free if "GPU" in bundle]
     return max(
         1, sum(n // size for n in shards) if strategy == "STRICT_PACK" else sum(shards) // size
@@ -86,30 +89,52 @@ def replicas_that_fit(config: EngineConfig) -> int:
 
 @asynccontextmanager
 async def reserve(config: EngineConfig) -> AsyncIterator[PlacementGroup]:
-    """The group belongs to this process: Ray removes it, with its actors, if the process dies."""
+    """Waits for nodes that an autoscaler can add, and for Serve replicas that are draining."""
+    _check_ray()
     size = config.shards
     inventory = Inventory.read()
     bundle, strategy = plan_group(config, inventory)
-    free = sum(_holds(node, bundle) for node in state.available_resources_per_node().values())
+    free = sum(_holds(node, bundle) for node in free_resources().values())
     can_grow = inventory.addable(bundle) >= max(1, size - free)
     together = _bundled(config, inventory, bundle, strategy)
     strategy = "STRICT_PACK" if together == size else strategy
     shared = {name: together * amount for name, amount in bundle.items()}
-    group = placement_group([shared] * (size // together), strategy)
-    try:
+    possible = sum(_holds(node, shared) for node in inventory.nodes) >= size // together
+    async with owned_group([shared] * (size // together), strategy) as group:
         logger.info("Placing %d shard(s)", size)
         deadline = time.monotonic() + (config.startup_timeout if can_grow else _GRACE_SECONDS)
         while not await asyncio.to_thread(group.wait, 1):  # Short waits, so it can be cancelled.
-            if time.monotonic() > deadline:
+            _check_ray()
+            if possible and await off_loop(_may_come_free, group):
+                deadline = max(deadline, time.monotonic() + _GRACE_SECONDS)
+            elif time.monotonic() > deadline:
                 raise EngineError(_shortage(bundle, size, strategy, can_grow))
         yield group
-    finally:
-        remove_placement_group(group)
+
+
+def _check_ray() -> None:
+    if failure := Cluster.failure():
+        raise EngineError(failure)
+
+
+def _may_come_free(group: PlacementGroup) -> bool:
+    """Whether Ray is only slow to place the group, or Serve is stopping a replica. This blocks."""
+    if placement_group_table(group)["stats"]["scheduling_state"] in _UNREFUSED:
+        return True
+    if not serve_is_running():
+        return False
+    from ray import serve
+
+    return any(
+        deployment.replica_states.get("STOPPING")
+        for application in serve.status().applications.values()
+        for deployment in application.deployments.values()
+    )
 
 
 def _shortage(bundle: dict[str, float], size: int, strategy: str, can_grow: bool) -> str:
     name, *labels = bundle
-    nodes = state.available_resources_per_node().values()
+    nodes = free_resources().values()
     free = sum(node.get(name, 0) for node in nodes if all(label in node for label in labels))
     where = " on one node" if strategy == "STRICT_PACK" else ""
     why = "no node came within startup_timeout" if can_grow else "no autoscaler can add enough"

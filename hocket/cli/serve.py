@@ -1,87 +1,98 @@
-"""`hocket serve`: one Serve replica on this node, listening on a port of its own."""
+"""`hocket serve`: its first signal lets open requests finish, and its second ends it at once."""
 
 import argparse
 import asyncio
-import logging
-import re
-from contextlib import AsyncExitStack
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from types import FrameType
+from typing import NoReturn
 
-from hocket.actors.tasks import off_loop
+from hocket.actors.tasks import cancel, off_loop
 from hocket.cli.flags import engine_config
 from hocket.cli.terminal import note, progress
 from hocket.lifecycle import read_blueprint
 from hocket.runtime.config import EngineConfig
-from hocket.runtime.errors import EngineError
 
-logger = logging.getLogger(__name__)
+# `timeout` signals the command and then its group, and launchers pass on a terminal's Ctrl-C.
+_ECHO_SECONDS = 0.3
+_GUARD_SECONDS = 1
 
 
 async def serve(arguments: argparse.Namespace) -> None:
     """Serves until cancelled, which is its normal end."""
-    import ray
-    from ray import serve as ray_serve
-    from ray.serve.context import _get_global_client
-
     from hocket.actors.hosts.ray_cluster import Cluster
-    from hocket.serve.app import application
+    from hocket.actors.hosts.ray_internals import set_command_line
     from hocket.serve.ingress import bind
-    from hocket.serve.keys import Keys
+    from hocket.serve.keys import KeySource, read_keys
+    from hocket.serve.standalone import Standalone
 
-    config, host = engine_config(arguments), arguments.host
-    keys = Keys(arguments.api_key, arguments.admin_key).or_environment()
+    def abort(status: int) -> NoReturn:
+        """Any orderly way out may wait on Ray."""
+        try:
+            if private := Cluster.private:
+                private.kill()
+            sys.stderr.flush()
+        finally:
+            os._exit(status)
+
+    async def guard() -> None:
+        while not (failure := Cluster.failure()):  # noqa: ASYNC110
+            await asyncio.sleep(_GUARD_SECONDS)
+        note(f"hocket: {failure}")
+        abort(1)
+
+    config = engine_config(arguments)
+    host = arguments.host
+    keys = (
+        KeySource("api_key", key=arguments.api_key),
+        KeySource("admin_key", key=arguments.admin_key),
+    )
+    read_keys(keys)
+    if arguments.api_key or arguments.admin_key:  # Ray records it, and its dashboard shows it.
+        set_command_line(f"hocket serve {config.model}")
     with bind(host, arguments.port) as probe:
         port = probe.getsockname()[1]
     async with AsyncExitStack() as stack:
+        stack.enter_context(_signals(abort))
         with progress():
             await off_loop(_fetch, config)
             await stack.enter_async_context(Cluster.connected())
-            logger.info("Starting Ray Serve and loading the model")
-            # Serve's own processes keep quiet: a failed start is reported below, once.
-            logging.getLogger("ray.serve").disabled = True
-            if not await off_loop(lambda: _get_global_client(raise_if_no_controller_running=False)):
-                quiet = {"log_level": "CRITICAL"}
-                await off_loop(lambda: ray_serve.start("Disabled", logging_config=quiet))
-                stack.push_async_callback(off_loop, _shut_down_if_unused)
-            node = ray.get_runtime_context().get_node_id()
-            options = {
-                "max_constructor_retry_count": 1,
-                "logging_config": {"log_level": "WARNING"},
-                "ray_actor_options": {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}},
-            }
-            app, name = (
-                application(config, keys, options, (host, port)),
-                f"hocket-{node[:8]}-{port}",
-            )
-            stack.push_async_callback(_drain, name)
-            try:
-                await off_loop(lambda: ray_serve.run(app, name=name, route_prefix=None))
-            except RuntimeError as error:
-                status = (await off_loop(ray_serve.status)).applications.get(name)
-                reports = [part.message for part in status.deployments.values()] if status else []
-                raise EngineError(_cause("\n".join([str(error), *reports]))) from error
+            stack.push_async_callback(cancel, asyncio.create_task(guard()))
+            server = Standalone(config, keys, host, port)
+            stack.push_async_callback(server.close)
+            await server.start()
         note(f"Serving {config.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
         try:
-            await asyncio.Event().wait()
+            note(f"hocket: {await server.watch()}")
+            abort(1)
         except asyncio.CancelledError:
             note("Letting open requests finish")
 
 
-async def _drain(name: str) -> None:
-    """Deleting the application lets its open requests finish. A second signal cuts that short."""
-    from ray import serve as ray_serve
+@contextmanager
+def _signals(abort: Callable[[int], NoReturn]) -> Iterator[None]:
+    """The first cancels this task. These handlers run even while the event loop is held up."""
+    task = asyncio.current_task()
+    assert task is not None
+    first: float | None = None
 
-    await off_loop(lambda: ray_serve.delete(name, _blocking=False))
-    while name in (await off_loop(ray_serve.status)).applications:  # noqa: ASYNC110
-        await asyncio.sleep(0.1)
+    def handle(number: int, _: FrameType | None) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            task.get_loop().call_soon_threadsafe(task.cancel)
+        elif time.monotonic() - first > _ECHO_SECONDS:
+            abort(128 + number)
 
-
-def _shut_down_if_unused() -> None:
-    from ray import serve as ray_serve
-    from ray._private import worker
-
-    if not ray_serve.status().applications:
-        worker._worker_logs_enabled = False  # Ray would report the controller's end as a failure.
-        ray_serve.shutdown()
+    with ExitStack() as stack:
+        for number in signal.SIGINT, signal.SIGTERM:
+            task.get_loop().remove_signal_handler(number)
+            stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield
 
 
 def _fetch(config: EngineConfig) -> None:
@@ -89,9 +100,3 @@ def _fetch(config: EngineConfig) -> None:
     blueprint = read_blueprint(config)
     if blueprint.spec and config.load_format != "dummy":
         blueprint.checkpoint.download_weights()
-
-
-def _cause(report: str) -> str:
-    """The last exception in Serve's account of a replica that did not start."""
-    causes = re.findall(r"^[\w.]*(?:Error|Exception): (.+)$", report, re.MULTILINE)
-    return causes[-1] if causes else report

@@ -9,19 +9,28 @@ from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
 from hocket.runtime.config import EngineConfig
-from hocket.serve.deployment import Hocket
+from hocket.serve.deployment import Command, Hocket
 from hocket.serve.fleet import FLEET, Fleet
-from hocket.serve.keys import Keys
+from hocket.serve.keys import KeySource, KeySources
 
 _SPARE_REQUESTS = 64
 _FLEET_CALLS = 1_000_000  # questions must never crowd out the answers that they wait for
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:
-    """`args`: `EngineConfig`'s fields, `deployment_config`, `api_key` and `admin_key`."""
+    """`args`: `EngineConfig`'s fields, `deployment_config`, `api_key_file` and `admin_key_file`."""
     args = dict(args)
+    for name in "api_key", "admin_key":
+        if args.pop(name, None) is not None:
+            raise ValueError(
+                f"{name} must not be among the arguments, which Ray logs and shows. Choose a new "
+                f"key, and set HOCKET_{name.upper()} on every node, or name a file in {name}_file"
+            )
     options = dict(args.pop("deployment_config", None) or {})
-    keys = Keys(args.pop("api_key", None), args.pop("admin_key", None)).or_environment()
+    keys = (
+        KeySource("api_key", file=args.pop("api_key_file", None)),
+        KeySource("admin_key", file=args.pop("admin_key_file", None)),
+    )
     if isinstance(args.get("model"), os.PathLike):
         args["model"] = os.fspath(args["model"])
     try:
@@ -33,13 +42,13 @@ def build_app(args: dict[str, Any]) -> serve.Application:
 
 def application(
     config: EngineConfig,
-    keys: Keys,
+    keys: KeySources,
     options: dict[str, Any],
-    address: tuple[str, int] | None = None,
+    command: Command | None = None,
 ) -> serve.Application:
-    """With an `address`, the replica listens there itself."""
+    """For a `command`, the replica listens on a port itself."""
     return serve.deployment(Hocket, **deployment_options(config, options)).bind(
-        config, keys, address
+        config, keys, command
     )
 
 
@@ -58,6 +67,7 @@ def deployment_options(config: EngineConfig, given: dict[str, Any]) -> dict[str,
         "graceful_shutdown_timeout_s": 600,
         "graceful_shutdown_wait_loop_s": 0.5,
         "health_check_period_s": 2,
+        "health_check_timeout_s": 120,  # A busy host is slow to answer. A death is seen at once.
         "logging_config": {"enable_access_log": False},
     } | given
     # The replica only handles text. Its shards get their devices from a placement group.

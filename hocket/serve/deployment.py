@@ -4,38 +4,64 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from typing import Any
+from dataclasses import dataclass
 
-import ray
 from ray import serve
-from ray.serve._private import replica as serve_replica
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from starlette.applications import Starlette
 
-from hocket.actors.tasks import cancel
+from hocket.actors.hosts.ray_groups import is_running
+from hocket.actors.hosts.ray_internals import begin_deleting, keep_serve_grpc_on_loopback
+from hocket.actors.tasks import cancel, off_loop
 from hocket.engine import Engine
 from hocket.outputs import Chunk, Result, Stats
 from hocket.params import ManyParams, Messages, SamplingParams
 from hocket.prompts import Prompt
 from hocket.runtime.config import EngineConfig
 from hocket.serve.ingress import Ingress
-from hocket.serve.keys import Keys
-from hocket.serve.member import Member
+from hocket.serve.keys import KeySources, read_keys
+from hocket.serve.member import Member, at_first_commit
 from hocket.serve.routes import Routes
+
+_FOLLOW_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Command:
+    """The `hocket serve` that a replica belongs to, and where it is to listen."""
+
+    host: str
+    port: int
+    pid: int
 
 
 @serve.ingress()
 class Hocket:
     async def __init__(  # type: ignore[misc]
-        self, config: EngineConfig, keys: Keys, address: tuple[str, int] | None
+        self, config: EngineConfig, keys: KeySources, command: Command | None
     ) -> None:
         """Serve checks no health until this returns, however long the shards take to load."""
-        _keep_grpc_on_loopback()
-        self._keys, self._engine = keys.or_environment(), Engine(config)
+        keep_serve_grpc_on_loopback()
+        self._keys = read_keys(keys)
+        self._engine = Engine(await at_first_commit(config))
         self._member, self._obeying = Member(self._engine), None
         await self._engine.__aenter__()
         await self._member.join()
         self._obeying = asyncio.create_task(self._member.obey())
-        self._ingress = Ingress(self.__serve_build_asgi_app__(), *address) if address else None
+        if command:
+            self._ingress = Ingress(self.__serve_build_asgi_app__(), command.host, command.port)
+            self._following = asyncio.create_task(self._end_with(command))
+
+    async def _end_with(self, command: Command) -> None:
+        """On the user's cluster, nothing else would stop the replica of a killed command."""
+        while is_running(command.pid):  # noqa: ASYNC110
+            await asyncio.sleep(_FOLLOW_SECONDS)
+        try:
+            await off_loop(begin_deleting, serve.get_replica_context().app_name)
+        except (RayError, RayServeException):  # Serve's controller is gone too.
+            await self._ingress.close()
+            os._exit(1)
 
     def __serve_build_asgi_app__(self) -> Starlette:
         return Routes(self._engine, self._member, self._keys, self.check_health).app()
@@ -53,6 +79,8 @@ class Hocket:
         return self._engine
 
     async def __del__(self) -> None:
+        if following := getattr(self, "_following", None):
+            await cancel(following)
         if ingress := getattr(self, "_ingress", None):
             await ingress.close()
         if obeying := getattr(self, "_obeying", None):
@@ -89,13 +117,3 @@ class Hocket:
 
     async def stats(self) -> Stats:
         return Stats.total(list((await self._member.all_stats()).values()))
-
-
-def _keep_grpc_on_loopback() -> None:
-    """After the constructor, Serve opens a port on every interface, even on a loopback node."""
-    if ray.util.get_node_ip_address() == "127.0.0.1":
-        module: Any = serve_replica
-        add_port = module.add_port_to_grpc_server
-        module.add_port_to_grpc_server = lambda server, address: add_port(
-            server, address.replace("[::]", "127.0.0.1")
-        )

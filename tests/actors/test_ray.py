@@ -1,10 +1,8 @@
 import asyncio
 import os
-import shutil
 import subprocess
 import sys
 import textwrap
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -13,7 +11,7 @@ import pytest
 from hocket import CheckpointError, Engine, EngineConfig
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, prompt, running, until
-from tests.support.processes import alive, beyond_loopback, family
+from tests.support.processes import alive, beyond_loopback, family, named, ray_environment
 from tests.support.reference import assert_greedy
 
 ray = pytest.importorskip("ray")
@@ -22,7 +20,8 @@ ray = pytest.importorskip("ray")
 def leftovers():
     groups = [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
     actors = ray._private.state.actors().values()
-    ours = [a for a in actors if a["ActorClassName"] in ("RayShard", "SchedulerActor")]
+    kinds = "RayShard", "SchedulerActor", "GroupKeeper"
+    ours = [actor for actor in actors if actor["ActorClassName"] in kinds]
     return groups + [actor for actor in ours if actor["State"] != "DEAD"]
 
 
@@ -168,9 +167,8 @@ def test_a_private_ray_keeps_to_loopback_and_ends_with_its_engine_or_its_driver(
                 config = EngineConfig({llama!r}, device="cpu", tensor_parallel_size=size)
                 async with Engine(config) as engine:
                     await engine.complete([[5]])
-                    input(os.environ["RAY_TMPDIR"] + "\\n")
-                names = ["HOME", "RAY_TMPDIR", "RAY_AUTH_TOKEN_PATH", "GLOO_SOCKET_IFNAME"]
-                input(f"{{all(os.environ.get(name) == before.get(name) for name in names)}}\\n")
+                    input(f"{{dict(os.environ) == before}}\\n")
+                input(f"{{dict(os.environ) == before}}\\n")
 
         uvloop.run(main())
     """
@@ -178,14 +176,15 @@ def test_a_private_ray_keeps_to_loopback_and_ends_with_its_engine_or_its_driver(
         "TMPDIR": str(tmp_path),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
         "RAY_AUTH_MODE": "disabled",
+        "NCCL_SOCKET_IFNAME": "eth0",
     }
     with script(code, **unsafe) as driver:
         try:
-            folder = Path(driver.stdout.readline().strip())
+            assert driver.stdout.readline() == "True\n"
             _, *first = family(driver.pid)
-            for process in first:
-                if "dashboard.py" in " ".join(process.cmdline()):
-                    environment = process.environ()
+            environment = named(first, "raylet").environ()
+            folder = Path(environment["RAY_TMPDIR"])
+            assert environment["NCCL_SOCKET_IFNAME"] == "lo"
             assert Path(environment["HOME"], "ray_bootstrap_config.yaml").exists()
             assert (environment["RAY_USAGE_STATS_ENABLED"], environment["RAY_AUTH_MODE"]) == (
                 "0",
@@ -197,17 +196,87 @@ def test_a_private_ray_keeps_to_loopback_and_ends_with_its_engine_or_its_driver(
             assert not alive(psutil.wait_procs(first, timeout=15)[1])
 
             print(file=driver.stdin, flush=True)
-            folder = Path(driver.stdout.readline().strip())
+            assert driver.stdout.readline() == "True\n"
             second = family(driver.pid)
-            agents = [process for process in second if "Agent" in process.cmdline()[0]]
+            folder = Path(named(second, "raylet").environ()["RAY_TMPDIR"])
             assert beyond_loopback(second) == []
         finally:
             driver.kill()
-    for agent in agents:  # Ray's two agents look for their head for a minute before they go.
-        with suppress(psutil.NoSuchProcess):
-            agent.kill()
     assert not alive(psutil.wait_procs(second, timeout=30)[1])
-    shutil.rmtree(folder)
+    assert not folder.exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("end", ["ray.kill", "out of scope", "SIGKILL", "task"])
+async def test_an_engine_in_an_actor_or_a_task_is_given_back_with_it(shared_ray, llama, end):
+    config = EngineConfig(llama, device="cpu")
+
+    @ray.remote(num_cpus=0)
+    class Owner:
+        async def open(self):
+            self.engine = await Engine(config).__aenter__()
+            return os.getpid()
+
+    @ray.remote(num_cpus=0, max_retries=0)
+    def task():
+        async def die():
+            async with Engine(config):
+                os._exit(1)
+
+        asyncio.run(die())
+
+    if end == "task":
+        with pytest.raises(ray.exceptions.WorkerCrashedError):
+            await task.remote()
+    else:
+        owner = Owner.remote()
+        pid = await owner.open.remote()
+        assert len(leftovers()) == 4
+        if end == "ray.kill":
+            ray.kill(owner)
+        elif end == "SIGKILL":
+            psutil.Process(pid).kill()
+        else:
+            del owner
+    await until(lambda: not leftovers(), 25)
+
+
+@pytest.mark.exhaustive
+def test_a_forked_child_harms_nothing_and_a_dead_gcs_fails_requests(llama):
+    code = f"""
+        import os, sys, psutil, uvloop
+        from hocket import Engine, EngineConfig, EngineError
+        from tests.support.processes import alive, family, named
+
+        async def kill_shard_and_ask():
+            psutil.Process((await engine.stats()).shards[0].pid).kill()
+            try:
+                print(">", len(await engine.complete([[5]])))
+            except EngineError as error:
+                print(">", error)
+
+        config = EngineConfig({llama!r}, device="cpu")
+        loop = uvloop.new_event_loop()
+        engine = loop.run_until_complete(Engine(config).__aenter__())
+        if not os.fork():
+            sys.exit(7)
+        print(">", os.waitstatus_to_exitcode(os.wait()[1]))
+        loop.run_until_complete(kill_shard_and_ask())
+        _, *processes = family(os.getpid())
+        named(processes, "gcs_server").kill()
+        loop.run_until_complete(kill_shard_and_ask())
+        loop.run_until_complete(engine.close())
+        print(">", alive(psutil.wait_procs(processes, 20)[1]))
+    """
+    with script(code) as driver:
+        try:
+            output, _ = driver.communicate(timeout=220)
+        finally:
+            driver.kill()
+    printed = [line[2:] for line in output.splitlines() if line.startswith("> ")]  # Ray prints too.
+    child, served, failure, left = printed
+    assert (child, served, left, driver.returncode) == ("7", "1", "[]", 0)
+    assert "Ray's gcs_server has died" in failure
 
 
 async def test_killing_a_driver_frees_the_cluster_that_it_joined(shared_ray, llama):
@@ -221,7 +290,8 @@ async def test_killing_a_driver_frees_the_cluster_that_it_joined(shared_ray, lla
 
         uvloop.run(main())
     """
-    with script(code, RAY_ADDRESS=ray.get_runtime_context().gcs_address) as driver:
+    joining = ray_environment() | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    with script(code, **joining) as driver:
         try:
             assert driver.stdout.readline() == "ready\n"
             assert len(leftovers()) == 3

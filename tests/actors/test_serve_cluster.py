@@ -11,12 +11,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from hocket import Client, EngineConfig, EngineError, InvalidRequestError, Result
+from hocket import Client, Engine, EngineConfig, EngineError, InvalidRequestError, Result
 from hocket.cli.main import build_parser
 from tests.support import reference
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, is_idle, prompt, stats_when, until, whole
-from tests.support.processes import free_port
+from tests.support.processes import free_port, ray_environment
 
 ray = pytest.importorskip("ray")
 serve = pytest.importorskip("ray.serve")
@@ -30,8 +30,8 @@ def command(name, *arguments):
         Path(sys.executable).parent,
         f"http://{ray._private.worker._global_node.webui_url}",
     )
-    environment = os.environ | {"RAY_API_SERVER_ADDRESS": address, "RAY_DASHBOARD_ADDRESS": address}
-    environment["RAY_ADDRESS"] = address
+    names = "RAY_API_SERVER_ADDRESS", "RAY_DASHBOARD_ADDRESS", "RAY_ADDRESS"
+    environment = ray_environment() | dict.fromkeys(names, address)
     return subprocess.run(
         [tools / name, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
     )
@@ -83,7 +83,9 @@ async def test_the_yaml_example_scales_up_and_down_under_load_across_updates(
     config = yaml.safe_load((ROOT / "docs/examples/serve.yaml").read_text())
     config["http_options"]["port"] = port
     args = config["applications"][0]["args"]
-    args |= {"model": llama, "device": "cpu", "max_num_seqs": 2, "admin_key": "admin"}
+    (tmp_path / "key").write_text("admin\n")
+    args |= {"model": llama, "device": "cpu", "max_num_seqs": 2}
+    args["admin_key_file"] = str(tmp_path / "key")
     quick = {
         "upscale_delay_s": 0,
         "downscale_delay_s": 1,
@@ -169,6 +171,41 @@ async def test_it_composes_by_handle_and_outlives_a_shard(port, llama, retrained
     reference.assert_greedy(retrained, result)
     await asyncio.to_thread(serve.delete, "composed")
     await until(lambda: not groups())
+
+
+@pytest.mark.exhaustive
+async def test_a_new_setting_waits_for_the_device_of_a_draining_replica(port, llama):
+    from hocket.actors.hosts.ray_placement import _CPU_SHARE, _GRACE_SECONDS
+    from hocket.serve import build_app
+
+    def deploy(**settings):
+        settings |= {"model": llama, "device": "cpu", "stuck_timeout": 600}
+        options = {"ray_actor_options": {"num_cpus": 0}, "max_constructor_retry_count": 1}
+        app = build_app(settings | {"deployment_config": options})
+        return asyncio.to_thread(serve.run, app, name="changed", route_prefix=None)
+
+    await asyncio.to_thread(serve.start, http_options={"port": port})
+    # This leaves room for one shard.
+    rest = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"] - 1.5 * _CPU_SHARE}])
+    try:
+        old = await deploy()
+        shard = (await old.stats.remote()).shards[0].pid
+        os.kill(shard, signal.SIGSTOP)
+        try:
+            open_request = old.complete.remote([prompt(9)], greedy(5))
+            changing = asyncio.create_task(deploy(max_num_seqs=3))
+            await until(lambda: any(group["state"] == "PENDING" for group in groups()), 120)
+            await asyncio.sleep(_GRACE_SECONDS + 3)
+        finally:
+            os.kill(shard, signal.SIGCONT)
+        reference.assert_greedy(llama, (await open_request)[0])
+        new = await changing
+        assert (await new.stats.remote()).shards[0].pid != shard
+        with pytest.raises(EngineError, match="no autoscaler can add enough"):  # None is draining.
+            await Engine(EngineConfig(llama, device="cpu")).__aenter__()
+    finally:
+        ray.util.remove_placement_group(rest)
+        await asyncio.to_thread(serve.delete, "changed")
 
 
 async def test_a_deployment_that_fails_while_loading_says_why_and_leaves_nothing(

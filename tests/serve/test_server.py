@@ -2,6 +2,8 @@
 
 import asyncio
 import io
+import os
+import signal
 
 import aiohttp
 import pytest
@@ -9,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from hocket import Client, InvalidRequestError, Result, wire
 from hocket.cli.main import main
-from hocket.serve.keys import Keys
+from hocket.serve.keys import Keys, digest
 from tests.support import reference
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, is_idle, prompt, stats_when, until, whole
@@ -39,12 +41,9 @@ async def test_the_key_guards_every_route_but_health(server):
 
 
 def test_without_an_admin_key_nobody_updates_weights():
-    for keys in Keys(), Keys("user"):
+    for keys in Keys(), Keys(digest("api_key", "user")):
         with pytest.raises(PermissionError, match="no admin key"):
             keys.check("Bearer user", admin_only=True)
-    for bad in ("", None), (None, " "), ("same", "same"), (123, None):
-        with pytest.raises(ValueError, match="key"):
-            Keys(*bad)
 
 
 async def test_a_bad_body_gets_openais_error(http):
@@ -143,12 +142,18 @@ async def test_sigterm_lets_open_requests_finish_and_leaves_nothing(llama, tmp_p
         async with Client(url) as client:
             processes, stream = family(process.pid), client.generate([5], greedy(1500))
             first = await anext(stream)
-            process.terminate()
+            process.terminate()  # To the command and then its group, as `timeout` does.
+            os.killpg(process.pid, signal.SIGTERM)
             assert len(Result.of([first] + [chunk async for chunk in stream]).token_ids) == 1500
         assert process.wait(60) == 0
     await until(lambda: not alive(processes), 15)
     assert "Letting open requests finish" in log.read_text()
     assert "Traceback" not in log.read_text()
+
+
+def test_a_key_on_the_command_line_is_taken_off_it(server):
+    """Ray records a job's command line."""
+    assert "--api-key" not in " ".join(family(server.process.pid)[0].cmdline())
 
 
 def test_a_port_in_use_is_one_message(server, llama, capsys):

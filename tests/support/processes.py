@@ -1,6 +1,7 @@
 """Looking at the processes that a test has started."""
 
 import ipaddress
+import os
 from contextlib import suppress
 from socket import create_server
 
@@ -19,6 +20,24 @@ def alive(processes):
 def family(pid):
     root = psutil.Process(pid)
     return [root, *root.children(recursive=True)]
+
+
+def named(processes, name):
+    """The one whose command begins with this, leaving out its folder."""
+    found = []
+    for process in alive(processes):
+        with suppress(psutil.NoSuchProcess, IndexError):
+            if process.cmdline()[0].rpartition("/")[2].startswith(name):
+                found.append(process)
+    (process,) = found
+    return process
+
+
+def ray_environment():
+    """For a process that is to join this one's private Ray."""
+    from hocket.actors.hosts.ray_cluster import Cluster
+
+    return os.environ | Cluster.private.environment
 
 
 def beyond_loopback(processes):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def serving(model, log, *flags, **environment):
+def serving(model, log, *flags, status=0, **environment):
     """The process and its URL. What it writes after starting goes to `log`."""
     command = [sys.executable, "-m", "hocket", "serve", model, "--port", "0", *flags]
     environment = os.environ | {"RAY_ADDRESS": "local"} | environment
@@ -32,4 +32,4 @@ def serving(model, log, *flags, **environment):
                 process.wait(60)
             finally:
                 process.kill()
-    assert process.returncode == 0, log.read_text()
+    assert process.returncode == status, log.read_text()

@@ -1,0 +1,83 @@
+"""Placement groups that end with the process that asked for them.
+
+Ray removes a group when its job ends, or the detached actor that made it. A group made by any other
+actor, or by a task, would outlive it. So those have a detached actor make theirs.
+"""
+
+import os
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from hocket.actors.hosts.ray_cluster import Cluster
+from hocket.actors.hosts.ray_internals import actor_is_dead, in_serve_replica, is_driver
+from hocket.runtime.errors import EngineError
+
+_WATCH_SECONDS = 0.5
+
+
+class GroupKeeper:
+    """Runs on its owner's node, and ends when the owner does."""
+
+    def __init__(self, pid: int, actor_id: str | None) -> None:
+        threading.Thread(target=self._watch, args=(pid, actor_id), daemon=True).start()
+
+    def create(self, bundles: list[dict[str, float]], strategy: str) -> PlacementGroup:
+        return placement_group(bundles, strategy)
+
+    def _watch(self, pid: int, actor_id: str | None) -> None:
+        # An actor that goes out of scope is dead, but lingers while it has calls open.
+        while is_running(pid) and not (actor_id and actor_is_dead(actor_id)):
+            time.sleep(_WATCH_SECONDS)
+        os._exit(0)
+
+
+def is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return False
+
+
+@asynccontextmanager
+async def owned_group(
+    bundles: list[dict[str, float]], strategy: str
+) -> AsyncIterator[PlacementGroup]:
+    keeper = None if is_driver() or in_serve_replica() else _start_keeper()
+    group = None
+    try:
+        if keeper:
+            group = await _create(keeper, bundles, strategy)
+        else:
+            group = placement_group(bundles, strategy)
+        yield group
+    finally:
+        if not Cluster.failure():
+            if group:
+                remove_placement_group(group)
+            if keeper:
+                ray.kill(keeper)
+
+
+def _start_keeper() -> Any:
+    context = ray.get_runtime_context()
+    here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
+    keeper = ray.remote(GroupKeeper).options(
+        num_cpus=0, lifetime="detached", scheduling_strategy=here
+    )
+    return keeper.remote(os.getpid(), context.get_actor_id())
+
+
+async def _create(keeper: Any, bundles: list[dict[str, float]], strategy: str) -> PlacementGroup:
+    try:
+        return await keeper.create.remote(bundles, strategy)
+    except RayError as error:
+        raise EngineError("the keeper of the placement group died") from error

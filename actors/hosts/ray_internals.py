@@ -1,0 +1,236 @@
+"""Every private name of Ray and Serve that Hocket touches. pyproject.toml bounds Ray's version."""
+
+import atexit
+import ctypes
+import inspect
+import json
+import logging
+import os
+import subprocess
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import ray
+from ray._common.usage import usage_lib
+from ray._private import node, ray_constants, services, utils, worker
+from ray._private.state import state
+
+_core: Any = ray._raylet
+
+AGENT_PORTS = (
+    "dashboard_agent_listen_port",
+    "metrics_agent_port",
+    "metrics_export_port",
+    "runtime_env_agent_port",
+)
+
+recorded_address = utils.read_ray_address
+free_resources = state.available_resources_per_node
+
+
+def node_groups() -> list[Any]:
+    """The kinds of node that the cluster's autoscaler may add."""
+    config = state.get_cluster_config()
+    return list(config.node_group_configs) if config else []
+
+
+def is_driver() -> bool:
+    return bool(worker.global_worker.mode == worker.SCRIPT_MODE)
+
+
+def actor_is_dead(actor_id: str) -> bool:
+    return bool(state.actor_table(actor_id)["State"] == "DEAD")
+
+
+def set_command_line(text: str) -> None:
+    _core.setproctitle(text)
+
+
+def disown() -> None:
+    """For a forked child. Ray's clean-up would speak for the parent, on sockets that both have."""
+    atexit.unregister(ray.shutdown)
+    atexit.register(_cut_connections)
+    # Destructors would wait for threads that the child does not have.
+    for connection in worker.global_worker, worker._global_node, state:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))
+    # So would the C++ exit handlers. The latest runs first, and `_exit` is given the status.
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
+
+
+def _cut_connections() -> None:
+    """Even dropping an actor's handle sends a message. Ray does not say which sockets it owns."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with suppress(FileNotFoundError):  # The listing's own.
+            kind = os.readlink(f"/proc/self/fd/{descriptor}")
+            if descriptor > 2 and kind.startswith(("socket:", "anon_inode:[eventpoll]")):
+                os.dup2(nothing, descriptor)
+
+
+def join(address: str, **options: Any) -> None:
+    """`ray.init`, without its changes to this process's signals and variables."""
+    debugger = os.environ.get("PYTHONBREAKPOINT")
+    try:
+        # Ray's crash handler would take SIGTERM from the program, and end it three seconds later.
+        with _replaced(ray_constants, RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True):
+            ray.init(address, logging_level=logging.ERROR, **options)
+    finally:
+        if debugger is None:
+            os.environ.pop("PYTHONBREAKPOINT", None)
+        else:
+            os.environ["PYTHONBREAKPOINT"] = debugger
+
+
+class Launcher:
+    """Starts a Ray on loopback, whose processes have their own variables and sessions."""
+
+    def __init__(
+        self, environment: Mapping[str, str], spawned: Callable[[int], None], patience: int
+    ) -> None:
+        self._environment = environment
+        self._spawned = spawned
+        self._patience = patience
+        self._essential: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, settings: dict[str, Any], ports: dict[str, int], **options: Any) -> None:
+        settings = settings | {"AUTH_MODE": "token"}
+        _configure(settings, self._environment["RAY_AUTH_TOKEN_PATH"])
+        with (
+            _replaced(
+                ray_constants,
+                ENABLE_RAY_CLUSTER=False,
+                NUM_REDIS_GET_RETRIES=self._patience,
+                RAY_DASHBOARD_STARTUP_TIMEOUT_S=self._patience,
+            ),
+            _replaced(
+                services,
+                ConsolePopen=self._spawn,
+                start_raylet=partial(_start_raylet, services.start_raylet, ports),
+                get_node=partial(self._keep_trying, services.get_node),
+            ),
+            _replaced(
+                node,
+                wait_for_persisted_port=partial(self._read_port, node.wait_for_persisted_port),
+            ),
+            _replaced(usage_lib, set_usage_stats_enabled_via_env_var=lambda _: None),
+        ):
+            folder = os.path.join(self._environment["RAY_TMPDIR"], "ray")
+            join("local", _system_config=settings, _temp_dir=folder, **options)
+
+    def stop(self) -> None:
+        ray.shutdown(wait_for_processes=True)
+        _configure({}, None)
+
+    def dead(self) -> str | None:
+        """The name of a process that has ended, and that Ray cannot do without."""
+        return next((name for name, process in self._essential.items() if _ended(process)), None)
+
+    def _spawn(self, command: list[str], **options: Any) -> subprocess.Popen[bytes]:
+        options["env"] = options["env"] | self._environment
+        options["env"].pop("RAY_AUTH_TOKEN", None)  # It would outrank the token's file.
+        options["stdin"] = options["stdin"] or subprocess.DEVNULL
+        process = subprocess.Popen(command, start_new_session=True, **options)
+        self._spawned(process.pid)
+        name = os.path.basename(command[0])
+        if name in ("gcs_server", "raylet"):
+            self._essential[name] = process
+        return process
+
+    def _read_port(self, read: Any, *where: Any, timeout_ms: int) -> Any:
+        return self._keep_trying(partial(read, *where, timeout_ms=500))
+
+    def _keep_trying(self, ask: Any, *arguments: Any) -> Any:
+        """Ray itself gives up after 30 seconds, and waits as long for a process that has died."""
+        deadline = time.monotonic() + self._patience
+        while time.monotonic() < deadline:
+            try:
+                return ask(*arguments)
+            except RuntimeError:
+                if name := self.dead():
+                    raise ChildProcessError(f"Ray's {name} ended as it started") from None
+                time.sleep(0.05)
+        raise TimeoutError(f"Ray did not start within {self._patience} seconds")
+
+
+def _start_raylet(start: Any, ports: dict[str, int], *arguments: Any, **options: Any) -> Any:
+    """A raylet reads its agents' ports from files, and dies if they take 15 seconds to come."""
+    call = inspect.signature(start).bind(*arguments, **options)
+    for name, port in ports.items():
+        call.arguments[name] = port
+        _core.persist_port(call.arguments["session_dir"], call.arguments["node_id"], name, port)
+    return start(*call.args, **call.kwargs)
+
+
+def _ended(process: subprocess.Popen[bytes]) -> bool:
+    """Unlike `poll`, this leaves its pid taken, so no stranger's session can get that id."""
+    try:
+        return os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return True
+
+
+def _configure(settings: dict[str, Any], token_path: str | None) -> None:
+    """Sets up the part of Ray that runs in this process. With no arguments, as the user has it."""
+    _core.Config.initialize(json.dumps(settings) if settings else "")
+    loader = _core.AuthenticationTokenLoader.instance()
+    loader.reset_cache()
+    if token_path is None:
+        return
+    # The loader reads only the C environment, once. `os.environ` never changes.
+    os.unsetenv("RAY_AUTH_TOKEN")
+    os.putenv("RAY_AUTH_TOKEN_PATH", token_path)
+    try:
+        loader.has_token(ignore_auth_mode=True)
+    finally:
+        os.unsetenv("RAY_AUTH_TOKEN_PATH")
+        for name in os.environ.keys() & {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}:
+            os.putenv(name, os.environ[name])
+
+
+@contextmanager
+def _replaced(module: Any, **values: Any) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name, value in values.items():
+            stack.callback(setattr, module, name, getattr(module, name))
+            setattr(module, name, value)
+        yield
+
+
+def serve_is_running() -> bool:
+    """Importing Serve would take a second."""
+    try:
+        ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
+    except ValueError:
+        return False
+    return True
+
+
+def in_serve_replica() -> bool:
+    name = ray.get_runtime_context().get_actor_name()
+    return bool(name and name.startswith("SERVE_REPLICA::"))
+
+
+def begin_deleting(application: str) -> None:
+    from ray import serve
+
+    serve.delete(application, _blocking=False)
+
+
+def mute_worker_logs() -> None:
+    worker._worker_logs_enabled = False
+
+
+def keep_serve_grpc_on_loopback() -> None:
+    """After a replica's constructor, Serve opens a port on every interface of a loopback node."""
+    from ray.serve._private import replica
+
+    if ray.util.get_node_ip_address() == "127.0.0.1":
+        module: Any = replica
+        add_port = module.add_port_to_grpc_server
+        module.add_port_to_grpc_server = lambda server, address: add_port(
+            server, address.replace("[::]", "127.0.0.1")
+        )
