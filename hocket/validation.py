@@ -49,7 +49,7 @@ class Validator:
 
     async def completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
         given = check_params(params)
-        demand = read_demand(given, _NO_OPTIONS)
+        demand = await _demand(given, _NO_OPTIONS)
         if (embeds := read_embeds(prompt)) is None:
             job = self._job(await self._completion_ids(prompt), given, _COMPLETION_TOKENS)
         else:
@@ -64,7 +64,7 @@ class Validator:
             raise InvalidRequestError("messages: the model has no chat template; set chat_template")
         if self.tokenizer and self.tokenizer.resolved.sanitize_control_tokens:
             raise InvalidRequestError("messages: sanitize_control_tokens is not supported")
-        demand = read_demand(given, options)
+        demand = await _demand(given, options)
         bound = bool(demand and demand.binds_all)
         prompt = await template.prompt(
             messages, options, bound, self._limit, self._limit * MAX_CHARS_PER_TOKEN
@@ -114,12 +114,15 @@ class Validator:
         for name in ("ignore_eos", "min_tokens", "stop_token_ids") * ("stops" in self._cannot):
             if given.get(name):
                 raise InvalidRequestError(f"{name}: with a grammar, {self._cannot['stops']}")
-        await self._checker.check(demand.blame, write_grammar(demand, job.form, lambda _: None))
+        trial = await asyncio.to_thread(write_grammar, demand, job.form, lambda _: None)
+        await self._checker.check(demand.blame, trial)
         return replace(
             job,
             stops=[],
             sampling=self._ending_by_grammar(job, given),
-            grammar=write_grammar(demand, job.form, self.tokenizer.added.get),
+            grammar=await asyncio.to_thread(
+                write_grammar, demand, job.form, self.tokenizer.added.get
+            ),
         )
 
     def _ending_by_grammar(self, job: Job, given: dict[str, Any]) -> Sampling:
@@ -240,3 +243,10 @@ class Validator:
         """The caller's add to the checkpoint's, so a token that it suppresses stays so."""
         self._token_ids("logit_bias", asked)
         return self._bias | {token: self._bias.get(token, 0) + asked[token] for token in asked}
+
+
+async def _demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
+    """Mending a large schema would stall other callers' streams."""
+    if "json_schema" in given:
+        return await asyncio.to_thread(read_demand, given, options)
+    return read_demand(given, options)
