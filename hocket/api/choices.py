@@ -37,6 +37,7 @@ class _Choices:
     """Logprobs leave as JSON text: as objects they would fill memory and tie up its collector."""
 
     def __init__(self, asked: Generation, tokenizer: Tokenizer | None) -> None:
+        self.openings: list[Json] = []  # what a stream sends before its first chunk
         self._asked = asked
         self._tokenizer = tokenizer
         self._bytes = cache(tokenizer.token_bytes if tokenizer else _stand_in)
@@ -58,13 +59,17 @@ class ChatChoices(_Choices):
             lambda: Speller(tokenizer, token_bytes, job.starts_text)
         )
         self._spelling = cache(lambda data: (_name(data), tuple(data)))
+        # The `openai` package's stream helper files choices in the order that they start in, and
+        # counts the logprobs of a later choice's first event twice. So several start empty.
+        if asked.stream and job.n > 1:
+            self.openings = [_opening(index) for index in range(job.n)]
 
     def __call__(self, chunk: Chunk) -> Json:
         parser = self._parsers[chunk.index]
         stream = self._asked.stream
         piece = parser.push(chunk.text, chunk.finish_reason is not None)
         message: Json = {"content": piece.answer or (None if parser.calls else "")}
-        if chunk.prompt_token_ids is not None:
+        if chunk.prompt_token_ids is not None and not self.openings:
             message["role"] = "assistant"
         if piece.thinking:  # Clients know it by one name or the other.
             message["reasoning"] = message["reasoning_content"] = piece.thinking
@@ -166,6 +171,11 @@ def _name(data: bytes) -> str:
         return data.decode()
     except UnicodeError:  # Parts of characters stay distinct, in OpenAI's spelling.
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _opening(index: int) -> Json:
+    delta = {"role": "assistant", "content": ""}
+    return {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
 
 
 def _call(piece: CallPiece, stream: bool) -> Json:

@@ -97,9 +97,12 @@ class Service:
         head, choices = self._start(asked, jobs[0])
         head |= {"usage": None} if asked.stream_usage else {}
         last_chunks = []
+        openings = iter(choices.openings)
         async with aclosing(self._engine.run(jobs)) as chunks:
             async for chunk in chunks:
                 head["system_fingerprint"] = _fingerprint(chunk)
+                for opening in openings:
+                    yield head | {"choices": [opening]}
                 last_chunks += [chunk] if chunk.usage else []
                 yield head | {"choices": await _render(choices, asked, [chunk])}
         if asked.stream_usage:

@@ -74,6 +74,10 @@ def parse_arguments(arguments: str | dict[str, Any]) -> Any:
     return parsed
 
 
+def call_as_text(name: str, arguments: Any) -> str:
+    return f"{name}({arguments})"
+
+
 def _plain(given: Any, message: _Message, knows_tools: bool) -> Message:
     # Templates ask whether a key is there, so the empty ones go. Few know those two.
     plain = {
@@ -93,7 +97,7 @@ def _plain(given: Any, message: _Message, knows_tools: bool) -> Message:
     if message.function_call and knows_tools:
         calls = [*calls, _Call(message.function_call)]
     elif message.function_call:
-        texts.append(_as_text(message.function_call))
+        texts.append(call_as_text(message.function_call.name, message.function_call.arguments))
     if calls:
         plain["tool_calls"] = [_plain_call(call) for call in calls]
     role = "tool" if message.role == "function" else message.role
@@ -103,10 +107,6 @@ def _plain(given: Any, message: _Message, knows_tools: bool) -> Message:
 def _plain_call(call: _Call) -> dict[str, Any]:
     function = {"name": call.function.name, "arguments": call.function.arguments or "{}"}
     return {"id": call.id, "type": "function", "function": function}
-
-
-def _as_text(function: _Function) -> str:
-    return f"{function.name}({function.arguments})"
 
 
 def _exact(digits: str) -> float:

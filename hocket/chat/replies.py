@@ -24,7 +24,8 @@ class ReplyForm:
     is_thinking: bool = False  # the prompt has opened the thought already
     calls: CallFormat | None = None
     names: frozenset[str] = frozenset()
-    one_call: bool = False  # any further one is answer
+    one_call: bool = False  # the caller wants the first call only
+    parallel: bool = True  # if the template cannot take two calls back, a further one is answer
 
 
 @dataclass
@@ -67,7 +68,7 @@ class ReplyParser:
         self._answered = False
         self._after_call = False  # no answer has come since the last call
         self._closer_due = False
-        self._all_whole = True
+        self._open: set[int] = set()  # calls whose arguments have not closed
         self._space: list[Span] = []  # answer only if more answer follows
         self.calls = 0
         # What the next piece will have.
@@ -78,7 +79,7 @@ class ReplyParser:
     @property
     def called(self) -> bool:
         """Whether there are calls, and none was left open."""
-        return self.calls > 0 and self._all_whole
+        return self.calls > 0 and not any(map(self._is_wanted, self._open))
 
     def push(self, text: str, last: bool) -> Piece:
         if self._reading is None:
@@ -92,6 +93,7 @@ class ReplyParser:
         calls = [
             CallPiece(index, name, "".join(arguments))
             for index, (name, arguments) in self._call_parts.items()
+            if self._is_wanted(index)
         ]
         piece = Piece("".join(self._thinking), self._spans, calls)
         self._thinking = []
@@ -99,9 +101,13 @@ class ReplyParser:
         self._call_parts = {}
         return piece
 
+    def _is_wanted(self, index: int) -> bool:
+        return index == 0 or not self._form.one_call
+
     @property
     def _may_call(self) -> bool:
-        if self._form.calls is None or (self.calls and self._form.one_call):
+        form = self._form
+        if form.calls is None or (self.calls and not (form.parallel or form.one_call)):
             return False
         return bool(self._opener) or not self._answered  # Only a marker can follow text.
 
@@ -197,12 +203,13 @@ class ReplyParser:
         lexer.release()
         for member in head.others:
             self._answer(member)
-        self._call_parts[self.calls] = (head.name, [head.arguments or ""])
+        index = self.calls
+        self._call_parts[index] = (head.name, [head.arguments or ""])
         self.calls += 1
         if head.arguments is None:
-            were_whole = self._all_whole
-            self._all_whole = False
-            self._all_whole = (yield from self._value(streamed=True)) and were_whole
+            self._open.add(index)
+            if (yield from self._value(streamed=True)):
+                self._open.remove(index)
         yield from self._value(opened="{")
         self._after_call = True
         if not _PLAIN_END.fullmatch((end := lexer.release()).text):

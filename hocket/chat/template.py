@@ -3,13 +3,13 @@
 import asyncio
 import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from hocket.chat.bulk import check_bulk, find_excess
 from hocket.chat.messages import Message, functions, parse_arguments, read_messages
+from hocket.chat.omissions import all_shown
 from hocket.chat.proof import Proof, prove
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import END_THINK, THINK, ChatOptions
@@ -19,13 +19,12 @@ _INLINE_VALUES = 128
 # A JSON value that is shown takes a token or more. The rest is room for those that are not shown.
 _VALUES_PER_TOKEN = 2
 _SPARE_VALUES = 1 << 14
+_USUAL_VARIABLES: list[dict[str, Any]] = [{}, {"enable_thinking": False}, {"enable_thinking": True}]
 # Arguments of transformers' renderer. A caller who could set `chat_template` could run their own.
 _RESERVED = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversations"),
     *("documents", "messages", "return_assistant_tokens_mask", "tools"),
 }
-_TAG = "7301958246{}0"  # digits, which no filter of a template changes
-_TAGS = re.compile(_TAG.format(r"\d{8}"))
 
 
 @dataclass(frozen=True)
@@ -42,6 +41,7 @@ class ChatTemplate:
         self._knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self._for_tools))
         signs = (THINK, END_THINK, "enable_thinking")
         self._thinks = any(sign in self._source or sign in self._for_tools for sign in signs)
+        self._proofs: dict[int, Proof | None] = {}
         self._warm = False
 
     async def prompt(
@@ -79,9 +79,7 @@ class ChatTemplate:
         if direct:
             variables = variables | {"enable_thinking": False}
         source = self._for_tools if options.callable or past_calls else self._source
-        proof = None
-        if options.callable or past_calls:  # Variables may change the format.
-            proof = prove(partial(self._render, source, variables))
+        proof = self._proof(variables) if options.callable or past_calls else None
         if options.callable and proof is None:
             raise InvalidRequestError(
                 "tools: the model's chat template writes a call in neither the Hermes nor the "
@@ -100,7 +98,7 @@ class ChatTemplate:
         tools = options.tools if options.callable else no_tools
         variables = variables | {"add_generation_prompt": True}
         render = partial(self._render, source, variables, tools=tools)
-        text = render(_all_shown(messages, render))
+        text = render(all_shown(messages, render))
 
         opened = self._thinks and text.rstrip().endswith(THINK)
         if opened and direct:
@@ -110,10 +108,20 @@ class ChatTemplate:
             is_thinking=opened and not direct,
             calls=proof.format if proof and options.callable else None,
             names=frozenset(function.name for function in options.callable),
-            # The template would refuse a message with two calls, when it is sent back.
-            one_call=options.one_call or not (proof and proof.parallel),
+            one_call=options.one_call,
+            parallel=not proof or proof.parallel,
         )
         return ChatPrompt(text, form)
+
+    def _proof(self, variables: dict[str, Any]) -> Proof | None:
+        """Variables may change the format. Only the usual ones' proofs are kept."""
+        if variables not in _USUAL_VARIABLES:
+            return prove(partial(self._render, self._for_tools, variables))
+        index = _USUAL_VARIABLES.index(variables)
+        if index not in self._proofs:
+            render = partial(self._render, self._for_tools, _USUAL_VARIABLES[index])
+            self._proofs[index] = prove(render)
+        return self._proofs[index]
 
     def _check(self, options: ChatOptions, called: bool) -> None:
         if (options.tools or called) and not self._knows_tools:
@@ -160,51 +168,3 @@ def _shape_arguments(past_calls: list[dict[str, Any]], proof: Proof | None) -> N
                 function["arguments"] = json.dumps(arguments, ensure_ascii=False)
             except (TypeError, ValueError) as error:
                 raise InvalidRequestError(f"messages: {error}") from None
-
-
-def _all_shown(messages: list[Message], render: Callable[[list[Message]], str]) -> list[Message]:
-    """The messages in a shape of which the template leaves out no text and no call."""
-    if len(messages) == 1 and messages[0]["role"] == "user" and not functions(messages):
-        return messages
-    left_out = _left_out(messages, render)
-    if not left_out:
-        return messages
-    # Llama's and Hermes' templates show a message's text or its calls, so each gets a message.
-    origins: list[int] = []
-    apart: list[Message] = []
-    for index, message in enumerate(messages):
-        parts = [message]
-        if left_out.get(index) == "text" and "tool_calls" in message:
-            text = {"role": message["role"], "content": message["content"]}
-            parts = [text, message | {"content": ""}]
-        apart += parts
-        origins += [index] * len(parts)
-    for index, what in _left_out(apart, render).items():
-        raise InvalidRequestError(
-            f"messages: the model's chat template would leave out the {what} of this "
-            f"{apart[index]['role']} message (in messages[{origins[index]}])"
-        )
-    return apart
-
-
-def _left_out(messages: list[Message], render: Callable[[list[Message]], str]) -> dict[int, str]:
-    """By index. Each text and each call's name gets a tag, which is looked for in the prompt."""
-    owners: dict[str, tuple[int, str]] = {}
-
-    def tag(text: str, index: int, what: str) -> str:
-        new = _TAG.format(f"{len(owners):08}")
-        owners[new] = (index, what)
-        return text + new
-
-    tagged = [dict(message) for message in messages]
-    for index, message in enumerate(tagged):
-        if message["content"].strip():
-            message["content"] = tag(message["content"], index, "text")
-        if "tool_calls" in message:
-            message["tool_calls"] = [
-                call | {"function": dict(call["function"])} for call in message["tool_calls"]
-            ]
-            for function in functions([message]):
-                function["name"] = tag(function["name"], index, "calls")
-    shown = set(_TAGS.findall(render(tagged)))
-    return dict(owner for known, owner in owners.items() if known not in shown)

@@ -198,7 +198,7 @@ async def test_thinking_comes_apart_from_the_answer_and_the_calls(chat, script):
     assert prompt().endswith("<think></think>")
 
 
-async def test_logprobs_spell_the_content_and_a_second_call_arrives_in_it(chat, script):
+async def test_logprobs_spell_the_content_beside_the_one_call_that_is_wanted(chat, script):
     call = CALLS[chat.family]
     thought = "<think>\nHm.\n</think>\n\n" if chat.family == "qwen" else ""
     script(thought + call.replace("Oslo", "Os\nlo") + f"\n{call} né")
@@ -208,7 +208,17 @@ async def test_logprobs_spell_the_content_and_a_second_call_arrives_in_it(chat, 
         "tool_calls",
     )
     spelt = b"".join(bytes(entry.bytes) for entry in choice.logprobs.content)
-    assert spelt.decode() == choice.message.content == f"{call} né"
+    assert spelt.decode() == choice.message.content == "né"
+
+
+async def test_the_packages_stream_helper_keeps_several_choices_apart(chat):
+    asked = ASKED | {"n": 3, "seed": 1, "logprobs": True, "extra_body": {"regex": "[a-z]{4}"}}
+    async with chat.api.stream(**asked) as stream:
+        choices = (await stream.get_final_completion()).choices
+    assert [choice.index for choice in choices] == [0, 1, 2]
+    for choice in choices:
+        spelt = "".join(entry.token for entry in choice.logprobs.content)
+        assert (choice.message.role, choice.message.content) == ("assistant", spelt)
 
 
 async def test_the_package_parses_a_reply_into_its_model(chat):

@@ -58,8 +58,8 @@ def test_sound_calls_arrive_as_written_among_text_and_thought():
     draw = random.Random(0)
     words = (f"W{number}" for number in count())
     for _ in range(400):
-        one_call = draw.random() < 0.3
-        form = ReplyForm(True, False, HERMES, frozenset("FG"), one_call)
+        parallel = draw.random() > 0.3
+        form = ReplyForm(True, False, HERMES, frozenset("FG"), parallel=parallel)
         text = thinking = answer = ""
         calls = []
         for kind in draw.choices(["text", "call", "thought"], k=draw.randrange(6)):
@@ -68,7 +68,7 @@ def test_sound_calls_arrive_as_written_among_text_and_thought():
             if kind == "thought" and not (thinking or answer):
                 thinking = draw.choice([word, f"{word} {written}"])
                 text += f"<think>\n{thinking}\n</think>\n\n"
-            elif kind == "call" and not (one_call and calls):
+            elif kind == "call" and (parallel or not calls):
                 calls.append(call)
                 text += written + "\n"
             else:
@@ -86,7 +86,7 @@ def test_a_damaged_reply_loses_nothing_wherever_it_is_cut():
         calls = draw.choice([HERMES, HERMES, LLAMA])
         thinks = draw.random() < 0.7
         opened = thinks and draw.random() < 0.1
-        form = ReplyForm(thinks, opened, calls, frozenset("FG"), draw.random() < 0.3)
+        form = ReplyForm(thinks, opened, calls, frozenset("FG"), parallel=draw.random() > 0.3)
         choices = [
             *(write_call(draw, calls, f"W{number}", VALUES)[0] for _ in range(3)),
             *("<think>T</think>", "<think>T", "SO ", "\n"),

@@ -41,7 +41,7 @@ def past(arguments, **more):
 
 
 @pytest.mark.parametrize(
-    ("text", "calls", "one_call"),
+    ("text", "calls", "single"),
     [
         (source(), HERMES, False),
         (source(content="{{ '<think></think>' if m.tool_calls }}{{ m.content }}"), HERMES, False),
@@ -51,9 +51,9 @@ def past(arguments, **more):
         (source(BARE.replace("parameters", "arguments")), CallFormat("arguments"), False),
     ],
 )
-async def test_a_format_that_parses_back_is_taken(text, calls, one_call):
+async def test_a_format_that_parses_back_is_taken(text, calls, single):
     made = await prompt(text, past('{"a": "b"}'))
-    assert (made.form.calls, made.form.one_call) == (calls, one_call)
+    assert (made.form.calls, made.form.parallel) == (calls, not single)
     assert f'"{calls.key}": {{"a": "b"}}' in made.text
 
 
@@ -122,15 +122,54 @@ async def test_text_beside_a_call_gets_its_own_turn_only_where_it_would_be_dropp
     assert turn in (await prompt(either, message)).text
 
 
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+@pytest.mark.parametrize(
+    ("shows", "messages", "expected"),
+    [
+        (
+            "m.role != 'system' or loop.first",
+            [said("system", "a"), USER, said("system", "b")],
+            "system:a\n\nb;user:hi;",
+        ),
+        (
+            "m.role != 'system' or loop.nextitem.role != 'system'",
+            [said("system", "a"), said("system", "b"), USER],
+            "system:a\n\nb;user:hi;",
+        ),
+        ("m.role != 'developer'", [said("developer", "a"), USER], "system:a;user:hi;"),
+        ("m.role != 'tool'", [USER, said("tool", "7")], "user:hi;user:7;"),
+        ("true", [USER, past("{}", content="Hm.")], "user:hi;assistant:Hm.\nf({});"),
+        ("loop.last", [said("system", "a"), USER, said("assistant", "b"), USER], "user:hi;"),
+    ],
+)
+async def test_a_skipped_message_is_reshaped_unless_it_is_ordinary(shows, messages, expected):
+    text = "{{ tools or '' }}{% for m in messages %}{% if " + shows + " %}"
+    text += "{{ m.role }}:{{ m.content }};{% endif %}{% endfor %}"
+    template = ChatTemplate({"default": text}, {})
+    assert (await template.prompt(messages, ChatOptions(), False, 1000, 1000)).text == expected
+
+
+async def test_an_ordinary_chat_is_rendered_once_and_a_format_is_proved_once(monkeypatch):
+    template = ChatTemplate({"default": source()}, {})
+    messages = [said("system", "a"), USER, said("assistant", "b"), USER]
+    await template.prompt(messages, TOOLS, False, 1000, 1000)
+    renders = []
+    monkeypatch.setattr(template, "_render", lambda *given, **_: renders.append(given) or "")
+    assert (await template.prompt(messages, TOOLS, False, 1000, 1000)).form.calls == HERMES
+    assert len(renders) == 1
+
+
 @pytest.mark.parametrize(
     ("text", "message", "cause"),
     [
         (
-            source(content="{{ m.content if m.role != 'system' }}"),
-            {"role": "system", "content": "hi"},
-            r"text of this system message \(in messages\[1\]\)",
+            source(content="{{ raise_exception('two at most') if loop.index > 2 }}"),
+            past("{}", content="Hm."),
+            r"text of this assistant message \(in messages\[1\]\)",
         ),
-        (source(""), past("{}"), "calls of this assistant message"),
         (source(), {"role": "assistant", "audio": {"id": "1"}}, "audio"),
         (source(), {"role": "user", "content": [{"type": "text", "content": "hi"}]}, "text"),
     ],

@@ -1,0 +1,87 @@
+"""Many templates skip a message that they have no place for. It is then put where they do show it.
+
+What a template does with an ordinary chat, such as stripping a past thought, is its own choice.
+"""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+
+from hocket.chat.messages import Message, call_as_text, functions
+from hocket.runtime.errors import InvalidRequestError
+
+Render = Callable[[list[Message]], str]
+
+_INSTRUCTING = ("system", "developer")
+_TAG = "7301958246{}0"  # digits, which no filter of a template changes
+_TAGS = re.compile(_TAG.format(r"\d{8}"))
+
+
+def all_shown(messages: list[Message], render: Render) -> list[Message]:
+    """The messages in a shape of which the template leaves out no instruction, call or result."""
+    left_out = _left_out(messages, render)
+    if not left_out:
+        return messages
+    reshaped = [
+        part
+        for index, message in enumerate(messages)
+        for part in _reshaped(message, left_out.get(index))
+    ]
+    if any(messages[index]["role"] in _INSTRUCTING for index in left_out):
+        reshaped = _one_system_message(reshaped)
+    with suppress(InvalidRequestError):  # Its words would be about messages that nobody sent.
+        if not _left_out(reshaped, render):
+            return reshaped
+    index = min(left_out)
+    raise InvalidRequestError(
+        f"messages: the model's chat template would leave out the {left_out[index]} of this "
+        f"{messages[index]['role']} message (in messages[{index}])"
+    )
+
+
+def _reshaped(message: Message, left_out: str | None) -> list[Message]:
+    if left_out is None:
+        return [message]
+    if message["role"] == "tool":
+        return [{"role": "user", "content": message["content"]}]
+    if "tool_calls" not in message:
+        return [message]
+    no_calls = {key: value for key, value in message.items() if key != "tool_calls"}
+    if left_out == "text":  # Llama's and Hermes' templates show a message's text or its calls.
+        return [no_calls, message | {"content": ""}]
+    calls = [call_as_text(**function) for function in functions([message])]
+    return [no_calls | {"content": "\n".join(filter(None, [message["content"], *calls]))}]
+
+
+def _one_system_message(messages: list[Message]) -> list[Message]:
+    texts = [message["content"] for message in messages if message["role"] in _INSTRUCTING]
+    others = [message for message in messages if message["role"] not in _INSTRUCTING]
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
+
+
+def _left_out(messages: list[Message], render: Render) -> dict[int, str]:
+    """By index. Each text and call in doubt gets a tag, which is looked for in the prompt."""
+    owners: dict[str, tuple[int, str]] = {}
+
+    def tag(text: str, index: int, what: str) -> str:
+        new = _TAG.format(f"{len(owners):08}")
+        owners[new] = (index, what)
+        return text + new
+
+    in_doubt = {"tool"}
+    if messages[0]["role"] == "developer" or any(m["role"] in _INSTRUCTING for m in messages[1:]):
+        in_doubt.update(_INSTRUCTING)
+    tagged = [dict(message) for message in messages]
+    for index, message in enumerate(tagged):
+        if (message["role"] in in_doubt or "tool_calls" in message) and message["content"].strip():
+            message["content"] = tag(message["content"], index, "text")
+        if "tool_calls" in message:
+            message["tool_calls"] = [
+                call | {"function": dict(call["function"])} for call in message["tool_calls"]
+            ]
+            for function in functions([message]):
+                function["name"] = tag(function["name"], index, "calls")
+    if not owners:
+        return {}
+    shown = set(_TAGS.findall(render(tagged)))
+    return dict(owner for known, owner in owners.items() if known not in shown)
