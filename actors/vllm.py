@@ -77,6 +77,7 @@ class VllmActor:
         self._listener, self._counters = Listener(secret), Counters()
         self._llm: Any = None
         self._steps = 0  # unlike the counters', also those that gave no token
+        self._asking = False
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
     async def listen(self, config: EngineConfig, seat: Seat) -> tuple[Address, EngineInfo]:
@@ -190,13 +191,18 @@ class VllmActor:
 
     async def _watch(self, engine: Channel[Command]) -> None:
         while True:
-            if await off_loop(self._progress.advanced, self._steps, bool(self._tasks)):
+            awaited = bool(self._tasks) or self._asking
+            if await off_loop(self._progress.advanced, self._steps, awaited):
                 engine.send([])
             await asyncio.sleep(self._progress.interval)
 
     async def _check_health(self) -> None:
+        """The question goes through vLLM's own loop, so a hang shows even with no request."""
         while True:
             await self._llm.check_health()
+            self._asking = True
+            await self._llm.is_sleeping()
+            self._asking = False
             await asyncio.sleep(1)
 
     async def _run(self, request: Request, engine: Channel[Command]) -> None:

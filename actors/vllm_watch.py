@@ -23,14 +23,14 @@ class VllmWatch:
         self._looks = 0  # since the last step
         self._seconds = 0.0
 
-    def advanced(self, steps: int, has_requests: bool) -> bool:
-        """Call this once an `interval`, with the count of finished steps."""
+    def advanced(self, steps: int, awaited: bool) -> bool:
+        """Call once an `interval`, with the finished steps and whether any answer is due."""
         seconds, stopped = self._inspect()
         busy = seconds - self._seconds > _BUSY_SHARE * self.interval
         stepped = steps > self._steps
         self._seconds = seconds
         self._steps = steps
-        if stepped or not has_requests:
+        if stepped or not awaited:
             self._looks = 0
             return stepped or not stopped
         self._looks += 1

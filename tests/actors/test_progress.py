@@ -90,13 +90,13 @@ def child():
 async def test_vllm_advances_by_steps_and_not_while_it_sleeps_or_is_stopped(child):
     process = child("import time; time.sleep(999)")
     watch = VllmWatch({process}, "cpu", 15)
-    assert watch.advanced(0, has_requests=False)
-    assert not watch.advanced(0, has_requests=True)
-    assert watch.advanced(1, has_requests=True)
-    assert not watch.advanced(1, has_requests=True)
+    assert watch.advanced(0, awaited=False)
+    assert not watch.advanced(0, awaited=True)
+    assert watch.advanced(1, awaited=True)
+    assert not watch.advanced(1, awaited=True)
     process.suspend()
     await until(lambda: process.status() == psutil.STATUS_STOPPED)
-    assert not watch.advanced(1, has_requests=False)
+    assert not watch.advanced(1, awaited=False)
 
 
 async def test_vllm_may_compute_through_a_long_step_but_not_spin_for_ever(child):
@@ -107,7 +107,7 @@ async def test_vllm_may_compute_through_a_long_step_but_not_spin_for_ever(child)
         before = process.cpu_times()
         while process.cpu_times() == before:
             await asyncio.sleep(0.01)
-        verdicts.append(watch.advanced(0, has_requests=True))
+        verdicts.append(watch.advanced(0, awaited=True))
     assert verdicts == [True] * 4 * LOOKS + [False] * 2
 
 
