@@ -35,7 +35,7 @@ def resolve(folder: Path, name: str, options: dict[str, Any]) -> Resolved | str:
 
 
 def _load(folder: Path, name: str, options: dict[str, Any]) -> Any:
-    from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+    from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, TokenizersBackend
 
     safely = {"trust_remote_code": False, "local_files_only": True}
     try:
@@ -43,7 +43,17 @@ def _load(folder: Path, name: str, options: dict[str, Any]) -> Any:
     except Exception:  # Whether the model can run is not for its tokenizer to say.
         config = PreTrainedConfig.from_pretrained(folder)
     config.name_or_path = name  # transformers corrects some hub models' tokenizers by name.
-    return AutoTokenizer.from_pretrained(folder, **options | safely | {"config": config})
+    tokenizer = AutoTokenizer.from_pretrained(folder, **options | safely | {"config": config})
+    # DeepSeek's distilled models name this class wrongly. transformers 5.27 sees that for itself,
+    # but 5.17 builds a tokenizer that drops every space.
+    if type(tokenizer).__name__ == "LlamaTokenizer" and _is_byte_level(folder / "tokenizer.json"):
+        return TokenizersBackend.from_pretrained(folder, **options | safely)
+    return tokenizer
+
+
+def _is_byte_level(file: Path) -> bool:
+    stored = msgspec.json.decode(file.read_bytes()) if file.exists() else {}
+    return (stored.get("decoder") or {}).get("type") == "ByteLevel"
 
 
 def _describe(tokenizer: Any) -> Resolved:

@@ -113,6 +113,12 @@ async def test_ids_and_templates_are_transformers_own(folder, layout):
         assert validator.tokenizer.resolved.templates == oracle.chat_template
 
 
+def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_spaces(folder):
+    configure(folder, tokenizer_class="LlamaTokenizerFast")
+    expected = checkpoints.byte_level().encode("a word").ids
+    assert validator_of(folder).tokenizer.encode_now("a word") == expected
+
+
 async def test_a_processors_template_serves_where_there_is_no_other(folder):
     configure(folder, chat_template=None)
     write(folder, "chat_template.json", {"chat_template": OTHER})
