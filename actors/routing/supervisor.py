@@ -149,7 +149,9 @@ class Supervisor:
         except Exception as error:
             cause = error
             if post.station:
-                logger.warning("Replica %d failed: %s", post.id, error, exc_info=error.__cause__)
+                # A handler that keeps records would keep the error's frames, and so the KV pool.
+                text = str(error)
+                logger.warning("Replica %d failed: %s", post.id, text, exc_info=error.__cause__)
             raise
         finally:
             self._links.leave(station)
