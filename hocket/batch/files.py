@@ -5,7 +5,8 @@ import errno
 import ftplib
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,6 @@ PATIENCE_SECONDS = 60.0
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 5.0
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError)
-_IN_TRANSIT = (aiohttp.ClientError, ConnectionError, TimeoutError, ftplib.error_temp)
 _logger = logging.getLogger(__name__)
 
 
@@ -34,39 +34,51 @@ def local_path(location: str) -> Path | None:
     return Path(fsspec.url_to_fs(location)[1])
 
 
-def connect(location: str) -> tuple[Any, str]:
+@contextmanager
+def connect(location: str) -> Iterator[tuple[Any, str]]:
     """The store and the path in it. Some stores are contacted here already."""
     try:
         store, path = fsspec.url_to_fs(location)
     except (ImportError, ValueError) as error:  # fsspec names the package that a URL needs.
         raise LocationError(str(error)) from None
     store.invalidate_cache()
-    return store, path
+    try:
+        yield store, path
+    except Exception:
+        store.clear_instance_cache()  # An FTP or SSH store never reopens a broken connection.
+        raise
 
 
 def download(location: str, target: Path) -> None:
     """Returns with no target only if the store says that there is no such file.
 
-    fsspec's `exists` and `isfile` will not do: they answer False to any error.
+    fsspec's `exists` and `isfile` answer False to any error, and for HTTP and FTP its `info` takes
+    a fault for "not found" too. So a read has the last word.
     """
     target.unlink(missing_ok=True)
-    store, path = connect(location)
-    try:
-        info = store.info(path)
-    except FileNotFoundError as error:
-        # For HTTP and FTP, fsspec reports other faults under this name too.
-        cause = error.__cause__
-        if isinstance(cause, _IN_TRANSIT) and getattr(cause, "status", None) not in (404, 410):
-            raise cause from None
-        return
-    if info["type"] == "directory":
-        raise LocationError(f"{location} is a folder")
-    try:
-        store.get_file(path, str(target))
-    except FileNotFoundError as error:
-        raise ConnectionError(f"it was listed, but not found: {error}") from error
+    with connect(location) as (store, path):
+        info: dict[str, Any] = {}
+        with suppress(FileNotFoundError):
+            info = store.info(path)
+        if info.get("type") == "directory":
+            raise LocationError(f"{location} is a folder")
+        try:
+            store.get_file(path, str(target))
+        except Exception as error:
+            if not _says_absent(error):
+                raise
+            if info:
+                raise ConnectionError(f"it was listed, but not found: {error}") from error
+            target.unlink(missing_ok=True)
+            return
     if not target.is_file() or target.stat().st_size < (info.get("size") or 0):
         raise ConnectionError("the download was cut short")
+
+
+def _says_absent(error: Exception) -> bool:
+    if isinstance(error, ftplib.error_perm):
+        return str(error).startswith("550")
+    return isinstance(error, FileNotFoundError)
 
 
 def may_pass(error: Exception) -> bool:

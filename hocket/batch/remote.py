@@ -95,14 +95,18 @@ class RemoteStorage(Storage):
 
     def _upload(self) -> None:
         size = self._size
-        store, path = connect(self._location)
-        draft = f"{path}.partial"  # An upload that fails half-way must not replace the output.
-        with store.open(draft, "wb") as target:
-            for offset in range(0, size, _BLOCK_BYTES):
-                count = min(_BLOCK_BYTES, size - offset)
-                target.write(os.pread(self._file.fileno(), count, offset))
-        try:
-            store.mv(draft, path)
-        except FileNotFoundError as error:  # A move may ask `exists`, which hides faults.
-            raise ConnectionError(f"the upload was taken, but not found: {error}") from error
+        with connect(self._location) as (store, path):
+            draft = f"{path}.partial"  # An upload that fails half-way must not replace the output.
+            with store.open(draft, "wb") as target:
+                for offset in range(0, size, _BLOCK_BYTES):
+                    count = min(_BLOCK_BYTES, size - offset)
+                    target.write(os.pread(self._file.fileno(), count, offset))
+            try:
+                store.mv(draft, path)
+                store.invalidate_cache()
+                stored = store.info(path).get("size")
+            except FileNotFoundError as error:  # A move may ask `exists`, which hides faults.
+                raise ConnectionError(f"the upload was taken, but not found: {error}") from error
+            if stored not in (size, None):  # WebHDFS says nothing when it declines a move.
+                raise ConnectionError(f"the store holds {stored} bytes of the {size} sent")
         self._saved = size

@@ -84,6 +84,57 @@ def test_a_fault_at_any_operation_is_waited_out(job, store, echo, temporary, in_
     assert first > 8
 
 
+def test_a_listing_that_hides_a_fault_costs_no_result(job, store, echo, monkeypatch):
+    """fsspec's FTP store takes a folder that it cannot list for an empty one."""
+    assert job.run() == 0
+    info = MemoryFileSystem.info
+    hidden = [job.output.removeprefix("memory:/")]
+
+    def hiding(connection, path, **kwargs):
+        if path in hidden:
+            raise FileNotFoundError(hidden.pop())
+        return info(connection, path, **kwargs)
+
+    monkeypatch.setattr(MemoryFileSystem, "info", hiding)
+    assert job.run() == 0 and "(4 were done" in job.out and not hidden
+
+
+def test_a_broken_connection_is_replaced(job, store, echo, monkeypatch):
+    broken = []
+
+    async def hang_up():
+        broken[:] = used
+
+    def info(connection, *args, **kwargs):
+        used.append(connection)
+        if any(connection is each for each in broken):
+            raise EOFError
+        return working(connection, *args, **kwargs)
+
+    used = []
+    working = MemoryFileSystem.info
+    monkeypatch.setattr(MemoryFileSystem, "info", info)
+    # fsspec keeps a connection for each thread id, and the system reuses those.
+    monkeypatch.setattr(fsspec.spec, "tokenize", lambda *_, **__: "one thread")
+    monkeypatch.setattr(files, "PATIENCE_SECONDS", 1)
+    echo.on_answer = hang_up
+    assert job.run() == 0, job.err
+    broken.clear()
+    assert names(job) == NAMES
+
+
+def test_a_move_that_is_declined_in_silence_loses_no_row(job, store, echo, monkeypatch):
+    with monkeypatch.context() as patch:
+
+        async def decline():
+            patch.setattr(MemoryFileSystem, "mv", lambda *_: None)
+
+        echo.on_answer = decline
+        patch.setattr(files, "PATIENCE_SECONDS", 0.01)
+        assert job.run() == 1 and "holds 0 bytes" in job.err
+    assert job.run() == 0 and "(4 were done" in job.out and names(job) == NAMES
+
+
 def test_a_store_that_is_away_from_the_start_is_left_alone(job, store, temporary, monkeypatch):
     assert job.run() == 0
     job.input = temporary.with_name("in.jsonl")
