@@ -17,7 +17,8 @@ _TOKEN = re.compile(r"\\(?:x|u00)[0-9a-fA-F]{2}-?|\\.|\[\^?\]?|\]", re.DOTALL)
 # In ECMAScript these classes are ASCII, and to Python's and Rust's validators they are Unicode.
 _UNICODE = {"d": r"\p{Nd}", "w": r"\p{L}\p{M}\p{N}\p{Pc}"}
 _DIALECT_CLASS = re.compile(r"\\[dDwW]")
-_CONTROL_ESCAPE = re.compile(r"\\(v|a|(x|u00)([01]|7[fF]))")
+_CONTROL_ESCAPE = re.compile(r"\\(v|a|(x|u00)(0[0-7bBeEfF]|1|7[fF]))")
+_LOW_ESCAPE = re.compile(r"\\(x|u00)[01]")
 _RARE_CONTROL = re.compile("[\x00-\x07\x0b\x0e-\x1f\x7f]")
 
 
@@ -41,7 +42,7 @@ class Pattern:
             return token
         negated = sum(self._classes) % 2 == 1
         if not negated and _CONTROL_ESCAPE.match(token):
-            self.names_control = True
+            self.names_control |= not (self._classes and _bounds_text(match))
             if self._classes and token.endswith("00-"):  # For the same reason.
                 return r"\x01-"
         around = match.string[max(0, match.start() - 2) : match.end() + 2]
@@ -51,6 +52,13 @@ class Pattern:
         if members and token[1].isupper() != negated:  # The text must not be of this class.
             return f"[^{members}]" if token[1].isupper() else f"[{members}]"
         return token
+
+
+def _bounds_text(escape: re.Match[str]) -> bool:
+    """Whether it starts a range that has printable members too, or ends any range."""
+    if escape[0].endswith("-"):
+        return not _LOW_ESCAPE.match(escape.string, escape.end())
+    return escape.string.endswith("-", 0, escape.start())
 
 
 def has_rare_control(text: str) -> bool:

@@ -95,6 +95,16 @@ CASES = [
     ({"properties": {"a": {"type": "null"}}}, ['{"a": null, "b": 1}'], [r'{"\u0061": 1}']),
     ({"properties": {"a": {"const": "\x01"}}}, [r'{"a": "\u0001"}'], [r'{"\u0061": 1}']),
     ({"patternProperties": {r"^\w+$": {"type": "null"}}}, ['{"a": null}'], ['{"é": 1}']),
+    (
+        {
+            "allOf": [
+                {"properties": {"a": {"pattern": r"^[\x00-\x7F]+[\x09\x20-\x7F]$"}}},
+                {"properties": {"b": {"type": "null"}}, "required": ["b"]},
+            ]
+        },
+        ['{"a": "x\\t", "b": null}'],
+        ['{"a": "éx", "b": null}'],
+    ),
     ({"prefixItems": [{"type": "null"}], "additionalItems": False}, ["[null]"], ["[1]"]),
     ({"items": [True], "allOf": [{}], "additionalItems": False}, ["[1]"], ["[1, 2]"]),
     (
