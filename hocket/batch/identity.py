@@ -16,6 +16,7 @@ from pathlib import Path
 from hocket.batch import format_1
 from hocket.lifecycle import read_version
 from hocket.models.checkpoint import Checkpoint
+from hocket.models.spec import read_spec
 from hocket.runtime.config import EngineConfig
 
 FORMAT = 2
@@ -53,9 +54,7 @@ class Identity:
         self._input = input_fingerprint
         # A mistyped model is refused here, before the output is made.
         self._checkpoint = Checkpoint.open(config.model, config.revision)
-        self._settings = {name: getattr(config, name) for name in SETTINGS}
-        if config.chat_template and os.path.isfile(config.chat_template):
-            self._settings["chat_template"] = Path(config.chat_template).read_text("utf-8-sig")
+        self._settings = _settings(config, self._checkpoint)
         self._checked: dict[str, object] | None = None
         self._prefix: str | None = None
 
@@ -94,6 +93,20 @@ class Identity:
     @cached_property
     def _format_1_model(self) -> str:
         return format_1.model_fingerprint(self._checkpoint, self._config)
+
+
+def _settings(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, object]:
+    """Two ways to say one thing come out the same."""
+    settings = {name: getattr(config, name) for name in SETTINGS}
+    if config.chat_template and os.path.isfile(config.chat_template):
+        settings["chat_template"] = Path(config.chat_template).read_text("utf-8-sig")
+    if config.engine == "hocket":  # vLLM chooses by rules of its own.
+        spec = read_spec(checkpoint)
+        if config.dtype == spec.dtype:
+            settings["dtype"] = "auto"
+        if config.max_model_len == spec.max_position_embeddings:
+            settings["max_model_len"] = None
+    return settings
 
 
 def _kind(file: str) -> str:

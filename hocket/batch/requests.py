@@ -19,6 +19,7 @@ from hocket.batch.arrays import read_items
 from hocket.wire import MAX_BODY_BYTES
 
 _CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,4096}"|-?\d{1,100}(?=\s*[,}]))')
+_OPENS_ROWS = re.compile(r"\[\s*(\{|$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,10 +102,13 @@ def _spans_lines(text: TextIO) -> bool:
     first = next(lines, "")
     if "\0" in first:
         raise ValueError("is not UTF-8 text; it may be UTF-16, or compressed")
+    # A first line that the second does not continue is only a bad row.
+    second = next(lines, "")
     if not first.startswith("["):
-        return first == "{"
-    # A whole array in the first line, with rows after it, is only a bad row.
-    return _parsed(first) is None or not next(lines, "").startswith("{")
+        return first == "{" and not second.startswith("{")
+    if _parsed(first) is None and _OPENS_ROWS.match(first):
+        return True
+    return not second or second.startswith("[")
 
 
 def _lines(text: TextIO) -> Iterator[Row]:

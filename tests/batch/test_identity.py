@@ -55,6 +55,15 @@ def test_a_changed_setting_is_refused_by_name(job, echo, name):
     assert f"{name}) since" in job.err and job.output.read_bytes() == kept
 
 
+def test_a_default_may_be_named(job, echo, tmp_path):
+    original = str(fixed_checkpoint(tmp_path / "model"))
+    job.model = edited(original, tmp_path / "half", dtype="bfloat16", max_position_embeddings=64)
+    half_done(job)
+    assert job.run(flags=["--dtype", "float32"]) == 1 and "(dtype)" in job.err
+    assert job.run(flags=["--dtype", "bfloat16", "--max-model-len", "64"]) == 0
+    assert job.run() == 0 and "(3 were done" in job.out
+
+
 def test_a_changed_file_is_refused_by_name_and_a_moved_one_is_not(job, echo, tmp_path):
     job.model = original = str(fixed_checkpoint(tmp_path / "model"))
     kept = half_done(job)
@@ -89,7 +98,7 @@ def test_a_result_file_of_format_1_resumes_and_goes_on_in_format_2(job, tmp_path
     """Release 0.1.0 wrote the stored rows, with this checkpoint and these flags."""
     flags = ["--served-model-name", "fixed", "--chat-template", "{{ messages }}"]
     stored = Path(__file__).with_name("format_1")
-    kept = (stored / "results.jsonl").read_bytes()
+    kept = (stored / "with_weights.jsonl").read_bytes()
     job.model = str(fixed_checkpoint(tmp_path / "model"))
     job.input = stored / "requests.jsonl"
     job.output = tmp_path / "results.jsonl"
@@ -101,3 +110,14 @@ def test_a_result_file_of_format_1_resumes_and_goes_on_in_format_2(job, tmp_path
     assert job.run(flags=flags) == 0 and "(3 were done" in job.out
     flip_a_bit(tmp_path / "model" / "model.safetensors")
     assert job.run(flags=flags) == 1 and "(its weights)" in job.err
+
+
+def test_a_result_file_of_format_1_with_dummy_weights_resumes(job, tmp_path):
+    stored = Path(__file__).with_name("format_1")
+    kept = (stored / "results.jsonl").read_bytes()
+    job.model = str(stored)
+    job.input = stored / "requests.jsonl"
+    job.output = tmp_path / "results.jsonl"
+    job.output.write_bytes(kept)
+    assert job.run(flags=["--load-format", "dummy"]) == 0 and "(2 were done" in job.out
+    assert job.output.read_bytes().startswith(kept)

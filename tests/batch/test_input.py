@@ -72,3 +72,9 @@ def test_a_job_in_which_no_row_succeeds_fails_and_may_be_corrected(job):
 
 def test_an_empty_input_fails_before_the_output_is_made(job):
     assert job.run("\n") == 1 and "has no rows" in job.err and not job.output.exists()
+
+
+@pytest.mark.parametrize("first", ["{", "[INFO] exported", "[1, 2]\nno JSON"])
+def test_a_bad_first_line_is_one_bad_row(job, echo, first):
+    assert job.run(f"{first}\n{rows(2)}") == 0
+    assert [result["custom_id"] for result in job.results() if result["response"]] == ["r0", "r1"]
