@@ -11,6 +11,7 @@ import pytest
 from hocket import EngineConfig, SamplingParams
 from hocket.cli.main import build_parser, main
 from tests.support.checkpoints import REAL_MODEL
+from tests.support.processes import ray_environment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -62,7 +63,7 @@ def test_python_examples_run(shared_ray, server, llama, monkeypatch, index):
         code = (
             f'from ray import serve\nserve.start(proxy_location="Disabled")\n{code}serve.shutdown()'
         )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, env=ray_environment())
     assert done.returncode == 0, done.stderr.decode()
 
 
@@ -71,7 +72,9 @@ def test_the_rl_example_samples_from_the_weights_that_it_trains(shared_ray, llam
 
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     printed = subprocess.check_output(
-        [sys.executable, ROOT / "docs/examples/rl_rollout.py", llama], text=True
+        [sys.executable, ROOT / "docs/examples/rl_rollout.py", llama],
+        text=True,
+        env=ray_environment(),
     )
     gaps = re.findall(r"weights \d: .* gap ([\d.]+)", printed)
     assert len(gaps) == 3 and max(map(float, gaps)) < 1e-3

@@ -17,7 +17,7 @@ _HUGE_BYTES = 4 << 20
 _PAGE_BYTES = mmap.PAGESIZE
 _MADV_HUGEPAGE = 14
 
-_madvise = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
+_madvise: Any = types.ExternalFunction("madvise", types.intc(types.intp, types.intp, types.intc))
 
 
 @kernel()
