@@ -116,7 +116,6 @@ class Shard:
         drafts = await calibration.choose_drafts(self._runner, self._settings)
         if self._settings.trace:
             self._spans = self._runner.start_timeline()
-        self._runner.report_progress(self._device.mark)
         steps = await self._listener.open(self._seat.host)
         heartbeat = await self._heartbeat_listener.open(self._seat.host)
         return (steps, heartbeat), split, drafts
@@ -161,6 +160,7 @@ class Shard:
                     case ping:
                         channel.send(ping)
 
+        self._runner.report_progress(self._device.mark)  # Only the heartbeat clears the marks.
         with beating(heartbeat, self._device.advanced, self._settings.config.stuck_timeout):
             # The copier starts first, so that it is serving when the first step comes.
             await together(self._copier.serve(channel.send), receive())

@@ -13,10 +13,22 @@ _EVERY_STAGE = Sampling(
 
 def costliest_steps(settings: Settings) -> list[Step]:
     steps = [_mixed(settings), _drafting(settings)]
+    if settings.device == "cpu" and settings.config.pipeline_parallel_size > 1:
+        # Few rows have a product of their own. Only the last stage's logits would compile it.
+        steps.append(_one_row())
     last_page = pages_for(settings.max_model_len) - 1
     for step in steps:  # Penalties and n-gram drafts read a sequence as far as it has pages.
         step.pages = [(slot, last_page, PADDING_PAGE) for slot in step.slots]
     return [step for step in steps if step.slots]
+
+
+def _one_row() -> Step:
+    step = Step(-1, longest=1)
+    step.admissions.append(Admission(0, [0], 0, 1, _EVERY_STAGE))
+    step.slots.append(0)
+    step.counts.append(1)
+    step.sampled.append(0)
+    return step
 
 
 def _drafting(settings: Settings) -> Step:

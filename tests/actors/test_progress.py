@@ -16,6 +16,7 @@ from hocket.actors.channel import Channel, Listener
 from hocket.actors.heartbeat import beating
 from hocket.actors.vllm_watch import LOOKS, VllmWatch
 from hocket.runtime.execution.device import CudaDevice, open_device
+from hocket.runtime.execution.forward import Forward
 from hocket.runtime.messages import Answer, Busy
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, prompt, running, stats_when, until
@@ -133,3 +134,19 @@ async def test_one_kernel_may_outlast_stuck_timeout_and_a_stopped_shard_may_not(
         psutil.Process(stats.shards[0].pid).suspend()
         await stats_when(engine, lambda stats: stats.migrations == 1, 60)
         await work
+
+
+async def test_every_stage_runs_a_small_step_before_compiling_could_look_like_a_hang(
+    llama, monkeypatch
+):
+    hidden = Forward.hidden
+    small = set()
+
+    def watched(self, rows, *args, **kwargs):
+        if len(rows) == 1:
+            small.add(self.layers)
+        return hidden(self, rows, *args, **kwargs)
+
+    monkeypatch.setattr(Forward, "hidden", watched)
+    async with running(llama, pipeline_parallel_size=2):
+        assert len(small) == 2
