@@ -129,10 +129,10 @@ class CudaOps:
             "DIM": dim,
             "LANES": lanes,
         }
-        group = triton.next_power_of_2(heads // kv_heads)
+        team = min(triton.next_power_of_2(heads // kv_heads), _TEAM)
         triton_attention.rotate_store[(rows, kv_heads)](
             qkv, rotation.cos_sin, rotation.norms, rotation.eps, queries, *paging,
-            GROUP=group, num_warps=_warps(2 * group * lanes), **shape,
+            TEAM=team, num_warps=_warps(2 * team * lanes), **shape,
         )  # fmt: skip
         if tiles := len(batch.tiles):
             tile = self.card.attention_tile(self._tile_height, dim, self.dtype, keys.dtype)

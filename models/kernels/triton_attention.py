@@ -63,28 +63,31 @@ def rotate_store(
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     LANES: tl.constexpr,
-    GROUP: tl.constexpr,
+    TEAM: tl.constexpr,
 ) -> None:
-    """One row's key, value and queries for one KV head."""
+    """One row's key, value and queries for one KV head, the queries TEAM at a time."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + row)
     source, angles = qkv + row * (HEADS + 2 * KV_HEADS) * DIM, cos_sin + position * DIM
     lanes = tl.arange(0, LANES)[None, :]
     inside = lanes < DIM
 
-    members = tl.arange(0, GROUP)[:, None]
-    heads, live = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
-    rotated = _rotated(source + heads * DIM, live, angles, norms, eps, 0, DIM, LANES)
     one = tl.arange(0, 1)[:, None]
     key_start = source + (HEADS + kv_head + one) * DIM
     key = _rotated(key_start, one == 0, angles, norms, eps, 1, DIM, LANES)
     value = tl.load(key_start + KV_HEADS * DIM + lanes, inside, 0.0).to(tl.float32)
     if scales is not None:
         key_scale = tl.load(scales + kv_head * DIM + lanes, inside, 1.0)
-        rotated *= key_scale
         key /= key_scale
         value /= tl.load(scales + (KV_HEADS + kv_head) * DIM + lanes, inside, 1.0)
-    tl.store(queries + (row * HEADS + heads) * DIM + lanes, rotated, live & inside)
+
+    for first in range(0, HEADS // KV_HEADS, TEAM):
+        members = first + tl.arange(0, TEAM)[:, None]
+        heads, live = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
+        rotated = _rotated(source + heads * DIM, live, angles, norms, eps, 0, DIM, LANES)
+        if scales is not None:
+            rotated *= key_scale
+        tl.store(queries + (row * HEADS + heads) * DIM + lanes, rotated, live & inside)
 
     page = tl.load(table + tl.load(slots + row) * TABLE + position // PAGE).to(tl.int64)
     at = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM + lanes

@@ -168,9 +168,9 @@ def test_more_heads_than_a_tile_has_may_share_a_kv_head(ops):
 
 
 def test_scales_divide_what_is_stored_and_leave_the_result_alone(ops):
-    dim, counts = 24, [20, 1]
+    dim, counts = 24, [5, 1]
     qkv = randn(ops, sum(counts), 8 * dim)
-    angles = torch.randn(20, dim // 2)
+    angles = torch.randn(5, dim // 2)
     cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
     scales = 2.0 ** torch.randint(-3, 4, (2, 2, dim))
     runs = plain(qkv).split(counts)
@@ -178,7 +178,8 @@ def test_scales_divide_what_is_stored_and_leave_the_result_alone(ops):
     first_values = plain(qkv)[0, 6 * dim :].view(2, dim)
     kv = ops.kv_pool((1, 2, 4, 2), dim, ops.dtype)
     rotation = Rotation(cos_sin.to(ops.device), None, 0)
-    out = ops.attention(qkv, rotation, batch_of(ops, counts, 0, kv), 0, scales.to(ops.device))
+    with patch("hocket.models.kernels.cuda._MAX_SPLITS", 1):  # The interpreter is slow.
+        out = ops.attention(qkv, rotation, batch_of(ops, counts, 0, kv), 0, scales.to(ops.device))
     assert_close(ops, out, expected)
     assert_close(ops, kv[0, 1, 3, :, 0, :dim], first_values / scales[1])
 
