@@ -63,10 +63,12 @@ def vllm(venv: Path, contest: Contest, dtype: str) -> Launch:
     entry = "vllm.entrypoints.launchers.api_server.entry"
     command = [f"{venv}/bin/python", "-m", entry, "--model", contest.model, "--dtype", dtype]
     preloads = [ctypes.util.find_library("tcmalloc_minimal"), *venv.glob("lib/libiomp5.so")]
+    if not preloads[0]:
+        raise SystemExit("vLLM is at its best only with tcmalloc: install libtcmalloc-minimal4")
     return [*command, "--max-model-len", str(contest.context)], {
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
-        "LD_PRELOAD": ":".join(str(library) for library in preloads if library),
+        "LD_PRELOAD": ":".join(map(str, preloads)),
         # It must report nothing, and listen on loopback only.
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from torch import Tensor
@@ -17,6 +16,7 @@ from torch import Tensor
 from hocket.models.checkpoint import Checkpoint
 from hocket.outputs import Result
 from hocket.runtime.config import EngineConfig
+from hocket.runtime.execution.cgroups import available_memory
 
 Tokens = tuple[int, ...]
 
@@ -59,7 +59,7 @@ def check_memory(config: EngineConfig) -> None:
     stored = transformers.AutoConfig.from_pretrained(checkpoint.path("config.json").parent)
     with torch.device("meta"):
         needed = 4 * transformers.AutoModelForCausalLM.from_config(stored).num_parameters()
-    free = psutil.virtual_memory().available
+    free = available_memory()
     if needed > free:
         raise ValueError(
             f"transformers needs {needed / 1e9:.1f} GB for {config.model} in fp32, and the host "

@@ -71,6 +71,8 @@ class Trials:
     def _why_no_graphs(self) -> str | None:
         if self._device != "cuda":
             return "a CPU has no graphs"
+        if self._config.executor == "local" and self._config.tensor_parallel_size > 1:
+            return "the local executor's collectives cannot be captured"
         return "enforce_eager is set" if self._config.enforce_eager else None
 
     async def _try(self, path: str, graphs: bool) -> list[Trial]:

@@ -16,7 +16,7 @@ from typing import Any
 
 import llvmlite
 import numba
-from numba.core import caching, serialize
+from numba.core import caching, codegen, serialize
 
 from hocket.models.spec import PAGE_SIZE
 
@@ -45,6 +45,12 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         return dispatcher
 
     return decorate
+
+
+def target_features() -> list[str]:
+    """What Numba compiles for, such as "+avx2". Its settings may leave some of the host's out."""
+    chosen = numba.config.CPU_FEATURES
+    return (codegen.get_host_cpu_features() if chosen is None else chosen).split(",")
 
 
 def _digest(data: bytes) -> str:

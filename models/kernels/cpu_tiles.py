@@ -12,11 +12,13 @@ from typing import Any
 
 import numba
 import torch
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
-_FEATURES = numba.config.CPU_FEATURES or binding.get_host_cpu_features().flatten()
+from hocket.models.kernels.cpu_compile import target_features
+
+_FEATURES = target_features()
 # A panel is two vectors wide, and a tile as tall as leaves enough registers over.
 PANEL, TILE = (32, 8) if "+avx512f" in _FEATURES else (16, 6)
 HAS_BF16 = "+avx512bf16" in _FEATURES and PANEL == 32
