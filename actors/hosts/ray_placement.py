@@ -126,7 +126,7 @@ def _may_come_free(group: PlacementGroup) -> bool:
     from ray import serve
 
     return any(
-        deployment.replica_states.get("STOPPING")
+        "STOPPING" in deployment.replica_states
         for application in serve.status().applications.values()
         for deployment in application.deployments.values()
     )
