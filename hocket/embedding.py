@@ -1,7 +1,7 @@
 """How a checkpoint embeds a text, as sentence-transformers' files record it."""
 
-import math
 import re
+import sys
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -103,8 +103,8 @@ class _SentenceEmbedder(Embedder):
             return
 
         self._message = settings.modality_config.get("message")
-        positions = checkpoint.settings("config.json").get("max_position_embeddings") or math.inf
-        limit = limit or min(tokenizer.resolved.model_max_length, positions)
+        positions = checkpoint.settings("config.json").get("max_position_embeddings")
+        limit = limit or min(tokenizer.resolved.model_max_length, positions or sys.maxsize)
         self._read_processing(settings, limit)
         self._skipped = 0
         if self._message is not None:
