@@ -1,7 +1,8 @@
 """Temporary folders that do not outlast their process, even if it is killed.
 
-A folder's owner holds a lock on it, which the system drops when the owner dies. Whoever starts next
-removes the folders that nobody holds.
+A folder's owner holds a lock on a file in it, which the system drops when the owner dies. Whoever
+starts next removes the folders that nobody holds. A lock on the folder itself would not do: NFS
+shows it to no other machine.
 """
 
 import fcntl
@@ -12,6 +13,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 _PREFIX = "hocket-"
 _MARK = ".hocket-scratch"  # A user's own folder may have the same prefix.
@@ -23,10 +25,11 @@ class Scratch:
     def __init__(self, parent: str | None = None) -> None:
         remove_abandoned(parent)
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        lock = os.open(self.path, os.O_RDONLY)
+        unlocked = self.path / f"{_MARK}.new"
+        lock = unlocked.open("wb")
         self._remove = weakref.finalize(self, _remove, self.path, lock, os.getpid())
         fcntl.flock(lock, fcntl.LOCK_EX)
-        (self.path / _MARK).touch()  # Only once it is locked may others consider it.
+        unlocked.rename(self.path / _MARK)  # Only once it is locked may others consider it.
 
     def close(self) -> None:
         self._remove()
@@ -40,15 +43,10 @@ class Scratch:
 
 def remove_abandoned(parent: str | None = None) -> None:
     for folder in Path(parent or tempfile.gettempdir()).glob(f"{_PREFIX}*"):
-        with suppress(OSError):  # It is held, or another user's, or has just gone.
-            if not (folder / _MARK).exists():
-                continue
-            lock = os.open(folder, os.O_RDONLY | os.O_NOFOLLOW)
-            try:
+        with suppress(OSError):  # It has no mark, is held or another user's, or has just gone.
+            with (folder / _MARK).open("r+b") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(folder)
-            finally:
-                os.close(lock)
+            shutil.rmtree(folder)
 
 
 @contextmanager
@@ -61,7 +59,7 @@ def naming_the_disk() -> Iterator[None]:
         raise OSError(error.errno, f"{error.strerror} in {place}") from error
 
 
-def _remove(folder: Path, lock: int, owner: int) -> None:
+def _remove(folder: Path, lock: BinaryIO, owner: int) -> None:
+    lock.close()  # NFS cannot remove a folder that has an open file.
     if os.getpid() == owner:  # A forked child's exit must leave its parent's folder alone.
         shutil.rmtree(folder, ignore_errors=True)
-    os.close(lock)

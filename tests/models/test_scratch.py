@@ -1,3 +1,5 @@
+import fcntl
+import os
 import subprocess
 import sys
 
@@ -19,6 +21,20 @@ def test_the_next_start_removes_only_what_a_killed_process_left(tmp_path):
         with Scratch(str(tmp_path)) as new:
             assert set(tmp_path.iterdir()) == {users, held, new}
     assert list(tmp_path.iterdir()) == [users]
+
+
+def test_another_machine_leaves_a_held_folder(tmp_path, monkeypatch):
+    """As under NFS, a lock on a folder always succeeds, and one on a file needs write access."""
+    flock = fcntl.flock
+
+    def across_machines(file, operation):
+        if not os.path.isdir(file if isinstance(file, int) else file.fileno()):
+            assert fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+            flock(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", across_machines)
+    with Scratch(str(tmp_path)) as held, Scratch(str(tmp_path)):
+        assert held.exists()
 
 
 def test_a_forked_child_leaves_its_parents_folder(tmp_path):
