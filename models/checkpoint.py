@@ -25,15 +25,17 @@ from hocket.models.digests import (
     settled_stamp,
 )
 
-# The files beside the weights that decide a result. Logs and a trainer's state do not.
+# The files beside the weights that decide a result. A trainer's logs, state and configs do not.
 _SETTINGS = re.compile(
-    r"[^/]*config\.json|config_sentence_transformers\.json|modules\.json|params\.json"
-    r"|tokenizer\.json|[^/]*\.model|tekken\.json|vocab\.(json|txt)|merges\.txt"
+    r"((generation|sentence_[\w-]+|\w*processor|\w*quant\w*)_)?config\.json"
+    r"|config_sentence_transformers\.json|modules\.json|params\.json"
+    r"|tokenizer[\w.]*\.json|[^/]*\.model(\.v\d+)?|tekken\.json|vocab\.(json|txt)|merges\.txt"
     r"|special_tokens_map\.json|added_tokens\.json"
     r"|chat_template\.(json|jinja)|additional_chat_templates/.*"
 )
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
-_ANY_WEIGHTS = (".safetensors", ".bin", ".pt", ".gguf")
+_FORMATS = (".safetensors", ".bin", ".pt")  # vLLM reads the first that a folder has.
+_TRAINER_STATE = ("optimizer", "scheduler", "scaler", "training_args")
 
 
 class CheckpointError(ValueError):
@@ -146,12 +148,8 @@ class Checkpoint(msgspec.Struct, frozen=True):
         return msgspec.structs.replace(self, pinned_settings=self._pin(files))
 
     def pin_weights(self, any_format: bool = False) -> Self:
-        """`any_format` is for another engine's loader, whose choice of files is not known."""
-        if any_format:
-            files = [file for file in self.files if file.endswith(_ANY_WEIGHTS)]
-        else:
-            files = self.weight_files()
-        pins = self._pin(files)
+        """`any_format` pins every file that vLLM's loader may read."""
+        pins = self._pin(self._first_format() if any_format else self.weight_files())
         self._verify(self.pinned_settings)  # Both must be of one moment.
         return msgspec.structs.replace(self, pinned_weights=pins)
 
@@ -192,6 +190,13 @@ class Checkpoint(msgspec.Struct, frozen=True):
                     if read_stamp(path) != stamp:
                         raise self._changed(file)
 
+    def _first_format(self) -> list[str]:
+        files = [file for file in self.files if not file.startswith(_TRAINER_STATE)]
+        for suffix in _FORMATS:
+            if found := [file for file in files if file.endswith(suffix)]:
+                return found
+        return []
+
     def _pin(self, files: Iterable[str]) -> dict[str, Pin]:
         if self.commit:
             return {}
@@ -219,6 +224,17 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     def _changed(self, file: str) -> ChangedError:
         return ChangedError(f"{file} of {self.name} has changed since it was first read")
+
+
+def folder_stamps(model: str) -> list[Stamp]:
+    """Of the files that may be part of a version, even in a broken checkpoint. Logs are not."""
+    folder = Path(model).expanduser()
+    suffixes = (*_FORMATS, ".index.json", "/config.json")
+    try:
+        files = [f for f in _listing(folder) if _SETTINGS.fullmatch(f) or f.endswith(suffixes)]
+        return sorted(read_stamp(folder / f) for f in files if not f.startswith(_TRAINER_STATE))
+    except OSError:
+        return []
 
 
 @lru_cache(maxsize=1024)

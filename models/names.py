@@ -13,7 +13,7 @@ _SPARE = re.compile(
     # Buffers that follow from the config.
     r"(^|\.)(rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)|position_ids)$"
     # Heads that draft tokens, or estimate a value in training.
-    r"|^(model\.)?(mtp|mtp_layers|medusa_head|draft_head|v_head)\."
+    r"|^(model\.)?(mtp|mtp_layers|medusa_head|draft_head|v_head|value_head)\."
     # What turns pictures and sound into embeddings.
     r"|^(model\.)?(vision_(tower|model|encoder)|visual|audio_tower|image_newline"
     r"|multi_modal_projector|mm_projector)(\.|$)"

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -15,8 +14,7 @@ from hocket.actors.tasks import off_loop
 from hocket.api.errors import EXPECTED
 from hocket.engine import Engine
 from hocket.lifecycle import read_version
-from hocket.models.checkpoint import CheckpointError
-from hocket.models.digests import Stamp, read_stamp
+from hocket.models.checkpoint import CheckpointError, folder_stamps
 from hocket.outputs import Stats
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError, InvalidRequestError
@@ -50,7 +48,8 @@ class Member:
                 reason = f"weights version {release.version} cannot be loaded: {error}"
                 if not await self._fleet.join_stale.remote(self._name, actor):
                     raise EngineError(reason) from error
-                logger.error("%s. Put its files back, or call update_weights", reason)
+                reason += ". Put its files back, call update_weights, or deploy again"
+                logger.error(reason)
                 self._lacking = release, reason
                 return
 
@@ -136,11 +135,11 @@ class Member:
         seen = tried = None  # Version 0 was read before the engine's start, which takes long.
         if release.version:
             config = msgspec.structs.replace(config, model=release.source, load_format="auto")
-            seen = tried = await off_loop(_stamps, config.model)
+            seen = tried = await off_loop(folder_stamps, config.model)
         while self._lacking:
             await asyncio.sleep(POLL_SECONDS)
             earlier = seen
-            seen = await off_loop(_stamps, config.model)
+            seen = await off_loop(folder_stamps, config.model)
             if seen == tried or seen != earlier:  # Nothing is new, or it is still being written.
                 continue
             tried = seen
@@ -165,10 +164,3 @@ class Member:
             fingerprint=release.fingerprint,
         )
         self._lacking = None
-
-
-def _stamps(folder: str) -> list[Stamp]:
-    try:
-        return sorted(map(read_stamp, Path(folder).expanduser().iterdir()))
-    except OSError:
-        return []

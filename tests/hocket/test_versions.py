@@ -154,3 +154,19 @@ async def test_a_replacement_with_less_memory_serves_what_the_engine_accepts(lla
         (result,) = await engine.complete([prompt(124)], greedy(4))
         assert engine.info.max_model_len == 128
     reference.assert_greedy(llama, result)
+
+
+async def test_a_trainer_may_save_into_one_linked_folder_again_and_again(
+    llama, retrained, tmp_path
+):
+    folder = Path(edited(llama, tmp_path / "run"))
+    (link := tmp_path / "latest").symlink_to(folder)
+    async with running(str(link)) as engine:
+        for version, model in enumerate([retrained, llama, retrained], 1):
+            edited(model, folder)
+            assert await engine.update_weights(link) == version
+            for file in "train.log", "optimizer.pt", "run_config.json":
+                (folder / file).write_text(str(version))
+        link.unlink()
+        await replace_the_replica(engine)
+        await assert_serves(engine, 3, retrained)

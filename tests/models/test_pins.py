@@ -5,9 +5,9 @@ import pytest
 
 from hocket import CheckpointError
 from hocket.models import checkpoint, digests
-from hocket.models.checkpoint import ChangedError, Checkpoint
+from hocket.models.checkpoint import ChangedError, Checkpoint, folder_stamps
 from tests.support.checkpoints import edited
-from tests.support.rewrites import FILE, overwrite_half
+from tests.support.rewrites import FILE, overwrite_half, rename_over
 
 
 def pinned(folder):
@@ -31,15 +31,26 @@ def test_a_fingerprint_is_of_what_decides_results_wherever_it_lies(llama, tmp_pa
     (tmp_path / "modules.json").write_text('[{"path": ""}, {"path": "1_Pooling"}]')
     found = [pinned(tmp_path).fingerprint]
     assert pinned(shutil.copytree(tmp_path, tmp_path / "copy")).fingerprint == found[0]
-    for file in "README.md", "trainer_state.json", "copy/config.json":
+    for file in "README.md", "trainer_state.json", "run_config.json", "copy/config.json":
         (tmp_path / file).write_text("{}")
     assert pinned(tmp_path).fingerprint == found[0]
     (tmp_path / "1_Pooling").mkdir()
-    for file in FILE, "config.json", "chat_template.jinja", "1_Pooling/config.json":
+    deciding = [FILE, "config.json", "generation_config.json", "tokenizer_config.json"]
+    deciding += ["tokenizer.model.v3", "chat_template.jinja", "hf_quant_config.json"]
+    deciding += ["sentence_xlm-roberta_config.json", "1_Pooling/config.json"]
+    for file in deciding:
         with (tmp_path / file).open("a") as opened:
             opened.write(" ")
         found.append(pinned(tmp_path).fingerprint)
-    assert len(set(found)) == 5
+    assert len(set(found)) == 1 + len(deciding)
+
+
+def test_for_vllm_only_the_weights_that_it_reads_are_pinned(tmp_path):
+    for file in "optimizer.pt", "optimizer.safetensors", "training_args.bin", "model-q4.gguf":
+        (tmp_path / file).touch()
+    for file in "model.pt", "pytorch_model.bin", FILE:
+        (tmp_path / file).touch()
+        assert list(Checkpoint.open(str(tmp_path)).pin_weights(any_format=True).digests) == [file]
 
 
 def test_settings_and_weights_are_of_one_moment(llama, tmp_path):
@@ -64,6 +75,16 @@ def test_a_reader_hashes_only_a_file_that_was_touched(llama, retrained, tmp_path
             assert len(hashed) == 1
     with pytest.raises(ChangedError, match=FILE), files.unchanged():
         overwrite_half(tmp_path, retrained)
+
+
+def test_a_folder_is_at_rest_while_only_its_logs_change(llama, retrained, tmp_path):
+    before = folder_stamps(edited(llama, tmp_path))
+    for file in "train.log", "results.jsonl", "optimizer.pt":
+        (tmp_path / file).touch()
+    (tmp_path / "latest-run").symlink_to("gone")
+    assert folder_stamps(str(tmp_path)) == before
+    rename_over(tmp_path, retrained)
+    assert folder_stamps(str(tmp_path)) != before
 
 
 def test_a_commit_is_not_hashed():

@@ -55,6 +55,7 @@ def test_known_spares_and_other_shards_tensors_are_passed_over(tiny, tmp_path):
         "model.layers.0.self_attn.rotary_emb.inv_freq",
         f"model.layers.{layers}.eh_proj.weight",
         "mtp.fc.weight",
+        "value_head.weight",
         "model.vision_tower.encoder.weight",
         "multi_modal_projector.linear_1.bias",
     ]
