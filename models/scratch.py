@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 _PREFIX = "hocket-"
-_MARK = ".hocket-scratch"  # A user's own folder may have the same prefix.
+_MARK = ".hocket-lock"  # A user's own folder may have the same prefix.
 
 
 class Scratch:

@@ -53,7 +53,7 @@ async def test_a_shard_killed_with_staged_tensors_leaves_none(
         for number, pair in enumerate(reference.model(retrained).state_dict().items()):
             if number == 10:
                 held = [os.readlink(fd.path) for fd in os.scandir(f"/proc/{pid}/fd")]
-                staged.extend(os.path.dirname(p) for p in held if ".hocket-scratch" in p)
+                staged.extend(os.path.dirname(p) for p in held if ".hocket-lock" in p)
                 os.kill(pid, signal.SIGKILL)
             yield pair
 
