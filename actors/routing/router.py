@@ -14,10 +14,11 @@ from hocket.runtime.errors import EngineError, FatalRequestError, InvalidRequest
 from hocket.runtime.messages import Abort, Arrived, Forgo, Move, Output, Refusal, Request, Reserved
 
 # A request gets a strike when its replica fails, and loses them all after a few more tokens.
-# With 2 it shares a replica with few other suspects, and with more it is the only one there.
+# With 2 it shares a replica with few other suspects, and with 3 it is the only one there.
+# With 4, its last try, nothing joins it: a newcomer's fault would be taken for its own.
 _CLEARING_TOKENS = 4
 _MAX_SUSPICION = 16
-_SUSPICION = (0, 0, 1, _MAX_SUSPICION, _MAX_SUSPICION)  # by strikes; one more fails it
+_SUSPICION = (0, 0, 1, _MAX_SUSPICION, _MAX_SUSPICION + 1)  # by strikes; one more fails it
 _MAX_BARREN = 12  # failures in a row without any progress: the fault is not one request's
 
 
@@ -87,6 +88,7 @@ class Router:
             route.cleared_at = len(route.generated) + _CLEARING_TOKENS
             self._pending[route.request.id] = route
             if route.strikes == len(_SUSPICION):
+                self._barren = 0  # The failures' cause is found.
                 reason = f"the request keeps failing its replica: {cause}"
                 self._fail(route, reason, FatalRequestError)
             elif route.generated and not self._resumable:
@@ -94,16 +96,13 @@ class Router:
             else:
                 self.migrations += 1
         if self._barren >= _MAX_BARREN:
-            for route in list(self._pending.values()):
-                kind = FatalRequestError if route.strikes else EngineError
-                self._fail(route, f"every replica fails at its first work: {cause}", kind)
+            self._fail_pending(f"every replica fails at its first work: {cause}")
         self.dispatch_pending()
 
     def give_up(self, error: EngineError) -> None:
         """No replica can be started. Requests fail until one is attached."""
         self.unavailable = error
-        for route in list(self._pending.values()):
-            self._fail(route, str(error))
+        self._fail_pending(str(error))
 
     def receive(
         self, station: Station, report: list[Output] | Reserved | Arrived | Refusal
@@ -155,9 +154,8 @@ class Router:
             self._fail(route, str(self.unavailable))
             return
         request, weight = route.request, _SUSPICION[route.strikes]
-        able = [
-            s for s in self.stations if not s.draining and s.suspicion + weight <= _MAX_SUSPICION
-        ]
+        tolerated = max(0, _MAX_SUSPICION - weight)
+        able = [s for s in self.stations if not s.draining and s.suspicion <= tolerated]
         prefills = [] if route.source else [s for s in able if s.role == "prefill"]
         choices = prefills or [s for s in able if s.role != "prefill"]
         if not choices:
@@ -216,3 +214,7 @@ class Router:
     def _fail(self, route: _Route, reason: str, kind: type[EngineError] = EngineError) -> None:
         self._erase(route, abort=True)
         self.listener.reject(route.request.id, kind(reason))
+
+    def _fail_pending(self, reason: str) -> None:
+        for route in list(self._pending.values()):
+            self._fail(route, reason)

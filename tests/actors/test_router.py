@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from hocket import FatalRequestError
+from hocket import EngineError, FatalRequestError
 from hocket.actors.routing.affinity import Station, choose
 from hocket.actors.routing.router import Router
 from hocket.runtime.messages import Abort, Command, Forgo, Move, Request, Sampling
@@ -169,6 +169,23 @@ def test_a_fault_that_every_request_meets_is_not_tried_for_each():
         world.router.send(Request(request_id, [POISON], 9))
     world.finish()
     assert len(world.endings) == 100 and world.kills == 12
+    assert {type(error) for error in world.endings.values()} == {EngineError}
+
+
+@pytest.mark.parametrize("roles", [["both"], ["both"] * 2, ["prefill", "decode"]])
+@pytest.mark.parametrize("seed", range(5))
+def test_a_request_is_not_blamed_for_the_killers_that_come_after_it(roles, seed):
+    world = World(seed, roles, pages=40)
+    innocent = Request(0, [1] * 200, 9)
+    world.router.send(innocent)
+    for request_id in range(1, 7):
+        kills = world.kills
+        world.router.send(Request(request_id, [POISON], 9))
+        while world.kills == kills:
+            world.turn()
+        world.router.send(Abort(request_id))
+    world.finish()
+    assert world.tokens[0] == expected_tokens(innocent)
 
 
 def test_no_request_that_has_killed_a_replica_is_invited_back():
