@@ -190,6 +190,9 @@ def set_nccl_variables(link_timeout: timedelta, concurrent: bool) -> None:
     os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(math.ceil(link_timeout.total_seconds()))
     if concurrent:  # Without it, the kernels of two groups on one GPU can deadlock.
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+        # A link connects on another thread, and NCCL would fail whatever was launched just then,
+        # a step's collective included. That first broadcast may take any place in the order.
+        os.environ["NCCL_LAUNCH_RACE_FATAL"] = "0"
 
 
 def close_together(groups: Sequence[Group]) -> None:

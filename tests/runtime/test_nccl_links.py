@@ -107,3 +107,9 @@ def test_the_watchdog_neither_ends_the_process_nor_aborts_a_step(monkeypatch, co
     assert os.environ["TORCH_NCCL_ENABLE_MONITORING"] == "0"
     assert os.environ["TORCH_NCCL_NONBLOCKING_TIMEOUT"] == "1"
     assert ("NCCL_LAUNCH_ORDER_IMPLICIT" in os.environ) == concurrent
+
+
+def test_a_link_that_connects_on_another_thread_fails_no_launch(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"NCCL_LAUNCH_RACE_FATAL": "1"})
+    collectives.set_nccl_variables(TIMEOUT, concurrent=True)
+    assert os.environ["NCCL_LAUNCH_RACE_FATAL"] == "0"
