@@ -68,6 +68,11 @@ class _Buffer:
                 with torch.cuda.stream(self._stream):
                     yield
 
+    def renew(self) -> None:
+        """Take other memory. Torch reuses what is freed only on its own stream, so that stays."""
+        with self.scope():
+            self._rows = torch.empty_like(self._rows)
+
     async def send(self, group: Group, pages: list[int], heads: range) -> None:
         index = self._index(pages, heads)
         piece = torch.index_select(self._pool, 0, index, out=self._rows[: len(index)])
@@ -96,10 +101,9 @@ class Buffers:
     def __init__(self, device: Device, kv: Tensor, longest: int) -> None:
         self._device = device
         self._kv = kv
-        self._size = _buffer_bytes(kv, longest)
         self._free: asyncio.Queue[_Buffer] = asyncio.Queue()
         for _ in range(_BUFFERS):
-            self._free.put_nowait(_Buffer(device, kv, self._size))
+            self._free.put_nowait(_Buffer(device, kv, _buffer_bytes(kv, longest)))
 
     def piece_pages(self, heads: int) -> int:
         """For a piece of so many heads. Both ends of a link find the same number."""
@@ -120,8 +124,8 @@ class Buffers:
         try:
             yield buffer
         except BaseException:
-            # An abandoned collective may still write to it, until its link is closed.
-            self._free.put_nowait(_Buffer(self._device, self._kv, self._size))
+            buffer.renew()  # An abandoned collective may write to it, until its link is closed.
+            self._free.put_nowait(buffer)
             raise
         self._free.put_nowait(buffer)
 

@@ -150,13 +150,15 @@ async def test_a_silent_peer_holds_up_no_other_link_and_its_end_fails_what_waits
     assert [await sender.whole() for _ in range(3)] == [False] * 3
 
 
-async def test_a_buffer_that_a_failed_piece_may_still_write_to_is_not_lent_again(replicas):
+async def test_a_failed_piece_costs_a_buffer_its_memory_but_not_its_stream(replicas):
     (end,), _ = replicas.add(1)
     with pytest.raises(ConnectionError):
-        async with end.buffers.borrowed() as abandoned:
+        async with end.buffers.borrowed() as failed:
+            abandoned = failed._rows
             raise ConnectionError
     async with end.buffers.borrowed() as first, end.buffers.borrowed() as second:
-        assert abandoned not in (first, second)
+        assert failed in (first, second)
+        assert abandoned.data_ptr() not in (first._rows.data_ptr(), second._rows.data_ptr())
 
 
 async def test_the_time_out_is_for_a_piece_and_a_link_that_misses_it_is_closed():
