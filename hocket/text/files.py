@@ -66,8 +66,8 @@ def _ask(checkpoint: Checkpoint, files: list[str], options: dict[str, Any]) -> R
         with _copies(contents) as folder, _IMPORTING:
             return resolver.resolve(folder, checkpoint.name, options)
     entry = _cache_entry(checkpoint, contents, options)
-    with suppress(OSError, ValueError):  # It is absent, or damaged.
-        return msgspec.msgpack.decode(entry.read_bytes(), type=Resolved)
+    with suppress(OSError, ValueError, RuntimeError):  # It is absent or damaged, or has no home.
+        return msgspec.msgpack.decode(entry.expanduser().read_bytes(), type=Resolved)
     with _copies(contents) as folder:
         answer = _ask_a_process(folder, checkpoint.name, options)
     if isinstance(answer, Resolved):
@@ -110,11 +110,12 @@ def _cache_entry(
         Path(resolver.__file__).read_bytes(),
     ]
     key = digest_bytes(msgspec.msgpack.encode(question))
-    return Path(hub_constants.HF_ASSETS_CACHE, "hocket", "tokenizers", key).expanduser()
+    return Path(hub_constants.HF_ASSETS_CACHE, "hocket", "tokenizers", key)
 
 
 def _store(entry: Path, answer: Resolved) -> None:
-    with suppress(OSError):  # A cache that cannot be written costs only time.
+    with suppress(OSError, RuntimeError):  # A cache that cannot be written costs only time.
+        entry = entry.expanduser()  # This raises for a user with no home.
         entry.parent.mkdir(parents=True, exist_ok=True)
         with Scratch(str(entry.parent)) as drafts:
             (drafts / entry.name).write_bytes(msgspec.msgpack.encode(answer))
