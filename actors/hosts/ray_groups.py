@@ -28,6 +28,7 @@ class GroupKeeper:
     """Runs on its owner's node, and ends when the owner does."""
 
     def __init__(self, pid: int, actor_id: str | None) -> None:
+        self._handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._watch, args=(pid, actor_id), daemon=True).start()
 
     def create(self, bundles: list[dict[str, float]], strategy: str) -> PlacementGroup:
@@ -37,7 +38,7 @@ class GroupKeeper:
         # An actor that goes out of scope is dead, but lingers while it has calls open.
         while is_running(pid) and not (actor_id and actor_is_dead(actor_id)):
             time.sleep(_WATCH_SECONDS)
-        os._exit(0)
+        ray.kill(self._handle)  # Ray would report an exit to the driver as a crash.
 
 
 def is_running(pid: int) -> bool:

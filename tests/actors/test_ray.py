@@ -239,6 +239,9 @@ async def test_an_engine_in_an_actor_or_a_task_is_given_back_with_it(shared_ray,
         else:
             del owner
     await until(lambda: not leftovers(), 25)
+    for actor in ray._private.state.actors().values():
+        if actor["ActorClassName"] == "GroupKeeper":  # Any other end is printed as a crash.
+            assert "ray.kill" in str(actor["DeathCause"])
 
 
 @pytest.mark.exhaustive
