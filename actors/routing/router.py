@@ -3,6 +3,7 @@
 It remembers each request's tokens, so any replica can take it up. It has no clock and never waits.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -37,6 +38,11 @@ class _Route:
     link: tuple[Station, int] | None = None  # over which its KV is moving
     strikes: int = 0
     cleared_at: int = 0
+
+    @property
+    def family(self) -> int:
+        """The same for all choices of one prompt, which share its list of tokens."""
+        return id(self.request.prompt)
 
 
 class Router:
@@ -77,8 +83,10 @@ class Router:
         self.stations.remove(station)
         for other in self.stations:
             other.links.pop(station, None)
-        self._barren += bool(station.requests)
-        for route in [self._routes[request_id] for request_id in sorted(station.requests)]:
+        lost = [self._routes[request_id] for request_id in sorted(station.requests)]
+        if lost and not self._is_repeat(lost):
+            self._barren += 1
+        for route in lost:
             if route.source is station:
                 route.source = None
                 if route.at:
@@ -95,9 +103,24 @@ class Router:
                 self._fail(route, str(cause))
             else:
                 self.migrations += 1
+        self._queue_siblings_behind(lost)
         if self._barren >= _MAX_BARREN:
             self._fail_pending(f"every replica fails at its first work: {cause}")
         self.dispatch_pending()
+
+    def _is_repeat(self, lost: list[_Route]) -> bool:
+        """Whether another choice of one of these prompts has failed more often already."""
+        most: Counter[int] = Counter()
+        for route in self._routes.values():
+            most[route.family] = max(most[route.family], route.strikes)
+        return any(route.strikes < most[route.family] for route in lost)
+
+    def _queue_siblings_behind(self, lost: list[_Route]) -> None:
+        """One choice is tried to its last strike, or else each would take its own replicas."""
+        families = {route.family for route in lost}
+        siblings = [route for route in self._pending.values() if route.family in families]
+        for route in sorted(siblings, key=lambda route: -route.strikes):
+            self._pending[route.request.id] = self._pending.pop(route.request.id)
 
     def give_up(self, error: EngineError) -> None:
         """No replica can be started. Requests fail until one is attached."""
