@@ -248,6 +248,8 @@ class Lifecycle:
         except (EngineError, ValueError):
             raise
         except Exception as error:
+            if started.done():
+                raise
             raise EngineError(f"could not start {self._config.model}: {error!r}") from error
 
 

@@ -50,7 +50,9 @@ def test_commands_parse_and_the_batch_example_runs(llama, tmp_path, capsys):
     assert "3 succeeded" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("index", range(5))
+@pytest.mark.parametrize(
+    "index", [0, *(pytest.param(index, marks=pytest.mark.exhaustive) for index in range(1, 5))]
+)
 def test_python_examples_run(shared_ray, server, llama, monkeypatch, index):
     import ray
 
@@ -67,6 +69,7 @@ def test_python_examples_run(shared_ray, server, llama, monkeypatch, index):
     assert done.returncode == 0, done.stderr.decode()
 
 
+@pytest.mark.exhaustive
 def test_the_rl_example_samples_from_the_weights_that_it_trains(shared_ray, llama, monkeypatch):
     import ray
 

@@ -5,6 +5,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[1]
 FOLDERS = {
     "hocket": "hocket",
@@ -12,6 +14,7 @@ FOLDERS = {
 }
 
 
+@pytest.mark.exhaustive
 def test_the_wheel_holds_every_source_file_and_runs_outside_the_checkout(llama, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

@@ -76,6 +76,7 @@ async def test_giving_up_on_a_start_leaves_nothing(shared_ray, llama):
     await until(lambda: not leftovers())
 
 
+@pytest.mark.exhaustive
 def test_streams_survive_a_stopped_and_a_killed_shard():
     command = [sys.executable, Path(__file__).parents[2] / "scripts/fault_test.py", "--kills", "2"]
     command += ["--layouts", "pools", "--stops", "1", "--stuck-timeout", "4"]
@@ -126,6 +127,7 @@ def test_an_autoscalers_limit_counts_the_nodes_that_it_already_runs():
 @pytest.mark.parametrize(
     ("isolated", "devices"), [(True, "cuda:0 cuda:0"), (False, "cuda:0 cuda:1")]
 )
+@pytest.mark.exhaustive
 def test_ranks_use_the_gpus_they_are_given_and_a_shortage_is_counted(isolated, devices):
     code = """
         import os, ray, uvloop

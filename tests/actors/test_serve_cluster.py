@@ -77,6 +77,7 @@ def test_the_kuberay_manifest_holds_the_example():
     )
 
 
+@pytest.mark.exhaustive
 async def test_the_yaml_example_scales_up_and_down_under_load_across_updates(
     port, llama, retrained, tmp_path
 ):
@@ -208,6 +209,7 @@ async def test_a_new_setting_waits_for_the_device_of_a_draining_replica(port, ll
         await asyncio.to_thread(serve.delete, "changed")
 
 
+@pytest.mark.exhaustive
 async def test_a_deployment_that_fails_while_loading_says_why_and_leaves_nothing(
     port, llama, tmp_path
 ):
@@ -231,6 +233,7 @@ def recorded_address(shared_ray):
     ray._common.utils.reset_ray_address(node._ray_params.temp_dir)
 
 
+@pytest.mark.exhaustive
 def test_a_batch_runs_as_a_ray_job_and_never_writes_where_ray_will_delete(
     recorded_address, llama, tmp_path
 ):

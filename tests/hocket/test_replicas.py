@@ -37,7 +37,10 @@ def summary(result):
     ("name", "prefill", "decode"),
     [
         *(("qwen2", *sizes) for sizes in [(1, 1), (1, 4), (4, 1), (2, 4)]),
-        *((name, 2, 3) for name in checkpoints.ARCHITECTURES),
+        *(
+            pytest.param(name, 2, 3, marks=[] if name == "deepseek" else pytest.mark.exhaustive)
+            for name in checkpoints.ARCHITECTURES
+        ),
     ],
 )
 async def test_disaggregated_output_equals_one_engines(tiny, device, name, prefill, decode):

@@ -19,10 +19,9 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 @pytest.fixture(
     params=[
         "numba",
-        *(
-            pytest.param(name, marks=pytest.mark.cuda)
-            for name in ["float32", "float16", "bfloat16"]
-        ),
+        pytest.param("float32", marks=[pytest.mark.cuda, pytest.mark.exhaustive]),
+        pytest.param("float16", marks=pytest.mark.cuda),
+        pytest.param("bfloat16", marks=pytest.mark.cuda),
     ]
 )
 def ops(request):
