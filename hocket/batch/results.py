@@ -21,8 +21,17 @@ class _Error(msgspec.Struct):
     code: str
 
 
+class _Body(msgspec.Struct):
+    model: str | None = None
+
+
+class _Response(msgspec.Struct):
+    body: _Body
+
+
 class _Stored(msgspec.Struct):
     id: str
+    response: _Response | None = None
     error: _Error | None = None
 
 
@@ -32,6 +41,7 @@ class _Line:
     version: int
     fingerprints: str
     row: int
+    response: _Response | None
     error: _Error | None
 
 
@@ -48,6 +58,7 @@ class ResultFile:
         self.succeeded = 0
         self.refused = 0
         self.first_refusal: str | None = None
+        self.model_name: str | None = None  # in the replies of earlier runs
         self._clean = storage.is_one_file
         if all(line.error for line in self._lines()):
             if any(storage.lines()):
@@ -55,6 +66,8 @@ class ResultFile:
             return
         for line in self._standing():
             self.done[line.row] = True
+            if line.response and not self.model_name:
+                self.model_name = line.response.body.model
             if line.error:
                 self.refused += 1
             else:
@@ -125,7 +138,7 @@ class ResultFile:
             if not 1 <= parts[0] <= FORMAT:
                 raise self._refusal(f"has format {parts[0]}, from a later Hocket")
             self._clean &= line == text + b"\n"
-            yield _Line(text + b"\n", *parts, stored.error)
+            yield _Line(text + b"\n", *parts, stored.response, stored.error)
 
     def _refusal(self, reason: str) -> ValueError:
         return ValueError(f"{self._storage.name} {reason}; choose another output")

@@ -7,6 +7,8 @@ import time
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 
+import msgspec
+
 from hocket.actors.tasks import off_loop, together
 from hocket.batch.identity import Identity
 from hocket.batch.job import run_rows
@@ -33,6 +35,8 @@ async def batch(arguments: argparse.Namespace) -> int:
             storage = await open_output(arguments.output, stack)
             results = await off_loop(ResultFile, storage, identity, requests.count)
             await storage.begin()
+        if results.model_name:  # Rows may name the model by a path that it has moved from.
+            config = msgspec.structs.replace(config, served_model_name=results.model_name)
         earlier = requests.count - results.remaining
         try:
             if results.remaining:
