@@ -81,7 +81,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     @classmethod
     def _find(cls, model: str, revision: str | None) -> Self:
         folder = Path(model).expanduser()
-        if folder.is_dir():
+        if model and folder.is_dir():  # An empty path would mean the working folder.
             return cls(str(folder.resolve()), None, _listing(folder))
         try:
             snapshot = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent

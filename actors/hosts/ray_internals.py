@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 import ray
+from ray._common import constants
 from ray._common.usage import usage_lib
 from ray._private import node, ray_constants, services, utils, worker
 from ray._private.state import state
@@ -26,6 +27,8 @@ AGENT_PORTS = (
     "metrics_export_port",
     "runtime_env_agent_port",
 )
+
+HEAD_NODE = constants.HEAD_NODE_RESOURCE_NAME
 
 recorded_address = utils.read_ray_address
 free_resources = state.available_resources_per_node

@@ -8,6 +8,7 @@ import ray
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
 
+from hocket.actors.hosts.ray_internals import HEAD_NODE
 from hocket.runtime.config import EngineConfig
 from hocket.serve.deployment import Command, Hocket
 from hocket.serve.fleet import FLEET, Fleet
@@ -78,7 +79,12 @@ def deployment_options(config: EngineConfig, given: dict[str, Any]) -> dict[str,
     fleet = DeploymentActorConfig(
         name=FLEET,
         actor_class=ray.remote(Fleet),
-        actor_options={"num_cpus": 0, "max_concurrency": _FLEET_CALLS},
+        actor_options={
+            "num_cpus": 0,
+            "max_concurrency": _FLEET_CALLS,
+            # Beside Serve's controller, so that a lost worker node cannot take the version along.
+            "resources": {HEAD_NODE: 0.001},
+        },
     )
     options["deployment_actors"] = [fleet, *given.get("deployment_actors", [])]
     return options

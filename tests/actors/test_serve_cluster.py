@@ -65,6 +65,7 @@ def test_targets_follow_the_engines_capacity():
     options = deployment_options(EngineConfig("m", max_num_seqs=100), {"num_replicas": "auto"})
     assert options["max_ongoing_requests"] > 100 + 4096
     assert options["autoscaling_config"] == {"target_ongoing_requests": 75}
+    assert "node:__internal_head__" in options["deployment_actors"][0].actor_options["resources"]
     with pytest.raises(ValueError, match="tensor_parallel"):
         build_app({"model": "m", "tensor_parallel": 2})
 

@@ -6,6 +6,7 @@ import torch
 
 from hocket import CheckpointError, InvalidRequestError
 from hocket.models import weights
+from hocket.models.checkpoint import Checkpoint
 from tests.support.checkpoints import LLAMA3_ROPE, edited
 from tests.support.engines import greedy, prompt, running
 from tests.support.reference import assert_greedy
@@ -49,6 +50,12 @@ async def test_a_file_cut_short_is_named(llama, tmp_path, file):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(CheckpointError, match=file):
         await one(str(tmp_path))
+
+
+def test_an_empty_name_is_not_the_working_folder(llama, monkeypatch):
+    monkeypatch.chdir(llama)
+    with pytest.raises(CheckpointError, match="neither a folder nor"):
+        Checkpoint.open("")
 
 
 async def test_files_saved_on_windows_give_the_same_result(llama, tmp_path):
