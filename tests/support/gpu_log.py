@@ -2,9 +2,25 @@
 
 import os
 import sys
+from importlib.metadata import version
 
 import pytest
 import torch
+
+
+def pytest_collection_finish(session):
+    """For a rehearsal: Triton 3.6's interpreter cannot read a loop's bound under NumPy 2.4."""
+    if not session.config.getoption("--rehearse") or not version("triton").startswith("3.6."):
+        return
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_index_too
 
 
 def pytest_runtest_logreport(report):
