@@ -22,9 +22,14 @@ class Release:
     """A version of the deployment's weights. The first replica's own are version 0."""
 
     version: int
-    source: str = field(compare=False)  # Nodes may keep the same files in different places.
+    source: str  # Nodes may keep the same files in different places.
     commit: str | None
     fingerprint: str
+
+    @property
+    def identity(self) -> tuple[int, str | None, str]:
+        """Compare this: Serve pickles the module by value, so the actor has another `Release`."""
+        return self.version, self.commit, self.fingerprint
 
 
 def _version(release: Release | None) -> int:
@@ -61,7 +66,7 @@ class Fleet:
             elif self._release is None:
                 self._release = has
                 self._first_commit = has.commit if has else None
-            elif has != self._release:
+            elif has is None or has.identity != self._release.identity:
                 return self._release
             self._members[name] = _Member(actor)
             return None

@@ -69,3 +69,12 @@ async def test_a_restarted_fleet_brings_its_replicas_to_the_newest_weights():
     async with fleet_of(fresh := Replica()) as fleet:
         assert await fleet.join("old", None, Release(3, "a", None, "print")) is None
     assert (fresh.version, fresh.closed) == (3, False)
+
+
+async def test_a_late_replica_that_has_caught_up_is_admitted():
+    class TheirRelease(Release):
+        """To the actor, whose module Serve has pickled by value, it is another class."""
+
+    async with fleet_of(Replica()) as fleet:
+        assert await fleet.update("a", None) == 1
+        assert await fleet.join("late", None, TheirRelease(1, "a", None, "print")) is None
