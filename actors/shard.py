@@ -15,8 +15,8 @@ from hocket.actors.hosts.host import Seat
 from hocket.actors.mailbox import Mailbox
 from hocket.actors.tasks import off_loop, together
 from hocket.actors.transfers import Transfers
-from hocket.models.checkpoint import Checkpoint
-from hocket.models.pieces import Piece
+from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.pieces import Piece
 from hocket.runtime.messages import Compile, Compiled, Discard, Order, Step, StepResult, Transfer
 from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import SplitPolicy
@@ -26,7 +26,7 @@ from hocket.runtime.trace import Span, Spans
 if TYPE_CHECKING:
     from torch.distributed import TCPStore
 
-    from hocket.models.update import Update
+    from hocket.models.weights.update import Update
     from hocket.runtime.comms.collectives import Group
     from hocket.runtime.execution.device import Device
     from hocket.runtime.execution.runner import Runner
@@ -169,8 +169,8 @@ class Shard:
         self, number: int, store: Address, sizes: tuple[int, int], sending: bool
     ) -> None:
         """Meet the shards of another replica, while steps go on. `sizes` has the sender's first."""
+        from hocket.runtime.cache.transfer import Link
         from hocket.runtime.comms.collectives import join_group
-        from hocket.runtime.comms.transfer import Link
 
         seat, timeout = self._seat, timedelta(seconds=2 * self._settings.config.stuck_timeout)
 
@@ -181,7 +181,7 @@ class Shard:
         stages, rank, spec = (
             self._settings.config.pipeline_parallel_size,
             self._rank,
-            self._settings.spec,
+            self._settings.model.caches[0],
         )
         sizes = sizes[0] // stages, sizes[1] // stages  # Each stage meets the same one over there.
         await self._transfers.add(number, await off_loop(Link, spec, sizes, sending, rank, join))
@@ -192,7 +192,7 @@ class Shard:
 
     async def stage_weights(self, part: Checkpoint | list[Piece] | None) -> None:
         """Check new weights and set them aside, while steps go on. None says that all have come."""
-        from hocket.models.update import Update
+        from hocket.models.weights.update import Update
 
         update = self._update = self._update or Update(self._runner.model.weights)
         await (off_loop(update.check) if part is None else off_loop(update.add, part))

@@ -12,11 +12,11 @@ from hocket.actors.channel import Channel
 from hocket.actors.hosts.host import Actor, Placement, Seat, load_host
 from hocket.actors.replica import Replica, supervised
 from hocket.actors.tasks import off_loop, together
-from hocket.models.spec import PAGE_SIZE
+from hocket.models.caches import PAGE_SIZE, pages_for
 from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import Report
 from hocket.runtime.scheduling.scheduler import Limits
-from hocket.runtime.settings import EngineInfo, Settings, pages_for
+from hocket.runtime.settings import EngineInfo, Settings
 from hocket.runtime.trace import write_trace
 
 logger = logging.getLogger(__name__)
@@ -39,8 +39,8 @@ async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[
             device=settings.device,
             dtype=settings.dtype,
             max_model_len=min(settings.max_model_len, pages * PAGE_SIZE),
-            vocab_size=settings.spec.vocab_size,
-            hidden_size=settings.spec.hidden_size,
+            vocab_size=settings.model.vocab_size,
+            hidden_size=settings.model.hidden_size,
         )
         channel = await _connect(settings, placement, pages, secret)
         async with supervised(Replica(info, placement, channel, pages)) as replica:

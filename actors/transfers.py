@@ -9,7 +9,7 @@ from hocket.actors.tasks import cancel, off_loop
 from hocket.runtime.messages import Moved, Transfer
 
 if TYPE_CHECKING:
-    from hocket.runtime.comms.transfer import Link
+    from hocket.runtime.cache.transfer import Link
     from hocket.runtime.execution.runner import Runner
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from hocket.client import Client
 from hocket.engine import Engine
-from hocket.models.checkpoint import CheckpointError
+from hocket.models.weights.checkpoint import CheckpointError
 from hocket.outputs import Chunk, Result, ShardInfo, Stats, Usage
 from hocket.params import SamplingParams
 from hocket.runtime.config import EngineConfig

@@ -1,25 +1,55 @@
 """What a model's forward is given: one micro-batch, and its way to the other ranks."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
-AllReduce = Callable[[Tensor], Awaitable[Tensor]]
+
+class Collectives(Protocol):
+    """Among the ranks that share a layer. The other micro-batch may run during each."""
+
+    async def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of all ranks' `x`, which is contiguous and is overwritten."""
+
+    async def all_gather(self, x: Tensor) -> Tensor:
+        """[rows, width] -> [rows, ranks * width]"""
+
+
+@dataclass(frozen=True, slots=True)
+class Cache:
+    """This rank's heads of one declared cache.
+
+    Paged: `pool` is one layer of `Ops.kv_pool`, and position p lies in page `table[slot, p // 16]`.
+    Entries for pages that a window has left behind are stale, and must not be read.
+
+    State: `pool` is [blocks, heads, values] in fp32. With `ring = table.shape[1]`, the state after
+    n tokens lies in block `table[slot, n % ring]`. A run of rows reads the state before its first,
+    which is zero at position 0, and writes the state after each of its last `ring` rows. So a
+    rejected draft rolls back with the slot's length.
+    """
+
+    pool: Tensor
+    table: Tensor  # int32
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Tokens of many sequences, a row each. Every row is in `singles` or in exactly one tile."""
+    """Tokens of many sequences, a row each. Every row is in `singles` or in exactly one tile.
+
+    Neighbouring rows of one slot at consecutive positions are a run. Padding rows share a slot,
+    and are all at position 0.
+    """
 
     ids: Tensor  # [rows]
-    positions: Tensor  # [rows]; a row attends to its sequence up to and including this
-    slots: Tensor  # [rows]: the sequence's row in `page_table`
+    positions: Tensor  # [rows]: where a row is cached; it sees its sequence up to and with this
+    rope_positions: Tensor  # [rows]: the position that the model is told
+    slots: Tensor  # [rows]: the sequence's row in each cache's table
     singles: Tensor  # [n]: rows that attend one at a time, as decoding rows do
     tiles: Tensor  # [m, 2]: first row and length of runs of one sequence that attend together
-    page_table: Tensor  # [slots, pages]
-    kv: Tensor  # from `Ops.kv_pool`
+    caches: Mapping[int, Cache]  # by index in `ModelInfo.caches`
     layers: range = range(0)  # those to run
-    hidden: Tensor | None = None  # [rows, hidden]: what enters them, in place of embedded `ids`
-    memo: list[Any] = field(default_factory=list)  # what the device's ops derive once
+    # [rows, hidden]: what enters them, in place of embedded `ids`. Before layer 0, embeddings.
+    hidden: Tensor | None = None
+    memo: dict[Any, Any] = field(default_factory=dict)  # what the device's ops derive once

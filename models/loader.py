@@ -2,19 +2,22 @@
 
 import msgspec
 
-from hocket.models.checkpoint import Checkpoint
-from hocket.models.decoder import Decoder
+from hocket.models.model import Model, ModelInfo
+from hocket.models.native.decoder import Decoder
+from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
-from hocket.models.scratch import remove_abandoned
-from hocket.models.spec import ModelSpec
-from hocket.models.weights import Weights, open_tensors, stores_another_head
+from hocket.models.weights.bindings import Weights, open_tensors, stores_another_head
+from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.scratch import remove_abandoned
 
 
 def load_model(
-    weights: Weights, spec: ModelSpec, part: Partition, max_len: int, source: Checkpoint | None
-) -> Decoder:
-    """With no `source`, the weights are random. `spec.dtype` is the one that they will have."""
+    weights: Weights, info: ModelInfo, part: Partition, max_len: int, source: Checkpoint | None
+) -> Model:
+    """With no `source`, the weights are random. `info.dtype` is the one that they will have."""
     remove_abandoned()  # A shard that was killed on this node may have left staged tensors.
+    assert isinstance(info.spec, ModelSpec)
+    spec = msgspec.structs.replace(info.spec, dtype=info.dtype)
     weights.spec = spec
     if source is None:
         model = Decoder(weights, spec, part, max_len)

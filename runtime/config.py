@@ -38,6 +38,15 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     load_format: Annotated[
         Literal["auto", "dummy"], _about("dummy: random weights from the config alone")
     ] = "auto"
+    model_impl: Annotated[
+        Literal["auto", "native", "transformers"],
+        _about("whose code runs the model; auto: Hocket's own where it has the family"),
+    ] = "auto"
+    trust_remote_code: Annotated[bool, _about("run the Python code in the checkpoint")] = False
+    hf_overrides: Annotated[
+        dict[str, Any] | None, _about("keys that replace those of config.json, as JSON")
+    ] = None
+    tokenizer: Annotated[str | None, _about("hub id or folder of another tokenizer")] = None
     engine: Annotated[Literal["hocket", "vllm"], _about("vllm: vLLM runs the model")] = "hocket"
     executor: Annotated[Literal["ray", "local"], _about("local: one process, no Ray")] = "ray"
     tensor_parallel_size: Annotated[Count, _about("shards that share each layer")] = 1

@@ -4,16 +4,12 @@ from typing import Self
 
 import msgspec
 
-from hocket.models.checkpoint import Checkpoint, UnsupportedError
-from hocket.models.spec import PAGE_SIZE, ModelSpec
+from hocket.models.model import ModelInfo
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig, Role
 
 _DRAFTS = 7  # with the token before them, a tile of eight rows
 _STEP_DRAFTS = 256  # each has a row of logits
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -27,7 +23,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class DraftModel(msgspec.Struct, frozen=True):
-    spec: ModelSpec
+    model: ModelInfo
     weights: Checkpoint | None
 
 
@@ -35,7 +31,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     config: EngineConfig
     role: Role
     weights: Checkpoint | None  # None for random ones
-    spec: ModelSpec
+    model: ModelInfo
     vocab_size: int  # ids from here on have an output row but no text, and are never sampled
     max_model_len: int
     draft: DraftModel | None = None
@@ -50,29 +46,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         cls,
         config: EngineConfig,
         checkpoint: Checkpoint,
-        spec: ModelSpec,
+        model: ModelInfo,
         vocab_size: int | None,
         role: Role = "both",
     ) -> Self:
         """Refuse what cannot run. `device` is known once shards are placed."""
         config = config.for_role(role)
-        length = config.max_model_len or spec.max_position_embeddings
-        if length > spec.max_position_embeddings:
+        length = config.max_model_len or model.max_positions
+        if length > model.max_positions:
             raise ValueError(
                 f"max_model_len is {length}, but {config.model} has only "
-                f"{spec.max_position_embeddings} positions"
+                f"{model.max_positions} positions"
             )
-        if spec.sliding_window and length > spec.sliding_window:
-            raise UnsupportedError(
-                f"{config.model} uses a sliding window, which is not supported; with max_model_len "
-                f"at most {spec.sliding_window} the window never slides and results are exact"
-            )
-        if config.tensor_parallel_size > spec.num_attention_heads:
+        if model.max_ranks and config.tensor_parallel_size > model.max_ranks:
             raise ValueError(
                 f"tensor_parallel_size is {config.tensor_parallel_size}, but {config.model} has "
-                f"only {spec.num_attention_heads} attention heads"
+                f"only {model.max_ranks} attention heads"
             )
-        layers = spec.num_hidden_layers
+        layers = model.num_layers
         if config.pipeline_parallel_size > layers:
             raise ValueError(
                 f"pipeline_parallel_size is {config.pipeline_parallel_size}, but {config.model} "
@@ -87,14 +78,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             config=config,
             role=role,
             weights=None if config.load_format == "dummy" else checkpoint,
-            spec=spec,
-            vocab_size=min(vocab_size or spec.vocab_size, spec.vocab_size),
+            model=model,
+            vocab_size=min(vocab_size or model.vocab_size, model.vocab_size),
             max_model_len=length,
         )
 
     @property
     def dtype(self) -> str:
-        return self.spec.dtype if self.config.dtype == "auto" else self.config.dtype
+        return self.model.dtype if self.config.dtype == "auto" else self.config.dtype
 
     @property
     def max_step_tokens(self) -> int:
@@ -128,5 +119,5 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def useful_threads(self) -> int:
         """With less work than this each, CPU threads only spin, and starve the other actors."""
-        weights = 3 * self.spec.hidden_size * self.spec.intermediate_size
-        return max(1, weights // (50_000 * self.config.tensor_parallel_size))
+        weights = max(layer.active_parameters for layer in self.model.layers)
+        return max(1, weights // (66_000 * self.config.tensor_parallel_size))

@@ -32,8 +32,8 @@ from hocket.bench.workloads import (
     Workload,
     write_host_model,
 )
-from hocket.models.checkpoint import Checkpoint
-from hocket.models.spec import read_spec
+from hocket.models.native.spec import read_spec
+from hocket.models.weights.checkpoint import Checkpoint
 
 Launch = tuple[list[str], dict[str, str]]
 Turns = dict[str, list[Measurement]]  # by server

@@ -15,15 +15,16 @@ import uvloop
 
 from hocket import EngineConfig
 from hocket.bench.workloads import HOST_MODEL, write_config
-from hocket.models.checkpoint import Checkpoint
-from hocket.models.decoder import Decoder
-from hocket.models.spec import read_spec
+from hocket.models.caches import pages_for
+from hocket.models.describe import describe
+from hocket.models.native.decoder import Decoder
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.execution.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Request, Step, StepResult
 from hocket.runtime.scheduling.scheduler import Limits, Scheduler
-from hocket.runtime.settings import Settings, pages_for
+from hocket.runtime.settings import Settings
 
 STEPS = 320
 
@@ -58,7 +59,7 @@ async def main() -> None:
             folder, HOST_MODEL | {"max_position_embeddings": 4096, "vocab_size": 8}
         )
         config, checkpoint = EngineConfig(model, load_format="dummy"), Checkpoint.open(model)
-        settings = Settings.resolve(config, checkpoint, read_spec(checkpoint), None)
+        settings = Settings.resolve(config, checkpoint, describe(checkpoint), None)
         print("| Sequences | Context | Scheduler, ms | Shard, ms |\n|--:|--:|--:|--:|")
         for batch, context in (16, 256), (64, 256), (256, 256), (256, 2560):
             runs = [await step_costs(settings, batch, context) for _ in range(5)]

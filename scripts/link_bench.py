@@ -22,8 +22,8 @@ import uvloop
 from hocket import Engine, EngineConfig, Result, SamplingParams
 from hocket.actors.hosts.ray_cluster import private_environment
 from hocket.bench.server import end_family
-from hocket.models.checkpoint import Checkpoint
-from hocket.profile import Profile
+from hocket.engine.profile import Profile
+from hocket.models.weights.checkpoint import Checkpoint
 
 ADDRESSES = "10.213.0.1", "10.213.0.2"
 MODES = "off", "on", "auto"

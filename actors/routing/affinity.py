@@ -4,7 +4,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from hocket.actors.channel import Channel
-from hocket.models.spec import PAGE_SIZE
+from hocket.models.caches import PAGE_SIZE
 from hocket.runtime.config import Role
 from hocket.runtime.messages import Report, Request
 

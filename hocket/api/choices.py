@@ -13,7 +13,7 @@ from hocket.api.requests import Generation
 from hocket.api.spelling import Speller
 from hocket.chat.lexer import Span
 from hocket.chat.replies import CallPiece, ReplyParser
-from hocket.jobs import Job
+from hocket.engine.jobs import Job
 from hocket.outputs import Chunk
 from hocket.runtime.messages import Logprob
 from hocket.text.tokenizer import Tokenizer

@@ -21,7 +21,7 @@ from hocket.api.requests import (
     read_embedding,
 )
 from hocket.engine import Engine, check_all
-from hocket.jobs import Job
+from hocket.engine.jobs import Job
 from hocket.outputs import Chunk, Result
 from hocket.runtime.errors import InvalidRequestError
 

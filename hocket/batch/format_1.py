@@ -4,7 +4,7 @@ so it shares no logic with the code that reads checkpoints."""
 import hashlib
 from pathlib import Path
 
-from hocket.models.checkpoint import Checkpoint
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig
 
 _SAMPLED = (".safetensors", "config.json", "tokenizer.json", "modules.json", "tokens_map.json")

@@ -14,9 +14,9 @@ from functools import cached_property
 from pathlib import Path
 
 from hocket.batch import format_1
-from hocket.lifecycle import read_version
-from hocket.models.checkpoint import Checkpoint
-from hocket.models.spec import read_spec
+from hocket.engine.lifecycle import read_version
+from hocket.models.native.spec import read_spec
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig
 
 FORMAT = 2

@@ -8,7 +8,7 @@ from hocket.batch.files import download, local_path, patiently
 from hocket.batch.remote import RemoteStorage
 from hocket.batch.requests import RequestFile
 from hocket.batch.storage import Storage
-from hocket.models.scratch import Scratch
+from hocket.models.weights.scratch import Scratch
 
 
 async def open_input(location: str, stack: ExitStack) -> RequestFile:

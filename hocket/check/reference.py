@@ -13,7 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from hocket.models.checkpoint import Checkpoint
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.outputs import Result
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.execution.cgroups import available_memory

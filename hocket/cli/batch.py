@@ -19,7 +19,7 @@ from hocket.batch.storage import Storage
 from hocket.cli.flags import engine_config
 from hocket.cli.terminal import note, progress, show, started
 from hocket.engine import Engine
-from hocket.models.scratch import remove_abandoned
+from hocket.models.weights.scratch import remove_abandoned
 from hocket.runtime.errors import EngineError
 
 ROWS_REMAIN = 3

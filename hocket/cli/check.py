@@ -8,7 +8,7 @@ from hocket.actors.tasks import off_loop
 from hocket.check.trials import Trial, Trials, check_settings
 from hocket.cli.flags import engine_config
 from hocket.cli.terminal import note, plain, show, started
-from hocket.lifecycle import read_blueprint
+from hocket.engine.lifecycle import read_blueprint
 
 if TYPE_CHECKING:
     from hocket.check.reference import Reference

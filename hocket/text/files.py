@@ -16,9 +16,9 @@ from typing import Any
 import msgspec
 from huggingface_hub import constants as hub_constants
 
-from hocket.models.checkpoint import Checkpoint, CheckpointError
-from hocket.models.digests import digest_bytes
-from hocket.models.scratch import Scratch
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
+from hocket.models.weights.digests import digest_bytes
+from hocket.models.weights.scratch import Scratch
 from hocket.text import resolver
 from hocket.text.resolver import Resolved
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import normalizers
 
-from hocket.models.checkpoint import Checkpoint
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.text.files import read_tokenizer
 from hocket.text.resolver import Resolved
 

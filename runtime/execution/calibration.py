@@ -8,7 +8,8 @@ from statistics import median
 
 import numpy as np
 
-from hocket.models.spec import ModelSpec
+from hocket.models.caches import Paged
+from hocket.models.model import ModelInfo
 from hocket.runtime.execution.forward import Forward
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Admission, Sampling, Step
@@ -27,7 +28,9 @@ _FREE_ROWS = 128  # however flat the times are, so many rows are taken to cost a
 async def choose_split_layers(runner: Runner, settings: Settings) -> None:
     """Where dense layers come first and experts after them, perhaps only one kind gains."""
     config, model = settings.config, runner.model
-    kinds = [list(run) for _, run in groupby(model.layers, settings.spec.has_experts)]
+    kinds = [
+        list(run) for _, run in groupby(model.layers, lambda i: model.info.layers[i].has_experts)
+    ]
     free = config.micro_batching == "auto" and not config.micro_batching_layers
     rows = min(_SIZES[settings.device][1][-1], _most_rows(settings))
     if free and settings.may_split and len(kinds) == 2 and rows > 1:
@@ -38,10 +41,10 @@ async def choose_split_layers(runner: Runner, settings: Settings) -> None:
 
 
 async def choose_split(runner: Runner, settings: Settings) -> SplitPolicy:
-    spec, config = settings.spec, settings.config
+    config = settings.config
     if not (settings.may_split and runner.model.splits(runner.model.layers)):
         return SplitPolicy()
-    position_cost = _position_cost(spec)
+    position_cost = _position_cost(settings.model)
     if config.micro_batching == "on":
         return SplitPolicy(ALWAYS, ALWAYS, position_cost, bool(runner.model.graphs))
 
@@ -55,18 +58,12 @@ async def choose_split(runner: Runner, settings: Settings) -> SplitPolicy:
     return SplitPolicy(prefill, decode, position_cost, bool(runner.model.graphs))
 
 
-def _position_cost(spec: ModelSpec) -> float:
+def _position_cost(info: ModelInfo) -> float:
     """Of attending to one position, where a row's products cost 1."""
-    dim = spec.latent.kv_lora_rank if spec.latent else spec.head_dim
-    attention = 2 * spec.num_attention_heads * dim
-    width = spec.intermediate_size
-    if mixture := spec.mixture:
-        width = mixture.moe_intermediate_size * (
-            mixture.num_experts_per_tok + mixture.n_shared_experts
-        )
-    heads = 2 * (spec.num_attention_heads + spec.num_key_value_heads) * spec.head_dim
+    full = [cache for cache in info.caches if isinstance(cache, Paged) and not cache.window]
+    attention = sum(2 * cache.query_heads * cache.head_dim for cache in full)
     # Attention's kernels reach about half the rate of a plain product.
-    return 2 * attention / ((heads + 3 * width) * spec.hidden_size)
+    return 2 * attention / sum(layer.active_parameters for layer in info.layers)
 
 
 async def choose_drafts(runner: Runner, settings: Settings) -> DraftPolicy | None:

@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from hocket.models.batch import AllReduce, Batch
+from hocket.models.batch import Batch, Collectives
 from hocket.runtime.comms.collectives import Group
 
 T = TypeVar("T")
-ModelCall = Callable[[Batch, AllReduce], Coroutine[Any, Any, Tensor]]
+ModelCall = Callable[[Batch, Collectives], Coroutine[Any, Any, Tensor]]
 
 _PASS = object()
 
@@ -31,15 +31,32 @@ def take_turns(event: Awaitable[None]) -> Generator[Any, None, None]:
     yield from event.__await__()
 
 
+class Alone:
+    """Collectives with no other micro-batch to give the turn to."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    async def all_reduce(self, x: Tensor) -> Tensor:
+        await self._group.all_reduce(x)
+        return x
+
+    async def all_gather(self, x: Tensor) -> Tensor:
+        return await self._group.gather_columns(x)
+
+
 class Coordinator:
     def __init__(self, forward: ModelCall, group: Group) -> None:
         self._forward, self._group = forward, group
         self.on_progress: Callable[[], None] = lambda: None
 
     def _half(self, index: int, batch: Batch) -> Coroutine[Any, Any, Tensor]:
-        return self._forward(batch, self._all_reduce)
+        return self._forward(batch, self)
 
-    async def _all_reduce(self, x: Tensor) -> Tensor:
+    async def all_gather(self, x: Tensor) -> Tensor:
+        return await self._group.gather_columns(x)
+
+    async def all_reduce(self, x: Tensor) -> Tensor:
         # This frame keeps `x` alive until the compute stream has waited for the collective.
         await take_turns(self._group.all_reduce(x))
         return x

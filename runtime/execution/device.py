@@ -56,7 +56,7 @@ class CpuDevice:
     patience = 0.01
 
     def __init__(self, dtype: torch.dtype) -> None:
-        from hocket.models.kernels.cpu import CpuOps
+        from hocket.models.kernels.cpu.ops import CpuOps
 
         self.ops: Ops = CpuOps(dtype)
         self._working = False
@@ -87,7 +87,7 @@ class CpuDevice:
         self._marked = True
 
     def advanced(self) -> bool:
-        from hocket.models.kernels.cpu_progress import take_progress
+        from hocket.models.kernels.cpu.progress import take_progress
 
         if self._marked:
             self._marked = False
@@ -103,7 +103,7 @@ class CudaDevice:
     patience = 0.001  # The last step's tokens arrive while this one is being launched.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        from hocket.models.kernels.cuda import CudaOps
+        from hocket.models.kernels.cuda.ops import CudaOps
 
         self.ops: Ops = CudaOps(device, dtype)
         self._device = device

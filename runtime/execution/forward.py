@@ -7,13 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.models.checkpoint import Checkpoint
+from hocket.models.batch import Cache
+from hocket.models.caches import Paged
 from hocket.models.loader import load_model
+from hocket.models.model import ModelInfo
 from hocket.models.partition import Partition
-from hocket.models.spec import ModelSpec
-from hocket.models.weights import Weights
+from hocket.models.weights.bindings import Weights
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.comms.collectives import Group
-from hocket.runtime.execution.coordinator import Coordinator
+from hocket.runtime.execution.coordinator import Alone, Coordinator
 from hocket.runtime.execution.device import Device
 from hocket.runtime.execution.graphs import MAX_ROWS, Graphs
 from hocket.runtime.execution.layout import Rows, pack
@@ -32,19 +34,17 @@ class Forward:
     def __init__(
         self,
         settings: Settings,
-        spec: ModelSpec,
+        info: ModelInfo,
         source: Checkpoint | None,
         part: Partition,
         device: Device,
         group: Group,
         slots: Slots,
     ) -> None:
-        self.spec, self.layers, self.weights = spec, part.layers, Weights(device.ops)
-        self.split_layers = range(
-            *settings.config.micro_batching_layers or [spec.num_hidden_layers]
-        )
+        self.info, self.layers, self.weights = info, part.layers, Weights(device.ops)
+        self.split_layers = range(*settings.config.micro_batching_layers or [info.num_layers])
         self._part, self._device, self._group, self._slots = part, device, group, slots
-        self._model = load_model(self.weights, spec, part, settings.max_model_len, source)
+        self._model = load_model(self.weights, info, part, settings.max_model_len, source)
         self._kv_dtype = _FP8.get(settings.config.kv_cache_dtype, device.ops.dtype)
         self.coordinator = Coordinator(self._model.forward, group)
         self.graphs = Graphs(device, slots.padding, settings.max_drafts)
@@ -58,10 +58,15 @@ class Forward:
 
     def allocate(self, pages: int) -> None:
         """A pool of so many pages, and the one for padding."""
-        spec, dim = self.spec, self.spec.head_dim
-        parts, dim = (1, dim + spec.latent.kv_lora_rank) if spec.latent else (2, dim)
-        leading = len(self.layers), parts, pages + 1, len(self._part.kv_heads)
-        self.kv = self._device.ops.kv_pool(leading, dim, self._kv_dtype)
+        cache = self.info.caches[0]
+        assert isinstance(cache, Paged)
+        heads = cache.held(self._part.rank, self._part.size)
+        leading = len(self.layers), cache.parts, pages + 1, len(heads)
+        self.kv = self._device.ops.kv_pool(leading, cache.head_dim, self._kv_dtype)
+        self._caches = {
+            layer: Cache(pool, self._slots.page_table)
+            for layer, pool in zip(self.layers, self.kv, strict=True)
+        }
 
     def capture(self, whole: int, split: int) -> None:
         """Graphs for up to `whole` rows, and for up to `split` as two halves."""
@@ -74,13 +79,13 @@ class Forward:
         self.coordinator = TracedCoordinator(self._model.forward, self._group, timeline)
 
     def blank(self, rows: int) -> Tensor:
-        return self.weights.zeros(rows, self.spec.hidden_size)
+        return self.weights.zeros(rows, self.info.hidden_size)
 
     async def embed(self, rows: Rows, given: list[tuple[int, bytes]]) -> Tensor:
         """The tokens' embeddings, but for runs of rows that are `given` in fp32."""
         hidden = await self.hidden(rows, layers=range(0))
         for first, data in given:
-            array = np.frombuffer(bytearray(data), np.float32).reshape(-1, self.spec.hidden_size)
+            array = np.frombuffer(bytearray(data), np.float32).reshape(-1, self.info.hidden_size)
             hidden[first : first + len(array)] = self._device.upload(array)
         return hidden
 
@@ -104,8 +109,7 @@ class Forward:
         return await self._run(device.upload(buffer), places, entering, layers, device.patience)
 
     async def logits(self, hidden: Tensor) -> Tensor:
-        logits = await self._group.gather_columns(self._model.head.logits(hidden))
-        return logits[:, : self.spec.vocab_size].float()
+        return await self._model.logits(hidden, Alone(self._group))
 
     def splits(self, layers: range) -> range:
         """Those of `layers` that a split step runs in halves."""
@@ -122,7 +126,9 @@ class Forward:
     ) -> Tensor:
         """`places` has four arrays each for: the whole, two halves, or two halves and the whole."""
         layers, arrays = self.layers if layers is None else layers, [buffer[p] for p in places]
-        batches = [self._slots.batch(self.kv, *arrays[i : i + 4]) for i in range(0, len(arrays), 4)]
+        batches = [
+            self._slots.batch(self._caches, *arrays[i : i + 4]) for i in range(0, len(arrays), 4)
+        ]
         legs = [(batches, layers)]
         if len(batches) == 3:
             split = self.splits(layers)

@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from hocket.models.caches import pages_for
 from hocket.models.partition import partition
-from hocket.models.update import Update
+from hocket.models.weights.update import Update
+from hocket.runtime.cache.transfer import Buffers, Link, reserved_bytes
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.comms.pipe import Pipe
-from hocket.runtime.comms.transfer import Buffers, Link, reserved_bytes
 from hocket.runtime.execution.coordinator import within
 from hocket.runtime.execution.device import Device
 from hocket.runtime.execution.forward import Forward
@@ -24,7 +25,7 @@ from hocket.runtime.execution.warm_up import costliest_steps
 from hocket.runtime.messages import Step
 from hocket.runtime.sampling.chooser import Chooser
 from hocket.runtime.sampling.drafts import Drafter, ModelDrafter, NgramDrafter, Wanted
-from hocket.runtime.settings import Settings, pages_for
+from hocket.runtime.settings import Settings
 
 
 class Runner:
@@ -38,17 +39,17 @@ class Runner:
         self._pipe = pipe = pipe or Pipe()
         self._timeline: Timeline | None = None
         self._hands_off = settings.role != "both"
-        config, spec = settings.config, settings.spec
-        part = partition(spec, group.rank, group.size, pipe.stage, config.pipeline_parallel_size)
+        config, info = settings.config, settings.model
+        part = partition(info, group.rank, group.size, pipe.stage, config.pipeline_parallel_size)
         with device.scope():
             slots = self._slots = Slots(device, config.max_num_seqs, settings.max_model_len)
             self.chooser = Chooser(settings, device, group, slots, last_stage=not pipe.after)
-            self.model = Forward(settings, spec, settings.weights, part, device, group, slots)
+            self.model = Forward(settings, info, settings.weights, part, device, group, slots)
             self.models = [self.model]  # and a draft model, which only the first stage has
             self._drafter: Drafter = NgramDrafter(device, slots, settings.vocab_size)
             if (draft := settings.draft) and settings.max_drafts and not pipe.before:
-                part = partition(draft.spec, group.rank, group.size)
-                small = Forward(settings, draft.spec, draft.weights, part, device, group, slots)
+                part = partition(draft.model, group.rank, group.size)
+                small = Forward(settings, draft.model, draft.weights, part, device, group, slots)
                 self.models.append(small)
                 self._drafter = ModelDrafter(device, slots, small, self.chooser.draft)
 
@@ -95,7 +96,7 @@ class Runner:
             await self._sum(np.zeros(1, np.float32))  # All ranks start together.
             began = time.perf_counter()
             hidden = await model.hidden(rows, step.split, entering, layers)
-            if logits and layers.stop == model.spec.num_hidden_layers:
+            if logits and layers.stop == model.info.num_layers:
                 await model.logits(hidden)
             await self._device.download([])[1]
             return time.perf_counter() - began

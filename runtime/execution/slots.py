@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.models.batch import Batch
-from hocket.models.spec import PAGE_SIZE
+from hocket.models.batch import Batch, Cache
+from hocket.models.caches import PAGE_SIZE, pages_for
+from hocket.runtime.cache.pages import PADDING_PAGE
 from hocket.runtime.execution.device import Device
 from hocket.runtime.execution.layout import Rows
 from hocket.runtime.messages import Step
-from hocket.runtime.scheduling.pages import PADDING_PAGE
-from hocket.runtime.settings import pages_for
 
 _BLOCK = 128
 
@@ -40,7 +39,7 @@ class Slots:
         self.tokens = torch.zeros(count + 1, max_len, dtype=torch.int32, device=on)
         self.computed = torch.zeros(count + 1, dtype=torch.int64, device=on)
         shape = (count + 1, pages_for(max_len))
-        self._page_table = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=on)
+        self.page_table = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=on)
         # Only the device knows a sequence's length. The host knows that its pages hold it.
         self._most_tokens = np.zeros(count + 1, np.int64)
 
@@ -58,7 +57,7 @@ class Slots:
             table = np.array(step.pages)
             np.maximum.at(self._most_tokens, table[:, 0], (table[:, 1] + 1) * PAGE_SIZE)
             slots, indices, pages = upload(table).T
-            self._page_table[slots, indices] = pages.int()
+            self.page_table[slots, indices] = pages.int()
         if step.tokens:
             slots, positions, tokens = upload(np.array(step.tokens)).T
             self.tokens[slots, positions] = tokens.int()
@@ -78,8 +77,13 @@ class Slots:
         return self.tokens[slots.unsqueeze(1), positions.clamp(0, self.tokens.shape[1] - 1)]
 
     def batch(
-        self, kv: Tensor, slots: Tensor, offsets: Tensor, singles: Tensor, tiles: Tensor
+        self,
+        caches: dict[int, Cache],
+        slots: Tensor,
+        offsets: Tensor,
+        singles: Tensor,
+        tiles: Tensor,
     ) -> Batch:
         positions = self.computed[slots] + offsets
         ids = self.tokens[slots, positions].long().clamp_(min=0)
-        return Batch(ids, positions, slots, singles, tiles.view(-1, 2), self._page_table, kv)
+        return Batch(ids, positions, positions, slots, singles, tiles.view(-1, 2), caches)

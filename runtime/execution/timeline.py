@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -68,4 +69,5 @@ class TracedCoordinator(Coordinator):
             resumed = timeline.now()
             return x
 
-        return await self._forward(batch, all_reduce)
+        traced = SimpleNamespace(all_reduce=all_reduce, all_gather=self.all_gather)
+        return await self._forward(batch, traced)

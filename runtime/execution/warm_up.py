@@ -1,8 +1,9 @@
 """The steps that a shard runs before it has a pool. All their KV falls on the padding page."""
 
+from hocket.models.caches import pages_for
+from hocket.runtime.cache.pages import PADDING_PAGE
 from hocket.runtime.messages import Admission, Drafting, Sampling, Scoring, Step
-from hocket.runtime.scheduling.pages import PADDING_PAGE
-from hocket.runtime.settings import Settings, pages_for
+from hocket.runtime.settings import Settings
 
 _CPU_ROWS = 48
 

@@ -6,7 +6,8 @@ from itertools import count
 
 import msgspec
 
-from hocket.models.spec import PAGE_SIZE
+from hocket.models.caches import PAGE_SIZE, pages_for
+from hocket.runtime.cache.pages import PagePool
 from hocket.runtime.messages import (
     NOT_FINITE,
     REJECTED,
@@ -25,11 +26,9 @@ from hocket.runtime.messages import (
     Transfer,
 )
 from hocket.runtime.scheduling.flight import Flight
-from hocket.runtime.scheduling.pages import PagePool
 from hocket.runtime.scheduling.sequence import Sequence
 from hocket.runtime.scheduling.speculation import DraftPolicy, Speculator
 from hocket.runtime.scheduling.split import SplitPolicy
-from hocket.runtime.settings import pages_for
 
 
 @dataclass(frozen=True, kw_only=True)

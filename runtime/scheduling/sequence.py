@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
+from hocket.runtime.cache.pages import Lease
 from hocket.runtime.messages import FinishReason, Logprob, Output, Prefilled, Request
 from hocket.runtime.scheduling.acceptance import Acceptance
-from hocket.runtime.scheduling.pages import Lease
 
 
 class Sequence:

@@ -1,7 +1,7 @@
 import pytest
 
 from hocket.cli.main import main
-from hocket.models.kernels.cpu import CpuOps
+from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.runtime.execution.forward import Forward
 
 PASSED = dict.fromkeys(["whole", "cached", "chunked", "split"], "ok")

@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 from hocket import Engine, EngineConfig, EngineError, Result, SamplingParams, Usage
-from hocket.models.decoder import Layer
+from hocket.models.native.decoder import Layer
 from hocket.runtime.execution.device import CpuDevice
 from tests.support.checkpoints import EOS, edited
 from tests.support.engines import assert_idle, greedy, prompt, running, whole

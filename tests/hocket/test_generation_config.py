@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from hocket import InvalidRequestError, SamplingParams, generation
-from hocket.models.checkpoint import Checkpoint, CheckpointError
-from hocket.profile import Profile
+from hocket.engine.profile import Profile
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import EOS, edited
 from tests.support.engines import prompt, running, whole

@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import save_file
 
-from hocket.models.decoder import Layer
+from hocket.models.native.decoder import Layer
 from hocket.runtime.execution import calibration
 from tests.support import reference
 from tests.support.checkpoints import ARCHITECTURES, edited

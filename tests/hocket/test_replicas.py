@@ -6,8 +6,8 @@ import pytest
 
 from hocket import EngineConfig, EngineError, Result, SamplingParams
 from hocket.actors.shard import Shard
-from hocket.models.decoder import Layer
-from hocket.runtime.comms.transfer import Link
+from hocket.models.native.decoder import Layer
+from hocket.runtime.cache.transfer import Link
 from hocket.runtime.execution.runner import Runner
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import EOS, edited

@@ -13,11 +13,11 @@ import transformers
 from tokenizers import normalizers
 
 from hocket import InvalidRequestError, SamplingParams
-from hocket.models.checkpoint import Checkpoint, CheckpointError
-from hocket.profile import Profile
+from hocket.engine.profile import Profile
+from hocket.engine.validation import Validator
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.runtime.settings import EngineInfo
 from hocket.text import files, resolver
-from hocket.validation import Validator
 from tests.support import checkpoints
 from tests.support.checkpoints import edited
 from tests.support.engines import running, whole
@@ -160,8 +160,8 @@ def test_a_process_without_torch_gets_the_same_tokenizer_and_stays_without(folde
     llama_2(folder, legacy=False)
     code = f"""
 import sys
-from hocket.models.checkpoint import Checkpoint
-from hocket.profile import Profile
+from hocket.models.weights.checkpoint import Checkpoint
+from hocket.engine.profile import Profile
 print(Profile(Checkpoint.open({folder!r}), None).tokenizer.encode_now({TEXTS[2]!r}))
 assert "torch" not in sys.modules
 """

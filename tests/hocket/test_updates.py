@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from hocket import InvalidRequestError, OverloadedError
-from hocket.models import pieces
-from hocket.models.update import Update
+from hocket.models.weights import pieces
+from hocket.models.weights.update import Update
 from hocket.runtime.execution.device import CpuDevice
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import edited

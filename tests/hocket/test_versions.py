@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from hocket import CheckpointError, EngineError, InvalidRequestError
-from hocket.models.update import Update
-from hocket.models.weights import Weights
+from hocket.models.weights.bindings import Weights
+from hocket.models.weights.update import Update
 from hocket.runtime.execution.runner import Runner
 from tests.support import reference
 from tests.support.checkpoints import edited

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hocket.models.checkpoint import UnsupportedError
+from hocket.models.weights.checkpoint import UnsupportedError
 
 triton = pytest.importorskip("triton")
 
@@ -17,7 +17,7 @@ SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
 
 
 def ops_on(monkeypatch, name, capability):
-    from hocket.models.kernels.cuda import CudaOps
+    from hocket.models.kernels.cuda.ops import CudaOps
 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
@@ -78,7 +78,7 @@ def test_every_kernel_fits(arch):
 def test_a_cut_file_in_the_cache_is_a_miss(tmp_path, monkeypatch, cut):
     from triton.runtime.cache import get_cache_manager
 
-    from hocket.models.kernels.triton_cache import guard_cache
+    from hocket.models.kernels.cuda.cache import guard_cache
 
     guard_cache()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
@@ -91,7 +91,7 @@ def test_a_cut_file_in_the_cache_is_a_miss(tmp_path, monkeypatch, cut):
 
 
 def test_with_no_home_the_cache_is_temporary_and_the_environment_is_untouched(monkeypatch):
-    from hocket.models.kernels.triton_cache import guard_cache
+    from hocket.models.kernels.cuda.cache import guard_cache
 
     monkeypatch.setenv("TRITON_CACHE_DIR", "/dev/null/cache")
     environment = dict(os.environ)

@@ -12,12 +12,12 @@ import hocket.models
 
 _RUN = """
 import numpy as np
-from hocket.models.kernels import probe
+from hocket.models.kernels.cpu import probe
 print(probe.activate(np.float32(0)), len(probe.activate.stats.cache_hits))
 """
 _PROBE = """
-from hocket.models.kernels.cpu_compile import kernel
-from hocket.models.kernels.cpu_rows import exp
+from hocket.models.kernels.cpu.compile import kernel
+from hocket.models.kernels.cpu.rows import exp
 
 @kernel()
 def activate(x):
@@ -31,15 +31,15 @@ def kernels(tmp_path):
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(hocket.models.__file__).parent, models, ignore=ignored)
     (models.parent / "__init__.py").touch()
-    (models / "kernels/probe.py").write_text(_PROBE)
-    return models / "kernels"
+    (models / "kernels/cpu/probe.py").write_text(_PROBE)
+    return models / "kernels/cpu"
 
 
 def run(kernels, **environment):
     """What the kernel gives, and whether it came from the cache."""
     environment = os.environ | {"NUMBA_CACHE_DIR": ""} | environment
     command = [sys.executable, "-B", "-c", _RUN]
-    value, hits = subprocess.check_output(command, cwd=kernels.parents[2], env=environment).split()
+    value, hits = subprocess.check_output(command, cwd=kernels.parents[3], env=environment).split()
     return float(value), hits != b"0"
 
 
@@ -50,7 +50,7 @@ def test_a_kernel_is_compiled_again_when_damaged_or_when_another_file_changes(ke
         os.truncate(entry, size)
     assert run(kernels) == (1, False)
     assert run(kernels) == (1, True)
-    rows = kernels / "cpu_rows.py"
+    rows = kernels / "rows.py"
     rows.write_text(rows.read_text().replace("return series *", "return 2 * series *"))
     assert run(kernels) == (2, False)
     assert not any(entry.exists() for entry in entries)

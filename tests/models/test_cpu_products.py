@@ -7,15 +7,15 @@ import sys
 import pytest
 import torch
 
-from hocket.models.kernels import cpu_matmul
-from hocket.models.kernels.cpu import CpuOps
+from hocket.models.kernels.cpu import matmul as cpu_matmul
+from hocket.models.kernels.cpu.ops import CpuOps
 
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 features")
 
 _ASSEMBLY = """
 import numba, torch
 torch.cpu._init_amx = lambda: True
-from hocket.models.kernels import cpu_matmul
+from hocket.models.kernels.cpu import matmul as cpu_matmul
 pairs, packed, count = numba.uint32[:, ::1], numba.uint32[:, :, ::1], numba.int64
 assert cpu_matmul.HAS_BF16
 for kernel, types in [

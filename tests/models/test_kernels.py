@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from hocket.models.batch import Batch
-from hocket.models.kernels.cpu import CpuOps
+from hocket.models.batch import Batch, Cache
+from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.kernels.ops import Rotation
 from hocket.runtime.execution.layout import Rows
 from tests.support import reference
@@ -29,7 +29,7 @@ def ops(request):
     if request.param == "numba":
         return CpuOps(torch.float32)
     pytest.importorskip("triton")
-    from hocket.models.kernels.cuda import CudaOps
+    from hocket.models.kernels.cuda.ops import CudaOps
 
     on_gpu = torch.cuda.is_available()
     if request.param == "bfloat16" and not on_gpu:
@@ -112,7 +112,8 @@ def test_paged_attention_over_mixed_batches(ops, heads, kv_heads, dim, normed):
             torch.tensor(a, device=ops.device) for a in rows.arrays(ops.tile_rows)
         )
         positions = torch.tensor(done[rows.slots] + rows.offsets, device=ops.device)
-        batch = Batch(None, positions, slots, singles, tiles.view(-1, 2), table.to(ops.device), kv)
+        caches = dict(enumerate(Cache(pool, table.to(ops.device)) for pool in kv))
+        batch = Batch(None, positions, positions, slots, singles, tiles.view(-1, 2), caches)
         qkv, wanted = (
             torch.cat([whole[slot][done[slot] :][:count] for slot, count in step.items()])
             for whole in (inputs, expected)
@@ -128,7 +129,8 @@ def batch_of(ops, counts, done, kv):
         torch.tensor(a, device=ops.device) for a in rows.arrays(ops.tile_rows)
     )
     table = torch.arange(kv.shape[2] - 1, -1, -1, dtype=torch.int32).view(len(counts), -1)
-    return Batch(None, offsets + done, slots, singles, tiles.view(-1, 2), table.to(ops.device), kv)
+    caches = dict(enumerate(Cache(pool, table.to(ops.device)) for pool in kv))
+    return Batch(None, offsets + done, offsets + done, slots, singles, tiles.view(-1, 2), caches)
 
 
 def fp8_rounded(x, dtype):
@@ -161,7 +163,7 @@ def test_more_heads_than_a_tile_has_may_share_a_kv_head(ops):
     still = torch.tensor([[1.0] * 4 + [0.0] * 4] * 2)
     batch = batch_of(ops, [2], 0, ops.kv_pool((1, 2, 1, 2), 8, ops.dtype))
     expected = attention_of(plain(qkv), 36, 2, still, None)
-    with patch("hocket.models.kernels.cuda._MAX_SPLITS", 1):  # The interpreter is slow.
+    with patch("hocket.models.kernels.cuda.ops._MAX_SPLITS", 1):  # The interpreter is slow.
         out = ops.attention(qkv, Rotation(still.to(ops.device), None, 0), batch, 0)
     assert_close(ops, out, expected)
 
@@ -177,7 +179,7 @@ def test_scales_divide_what_is_stored_and_leave_the_result_alone(ops):
     first_values = plain(qkv)[0, 6 * dim :].view(2, dim)
     kv = ops.kv_pool((1, 2, 4, 2), dim, ops.dtype)
     rotation = Rotation(cos_sin.to(ops.device), None, 0)
-    with patch("hocket.models.kernels.cuda._MAX_SPLITS", 1):  # The interpreter is slow.
+    with patch("hocket.models.kernels.cuda.ops._MAX_SPLITS", 1):  # The interpreter is slow.
         out = ops.attention(qkv, rotation, batch_of(ops, counts, 0, kv), 0, scales.to(ops.device))
     assert_close(ops, out, expected)
     assert_close(ops, kv[0, 1, 3, :, 0, :dim], first_values / scales[1])
@@ -196,7 +198,7 @@ def test_latent_attention_over_chunks(ops, heads, rank, fp8):
     ).transpose(1, 2)
     kv = ops.kv_pool((1, 1, 6, 1), dim, fp8 or ops.dtype)
     kv.view(torch.uint8).fill_(255)  # NaN
-    with patch("hocket.models.kernels.cuda._MAX_SPLITS", 2):  # The interpreter is slow.
+    with patch("hocket.models.kernels.cuda.ops._MAX_SPLITS", 2):  # The interpreter is slow.
         for part in slice(0, 34), slice(34, 35):
             batch = batch_of(ops, [part.stop - part.start] * 2, part.start, kv)
             given = (x[:, part].flatten(0, 1).contiguous() for x in (queries, latents))

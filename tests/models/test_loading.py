@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from hocket import CheckpointError, InvalidRequestError
-from hocket.models import weights
-from hocket.models.checkpoint import Checkpoint
+from hocket.models.weights import bindings as weights
+from hocket.models.weights.checkpoint import Checkpoint
 from tests.support.checkpoints import LLAMA3_ROPE, edited
 from tests.support.engines import greedy, prompt, running
 from tests.support.reference import assert_greedy

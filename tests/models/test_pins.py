@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from hocket import CheckpointError
-from hocket.models import checkpoint, digests
-from hocket.models.checkpoint import ChangedError, Checkpoint, folder_stamps
+from hocket.models.weights import checkpoint, digests
+from hocket.models.weights.checkpoint import ChangedError, Checkpoint, folder_stamps
 from tests.support.checkpoints import edited
 from tests.support.rewrites import FILE, overwrite_half, rename_over
 

@@ -3,11 +3,12 @@ import os
 import subprocess
 import sys
 
-from hocket.models.scratch import Scratch
+from hocket.models.weights.scratch import Scratch
 
 
 def run(script, folder):
-    preamble = "import os, sys; from hocket.models.scratch import Scratch; s = Scratch(sys.argv[1])"
+    preamble = "import os, sys; from hocket.models.weights.scratch import Scratch\n"
+    preamble += "s = Scratch(sys.argv[1])"
     command = [sys.executable, "-c", f"{preamble}\n{script}", str(folder)]
     return subprocess.run(command, capture_output=True, text=True).stdout
 

@@ -5,9 +5,9 @@ import transformers
 from msgspec.structs import asdict
 
 from hocket import CheckpointError, Engine, EngineConfig
-from hocket.models.checkpoint import Checkpoint
+from hocket.models.native.spec import read_spec
 from hocket.models.partition import partition
-from hocket.models.spec import read_spec
+from hocket.models.weights.checkpoint import Checkpoint
 from tests.support.checkpoints import edited
 
 SIZES = {
@@ -78,7 +78,7 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, family):
 async def test_what_is_not_implemented_is_refused_by_name_before_any_actor(
     llama, tmp_path, monkeypatch, changes, named
 ):
-    monkeypatch.delattr("hocket.lifecycle.start_sharded")
+    monkeypatch.delattr("hocket.engine.lifecycle.start_sharded")
     with pytest.raises(CheckpointError, match=named):
         async with Engine(EngineConfig(model=edited(llama, tmp_path, **changes))):
             pass
@@ -94,20 +94,22 @@ def test_ranks_hold_every_head_and_row_once(tmp_path, heads, kv_heads):
         head_dim=8,
     )
     for size in range(1, heads + 1):
-        parts = [partition(spec, rank, size) for rank in range(size)]
-        assert [head for part in parts for head in part.heads] == list(range(heads))
+        parts = [partition(spec.info(), rank, size) for rank in range(size)]
+        queries = [spec.cache(0).queries(rank, size) for rank in range(size)]
+        assert [head for ours in queries for head in ours] == list(range(heads))
         assert [row for part in parts for row in part.columns(1001)] == list(range(1001))
         assert [row for part in parts for row in part.vocab] == list(range(1003))
-        for part in parts:
-            group = len(part.heads) // len(part.kv_heads)
-            served = [part.kv_heads[index // group] for index in range(len(part.heads))]
-            assert served == [head // (heads // kv_heads) for head in part.heads]
+        for rank, ours in enumerate(queries):
+            held = spec.cache(0).held(rank, size)
+            group = len(ours) // len(held)
+            served = [held[index // group] for index in range(len(ours))]
+            assert served == [head // (heads // kv_heads) for head in ours]
 
 
 @pytest.mark.parametrize("vocab", [8, 60_000, 10**7])
 def test_stages_hold_every_layer_once_and_the_last_makes_room_for_the_head(tmp_path, vocab):
     spec = spec_of(tmp_path, model_type="llama", num_hidden_layers=12, vocab_size=vocab)
     for stages in range(1, 13):
-        held = [partition(spec, 0, 1, stage, stages).layers for stage in range(stages)]
+        held = [partition(spec.info(), 0, 1, stage, stages).layers for stage in range(stages)]
         assert all(held) and [layer for layers in held for layer in layers] == list(range(12))
-    assert len(partition(spec, 0, 1, 1, 2).layers) == {8: 6, 60_000: 4, 10**7: 1}[vocab]
+    assert len(partition(spec.info(), 0, 1, 1, 2).layers) == {8: 6, 60_000: 4, 10**7: 1}[vocab]

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from hocket import CheckpointError
-from hocket.models.checkpoint import Checkpoint
-from hocket.models.kernels.cpu import CpuOps
+from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.loader import load_model
+from hocket.models.native.spec import read_spec
 from hocket.models.partition import partition
-from hocket.models.spec import read_spec
-from hocket.models.weights import Weights
+from hocket.models.weights.bindings import Weights
+from hocket.models.weights.checkpoint import Checkpoint
 from tests.support.checkpoints import edited
 from tests.support.rewrites import with_tensors
 
@@ -18,7 +18,7 @@ def load(folder, *place):
     checkpoint = Checkpoint.open(folder)
     spec = read_spec(checkpoint)
     weights = Weights(CpuOps(getattr(torch, spec.dtype)))
-    load_model(weights, spec, partition(spec, *place or (0, 1)), 16, checkpoint)
+    load_model(weights, spec.info(), partition(spec.info(), *place or (0, 1)), 16, checkpoint)
     return weights
 
 

@@ -20,12 +20,12 @@ class Wire(Group):
 
 
 def model(log, fail_at=None):
-    async def forward(name, reduce):
+    async def forward(name, collectives):
         try:
             for layer in range(2):
                 if f"{name}{layer}" == fail_at:
                     raise ArithmeticError(fail_at)
-                log.append(f"got {await reduce(f'{name}{layer}')}")
+                log.append(f"got {await collectives.all_reduce(f'{name}{layer}')}")
         except GeneratorExit:
             log.append(f"closed {name}")
             raise
@@ -79,8 +79,8 @@ async def test_a_cancellation_reaches_the_handlers_of_both_halves(waiting_for):
 
 
 async def test_a_half_may_handle_the_failure_of_what_it_awaits_and_go_on():
-    async def forward(name, reduce):
-        await reduce(name)
+    async def forward(name, collectives):
+        await collectives.all_reduce(name)
         broken = asyncio.get_running_loop().create_future()
         asyncio.get_running_loop().call_soon(broken.set_exception, ConnectionError(name))
         try:
@@ -91,7 +91,7 @@ async def test_a_half_may_handle_the_failure_of_what_it_awaits_and_go_on():
             async with asyncio.timeout(0):
                 await asyncio.sleep(99)
         except TimeoutError:
-            return await reduce(handled)
+            return await collectives.all_reduce(handled)
 
     async def step():
         return await Coordinator(forward, Group()).run(["A", "B"])
@@ -102,9 +102,9 @@ async def test_a_half_may_handle_the_failure_of_what_it_awaits_and_go_on():
 async def test_a_long_step_lets_other_tasks_run_outside_its_scope():
     inside, outside = [], []
 
-    async def forward(batch, reduce):
+    async def forward(batch, collectives):
         for _ in range(5):
-            await reduce(batch)
+            await collectives.all_reduce(batch)
             inside.append(torch.is_inference_mode_enabled())
 
     async def step():

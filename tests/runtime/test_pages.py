@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from hocket.runtime.scheduling.pages import PADDING_PAGE, PagePool
+from hocket.runtime.cache.pages import PADDING_PAGE, PagePool
 
 
 def cache(pool, tokens, salt=None):

@@ -11,9 +11,9 @@ import torch
 
 from hocket.actors.tasks import off_loop
 from hocket.actors.transfers import Transfers
-from hocket.models.partition import partition
-from hocket.runtime.comms import collectives, transfer
-from hocket.runtime.comms.transfer import Buffers, Link
+from hocket.runtime.cache import transfer
+from hocket.runtime.cache.transfer import Buffers, Link
+from hocket.runtime.comms import collectives
 from hocket.runtime.execution.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Transfer
@@ -55,8 +55,8 @@ class Replicas:
 
     def add(self, size, device="cpu"):
         """A replica's ends, and the pool that they hold between them."""
-        kv = torch.randn(2, 2, PAGES, self.spec.num_key_value_heads, 16, 32)
-        held = [list(partition(self.spec, rank, size).kv_heads) for rank in range(size)]
+        kv = torch.randn(2, 2, PAGES, self.spec.heads, 16, 32)
+        held = [list(self.spec.held(rank, size)) for rank in range(size)]
         ends = [End(kv[:, :, :, heads].contiguous(), device) for heads in held]
         self.ends += ends
         return ends, kv
@@ -84,7 +84,7 @@ class Replicas:
 
 @pytest.fixture
 async def replicas(llama):
-    made = Replicas(settings_for(llama).spec)
+    made = Replicas(settings_for(llama).model.caches[0])
     yield made
     links = [(end.transfers, number) for end in made.ends for number in end.transfers.links]
     await asyncio.gather(*(transfers.drop(number) for transfers, number in links))

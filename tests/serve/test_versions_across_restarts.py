@@ -46,7 +46,7 @@ async def test_serve_never_answers_from_a_rewritten_file(llama, retrained, tmp_p
 async def test_a_shard_killed_with_staged_tensors_leaves_none(
     shared_ray, llama, retrained, monkeypatch
 ):
-    monkeypatch.setattr("hocket.models.pieces.BUCKET_BYTES", 20_000)
+    monkeypatch.setattr("hocket.models.weights.pieces.BUCKET_BYTES", 20_000)
     staged = []
 
     def tensors(pid):

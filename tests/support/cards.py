@@ -16,9 +16,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from hocket.models.batch import Batch
-from hocket.models.kernels.cards import Card
-from hocket.models.kernels.cuda import CudaOps
+from hocket.models.batch import Batch, Cache
+from hocket.models.kernels.cuda.cards import Card
+from hocket.models.kernels.cuda.ops import CudaOps
 from hocket.models.kernels.ops import Rotation
 
 compiled = {}
@@ -68,7 +68,7 @@ def batch(ops, pool, parts, kv_heads, dim):
     rows = empty(ops, 8, dtype=torch.int64)
     table = empty(ops, 2, 2048, dtype=torch.int32)
     kv = ops.kv_pool((1, parts, 2, kv_heads), dim, getattr(torch, pool) if pool else ops.dtype)
-    return Batch(rows, rows, rows, rows, rows.view(-1, 2), table, kv)
+    return Batch(rows, rows, rows, rows, rows, rows.view(-1, 2), {0: Cache(kv[0], table)})
 
 
 def attention(ops, dim, group, pool=None):

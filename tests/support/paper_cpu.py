@@ -13,7 +13,8 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 
-from hocket.models.kernels import cpu_compile, cpu_tiles
+from hocket.models.kernels.cpu import compile as cpu_compile
+from hocket.models.kernels.cpu import tiles as cpu_tiles
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _TILE_OPS = ["tilezero", "tileloadd64", "tileloaddt164", "tdpbf16ps", "tilestored64"]

@@ -15,8 +15,8 @@ from msgspec.structs import replace
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import JITFunction
 
-from hocket.models.kernels.cards import Card
-from hocket.models.weights import Weights
+from hocket.models.kernels.cuda.cards import Card
+from hocket.models.weights.bindings import Weights
 from hocket.runtime.comms import collectives
 from hocket.runtime.execution.device import CudaDevice
 from hocket.runtime.execution.runner import Runner
@@ -109,7 +109,7 @@ async def main(model, dtype, extras):
     extras = json.loads(extras)
     settings = settings_for(model, "cuda", load_format="dummy", micro_batching="on", **extras)
     if extras.get("speculative_model") == "itself":
-        settings = replace(settings, draft=DraftModel(settings.spec, None))
+        settings = replace(settings, draft=DraftModel(settings.model, None))
     device = CudaDevice(torch.device("meta"), getattr(torch, dtype))
     device.ops.card = Card((9, 0))
     runner = Runner(settings, device, collectives.NcclGroup(None, 0, 2, None))
@@ -125,7 +125,7 @@ async def main(model, dtype, extras):
         drafts = [Drafting(0, 3, 1, 2), Drafting(1, 1, 0, 1)]
         steps["drafts"] = Step(2, [], [], [0, 1], [4, 2], [0, 1], [], 96, 3, drafts)
         steps["embeds"] = replace(
-            steps["prefill"], embeds=[(2, bytes(8 * settings.spec.hidden_size))]
+            steps["prefill"], embeds=[(2, bytes(8 * settings.model.hidden_size))]
         )
     report = {}
     with NoSync():

@@ -3,8 +3,8 @@
 import msgspec
 
 from hocket import EngineConfig
-from hocket.models.checkpoint import Checkpoint
-from hocket.models.spec import read_spec
+from hocket.models.describe import describe
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.execution.device import open_device
 from hocket.runtime.execution.runner import Runner
@@ -14,7 +14,7 @@ from hocket.runtime.settings import Settings
 def settings_for(model, device="cpu", role="both", **settings):
     config = EngineConfig(model=model, **{"max_num_seqs": 8} | settings)
     checkpoint = Checkpoint.open(model)
-    resolved = Settings.resolve(config, checkpoint, read_spec(checkpoint), None, role)
+    resolved = Settings.resolve(config, checkpoint, describe(checkpoint), None, role)
     return msgspec.structs.replace(resolved, device=device)
 
 

@@ -10,7 +10,7 @@ from hocket.api.choices import ChatChoices
 from hocket.api.requests import Generation
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import HERMES
-from hocket.jobs import Job
+from hocket.engine.jobs import Job
 from hocket.outputs import Chunk, Result
 from hocket.params import SamplingParams
 from hocket.runtime.messages import Logprob

@@ -1,0 +1,1 @@
+"""Keeps replicas alive, and on one version of the weights."""

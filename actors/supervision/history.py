@@ -1,0 +1,120 @@
+"""The one owner of an engine's weights: their version, and what that version consists of.
+
+A replica that starts later is brought to exactly this, or does not serve.
+"""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from hocket.actors.replica import Replica
+from hocket.actors.tasks import off_loop
+from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.digests import digest_bytes, fingerprint_of
+from hocket.models.weights.pieces import Piece
+from hocket.models.weights.scratch import Scratch, naming_the_disk
+from hocket.runtime.errors import EngineError
+
+
+@dataclass(frozen=True)
+class _Saved:
+    """A piece of a tensor, on disk."""
+
+    path: Path
+    digest: str
+
+
+@dataclass(frozen=True)
+class Version:
+    """A pinned checkpoint, and the latest of each tensor that was sent by name since."""
+
+    number: int
+    checkpoint: Checkpoint
+    dummy: bool = False  # random weights stand in for the checkpoint's
+    tensors: dict[str, list[_Saved]] = field(default_factory=dict)
+
+    @property
+    def base(self) -> Checkpoint | None:
+        """What a replica loads first."""
+        return None if self.dummy else self.checkpoint
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """By file, and by tensor that was sent."""
+        sent = {
+            name: digest_bytes("".join(piece.digest for piece in pieces).encode())
+            for name, pieces in sorted(self.tensors.items())
+        }
+        return self.checkpoint.digests | sent
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.digests)
+
+
+@dataclass
+class Change:
+    """An update that has not been accepted yet."""
+
+    checkpoint: Checkpoint | None = None
+    tensors: dict[str, list[_Saved]] = field(default_factory=dict)
+
+
+class History:
+    def __init__(self, first: Version) -> None:
+        self.current = first
+        self._scratch: Scratch | None = None
+        self._paths: set[Path] = set()
+        self._numbers = itertools.count()
+
+    def record(self, change: Change, part: Checkpoint | list[Piece]) -> None:
+        """This blocks."""
+        if isinstance(part, Checkpoint):
+            change.checkpoint = part
+            return
+        with naming_the_disk():
+            self._scratch = self._scratch or Scratch()
+            for piece in part:
+                path = self._scratch.path / str(next(self._numbers))
+                data = msgspec.msgpack.encode(piece)
+                self._paths.add(path)
+                path.write_bytes(data)
+                change.tensors.setdefault(piece.name, []).append(_Saved(path, digest_bytes(data)))
+
+    def accept(self, change: Change, number: int) -> None:
+        """The version before stays whole until `prune`, so it can be put back."""
+        old = self.current
+        if change.checkpoint:
+            self.current = Version(number, change.checkpoint)
+        else:
+            self.current = Version(number, old.checkpoint, old.dummy, old.tensors | change.tensors)
+
+    def prune(self) -> None:
+        """Removes every file that the current version does not need. This blocks."""
+        needed = {piece.path for piece in itertools.chain(*self.current.tensors.values())}
+        for path in self._paths - needed:
+            path.unlink(missing_ok=True)
+        self._paths = needed
+
+    async def bring_up(self, replica: Replica, loaded: Checkpoint | None) -> None:
+        """`loaded` is what the replica started from."""
+        current = self.current
+        if current.base is not loaded:
+            if current.base is None:
+                raise EngineError("it started from an update that was then refused")
+            await replica.load_weights([current.base])
+            await off_loop(current.base.verify_weights)
+        if current.tensors:
+            await replica.load_weights(_pieces(current))
+
+    def close(self) -> None:
+        if self._scratch:
+            self._scratch.close()
+
+
+def _pieces(version: Version) -> Iterator[list[Piece]]:
+    for saved in itertools.chain(*version.tensors.values()):
+        yield [msgspec.msgpack.decode(saved.path.read_bytes(), type=Piece)]

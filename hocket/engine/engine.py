@@ -1,0 +1,187 @@
+"""`Engine`: a model that serves requests from this program."""
+
+import asyncio
+import copy
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from contextlib import aclosing, nullcontext
+from typing import Self, cast
+
+import msgspec
+
+from hocket.actors.supervision.history import Version
+from hocket.actors.tasks import each, together
+from hocket.engine.jobs import Job, check_size
+from hocket.engine.lifecycle import Lifecycle, end_forked_child
+from hocket.engine.updates import Source, Updater
+from hocket.engine.validation import Validator
+from hocket.models.weights.checkpoint import Checkpoint
+from hocket.outputs import Chunk, Result, ShardInfo, Stats
+from hocket.params import ManyParams, Messages, SamplingParams, pair_up
+from hocket.prompts import Prompt
+from hocket.runtime.config import EngineConfig, Role
+from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.runtime.messages import Counters
+from hocket.runtime.settings import EngineInfo
+
+
+class Engine:
+    """Use it as `async with Engine(config) as engine`, on one event loop."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.config = config
+        self._slots = {role: config.for_role(role).max_num_seqs for role in config.roles}
+        self._lifecycle = Lifecycle(config)
+        self._updater = Updater(self._lifecycle)
+
+    async def __aenter__(self) -> Self:
+        await self._lifecycle.start()
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        if self._lifecycle.inherited:
+            end_forked_child(error)
+        await self.close()
+
+    async def close(self) -> None:
+        """End open streams with `EngineError`, and give back every actor and device."""
+        await self._lifecycle.close()
+
+    @property
+    def info(self) -> EngineInfo:
+        return self._lifecycle.running.info
+
+    @property
+    def weights(self) -> Version:
+        """The weights that serve: their `number`, and the `fingerprint` of all their content."""
+        return self._lifecycle.running.supervisor.history.current
+
+    @property
+    def ready(self) -> bool:
+        """Whether a replica can generate right now. If not, requests wait for a new one."""
+        return self._lifecycle.running.supervisor.ready
+
+    def check(self) -> None:
+        """Raises `EngineError` if the engine is closed, or has no replica and cannot start one."""
+        if error := self._lifecycle.running.supervisor.router.unavailable:
+            raise EngineError(*error.args)
+
+    @property
+    def capacity(self) -> int:
+        """How many sequences can run at once."""
+        posts = self._lifecycle.running.supervisor.posts.values()
+        return sum(self._slots[post.role] for post in posts)
+
+    @property
+    def validator(self) -> Validator:
+        """Makes the jobs that `run` takes."""
+        return self._lifecycle.running.validator
+
+    def generate(
+        self, prompt: Prompt, params: SamplingParams | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        """Continue text, token ids or embeddings. Closing the iterator aborts the request."""
+        return self._stream(lambda: self.validator.completion(prompt, params))
+
+    def chat(
+        self, messages: Messages, params: SamplingParams | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        """Answer a conversation through the model's chat template."""
+        return self._stream(lambda: self.validator.chat(messages, params))
+
+    def run(self, jobs: Sequence[Job], patient: bool = False) -> AsyncGenerator[Chunk, None]:
+        """Several checked requests as one stream. A `patient` caller limits its own queue."""
+        streams = self._lifecycle.running.streams
+        check_size(jobs)
+        if not patient:
+            streams.check_room(
+                sum(job.n for job in jobs), self.capacity + self.config.max_waiting_seqs
+            )
+        return streams.run(jobs)
+
+    async def complete(self, prompts: Iterable[Prompt], params: ManyParams = None) -> list[Result]:
+        """A whole result for each prompt, in order. All are checked before any is run."""
+        validator = self.validator
+        checks = (validator.completion(*pair) for pair in pair_up(prompts, params))
+        return await self._run_all(await check_all("prompts", checks), pinned=False)
+
+    async def embed(self, inputs: Iterable[Prompt]) -> list[list[float]]:
+        """A vector of length 1 for each input, in order."""
+        validator, inputs = self.validator, [inputs] if isinstance(inputs, str) else inputs
+        jobs = await check_all("inputs", map(validator.embedding, inputs))
+        return [cast(list[float], r.embedding) for r in await self._run_all(jobs, pinned=True)]
+
+    async def update_weights(
+        self,
+        source: Source,
+        *,
+        revision: str | None = None,
+        version: int | None = None,
+        fingerprint: str | None = None,
+    ) -> int:
+        """Swap in a checkpoint's weights, or named tensors. Returns the version that now serves.
+
+        With a `fingerprint`, a checkpoint that has another is refused.
+        """
+        return await self._updater.update(source, revision, version, fingerprint)
+
+    async def check_weights(
+        self, source: Source, *, revision: str | None = None
+    ) -> Checkpoint | None:
+        """Raise what `update_weights` would refuse with, and change nothing.
+
+        For a checkpoint, this returns its files as they were checked.
+        """
+        return await self._updater.check(source, revision)
+
+    async def add_replica(self, role: Role = "both") -> int:
+        """Returns the new replica's id, once it serves."""
+        if role not in self.config.roles:
+            raise ValueError(f"role must be one of {list(self.config.roles)} in this engine")
+        return await self._lifecycle.running.supervisor.add(role)
+
+    async def remove_replica(self, replica_id: int) -> None:
+        """It gets no new requests, and goes once its open ones have finished."""
+        await self._lifecycle.running.supervisor.remove(replica_id)
+
+    async def stats(self) -> Stats:
+        supervisor, streams = self._lifecycle.running.supervisor, self._lifecycle.running.streams
+        await together(*(p.replica.counters() for p in supervisor.posts.values() if p.replica))
+        serving = [(p, p.replica) for p in supervisor.posts.values() if p.replica and p.station]
+        router = supervisor.router
+        waiting = streams.held_back + router.waiting
+        own = Counters(waiting=waiting, handoffs=router.handoffs, migrations=router.migrations)
+        counters = sum((replica.last_counters for _, replica in serving), own + supervisor.retired)
+        shards = [
+            ShardInfo(post.role, post.id, rank, seat.pid, replica.placement.scheduler_pid)
+            for post, replica in serving
+            for rank, seat in enumerate(replica.placement.seats)
+        ]
+        tally = copy.deepcopy(streams.tally)
+        tally.weights_version = supervisor.history.current.number
+        return msgspec.structs.replace(tally, **msgspec.structs.asdict(counters), shards=shards)
+
+    async def _stream(self, check: Callable[[], Awaitable[Job]]) -> AsyncGenerator[Chunk, None]:
+        async with aclosing(self.run([await check()])) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    async def _run_all(self, jobs: list[Job], pinned: bool) -> list[Result]:
+        streams = self._lifecycle.running.streams
+
+        async def run(job: Job) -> Result:
+            return await Result.collect(streams.run([job], pinned))
+
+        async with streams.pinned() if pinned else nullcontext():
+            # Twice what can run keeps the scheduler's queue from running dry.
+            return await each(run, jobs, 2 * self.capacity)
+
+
+async def check_all(field: str, checks: Iterable[Awaitable[Job]]) -> list[Job]:
+    jobs: list[Job] = []
+    for check in checks:
+        try:
+            jobs.append(await check)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{error} (in {field}[{len(jobs)}])") from None
+        await asyncio.sleep(0)  # Other callers' streams go on during a long list.
+    return jobs

@@ -1,0 +1,123 @@
+"""A checkpoint's generation settings. Each of transformers' keys is honoured, idle or refused."""
+
+import math
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
+from hocket.params import check_fields
+from hocket.text.tokenizer import Tokenizer
+
+AS_PARAMS = {
+    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+}
+# Each with the value at which it does nothing, as None does too.
+REFUSED: dict[str, Any] = {
+    "assistant_ensemble_weight": None,
+    "constraints": None,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": None,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "max_time": None,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "token_healing": False,
+    "watermarking_config": None,
+}
+REFUSED_IF_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
+REFUSED_IF_GREEDY = {"penalty_alpha": 0}
+
+_Token = Annotated[int, Meta(ge=0)]
+_Tokens = Annotated[list[_Token], Meta(min_length=1)]
+
+
+class Honoured(Struct):
+    """The keys that are not simply a default for one of `SamplingParams`."""
+
+    do_sample: bool | None = None
+    eos_token_id: int | list[int | None] | None = None
+    max_length: int | None = None
+    min_length: int | None = None
+    stop_strings: str | list[str] | None = None
+    suppress_tokens: list[int] | None = None
+    begin_suppress_tokens: list[int] | None = None
+    bad_words_ids: list[_Tokens] | None = None
+    sequence_bias: list[tuple[_Tokens, float]] | None = None
+
+
+class GenerationSettings:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
+        """As in transformers, config.json's keys count only where there is no other file."""
+        separate = "generation_config.json" in checkpoint.files
+        file = "generation_config.json" if separate else "config.json"
+        stored = checkpoint.settings(file)
+        stored.setdefault("eos_token_id", checkpoint.settings("config.json").get("eos_token_id"))
+        try:
+            self._stored = honoured = msgspec.convert(stored, Honoured, strict=False)
+            given = {ours: stored.get(theirs) for theirs, ours in AS_PARAMS.items()}
+            given["stop"] = honoured.stop_strings or None
+            self._defaults: dict[str, Any] = {"temperature": 1.0} | check_fields(
+                given, strict=False
+            )
+        except ValueError as error:
+            raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from None
+        if honoured.do_sample is False:
+            self._defaults["temperature"] = 0.0
+
+        listed = honoured.eos_token_id
+        eos = {*listed} if isinstance(listed, list) else {listed}
+        # A ban of an EOS alone is one that transformers drops.
+        banned = [words for words in honoured.bad_words_ids or [] if not _is_one_of(words, eos)]
+        eos.add(tokenizer.eos_id if tokenizer else None)
+        self.eos = frozenset(token for token in eos if token is not None and token >= 0)
+
+        stops = self._defaults.get("stop", [])
+        stops = [stops] if isinstance(stops, str) else stops
+        self.stop_ids = _hidden_stops(tokenizer, stops) if tokenizer else frozenset()
+
+        self.bias = {words[0]: bias for words, bias in honoured.sequence_bias or []}
+        self.bias |= {words[0]: -math.inf for words in banned}
+        self.bias |= dict.fromkeys(honoured.suppress_tokens or [], -math.inf)
+        self.suppressed_first = frozenset(honoured.begin_suppress_tokens or [])
+
+        refused = ", ".join(_refused(stored, honoured))
+        self.refusal = refused and (
+            f"{file} of {checkpoint.name} sets {refused}, which Hocket does not implement; "
+            "to generate without, use a copy of the checkpoint that does not"
+        )
+
+    def defaults(self, prompt_len: int) -> dict[str, Any]:
+        """For the fields of `SamplingParams`. `max_length` and `min_length` count the prompt."""
+        lengths = {"max_tokens": self._stored.max_length, "min_tokens": self._stored.min_length}
+        left = {name: total - prompt_len for name, total in lengths.items() if total}
+        return {name: count for name, count in left.items() if count > 0} | self._defaults
+
+
+def _hidden_stops(tokenizer: Tokenizer, stops: list[str]) -> frozenset[int]:
+    """A reply's text leaves special tokens out, so a stop string in one is known by its id."""
+    holding = (token for text, token in tokenizer.added.items() if any(s in text for s in stops))
+    return tokenizer.hidden.intersection(holding)
+
+
+def _is_one_of(words: list[int], tokens: set[int | None]) -> bool:
+    return len(words) == 1 and words[0] in tokens
+
+
+def _refused(stored: dict[str, Any], honoured: Honoured) -> list[str]:
+    idle_at = REFUSED | (REFUSED_IF_SAMPLING if honoured.do_sample else REFUSED_IF_GREEDY)
+    names = [name for name, idle in idle_at.items() if stored.get(name) not in (None, idle)]
+    if any(len(words) > 1 for words in honoured.bad_words_ids or []):
+        names.append("bad_words_ids of several tokens")
+    if any(len(words) > 1 for words, _ in honoured.sequence_bias or []):
+        names.append("sequence_bias of several tokens")
+    return names

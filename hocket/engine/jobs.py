@@ -1,0 +1,80 @@
+"""A request that has been checked, and the scheduler's requests that it becomes."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+
+from hocket.chat.replies import ReplyForm
+from hocket.engine.pooling import Pooling
+from hocket.runtime.errors import InvalidRequestError
+from hocket.runtime.messages import Request, Sampling
+
+MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
+MAX_TOTAL_LOGPROBS = 1 << 22  # the same, alternatives included; for prompts and replies each
+MAX_EMBEDS_BYTES = 1 << 30  # the same
+
+
+@dataclass(frozen=True)
+class Job:
+    """A valid request, with every default filled in."""
+
+    prompt: list[int]
+    max_tokens: int = 0
+    sampling: Sampling = field(default_factory=Sampling)
+    seed: int = 0
+    n: int = 1
+    stops: list[str] = field(default_factory=list)
+    stops_from: int = 0  # the count of tokens from which `stops` are looked for
+    starts_text: bool = False  # SentencePiece's mark of a first word is then no space
+    prompt_logprobs: int | None = None
+    cache_salt: str | None = None
+    pooling: Pooling | None = None
+    grammar: str | None = None
+    embeds: bytes = b""
+    form: ReplyForm = field(default_factory=ReplyForm)
+
+    def request(self, request_id: int, index: int, weights_version: int = 0) -> Request:
+        digest = hashlib.blake2b(b"%x %x" % (self.seed, index), digest_size=8).digest()
+        key = int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
+        sampling = msgspec.structs.replace(self.sampling, key=key)
+        # KV from other weights must never hit.
+        salt = f"{weights_version}" + ("" if self.cache_salt is None else f" {self.cache_salt}")
+        return Request(
+            request_id,
+            self.prompt,
+            self.max_tokens,
+            sampling,
+            self.prompt_logprobs,
+            salt,
+            self.pooling.span(len(self.prompt)) if self.pooling else None,
+            grammar=self.grammar,
+            embeds=self.embeds,
+        )
+
+
+def check_size(jobs: Sequence[Job]) -> None:
+    """Each choice has its own copy of its prompt, and of the prompt's logprobs."""
+    sizes = [(job.n * len(job.prompt), job.prompt_logprobs) for job in jobs]
+    if sum(tokens for tokens, _ in sizes) > MAX_PROMPT_TOKENS:
+        raise InvalidRequestError(f"n: all choices' prompts may have {MAX_PROMPT_TOKENS} tokens")
+    if _logprobs(sizes) > MAX_TOTAL_LOGPROBS:
+        raise InvalidRequestError(
+            f"prompt_logprobs: a request may have {MAX_TOTAL_LOGPROBS} in all"
+        )
+    replies = [(job.n * job.max_tokens, job.sampling.logprobs) for job in jobs]
+    if _logprobs(replies) > MAX_TOTAL_LOGPROBS:
+        raise InvalidRequestError(
+            f"logprobs: a request may have {MAX_TOTAL_LOGPROBS} in all, with their alternatives; "
+            "lower n, max_tokens or the number of alternatives"
+        )
+    if sum(job.n * len(job.embeds) for job in jobs) > MAX_EMBEDS_BYTES:
+        raise InvalidRequestError(
+            f"prompt: all choices' embeddings may have {MAX_EMBEDS_BYTES} bytes"
+        )
+
+
+def _logprobs(sizes: list[tuple[int, int | None]]) -> int:
+    """Of runs of tokens, each with its number of alternatives or None."""
+    return sum(tokens * (top + 1) for tokens, top in sizes if top is not None)

@@ -1,0 +1,268 @@
+"""An engine's life: reading its model, starting its replicas, and closing them."""
+
+import asyncio
+import logging
+import os
+import sys
+import traceback
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+
+from hocket.actors.hosts.host import load_host
+from hocket.actors.replica import Replica
+from hocket.actors.sharded import start_sharded
+from hocket.actors.supervision.history import History, Version
+from hocket.actors.supervision.supervisor import Supervisor
+from hocket.actors.tasks import off_loop, to_the_end, together
+from hocket.actors.vllm import check_settings, start_vllm
+from hocket.engine.profile import Profile
+from hocket.engine.streams import Streams
+from hocket.engine.validation import Validator
+from hocket.models.describe import describe
+from hocket.models.model import ModelInfo
+from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.scratch import remove_abandoned
+from hocket.runtime.config import EngineConfig, Role
+from hocket.runtime.errors import EngineError
+from hocket.runtime.settings import DraftModel, EngineInfo, Settings
+from hocket.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    checkpoint: Checkpoint
+    profile: Profile
+    model: ModelInfo | None  # None where vLLM reads the model
+    cannot: dict[str, str]
+    settings: dict[Role, Settings]
+
+
+def read_blueprint(config: EngineConfig) -> Blueprint:
+    """Refuses all that can be refused before an actor starts. This blocks."""
+    logger.info("Reading %s", config.model)
+    checkpoint = Checkpoint.open(config.model, config.revision).pin_settings()
+    if config.engine == "vllm":
+        check_settings(config)
+        cannot = dict.fromkeys(
+            ["embed", "embeds", "stops", "suppress", "update"], 'not supported with engine="vllm"'
+        )
+        return Blueprint(checkpoint, Profile(checkpoint, config.chat_template), None, cannot, {})
+    if config.trace:
+        Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
+    model = describe(checkpoint)
+    if config.dtype != "auto":
+        model = msgspec.structs.replace(model, dtype=config.dtype)
+    profile = Profile(checkpoint, config.chat_template)
+    tokenizer, draft = profile.tokenizer, _read_draft(config, model, profile)
+    vocab, source = (tokenizer.size, tokenizer.source) if tokenizer else (None, None)
+    eos = frozenset(token for token in profile.eos if token < (vocab or 0))
+    settings = {
+        role: msgspec.structs.replace(
+            Settings.resolve(config, checkpoint, model, vocab, role),
+            draft=draft,
+            tokenizer=source,
+            eos=eos,
+        )
+        for role in config.roles
+    }
+    cannot = {"generate": "it has no output head, and can only embed"} if model.headless else {}
+    return Blueprint(checkpoint, profile, model, cannot, settings)
+
+
+def read_version(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Version:
+    """The weights that an engine would start with. This reads all of a folder's, and blocks."""
+    checkpoint = checkpoint or Checkpoint.open(config.model, config.revision).pin_settings()
+    if config.load_format == "dummy":
+        checkpoint.verify_settings()
+        return Version(0, checkpoint, dummy=True)
+    return Version(0, checkpoint.pin_weights(any_format=config.engine == "vllm"))
+
+
+def _read_draft(config: EngineConfig, target: ModelInfo, profile: Profile) -> DraftModel | None:
+    name = config.speculative_model
+    if name is None or name == "ngram":
+        return None
+    checkpoint = Checkpoint.open(name)
+    model, ours, theirs = describe(checkpoint), profile.tokenizer, Tokenizer.load(checkpoint)
+    if model.vocab_size != target.vocab_size or (
+        ours and theirs and ours.vocab() != theirs.vocab()
+    ):
+        raise ValueError(f"speculative_model {name} has another vocabulary than {config.model}")
+    if model.headless:
+        raise ValueError(f"speculative_model {name} has no output head")
+    if model.max_ranks and model.max_ranks < config.tensor_parallel_size:
+        raise ValueError(f"speculative_model {name} has fewer heads than tensor_parallel_size")
+    model = msgspec.structs.replace(model, dtype=target.dtype)
+    if config.load_format == "dummy":
+        return DraftModel(model, None)
+    checkpoint.weight_files()  # They are not pinned: whatever is drafted, the tokens are the same.
+    return DraftModel(model, checkpoint)
+
+
+@dataclass(frozen=True)
+class Running:
+    """What an engine has while it runs."""
+
+    blueprint: Blueprint
+    supervisor: Supervisor
+    info: EngineInfo
+    validator: Validator
+    streams: Streams
+
+
+class _Starter:
+    """Starts an engine's replicas, and lets none serve whose files changed as it read them."""
+
+    def __init__(self, config: EngineConfig, blueprint: Blueprint, replicas: int) -> None:
+        self._config = config
+        self._blueprint = blueprint
+        self._replicas = replicas
+        self.promised = 0  # the engine's max_model_len, once its first replicas are up
+
+    @asynccontextmanager
+    async def __call__(
+        self, replica_id: int, role: Role, weights: Checkpoint | None
+    ) -> AsyncIterator[Replica]:
+        if weights:
+            await off_loop(_refuse_if_changed, weights)
+        async with self._start(replica_id, role, weights) as replica:
+            if self.promised:  # The first replicas share one pass over the files.
+                await off_loop(self.verify, weights)
+            yield replica
+
+    def verify(self, weights: Checkpoint | None) -> None:
+        if weights:
+            weights.verify_weights()
+        if self._config.engine == "vllm":  # It reads these for itself, at every start.
+            self._blueprint.checkpoint.verify_settings()
+
+    def _start(
+        self, replica_id: int, role: Role, weights: Checkpoint | None
+    ) -> AbstractAsyncContextManager[Replica]:
+        config = self._config
+        if config.engine == "vllm":
+            commit = self._blueprint.checkpoint.commit
+            return start_vllm(msgspec.structs.replace(config, revision=commit), self._replicas)
+        trace = f"{config.trace}.{replica_id}" if config.trace and replica_id else config.trace
+        settings = msgspec.structs.replace(
+            self._blueprint.settings[role], weights=weights, replicas=self._replicas, trace=trace
+        )
+        return start_sharded(settings, self.promised)
+
+
+def _refuse_if_changed(weights: Checkpoint) -> None:
+    """Saves starting actors that could only find the same."""
+    with weights.unchanged():
+        pass
+
+
+def _read_model(config: EngineConfig) -> tuple[Blueprint, Version]:
+    remove_abandoned()
+    blueprint = read_blueprint(config)
+    return blueprint, read_version(config, blueprint.checkpoint)
+
+
+@asynccontextmanager
+async def _run(config: EngineConfig) -> AsyncIterator[Running]:
+    (blueprint, first), host = await asyncio.gather(
+        off_loop(_read_model, config), load_host(config)
+    )
+    async with host.connected():
+        roles = [
+            role
+            for role, count in config.roles.items()
+            for _ in range(host.room(config) if count == "auto" else count)
+        ]
+        starter = _Starter(config, blueprint, len(roles))
+        supervisor = Supervisor(config, starter, History(first))
+        try:
+            await together(*map(supervisor.add, roles))
+            infos = [post.replica.info for post in supervisor.posts.values() if post.replica]
+            info = supervisor.info = min(infos, key=lambda info: info.max_model_len)
+            starter.promised = info.max_model_len
+            await off_loop(starter.verify, first.base)
+            validator = Validator(blueprint.profile, info, blueprint.cannot)
+            streams = Streams(supervisor.router.send, validator.tokenizer, supervisor.history)
+            supervisor.router.listener = streams
+            with closing(validator):
+                yield Running(blueprint, supervisor, info, validator, streams)
+        finally:
+            await to_the_end(supervisor.close())
+            await off_loop(remove_abandoned)  # Shards are killed, and cannot clean up.
+
+
+class Lifecycle:
+    """One task owns the actors from their start to their end, whoever starts and closes it."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._task: asyncio.Task[None] | None = None
+        self._running: Running | None = None
+        self._owner: int | None = None
+
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a fork of the one that started the engine."""
+        return self._owner not in (None, os.getpid())
+
+    @property
+    def running(self) -> Running:
+        if self._running is None:
+            raise EngineError("the engine is not started: use `async with Engine(...)`")
+        self._running.streams.check()
+        return self._running
+
+    async def start(self) -> None:
+        if self._task:
+            raise EngineError("an Engine starts only once")
+        self._owner = os.getpid()
+        started = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._live(started))
+        try:
+            await asyncio.wait([started, self._task], return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            await self.close()
+            raise
+        if not started.done():
+            await self._task
+
+    async def close(self) -> None:
+        if self.inherited:
+            return
+        if self._running:
+            self._running.streams.close()
+        if self._task:
+            if not self._task.cancelling():  # A second cancellation would cut the clean-up short.
+                self._task.cancel()
+            await asyncio.wait([self._task])
+
+    async def _live(self, started: asyncio.Future[None]) -> None:
+        try:
+            async with _run(self._config) as self._running:
+                started.set_result(None)
+                await asyncio.Event().wait()
+        except (EngineError, ValueError):
+            raise
+        except Exception as error:
+            if started.done():
+                raise
+            raise EngineError(f"could not start {self._config.model}: {error!r}") from error
+
+
+def end_forked_child(error: BaseException | None) -> NoReturn:
+    """On its way out it would cancel the loop's tasks, whose sockets are its parent's."""
+    status = error.code if isinstance(error, SystemExit) else error
+    if isinstance(status, BaseException):
+        traceback.print_exception(status)
+    elif isinstance(status, str):
+        print(status, file=sys.stderr)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status if isinstance(status, int) else int(status is not None))

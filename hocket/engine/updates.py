@@ -1,0 +1,183 @@
+"""Swapping weights: checked on every shard while serving, then written during a short pause."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+
+from hocket.actors.replica import Replica
+from hocket.actors.supervision.history import Change, Version
+from hocket.actors.supervision.supervisor import Post
+from hocket.actors.tasks import off_loop, to_the_end, together
+from hocket.engine.lifecycle import Lifecycle, Running
+from hocket.models.model import Spec
+from hocket.models.native.spec import read_spec
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
+from hocket.models.weights.pieces import Piece, buckets
+from hocket.runtime.errors import EngineError, InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+Source = str | os.PathLike[str] | Iterable[tuple[str, Any]] | Mapping[str, Any]
+
+_MAY_DIFFER = {"dtype", "max_position_embeddings", "num_nextn_predict_layers"}
+
+
+class Updater:
+    def __init__(self, lifecycle: Lifecycle) -> None:
+        self._lifecycle = lifecycle
+        self._one_at_a_time = asyncio.Lock()
+
+    async def check(self, source: Source, revision: str | None) -> Checkpoint | None:
+        async with self._staged(source, revision, None) as staging:
+            return staging.change.checkpoint
+
+    async def update(
+        self, source: Source, revision: str | None, version: int | None, fingerprint: str | None
+    ) -> int:
+        async with self._staged(source, revision, fingerprint) as staging:
+            running = self._lifecycle.running
+            began = time.monotonic()
+            current = running.supervisor.history.current.number
+            version = current + 1 if version is None else version
+            if version <= current:
+                raise InvalidRequestError(f"version: must be above {current}")
+            async with running.streams.paused():
+                await staging.commit(version)
+            pause = running.streams.tally.weights_pause_seconds = time.monotonic() - began
+        logger.info("Weights %d serve, after a pause of %.3f s", version, pause)
+        return version
+
+    @asynccontextmanager
+    async def _staged(
+        self, source: Source, revision: str | None, fingerprint: str | None
+    ) -> AsyncIterator["_Staging"]:
+        """Enters once every shard has accepted the weights. A refusal changes nothing."""
+        async with self._one_at_a_time:
+            running = self._lifecycle.running
+            spec = running.blueprint.model and running.blueprint.model.spec
+            if spec is None:
+                raise InvalidRequestError(f"source: {running.blueprint.cannot['update']}")
+            staging = _Staging(running)
+            try:
+                if isinstance(source, str | os.PathLike):
+                    model = os.fspath(source)
+                    await staging.send_all(
+                        await off_loop(_pin_like, spec, model, revision, fingerprint)
+                    )
+                else:
+                    await staging.send_all(source)
+                yield staging
+            except (CheckpointError, OSError) as error:
+                raise InvalidRequestError(f"source: {error}") from error
+            finally:
+                await to_the_end(staging.drop())
+
+
+class _Staging:
+    def __init__(self, running: Running) -> None:
+        self._running = running
+        self._supervisor = running.supervisor
+        self._replicas: list[Replica] = []
+        self.change = Change()
+
+    async def send_all(self, source: Checkpoint | Source) -> None:
+        supervisor = self._supervisor
+        while not any(post.replica for post in supervisor.posts.values()):
+            self._running.streams.check()
+            if supervisor.router.unavailable:
+                if isinstance(source, Checkpoint):
+                    break  # The old checkpoint may be gone. The next start will check this one.
+                raise EngineError(*supervisor.router.unavailable.args)
+            await asyncio.sleep(0.1)
+        self._replicas = [post.replica for post in supervisor.posts.values() if post.replica]
+        if isinstance(source, Checkpoint):
+            await self._send(source)
+        elif isinstance(source, Iterable) and not isinstance(source, str):
+            parts = buckets(source.items() if isinstance(source, Mapping) else source)
+            while bucket := await off_loop(next, parts, None):
+                await self._send(bucket)
+        else:
+            raise CheckpointError("expected a checkpoint, or pairs of a name and a tensor")
+        await self._send(None)
+
+    async def commit(self, number: int) -> None:
+        """Returns once a replica has the new weights. If none can, the old version is put back."""
+        supervisor = self._supervisor
+        before = supervisor.history.current
+        if self.change.checkpoint:  # Open requests may have taken long to finish.
+            await off_loop(self.change.checkpoint.verify_weights)
+        await to_the_end(self._write(number))
+        while not self._is_served():
+            self._running.streams.check()
+            if supervisor.router.unavailable:
+                await self._put_back(before)
+            await asyncio.sleep(0.05)
+
+    def _is_served(self) -> bool:
+        posts = self._supervisor.posts.values()
+        return any(post.replica and not post.retry.is_set() for post in posts)
+
+    async def _write(self, number: int) -> None:
+        """A replica that does not take the weights is replaced."""
+        supervisor = self._supervisor
+
+        async def write(post: Post) -> None:
+            replica = post.replica
+            try:
+                if replica is None or replica not in self._replicas:
+                    raise EngineError("it missed an update of the weights")
+                await replica.counters()
+                await replica.on_shards("write_weights")
+            except Exception as error:
+                supervisor.replace(post, f"it could not take new weights: {error}")
+
+        async with supervisor.weights_lock:
+            supervisor.history.accept(self.change, number)
+            await together(*map(write, supervisor.posts.values()))
+
+    async def _put_back(self, before: Version) -> None:
+        """Raises why no replica could start, unless one has started meanwhile."""
+        supervisor = self._supervisor
+        async with supervisor.weights_lock:
+            causes = [post.hopeless for post in supervisor.posts.values() if post.hopeless]
+            if self._is_served() or not causes:
+                return
+            supervisor.history.current = before
+            for post in supervisor.posts.values():
+                supervisor.replace(post, "the update was refused")
+        kind = CheckpointError if isinstance(causes[0], CheckpointError) else EngineError
+        raise kind(f"no replica could start with these weights: {causes[0]}")
+
+    async def drop(self) -> None:
+        calls = (replica.on_shards("drop_staged_weights") for replica in self._replicas)
+        await asyncio.gather(*calls, return_exceptions=True)  # A dead shard has nothing to drop.
+        await off_loop(self._supervisor.history.prune)
+
+    async def _send(self, part: Checkpoint | list[Piece] | None) -> None:
+        """A replica that dies meanwhile is left out, so long as another can check the weights."""
+        if part:
+            await to_the_end(off_loop(self._supervisor.history.record, self.change, part))
+        calls = (replica.on_shards("stage_weights", part) for replica in self._replicas)
+        errors = await to_the_end(asyncio.gather(*calls, return_exceptions=True))
+        refusals = [error for error in errors if error and not isinstance(error, EngineError)]
+        if refusals or (errors and all(errors)):
+            raise next(error for error in [*refusals, *errors] if error)
+        self._replicas = [r for r, error in zip(self._replicas, errors, strict=True) if not error]
+
+
+def _pin_like(spec: Spec, model: str, revision: str | None, fingerprint: str | None) -> Checkpoint:
+    checkpoint = Checkpoint.open(model, revision).pin_settings()
+    ours, theirs = msgspec.structs.asdict(spec), msgspec.structs.asdict(read_spec(checkpoint))
+    for name in ours.keys() - _MAY_DIFFER:
+        if theirs[name] != ours[name]:
+            raise CheckpointError(f"{model} has {name} {theirs[name]}, not {ours[name]}")
+    checkpoint = checkpoint.pin_weights()
+    if fingerprint not in (None, checkpoint.fingerprint):
+        raise CheckpointError(f"{model} has changed since it was checked")
+    return checkpoint

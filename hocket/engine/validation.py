@@ -1,0 +1,252 @@
+"""The one validator. Whatever passes here can run, and can harm no other request."""
+
+import asyncio
+import math
+import secrets
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hocket.chat.tools import ChatOptions
+from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, check_size
+from hocket.engine.profile import Profile
+from hocket.grammar.checker import Checker
+from hocket.grammar.lark import Demand, read_demand, write_grammar
+from hocket.models.weights.checkpoint import CheckpointError
+from hocket.params import Messages, SamplingParams, check_params
+from hocket.prompts import Prompt, check_ids, check_text, read_embeds, stand_in_ids
+from hocket.runtime.errors import InvalidRequestError
+from hocket.runtime.messages import Sampling
+from hocket.runtime.settings import EngineInfo
+from hocket.text.tokenizer import Tokenizer
+
+MAX_CHARS_PER_TOKEN = 32  # longer text than this allows is refused without being tokenised
+_COMPLETION_TOKENS = 16  # OpenAI's default; a chat reply may fill the context
+_NO_OPTIONS = ChatOptions()
+
+
+class Validator:
+    def __init__(self, profile: Profile, info: EngineInfo, cannot: dict[str, str]) -> None:
+        """`cannot` gives the reason for each thing that this engine will not do."""
+        self.tokenizer = profile.tokenizer
+        self._profile, self._cannot, self._checker = profile, cannot, Checker()
+        self._limit, self._vocab_size = info.max_model_len, info.vocab_size
+        self._hidden_size = info.hidden_size
+        self._eos = frozenset(token for token in profile.eos if token < info.vocab_size)
+        generation = profile.generation
+        self._bias = {token: bias for token, bias in generation.bias.items() if self._has(token)}
+        self._suppressed_first = frozenset(filter(self._has, generation.suppressed_first))
+        if "suppress" in cannot and (self._suppressed_first or -math.inf in self._bias.values()):
+            raise CheckpointError(
+                "the checkpoint's suppress_tokens, begin_suppress_tokens or bad_words_ids are "
+                + cannot["suppress"]
+            )
+
+    def close(self) -> None:
+        self._checker.close()
+
+    async def completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
+        given = check_params(params)
+        demand = await _demand(given, _NO_OPTIONS)
+        if (embeds := read_embeds(prompt)) is None:
+            job = self._job(await self._completion_ids(prompt), given, _COMPLETION_TOKENS)
+        else:
+            job = await self._embedded(embeds, given)
+        return await self._constrained(job, demand, given) if demand else job
+
+    async def chat(
+        self, messages: Messages, params: SamplingParams | None, options: ChatOptions = _NO_OPTIONS
+    ) -> Job:
+        given, template = check_params(params), self._profile.template
+        if template is None:
+            raise InvalidRequestError("messages: the model has no chat template; set chat_template")
+        if self.tokenizer and self.tokenizer.resolved.sanitize_control_tokens:
+            raise InvalidRequestError("messages: sanitize_control_tokens is not supported")
+        demand = await _demand(given, options)
+        bound = bool(demand and demand.binds_all)
+        prompt = await template.prompt(
+            messages, options, bound, self._limit, self._limit * MAX_CHARS_PER_TOKEN
+        )
+        tokenizer = self._reader("messages", prompt.text)
+        ids = await tokenizer.encode(prompt.text, add_special_tokens=False)
+        job = self._job(self._fitting("messages", ids), given, self._limit)
+        # A grammar has counted a first space as a part of the text.
+        job = replace(job, form=prompt.form, starts_text=not bound)
+        return await self._constrained(job, demand, given) if demand else job
+
+    async def embedding(self, prompt: Prompt, cache_salt: str | None = None) -> Job:
+        check_params(SamplingParams(cache_salt=cache_salt))
+        embedder = self._profile.embedder
+        if "embed" in self._cannot:
+            raise InvalidRequestError(f"input: {self._cannot['embed']}")
+        if isinstance(embedder, str):
+            raise InvalidRequestError(f"input: {embedder}")
+        pooling = embedder.pooling
+        if isinstance(prompt, str):
+            self._reader("input", prompt)
+            prompt, pooling = await embedder.encode(prompt)
+        return Job(self._fitting("input", prompt), cache_salt=cache_salt, pooling=pooling)
+
+    async def _embedded(self, embeds: np.ndarray, given: dict[str, Any]) -> Job:
+        if "embeds" in self._cannot:
+            raise InvalidRequestError(f"prompt: embeddings are {self._cannot['embeds']}")
+        if not 0 < len(embeds) <= self._limit or embeds.shape[1] != self._hidden_size:
+            raise InvalidRequestError(
+                f"prompt: embeddings must be [1 to {self._limit}, {self._hidden_size}], "
+                f"not {list(embeds.shape)}"
+            )
+        if "prompt_logprobs" in given:
+            raise InvalidRequestError("prompt_logprobs: a prompt of embeddings has no tokens")
+        data = embeds.tobytes()  # The caller may change its tensor meanwhile.
+        rows = np.frombuffer(data, np.float32).reshape(embeds.shape)
+        job = self._job(await asyncio.to_thread(stand_in_ids, rows), given, _COMPLETION_TOKENS)
+        return replace(job, embeds=data)
+
+    async def _constrained(self, job: Job, demand: Demand, given: dict[str, Any]) -> Job:
+        """A reply that stops is valid, so only the grammar decides where it may stop."""
+        if self.tokenizer is None or not self._eos:
+            raise InvalidRequestError(f"{demand.blame}: the model lacks a tokenizer or an EOS")
+        # A forced call has no text to search.
+        if given.get("stop") and not demand.options.must_call:
+            raise InvalidRequestError(f"stop: could cut short what {demand.blame} demands")
+        for name in ("ignore_eos", "min_tokens", "stop_token_ids") * ("stops" in self._cannot):
+            if given.get(name):
+                raise InvalidRequestError(f"{name}: with a grammar, {self._cannot['stops']}")
+        trial = await asyncio.to_thread(write_grammar, demand, job.form, lambda _: None)
+        await self._checker.check(demand.blame, trial)
+        return replace(
+            job,
+            stops=[],
+            sampling=self._ending_by_grammar(job, given),
+            grammar=await asyncio.to_thread(
+                write_grammar, demand, job.form, self.tokenizer.added.get
+            ),
+        )
+
+    def _ending_by_grammar(self, job: Job, given: dict[str, Any]) -> Sampling:
+        """A grammar may leave no token but a stop, so a ban of every stop only puts it off."""
+        sampling = job.sampling
+        stop_ids = sampling.stop_ids | self._eos
+        least = job.max_tokens if given.get("ignore_eos") else sampling.min_tokens
+        bias = sampling.logit_bias
+        if all(bias.get(token) == -math.inf for token in stop_ids):
+            bias = {token: amount for token, amount in bias.items() if token not in stop_ids}
+            least = job.max_tokens
+        suppressed_first = sampling.suppressed_first
+        if all(token in suppressed_first or bias.get(token) == -math.inf for token in stop_ids):
+            suppressed_first -= stop_ids
+            least = max(least, min(1, job.max_tokens))
+        return msgspec.structs.replace(
+            sampling,
+            min_tokens=least,
+            stop_ids=stop_ids,
+            logit_bias=bias,
+            suppressed_first=suppressed_first,
+        )
+
+    async def _completion_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            tokenizer = self._reader("prompt", prompt)
+            ids = await tokenizer.encode(prompt)
+            # A prompt that its caller made with the chat template brings the BOS with it.
+            if ids[:2] == [tokenizer.bos_id] * 2 and tokenizer.adds_bos:
+                del ids[0]
+            prompt = ids
+        return self._fitting("prompt", prompt)
+
+    def _reader(self, field: str, text: str) -> Tokenizer:
+        """The tokenizer, once `text` is known to be fit for it."""
+        if self.tokenizer is None:
+            raise InvalidRequestError(f"{field}: the model has no tokenizer that loads; send ids")
+        if len(text) > self._limit * MAX_CHARS_PER_TOKEN:
+            raise InvalidRequestError(
+                f"{field}: {len(text)} characters cannot fit in {self._limit} tokens"
+            )
+        check_text(field, text)
+        fill_token = self.tokenizer.resolved.fill_token
+        if fill_token and fill_token in text:
+            raise InvalidRequestError(
+                f"{field}: infilling at {fill_token} is not supported; send the tokenizer's ids"
+            )
+        return self.tokenizer
+
+    def _fitting(self, field: str, ids: Any) -> list[int]:
+        size = len(ids) if isinstance(ids, list) else len(check_ids(field, ids))
+        if not 0 < size <= self._limit:
+            raise InvalidRequestError(f"{field}: has {size} tokens; 1 to {self._limit} fit")
+        return self._token_ids(field, ids)
+
+    def _has(self, token: int) -> bool:
+        return 0 <= token < self._vocab_size
+
+    def _token_ids(self, field: str, values: Any) -> list[int]:
+        ids = check_ids(field, values)
+        if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
+            raise InvalidRequestError(f"{field}: token ids must be 0 to {self._vocab_size - 1}")
+        return ids
+
+    def _job(self, prompt: list[int], given: dict[str, Any], usual: int) -> Job:
+        generation = self._profile.generation
+        if reason := self._cannot.get("generate") or generation.refusal:
+            raise InvalidRequestError(f"model: {reason}")
+        asked = generation.defaults(len(prompt)) | given
+        max_tokens = self._max_tokens(len(prompt), given, asked.get("max_tokens", usual))
+        asked["min_tokens"] = min(asked.get("min_tokens", 0), max_tokens)
+        stops = asked.get("stop", [])
+        stops = [stops] if isinstance(stops, str) else stops
+        if stops and self.tokenizer is None:
+            raise InvalidRequestError("stop: the model has no tokenizer; use stop_token_ids")
+        stop_ids = frozenset(self._token_ids("stop_token_ids", asked.get("stop_token_ids", ())))
+        if not asked.get("ignore_eos"):
+            stop_ids |= self._eos
+        if "stop" not in given:
+            stop_ids |= generation.stop_ids
+        asked["logit_bias"] = self._biases(given.get("logit_bias", {}))
+        shared = {name: asked[name] for name in Sampling.__struct_fields__ if name in asked}
+        job = Job(
+            prompt=prompt,
+            max_tokens=max_tokens,
+            sampling=Sampling(**shared, stop_ids=stop_ids, suppressed_first=self._suppressed_first),
+            seed=asked["seed"] if "seed" in asked else secrets.randbits(64),
+            n=asked.get("n", 1),
+            stops=stops,
+            # transformers' own minimum holds back only the EOS.
+            stops_from=asked["min_tokens"] if "stop" in given else given.get("min_tokens", 0),
+            prompt_logprobs=asked.get("prompt_logprobs"),
+            cache_salt=asked.get("cache_salt"),
+        )
+        check_size([job])
+        return job
+
+    def _max_tokens(self, prompt_len: int, given: dict[str, Any], default: int) -> int:
+        room = self._limit - prompt_len
+        max_tokens = given.get("max_tokens")
+        if max_tokens is None:
+            if not room:
+                raise InvalidRequestError(f"prompt: fills the context of {self._limit} tokens")
+            max_tokens = min(max(default, given.get("min_tokens", 0)), room)
+            if "logprobs" in given:  # A default must not break their limit.
+                per_token = given.get("n", 1) * (given["logprobs"] + 1)
+                max_tokens = min(max_tokens, MAX_TOTAL_LOGPROBS // per_token)
+        if max_tokens > room:
+            raise InvalidRequestError(
+                f"max_tokens: {max_tokens} and the prompt's {prompt_len} tokens exceed the "
+                f"context of {self._limit}"
+            )
+        if given.get("min_tokens", 0) > max_tokens:
+            raise InvalidRequestError(f"min_tokens: at most {max_tokens} tokens may be generated")
+        return max_tokens
+
+    def _biases(self, asked: dict[int, float]) -> dict[int, float]:
+        """The caller's add to the checkpoint's, so a token that it suppresses stays so."""
+        self._token_ids("logit_bias", asked)
+        return self._bias | {token: self._bias.get(token, 0) + asked[token] for token in asked}
+
+
+async def _demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
+    """Mending a large schema would stall other callers' streams."""
+    if "json_schema" in given:
+        return await asyncio.to_thread(read_demand, given, options)
+    return read_demand(given, options)

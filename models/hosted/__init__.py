@@ -1,0 +1,1 @@
+"""transformers' modelling code on Hocket's caches, matrices and collectives."""

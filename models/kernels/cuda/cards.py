@@ -1,0 +1,61 @@
+"""Which GPUs the Triton kernels run on, and tiles that fit their shared memory and registers."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from hocket.models.weights.checkpoint import UnsupportedError
+
+# KiB that one program can have. Other cards since Ampere, such as the A10 and the L4, have 99.
+_SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+_LEAST_SHARED_KIB = 99
+_LEAST_SIDE = 16  # of a product
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: tuple[int, int]
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        if device.type != "cuda":  # Triton's interpreter. An L4's tiles fit every card.
+            return cls((8, 9))
+        major, minor = torch.cuda.get_device_capability(device)
+        if major < 8:
+            raise UnsupportedError(
+                f"{torch.cuda.get_device_name(device)} is sm_{major}{minor}, and Hocket needs "
+                'sm_80 (Ampere) or newer; use another GPU, or set device="cpu"'
+            )
+        return cls((major, minor))
+
+    @property
+    def shared_bytes(self) -> int:
+        return _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) << 10
+
+    def attention_tile(
+        self, rows: int, dim: int, dtype: torch.dtype, pool: torch.dtype
+    ) -> dict[str, int]:
+        """Launch options for `rows` queries in `dtype`, over values of `dim` that lie in `pool`.
+
+        BLOCK positions are read at a time, and their keys in pieces of DEPTH lanes. A DEPTH of 0
+        takes them whole, with the queries held in registers.
+        """
+        if dtype == torch.float32:  # With no tensor cores, a thread holds a product's whole depth.
+            return {"BLOCK": _LEAST_SIDE, "DEPTH": _LEAST_SIDE, "num_warps": 8, "num_stages": 1}
+        lanes = lanes_for(dim)
+        block, warps = (64, 4) if lanes <= 128 else (32, 8)
+        # Masks and narrow loads take registers. So does widening an fp8, before Hopper.
+        widens = pool != dtype and self.capability < (9, 0)
+        if rows > _LEAST_SIDE and (dim != lanes or widens):
+            block //= 2
+        # Shared memory holds the queries, and up to two stages of keys and of values.
+        most = (self.shared_bytes // (lanes * dtype.itemsize) - rows) // 4
+        while block > max(most, _LEAST_SIDE):
+            block //= 2
+        return {"BLOCK": block, "DEPTH": 0, "num_warps": warps, "num_stages": 2}
+
+
+def lanes_for(dim: int) -> int:
+    """The side of a tile that covers `dim`."""
+    return max(_LEAST_SIDE, 1 << (dim - 1).bit_length())

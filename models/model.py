@@ -1,0 +1,69 @@
+"""`Model` and `ModelInfo`: all that the runtime knows of a model. `ModelInfo` needs no torch."""
+
+from typing import TYPE_CHECKING, Protocol
+
+import msgspec
+
+from hocket.models.caches import CacheSpec, Paged
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from hocket.models.batch import Batch, Collectives
+
+
+class Spec(msgspec.Struct, frozen=True):
+    """What an implementation builds its model from. The runtime only passes it on."""
+
+
+class LayerInfo(msgspec.Struct, frozen=True, kw_only=True):
+    parameters: int
+    active_parameters: int  # those that one token is multiplied by
+
+    @property
+    def has_experts(self) -> bool:
+        return self.active_parameters < self.parameters
+
+
+class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
+    spec: Spec
+    model_type: str
+    dtype: str  # of the weights
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    headless: bool  # it has no output head, and can only embed
+    tied: bool  # its head is its embedding
+    layers: tuple[LayerInfo, ...]
+    caches: tuple[CacheSpec, ...]  # in the order of their use
+    cuts: tuple[int, ...]  # layers before which one [rows, hidden] tensor is all that passes
+    # Why it cannot work with a setting, by the setting's name.
+    limits: dict[str, str] = {}
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def max_ranks(self) -> int | None:
+        """Each rank must have a query head."""
+        counts = [cache.query_heads for cache in self.caches if isinstance(cache, Paged)]
+        return min(counts, default=None)
+
+
+class Model(Protocol):
+    """One rank's part of a model. Every result is whole, and the same on all ranks."""
+
+    capturable: bool  # whether a decode step reads no tensor's values on the host
+
+    async def embed(self, batch: "Batch", collectives: "Collectives") -> "Tensor":
+        """The embeddings of `batch.ids`, [rows, hidden], as a prompt's embeddings are given."""
+
+    async def forward(self, batch: "Batch", collectives: "Collectives") -> "Tensor":
+        """The hidden states after `batch.layers`, [rows, hidden]: normed if those are the last."""
+
+    async def logits(self, hidden: "Tensor", collectives: "Collectives") -> "Tensor":
+        """[rows, hidden] -> [rows, vocab], in fp32."""
+
+    def fit_kv_scales(self, layers: range) -> None:
+        """For an fp8 pool, whenever the weights have changed. What the pool held is then void."""

@@ -1,0 +1,84 @@
+"""The decoder that every family shares; `ModelSpec` holds their differences.
+
+The forward is written once. Whether another micro-batch runs during an `await`, and why it is asked
+for only some of its layers, are not its concern.
+"""
+
+import torch
+from torch import Tensor
+
+from hocket.models.batch import Batch, Collectives
+from hocket.models.native.attention import Attention
+from hocket.models.native.experts import Experts
+from hocket.models.native.latent import LatentAttention
+from hocket.models.native.layers import AddNorm, Mlp, Vocabulary
+from hocket.models.native.rope import cos_sin_table
+from hocket.models.native.spec import ModelSpec
+from hocket.models.partition import Partition
+from hocket.models.weights.bindings import Weights
+
+
+class Layer:
+    def __init__(
+        self, weights: Weights, index: int, spec: ModelSpec, part: Partition, cos_sin: Tensor
+    ) -> None:
+        name, self._cache = f"model.layers.{index}", index
+        attention = LatentAttention if spec.latent else Attention
+        self._attention_norm = AddNorm(weights, f"{name}.input_layernorm", spec)
+        self._attention = attention(weights, f"{name}.self_attn", spec, part, cos_sin)
+        self._mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", spec)
+        self._mlp = (
+            Experts(weights, f"{name}.mlp", spec, part)
+            if spec.has_experts(index)
+            else Mlp(weights, f"{name}.mlp", spec, part, spec.intermediate_size)
+        )
+
+    def fit_kv_scales(self) -> None:
+        self._attention.fit_kv_scales(self._attention_norm.weight)
+
+    async def forward(
+        self, x: Tensor, residual: Tensor, batch: Batch, collectives: Collectives
+    ) -> Tensor:
+        x = self._attention_norm(x, residual)
+        x = await collectives.all_reduce(self._attention(x, batch, self._cache))
+        return await collectives.all_reduce(self._mlp(self._mlp_norm(x, residual)))
+
+
+class Decoder:
+    capturable = True
+
+    def __init__(self, weights: Weights, spec: ModelSpec, part: Partition, max_len: int) -> None:
+        cos_sin, count = cos_sin_table(spec, max_len).to(weights.ops.device), spec.num_hidden_layers
+        first, last, tied = 0 in part.layers, count - 1 in part.layers, spec.tie_word_embeddings
+        self._vocab_size = spec.vocab_size
+        embedding = weights.only_if(first or (last and tied))
+        self._embedding = self._head = Vocabulary(embedding, "model.embed_tokens", spec, part)
+        self._layers = [
+            Layer(weights.only_if(index in part.layers), index, spec, part, cos_sin)
+            for index in range(count)
+        ]
+        self._norm = AddNorm(weights.only_if(last), "model.norm", spec)
+        if not tied:
+            self._head = Vocabulary(weights.only_if(last), "lm_head", spec, part)
+
+    def fit_kv_scales(self, layers: range) -> None:
+        """For an fp8 pool, whenever the weights have changed. What the pool held is then void."""
+        for index in layers:
+            self._layers[index].fit_kv_scales()
+
+    async def embed(self, batch: Batch, collectives: Collectives) -> Tensor:
+        return await collectives.all_reduce(self._embedding.embed(batch.ids))
+
+    async def logits(self, hidden: Tensor, collectives: Collectives) -> Tensor:
+        logits = await collectives.all_gather(self._head.logits(hidden))
+        return logits[:, : self._vocab_size].float()
+
+    async def forward(self, batch: Batch, collectives: Collectives) -> Tensor:
+        """The hidden states after `batch.layers`, [rows, hidden]: normed if those are the last."""
+        x = await self.embed(batch, collectives) if batch.hidden is None else batch.hidden
+        residual = torch.zeros_like(x)
+        for index in batch.layers:
+            x = await self._layers[index].forward(x, residual, batch, collectives)
+        return (
+            self._norm(x, residual) if len(self._layers) - 1 in batch.layers else residual.add_(x)
+        )

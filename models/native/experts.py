@@ -1,0 +1,76 @@
+"""A mixture of experts. Every rank routes every token, and computes the experts that it holds."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hocket.models.native.layers import Mlp
+from hocket.models.native.spec import Mixture, ModelSpec
+from hocket.models.partition import Partition
+from hocket.models.weights.bindings import Weights
+
+
+class Router:
+    """In fp32, since a rounding here changes the choice of experts."""
+
+    def __init__(self, weights: Weights, name: str, hidden: int, mixture: Mixture) -> None:
+        self._mixture, count = mixture, mixture.num_experts
+        self._weight = weights.zeros(count, hidden, dtype=torch.float32)
+        weights.bind(f"{name}.weight", (count, hidden), self._weight.copy_)
+        if mixture.grouped:
+            self._bias = weights.zeros(count, dtype=torch.float32)
+            weights.bind(f"{name}.e_score_correction_bias", (count,), self._bias.copy_)
+
+    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's experts and their shares, both [rows, chosen]."""
+        mixture, logits = self._mixture, x.float() @ self._weight.T
+        scores = merit = logits.sigmoid() if mixture.grouped else logits.softmax(1)
+        if mixture.grouped:  # A group counts as its two best, and only the best groups take part.
+            groups = (scores + self._bias).view(len(x), mixture.n_group, -1)
+            totals = groups.topk(2).values.sum(2)
+            bans = torch.full_like(totals, -math.inf)
+            bans.scatter_(1, totals.topk(mixture.topk_group).indices, 0)
+            merit = (groups + bans.unsqueeze(2)).flatten(1)
+        chosen = merit.topk(mixture.num_experts_per_tok).indices
+        shares = scores.gather(1, chosen)
+        if mixture.norm_topk_prob:
+            shares /= shares.sum(1, keepdim=True) + 1e-20
+        return chosen, shares * mixture.routed_scaling_factor
+
+
+class Experts:
+    """Takes the place of an `Mlp`, and like it gives a partial result."""
+
+    def __init__(self, weights: Weights, name: str, spec: ModelSpec, part: Partition) -> None:
+        assert spec.mixture is not None
+        self._ops, mixture = weights.ops, spec.mixture
+        hidden, width = spec.hidden_size, mixture.moe_intermediate_size
+        self._router = Router(weights, f"{name}.gate", hidden, mixture)
+        held = part.experts(mixture.num_experts)
+        self._edges = torch.arange(held.start, held.stop + 1, device=weights.ops.device)
+        self._gate_up = weights.stack(len(held), 2 * width, hidden)
+        self._down = weights.stack(len(held), hidden, width)
+        places = {
+            "gate_proj": (self._gate_up, 0, (width, hidden)),
+            "up_proj": (self._gate_up, width, (width, hidden)),
+            "down_proj": (self._down, 0, (hidden, width)),
+        }
+        for expert in range(mixture.num_experts):
+            for kind, (stack, first, shape) in places.items():
+                write = partial(stack.write, expert - held.start, first)
+                tensor = f"{name}.experts.{expert}.{kind}.weight"
+                weights.only_if(expert in held).bind(tensor, shape, write)
+        self._shared = None
+        if shared := mixture.n_shared_experts * width:
+            self._shared = Mlp(weights, f"{name}.shared_experts", spec, part, shared)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        chosen, shares = self._router(x)
+        experts, order = chosen.flatten().sort()
+        bounds = torch.searchsorted(experts, self._edges)
+        inner = self._ops.silu_mul(self._gate_up.multiply(x, order, bounds))
+        results = self._down.multiply(inner, order, bounds).view(*chosen.shape, -1)
+        mixed = (shares.to(x.dtype).unsqueeze(1) @ results).squeeze(1)
+        return mixed + self._shared(x) if self._shared else mixed

@@ -1,0 +1,108 @@
+"""Sharded layers. A "partial" result is this rank's term of a sum that the caller all-reduces."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from hocket.models.native.kv_scales import normed_bounds
+from hocket.models.native.spec import ModelSpec
+from hocket.models.partition import Partition
+from hocket.models.weights.bindings import Weights
+
+_ROWS_AT_ONCE = 256  # that are copied out of a matrix, when the KV pool has left little memory
+
+
+class ColumnLinear:
+    """Projections of one input, fused. `parts` maps each name to its size and this rank's rows."""
+
+    def __init__(
+        self, weights: Weights, inputs: int, parts: dict[str, tuple[int, range]], bias: bool
+    ) -> None:
+        outputs = sum(len(rows) for _, rows in parts.values())
+        self._matrix = weights.matrix(outputs, inputs)
+        self._bias = weights.zeros(outputs) if bias else None
+        first = 0
+        for name, (size, rows) in parts.items():
+            weights.bind(f"{name}.weight", (size, inputs), partial(self._matrix.write, first), rows)
+            if self._bias is not None:
+                weights.bind(f"{name}.bias", (size,), self._bias[first:][: len(rows)].copy_, rows)
+            first += len(rows)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._matrix.multiply(x, self._bias)
+
+    def bounds(self, outputs: range, gain: Tensor) -> Tensor:
+        """How large these outputs can be, if the input is from an RMS norm with weight `gain`."""
+        index = torch.arange(outputs.start, outputs.stop, device=gain.device)
+        inputs = normed_bounds(gain)
+        blocks = (self._matrix.rows(block) * inputs for block in index.split(_ROWS_AT_ONCE))
+        bounds = torch.cat([block.norm(dim=1) for block in blocks])
+        return bounds if self._bias is None else bounds + self._bias[index].abs()
+
+
+class RowLinear:
+    """A projection of this rank's `columns` of the input, with a partial result."""
+
+    def __init__(
+        self, weights: Weights, name: str, shape: tuple[int, int], columns: range, bias: bool
+    ) -> None:
+        self._matrix = weights.matrix(shape[0], len(columns))
+        write = partial(self._matrix.write, 0)
+        weights.bind(f"{name}.weight", shape, write, range(shape[0]), columns)
+        self._bias = weights.zeros(shape[0]) if bias and 0 in columns else None  # on one rank only
+        if bias:
+            write_bias = (lambda _: None) if self._bias is None else self._bias.copy_
+            weights.bind(f"{name}.bias", shape[:1], write_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._matrix.multiply(x, self._bias)
+
+
+class Mlp:
+    def __init__(
+        self, weights: Weights, name: str, spec: ModelSpec, part: Partition, width: int
+    ) -> None:
+        hidden, ours = spec.hidden_size, part.columns(width)
+        parts = {f"{name}.gate_proj": (width, ours), f"{name}.up_proj": (width, ours)}
+        self._ops = weights.ops
+        self._gate_up = ColumnLinear(weights, hidden, parts, spec.mlp_bias)
+        self._down = RowLinear(weights, f"{name}.down_proj", (hidden, width), ours, spec.mlp_bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._down(self._ops.silu_mul(self._gate_up(x)))
+
+
+class AddNorm:
+    """Adds a block's output to the residual stream, in place, and normalises the sum."""
+
+    def __init__(self, weights: Weights, name: str, spec: ModelSpec) -> None:
+        self._ops, self._eps = weights.ops, spec.rms_norm_eps
+        self.weight = weights.zeros(spec.hidden_size)
+        weights.bind(f"{name}.weight", (spec.hidden_size,), self.weight.copy_)
+
+    def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
+        return self._ops.add_norm(x, residual, self.weight, self._eps)
+
+
+class Vocabulary:
+    """This rank's rows of an embedding or an output head."""
+
+    def __init__(self, weights: Weights, name: str, spec: ModelSpec, part: Partition) -> None:
+        self._first, self._width = part.rank * part.vocab_width, part.vocab_width
+        self._whole = len(part.vocab) == spec.vocab_size
+        self._matrix = weights.matrix(part.vocab_width, spec.hidden_size)
+        shape = (spec.vocab_size, spec.hidden_size)
+        weights.bind(f"{name}.weight", shape, partial(self._matrix.write, 0), part.vocab)
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """[rows] -> partial [rows, hidden]"""
+        if self._whole:
+            return self._matrix.rows(ids)
+        local = ids - self._first
+        held = local.clamp(0, self._width - 1)
+        return torch.where((held == local).unsqueeze(1), self._matrix.rows(held), 0)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] -> [rows, vocab_width]"""
+        return self._matrix.multiply(hidden)

@@ -1,0 +1,1 @@
+"""Checkpoints, and how their tensors reach a shard's layers."""

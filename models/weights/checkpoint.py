@@ -1,0 +1,248 @@
+"""Where a model's files are, in a folder or one commit of a hub repository, and what they hold.
+
+A folder can be rewritten at any time. So its files are pinned to their digests, and whoever reads
+a pinned file gets that content or `ChangedError`. A commit never changes, and needs no pins.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub as hub
+import msgspec
+from huggingface_hub.errors import HFValidationError
+
+from hocket.models.weights.digests import (
+    Stamp,
+    digest_bytes,
+    digest_file,
+    fingerprint_of,
+    read_stamp,
+    settled_stamp,
+)
+
+# The files beside the weights that decide a result. A trainer's logs, state and configs do not.
+_SETTINGS = re.compile(
+    r"((generation|sentence_[\w-]+|\w*processor|\w*quant\w*)_)?config\.json"
+    r"|config_sentence_transformers\.json|modules\.json|params\.json"
+    r"|tokenizer[\w.]*\.json|[^/]*\.model(\.v\d+)?|tekken\.json|vocab\.(json|txt)|merges\.txt"
+    r"|special_tokens_map\.json|added_tokens\.json"
+    r"|chat_template\.(json|jinja)|additional_chat_templates/.*"
+)
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_FORMATS = (".safetensors", ".bin", ".pt")  # vLLM reads the first that a folder has.
+_TRAINER_STATE = ("optimizer", "scheduler", "scaler", "training_args")
+
+
+class CheckpointError(ValueError):
+    """The checkpoint is missing, broken, or needs something that Hocket does not implement."""
+
+
+class UnsupportedError(CheckpointError):
+    """A sound checkpoint that only another engine can run."""
+
+    def __str__(self) -> str:
+        return f'{self.args[0]}. vLLM may run it: set engine="vllm" (--engine vllm)'
+
+
+class ChangedError(CheckpointError):
+    """A pinned file holds something else, or is gone."""
+
+
+class Pin(msgspec.Struct, frozen=True):
+    digest: str
+    stamp: Stamp  # while the file has this one, it need not be hashed again
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    """A description that any node can turn into files. `commit` is None for a folder."""
+
+    name: str
+    commit: str | None
+    files: frozenset[str]
+    pinned_settings: dict[str, Pin] = {}
+    pinned_weights: dict[str, Pin] = {}
+
+    @classmethod
+    def open(cls, model: str, revision: str | None = None) -> Self:
+        checkpoint = cls._find(model, revision)
+        if adapter := [file for file in _ADAPTER if file in checkpoint.files]:
+            raise CheckpointError(
+                f"{checkpoint.name} holds a PEFT adapter ({', '.join(adapter)}), which is not "
+                "supported. If the weights beside it are merged already, remove the adapter's "
+                "files; if not, merge it with PEFT's merge_and_unload and save the result"
+            )
+        return checkpoint
+
+    @classmethod
+    def _find(cls, model: str, revision: str | None) -> Self:
+        folder = Path(model).expanduser()
+        if model and folder.is_dir():  # An empty path would mean the working folder.
+            return cls(str(folder.resolve()), None, _listing(folder))
+        try:
+            snapshot = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent
+        except (OSError, HFValidationError) as error:
+            raise CheckpointError(
+                f"{model!r} is neither a folder nor a hub model that can be fetched: {error}"
+            ) from error
+        try:
+            siblings = hub.model_info(model, revision=revision, timeout=30).siblings or []
+            files = frozenset(sibling.rfilename for sibling in siblings)
+        except Exception:  # Offline, by choice or not: what the cache holds is the checkpoint.
+            files = _listing(snapshot)
+        return cls(model, snapshot.name, files)
+
+    def path(self, file: str) -> Path:
+        """The file on this machine, downloaded if need be."""
+        if file not in self.files:
+            raise CheckpointError(f"{self.name} has no {file}")
+        if self.commit is None:
+            return Path(self.name, file)
+        return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+
+    def settings(self, file: str, kind: type = dict) -> Any:
+        """The JSON in an optional file: empty if there is no such file."""
+        if file not in self.files:
+            return kind()
+        data = self.path(file).read_bytes()
+        if file in self.pinned_settings and digest_bytes(data) != self.pinned_settings[file].digest:
+            raise self._changed(file)
+        try:
+            settings = json.loads(data)
+        except ValueError as error:
+            raise CheckpointError(f"{file} of {self.name} is not valid JSON: {error}") from error
+        if not isinstance(settings, kind):
+            raise CheckpointError(f"{file} of {self.name} does not hold a {kind.__name__}")
+        return settings
+
+    def download_weights(self) -> None:
+        for file in self.weight_files():
+            self.path(file)
+
+    def weight_files(self) -> list[str]:
+        if self.pinned_weights:
+            return list(self.pinned_weights)
+        usual = "model.safetensors"
+        if usual not in self.files:
+            usual += ".index.json"
+        entry = str(self.settings("config.json").get("transformers_weights") or usual)
+        files = [entry]
+        if entry.endswith(".json"):
+            files = self.settings(entry).get("weight_map", {}).values()
+        if not files:
+            raise CheckpointError(
+                f"{self.name} has no model.safetensors or model.safetensors.index.json; "
+                "other weight formats are not supported"
+            )
+        return sorted(set(files))
+
+    def pin_settings(self) -> Self:
+        """Pins the small files, so that a model can be refused before its weights are read."""
+        modules = self.settings("modules.json", list)
+        folders = tuple(f"{each.get('path')}/" for each in modules if isinstance(each, dict))
+        files = [f for f in self.files if _SETTINGS.fullmatch(f) or f.startswith(folders)]
+        return msgspec.structs.replace(self, pinned_settings=self._pin(files))
+
+    def pin_weights(self, any_format: bool = False) -> Self:
+        """`any_format` pins every file that vLLM's loader may read."""
+        pins = self._pin(self._first_format() if any_format else self.weight_files())
+        self._verify(self.pinned_settings)  # Both must be of one moment.
+        return msgspec.structs.replace(self, pinned_weights=pins)
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of each pinned file, or the commit in their place."""
+        if self.commit:
+            return {"commit": self.commit}
+        pins = self.pinned_settings | self.pinned_weights
+        return {file: pins[file].digest for file in sorted(pins)}
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that is pinned. It is the same wherever a folder is copied to."""
+        return fingerprint_of(self.digests)
+
+    def verify_weights(self) -> None:
+        """Hashes them again: a write through a memory map may leave no trace in a stamp."""
+        self._verify(self.pinned_weights)
+
+    def verify_settings(self) -> None:
+        self._verify(self.pinned_settings)
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around a read of the weights. It hashes only files whose stamps are not the pins'."""
+        stamps = {}
+        for file, pin in self.pinned_weights.items():
+            with self._reading(file) as path:
+                stamps[file] = stamp = settled_stamp(path)
+                if stamp != pin.stamp and _digest_once(path, stamp) != pin.digest:
+                    raise self._changed(file)
+        try:
+            yield
+        finally:  # A change also explains any other error of the read.
+            for file, stamp in stamps.items():
+                with self._reading(file) as path:
+                    if read_stamp(path) != stamp:
+                        raise self._changed(file)
+
+    def _first_format(self) -> list[str]:
+        files = [file for file in self.files if not file.startswith(_TRAINER_STATE)]
+        for suffix in _FORMATS:
+            if found := [file for file in files if file.endswith(suffix)]:
+                return found
+        return []
+
+    def _pin(self, files: Iterable[str]) -> dict[str, Pin]:
+        if self.commit:
+            return {}
+        pins = {}
+        for file in sorted(files):
+            with self._reading(file) as path:
+                stamp = settled_stamp(path)
+                pins[file] = Pin(digest_file(path), stamp)
+                if read_stamp(path) != stamp:
+                    raise self._changed(file)
+        return pins
+
+    def _verify(self, pins: dict[str, Pin]) -> None:
+        for file, pin in pins.items():
+            with self._reading(file) as path:
+                if digest_file(path) != pin.digest:
+                    raise self._changed(file)
+
+    @contextmanager
+    def _reading(self, file: str) -> Iterator[Path]:
+        try:
+            yield self.path(file)
+        except FileNotFoundError as error:
+            raise ChangedError(f"{file} of {self.name} is gone") from error
+
+    def _changed(self, file: str) -> ChangedError:
+        return ChangedError(f"{file} of {self.name} has changed since it was first read")
+
+
+def folder_stamps(model: str) -> list[Stamp]:
+    """Of the files that may be part of a version, even in a broken checkpoint. Logs are not."""
+    folder = Path(model).expanduser()
+    suffixes = (*_FORMATS, ".index.json", "/config.json")
+    try:
+        files = [f for f in _listing(folder) if _SETTINGS.fullmatch(f) or f.endswith(suffixes)]
+        return sorted(read_stamp(folder / f) for f in files if not f.startswith(_TRAINER_STATE))
+    except OSError:
+        return []
+
+
+@lru_cache(maxsize=1024)
+def _digest_once(path: Path, stamp: Stamp) -> str:
+    """Another node's copy of a folder has stamps of its own."""
+    return digest_file(path)
+
+
+def _listing(folder: Path) -> frozenset[str]:
+    paths = [*folder.glob("*"), *folder.glob("*/*.json"), *folder.glob("*/*.jinja")]
+    return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
