@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from hocket.actors.channel import Address, Channel, Listener, Mesh
 from hocket.actors.copier import Copier
-from hocket.actors.heartbeat import beating
-from hocket.actors.hosts.host import Seat
+from hocket.actors.hosts.host import ShardLocation
 from hocket.actors.mailbox import Mailbox
+from hocket.actors.supervision.heartbeat import beating
 from hocket.actors.tasks import off_loop, together
 from hocket.actors.transfers import Transfers
 from hocket.models.weights.checkpoint import Checkpoint
@@ -41,7 +41,7 @@ class Shard:
     _device: "Device"
     _runner: "Runner"
     _settings: Settings
-    _seat: Seat
+    _location: ShardLocation
     _stage: int
     _rank: int  # within its stage
 
@@ -59,7 +59,7 @@ class Shard:
         """Where a link's ranks meet, or with None this replica's own."""
         from hocket.runtime.comms.collectives import open_store
 
-        host = host or self._seat.host
+        host = host or self._location.host
         self._stores[link] = store = await off_loop(open_store, host)
         return host, store.port
 
@@ -69,7 +69,9 @@ class Shard:
     async def join_mesh(self, lower: list[Address]) -> None:
         await self._mesh.join(lower)
 
-    async def load(self, settings: Settings, index: int, seat: Seat, store: Address | None) -> int:
+    async def load(
+        self, settings: Settings, index: int, location: ShardLocation, store: Address | None
+    ) -> int:
         """Join the other shards and read the weights. Returns how many KV pages would fit."""
         from hocket.runtime.comms.collectives import join_group, set_nccl_variables
         from hocket.runtime.comms.mesh import MeshGroup
@@ -77,19 +79,21 @@ class Shard:
         from hocket.runtime.execution.device import open_device
         from hocket.runtime.execution.runner import Runner
 
-        config, self._settings, self._seat = settings.config, settings, seat
+        config, self._settings, self._location = settings.config, settings, location
         stage, rank = self._stage, self._rank = divmod(index, config.tensor_parallel_size)
         self._transfers = Transfers(2 * config.stuck_timeout)
-        if seat.nccl:  # Only a shard with a process of its own uses NCCL.
+        if location.nccl:  # Only a shard with a process of its own uses NCCL.
             concurrent = settings.role != "both" or config.pipeline_parallel_size > 1
             set_nccl_variables(timedelta(seconds=2 * config.stuck_timeout), concurrent)
-        threads = seat.threads and min(seat.threads, settings.useful_threads)
-        device = self._device = open_device(seat.device, settings.dtype, threads, seat.neighbours)
+        threads = location.threads and min(location.threads, settings.useful_threads)
+        device = self._device = open_device(
+            location.device, settings.dtype, threads, location.neighbours
+        )
 
         async def join(name: str, place: int, size: int) -> "Group":
-            nccl = seat.device if seat.nccl else None
+            nccl = location.device if location.nccl else None
             self._groups.append(
-                await off_loop(join_group, store, place, size, seat.host, nccl, name)
+                await off_loop(join_group, store, place, size, location.host, nccl, name)
             )
             return self._groups[-1]
 
@@ -102,7 +106,7 @@ class Shard:
             group = MeshGroup(group, self._mesh.peers)
         self._runner = await off_loop(Runner, settings, device, group, pipe)
         await self._runner.warm_up()
-        return self._runner.affordable_pages(seat.neighbours)
+        return self._runner.affordable_pages(location.neighbours)
 
     async def listen(
         self, pages: int
@@ -116,8 +120,8 @@ class Shard:
         drafts = await calibration.choose_drafts(self._runner, self._settings)
         if self._settings.trace:
             self._spans = self._runner.start_timeline()
-        steps = await self._listener.open(self._seat.host)
-        heartbeat = await self._heartbeat_listener.open(self._seat.host)
+        steps = await self._listener.open(self._location.host)
+        heartbeat = await self._heartbeat_listener.open(self._location.host)
         return (steps, heartbeat), split, drafts
 
     async def spans(self) -> list[Span]:
@@ -172,11 +176,14 @@ class Shard:
         from hocket.runtime.cache.transfer import Link
         from hocket.runtime.comms.collectives import join_group
 
-        seat, timeout = self._seat, timedelta(seconds=2 * self._settings.config.stuck_timeout)
+        location, timeout = (
+            self._location,
+            timedelta(seconds=2 * self._settings.config.stuck_timeout),
+        )
 
         def join(name: str, side: int) -> "Group":
-            nccl = seat.device if seat.nccl else None
-            return join_group(store, side, 2, seat.host, nccl, f"{self._stage} {name}", timeout)
+            nccl = location.device if location.nccl else None
+            return join_group(store, side, 2, location.host, nccl, f"{self._stage} {name}", timeout)
 
         stages, rank, spec = (
             self._settings.config.pipeline_parallel_size,

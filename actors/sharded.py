@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 import msgspec
 
 from hocket.actors.channel import Channel
-from hocket.actors.hosts.host import Actor, Placement, Seat, load_host
+from hocket.actors.hosts.host import Actor, Placement, ShardLocation, load_host
 from hocket.actors.replica import Replica, supervised
 from hocket.actors.tasks import off_loop, together
 from hocket.models.caches import PAGE_SIZE, pages_for
@@ -28,9 +28,9 @@ async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[
     secret = secrets.token_bytes(32)
     host = await load_host(settings.config)
     async with host.place(settings.config, secret, settings.replicas) as placement:
-        seats = placement.seats
-        settings = msgspec.structs.replace(settings, device=seats[0].device.partition(":")[0])
-        if seats[0].host == "127.0.0.1":  # Shards fetch their own, but would show no progress.
+        locations = placement.locations
+        settings = msgspec.structs.replace(settings, device=locations[0].device.partition(":")[0])
+        if locations[0].host == "127.0.0.1":  # Shards fetch their own, but would show no progress.
             for model in settings, settings.draft:
                 if model and model.weights:
                     await off_loop(model.weights.download_weights)
@@ -64,20 +64,20 @@ async def _save_trace(path: str, placement: Placement) -> None:
 
 async def _load(settings: Settings, placement: Placement) -> int:
     """The pages that every shard can afford."""
-    shards, seats = placement.shards, placement.seats
+    shards, locations = placement.shards, placement.locations
     logger.info("Loading the model on %d %s shard(s)", len(shards), settings.device.upper())
-    store = await shards[0].call("open_store", None, seats[0].host) if len(shards) > 1 else None
+    store = await shards[0].call("open_store", None, locations[0].host) if len(shards) > 1 else None
     size = settings.config.tensor_parallel_size
     if size > 1 and settings.device == "cpu":
         for first in range(0, len(shards), size):
-            await _join_mesh(shards[first:][:size], seats[first:][:size])
-    loads = (shard.call("load", settings, i, seats[i], store) for i, shard in enumerate(shards))
+            await _join_mesh(shards[first:][:size], locations[first:][:size])
+    loads = (shard.call("load", settings, i, locations[i], store) for i, shard in enumerate(shards))
     return min(await together(*loads))
 
 
-async def _join_mesh(shards: list[Actor], seats: list[Seat]) -> None:
+async def _join_mesh(shards: list[Actor], locations: list[ShardLocation]) -> None:
     ranks = range(len(shards))
-    calls = (shards[i].call("open_mesh", seats[i].host, ranks[i + 1 :]) for i in ranks)
+    calls = (shards[i].call("open_mesh", locations[i].host, ranks[i + 1 :]) for i in ranks)
     opened = await together(*calls)
     await together(*(shards[i].call("join_mesh", [each[i] for each in opened[:i]]) for i in ranks))
 
@@ -125,6 +125,6 @@ async def _connect(
         prefill_only=settings.role == "prefill",
         prefix_caching=config.enable_prefix_caching,
     )
-    host, traced = placement.seats[0].host, bool(settings.trace)
+    host, traced = placement.locations[0].host, bool(settings.trace)
     address = await placement.scheduler.call("listen", limits, shards, host, traced)
     return await Channel.connect(address, secret, Report, "the scheduler")

@@ -12,10 +12,10 @@ from typing import Any
 import psutil
 
 from hocket.actors.channel import Address, Channel, Listener
-from hocket.actors.hosts.host import Seat, load_host
+from hocket.actors.hosts.host import ShardLocation, load_host
 from hocket.actors.replica import Replica, supervised
+from hocket.actors.supervision.vllm_watch import VllmWatch
 from hocket.actors.tasks import off_loop
-from hocket.actors.vllm_watch import VllmWatch
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import (
@@ -62,7 +62,7 @@ async def start_vllm(config: EngineConfig, replicas: int) -> AsyncIterator[Repli
     secret = secrets.token_bytes(32)
     async with (await load_host(config)).place(config, secret, replicas) as placement:
         logger.info("Starting vLLM")
-        address, info = await placement.scheduler.call("listen", config, placement.seats[0])
+        address, info = await placement.scheduler.call("listen", config, placement.locations[0])
         channel: Channel[Report] = await Channel.connect(address, secret, Report, "vLLM")
         async with supervised(Replica(info, placement, channel, _GUESSED_PAGES)) as replica:
             yield replica
@@ -80,7 +80,9 @@ class VllmActor:
         self._asking = False
         self._tasks: dict[int, asyncio.Task[None]] = {}
 
-    async def listen(self, config: EngineConfig, seat: Seat) -> tuple[Address, EngineInfo]:
+    async def listen(
+        self, config: EngineConfig, location: ShardLocation
+    ) -> tuple[Address, EngineInfo]:
         # vLLM reports usage, and probes for its own address, unless it is told otherwise.
         os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
         for name, value in {
@@ -93,9 +95,9 @@ class VllmActor:
         }.items():
             os.environ.setdefault(name, value)
         others = set(psutil.Process().children())
-        self._llm = await off_loop(self._load, config, seat)
+        self._llm = await off_loop(self._load, config, location)
         started = set(psutil.Process().children()) - others
-        device = seat.device.partition(":")[0]
+        device = location.device.partition(":")[0]
         self._progress = VllmWatch(started, device, config.stuck_timeout)
         model, cache = self._llm.vllm_config.model_config, self._llm.vllm_config.cache_config
         self._counters.kv_tokens_total = (cache.num_gpu_blocks or 0) * cache.block_size
@@ -106,9 +108,9 @@ class VllmActor:
             vocab_size=model.get_vocab_size(),
             hidden_size=model.get_hidden_size(),
         )
-        return await self._listener.open(seat.host), info
+        return await self._listener.open(location.host), info
 
-    def _load(self, config: EngineConfig, seat: Seat) -> Any:
+    def _load(self, config: EngineConfig, location: ShardLocation) -> Any:
         try:
             import vllm
         except ModuleNotFoundError as error:
@@ -118,8 +120,8 @@ class VllmActor:
         from vllm.v1.engine.async_llm import AsyncLLM
         from vllm.v1.metrics.loggers import StatLoggerBase
 
-        if not seat.device.startswith(built_for := current_platform.device_type or "no device"):
-            raise EngineError(f"device: this vLLM runs on {built_for}, not on {seat.device}")
+        if not location.device.startswith(built_for := current_platform.device_type or "no device"):
+            raise EngineError(f"device: this vLLM runs on {built_for}, not on {location.device}")
         actor = self
         counters = self._counters
 

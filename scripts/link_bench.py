@@ -22,7 +22,7 @@ import uvloop
 from hocket import Engine, EngineConfig, Result, SamplingParams
 from hocket.actors.hosts.ray_cluster import private_environment
 from hocket.bench.server import end_family
-from hocket.engine.profile import Profile
+from hocket.engine.request_settings import RequestSettings
 from hocket.models.weights.checkpoint import Checkpoint
 
 ADDRESSES = "10.213.0.1", "10.213.0.2"
@@ -147,7 +147,7 @@ def main() -> None:
         uvloop.run((trace if arguments.trace else measure)(arguments))
         return
     Checkpoint.open(arguments.model).download_weights()  # The nodes cannot reach the hub.
-    Profile(Checkpoint.open(arguments.model), None)
+    RequestSettings(Checkpoint.open(arguments.model), None)
     with cluster() as (nodes, environment):
         for link in arguments.links[:1] if arguments.trace else arguments.links:
             shaper = "tbf rate 1gbit burst 128kb latency 100ms" if link == "1gbit" else "pfifo"

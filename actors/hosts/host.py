@@ -15,7 +15,7 @@ class Actor(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seat:
+class ShardLocation:
     host: str  # the address that the shard listens on
     pid: int
     device: str
@@ -28,7 +28,7 @@ class Seat:
 class Placement:
     scheduler: Actor  # on rank 0's host
     shards: list[Actor]
-    seats: list[Seat]
+    locations: list[ShardLocation]
     scheduler_pid: int
 
     def named(self) -> dict[Actor, str]:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
-from hocket.actors.hosts.host import Placement, Seat
+from hocket.actors.hosts.host import Placement, ShardLocation
 from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
 from hocket.actors.tasks import to_the_end
@@ -40,8 +40,8 @@ async def place(config: EngineConfig, secret: bytes, replicas: int) -> AsyncIter
         raise EngineError("device is 'cuda', but torch sees no GPU")
     ranks = range(config.shards)
     devices = [f"cuda:{rank % gpus}" if gpus else "cpu" for rank in ranks]
-    seats = [
-        Seat(
+    locations = [
+        ShardLocation(
             host="127.0.0.1",
             pid=os.getpid(),
             device=device,
@@ -55,7 +55,7 @@ async def place(config: EngineConfig, secret: bytes, replicas: int) -> AsyncIter
         scheduler = LocalActor(SchedulerActor(secret))
         shards = [LocalActor(Shard(secret)) for _ in ranks]
     try:
-        yield Placement(scheduler, [*shards], seats, os.getpid())
+        yield Placement(scheduler, [*shards], locations, os.getpid())
     finally:
         # All at once: a rank that waits in a collective is freed when its peer's group closes.
         await to_the_end(asyncio.gather(*(actor.call("close") for actor in [scheduler, *shards])))

@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from hocket.actors.hosts.host import Placement, Seat
+from hocket.actors.hosts.host import Placement, ShardLocation
 from hocket.actors.hosts.ray_cluster import Cluster
 from hocket.actors.hosts.ray_placement import replicas_that_fit, reserve
 from hocket.actors.scheduler import SchedulerActor
@@ -24,27 +24,27 @@ from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 
 
-class _Seated:
-    async def seat(self) -> Seat:
+class _Located:
+    async def location(self) -> ShardLocation:
         """Where Ray has put this shard, as if it had the node to itself."""
         host, given = ray.util.get_node_ip_address(), ray.get_gpu_ids()
         if given:
             # Ray usually makes ours the only visible GPU, but can be told to leave that alone.
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             index = visible.split(",").index(str(given[0])) if visible else given[0]
-            return Seat(host=host, pid=os.getpid(), device=f"cuda:{index}", nccl=True)
+            return ShardLocation(host=host, pid=os.getpid(), device=f"cuda:{index}", nccl=True)
         node_id = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
         allowed = min(int(node["Resources"]["CPU"]), len(os.sched_getaffinity(0)))
         cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-        return Seat(host=host, pid=os.getpid(), device="cpu", threads=cores)
+        return ShardLocation(host=host, pid=os.getpid(), device="cpu", threads=cores)
 
 
-class RayShard(Shard, _Seated):
+class RayShard(Shard, _Located):
     pass
 
 
-class RayVllm(VllmActor, _Seated):
+class RayVllm(VllmActor, _Located):
     pass
 
 
@@ -95,10 +95,10 @@ async def place(config: EngineConfig, secret: bytes, replicas: int = 1) -> Async
                 for i in range(config.shards)
             ]
         try:
-            seats = await together(*(actor.call("seat") for actor in shards or [scheduler]))
+            locations = await together(*(actor.call("location") for actor in shards or [scheduler]))
             # Replicas on CPUs are taken to be spread evenly over the nodes.
             crowd = -(-replicas // sum(node["Alive"] for node in ray.nodes()))
-            shared = [_share_node(seat, seats, crowd) for seat in seats]
+            shared = [_share_node(location, locations, crowd) for location in locations]
             pid = await scheduler.call("__ray_call__", lambda _: os.getpid())
             yield Placement(scheduler, [*shards], shared, pid)
         finally:
@@ -116,8 +116,10 @@ async def _end(scheduler: RayActor, shards: list[RayActor]) -> None:
     killed.cancel()
 
 
-def _share_node(seat: Seat, seats: list[Seat], crowd: int) -> Seat:
-    if seat.threads is None:
-        return seat
-    neighbours = crowd * sum(other.host == seat.host for other in seats)
-    return replace(seat, neighbours=neighbours, threads=max(1, seat.threads // neighbours))
+def _share_node(
+    location: ShardLocation, locations: list[ShardLocation], crowd: int
+) -> ShardLocation:
+    if location.threads is None:
+        return location
+    neighbours = crowd * sum(other.host == location.host for other in locations)
+    return replace(location, neighbours=neighbours, threads=max(1, location.threads // neighbours))

@@ -12,14 +12,14 @@ _SLACK = 4  # requests by which a replica may always be busier than the idlest, 
 
 
 @dataclass(eq=False)
-class Station:
+class Endpoint:
     """A serving replica, as the router knows it."""
 
     role: Role
     channel: Channel[Report]
     pages: int  # how many its prefix cache can hold
     requests: set[int] = field(default_factory=set)
-    links: dict["Station", int] = field(default_factory=dict)  # over which KV can come to it
+    links: dict["Endpoint", int] = field(default_factory=dict)  # over which KV can come to it
     draining: bool = False
     suspicion: int = 0
     sent: int = 0
@@ -37,22 +37,22 @@ class Station:
             self.prefixes.popitem(last=False)
 
 
-def choose(stations: list[Station], request: Request) -> Station:
+def choose(endpoints: list[Endpoint], request: Request) -> Endpoint:
     """The longest hit among those that are not much busier than the idlest, then the least load."""
-    if len(stations) == 1:
-        return stations[0]
+    if len(endpoints) == 1:
+        return endpoints[0]
     hashes, chain = [], hash(request.cache_salt)
     for end in range(PAGE_SIZE, len(request.prompt), PAGE_SIZE):
         hashes.append(chain := hash((chain, *request.prompt[end - PAGE_SIZE : end])))
-    least = min(len(station.requests) for station in stations)
+    least = min(len(endpoint.requests) for endpoint in endpoints)
 
-    def merit(station: Station) -> tuple[int, int, int]:
-        hit, load = station.hit(hashes), len(station.requests)
+    def merit(endpoint: Endpoint) -> tuple[int, int, int]:
+        hit, load = endpoint.hit(hashes), len(endpoint.requests)
         # Every chat shares a few opening tokens. They must not draw all chats to one replica.
         counts = load <= least + max(_SLACK, least // 2) and 4 * hit >= len(hashes)
-        return hit * counts, -load, -station.sent
+        return hit * counts, -load, -endpoint.sent
 
-    best = max(stations, key=merit)
+    best = max(endpoints, key=merit)
     best.remember(hashes)
     best.sent += 1
     return best

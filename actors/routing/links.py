@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from hocket.actors.replica import Replica
-from hocket.actors.routing.affinity import Station
+from hocket.actors.routing.affinity import Endpoint
 from hocket.actors.tasks import cancel, together
 from hocket.runtime.errors import EngineError
 
@@ -22,34 +22,34 @@ class Links:
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._numbers = timeout, itertools.count()
-        self._replicas: dict[Station, Replica] = {}
-        self._open: dict[tuple[Station, Station], int] = {}
+        self._replicas: dict[Endpoint, Replica] = {}
+        self._open: dict[tuple[Endpoint, Endpoint], int] = {}
         self._chores: set[asyncio.Task[None]] = set()
 
-    async def join(self, station: Station, replica: Replica) -> None:
-        others = [s for s in self._replicas if {s.role, station.role} == {"prefill", "decode"}]
-        self._replicas[station] = replica
-        pairs = [(station, s) if station.role == "prefill" else (s, station) for s in others]
+    async def join(self, endpoint: Endpoint, replica: Replica) -> None:
+        others = [s for s in self._replicas if {s.role, endpoint.role} == {"prefill", "decode"}]
+        self._replicas[endpoint] = replica
+        pairs = [(endpoint, s) if endpoint.role == "prefill" else (s, endpoint) for s in others]
         for pair, made in zip(
             pairs, await together(*(self._connect(*p) for p in pairs)), strict=True
         ):
             if not made:
                 self._later(self._reconnect(*pair))
 
-    def leave(self, station: Station) -> None:
+    def leave(self, endpoint: Endpoint) -> None:
         """Ends the transfers that the other sides are still waiting for."""
-        self._replicas.pop(station, None)
-        for pair in [pair for pair in self._open if station in pair]:
+        self._replicas.pop(endpoint, None)
+        for pair in [pair for pair in self._open if endpoint in pair]:
             self._drop(*pair)
 
-    def broke(self, source: Station, target: Station) -> None:
+    def broke(self, source: Endpoint, target: Endpoint) -> None:
         self._drop(source, target)
         self._later(self._reconnect(source, target))
 
     async def close(self) -> None:
         await asyncio.gather(*map(cancel, list(self._chores)))
 
-    async def _connect(self, source: Station, target: Station) -> bool:
+    async def _connect(self, source: Endpoint, target: Endpoint) -> bool:
         """False if it is worth trying again."""
         if source not in self._replicas or target not in self._replicas:
             return True
@@ -71,13 +71,13 @@ class Links:
             target.links[source] = number
         return True
 
-    async def _reconnect(self, source: Station, target: Station) -> None:
+    async def _reconnect(self, source: Endpoint, target: Endpoint) -> None:
         for seconds in itertools.chain(_RETRY_SECONDS, itertools.repeat(_RETRY_SECONDS[-1])):
             await asyncio.sleep(seconds)
             if await self._connect(source, target):
                 return
 
-    def _drop(self, source: Station, target: Station) -> None:
+    def _drop(self, source: Endpoint, target: Endpoint) -> None:
         target.links.pop(source, None)
         if (number := self._open.pop((source, target), None)) is not None:
             for side in {source, target} & self._replicas.keys():

@@ -10,7 +10,7 @@ from typing import Protocol
 
 import msgspec
 
-from hocket.actors.routing.affinity import Station, choose
+from hocket.actors.routing.affinity import Endpoint, choose
 from hocket.runtime.errors import EngineError, FatalRequestError, InvalidRequestError
 from hocket.runtime.messages import Abort, Arrived, Forgo, Move, Output, Refusal, Request, Reserved
 
@@ -20,7 +20,9 @@ from hocket.runtime.messages import Abort, Arrived, Forgo, Move, Output, Refusal
 _CLEARING_TOKENS = 4
 _MAX_SUSPICION = 16
 _SUSPICION = (0, 0, 1, _MAX_SUSPICION, _MAX_SUSPICION + 1)  # by strikes; one more fails it
-_MAX_BARREN = 12  # failures in a row without any progress: the fault is not one request's
+_MAX_FAILURES_IN_A_ROW = (
+    12  # failures in a row without any progress: the fault is not one request's
+)
 
 
 class Listener(Protocol):
@@ -33,9 +35,9 @@ class Listener(Protocol):
 class _Route:
     request: Request
     generated: list[int] = field(default_factory=list)
-    at: Station | None = None  # where its next token will come from
-    source: Station | None = None  # where its KV waits to be moved
-    link: tuple[Station, int] | None = None  # over which its KV is moving
+    at: Endpoint | None = None  # where its next token will come from
+    source: Endpoint | None = None  # where its KV waits to be moved
+    link: tuple[Endpoint, int] | None = None  # over which its KV is moving
     strikes: int = 0
     cleared_at: int = 0
 
@@ -45,16 +47,16 @@ class _Route:
         return id(self.request.prompt)
 
 
-class Router:
+class RequestRouter:
     listener: Listener
 
-    def __init__(self, resumable: bool, link_broke: Callable[[Station, Station], None]) -> None:
+    def __init__(self, resumable: bool, link_broke: Callable[[Endpoint, Endpoint], None]) -> None:
         """Unless `resumable`, a request that has had a token cannot go on elsewhere."""
         self._resumable, self._link_broke = resumable, link_broke
-        self.stations: list[Station] = []
+        self.endpoints: list[Endpoint] = []
         self._routes: dict[int, _Route] = {}
         self._pending: dict[int, _Route] = {}  # with no replica to go to just now
-        self._barren = 0
+        self._failures_in_a_row = 0
         self.unavailable: EngineError | None = None
         self.handoffs = self.migrations = 0
 
@@ -72,22 +74,22 @@ class Router:
         elif command.id in self._routes:
             self._erase(self._routes[command.id], abort=True)
 
-    def attach(self, station: Station) -> None:
-        self.stations.append(station)
-        if station.role != "prefill":
+    def attach(self, endpoint: Endpoint) -> None:
+        self.endpoints.append(endpoint)
+        if endpoint.role != "prefill":
             self.unavailable = None
         self.dispatch_pending()
 
-    def detach(self, station: Station, cause: BaseException) -> None:
+    def detach(self, endpoint: Endpoint, cause: BaseException) -> None:
         """The replica is gone. Nothing more may be received from it."""
-        self.stations.remove(station)
-        for other in self.stations:
-            other.links.pop(station, None)
-        lost = [self._routes[request_id] for request_id in sorted(station.requests)]
+        self.endpoints.remove(endpoint)
+        for other in self.endpoints:
+            other.links.pop(endpoint, None)
+        lost = [self._routes[request_id] for request_id in sorted(endpoint.requests)]
         if lost and not self._is_repeat(lost):
-            self._barren += 1
+            self._failures_in_a_row += 1
         for route in lost:
-            if route.source is station:
+            if route.source is endpoint:
                 route.source = None
                 if route.at:
                     route.at.channel.send(Forgo(route.request.id))
@@ -96,7 +98,7 @@ class Router:
             route.cleared_at = len(route.generated) + _CLEARING_TOKENS
             self._pending[route.request.id] = route
             if route.strikes == len(_SUSPICION):
-                self._barren = 0  # The failures' cause is found.
+                self._failures_in_a_row = 0  # The failures' cause is found.
                 reason = f"the request keeps failing its replica: {cause}"
                 self._fail(route, reason, FatalRequestError)
             elif route.generated and not self._resumable:
@@ -104,7 +106,7 @@ class Router:
             else:
                 self.migrations += 1
         self._queue_siblings_behind(lost)
-        if self._barren >= _MAX_BARREN:
+        if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
             self._fail_pending(f"every replica fails at its first work: {cause}")
         self.dispatch_pending()
 
@@ -128,31 +130,31 @@ class Router:
         self._fail_pending(str(error))
 
     def receive(
-        self, station: Station, report: list[Output] | Reserved | Arrived | Refusal
+        self, endpoint: Endpoint, report: list[Output] | Reserved | Arrived | Refusal
     ) -> None:
         if isinstance(report, list):
-            self._take(station, report)
+            self._take(endpoint, report)
             return
         route = self._routes.get(report.id)
-        if route is None or route.at is not station:
+        if route is None or route.at is not endpoint:
             return
         if isinstance(report, Refusal):
             self._erase(route, abort=False)
             kind = InvalidRequestError if report.invalid else FatalRequestError
             self.listener.reject(report.id, kind(report.message))
         elif isinstance(report, Reserved):
-            self._move(route, station, report.first_page)
+            self._move(route, endpoint, report.first_page)
         elif route.link:
             (source, link), route.link = route.link, None
             self.handoffs += report.whole
-            if not report.whole and station.links.get(source) == link:
-                self._link_broke(source, station)
+            if not report.whole and endpoint.links.get(source) == link:
+                self._link_broke(source, endpoint)
 
-    def _take(self, station: Station, outputs: list[Output]) -> None:
+    def _take(self, endpoint: Endpoint, outputs: list[Output]) -> None:
         live = []
         for output in outputs:
             route = self._routes.get(output.id)
-            if route is None or route.at is not station:
+            if route is None or route.at is not endpoint:
                 continue
             live.append(output)
             if output.finish_reason or output.token is None:
@@ -160,12 +162,12 @@ class Router:
                 continue
             route.generated.append(output.token)
             if route.strikes and len(route.generated) >= route.cleared_at:
-                station.suspicion -= _SUSPICION[route.strikes]
-                route.strikes = self._barren = 0
+                endpoint.suspicion -= _SUSPICION[route.strikes]
+                route.strikes = self._failures_in_a_row = 0
                 self.dispatch_pending()
-            if station.role == "prefill":
-                station.suspicion -= _SUSPICION[route.strikes]
-                route.at, route.source = None, station
+            if endpoint.role == "prefill":
+                endpoint.suspicion -= _SUSPICION[route.strikes]
+                route.at, route.source = None, endpoint
                 self._dispatch(route)
                 self.dispatch_pending()
         if live:  # Signs of life come even before the engine has started, and has a listener.
@@ -178,40 +180,40 @@ class Router:
             return
         request, weight = route.request, _SUSPICION[route.strikes]
         tolerated = max(0, _MAX_SUSPICION - weight)
-        able = [s for s in self.stations if not s.draining and s.suspicion <= tolerated]
+        able = [s for s in self.endpoints if not s.draining and s.suspicion <= tolerated]
         prefills = [] if route.source else [s for s in able if s.role == "prefill"]
         choices = prefills or [s for s in able if s.role != "prefill"]
         if not choices:
             self._pending[request.id] = route
             return
         self._pending.pop(request.id, None)
-        station = route.at = choose(choices, request)
-        station.requests.add(request.id)
-        station.suspicion += weight
-        if route.source not in station.links:
+        endpoint = route.at = choose(choices, request)
+        endpoint.requests.add(request.id)
+        endpoint.suspicion += weight
+        if route.source not in endpoint.links:
             self._release_source(route)
         if route.generated:
             incoming = route.source is not None
             request = msgspec.structs.replace(request, generated=route.generated, incoming=incoming)
-        station.channel.send(request)
+        endpoint.channel.send(request)
 
     def dispatch_pending(self) -> None:
         for route in list(self._pending.values()):
             self._dispatch(route)
 
-    def _move(self, route: _Route, station: Station, first_page: int) -> None:
+    def _move(self, route: _Route, endpoint: Endpoint, first_page: int) -> None:
         """Both sides hear of moves in one order, which is the order of their collectives."""
         source, request_id = route.source, route.request.id
         if source is None:
-            return  # It has died, and the station has been told.
-        if source not in station.links:
+            return  # It has died, and the endpoint has been told.
+        if source not in endpoint.links:
             self._release_source(route)
-            station.channel.send(Forgo(request_id))
+            endpoint.channel.send(Forgo(request_id))
             return
-        route.source, route.link = None, (source, station.links[source])
+        route.source, route.link = None, (source, endpoint.links[source])
         source.requests.remove(request_id)
-        for side in source, station:
-            side.channel.send(Move(request_id, station.links[source], first_page))
+        for side in source, endpoint:
+            side.channel.send(Move(request_id, endpoint.links[source], first_page))
 
     def _release_source(self, route: _Route) -> None:
         if route.source:
@@ -225,7 +227,7 @@ class Router:
         self._pending.pop(request_id, None)
         self._release_source(route)
         if not abort:
-            self._barren = 0
+            self._failures_in_a_row = 0
         if route.at:
             route.at.requests.remove(request_id)
             route.at.suspicion -= _SUSPICION[route.strikes]

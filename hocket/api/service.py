@@ -20,7 +20,7 @@ from hocket.api.requests import (
     read_completion,
     read_embedding,
 )
-from hocket.engine import Engine, check_all
+from hocket.engine.engine import Engine, check_all
 from hocket.engine.jobs import Job
 from hocket.outputs import Chunk, Result
 from hocket.runtime.errors import InvalidRequestError

@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 
 from hocket.batch import format_1
-from hocket.engine.lifecycle import read_version
+from hocket.engine.resolve import read_version
 from hocket.models.native.spec import read_spec
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig

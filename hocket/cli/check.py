@@ -8,7 +8,7 @@ from hocket.actors.tasks import off_loop
 from hocket.check.trials import Trial, Trials, check_settings
 from hocket.cli.flags import engine_config
 from hocket.cli.terminal import note, plain, show, started
-from hocket.engine.lifecycle import read_blueprint
+from hocket.engine.resolve import resolve_config
 
 if TYPE_CHECKING:
     from hocket.check.reference import Reference
@@ -19,7 +19,7 @@ _ROW = "{:<9}{:<8}{:>13}{:>9}{:>13}{:>9}  {}\n"
 async def check(arguments: argparse.Namespace) -> int:
     config = engine_config(arguments)
     check_settings(config)
-    await off_loop(read_blueprint, config)  # Its refusals say more than transformers' would.
+    await off_loop(resolve_config, config)  # Its refusals say more than transformers' would.
     from hocket.check.reference import Reference, check_memory  # This imports torch.
 
     await off_loop(check_memory, config)

@@ -14,7 +14,7 @@ from typing import NoReturn
 from hocket.actors.tasks import cancel, off_loop
 from hocket.cli.flags import engine_config
 from hocket.cli.terminal import note, progress
-from hocket.engine.lifecycle import read_blueprint
+from hocket.engine.resolve import resolve_config
 from hocket.runtime.config import EngineConfig
 
 # `timeout` signals the command and then its group, and launchers pass on a terminal's Ctrl-C.
@@ -97,6 +97,6 @@ def _signals(abort: Callable[[int], NoReturn]) -> Iterator[None]:
 
 def _fetch(config: EngineConfig) -> None:
     """Mistakes show here, plainly and at once, and so does a download's progress."""
-    blueprint = read_blueprint(config)
-    if blueprint.model and config.load_format != "dummy":
-        blueprint.checkpoint.download_weights()
+    resolved = resolve_config(config)
+    if resolved.model and config.load_format != "dummy":
+        resolved.checkpoint.download_weights()

@@ -68,8 +68,8 @@ class Engine:
     @property
     def capacity(self) -> int:
         """How many sequences can run at once."""
-        posts = self._lifecycle.running.supervisor.posts.values()
-        return sum(self._slots[post.role] for post in posts)
+        replicas = self._lifecycle.running.supervisor.managed.values()
+        return sum(self._slots[managed.role] for managed in replicas)
 
     @property
     def validator(self) -> Validator:
@@ -145,16 +145,16 @@ class Engine:
 
     async def stats(self) -> Stats:
         supervisor, streams = self._lifecycle.running.supervisor, self._lifecycle.running.streams
-        await together(*(p.replica.counters() for p in supervisor.posts.values() if p.replica))
-        serving = [(p, p.replica) for p in supervisor.posts.values() if p.replica and p.station]
+        await together(*(p.replica.counters() for p in supervisor.managed.values() if p.replica))
+        serving = [(p, p.replica) for p in supervisor.managed.values() if p.replica and p.endpoint]
         router = supervisor.router
         waiting = streams.held_back + router.waiting
         own = Counters(waiting=waiting, handoffs=router.handoffs, migrations=router.migrations)
         counters = sum((replica.last_counters for _, replica in serving), own + supervisor.retired)
         shards = [
-            ShardInfo(post.role, post.id, rank, seat.pid, replica.placement.scheduler_pid)
-            for post, replica in serving
-            for rank, seat in enumerate(replica.placement.seats)
+            ShardInfo(managed.role, managed.id, rank, location.pid, replica.placement.scheduler_pid)
+            for managed, replica in serving
+            for rank, location in enumerate(replica.placement.locations)
         ]
         tally = copy.deepcopy(streams.tally)
         tally.weights_version = supervisor.history.current.number

@@ -8,7 +8,6 @@ import traceback
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NoReturn
 
 import msgspec
@@ -19,98 +18,24 @@ from hocket.actors.sharded import start_sharded
 from hocket.actors.supervision.history import History, Version
 from hocket.actors.supervision.supervisor import Supervisor
 from hocket.actors.tasks import off_loop, to_the_end, together
-from hocket.actors.vllm import check_settings, start_vllm
-from hocket.engine.profile import Profile
+from hocket.actors.vllm import start_vllm
+from hocket.engine.resolve import ResolvedConfig, read_version, resolve_config
 from hocket.engine.streams import Streams
 from hocket.engine.validation import Validator
-from hocket.models.describe import describe
-from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.scratch import remove_abandoned
 from hocket.runtime.config import EngineConfig, Role
 from hocket.runtime.errors import EngineError
-from hocket.runtime.settings import DraftModel, EngineInfo, Settings
-from hocket.text.tokenizer import Tokenizer
+from hocket.runtime.settings import EngineInfo
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    checkpoint: Checkpoint
-    profile: Profile
-    model: ModelInfo | None  # None where vLLM reads the model
-    cannot: dict[str, str]
-    settings: dict[Role, Settings]
-
-
-def read_blueprint(config: EngineConfig) -> Blueprint:
-    """Refuses all that can be refused before an actor starts. This blocks."""
-    logger.info("Reading %s", config.model)
-    checkpoint = Checkpoint.open(config.model, config.revision).pin_settings()
-    if config.engine == "vllm":
-        check_settings(config)
-        cannot = dict.fromkeys(
-            ["embed", "embeds", "stops", "suppress", "update"], 'not supported with engine="vllm"'
-        )
-        return Blueprint(checkpoint, Profile(checkpoint, config.chat_template), None, cannot, {})
-    if config.trace:
-        Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
-    model = describe(checkpoint)
-    if config.dtype != "auto":
-        model = msgspec.structs.replace(model, dtype=config.dtype)
-    profile = Profile(checkpoint, config.chat_template)
-    tokenizer, draft = profile.tokenizer, _read_draft(config, model, profile)
-    vocab, source = (tokenizer.size, tokenizer.source) if tokenizer else (None, None)
-    eos = frozenset(token for token in profile.eos if token < (vocab or 0))
-    settings = {
-        role: msgspec.structs.replace(
-            Settings.resolve(config, checkpoint, model, vocab, role),
-            draft=draft,
-            tokenizer=source,
-            eos=eos,
-        )
-        for role in config.roles
-    }
-    cannot = {"generate": "it has no output head, and can only embed"} if model.headless else {}
-    return Blueprint(checkpoint, profile, model, cannot, settings)
-
-
-def read_version(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Version:
-    """The weights that an engine would start with. This reads all of a folder's, and blocks."""
-    checkpoint = checkpoint or Checkpoint.open(config.model, config.revision).pin_settings()
-    if config.load_format == "dummy":
-        checkpoint.verify_settings()
-        return Version(0, checkpoint, dummy=True)
-    return Version(0, checkpoint.pin_weights(any_format=config.engine == "vllm"))
-
-
-def _read_draft(config: EngineConfig, target: ModelInfo, profile: Profile) -> DraftModel | None:
-    name = config.speculative_model
-    if name is None or name == "ngram":
-        return None
-    checkpoint = Checkpoint.open(name)
-    model, ours, theirs = describe(checkpoint), profile.tokenizer, Tokenizer.load(checkpoint)
-    if model.vocab_size != target.vocab_size or (
-        ours and theirs and ours.vocab() != theirs.vocab()
-    ):
-        raise ValueError(f"speculative_model {name} has another vocabulary than {config.model}")
-    if model.headless:
-        raise ValueError(f"speculative_model {name} has no output head")
-    if model.max_ranks and model.max_ranks < config.tensor_parallel_size:
-        raise ValueError(f"speculative_model {name} has fewer heads than tensor_parallel_size")
-    model = msgspec.structs.replace(model, dtype=target.dtype)
-    if config.load_format == "dummy":
-        return DraftModel(model, None)
-    checkpoint.weight_files()  # They are not pinned: whatever is drafted, the tokens are the same.
-    return DraftModel(model, checkpoint)
 
 
 @dataclass(frozen=True)
 class Running:
     """What an engine has while it runs."""
 
-    blueprint: Blueprint
+    resolved: ResolvedConfig
     supervisor: Supervisor
     info: EngineInfo
     validator: Validator
@@ -120,9 +45,9 @@ class Running:
 class _Starter:
     """Starts an engine's replicas, and lets none serve whose files changed as it read them."""
 
-    def __init__(self, config: EngineConfig, blueprint: Blueprint, replicas: int) -> None:
+    def __init__(self, config: EngineConfig, resolved: ResolvedConfig, replicas: int) -> None:
         self._config = config
-        self._blueprint = blueprint
+        self._resolved = resolved
         self._replicas = replicas
         self.promised = 0  # the engine's max_model_len, once its first replicas are up
 
@@ -141,18 +66,18 @@ class _Starter:
         if weights:
             weights.verify_weights()
         if self._config.engine == "vllm":  # It reads these for itself, at every start.
-            self._blueprint.checkpoint.verify_settings()
+            self._resolved.checkpoint.verify_settings()
 
     def _start(
         self, replica_id: int, role: Role, weights: Checkpoint | None
     ) -> AbstractAsyncContextManager[Replica]:
         config = self._config
         if config.engine == "vllm":
-            commit = self._blueprint.checkpoint.commit
+            commit = self._resolved.checkpoint.commit
             return start_vllm(msgspec.structs.replace(config, revision=commit), self._replicas)
         trace = f"{config.trace}.{replica_id}" if config.trace and replica_id else config.trace
         settings = msgspec.structs.replace(
-            self._blueprint.settings[role], weights=weights, replicas=self._replicas, trace=trace
+            self._resolved.settings[role], weights=weights, replicas=self._replicas, trace=trace
         )
         return start_sharded(settings, self.promised)
 
@@ -163,36 +88,36 @@ def _refuse_if_changed(weights: Checkpoint) -> None:
         pass
 
 
-def _read_model(config: EngineConfig) -> tuple[Blueprint, Version]:
+def _read_model(config: EngineConfig) -> tuple[ResolvedConfig, Version]:
     remove_abandoned()
-    blueprint = read_blueprint(config)
-    return blueprint, read_version(config, blueprint.checkpoint)
+    resolved = resolve_config(config)
+    return resolved, read_version(config, resolved.checkpoint)
 
 
 @asynccontextmanager
 async def _run(config: EngineConfig) -> AsyncIterator[Running]:
-    (blueprint, first), host = await asyncio.gather(
-        off_loop(_read_model, config), load_host(config)
-    )
+    (resolved, first), host = await asyncio.gather(off_loop(_read_model, config), load_host(config))
     async with host.connected():
         roles = [
             role
             for role, count in config.roles.items()
             for _ in range(host.room(config) if count == "auto" else count)
         ]
-        starter = _Starter(config, blueprint, len(roles))
+        starter = _Starter(config, resolved, len(roles))
         supervisor = Supervisor(config, starter, History(first))
         try:
             await together(*map(supervisor.add, roles))
-            infos = [post.replica.info for post in supervisor.posts.values() if post.replica]
+            infos = [
+                managed.replica.info for managed in supervisor.managed.values() if managed.replica
+            ]
             info = supervisor.info = min(infos, key=lambda info: info.max_model_len)
             starter.promised = info.max_model_len
             await off_loop(starter.verify, first.base)
-            validator = Validator(blueprint.profile, info, blueprint.cannot)
+            validator = Validator(resolved.request_settings, info, resolved.cannot)
             streams = Streams(supervisor.router.send, validator.tokenizer, supervisor.history)
             supervisor.router.listener = streams
             with closing(validator):
-                yield Running(blueprint, supervisor, info, validator, streams)
+                yield Running(resolved, supervisor, info, validator, streams)
         finally:
             await to_the_end(supervisor.close())
             await off_loop(remove_abandoned)  # Shards are killed, and cannot clean up.

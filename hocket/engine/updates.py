@@ -12,7 +12,7 @@ import msgspec
 
 from hocket.actors.replica import Replica
 from hocket.actors.supervision.history import Change, Version
-from hocket.actors.supervision.supervisor import Post
+from hocket.actors.supervision.supervisor import ManagedReplica
 from hocket.actors.tasks import off_loop, to_the_end, together
 from hocket.engine.lifecycle import Lifecycle, Running
 from hocket.models.model import Spec
@@ -60,9 +60,9 @@ class Updater:
         """Enters once every shard has accepted the weights. A refusal changes nothing."""
         async with self._one_at_a_time:
             running = self._lifecycle.running
-            spec = running.blueprint.model and running.blueprint.model.spec
+            spec = running.resolved.model and running.resolved.model.spec
             if spec is None:
-                raise InvalidRequestError(f"source: {running.blueprint.cannot['update']}")
+                raise InvalidRequestError(f"source: {running.resolved.cannot['update']}")
             staging = _Staging(running)
             try:
                 if isinstance(source, str | os.PathLike):
@@ -88,14 +88,16 @@ class _Staging:
 
     async def send_all(self, source: Checkpoint | Source) -> None:
         supervisor = self._supervisor
-        while not any(post.replica for post in supervisor.posts.values()):
+        while not any(managed.replica for managed in supervisor.managed.values()):
             self._running.streams.check()
             if supervisor.router.unavailable:
                 if isinstance(source, Checkpoint):
                     break  # The old checkpoint may be gone. The next start will check this one.
                 raise EngineError(*supervisor.router.unavailable.args)
             await asyncio.sleep(0.1)
-        self._replicas = [post.replica for post in supervisor.posts.values() if post.replica]
+        self._replicas = [
+            managed.replica for managed in supervisor.managed.values() if managed.replica
+        ]
         if isinstance(source, Checkpoint):
             await self._send(source)
         elif isinstance(source, Iterable) and not isinstance(source, str):
@@ -120,37 +122,39 @@ class _Staging:
             await asyncio.sleep(0.05)
 
     def _is_served(self) -> bool:
-        posts = self._supervisor.posts.values()
-        return any(post.replica and not post.retry.is_set() for post in posts)
+        replicas = self._supervisor.managed.values()
+        return any(managed.replica and not managed.retry.is_set() for managed in replicas)
 
     async def _write(self, number: int) -> None:
         """A replica that does not take the weights is replaced."""
         supervisor = self._supervisor
 
-        async def write(post: Post) -> None:
-            replica = post.replica
+        async def write(managed: ManagedReplica) -> None:
+            replica = managed.replica
             try:
                 if replica is None or replica not in self._replicas:
                     raise EngineError("it missed an update of the weights")
                 await replica.counters()
                 await replica.on_shards("write_weights")
             except Exception as error:
-                supervisor.replace(post, f"it could not take new weights: {error}")
+                supervisor.replace(managed, f"it could not take new weights: {error}")
 
         async with supervisor.weights_lock:
             supervisor.history.accept(self.change, number)
-            await together(*map(write, supervisor.posts.values()))
+            await together(*map(write, supervisor.managed.values()))
 
     async def _put_back(self, before: Version) -> None:
         """Raises why no replica could start, unless one has started meanwhile."""
         supervisor = self._supervisor
         async with supervisor.weights_lock:
-            causes = [post.hopeless for post in supervisor.posts.values() if post.hopeless]
+            causes = [
+                managed.hopeless for managed in supervisor.managed.values() if managed.hopeless
+            ]
             if self._is_served() or not causes:
                 return
             supervisor.history.current = before
-            for post in supervisor.posts.values():
-                supervisor.replace(post, "the update was refused")
+            for managed in supervisor.managed.values():
+                supervisor.replace(managed, "the update was refused")
         kind = CheckpointError if isinstance(causes[0], CheckpointError) else EngineError
         raise kind(f"no replica could start with these weights: {causes[0]}")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from hocket.chat.tools import ChatOptions
 from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, check_size
-from hocket.engine.profile import Profile
+from hocket.engine.request_settings import RequestSettings
 from hocket.grammar.checker import Checker
 from hocket.grammar.lark import Demand, read_demand, write_grammar
 from hocket.models.weights.checkpoint import CheckpointError
@@ -28,14 +28,16 @@ _NO_OPTIONS = ChatOptions()
 
 
 class Validator:
-    def __init__(self, profile: Profile, info: EngineInfo, cannot: dict[str, str]) -> None:
+    def __init__(
+        self, request_settings: RequestSettings, info: EngineInfo, cannot: dict[str, str]
+    ) -> None:
         """`cannot` gives the reason for each thing that this engine will not do."""
-        self.tokenizer = profile.tokenizer
-        self._profile, self._cannot, self._checker = profile, cannot, Checker()
+        self.tokenizer = request_settings.tokenizer
+        self._request_settings, self._cannot, self._checker = request_settings, cannot, Checker()
         self._limit, self._vocab_size = info.max_model_len, info.vocab_size
         self._hidden_size = info.hidden_size
-        self._eos = frozenset(token for token in profile.eos if token < info.vocab_size)
-        generation = profile.generation
+        self._eos = frozenset(token for token in request_settings.eos if token < info.vocab_size)
+        generation = request_settings.generation
         self._bias = {token: bias for token, bias in generation.bias.items() if self._has(token)}
         self._suppressed_first = frozenset(filter(self._has, generation.suppressed_first))
         if "suppress" in cannot and (self._suppressed_first or -math.inf in self._bias.values()):
@@ -59,7 +61,7 @@ class Validator:
     async def chat(
         self, messages: Messages, params: SamplingParams | None, options: ChatOptions = _NO_OPTIONS
     ) -> Job:
-        given, template = check_params(params), self._profile.template
+        given, template = check_params(params), self._request_settings.template
         if template is None:
             raise InvalidRequestError("messages: the model has no chat template; set chat_template")
         if self.tokenizer and self.tokenizer.resolved.sanitize_control_tokens:
@@ -78,7 +80,7 @@ class Validator:
 
     async def embedding(self, prompt: Prompt, cache_salt: str | None = None) -> Job:
         check_params(SamplingParams(cache_salt=cache_salt))
-        embedder = self._profile.embedder
+        embedder = self._request_settings.embedder
         if "embed" in self._cannot:
             raise InvalidRequestError(f"input: {self._cannot['embed']}")
         if isinstance(embedder, str):
@@ -188,7 +190,7 @@ class Validator:
         return ids
 
     def _job(self, prompt: list[int], given: dict[str, Any], usual: int) -> Job:
-        generation = self._profile.generation
+        generation = self._request_settings.generation
         if reason := self._cannot.get("generate") or generation.refusal:
             raise InvalidRequestError(f"model: {reason}")
         asked = generation.defaults(len(prompt)) | given

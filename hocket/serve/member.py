@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from hocket.actors.tasks import off_loop
 from hocket.api.errors import EXPECTED
 from hocket.engine import Engine
-from hocket.engine.lifecycle import read_version
+from hocket.engine.resolve import read_version
 from hocket.models.weights.checkpoint import CheckpointError, folder_stamps
 from hocket.outputs import Stats
 from hocket.runtime.config import EngineConfig

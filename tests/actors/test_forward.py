@@ -23,7 +23,7 @@ async def test_a_caller_awaits_forward_and_gets_the_references_tokens(shared_ray
     shard = ray.remote(RayShard).options(num_cpus=0).remote(b"secret")
     try:
         settings = settings_for(llama, dtype="float32")
-        await shard.load.remote(settings, 0, await shard.seat.remote(), None)
+        await shard.load.remote(settings, 0, await shard.location.remote(), None)
         await shard.listen.remote(2)
         first = await shard.forward.remote(steps[0])
         # The others are called last first, and still run in the order of their numbers.

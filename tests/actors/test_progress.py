@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from hocket.actors.channel import Channel, Listener
-from hocket.actors.heartbeat import beating
-from hocket.actors.vllm_watch import LOOKS, VllmWatch
+from hocket.actors.supervision.heartbeat import beating
+from hocket.actors.supervision.vllm_watch import LOOKS, VllmWatch
 from hocket.runtime.execution.device import CudaDevice, open_device
 from hocket.runtime.execution.forward import Forward
 from hocket.runtime.messages import Answer, Busy

@@ -140,10 +140,10 @@ def test_ranks_use_the_gpus_they_are_given_and_a_shortage_is_counted(isolated, d
                 config = EngineConfig("m", tensor_parallel_size=2)
                 assert [ray_actors.room(c) for c in (EngineConfig("m"), config)] == [2, 1]
                 async with ray_actors.place(config, b"") as placed:
-                    print(*sorted(seat.device for seat in placed.seats))
+                    print(*sorted(location.device for location in placed.locations))
                     look = lambda _: os.environ["CUDA_VISIBLE_DEVICES"].split(",")
                     seen = [await shard.call("__ray_call__", look) for shard in placed.shards]
-                    print(*sorted(ids[int(s.device[5:])] for ids, s in zip(seen, placed.seats)))
+                    print(*sorted(ids[int(s.device[5:])] for ids, s in zip(seen, placed.locations)))
                 try:
                     async with ray_actors.place(EngineConfig("m", tensor_parallel_size=3), b""):
                         pass

@@ -8,8 +8,8 @@ import msgspec
 import pytest
 
 from hocket import EngineError, FatalRequestError
-from hocket.actors.routing.affinity import Station, choose
-from hocket.actors.routing.router import Router
+from hocket.actors.routing.affinity import Endpoint, choose
+from hocket.actors.routing.router import RequestRouter
 from hocket.runtime.messages import Abort, Command, Forgo, Move, Request, Sampling
 from hocket.runtime.scheduling.scheduler import Limits, Scheduler
 from tests.runtime.test_scheduler import Device, expected_tokens
@@ -23,7 +23,7 @@ class Node:
             Limits(pages=pages, slots=3, step_tokens=20, prefill_only=role == "prefill")
         )
         self.device, self.inbox, self.outbox, self.transfers = Device(), deque(), deque(), deque()
-        self.station = Station(role, SimpleNamespace(send=self.post), pages)
+        self.endpoint = Endpoint(role, SimpleNamespace(send=self.post), pages)
 
     def post(self, command):
         self.inbox.append(msgspec.msgpack.decode(msgspec.msgpack.encode(command), type=Command))
@@ -36,7 +36,7 @@ class Node:
 class World:
     def __init__(self, seed, roles, pages=8):
         self.draw, self.pages = random.Random(seed), pages
-        self.router = Router(True, lambda source, target: None)
+        self.router = RequestRouter(True, lambda source, target: None)
         self.router.listener, self.nodes, self.wires = self, [], {}
         self.tokens, self.endings, self.kills, self.pages_moved = defaultdict(list), {}, 0, 0
         for role in roles:
@@ -57,17 +57,17 @@ class World:
     def start(self, role):
         self.nodes.append(new := Node(role, self.pages))
         for other in self.nodes:
-            if {other.station.role, role} == {"prefill", "decode"}:
+            if {other.endpoint.role, role} == {"prefill", "decode"}:
                 source, target = (new, other) if role == "prefill" else (other, new)
-                target.station.links[source.station] = len(self.wires)
+                target.endpoint.links[source.endpoint] = len(self.wires)
                 self.wires[len(self.wires)] = SimpleNamespace(ends=(source, target), sent=deque())
-        self.router.attach(new.station)
+        self.router.attach(new.endpoint)
 
     def kill(self, node):
         self.kills += 1
         self.nodes.remove(node)
-        self.router.detach(node.station, RuntimeError("killed"))
-        self.start(node.station.role)
+        self.router.detach(node.endpoint, RuntimeError("killed"))
+        self.start(node.endpoint.role)
 
     def turn(self):
         node = self.draw.choice(self.nodes)
@@ -90,7 +90,7 @@ class World:
 
     def report(self, node):
         if node.outbox:
-            self.router.receive(node.station, node.outbox.popleft())
+            self.router.receive(node.endpoint, node.outbox.popleft())
 
     def compute(self, node):
         if node.device.queue:
@@ -124,7 +124,7 @@ class World:
         for node in self.nodes:
             counters = node.scheduler.counters()
             assert (counters.running, counters.waiting, counters.kv_tokens_held) == (0, 0, 0)
-            assert not node.station.requests and not node.station.suspicion
+            assert not node.endpoint.requests and not node.endpoint.suspicion
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -207,7 +207,7 @@ def test_pages_that_the_decode_side_holds_are_not_sent():
 def test_a_full_decode_side_holds_prefill_back():
     world = World(0, ["prefill", "decode"])
     compute = world.compute
-    world.compute = lambda node: node.station.role == "prefill" and compute(node)
+    world.compute = lambda node: node.endpoint.role == "prefill" and compute(node)
     for request_id in range(20):
         world.router.send(Request(request_id, [request_id] * 20, 9))
     for _ in range(3000):
@@ -219,19 +219,19 @@ def test_a_full_decode_side_holds_prefill_back():
 
 
 def test_a_replica_may_answer_a_ping_while_others_are_still_starting():
-    router, station = Router(True, None), Station("both", None, 1)
-    router.attach(station)
-    router.receive(station, [])
-    assert router.stations == [station]
+    router, endpoint = RequestRouter(True, None), Endpoint("both", None, 1)
+    router.attach(endpoint)
+    router.receive(endpoint, [])
+    assert router.endpoints == [endpoint]
 
 
 def test_a_prefix_stays_with_its_replica_until_that_is_much_busier():
-    stations = [Station("both", None, 100) for _ in range(3)]
+    endpoints = [Endpoint("both", None, 100) for _ in range(3)]
 
     def send(request_id, prefix):
-        station = choose(stations, Request(request_id, [prefix] * 64 + [request_id], 1))
-        station.requests.add(request_id)
-        return stations.index(station)
+        endpoint = choose(endpoints, Request(request_id, [prefix] * 64 + [request_id], 1))
+        endpoint.requests.add(request_id)
+        return endpoints.index(endpoint)
 
     assert [send(index, index % 3) for index in range(9)] == [0, 1, 2] * 3
     assert max(Counter(send(index, 0) for index in range(9, 69)).values()) < 30

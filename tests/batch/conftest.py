@@ -5,7 +5,7 @@ import pytest
 
 from hocket.batch import job as feeding
 from hocket.cli import batch
-from hocket.engine.lifecycle import read_version
+from hocket.engine.resolve import read_version
 from hocket.runtime.errors import InvalidRequestError
 from tests.support.batches import Job
 

@@ -169,7 +169,7 @@ async def test_an_exception_in_the_second_half_at_layer_3_fails_its_request_alon
 
     async with asyncio.timeout(30), Engine(config) as engine:
         monkeypatch.setattr(Layer, "forward", failing)
-        first = engine._lifecycle.running.supervisor.posts[0].replica.placement.shards
+        first = engine._lifecycle.running.supervisor.managed[0].replica.placement.shards
         pools = [weakref.ref(shard.actor._runner.model.kv) for shard in first]
         readers = [whole(engine.generate(ids, greedy(9))) for ids in ([5] * 3, [2] * 20)]
         spared, failed = await asyncio.gather(*readers, return_exceptions=True)

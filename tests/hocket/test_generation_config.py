@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from hocket import InvalidRequestError, SamplingParams, generation
-from hocket.engine.profile import Profile
+from hocket.engine.request_settings import RequestSettings
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import EOS, edited
@@ -134,12 +134,12 @@ async def test_an_embedder_starts_with_a_key_that_only_its_generation_minds(llam
 )
 def test_what_is_not_honoured_is_named(llama, tmp_path, stored):
     with pytest.raises(CheckpointError, match=f"{FILE}.*{next(iter(stored))}"):
-        Profile(Checkpoint.open(edited(llama, tmp_path, FILE, **stored)), None)
+        RequestSettings(Checkpoint.open(edited(llama, tmp_path, FILE, **stored)), None)
 
 
 def test_keys_that_do_nothing_are_no_reason_to_refuse(llama, tmp_path):
     stored = {"num_beams": 1, "typical_p": 0.5, "length_penalty": 2, "chat_format": "chatml"}
     stored |= {"no_repeat_ngram_size": 0, "bad_words_ids": None, "top_k": 50.0}
     Path(edited(llama, tmp_path), FILE).write_text(json.dumps(stored))
-    settings = Profile(Checkpoint.open(str(tmp_path)), None).generation
+    settings = RequestSettings(Checkpoint.open(str(tmp_path)), None).generation
     assert settings.defaults(5) == {"temperature": 1, "top_k": 50}

@@ -7,11 +7,11 @@ from hocket.models.native.decoder import Layer
 from hocket.runtime.execution import calibration
 from tests.support import reference
 from tests.support.checkpoints import ARCHITECTURES, edited
-from tests.support.engines import across_a_kill, greedy, post_of, prompt, running, whole
+from tests.support.engines import across_a_kill, greedy, managed_replica, prompt, running, whole
 
 
 def runners(engine, role="both"):
-    return [shard.actor._runner for shard in post_of(engine, role).replica.placement.shards]
+    return [shard.actor._runner for shard in managed_replica(engine, role).replica.placement.shards]
 
 
 @pytest.mark.parametrize(

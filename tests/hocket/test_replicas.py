@@ -15,7 +15,7 @@ from tests.support.engines import (
     greedy,
     is_idle,
     kill,
-    post_of,
+    managed_replica,
     prompt,
     running,
     stats_when,
@@ -108,16 +108,16 @@ async def test_nothing_is_stranded_when_a_transfer_is_cut_short(llama, monkeypat
         await moving.wait()
         reference.assert_greedy(llama, await whole(engine.generate(prompt(7), greedy(1))))
         if ending in ("prefill", "decode"):
-            killed = post_of(engine, ending).station
+            killed = managed_replica(engine, ending).endpoint
             kill(engine, ending)
-            await until(lambda: post_of(engine, ending).station is not killed)
+            await until(lambda: managed_replica(engine, ending).endpoint is not killed)
         elif ending == "cancel":
             reader.cancel()
         gate.set()
         if ending != "cancel":
             reference.assert_greedy(llama, await reader)
         await stats_when(engine, lambda stats: is_idle(stats) and len(stats.shards) == 2)
-        await until(lambda: post_of(engine, "decode").station.links)
+        await until(lambda: managed_replica(engine, "decode").endpoint.links)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +153,8 @@ async def test_a_stuck_shard_is_replaced_and_a_long_step_is_not(tiny, monkeypatc
             patch.setattr(Layer, "forward", slow)
             await engine.complete([prompt(9)], greedy(1))
         assert (await engine.stats()).migrations == 0
-        post_of(engine, "both").replica.placement.shards[0].actor.forward = lambda _: asyncio.sleep(
-            99
+        managed_replica(engine, "both").replica.placement.shards[0].actor.forward = lambda _: (
+            asyncio.sleep(99)
         )
         work = asyncio.create_task(engine.complete([prompt(9)], greedy(4)))
         await stats_when(engine, lambda stats: stats.migrations == 1, 5)  # Asking must not hide it.
@@ -213,10 +213,10 @@ async def test_an_update_revives_an_engine_whose_checkpoint_is_gone(llama, retra
 
 async def test_an_idle_replica_that_is_stuck_is_replaced(llama):
     async with running(llama, stuck_timeout=0.4) as engine:
-        post = post_of(engine, "both")
-        stuck = post.station
-        post.replica.placement.shards[0].actor._channel.send = lambda _: None
-        await until(lambda: post.station not in (stuck, None), 5)
+        managed = managed_replica(engine, "both")
+        stuck = managed.endpoint
+        managed.replica.placement.shards[0].actor._channel.send = lambda _: None
+        await until(lambda: managed.endpoint not in (stuck, None), 5)
         assert (await engine.stats()).migrations == 0
 
 

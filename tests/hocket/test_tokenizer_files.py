@@ -13,7 +13,7 @@ import transformers
 from tokenizers import normalizers
 
 from hocket import InvalidRequestError, SamplingParams
-from hocket.engine.profile import Profile
+from hocket.engine.request_settings import RequestSettings
 from hocket.engine.validation import Validator
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.runtime.settings import EngineInfo
@@ -96,7 +96,7 @@ def folder(tiny, tmp_path):
 
 def validator_of(folder):
     sizes = dict.fromkeys(EngineInfo.__struct_fields__, 1000)
-    return Validator(Profile(Checkpoint.open(folder), None), EngineInfo(**sizes), {})
+    return Validator(RequestSettings(Checkpoint.open(folder), None), EngineInfo(**sizes), {})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -161,8 +161,8 @@ def test_a_process_without_torch_gets_the_same_tokenizer_and_stays_without(folde
     code = f"""
 import sys
 from hocket.models.weights.checkpoint import Checkpoint
-from hocket.engine.profile import Profile
-print(Profile(Checkpoint.open({folder!r}), None).tokenizer.encode_now({TEXTS[2]!r}))
+from hocket.engine.request_settings import RequestSettings
+print(RequestSettings(Checkpoint.open({folder!r}), None).tokenizer.encode_now({TEXTS[2]!r}))
 assert "torch" not in sys.modules
 """
     uncached = os.environ | {"HF_ASSETS_CACHE": f"{folder}/assets"}

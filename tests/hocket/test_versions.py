@@ -15,7 +15,7 @@ from hocket.models.weights.update import Update
 from hocket.runtime.execution.runner import Runner
 from tests.support import reference
 from tests.support.checkpoints import edited
-from tests.support.engines import greedy, kill, post_of, prompt, running, until
+from tests.support.engines import greedy, kill, managed_replica, prompt, running, until
 from tests.support.rewrites import FILE, overwrite_half, rename_over, truncate, with_tensors
 
 NORM = "model.norm.weight"
@@ -28,10 +28,10 @@ async def assert_serves(engine, version, model):
 
 
 async def replace_the_replica(engine):
-    post = post_of(engine, "both")
-    killed = post.station
+    managed = managed_replica(engine, "both")
+    killed = managed.endpoint
     kill(engine)
-    await until(lambda: post.station is not killed)
+    await until(lambda: managed.endpoint is not killed)
 
 
 def spoil(stored):

@@ -50,14 +50,16 @@ def is_idle(stats):
     return (stats.running, stats.waiting, stats.kv_tokens_held) == (0, 0, 0)
 
 
-def post_of(engine, role):
+def managed_replica(engine, role):
     """The busiest, since the router may have left another one idle."""
-    posts = [p for p in engine._lifecycle.running.supervisor.posts.values() if p.role == role]
-    return max(posts, key=lambda post: len(post.station.requests) if post.station else 0)
+    replicas = [p for p in engine._lifecycle.running.supervisor.managed.values() if p.role == role]
+    return max(
+        replicas, key=lambda managed: len(managed.endpoint.requests) if managed.endpoint else 0
+    )
 
 
 def kill(engine, role="both", rank=0):
-    post_of(engine, role).replica.placement.shards[rank].actor._channel.close()
+    managed_replica(engine, role).replica.placement.shards[rank].actor._channel.close()
 
 
 async def across_a_kill(engine, stream, rank=0):

@@ -10,7 +10,7 @@ from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.text.tokenizer import Tokenizer
 
 
-class Profile:
+class RequestSettings:
     def __init__(self, checkpoint: Checkpoint, chat_template: str | None) -> None:
         """This reads files, and blocks."""
         given = None if chat_template is None else {"default": _read_template(chat_template)}
