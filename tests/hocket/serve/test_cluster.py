@@ -21,7 +21,7 @@ from tests.support.processes import free_port, ray_environment
 ray = pytest.importorskip("ray")
 serve = pytest.importorskip("ray.serve")
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
 
 def command(name, *arguments):

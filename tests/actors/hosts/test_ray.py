@@ -78,7 +78,7 @@ async def test_giving_up_on_a_start_leaves_nothing(shared_ray, llama):
 
 @pytest.mark.exhaustive
 def test_streams_survive_a_stopped_and_a_killed_shard():
-    command = [sys.executable, Path(__file__).parents[2] / "scripts/fault_test.py", "--kills", "2"]
+    command = [sys.executable, Path(__file__).parents[3] / "scripts/fault_test.py", "--kills", "2"]
     command += ["--layouts", "pools", "--stops", "1", "--stuck-timeout", "4"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
