@@ -134,6 +134,12 @@ def sentencepiece():
     return _with_bos(tokenizer)
 
 
+def save_tokenizer(folder):
+    byte_level().save(str(folder / "tokenizer.json"))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
 def make(name, folder, seed=0, noise=0):
     """With `noise` it is a near copy, whose drafts are sometimes right."""
     family, changes = VARIANTS[name]
@@ -146,9 +152,7 @@ def make(name, folder, seed=0, noise=0):
     for weight in model.parameters() if noise else []:
         weight.data += noise * torch.randn_like(weight)
     model.save_pretrained(folder, max_shard_size="200KB" if name == "qwen3" else "1GB")
-    byte_level().save(str(folder / "tokenizer.json"))
-    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    save_tokenizer(folder)
     return str(folder)
 
 

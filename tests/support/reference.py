@@ -8,15 +8,19 @@ import pytest
 import torch
 import transformers
 
+from tests.support.tiny_models import auto_class
+
 
 @functools.cache
 def model(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    """Eager attention, since the others leave out soft caps."""
+    loader = auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return loader.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 @torch.no_grad()
 def logits(folder, ids):
-    return model(folder)(torch.tensor([ids])).logits[0]
+    return model(folder)(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
 
 
 def assert_greedy(folder, result, tolerance=2e-4):
