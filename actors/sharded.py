@@ -13,6 +13,7 @@ from hocket.actors.hosts.host import Actor, Placement, ShardLocation, load_host
 from hocket.actors.replica import Replica, supervised
 from hocket.actors.tasks import off_loop, together
 from hocket.models.caches import PAGE_SIZE, pages_for
+from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import Report
 from hocket.runtime.scheduling.scheduler import Limits
@@ -115,8 +116,7 @@ async def _connect(
         gains = ", ".join(f"{gain:.2f}x at {rows}" for rows, gain in policy.prefill)
         logger.info("A split step's speed, by tokens: %s", gains)
     limits = Limits(
-        pages=pages,
-        slots=config.max_num_seqs,
+        pools=PoolSizes(pages, config.max_num_seqs, (pages,)),
         step_tokens=settings.max_step_tokens,
         steps_in_flight=config.pipeline_parallel_size + config.overlap_scheduling,
         stages=config.pipeline_parallel_size,

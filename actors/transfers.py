@@ -62,7 +62,7 @@ class Transfers:
                 return False
             link = self.links[number]
             try:
-                await self._move_pages(runner, link, transfer.pages)
+                await self._move_pages(runner, link, transfer.pages[0])
             except Exception as error:
                 logger.warning("A KV transfer failed: %r", error)
                 # Closing it ends a kernel that still waits here, and tells the other end.

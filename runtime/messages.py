@@ -195,11 +195,14 @@ class Scoring(Struct, array_like=True):
 
 
 class Step(Struct, array_like=True, tag=True):
-    """Compute the next `counts[i]` tokens of `slots[i]`. Shards know where each slot stands."""
+    """Compute the next `counts[i]` tokens of `slots[i]`. Shards know where each slot stands.
+
+    In a table, an index is a page's number in its sequence, or a state's place in its ring.
+    """
 
     number: int
     admissions: list[Admission] = []
-    pages: list[tuple[int, int, int]] = []  # slot, index in its page table, page
+    pages: list[tuple[int, int, int, int]] = []  # group, slot, index in its table, block
     slots: list[int] = []
     counts: list[int] = []
     sampled: list[int] = []  # the indices in `slots` that have caught up, and get a new token
@@ -209,6 +212,9 @@ class Step(Struct, array_like=True, tag=True):
     drafts: list[Drafting] = []
     embeds: list[tuple[int, bytes]] = []  # a first row, and the fp32 rows that enter from there
     tokens: list[tuple[int, int, int]] = []  # slot, position, token: for stages that do not sample
+    # Group, source block and target block: state to copy before the forward, and after it.
+    restores: list[tuple[int, int, int]] = []
+    snapshots: list[tuple[int, int, int]] = []
 
 
 class StepResult(Struct, array_like=True, tag=True):
@@ -240,7 +246,7 @@ class Compiled(Struct, array_like=True, tag=True):
 class Transfer(Struct, array_like=True, tag=True):
     number: int
     link: int
-    pages: list[int]
+    pages: list[list[int]]  # the blocks of each group, but for those of a draft model alone
 
 
 class Moved(Struct, array_like=True, tag=True):

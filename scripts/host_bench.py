@@ -19,6 +19,7 @@ from hocket.models.caches import pages_for
 from hocket.models.describe import describe
 from hocket.models.native.decoder import Decoder
 from hocket.models.weights.checkpoint import Checkpoint
+from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.execution.device import open_device
 from hocket.runtime.execution.runner import Runner
@@ -37,7 +38,7 @@ async def step_costs(settings: Settings, batch: int, context: int) -> list[float
     """Mean milliseconds in the scheduler and in the shard."""
     runner = Runner(settings, open_device("cpu", "float32", 1), Group())
     pages = batch * pages_for(context + STEPS + 16)
-    scheduler = Scheduler(Limits(pages=pages, slots=batch, step_tokens=1 << 30))
+    scheduler = Scheduler(Limits(pools=PoolSizes(pages, batch, (pages,)), step_tokens=1 << 30))
     for index in range(batch):
         prompt = [0] * (context + index % 16)
         scheduler.add(Request(index, prompt, STEPS, cache_salt=str(index)))

@@ -54,7 +54,7 @@ class Slots:
             slots, computed = upload(np.array([(a.slot, a.computed) for a in step.admissions])).T
             self.computed[slots] = computed
         if step.pages:
-            table = np.array(step.pages)
+            table = np.array(step.pages)[:, 1:]
             np.maximum.at(self._most_tokens, table[:, 0], (table[:, 1] + 1) * PAGE_SIZE)
             slots, indices, pages = upload(table).T
             self.page_table[slots, indices] = pages.int()

@@ -19,7 +19,7 @@ def costliest_steps(settings: Settings) -> list[Step]:
         steps.append(_one_row())
     last_page = pages_for(settings.max_model_len) - 1
     for step in steps:  # Penalties and n-gram drafts read a sequence as far as it has pages.
-        step.pages = [(slot, last_page, PADDING_PAGE) for slot in step.slots]
+        step.pages = [(0, slot, last_page, PADDING_PAGE) for slot in step.slots]
     return [step for step in steps if step.slots]
 
 

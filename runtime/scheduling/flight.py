@@ -33,7 +33,7 @@ class Flight:
         known = sequence.tokens[:], sequence.computed, sequence.prompt_len
         asked = sequence.request.sampling, sequence.grammar
         self.step.admissions.append(Admission(slot, *known, *asked))
-        self.step.pages += [(slot, index, page) for index, page in enumerate(pages)]
+        self.step.pages += [(0, slot, index, page) for index, page in enumerate(pages)]
         sequence.told, sequence.behind = len(sequence.tokens), sequence.computed
 
     def tell(self, sequence: Sequence) -> None:

@@ -7,7 +7,9 @@ from itertools import count
 import msgspec
 
 from hocket.models.caches import PAGE_SIZE, pages_for
+from hocket.runtime.cache.groups import FULL, CacheGroup
 from hocket.runtime.cache.pages import PagePool
+from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.messages import (
     NOT_FINITE,
     REJECTED,
@@ -33,10 +35,10 @@ from hocket.runtime.scheduling.split import SplitPolicy
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """No request may be longer than `pages` hold, so the oldest one can always finish."""
+    """No request may be longer than `pools.pages` hold, so the oldest one can always finish."""
 
-    pages: int
-    slots: int
+    pools: PoolSizes
+    groups: tuple[CacheGroup, ...] = (FULL,)
     step_tokens: int
     steps_in_flight: int = 2
     split: SplitPolicy = field(default_factory=SplitPolicy)
@@ -49,8 +51,8 @@ class Limits:
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._pool = PagePool(limits.pages)
-        self._free_slots = list(reversed(range(limits.slots)))
+        self._pool = PagePool(limits.pools.pages)
+        self._free_slots = list(reversed(range(limits.pools.sequences)))
         self._waiting: OrderedDict[int, Sequence] = OrderedDict()
         self._running: dict[int, Sequence] = {}  # oldest first
         self._draining: list[Sequence] = []  # ended or preempted, but used by a step in flight
@@ -66,7 +68,7 @@ class Scheduler:
         self._speculator = limits.drafts and Speculator(limits.drafts)
         self._flights: deque[Flight] = deque()
         self._committed = -1
-        self._counters = Counters(kv_tokens_total=limits.pages * PAGE_SIZE)
+        self._counters = Counters(kv_tokens_total=limits.pools.pages * PAGE_SIZE)
 
     def add(self, request: Request) -> None:
         sequence = Sequence(request, self._limits.prefill_only)
@@ -106,7 +108,7 @@ class Scheduler:
         pages = sequence.lease.pages[move.first_page : pages_for(len(sequence.tokens) - 1)]
         if not sequence.incoming:
             self.end(move.id)
-        return Transfer(number, move.link, pages)
+        return Transfer(number, move.link, [pages])
 
     def moved(self, number: int, whole: bool) -> Arrived | None:
         sequence = self._transfers.pop(number)
@@ -292,7 +294,7 @@ class Scheduler:
     def _extend(self, sequence: Sequence, flight: Flight) -> None:
         assert sequence.slot is not None
         self._pool.extend(lease := sequence.lease)
-        flight.step.pages.append((sequence.slot, len(lease.pages) - 1, lease.pages[-1]))
+        flight.step.pages.append((0, sequence.slot, len(lease.pages) - 1, lease.pages[-1]))
 
     def _admit(self) -> Sequence | None:
         """Take the first in line if all its tokens fit, so that no prefill stalls half way."""

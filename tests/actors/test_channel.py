@@ -47,7 +47,7 @@ async def test_forward_runs_steps_in_order_and_sends_each_result_before_the_next
     launch = shard._runner.launch
     shard._runner.launch = lambda step: log.append(step.number) or launch(step)
     copier = asyncio.create_task(shard._copier.serve(lambda result: log.append(result.tokens)))
-    first = Step(0, [Admission(0, [7], 0, 1, Sampling())], [(0, 0, 1)], [0], [1], [0])
+    first = Step(0, [Admission(0, [7], 0, 1, Sampling())], [(0, 0, 0, 1)], [0], [1], [0])
     later = [Step(number, [], [], [0], [1], [0]) for number in (2, 1)]
     await asyncio.gather(*(shard.forward(step) for step in [*later, first]))
     copier.cancel()

@@ -17,7 +17,7 @@ async def test_a_caller_awaits_forward_and_gets_the_references_tokens(shared_ray
 
     ids = prompt(14)
     prefill = Step(
-        0, [Admission(0, ids, 0, 14, Sampling())], [(0, 0, 1), (0, 1, 2)], [0], [14], [0]
+        0, [Admission(0, ids, 0, 14, Sampling())], [(0, 0, 0, 1), (0, 0, 1, 2)], [0], [14], [0]
     )
     steps = [prefill, *(Step(number, slots=[0], counts=[1], sampled=[0]) for number in range(1, 6))]
     shard = ray.remote(RayShard).options(num_cpus=0).remote(b"secret")

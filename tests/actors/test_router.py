@@ -10,6 +10,7 @@ import pytest
 from hocket import EngineError, FatalRequestError
 from hocket.actors.routing.affinity import Endpoint, choose
 from hocket.actors.routing.router import RequestRouter
+from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.messages import Abort, Command, Forgo, Move, Request, Sampling
 from hocket.runtime.scheduling.scheduler import Limits, Scheduler
 from tests.runtime.test_scheduler import Device, expected_tokens
@@ -20,7 +21,9 @@ POISON = 99
 class Node:
     def __init__(self, role, pages):
         self.scheduler = Scheduler(
-            Limits(pages=pages, slots=3, step_tokens=20, prefill_only=role == "prefill")
+            Limits(
+                pools=PoolSizes(pages, 3, (pages,)), step_tokens=20, prefill_only=role == "prefill"
+            )
         )
         self.device, self.inbox, self.outbox, self.transfers = Device(), deque(), deque(), deque()
         self.endpoint = Endpoint(role, SimpleNamespace(send=self.post), pages)
@@ -104,7 +107,10 @@ class World:
         if not node.transfers:
             return
         transfer, kv = node.transfers[0], node.device.kv
-        wire, cells = self.wires[transfer.link], [(p, i) for p in transfer.pages for i in range(16)]
+        wire, cells = (
+            self.wires[transfer.link],
+            [(p, i) for p in transfer.pages[0] for i in range(16)],
+        )
         whole = all(end in self.nodes for end in wire.ends)
         if node is wire.ends[0]:
             wire.sent.append([kv.get(cell) for cell in cells])
@@ -112,7 +118,7 @@ class World:
             return
         elif whole:
             kv.update(zip(cells, wire.sent.popleft(), strict=True))
-            self.pages_moved += len(transfer.pages)
+            self.pages_moved += len(transfer.pages[0])
         node.outbox.append(node.scheduler.moved(node.transfers.popleft().number, whole) or [])
 
     def finish(self):

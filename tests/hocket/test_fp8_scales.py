@@ -121,7 +121,7 @@ async def test_a_large_bias_is_not_clipped_and_a_dead_channel_stays_zero(tiny, t
     with runner._device.scope():
         runner.model.kv.view(torch.uint8).zero_()
     admission = Admission(0, prompt(16), 0, 16, Sampling())
-    await run(runner, Step(0, [admission], [(0, 0, 1)], [0], [16], [0]))
+    await run(runner, Step(0, [admission], [(0, 0, 0, 1)], [0], [16], [0]))
     scales = runner.model._model._layers[0]._attention._scales.cpu()
     pool = runner.model.kv.cpu().float()
     assert pool.isfinite().all()

@@ -15,7 +15,7 @@ def values(entries):
 @pytest.mark.parametrize("split", range(9))
 async def test_nine_new_tokens_after_32_cached_may_be_cut_anywhere(llama, device, split):
     runner, tokens = runner_for(llama, 3, device), prompt(41)
-    pages = [(0, index, index + 1) for index in range(3)]
+    pages = [(0, 0, index, index + 1) for index in range(3)]
     await run(runner, Step(0, [Admission(0, tokens, 0, 41, SCORED)], pages, [0], [32]))
     step = Step(1, [], [], [0], [9], [0], [Scoring(0, 8, 0, 33, 0)], 41, split)
     result = await run(runner, step)
@@ -36,7 +36,7 @@ async def test_a_padded_graph_equals_eager_and_writes_only_the_padding_page(
             runner.model.kv.zero_()
         slots = list(range(rows))
         admissions = [Admission(slot, prompt(3, slot), 0, 3, SCORED) for slot in slots]
-        pages = [(slot, 0, slot + 1) for slot in slots]  # up to the pool's last page
+        pages = [(0, slot, 0, slot + 1) for slot in slots]  # up to the pool's last page
         await run(runner, Step(0, admissions, pages, slots, [3] * rows, slots))
         if graphs:
             runner.model._run = None  # Only a graph can run the next steps.

@@ -7,6 +7,7 @@ from collections import defaultdict, deque
 
 import pytest
 
+from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.messages import (
     NOT_FINITE,
     REJECTED,
@@ -61,7 +62,7 @@ class Device:
         for slot, position, token in step.tokens:
             assert position == len(self.told[slot])
             self.told[slot].append(token)
-        for slot, index, page in step.pages:
+        for _, slot, index, page in step.pages:
             self.tables[slot][index] = page
         drafts = {drafting.run: self.draft(step, drafting) for drafting in step.drafts}
         for index, (slot, count) in enumerate(zip(step.slots, step.counts, strict=True)):
@@ -104,8 +105,10 @@ class Device:
 
 
 class Bench:
-    def __init__(self, skill=0.7, **limits):
-        self.limits = Limits(**{"pages": 64, "slots": 8, "step_tokens": 64} | limits)
+    def __init__(self, skill=0.7, pages=64, slots=8, **limits):
+        self.limits = Limits(
+            **{"pools": PoolSizes(pages, slots, (pages,)), "step_tokens": 64} | limits
+        )
         self.scheduler, self.device = Scheduler(self.limits), Device(skill)
         self.outputs, self.steps = defaultdict(list), []
 
@@ -133,7 +136,7 @@ class Bench:
         counters = self.scheduler.counters()
         assert (counters.running, counters.waiting, counters.kv_tokens_held) == (0, 0, 0)
         assert not self.scheduler._grammars
-        assert sorted(self.scheduler._free_slots) == list(range(self.limits.slots))
+        assert sorted(self.scheduler._free_slots) == list(range(self.limits.pools.sequences))
         return counters
 
     def tokens(self, request):

@@ -41,7 +41,7 @@ class End:
 
     def start(self, link, pages):
         runner = SimpleNamespace(transfer=lambda link, *args: link.start(self.buffers, *args))
-        self.transfers.start(runner, Transfer(0, link, list(pages)), self.answers.put_nowait)
+        self.transfers.start(runner, Transfer(0, link, [list(pages)]), self.answers.put_nowait)
 
     async def whole(self):
         return (await asyncio.wait_for(self.answers.get(), 60)).whole
@@ -186,7 +186,7 @@ async def test_the_time_out_is_for_a_piece_and_a_link_that_misses_it_is_closed()
         queue = asyncio.Queue()
         await transfers.add(0, SimpleNamespace(close=lambda: closed.append(True)))
         for seconds in [600] * 3, [600], [1100], [0]:
-            order = Transfer(0, 0, seconds)
+            order = Transfer(0, 0, [seconds])
             transfers.start(SimpleNamespace(transfer=move), order, queue.put_nowait)
         wholes = [(await queue.get()).whole for _ in range(4)]
         await transfers.drop(0)

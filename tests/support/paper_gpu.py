@@ -117,9 +117,17 @@ async def main(model, dtype, extras):
     admissions = [Admission(0, [1] * 90, 0, 90, everything), Admission(1, [1], 0, 1, Sampling())]
     steps = {
         "prefill": Step(
-            0, admissions, [(0, 0, 1)], [0, 1], [90, 1], [0, 1], [Scoring(0, 89, 0, 1, 2)], 90, 45
+            0,
+            admissions,
+            [(0, 0, 0, 1)],
+            [0, 1],
+            [90, 1],
+            [0, 1],
+            [Scoring(0, 89, 0, 1, 2)],
+            90,
+            45,
         ),
-        "decode": Step(1, [], [(0, 1, 2)], [0, 1], [1, 1], [0, 1], [], 91, 1),
+        "decode": Step(1, [], [(0, 0, 1, 2)], [0, 1], [1, 1], [0, 1], [], 91, 1),
     }
     if settings.max_drafts:
         drafts = [Drafting(0, 3, 1, 2), Drafting(1, 1, 0, 1)]
