@@ -1,5 +1,7 @@
 """A tiny random checkpoint of any causal `model_type`, on which a wrong implementation shows."""
 
+import functools
+import tempfile
 from pathlib import Path
 
 import torch
@@ -31,6 +33,17 @@ def auto_class(config):
     return transformers.AutoModelForCausalLM
 
 
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory(prefix="tiny-models-")
+
+
+@functools.cache
+def checkpoint(model_type, **options):
+    """The folder of `build`'s checkpoint, which lasts as long as this process."""
+    return build(model_type, tempfile.mkdtemp(dir=_scratch().name), **options)
+
+
 def build(model_type, folder, seed=0, noise=0, **changes):
     """With `noise` it is a near copy, whose drafts are sometimes right."""
     config = tiny_config(model_type, **changes)
@@ -55,6 +68,8 @@ def build(model_type, folder, seed=0, noise=0, **changes):
 def _scrambled(name, weight):
     """As transformers initialises them, most weights could be lost or swapped unnoticed."""
     random = torch.randn_like(weight)
+    if name.endswith(("_decay", "slope_rate")):  # MiniMax's tables, which must agree.
+        return weight
     if name.endswith("A_log"):  # A recurrence must remember for tens of tokens.
         return 0.5 * random - 3
     if name.endswith(("dt_bias", "dt_proj.bias")):
