@@ -1,9 +1,111 @@
 """Chooses the implementation that runs a checkpoint, and asks it for the `ModelInfo`."""
 
+import re
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from hocket.models.inquiry import hosted_info
 from hocket.models.model import ModelInfo
-from hocket.models.native.spec import read_spec
-from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.native.families import read_spec
+from hocket.models.native.spec import ModelSpec
+from hocket.models.overrides import Config, read_config
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError, UnsupportedError
+
+# These match the class in `architectures`, to which trainers add prefixes of their own.
+_OTHER_TASK = re.compile(
+    r"Classif|Reward|Regression|QuestionAnswering|MultipleChoice|MaskedLM|Bi(directional)?Model"
+)
+_BARE_DECODER = re.compile(r"(?<!Head)(?<!LM)Model$")
+# The names under which transformers' causal models store an output head.
+_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
 
 
-def describe(checkpoint: Checkpoint) -> ModelInfo:
-    return read_spec(checkpoint).info()
+def describe(
+    checkpoint: Checkpoint,
+    *,
+    model_impl: str = "auto",
+    hf_overrides: Config | None = None,
+    trust_remote_code: bool = False,
+    dtype: str = "auto",
+    may_import_torch: bool = False,
+) -> ModelInfo:
+    """The keywords are `EngineConfig`'s, but for the last. No weights are read. This blocks."""
+    config = read_config(checkpoint, hf_overrides)
+    quantised = checkpoint.settings("hf_quant_config.json")
+    try:
+        _check_runnable(config, quantised)
+        info = _native_info(config, model_impl)
+        if info is None:
+            info = hosted_info(checkpoint, config, trust_remote_code, may_import_torch)
+    except NotImplementedError as error:
+        raise UnsupportedError(f"cannot run {checkpoint.name}: {error}") from None
+    except (ValueError, TypeError, AttributeError) as error:
+        raise CheckpointError(f"cannot run {checkpoint.name}: {error}") from error
+    if _lacks_a_head(checkpoint, config, info):
+        info = _without_head(info)
+    return info if dtype == "auto" else msgspec.structs.replace(info, dtype=dtype)
+
+
+def _check_runnable(config: Config, hf_quant_config: Config) -> None:
+    """Refuses what neither implementation runs."""
+    text = config.get("text_config") or config
+    if method := _quantisation(config) or _quantisation(text) or _method(hf_quant_config):
+        raise NotImplementedError(f"quantisation ({method}) is not supported")
+    if not isinstance(config.get("model_type"), str):
+        raise ValueError("its config.json lacks 'model_type'")
+    if _OTHER_TASK.search(_architecture(config)):
+        raise NotImplementedError(
+            f"the architecture {_architecture(config)} is not a causal language model"
+        )
+    if text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all"):
+        raise NotImplementedError("bidirectional attention is not supported")
+
+
+def _quantisation(config: Config) -> str | None:
+    return _method(config.get("quantization_config") or config.get("compression_config"))
+
+
+def _method(declared: dict[str, Any] | None) -> str | None:
+    if not declared:
+        return None
+    details = declared.get("quantization") or declared  # as ModelOpt writes it
+    names = [declared.get("quant_method"), details.get("quant_algo")]
+    return " ".join(filter(None, names)) or ", ".join(declared)
+
+
+def _architecture(config: Config) -> str:
+    declared = config.get("architectures") or [""]
+    return declared if isinstance(declared, str) else declared[0]
+
+
+def _native_info(config: Config, model_impl: str) -> ModelInfo | None:
+    """None where transformers' code is to run the model."""
+    if model_impl == "transformers":
+        return None
+    try:
+        return read_spec(config).info()
+    except NotImplementedError as lacking:
+        if model_impl == "auto":
+            return None
+        raise ValueError(
+            f'model_impl="native" does not implement {lacking}; '
+            'model_impl="auto" tries transformers\' code instead'
+        ) from None
+
+
+def _lacks_a_head(checkpoint: Checkpoint, config: Config, info: ModelInfo) -> bool:
+    """An embedding model is often saved without one, whatever class its config names."""
+    if _BARE_DECODER.search(_architecture(config)):
+        return True
+    if not info.tied and hasattr(checkpoint, "tensor_names"):
+        with suppress(CheckpointError):  # Dummy weights need no files, and loading names a fault.
+            return not any(map(_HEAD.search, checkpoint.tensor_names()))
+    return False
+
+
+def _without_head(info: ModelInfo) -> ModelInfo:
+    if isinstance(info.spec, ModelSpec):
+        return msgspec.structs.replace(info.spec, headless=True, tie_word_embeddings=True).info()
+    return msgspec.structs.replace(info, headless=True)

@@ -32,7 +32,7 @@ from hocket.bench.workloads import (
     Workload,
     write_host_model,
 )
-from hocket.models.native.spec import read_spec
+from hocket.models.describe import describe
 from hocket.models.weights.checkpoint import Checkpoint
 
 Launch = tuple[list[str], dict[str, str]]
@@ -188,7 +188,7 @@ def main() -> None:
         checkpoint.download_weights()
         tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
         question = tokenizer.encode("The capital of France is").ids
-        vocab_size = read_spec(checkpoint).vocab_size
+        vocab_size = describe(checkpoint).vocab_size
         run(arguments, Contest(arguments.model, workloads, vocab_size, question))
     if host:
         with tempfile.TemporaryDirectory() as folder:

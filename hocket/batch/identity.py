@@ -13,9 +13,11 @@ from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
+
 from hocket.batch import format_1
-from hocket.engine.resolve import read_version
-from hocket.models.native.spec import read_spec
+from hocket.engine.resolve import describe_model, read_version
+from hocket.models.inquiry import code_digests
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig
 
@@ -32,6 +34,8 @@ SETTINGS = (
     "engine",
     "max_model_len",
 )
+# These are in a fingerprint only if one of them is set, so rows that have none keep their ids.
+OPTIONAL = ("hf_overrides", "trust_remote_code")
 _PART_DIGITS = 3
 _ID = re.compile(r"batch_req_(\d+)_([0-9a-f_]+)_(\d+)")
 
@@ -63,11 +67,8 @@ class Identity:
         stored_input, _, stored_model = fingerprints.partition("_")
         if stored_input != self._input:
             raise ChangedError("the input has changed")
-        if version == 1 and stored_model != self._format_1_model:
-            raise ChangedError(
-                "the model has changed (its files, served_model_name, chat_template, "
-                "logprobs_mode or load_format)"
-            )
+        if version == 1:
+            self._check_format_1(stored_model)
         if self._checked is None:
             self._checked = self._parts(read_version(self._config).digests)
         if version != 1:
@@ -83,6 +84,18 @@ class Identity:
     def row_id(self, number: int) -> str:
         assert self._prefix is not None
         return f"{self._prefix}_{number}"
+
+    def _check_format_1(self, stored_model: str) -> None:
+        newer = [name for name in OPTIONAL if self._settings[name]]
+        if self._config.tokenizer:
+            newer.append("tokenizer")
+        if newer:
+            raise ChangedError(f"the model has changed ({', '.join(newer)})")
+        if stored_model != self._format_1_model:
+            raise ChangedError(
+                "the model has changed (its files, served_model_name, chat_template, "
+                "logprobs_mode or load_format)"
+            )
 
     def _parts(self, digests: Mapping[str, str]) -> dict[str, object]:
         files: dict[str, list[tuple[str, str]]] = {kind: [] for kind in _FILES}
@@ -101,11 +114,15 @@ def _settings(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, object]
     if config.chat_template and os.path.isfile(config.chat_template):
         settings["chat_template"] = Path(config.chat_template).read_text("utf-8-sig")
     if config.engine == "hocket":  # vLLM chooses by rules of its own.
-        spec = read_spec(checkpoint)
-        if config.dtype == spec.dtype:
+        model = describe_model(msgspec.structs.replace(config, dtype="auto"), checkpoint)
+        if config.dtype == model.dtype:
             settings["dtype"] = "auto"
-        if config.max_model_len == spec.max_position_embeddings:
+        if config.max_model_len == model.max_positions:
             settings["max_model_len"] = None
+    overrides = json.dumps(config.hf_overrides, sort_keys=True) if config.hf_overrides else None
+    settings["hf_overrides"] = overrides
+    code = code_digests(checkpoint) if config.trust_remote_code else ()
+    settings["trust_remote_code"] = code or None  # Trust changes nothing where there is no code.
     return settings
 
 
@@ -119,6 +136,8 @@ def _compare(stored: str, parts: dict[str, object]) -> None:
     if stored == _fingerprints(parts):
         return
     stored_parts = stored.partition("_")[2]
+    if len(stored_parts) < len(parts) * _PART_DIGITS:
+        stored_parts += _hash(None)[:_PART_DIGITS] * len(OPTIONAL)
     changed = [
         name
         for index, (name, value) in enumerate(parts.items())
@@ -128,6 +147,8 @@ def _compare(stored: str, parts: dict[str, object]) -> None:
 
 
 def _fingerprints(parts: dict[str, object]) -> str:
+    if not any(parts[name] for name in OPTIONAL):
+        parts = {name: value for name, value in parts.items() if name not in OPTIONAL}
     hashes = [_hash(value) for value in parts.values()]
     return _hash(hashes) + "_" + "".join(digits[:_PART_DIGITS] for digits in hashes)
 

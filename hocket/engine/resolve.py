@@ -42,9 +42,7 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
         )
     if config.trace:
         Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
-    model = describe(checkpoint)
-    if config.dtype != "auto":
-        model = msgspec.structs.replace(model, dtype=config.dtype)
+    model = describe_model(config, checkpoint)
     request_settings = RequestSettings(checkpoint, config.chat_template)
     tokenizer, draft = request_settings.tokenizer, _read_draft(config, model, request_settings)
     vocab, source = (tokenizer.size, tokenizer.source) if tokenizer else (None, None)
@@ -60,6 +58,18 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
     }
     cannot = {"generate": "it has no output head, and can only embed"} if model.headless else {}
     return ResolvedConfig(checkpoint, request_settings, model, cannot, settings)
+
+
+def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
+    """This blocks."""
+    return describe(
+        checkpoint,
+        model_impl=config.model_impl,
+        hf_overrides=config.hf_overrides,
+        trust_remote_code=config.trust_remote_code,
+        dtype=config.dtype,
+        may_import_torch=config.executor == "local",
+    )
 
 
 def read_version(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Version:
@@ -79,7 +89,7 @@ def _read_draft(
         return None
     checkpoint = Checkpoint.open(name)
     model, ours, theirs = (
-        describe(checkpoint),
+        describe_model(msgspec.structs.replace(config, hf_overrides=None), checkpoint),
         request_settings.tokenizer,
         Tokenizer.load(checkpoint),
     )

@@ -15,10 +15,11 @@ from hocket.actors.supervision.history import Change, Version
 from hocket.actors.supervision.supervisor import ManagedReplica
 from hocket.actors.tasks import off_loop, to_the_end, together
 from hocket.engine.lifecycle import Lifecycle, Running
+from hocket.engine.resolve import describe_model
 from hocket.models.model import Spec
-from hocket.models.native.spec import read_spec
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.models.weights.pieces import Piece, buckets
+from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError, InvalidRequestError
 
 logger = logging.getLogger(__name__)
@@ -67,8 +68,9 @@ class Updater:
             try:
                 if isinstance(source, str | os.PathLike):
                     model = os.fspath(source)
+                    config = next(iter(running.resolved.settings.values())).config
                     await staging.send_all(
-                        await off_loop(_pin_like, spec, model, revision, fingerprint)
+                        await off_loop(_pin_like, config, spec, model, revision, fingerprint)
                     )
                 else:
                     await staging.send_all(source)
@@ -175,12 +177,15 @@ class _Staging:
         self._replicas = [r for r, error in zip(self._replicas, errors, strict=True) if not error]
 
 
-def _pin_like(spec: Spec, model: str, revision: str | None, fingerprint: str | None) -> Checkpoint:
+def _pin_like(
+    config: EngineConfig, spec: Spec, model: str, revision: str | None, fingerprint: str | None
+) -> Checkpoint:
     checkpoint = Checkpoint.open(model, revision).pin_settings()
-    ours, theirs = msgspec.structs.asdict(spec), msgspec.structs.asdict(read_spec(checkpoint))
+    ours = msgspec.structs.asdict(spec)
+    theirs = msgspec.structs.asdict(describe_model(config, checkpoint).spec)
     for name in ours.keys() - _MAY_DIFFER:
-        if theirs[name] != ours[name]:
-            raise CheckpointError(f"{model} has {name} {theirs[name]}, not {ours[name]}")
+        if theirs.get(name) != ours[name]:
+            raise CheckpointError(f"{model} has {name} {theirs.get(name)}, not {ours[name]}")
     checkpoint = checkpoint.pin_weights()
     if fingerprint not in (None, checkpoint.fingerprint):
         raise CheckpointError(f"{model} has changed since it was checked")

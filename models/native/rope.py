@@ -10,7 +10,9 @@ from hocket.models.native.spec import ModelSpec, Rope
 
 def cos_sin_table(spec: ModelSpec, positions: int) -> Tensor:
     """[positions, head_dim]: cosines, then sines."""
-    rope, dim, scale = spec.rope, spec.head_dim, 1.0
+    rope = spec.rope
+    dim = spec.head_dim
+    scale = 1.0
     frequencies = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2).float() / dim)
     if rope.rope_type == "linear":
         frequencies = frequencies / rope.factor
@@ -23,21 +25,27 @@ def cos_sin_table(spec: ModelSpec, positions: int) -> Tensor:
     elif rope.rope_type == "yarn":
         stretched = _yarn_ramp(rope, dim)
         frequencies = stretched * frequencies / rope.factor + (1 - stretched) * frequencies
-        both = rope.mscale and rope.mscale_all_dim
-        over, under = (rope.mscale, rope.mscale_all_dim) if both else (1, 0)
-        scale = rope.attention_factor or rope.magnitude(over) / rope.magnitude(under)
+        scale = _yarn_scale(rope)
     angles = torch.outer(torch.arange(positions).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+
+def _yarn_scale(rope: Rope) -> float:
+    if rope.attention_factor:
+        return rope.attention_factor
+    if rope.mscale and rope.mscale_all_dim:
+        return rope.magnitude(rope.mscale) / rope.magnitude(rope.mscale_all_dim)
+    return rope.magnitude(1)
 
 
 def _yarn_ramp(rope: Rope, dim: int) -> Tensor:
     """0 for waves that turn `beta_fast` times in the original context, 1 at `beta_slow`."""
     radians = rope.original_max_position_embeddings / (2 * math.pi)
-    low, high = (
-        dim / 2 * math.log(radians / turns, rope.rope_theta)
-        for turns in (rope.beta_fast, rope.beta_slow)
-    )
+    low = dim / 2 * math.log(radians / rope.beta_fast, rope.rope_theta)
+    high = dim / 2 * math.log(radians / rope.beta_slow, rope.rope_theta)
     if rope.truncate:
-        low, high = math.floor(low), math.ceil(high)
-    low, high = max(low, 0), min(high, dim - 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, dim - 1)
     return ((torch.arange(dim // 2) - low) / (high - low or 0.001)).clamp(0, 1)

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hocket import CheckpointError
+from hocket.models.describe import describe
 from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.loader import load_model
-from hocket.models.native.spec import read_spec
 from hocket.models.partition import partition
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ from tests.support.rewrites import with_tensors
 
 def load(folder, *place):
     checkpoint = Checkpoint.open(folder)
-    spec = read_spec(checkpoint)
+    spec = describe(checkpoint).spec
     weights = Weights(CpuOps(getattr(torch, spec.dtype)))
     load_model(weights, spec.info(), partition(spec.info(), *place or (0, 1)), 16, checkpoint)
     return weights
@@ -50,7 +50,7 @@ def test_a_config_with_too_few_layers_is_refused(llama, tmp_path):
 
 def test_known_spares_and_other_shards_tensors_are_passed_over(tiny, tmp_path):
     model = tiny("deepseek")
-    layers = read_spec(Checkpoint.open(model)).num_hidden_layers
+    layers = describe(Checkpoint.open(model)).num_layers
     spares = [
         "model.layers.0.self_attn.rotary_emb.inv_freq",
         f"model.layers.{layers}.eh_proj.weight",

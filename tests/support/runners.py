@@ -3,7 +3,7 @@
 import msgspec
 
 from hocket import EngineConfig
-from hocket.models.describe import describe
+from hocket.engine.resolve import describe_model
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.execution.device import open_device
@@ -14,7 +14,7 @@ from hocket.runtime.settings import Settings
 def settings_for(model, device="cpu", role="both", **settings):
     config = EngineConfig(model=model, **{"max_num_seqs": 8} | settings)
     checkpoint = Checkpoint.open(model)
-    resolved = Settings.resolve(config, checkpoint, describe(checkpoint), None, role)
+    resolved = Settings.resolve(config, checkpoint, describe_model(config, checkpoint), None, role)
     return msgspec.structs.replace(resolved, device=device)
 
 

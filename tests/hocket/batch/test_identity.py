@@ -17,7 +17,10 @@ FREE = {
     *("micro_batching", "micro_batching_layers", "overlap_scheduling", "enable_prefix_caching"),
     *("enforce_eager", "max_num_seqs", "max_waiting_seqs", "max_num_batched_tokens"),
     *("gpu_memory_utilization", "kv_cache_tokens", "speculative_model", "num_speculative_tokens"),
+    "model_impl",
 }
+# These count by the files that they bring in.
+BY_FILES = {"tokenizer", "trust_remote_code"}
 CHANGES = {
     "served_model_name": "other",
     "chat_template": "{{ 1 }}",
@@ -27,6 +30,7 @@ CHANGES = {
     "load_format": "dummy",
     "engine": "vllm",
     "max_model_len": "64",
+    "hf_overrides": '{"rope_theta": 5}',
 }
 
 
@@ -45,7 +49,7 @@ def flip_a_bit(weights):
 
 
 def test_every_setting_is_known_to_change_results_or_not():
-    assert set(EngineConfig.__struct_fields__) - FREE == set(identity.SETTINGS) == set(CHANGES)
+    assert set(EngineConfig.__struct_fields__) - FREE - BY_FILES == set(CHANGES)
 
 
 @pytest.mark.parametrize("name", CHANGES)
@@ -53,6 +57,23 @@ def test_a_changed_setting_is_refused_by_name(job, echo, name):
     kept = half_done(job)
     assert job.run(flags=["--" + name.replace("_", "-"), CHANGES[name]]) == 1
     assert f"{name}) since" in job.err and job.output.read_bytes() == kept
+
+
+def test_results_made_with_overrides_resume_only_with_the_same(job, echo):
+    flags = ["--hf-overrides", '{"rope_theta": 5, "rms_norm_eps": 0.1}']
+    assert job.run(rows(3), flags=flags) == 0
+    assert job.run() == 1 and "(hf_overrides)" in job.err
+    assert job.run(flags=["--hf-overrides", '{"rope_theta": 6}']) == 1
+    assert job.run(flags=["--hf-overrides", '{"rms_norm_eps": 0.1, "rope_theta": 5}']) == 0
+
+
+def test_trust_counts_only_where_there_is_code_to_run(job, echo, tmp_path):
+    job.model = str(fixed_checkpoint(tmp_path / "model"))
+    half_done(job)
+    assert job.run(flags=["--trust-remote-code", "--hf-overrides", "{}"]) == 0
+    Path(job.model, "modeling.py").write_text("")
+    assert job.run(flags=["--trust-remote-code"]) == 1 and "(trust_remote_code)" in job.err
+    assert job.run() == 0
 
 
 def test_a_default_may_be_named(job, echo, tmp_path):

@@ -4,11 +4,10 @@ import pytest
 import transformers
 from msgspec.structs import asdict
 
-from hocket import CheckpointError, Engine, EngineConfig
-from hocket.models.native.spec import read_spec
+from hocket.models.describe import describe
+from hocket.models.native.families import FAMILIES, read_spec
 from hocket.models.partition import partition
 from hocket.models.weights.checkpoint import Checkpoint
-from tests.support.checkpoints import edited
 
 SIZES = {
     "vocab_size": 1003,
@@ -21,7 +20,7 @@ SIZES = {
 
 def spec_of(folder, **config):
     (folder / "config.json").write_text(json.dumps(SIZES | config))
-    return read_spec(Checkpoint.open(str(folder)))
+    return describe(Checkpoint.open(str(folder)), model_impl="native").spec
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3"])
@@ -46,42 +45,40 @@ def test_what_a_config_leaves_out_is_as_transformers_assumes(tmp_path, family):
     ]:
         assert getattr(spec, name) == getattr(theirs, name), name
     assert spec.head_dim == (getattr(theirs, "head_dim", None) or 16)
-    assert spec.sliding_window == getattr(theirs, "sliding_window", None)
+    assert spec.windows.get(0) == getattr(theirs, "sliding_window", None)
     assert spec.rope.rope_theta == theirs.rope_parameters["rope_theta"]
 
 
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"kimi_k2"}))
+def test_a_config_that_gives_no_sizes_has_transformers_own(family):
+    spec = read_spec({"model_type": family})
+    theirs = transformers.AutoConfig.for_model(family)
+    assert {name: getattr(spec, name) for name in SIZES} == {
+        name: getattr(theirs, name) for name in SIZES
+    }
+
+
+ALTERNATING = ["full_attention", "sliding_attention"]
+
+
 @pytest.mark.parametrize(
-    ("changes", "named"),
+    ("family", "config", "windows"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"hidden_act": "gelu"}, "gelu"),
-        ({"hidden_size": "wide"}, "hidden_size"),
-        ({"model_type": "mistral", "architectures": None, "sliding_window": 64}, "sliding window"),
-        (
-            {
-                "model_type": "qwen2",
-                "architectures": None,
-                "use_sliding_window": True,
-                "sliding_window": 64,
-                "max_window_layers": 1,
-            },
-            "sliding window",
-        ),
+        ("llama", {}, [0, 0]),
+        ("mistral", {}, [20, 20]),
+        ("mistral", {"layer_types": ALTERNATING}, [0, 20]),
+        ("mixtral", {"layer_types": ALTERNATING}, [20, 20]),
+        ("qwen2", {"max_window_layers": 0}, [0, 0]),
+        ("qwen2", {"use_sliding_window": True}, [0, 0]),
+        ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, [0, 20]),
+        ("qwen3", {"use_sliding_window": True, "layer_types": ALTERNATING[::-1]}, [20, 0]),
+        ("qwen3_moe", {"use_sliding_window": True, "max_window_layers": 1}, [20, 20]),
+        ("qwen3_moe", {}, [0, 0]),
     ],
 )
-async def test_what_is_not_implemented_is_refused_by_name_before_any_actor(
-    llama, tmp_path, monkeypatch, changes, named
-):
-    monkeypatch.delattr("hocket.engine.lifecycle.start_sharded")
-    with pytest.raises(CheckpointError, match=named):
-        async with Engine(EngineConfig(model=edited(llama, tmp_path, **changes))):
-            pass
+def test_each_layer_declares_its_window(tmp_path, family, config, windows):
+    spec = spec_of(tmp_path, model_type=family, sliding_window=20, **config)
+    assert [cache.window for cache in spec.info().caches] == windows
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (32, 8), (14, 2), (6, 1), (5, 5)])
