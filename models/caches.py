@@ -74,3 +74,8 @@ def pages_for(tokens: int) -> int:
 def share(total: int, index: int, parts: int) -> range:
     """One of `parts` nearly equal runs of `range(total)`."""
     return range(total * index // parts, total * (index + 1) // parts)
+
+
+def scaled(run: range, factor: int) -> range:
+    """The members of a run of groups, each of which has `factor`."""
+    return range(run.start * factor, run.stop * factor)

@@ -1,6 +1,6 @@
 """Which layers each pipeline stage holds, and which part of them each tensor-parallel rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from hocket.models.caches import share
@@ -16,6 +16,10 @@ class Partition:
     layers: range
     vocab: range
     vocab_width: int  # `vocab`, padded so that every rank gathers logits of one shape
+
+    def for_rank(self, rank: int) -> "Partition":
+        """Another rank's columns and experts."""
+        return replace(self, rank=rank)
 
     def columns(self, width: int) -> range:
         """Of an MLP."""

@@ -1,0 +1,123 @@
+"""The attention hook: a function in transformers' `AttentionInterface`."""
+
+import types
+from inspect import unwrap
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from hocket.models.batch import Batch
+from hocket.models.caches import Paged
+from hocket.models.hosted.calls import AttentionArguments, running
+from hocket.models.hosted.masks import make_mask
+from hocket.models.kernels.ops import Attending, Ops
+from hocket.models.partition import Partition
+
+UNMASKED = "hocket"  # With no mask hook under this name, transformers makes no masks.
+MASKED = "hocket_survey"
+
+# They change no result, or say again what the mask says.
+_HARMLESS = {
+    *("cache", "cache_position", "dropout", "encoder_attention_mask", "encoder_hidden_states"),
+    *("logits_to_keep", "output_attentions", "output_hidden_states", "output_router_logits"),
+    *("position_ids", "return_dict", "sliding_window", "use_cache", "position_embeddings"),
+}
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """[1, heads, rows, dim] each -> [1, rows, heads, dim]"""
+    if unknown := [name for name in others.keys() - _HARMLESS if others[name] is not None]:
+        raise NotImplementedError(f"its attention takes {min(unknown)}, which Hocket's does not")
+    if isinstance(attention_mask, Tensor):
+        raise NotImplementedError("it makes an attention mask or bias of its own")
+    if is_causal is False and attention_mask is None:
+        raise NotImplementedError("its attention is not causal")
+    arguments = AttentionArguments(
+        queries=query[0].transpose(0, 1),
+        keys=key[0].transpose(0, 1),
+        values=value[0].transpose(0, 1),
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        soft_cap=softcap or 0.0,
+        sinks=s_aux,
+        mask=attention_mask,
+    )
+    return running().attend(arguments).unsqueeze(0), None
+
+
+AttentionInterface.register(UNMASKED, _attend)
+AttentionInterface.register(MASKED, _attend)
+AttentionMaskInterface.register(MASKED, make_mask)
+
+
+class PagedAttention:
+    """One call of the hook, on this rank's heads."""
+
+    def __init__(self, ops: Ops, index: int, cache: Paged, stores: bool, part: Partition) -> None:
+        """Unless it `stores`, it attends to the keys and values of an earlier call."""
+        self._ops = ops
+        self._index = index
+        self._cache = cache
+        self._stores = stores
+        self._kv_heads = cache.held(part.rank, part.size)
+        self.heads = cache.queries(part.rank, part.size)
+
+    def __call__(self, arguments: AttentionArguments, batch: Batch) -> Tensor:
+        """[rows, this rank's heads, value_dim]"""
+        if self._stores:
+            keys = self._fitted(arguments.keys, self._kv_heads)
+            values = self._fitted(arguments.values, self._kv_heads)
+            self._ops.store(keys, values, batch, self._index)
+        sinks = arguments.sinks
+        attending = Attending(
+            scale=arguments.scale,
+            window=self._cache.window,
+            chunked=self._cache.chunked,
+            soft_cap=arguments.soft_cap,
+            sinks=None if sinks is None else sinks[self.heads.start : self.heads.stop].float(),
+        )
+        queries = self._fitted(arguments.queries, self.heads)
+        mixed = self._ops.attend(queries, batch, self._index, attending)
+        value_dim = arguments.values.shape[2]
+        return mixed if value_dim == mixed.shape[2] else mixed[:, :, :value_dim]
+
+    def _fitted(self, x: Tensor, heads: range) -> Tensor:
+        """Keys and values of two widths are both stored at the greater."""
+        _, count, dim = x.shape
+        if len(heads) < count:
+            x = x[:, heads.start : heads.stop]
+        if dim < self._cache.head_dim:
+            x = pad(x, (0, self._cache.head_dim - dim))
+        return x if x.dtype == self._ops.dtype else x.to(self._ops.dtype)
+
+
+class _TorchWithPositions:
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    @staticmethod
+    def arange(rows: int, **_: Any) -> Tensor:
+        return running().positions
+
+
+def count_by_position(module: nn.Module) -> None:
+    """For an attention module that takes `arange(rows)` for its positions, as Llama 4's does."""
+    forward = unwrap(type(module).forward)
+    names = forward.__globals__ | {"torch": _TorchWithPositions()}
+    changed = types.FunctionType(
+        forward.__code__, names, argdefs=forward.__defaults__, closure=forward.__closure__
+    )
+    module.forward = types.MethodType(changed, module)

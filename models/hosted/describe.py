@@ -1,0 +1,91 @@
+"""The `ModelInfo` of a hosted model, from its config alone."""
+
+import json
+from typing import Any
+
+from hocket.models.hosted.dataflow import BEFORE_LAYERS
+from hocket.models.hosted.experts import stacked_names
+from hocket.models.hosted.rope import max_positions
+from hocket.models.hosted.spec import HostedSpec
+from hocket.models.hosted.structure import Structure
+from hocket.models.hosted.survey import Survey, stored_tensors
+from hocket.models.model import LayerInfo, ModelInfo
+from hocket.models.weights.checkpoint import Checkpoint
+
+
+def describe_hosted(
+    checkpoint: Checkpoint, stored_config: dict[str, Any], trust_remote_code: bool
+) -> ModelInfo:
+    code = (checkpoint.name, checkpoint.commit) if trust_remote_code else None
+    spec = HostedSpec(config=json.dumps(stored_config), code=code)
+    structure = Structure(Survey(spec))
+    limits = _limits(structure)
+    module = structure.survey.module
+    positions, reason = max_positions(module.config.get_text_config())
+    head = module.get_output_embeddings()
+    tied = head is not None and head.weight is module.get_input_embeddings().weight
+    if reason:
+        limits["max_model_len"] = reason
+    return ModelInfo(
+        spec=spec,
+        model_type=stored_config["model_type"],
+        dtype=_dtype(stored_config),
+        vocab_size=structure.vocab_size,
+        hidden_size=structure.hidden_size,
+        max_positions=positions,
+        headless=type(module.base_model).__name__ in (stored_config.get("architectures") or []),
+        tied=tied,
+        layers=_layers(structure),
+        caches=tuple(structure.caches),
+        cuts=structure.cuts,
+        limits=limits,
+    )
+
+
+def _limits(structure: Structure) -> dict[str, str]:
+    survey = structure.survey
+    ids = survey.inputs["input_ids"]
+    if not survey.agrees({"input_ids": ids}):
+        raise NotImplementedError("it numbers its positions in a way of its own")
+    limits = {"kv_cache_dtype": "the scales of an fp8 pool are known only for native families"}
+    if structure.layers_read_embeddings or not _takes_embeddings(structure):
+        limits["prompt_embeds"] = "its layers need more of a token than its embedding"
+    return limits
+
+
+def _takes_embeddings(structure: Structure) -> bool:
+    """Prompts of tokens that share a step with embeddings enter as embeddings too."""
+    survey = structure.survey
+    embeddings = survey.module.get_input_embeddings()(survey.inputs["input_ids"]).detach()
+    inputs = {"inputs_embeds": embeddings, "position_ids": survey.inputs["position_ids"]}
+    try:
+        return embeddings.shape[-1] == structure.hidden_size and survey.agrees(inputs)
+    except (ValueError, TypeError, AttributeError):
+        return False
+
+
+def _layers(structure: Structure) -> tuple[LayerInfo, ...]:
+    counts = [0] * structure.num_layers
+    active = [0] * structure.num_layers
+    module = structure.survey.module
+    for owner, attribute, tensor in stored_tensors(module):
+        if structure.is_tower(owner) or structure.is_head(owner):
+            continue
+        used = tensor.numel()
+        chosen = structure.trace.experts.get(owner)
+        if chosen and attribute in stacked_names(module.get_submodule(owner)):
+            used = used * chosen // len(tensor)
+        for layer in structure.layers_of(owner) - {BEFORE_LAYERS}:
+            counts[layer] += tensor.numel()
+            active[layer] += used
+    return tuple(
+        LayerInfo(parameters=count, active_parameters=used)
+        for count, used in zip(counts, active, strict=True)
+    )
+
+
+def _dtype(config: dict[str, Any]) -> str:
+    for each in config, config.get("text_config") or {}:
+        if dtype := each.get("dtype") or each.get("torch_dtype"):
+            return dtype if dtype in ("bfloat16", "float16") else "float32"
+    return "float32"

@@ -1,0 +1,82 @@
+"""The experts hook. Every rank routes every token, and computes the experts that it holds."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
+
+from hocket.models.hosted.calls import running
+from hocket.models.hosted.fused import is_silu
+from hocket.models.kernels.ops import Stack
+from hocket.models.partition import Partition
+from hocket.models.weights.bindings import Weights
+
+NAME = "hocket"
+
+
+def _mix(
+    module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    return running().experts(module, hidden_states, top_k_index, top_k_weights)
+
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, _mix)
+
+
+def stacked_names(module: Any) -> tuple[str, str]:
+    """The two parameters that hold a matrix for each expert."""
+    return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def _is_silu_gated(module: Any) -> bool:
+    plain = module.has_gate and type(module)._apply_gate is _default_apply_gate
+    return plain and is_silu(module.act_fn)
+
+
+class Experts:
+    """Biases and activations stay the module's own."""
+
+    def __init__(self, weights: Weights, name: str, module: Any, part: Partition) -> None:
+        self._ops = weights.ops
+        self._module = module
+        up, down = stacked_names(module)
+        count = len(getattr(module, down))
+        self._held = part.experts(count)
+        self._edges = torch.arange(self._held.start, self._held.stop + 1, device=self._ops.device)
+        self._up_bias = f"{up}_bias"
+        self._activate = module._apply_gate if module.has_gate else module.act_fn
+        if _is_silu_gated(module):
+            self._activate = self._ops.silu_mul
+        self._up = self._bind(weights, name, up)
+        self._down = self._bind(weights, name, down)
+
+    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """This rank's term of the sum."""
+        module = self._module
+        experts = chosen.flatten()
+        ordered, order = experts.sort()
+        bounds = torch.searchsorted(ordered, self._edges)
+        inner = self._up.multiply(x.contiguous(), order, bounds)
+        if module.has_bias:
+            inner = inner + getattr(module, self._up_bias)[experts]
+        results = self._down.multiply(self._activate(inner).contiguous(), order, bounds)
+        if module.has_bias:
+            results = results + module.down_proj_bias[experts]
+            shares = shares * ((chosen >= self._held.start) & (chosen < self._held.stop))
+        if getattr(module, "has_post_expert_norm", False):
+            results = module._apply_post_expert_norm(results, experts)
+        results = results.reshape(*chosen.shape, -1)
+        return (shares.to(results.dtype).unsqueeze(1) @ results).squeeze(1)
+
+    def _bind(self, weights: Weights, name: str, attribute: str) -> Stack:
+        shape = tuple(getattr(self._module, attribute).shape)
+        outputs, inputs = reversed(shape[1:]) if self._module.is_transposed else shape[1:]
+        stack = weights.stack(len(self._held), outputs, inputs)
+        weights.bind(f"{name}.{attribute}", shape, partial(self._write, stack), self._held)
+        return stack
+
+    def _write(self, stack: Stack, matrices: Tensor) -> None:
+        for expert, matrix in enumerate(matrices):
+            stack.write(expert, 0, matrix.T.contiguous() if self._module.is_transposed else matrix)

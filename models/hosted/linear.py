@@ -1,0 +1,96 @@
+"""The linear hook: `nn.Linear`, GPT-2's `Conv1D` and the embeddings, on Hocket's matrices.
+
+The model's code always sees a layer's full width. Outputs that this rank does not compute are
+zero, and sharding.py has shown that nothing it keeps depends on them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from transformers.pytorch_utils import Conv1D
+
+from hocket.models.hosted.calls import running
+from hocket.models.weights.bindings import Weights
+
+_KINDS = (nn.Linear, Conv1D, nn.Embedding)
+
+
+@dataclass(frozen=True)
+class Share:
+    """A rank's part of a linear layer. With `inputs`, its result is a term of a sum over ranks."""
+
+    outputs: tuple[range, ...] | None = None
+    inputs: range | None = None
+
+
+def is_matrix(module: nn.Module) -> bool:
+    return isinstance(module, _KINDS) and getattr(module, "max_norm", None) is None
+
+
+def sides(module: Any) -> tuple[int, int]:
+    """Outputs and inputs."""
+    rows, columns = module.weight.shape
+    return (columns, rows) if isinstance(module, Conv1D) else (rows, columns)
+
+
+def replace_product(module: Any, product: Callable[[Tensor], Tensor]) -> None:
+    """A subclass keeps its own forward, and reaches `product` through `super()`."""
+    kind = next(kind for kind in _KINDS if isinstance(module, kind))
+    if type(module).forward is kind.forward:
+        module.forward = product
+    else:
+        module.__class__ = _redirected(type(module), kind)
+        module.product = product
+
+
+@cache
+def _redirected(subclass: type, kind: type) -> type:
+    between = type(kind.__name__, (kind,), {"forward": lambda self, x: self.product(x)})
+    return type(subclass.__name__, (subclass, between), {"__module__": subclass.__module__})
+
+
+class Linear:
+    def __init__(self, weights: Weights, name: str, module: Any, share: Share) -> None:
+        self._dtype = weights.ops.dtype
+        self._module = module
+        self._share = share
+        self._width, inputs = sides(module)
+        outputs = share.outputs or (range(self._width),)
+        columns = range(inputs) if share.inputs is None else share.inputs
+        self._matrix = weights.matrix(sum(map(len, outputs)), len(columns))
+        self._index = None
+        if share.outputs:
+            index = torch.cat([torch.arange(run.start, run.stop) for run in outputs])
+            self._index = index.to(weights.ops.device)
+        part = (columns, outputs) if isinstance(module, Conv1D) else (outputs, columns)
+        weights.bind(f"{name}.weight", tuple(module.weight.shape), self._write, *part)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """[..., inputs] -> [..., outputs]"""
+        bias = self._module.bias
+        rows = x.reshape(-1, x.shape[-1])
+        if (inputs := self._share.inputs) is not None:
+            y = running().all_reduce(self._multiply(rows[:, inputs.start : inputs.stop], None))
+            y = y if bias is None else y + bias
+        elif self._index is not None:
+            ours = self._multiply(rows, None if bias is None else bias[self._index])
+            y = ours.new_zeros(len(ours), self._width).index_copy_(1, self._index, ours)
+        else:
+            y = self._multiply(rows, bias)
+        return y.view(*x.shape[:-1], self._width)
+
+    def _multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        return self._matrix.multiply(rows.to(self._dtype).contiguous(), bias).contiguous()
+
+    def _write(self, rows: Tensor) -> None:
+        self._matrix.write(0, rows.T.contiguous() if isinstance(self._module, Conv1D) else rows)
+
+
+def widened(x: Tensor, ours: range, width: int) -> Tensor:
+    """[rows, ours, dim] -> [rows, width, dim], with zeros for the other ranks' heads."""
+    return x if len(ours) == width else pad(x, (0, 0, ours.start, width - ours.stop))

@@ -1,0 +1,91 @@
+"""A `Model` made of transformers' module, with its hooks answered by one rank."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hocket.models.batch import Batch, Collectives
+from hocket.models.caches import Paged
+from hocket.models.hosted import stages
+from hocket.models.hosted.attention import PagedAttention, count_by_position
+from hocket.models.hosted.forward import Hook, HostedForward
+from hocket.models.hosted.placement import Placement
+from hocket.models.hosted.sharding import heads_held, shard
+from hocket.models.hosted.spec import HostedSpec
+from hocket.models.hosted.structure import HookCall, Structure
+from hocket.models.hosted.survey import Survey
+from hocket.models.model import ModelInfo
+from hocket.models.partition import Partition
+from hocket.models.weights.bindings import Weights
+
+
+class HostedModel:
+    def __init__(self, weights: Weights, info: ModelInfo, part: Partition, module: Any) -> None:
+        """`module` is from `build_module`, and is changed."""
+        assert isinstance(info.spec, HostedSpec)
+        self._ops = weights.ops
+        self._module = module
+        structure = Structure(Survey(info.spec))
+        sharding = shard(structure, part)
+        self.capturable = not structure.survey.unmasked.reads_values
+        self._trunk_result = type(structure.trunk_result)
+        placement = Placement(weights, module, structure, sharding.shares, part, info.headless)
+        self._experts = placement.experts
+        self._hooks = [
+            self._hook(structure, call, part, call.node in sharding.summed)
+            for call in structure.hook_calls
+        ]
+        attending = {node.name for node in structure.trace.attentions}
+        for name in attending & structure.survey.unmasked.counting_rows:
+            count_by_position(module.get_submodule(name))
+        stages.gate(module, structure)
+
+    async def embed(self, batch: Batch, collectives: Collectives) -> Tensor:
+        work = partial(self._module.get_input_embeddings(), batch.ids)
+        return await self._forward(batch, collectives).run(work)
+
+    async def forward(self, batch: Batch, collectives: Collectives) -> Tensor:
+        inputs = {"input_ids": batch.ids.unsqueeze(0)}
+        if batch.hidden is not None and not batch.layers.start:
+            inputs = {"inputs_embeds": batch.hidden.unsqueeze(0)}
+
+        def work() -> Tensor:
+            positions = batch.rope_positions.unsqueeze(0)
+            try:
+                self._module.forward(**inputs, position_ids=positions, use_cache=False)
+            except stages.Finished as finished:
+                return finished.hidden[0].to(self._ops.dtype).contiguous()
+            raise AssertionError("the forward passed its trunk by")
+
+        return await self._forward(batch, collectives).run(work)
+
+    async def logits(self, hidden: Tensor, collectives: Collectives) -> Tensor:
+        forward = self._forward(None, collectives)
+        forward.trunk_result = self._trunk_result(last_hidden_state=hidden.unsqueeze(0))
+        ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
+
+        def work() -> Tensor:
+            return self._module.forward(input_ids=ids, use_cache=False).logits[0].float()
+
+        return await forward.run(work)
+
+    def fit_kv_scales(self, layers: range) -> None:
+        raise NotImplementedError("an fp8 pool is refused for hosted models")
+
+    def _forward(self, batch: Batch | None, collectives: Collectives) -> HostedForward:
+        first = batch.layers.start if batch else 0
+        hooks = (hook for hook in self._hooks if hook.layer >= first)
+        return HostedForward(self._ops, hooks, self._experts, batch, collectives)
+
+    def _hook(self, structure: Structure, call: HookCall, part: Partition, summed: bool) -> Hook:
+        cache = structure.caches[call.index]
+        groups = cache.held(part.rank, part.size)
+        attention = None
+        channels = None
+        if isinstance(cache, Paged):
+            attention = PagedAttention(self._ops, call.index, cache, call.stores, part)
+        elif call.channels is not None and cache.heads > 1 and part.size > 1:
+            channels = torch.as_tensor(heads_held(structure, call, part), device=self._ops.device)
+        return Hook(call.node.kind, call.layer, call.index, summed, groups, attention, channels)

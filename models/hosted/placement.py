@@ -1,0 +1,180 @@
+"""Gives each of a module's stored tensors its place on one rank, and binds it there.
+
+Matrices, experts, norms and MLPs go to Hocket's layers. The rest stay parameters of the module.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hocket.models.hosted import fused, linear
+from hocket.models.hosted.calls import running
+from hocket.models.hosted.dataflow import BEFORE_LAYERS
+from hocket.models.hosted.experts import Experts, stacked_names
+from hocket.models.hosted.structure import Structure
+from hocket.models.hosted.survey import stored_tensors
+from hocket.models.layers import Mlp, Vocabulary
+from hocket.models.partition import Partition
+from hocket.models.weights.bindings import Weights
+
+
+class Placement:
+    def __init__(
+        self,
+        weights: Weights,
+        module: Any,
+        structure: Structure,
+        shares: dict[str, linear.Share],
+        part: Partition,
+        headless: bool,
+    ) -> None:
+        self.experts: dict[nn.Module, Experts] = {}
+        self._weights = weights
+        self._module = module
+        self._structure = structure
+        self._shares = shares
+        self._part = part
+        self._fp32 = _kept_in_fp32(module, weights.ops.dtype)
+        # Each tensor's owners and attributes: a tied one has several.
+        self._places: dict[Tensor, list[tuple[str, str]]] = {}
+        for owner, attribute, tensor in stored_tensors(module):
+            if not structure.is_tower(owner) and not (headless and structure.is_head(owner)):
+                self._places.setdefault(tensor, []).append((owner, attribute))
+        self._place_experts()
+        self._place_mlps()
+        for tensor, places in self._places.items():
+            self._place(tensor, places)
+        for name, buffer in list(module.named_non_persistent_buffers(remove_duplicate=False)):
+            owner, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, buffer.to(weights.ops.device))
+
+    def _holds(self, name: str) -> bool:
+        layers = self._structure.layers_of(name)
+        if BEFORE_LAYERS in layers and self._structure.layers_read_embeddings:
+            return True
+        return any(max(layer, 0) in self._part.layers for layer in layers)
+
+    def _place_experts(self) -> None:
+        for name in self._structure.trace.experts:
+            module = self._module.get_submodule(name)
+            weights = self._weights.only_if(self._holds(name))
+            self.experts[module] = Experts(weights, name, module, self._part)
+            for attribute in stacked_names(module):
+                del self._places[getattr(module, attribute)]
+
+    def _place_mlps(self) -> None:
+        for name in self._structure.gated_mlps():
+            module = self._module.get_submodule(name)
+            width, hidden = module.up_proj.weight.shape
+            tied = any(len(self._places[tensor]) > 1 for tensor in module.parameters())
+            if tied or not all(
+                self._part.for_rank(r).columns(width) for r in range(self._part.size)
+            ):
+                continue
+            weights = self._weights.only_if(self._holds(name))
+            mlp = Mlp(weights, name, self._part, hidden, width, module.up_proj.bias is not None)
+            module.forward = fused.as_module(mlp)
+            for tensor in module.parameters():
+                del self._places[tensor]
+
+    def _place(self, tensor: Tensor, places: list[tuple[str, str]]) -> None:
+        names = [owner for owner, _ in places]
+        modules = [self._module.get_submodule(name) for name in names]
+        trace = self._structure.trace
+        hooked = all(
+            attribute == "weight" and linear.is_matrix(module) and name not in trace.weights_read
+            for (name, attribute), module in zip(places, modules, strict=True)
+        ) and any(trace.calls.get(name) for name in names)
+        if hooked and self._is_vocabulary(names, modules):
+            self._place_vocabulary(names, modules)
+        elif hooked and len(modules) == 1 and not isinstance(modules[0], nn.Embedding):
+            weights = self._weights.only_if(self._holds(names[0]))
+            share = self._shares.get(names[0], linear.Share())
+            product = linear.Linear(weights, names[0], modules[0], share)
+            self._replace(names[0], product, linear.sides(modules[0])[0])
+        else:
+            self._place_parameter(tensor, places)
+
+    def _is_vocabulary(self, names: list[str], modules: list[Any]) -> bool:
+        return len(modules[0].weight) == self._structure.vocab_size and all(
+            isinstance(module, nn.Embedding)
+            or (isinstance(module, nn.Linear) and self._structure.is_head(name))
+            for name, module in zip(names, modules, strict=True)
+        )
+
+    def _place_vocabulary(self, names: list[str], modules: list[Any]) -> None:
+        size, hidden = modules[0].weight.shape
+        weights = self._weights.only_if(any(map(self._holds, names)))
+        vocabulary = Vocabulary(weights, names[0], self._part, size, hidden)
+        for name, module in zip(names, modules, strict=True):
+            if isinstance(module, nn.Embedding):
+                self._replace(name, partial(_embed, vocabulary), hidden)
+            else:
+                self._replace(name, partial(_logits, vocabulary, module), size)
+
+    def _replace(self, name: str, product: Callable[[Tensor], Tensor], outputs: int) -> None:
+        """A later stage runs the code before the layers too, but only for what positions give."""
+        module = self._module.get_submodule(name)
+        blank = self._weights.zeros(())
+        if not self._holds(name):
+            product = partial(_blank, blank, outputs, isinstance(module, nn.Embedding))
+        linear.replace_product(module, product)
+        # The model's code may ask a weight for its dtype or its device.
+        module.weight = nn.Parameter(blank.expand(module.weight.shape), requires_grad=False)
+
+    def _place_parameter(self, tensor: Tensor, places: list[tuple[str, str]]) -> None:
+        name = ".".join(places[0]).removeprefix(".")
+        shape = tuple(tensor.shape)
+        held = any(self._holds(owner) for owner, _ in places)
+        runs = any(BEFORE_LAYERS in self._structure.layers_of(owner) for owner, _ in places)
+        dtype = None if tensor.is_floating_point() else tensor.dtype
+        if dtype is None and self._fp32.search(name):
+            dtype = torch.float32
+        storage = self._weights.zeros(*(shape if held or runs else ()), dtype=dtype)
+        writes: list[Callable[[Tensor], object]] = [storage.copy_]
+        for owner, attribute in places:
+            module = self._module.get_submodule(owner)
+            if held and (form := self._norm_form(owner, module)):
+                norm = module.forward = fused.Norm(self._weights.ops, form, shape[0])
+                writes.append(norm.write)
+            setattr(module, attribute, nn.Parameter(storage.expand(shape), requires_grad=False))
+        self._weights.only_if(held).bind(name, shape, partial(_write_all, writes))
+
+    def _norm_form(self, name: str, module: nn.Module) -> fused.NormForm | None:
+        calls = self._structure.trace.calls.get(name)
+        if calls and all(len(call.args) == 1 and not call.kwargs for call in calls):
+            return fused.norm_form(module)
+        return None
+
+
+def _kept_in_fp32(module: Any, dtype: torch.dtype) -> re.Pattern[str]:
+    """The names that transformers keeps in fp32 beside weights of `dtype`."""
+    patterns = set(module._keep_in_fp32_modules_strict or ())
+    if dtype == torch.float16:
+        patterns |= set(module._keep_in_fp32_modules or ())
+    return re.compile("|".join(patterns) or "(?!)")
+
+
+def _write_all(writes: list[Callable[[Tensor], object]], tensor: Tensor) -> None:
+    for write in writes:
+        write(tensor)
+
+
+def _blank(zero: Tensor, outputs: int, looks_up: bool, x: Tensor) -> Tensor:
+    return zero.new_zeros(*(x.shape if looks_up else x.shape[:-1]), outputs)
+
+
+def _embed(vocabulary: Vocabulary, ids: Tensor) -> Tensor:
+    return running().all_reduce(vocabulary.embed(ids.flatten())).view(*ids.shape, -1)
+
+
+def _logits(vocabulary: Vocabulary, head: nn.Linear, x: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    logits = running().all_gather(vocabulary.logits(rows))[:, : head.out_features]
+    if head.bias is not None:
+        logits = logits + head.bias
+    return logits.view(*x.shape[:-1], -1)
