@@ -12,7 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from hocket.models.batch import Batch
 from hocket.models.caches import Paged
 from hocket.models.hosted.calls import AttentionArguments, running
-from hocket.models.hosted.masks import make_mask
+from hocket.models.hosted.masks import OWN_MASK, make_mask
 from hocket.models.kernels.ops import Attending, Ops
 from hocket.models.partition import Partition
 
@@ -43,7 +43,7 @@ def _attend(
     if unknown := [name for name in others.keys() - _HARMLESS if others[name] is not None]:
         raise NotImplementedError(f"its attention takes {min(unknown)}, which Hocket's does not")
     if isinstance(attention_mask, Tensor):
-        raise NotImplementedError("it makes an attention mask or bias of its own")
+        raise NotImplementedError(OWN_MASK)
     if is_causal is False and attention_mask is None:
         raise NotImplementedError("its attention is not causal")
     arguments = AttentionArguments(

@@ -60,7 +60,7 @@ def _takes_embeddings(structure: Structure) -> bool:
     inputs = {"inputs_embeds": embeddings, "position_ids": survey.inputs["position_ids"]}
     try:
         return embeddings.shape[-1] == structure.hidden_size and survey.agrees(inputs)
-    except (ValueError, TypeError, AttributeError):
+    except Exception:  # A model's own code raises every kind.
         return False
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from msgspec.structs import replace
@@ -11,18 +11,28 @@ from torch.overrides import TorchFunctionMode
 
 from hocket.models.caches import Paged
 
+OWN_MASK = "it makes an attention mask or bias of its own"
+
 _SAMPLED_POSITIONS = 4096
 
 
 @dataclass(frozen=True)
 class Mask:
-    """Stands in for a mask. A model that computes with its mask fails on it."""
+    """Stands in for a mask. A model that computes with its mask is refused."""
 
     function: Callable[..., Tensor]  # of batch, head, query and key
     size: int  # of its window, if it has one
 
     def __getitem__(self, index: Any) -> "Mask":
         return self  # Gemma 4 keeps only the rows whose logits are wanted, which is all of them.
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise NotImplementedError(OWN_MASK)
+
+    def __radd__(self, scores: Tensor) -> NoReturn:
+        raise NotImplementedError(OWN_MASK)
 
     def fit(self, cache: Paged) -> Paged:
         """The cache with the window that this mask has, judged by some of its rows."""

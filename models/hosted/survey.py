@@ -63,8 +63,8 @@ class Survey:
         self._recorder = _Recorder(self.module, self.layers_name)
         ids = torch.arange(3, 3 + ROWS).unsqueeze(0)
         self.inputs = {"input_ids": ids, "position_ids": torch.arange(ROWS).unsqueeze(0)}
-        self.unmasked = self.run(self.inputs)  # as it will be served
         self.trace = self.run(self.inputs, attention.MASKED)
+        self.unmasked = self.run(self.inputs)  # as it will be served
         connect(self.trace.nodes)
 
     def run(self, inputs: dict[str, Tensor], hook: str = attention.UNMASKED) -> Trace:
