@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hocket.models.batch import Batch, Collectives
+from hocket.models.layers import AddNorm, Mlp, Vocabulary
 from hocket.models.native.attention import Attention
 from hocket.models.native.experts import Experts
 from hocket.models.native.latent import LatentAttention
-from hocket.models.native.layers import AddNorm, Mlp, Vocabulary
 from hocket.models.native.rope import cos_sin_table
 from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
@@ -22,15 +22,18 @@ class Layer:
     def __init__(
         self, weights: Weights, index: int, spec: ModelSpec, part: Partition, cos_sin: Tensor
     ) -> None:
-        name, self._cache = f"model.layers.{index}", index
+        name = f"model.layers.{index}"
+        hidden = spec.hidden_size
+        eps = spec.rms_norm_eps
         attention = LatentAttention if spec.latent else Attention
-        self._attention_norm = AddNorm(weights, f"{name}.input_layernorm", spec)
+        self._cache = index
+        self._attention_norm = AddNorm(weights, f"{name}.input_layernorm", hidden, eps)
         self._attention = attention(weights, f"{name}.self_attn", spec, part, cos_sin)
-        self._mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", spec)
+        self._mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", hidden, eps)
         self._mlp = (
             Experts(weights, f"{name}.mlp", spec, part)
             if spec.has_experts(index)
-            else Mlp(weights, f"{name}.mlp", spec, part, spec.intermediate_size)
+            else Mlp(weights, f"{name}.mlp", part, hidden, spec.intermediate_size, spec.mlp_bias)
         )
 
     def fit_kv_scales(self) -> None:
@@ -48,18 +51,24 @@ class Decoder:
     capturable = True
 
     def __init__(self, weights: Weights, spec: ModelSpec, part: Partition, max_len: int) -> None:
-        cos_sin, count = cos_sin_table(spec, max_len).to(weights.ops.device), spec.num_hidden_layers
-        first, last, tied = 0 in part.layers, count - 1 in part.layers, spec.tie_word_embeddings
+        cos_sin = cos_sin_table(spec, max_len).to(weights.ops.device)
+        is_first = 0 in part.layers
+        is_last = spec.num_hidden_layers - 1 in part.layers
+        tied = spec.tie_word_embeddings
+
+        def vocabulary(name: str, held: bool) -> Vocabulary:
+            return Vocabulary(weights.only_if(held), name, part, spec.vocab_size, spec.hidden_size)
+
         self._vocab_size = spec.vocab_size
-        embedding = weights.only_if(first or (last and tied))
-        self._embedding = self._head = Vocabulary(embedding, "model.embed_tokens", spec, part)
+        self._embedding = vocabulary("model.embed_tokens", is_first or (is_last and tied))
         self._layers = [
             Layer(weights.only_if(index in part.layers), index, spec, part, cos_sin)
-            for index in range(count)
+            for index in range(spec.num_hidden_layers)
         ]
-        self._norm = AddNorm(weights.only_if(last), "model.norm", spec)
-        if not tied:
-            self._head = Vocabulary(weights.only_if(last), "lm_head", spec, part)
+        self._norm = AddNorm(
+            weights.only_if(is_last), "model.norm", spec.hidden_size, spec.rms_norm_eps
+        )
+        self._head = self._embedding if tied else vocabulary("lm_head", is_last)
 
     def fit_kv_scales(self, layers: range) -> None:
         """For an fp8 pool, whenever the weights have changed. What the pool held is then void."""
@@ -79,6 +88,6 @@ class Decoder:
         residual = torch.zeros_like(x)
         for index in batch.layers:
             x = await self._layers[index].forward(x, residual, batch, collectives)
-        return (
-            self._norm(x, residual) if len(self._layers) - 1 in batch.layers else residual.add_(x)
-        )
+        if len(self._layers) - 1 in batch.layers:
+            return self._norm(x, residual)
+        return residual.add_(x)

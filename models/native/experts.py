@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hocket.models.native.layers import Mlp
+from hocket.models.layers import Mlp
 from hocket.models.native.spec import Mixture, ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
@@ -16,7 +16,8 @@ class Router:
     """In fp32, since a rounding here changes the choice of experts."""
 
     def __init__(self, weights: Weights, name: str, hidden: int, mixture: Mixture) -> None:
-        self._mixture, count = mixture, mixture.num_experts
+        self._mixture = mixture
+        count = mixture.num_experts
         self._weight = weights.zeros(count, hidden, dtype=torch.float32)
         weights.bind(f"{name}.weight", (count, hidden), self._weight.copy_)
         if mixture.grouped:
@@ -25,19 +26,23 @@ class Router:
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's experts and their shares, both [rows, chosen]."""
-        mixture, logits = self._mixture, x.float() @ self._weight.T
-        scores = merit = logits.sigmoid() if mixture.grouped else logits.softmax(1)
-        if mixture.grouped:  # A group counts as its two best, and only the best groups take part.
-            groups = (scores + self._bias).view(len(x), mixture.n_group, -1)
-            totals = groups.topk(2).values.sum(2)
-            bans = torch.full_like(totals, -math.inf)
-            bans.scatter_(1, totals.topk(mixture.topk_group).indices, 0)
-            merit = (groups + bans.unsqueeze(2)).flatten(1)
-        chosen = merit.topk(mixture.num_experts_per_tok).indices
+        mixture = self._mixture
+        logits = x.float() @ self._weight.T
+        scores = logits.sigmoid() if mixture.grouped else logits.softmax(1)
+        candidates = self._in_best_groups(scores) if mixture.grouped else scores
+        chosen = candidates.topk(mixture.num_experts_per_tok).indices
         shares = scores.gather(1, chosen)
         if mixture.norm_topk_prob:
             shares /= shares.sum(1, keepdim=True) + 1e-20
         return chosen, shares * mixture.routed_scaling_factor
+
+    def _in_best_groups(self, scores: Tensor) -> Tensor:
+        """[rows, experts] biased, and -inf outside the best groups. A group counts as its top 2."""
+        groups = (scores + self._bias).view(len(scores), self._mixture.n_group, -1)
+        totals = groups.topk(2).values.sum(2)
+        mask = torch.full_like(totals, -math.inf)
+        mask.scatter_(1, totals.topk(self._mixture.topk_group).indices, 0)
+        return (groups + mask.unsqueeze(2)).flatten(1)
 
 
 class Experts:
@@ -45,8 +50,10 @@ class Experts:
 
     def __init__(self, weights: Weights, name: str, spec: ModelSpec, part: Partition) -> None:
         assert spec.mixture is not None
-        self._ops, mixture = weights.ops, spec.mixture
-        hidden, width = spec.hidden_size, mixture.moe_intermediate_size
+        self._ops = weights.ops
+        mixture = spec.mixture
+        hidden = spec.hidden_size
+        width = mixture.moe_intermediate_size
         self._router = Router(weights, f"{name}.gate", hidden, mixture)
         held = part.experts(mixture.num_experts)
         self._edges = torch.arange(held.start, held.stop + 1, device=weights.ops.device)
@@ -64,9 +71,10 @@ class Experts:
                 weights.only_if(expert in held).bind(tensor, shape, write)
         self._shared = None
         if shared := mixture.n_shared_experts * width:
-            self._shared = Mlp(weights, f"{name}.shared_experts", spec, part, shared)
+            self._shared = Mlp(weights, f"{name}.shared_experts", part, hidden, shared, bias=False)
 
     def __call__(self, x: Tensor) -> Tensor:
+        """[rows, hidden] -> partial [rows, hidden]"""
         chosen, shares = self._router(x)
         experts, order = chosen.flatten().sort()
         bounds = torch.searchsorted(experts, self._edges)

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from hocket.models.batch import Batch
+from hocket.models.layers import ColumnLinear, RowLinear
 from hocket.models.native.kv_scales import fitted, normed_bounds, rotated_bounds
-from hocket.models.native.layers import ColumnLinear, RowLinear
 from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights

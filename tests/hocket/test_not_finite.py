@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hocket import EngineError, SamplingParams
-from hocket.models.native.layers import Vocabulary
+from hocket.models.layers import Vocabulary
 from tests.support import reference
 from tests.support.engines import greedy, prompt, running, whole
 

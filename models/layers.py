@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from hocket.models.native.kv_scales import normed_bounds
-from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 
@@ -26,7 +25,8 @@ class ColumnLinear:
         for name, (size, rows) in parts.items():
             weights.bind(f"{name}.weight", (size, inputs), partial(self._matrix.write, first), rows)
             if self._bias is not None:
-                weights.bind(f"{name}.bias", (size,), self._bias[first:][: len(rows)].copy_, rows)
+                place = self._bias[first : first + len(rows)]
+                weights.bind(f"{name}.bias", (size,), place.copy_, rows)
             first += len(rows)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -60,14 +60,16 @@ class RowLinear:
 
 
 class Mlp:
+    """A gated MLP with SiLU: [rows, hidden] -> partial [rows, hidden]."""
+
     def __init__(
-        self, weights: Weights, name: str, spec: ModelSpec, part: Partition, width: int
+        self, weights: Weights, name: str, part: Partition, hidden: int, width: int, bias: bool
     ) -> None:
-        hidden, ours = spec.hidden_size, part.columns(width)
+        ours = part.columns(width)
         parts = {f"{name}.gate_proj": (width, ours), f"{name}.up_proj": (width, ours)}
         self._ops = weights.ops
-        self._gate_up = ColumnLinear(weights, hidden, parts, spec.mlp_bias)
-        self._down = RowLinear(weights, f"{name}.down_proj", (hidden, width), ours, spec.mlp_bias)
+        self._gate_up = ColumnLinear(weights, hidden, parts, bias)
+        self._down = RowLinear(weights, f"{name}.down_proj", (hidden, width), ours, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._down(self._ops.silu_mul(self._gate_up(x)))
@@ -76,10 +78,11 @@ class Mlp:
 class AddNorm:
     """Adds a block's output to the residual stream, in place, and normalises the sum."""
 
-    def __init__(self, weights: Weights, name: str, spec: ModelSpec) -> None:
-        self._ops, self._eps = weights.ops, spec.rms_norm_eps
-        self.weight = weights.zeros(spec.hidden_size)
-        weights.bind(f"{name}.weight", (spec.hidden_size,), self.weight.copy_)
+    def __init__(self, weights: Weights, name: str, hidden: int, eps: float) -> None:
+        self._ops = weights.ops
+        self._eps = eps
+        self.weight = weights.zeros(hidden)
+        weights.bind(f"{name}.weight", (hidden,), self.weight.copy_)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         return self._ops.add_norm(x, residual, self.weight, self._eps)
@@ -88,11 +91,14 @@ class AddNorm:
 class Vocabulary:
     """This rank's rows of an embedding or an output head."""
 
-    def __init__(self, weights: Weights, name: str, spec: ModelSpec, part: Partition) -> None:
-        self._first, self._width = part.rank * part.vocab_width, part.vocab_width
-        self._whole = len(part.vocab) == spec.vocab_size
-        self._matrix = weights.matrix(part.vocab_width, spec.hidden_size)
-        shape = (spec.vocab_size, spec.hidden_size)
+    def __init__(
+        self, weights: Weights, name: str, part: Partition, vocab_size: int, hidden: int
+    ) -> None:
+        self._first = part.rank * part.vocab_width
+        self._width = part.vocab_width
+        self._whole = len(part.vocab) == vocab_size
+        self._matrix = weights.matrix(part.vocab_width, hidden)
+        shape = (vocab_size, hidden)
         weights.bind(f"{name}.weight", shape, partial(self._matrix.write, 0), part.vocab)
 
     def embed(self, ids: Tensor) -> Tensor:
