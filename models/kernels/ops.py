@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hocket.models.batch import Batch
+from hocket.models.kernels.recurrences import Recurrences
 
 
 class Matrix(Protocol):
@@ -48,6 +49,7 @@ class Ops(Protocol):
     dtype: torch.dtype  # of activations
     tile_rows: range  # shorter runs attend as singles; longer ones are cut into several tiles
     host_reads_are_free: bool  # if not, a step must never look at a tensor's values
+    recurrences: Recurrences
 
     def matrix(self, outputs: int, inputs: int) -> Matrix: ...
 

@@ -11,7 +11,9 @@ from hocket.models.caches import PAGE_SIZE
 from hocket.models.kernels.cpu import attention as cpu_attention
 from hocket.models.kernels.cpu import rows as cpu_rows
 from hocket.models.kernels.cpu.matmul import PackedMatrix, PackedStack
+from hocket.models.kernels.cpu.recurrences import CpuRecurrences
 from hocket.models.kernels.ops import Rotation
+from hocket.models.kernels.recurrences import Recurrences
 
 _LANES = 32  # the widest panel, so that a page is laid out alike on every processor
 _TOUCHED_BYTES = 512 << 20
@@ -29,6 +31,7 @@ class CpuOps:
     dtype = torch.float32
     tile_rows = range(2, 17)
     host_reads_are_free = True
+    recurrences: Recurrences = CpuRecurrences()
 
     def __init__(self, weights: torch.dtype) -> None:
         self._weights = weights

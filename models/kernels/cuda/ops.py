@@ -17,7 +17,9 @@ from hocket.models.kernels.cuda import latent as triton_latent
 from hocket.models.kernels.cuda import rows as triton_rows
 from hocket.models.kernels.cuda.cache import guard_cache
 from hocket.models.kernels.cuda.cards import Card, lanes_for
+from hocket.models.kernels.cuda.recurrences import CudaRecurrences
 from hocket.models.kernels.ops import Rotation
+from hocket.models.kernels.recurrences import Recurrences
 
 _PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
 _MAX_SPLITS = 32
@@ -77,6 +79,7 @@ class DenseStack:
 
 class CudaOps:
     host_reads_are_free = False
+    recurrences: Recurrences = CudaRecurrences()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
