@@ -19,7 +19,10 @@ _OTHER_TASK = re.compile(
 )
 _BARE_DECODER = re.compile(r"(?<!Head)(?<!LM)Model$")
 # The names under which transformers' causal models store an output head.
-_HEAD = re.compile(r"(^|\.)(lm_head|embed_out)\.")
+_HEAD = re.compile(
+    r"^(head|output)\."
+    r"|(^|\.|_)(lm_head|lm_loss|embed_out|unembed|output_projection|pred_layer|predictions)\."
+)
 
 
 def describe(

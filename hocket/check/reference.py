@@ -12,11 +12,10 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
+from transformers.masking_utils import sdpa_mask
 
-from hocket.models.weights.checkpoint import Checkpoint
+from hocket.check.original import Original
 from hocket.outputs import Result
-from hocket.runtime.config import EngineConfig
-from hocket.runtime.execution.cgroups import available_memory
 
 Tokens = tuple[int, ...]
 
@@ -53,37 +52,31 @@ class Verdict:
         return self.found.median <= self.allowed.median and self.found.worst <= self.allowed.worst
 
 
-def check_memory(config: EngineConfig) -> None:
-    """The reference holds the whole model in fp32. This blocks."""
-    checkpoint = Checkpoint.open(config.model, config.revision)
-    stored = transformers.AutoConfig.from_pretrained(checkpoint.path("config.json").parent)
-    with torch.device("meta"):
-        needed = 4 * transformers.AutoModelForCausalLM.from_config(stored).num_parameters()
-    free = available_memory()
-    if needed > free:
-        raise ValueError(
-            f"transformers needs {needed / 1e9:.1f} GB for {config.model} in fp32, and the host "
-            f"has {free / 1e9:.1f} GB free; check a smaller model of the same family"
-        )
-
-
 class Reference:
-    def __init__(self, config: EngineConfig, dtype: str, results: Iterable[Result]) -> None:
+    def __init__(
+        self, original: Original, dtype: str, kv_cache_dtype: str, results: Iterable[Result]
+    ) -> None:
         """Scores the tokens of all `results`. This blocks."""
-        transformers.logging.disable_progress_bar()
-        self._config = config
         sequences = {_tokens(result) for result in results}
-        self._exact = self._yardstick = _score(self._load("float32", None), sequences)
+        self._exact = _score(original.load("float32"), sequences)
+        self._yardstick = self._exact
         self._worst_quantile = 1.0
-        bits = _FP8_BITS.get(config.kv_cache_dtype)
+        bits = _FP8_BITS.get(kv_cache_dtype)
         if dtype != "float32" or bits:
-            model = self._load(dtype, bits)
+            model = original.load(dtype)
+            if bits:
+                rounded = partial(_attend_to_rounded, bits)
+                transformers.AttentionInterface.register("rounded", rounded)
+                transformers.AttentionMaskInterface.register("rounded", sdpa_mask)
+                model.set_attn_implementation("rounded")
             self._yardstick = _score(model, sequences)
-            if any(".experts" in name for name, _ in model.named_modules()):
+            if original.has_experts:
                 self._worst_quantile = _ROUTED_QUANTILE
 
     def judge(self, results: list[Result]) -> Verdict:
-        ours, exact, yardstick = [], [], []
+        ours = []
+        exact = []
+        yardstick = []
         for result in results:
             tokens = _tokens(result)
             rows, ids, logprobs = map(list, zip(*_entries(result), strict=True))
@@ -96,26 +89,15 @@ class Reference:
         errors = (torch.cat(found) - torch.cat(exact)).abs()
         return Distance(errors.median().item(), errors.quantile(self._worst_quantile).item())
 
-    def _load(self, dtype: str, bits: int | None) -> Any:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            self._config.model,
-            revision=self._config.revision,
-            dtype=dtype,
-            experts_implementation="eager",  # The others take only aligned sizes.
-        )
-        if bits:
-            transformers.AttentionInterface.register("rounded", partial(_attend_to_rounded, bits))
-            model.set_attn_implementation("rounded")
-        return model
-
 
 @torch.inference_mode()
 def _score(model: Any, sequences: set[Tokens]) -> dict[Tokens, Tensor]:
     """The logprobs [length, vocab] after each token of each sequence."""
-    return {
-        tokens: model(torch.tensor([tokens])).logits[0].float().log_softmax(1)
-        for tokens in sequences
-    }
+    scores = {}
+    for tokens in sequences:
+        logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+        scores[tokens] = logits.float().log_softmax(1)
+    return scores
 
 
 def _attend_to_rounded(

@@ -25,8 +25,15 @@ async def bench(arguments: argparse.Namespace) -> None:
         results = await _measure_engine(config, [name for name in names if name != "host"])
         if "host" in names:
             with tempfile.TemporaryDirectory() as folder:
-                tiny = {"model": write_host_model(folder), "load_format": "dummy"}
-                config = msgspec.structs.replace(config, **tiny, revision=None, max_model_len=None)
+                config = msgspec.structs.replace(
+                    config,
+                    model=write_host_model(folder),
+                    load_format="dummy",
+                    revision=None,
+                    max_model_len=None,
+                    hf_overrides=None,
+                    tokenizer=None,
+                )
                 results |= await _measure_engine(config, ["host"])
 
     if not arguments.json:

@@ -19,10 +19,14 @@ _ROW = "{:<9}{:<8}{:>13}{:>9}{:>13}{:>9}  {}\n"
 async def check(arguments: argparse.Namespace) -> int:
     config = engine_config(arguments)
     check_settings(config)
-    await off_loop(resolve_config, config)  # Its refusals say more than transformers' would.
-    from hocket.check.reference import Reference, check_memory  # This imports torch.
+    # These import torch. Once it is here, describing a hosted model needs no process of its own.
+    from hocket.check.original import Original
+    from hocket.check.reference import Reference
 
-    await off_loop(check_memory, config)
+    resolved = await off_loop(resolve_config, config)  # Its refusals say more than transformers'.
+    assert resolved.model is not None
+    original = Original(config, resolved.checkpoint, resolved.model)
+    await off_loop(original.check_memory)
     trials = []
     async with (await load_host(config)).connected():  # One Ray serves every engine.
         async for trial in Trials(config, started).run():
@@ -34,7 +38,7 @@ async def check(arguments: argparse.Namespace) -> int:
     if dtype is None:
         raise ValueError(f"{config.model} gave no reply: {trials[0].failure}")
     note("Running transformers")
-    reference = await off_loop(Reference, config, dtype, results)
+    reference = await off_loop(Reference, original, dtype, config.kv_cache_dtype, results)
 
     show(f"Logprobs in {dtype}, against transformers' in float32\n")
     show(

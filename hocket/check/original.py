@@ -1,0 +1,80 @@
+"""Loads a checkpoint as a user of transformers would, with none of Hocket's hooks."""
+
+import json
+import shutil
+from typing import Any
+
+import torch
+import transformers
+
+from hocket.models.hosted.spec import HostedSpec
+from hocket.models.model import ModelInfo
+from hocket.models.overrides import read_config
+from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.scratch import Scratch
+from hocket.runtime.config import EngineConfig
+from hocket.runtime.execution.cgroups import available_memory
+
+# Native families that transformers has under another name.
+_KNOWN_AS = {"kimi_k2": "deepseek_v3"}
+
+
+class Original:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, info: ModelInfo) -> None:
+        self._checkpoint = checkpoint
+        # A native family follows transformers' code, whatever code the checkpoint has.
+        self._trust = config.trust_remote_code and isinstance(info.spec, HostedSpec)
+        self._stored = read_config(checkpoint, config.hf_overrides)
+        model_type = self._stored["model_type"]
+        self._stored["model_type"] = _KNOWN_AS.get(model_type, model_type)
+        self.has_experts = any(layer.has_experts for layer in info.layers)
+
+    def check_memory(self) -> None:
+        """The reference holds the whole model in fp32. This blocks."""
+        config = self._read_config()
+        with torch.device("meta"):
+            model = self._auto_class(config).from_config(config, trust_remote_code=self._trust)
+        needed = 4 * model.num_parameters()
+        free = available_memory()
+        if needed > free:
+            raise ValueError(
+                f"transformers needs {needed / 1e9:.1f} GB for {self._checkpoint.name} in fp32, "
+                f"and the host has {free / 1e9:.1f} GB free; check a smaller model of the same "
+                "family"
+            )
+
+    def load(self, dtype: str) -> Any:
+        """This blocks."""
+        transformers.logging.disable_progress_bar()
+        config = self._read_config()
+        return self._auto_class(config).from_pretrained(
+            self._checkpoint.name,
+            revision=self._checkpoint.commit,
+            config=config,
+            trust_remote_code=self._trust,
+            dtype=dtype,
+            attn_implementation="eager",  # The others may leave out a soft cap or a sink.
+            experts_implementation="eager",  # The others take only aligned sizes.
+        )
+
+    def _read_config(self) -> Any:
+        """From a file, since keywords do not reach every key: rope's are converted on reading."""
+        with Scratch() as folder:
+            (folder / "config.json").write_text(json.dumps(self._stored))
+            for file in self._checkpoint.files:
+                if self._trust and file.endswith(".py") and "/" not in file:
+                    shutil.copy(self._checkpoint.path(file), folder)
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=self._trust)
+        config.name_or_path = self._checkpoint.name
+        return config
+
+    def _auto_class(self, config: Any) -> Any:
+        """A multimodal checkpoint is loaded whole, unless it holds only its text model."""
+        if self._trust and "AutoModelForCausalLM" in self._stored.get("auto_map", {}):
+            return transformers.AutoModelForCausalLM
+        says_causal = any(name.endswith("ForCausalLM") for name in config.architectures or [])
+        if says_causal and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return transformers.AutoModelForCausalLM
+        if type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+            return transformers.AutoModelForMultimodalLM
+        return transformers.AutoModelForCausalLM
