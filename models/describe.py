@@ -13,11 +13,10 @@ from hocket.models.native.spec import ModelSpec
 from hocket.models.overrides import Config, read_config
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError, UnsupportedError
 
-# These match the class in `architectures`, to which trainers add prefixes of their own.
+# This matches the class in `architectures`, to which trainers add prefixes of their own.
 _OTHER_TASK = re.compile(
     r"Classif|Reward|Regression|QuestionAnswering|MultipleChoice|MaskedLM|Bi(directional)?Model"
 )
-_BARE_DECODER = re.compile(r"(?<!Head)(?<!LM)Model$")
 # The names under which transformers' causal models store an output head.
 _HEAD = re.compile(
     r"^(head|output)\."
@@ -100,7 +99,8 @@ def _native_info(config: Config, model_impl: str) -> ModelInfo | None:
 
 def _lacks_a_head(checkpoint: Checkpoint, config: Config, info: ModelInfo) -> bool:
     """An embedding model is often saved without one, whatever class its config names."""
-    if _BARE_DECODER.search(_architecture(config)):
+    bare_decoder = config["model_type"].replace("_", "") + "model"
+    if _architecture(config).lower().endswith(bare_decoder):
         return True
     if not info.tied and hasattr(checkpoint, "tensor_names"):
         with suppress(CheckpointError):  # Dummy weights need no files, and loading names a fault.

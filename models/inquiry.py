@@ -3,7 +3,6 @@
 As a script, this is the process that has torch.
 """
 
-import importlib
 import json
 import sys
 from functools import lru_cache, partial
@@ -79,12 +78,13 @@ def _software() -> list[str]:
 
 
 def _answer(question: Question) -> Answer | Refusal:
-    hosted = importlib.import_module("hocket.models.hosted.describe")
+    from hocket.models.hosted.describe import describe_hosted  # This imports torch.
+
     checkpoint = Checkpoint(question.name, question.commit, frozenset(question.files))
     config = json.loads(question.config)
     try:
         _check_known(config, question.trust_remote_code)
-        info = hosted.describe_hosted(checkpoint, config, question.trust_remote_code)
+        info = describe_hosted(checkpoint, config, question.trust_remote_code)
     except NotImplementedError as error:
         return Refusal(str(error), broken=False)
     except Exception as error:  # transformers raises every kind for a config that it cannot use.

@@ -59,7 +59,7 @@ def _with_rope(config: Config, overrides: Config) -> Config:
 
     if newer:
         return config | {"rope_parameters": rope}
-    if _is_by_layer_type(rope):
+    if _is_by_layer_type(rope):  # The older spelling has no way to say this.
         return config | {"rope_parameters": rope, "rope_scaling": None}
     base = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     scaling = rope if rope.keys() - base.keys() else None
@@ -72,7 +72,7 @@ def _changed_rope(rope: Config, change: object) -> Config:
         raise ValueError(f"hf_overrides must give rope settings as a dict, not as {change!r}")
     change = change or {"rope_type": "default"}
     if _is_by_layer_type(change):
-        old = rope if _is_by_layer_type(rope) else {}
+        old = rope if _is_by_layer_type(rope) else {"full_attention": rope}
         return old | {kind: _changed_rope(old.get(kind) or {}, change[kind]) for kind in change}
     if _is_by_layer_type(rope):  # A window is the same in a context of any length.
         kinds = ["full_attention"] if "full_attention" in rope else list(rope)
