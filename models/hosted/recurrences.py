@@ -5,7 +5,6 @@ cache object its layers call only those, however many rows there are. Their name
 transformers, and are used in this file alone.
 """
 
-import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -36,31 +35,28 @@ def install(module: nn.Module) -> None:
         # Another's function of the same name may take other arguments.
         if not source.__name__.startswith("transformers.models."):
             continue
-        for name, adapter in _ADAPTERS.items():
-            original = vars(source).get(name)
-            if original is not None and not hasattr(original, "hocket_adapter"):
-                setattr(source, name, _hosted(original, adapter))
+        for name in _ADAPTERS.keys() & vars(source).keys():
+            original = getattr(source, name)
+            if not isinstance(original, _Replacement):
+                setattr(source, name, _Replacement(name, original))
 
 
-def _hosted(original: Callable[..., Any], adapter: Callable[..., Any]) -> Callable[..., Any]:
-    known = set(inspect.signature(adapter).parameters)
-    positional = list(inspect.signature(original).parameters)
+class _Replacement:
+    def __init__(self, name: str, original: Callable[..., Any]) -> None:
+        self._name = name
+        self._original = original
+        self._adapter = _ADAPTERS[name]
+        self._known = set(inspect.signature(self._adapter).parameters)
 
-    @functools.wraps(original)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         calls = current()
         if calls is None:
-            return original(*args, **kwargs)
-        arguments = {}
-        for name, value in [*zip(positional, args, strict=False), *kwargs.items()]:
-            if name in known:
-                arguments[name] = value
-            elif value is not None and value is not False and name not in _IGNORED:
-                raise NotImplementedError(f"it gives `{name}` to `{original.__name__}`")
-        return adapter(calls, **arguments)
-
-    vars(replacement)["hocket_adapter"] = adapter
-    return replacement
+            return self._original(*args, **kwargs)
+        for name in kwargs.keys() - self._known:
+            value = kwargs.pop(name)
+            if value is not None and value is not False and name not in _IGNORED:
+                raise NotImplementedError(f"it gives `{name}` to `{self._name}`")
+        return self._adapter(calls, *args, **kwargs)
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -97,6 +93,7 @@ def _delta_rule(
     value: Tensor,
     g: Tensor,
     beta: Tensor,
+    *,
     use_qk_l2norm_in_kernel: bool = False,
 ) -> tuple[Tensor, None]:
     """The gated delta rule, and Kimi's. Shapes are those of `Calls.scan`, behind a batch of 1."""
@@ -120,6 +117,7 @@ def _mamba2(
     A: Tensor,
     B: Tensor,
     C: Tensor,
+    *,
     D: Tensor | None = None,
     dt_bias: Tensor | None = None,
     dt_softplus: bool = False,
@@ -130,7 +128,9 @@ def _mamba2(
     dt: [1, rows, heads]; A, D, dt_bias: [heads]; B, C: [1, rows, groups, state]
     """
     x = _rows(hidden_states)
-    step = _time_step(_rows(dt), dt_bias, dt_softplus).clamp(*dt_limit)
+    step = _time_step(_rows(dt), dt_bias, dt_softplus)
+    # Unseen by autograd, or a clamped step would hide from the survey what it is computed from.
+    step.detach().clamp_(*dt_limit)
     out = calls.scan(_rows(C), _rows(B), x * step[..., None], step * A, None)
     if D is not None:
         out = out.addcmul(x, D[:, None])
@@ -144,6 +144,7 @@ def _mamba(
     A: Tensor,
     B: Tensor,
     C: Tensor,
+    *,
     D: Tensor | None = None,
     z: Tensor | None = None,
     delta_bias: Tensor | None = None,
@@ -166,9 +167,8 @@ def _mamba(
 
 
 def _time_step(dt: Tensor, bias: Tensor | None, positive: bool) -> Tensor:
-    step = dt.float()
-    if bias is not None:
-        step = step + bias
+    """A new tensor, in fp32."""
+    step = dt.float() + (0 if bias is None else bias)
     return softplus(step) if positive else step
 
 

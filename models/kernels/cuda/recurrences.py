@@ -140,7 +140,7 @@ def _block(table: tl.tensor, slot: tl.tensor, tokens: tl.tensor, RING: tl.conste
 @triton.jit
 def convolve_rows(
     x: tl.tensor,
-    x_stride: tl.tensor,
+    X_STRIDE: tl.constexpr,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -169,7 +169,7 @@ def convolve_rows(
     for tap in tl.static_range(KEPT + 1):
         in_run = KEPT - tap <= earlier
         in_state = (KEPT - tap > earlier) & (start > 0)
-        inputs = tl.load(x + (row - KEPT + tap) * x_stride + channels, inside & in_run, 0.0)
+        inputs = tl.load(x + (row - KEPT + tap) * X_STRIDE + channels, inside & in_run, 0.0)
         inputs = inputs.to(tl.float32) + tl.load(state + earlier + tap, inside & in_state, 0.0)
         total += inputs * tl.load(weight + channels * (KEPT + 1) + tap, inside, 0.0).to(tl.float32)
     if SILU:
@@ -180,7 +180,7 @@ def convolve_rows(
 @triton.jit
 def keep_inputs(
     x: tl.tensor,
-    x_stride: tl.tensor,
+    X_STRIDE: tl.constexpr,
     runs: tl.tensor,
     pool: tl.tensor,
     table: tl.tensor,
@@ -208,7 +208,7 @@ def keep_inputs(
     source = done - KEPT + taps  # negative before the run
 
     old = pool + (_block(table, slot, start, RING) * CHANNELS + channels) * KEPT
-    inputs = tl.load(x + (first + source) * x_stride + channels, inside & (source >= 0), 0.0)
+    inputs = tl.load(x + (first + source) * X_STRIDE + channels, inside & (source >= 0), 0.0)
     in_state = (source < 0) & (start > 0)
     inputs = inputs.to(tl.float32) + tl.load(old + KEPT + source, inside & in_state, 0.0)
     tl.debug_barrier()  # Another thread may overwrite what this one reads.
@@ -219,11 +219,11 @@ def keep_inputs(
 @triton.jit
 def scan_runs(
     queries: tl.tensor,
-    query_stride: tl.tensor,
+    QUERY_STRIDE: tl.constexpr,
     keys: tl.tensor,
-    key_stride: tl.tensor,
+    KEY_STRIDE: tl.constexpr,
     values: tl.tensor,
-    value_stride: tl.tensor,
+    VALUE_STRIDE: tl.constexpr,
     log_decay: tl.tensor,
     beta: tl.tensor,
     out: tl.tensor,
@@ -275,9 +275,9 @@ def scan_runs(
     state = tl.load(source, in_state & (start > 0), 0.0)
 
     # Each row's inputs are loaded during the row before, which hides the memory's latency.
-    next_query = tl.load(queries + first * query_stride, in_key, 0.0)
-    next_key = tl.load(keys + first * key_stride, in_key, 0.0)
-    next_value = tl.load(values + first * value_stride, in_group, 0.0)
+    next_query = tl.load(queries + first * QUERY_STRIDE, in_key, 0.0)
+    next_key = tl.load(keys + first * KEY_STRIDE, in_key, 0.0)
+    next_value = tl.load(values + first * VALUE_STRIDE, in_group, 0.0)
     next_log_decay = tl.load(log_decay + first * HEADS * DECAYS)
     if beta is not None:
         next_beta = tl.load(beta + first * HEADS + heads)
@@ -287,9 +287,9 @@ def scan_runs(
         value = next_value.to(tl.float32)
         state *= tl.exp(next_log_decay.to(tl.float32))
         following = first + tl.minimum(done, length - 1)
-        next_query = tl.load(queries + following * query_stride, in_key, 0.0)
-        next_key = tl.load(keys + following * key_stride, in_key, 0.0)
-        next_value = tl.load(values + following * value_stride, in_group, 0.0)
+        next_query = tl.load(queries + following * QUERY_STRIDE, in_key, 0.0)
+        next_key = tl.load(keys + following * KEY_STRIDE, in_key, 0.0)
+        next_value = tl.load(values + following * VALUE_STRIDE, in_group, 0.0)
         next_log_decay = tl.load(log_decay + following * HEADS * DECAYS)
         if beta is not None:
             strength = next_beta.to(tl.float32)
