@@ -35,6 +35,7 @@ def build_module(spec: HostedSpec, tied: bool = True) -> Any:
     _compute_buffers(module)
     module.eval().requires_grad_(False)
     fix_angles(module)
+    experts.hook_llama4(module)
     recurrences.install(module)
     choose_hooks(module, attention.UNMASKED)
     return module

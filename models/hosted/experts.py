@@ -1,6 +1,7 @@
 """The experts hook. Every rank routes every token, and computes the experts that it holds."""
 
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -25,13 +26,36 @@ def _mix(
 ALL_EXPERTS_FUNCTIONS.register(NAME, _mix)
 
 
+def hook_llama4(model: nn.Module) -> None:
+    """Its own code passes the interface by, and multiplies every token by every expert."""
+    for block in model.modules():
+        if type(block).__name__ == "Llama4TextMoe":
+            experts: Any = block.experts
+            experts.has_gate = True
+            experts.has_bias = False
+            experts.is_transposed = True
+            experts._apply_gate = MethodType(_default_apply_gate, experts)
+            block.forward = partial(_mix_llama4, block)
+
+
+def _mix_llama4(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
+    """A share scales what enters an expert, so each pair of token and expert is a row."""
+    x = hidden_states.reshape(-1, block.hidden_dim)
+    scores, logits = block.router(x)
+    chosen = logits.topk(block.top_k).indices
+    pairs = (x.unsqueeze(1) * scores.gather(1, chosen).unsqueeze(2)).flatten(0, 1)
+    chosen = chosen.view(-1, 1)
+    results = _mix(block.experts, pairs, chosen, torch.ones_like(chosen, dtype=x.dtype))
+    return block.shared_expert(x) + results.view(len(x), block.top_k, -1).sum(1), logits
+
+
 def stacked_names(module: Any) -> tuple[str, str]:
     """The two parameters that hold a matrix for each expert."""
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
 def _is_silu_gated(module: Any) -> bool:
-    plain = module.has_gate and type(module)._apply_gate is _default_apply_gate
+    plain = module.has_gate and module._apply_gate.__func__ is _default_apply_gate
     return plain and is_silu(module.act_fn)
 
 
