@@ -17,6 +17,8 @@ from hocket.actors.tasks import off_loop, together
 from hocket.actors.transfers import Transfers
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.pieces import Piece
+from hocket.runtime.cache.memory import Memory
+from hocket.runtime.cache.sizes import Budget, PoolSizes
 from hocket.runtime.messages import Compile, Compiled, Discard, Order, Step, StepResult, Transfer
 from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import SplitPolicy
@@ -28,12 +30,12 @@ if TYPE_CHECKING:
 
     from hocket.models.weights.update import Update
     from hocket.runtime.comms.collectives import Group
-    from hocket.runtime.execution.device import Device
+    from hocket.runtime.devices.device import Device
     from hocket.runtime.execution.runner import Runner
 
 
 class Shard:
-    """Its life is `open_store` (rank 0), `load`, `listen`, `serve`, `close`.
+    """Its life is `memory`, `open_store` (rank 0), `load`, `listen`, `serve`, `close`.
 
     In place of `serve`, a caller may plan the steps itself and await `forward`.
     """
@@ -46,14 +48,26 @@ class Shard:
     _rank: int  # within its stage
 
     def __init__(self, secret: bytes) -> None:
-        self._listener, self._mailbox, self._copier = Listener(secret), Mailbox(), Copier()
-        self._spans, self._transfers = Spans(), Transfers(0)
+        self._listener = Listener(secret)
+        self._mailbox = Mailbox()
+        self._copier = Copier()
+        self._spans = Spans()
+        self._transfers = Transfers(0)
         self._heartbeat_listener = Listener(secret)
         self._mesh = Mesh(secret)
         self._channel: Channel[Order] | None = None
         self._stores: dict[int | None, TCPStore] = {}
         self._groups: list[Group] = []
         self._update: Update | None = None
+
+    async def memory(self, location: ShardLocation) -> Memory:
+        from hocket.runtime.devices.device import measure_memory, release_memory
+
+        if not hasattr(self, "_runner"):  # Afterwards, what torch has cached is the steps' own.
+            release_memory()
+        free, total = measure_memory(location.device)
+        name = f"{location.device} of {location.host}"
+        return Memory(name=name, free=free, total=total, neighbours=location.neighbours)
 
     async def open_store(self, link: int | None, host: str | None = None) -> Address:
         """Where a link's ranks meet, or with None this replica's own."""
@@ -71,16 +85,20 @@ class Shard:
 
     async def load(
         self, settings: Settings, index: int, location: ShardLocation, store: Address | None
-    ) -> int:
-        """Join the other shards and read the weights. Returns how many KV pages would fit."""
+    ) -> Budget:
+        """Join the other shards, read the weights and test them. Returns the room for the pools."""
         from hocket.runtime.comms.collectives import join_group, set_nccl_variables
         from hocket.runtime.comms.mesh import MeshGroup
         from hocket.runtime.comms.pipe import Pipe
-        from hocket.runtime.execution.device import open_device
+        from hocket.runtime.devices.device import open_device
         from hocket.runtime.execution.runner import Runner
 
-        config, self._settings, self._location = settings.config, settings, location
-        stage, rank = self._stage, self._rank = divmod(index, config.tensor_parallel_size)
+        config = settings.config
+        stage, rank = divmod(index, config.tensor_parallel_size)
+        self._settings = settings
+        self._location = location
+        self._stage = stage
+        self._rank = rank
         self._transfers = Transfers(2 * config.stuck_timeout)
         if location.nccl:  # Only a shard with a process of its own uses NCCL.
             concurrent = settings.role != "both" or config.pipeline_parallel_size > 1
@@ -97,7 +115,8 @@ class Shard:
             )
             return self._groups[-1]
 
-        group, pipe = await join(f"stage {stage}", rank, config.tensor_parallel_size), Pipe(stage)
+        group = await join(f"stage {stage}", rank, config.tensor_parallel_size)
+        pipe = Pipe(stage)
         if stage:
             pipe.before = await join(f"pipe {stage} {rank}", 1, 2)
         if stage + 1 < config.pipeline_parallel_size:
@@ -105,17 +124,18 @@ class Shard:
         if self._mesh.peers:
             group = MeshGroup(group, self._mesh.peers)
         self._runner = await off_loop(Runner, settings, device, group, pipe)
+        await self._runner.probe()
         await self._runner.warm_up()
-        return self._runner.affordable_pages(location.neighbours)
+        return self._runner.budget(location.neighbours)
 
     async def listen(
-        self, pages: int
+        self, sizes: PoolSizes
     ) -> tuple[tuple[Address, Address], SplitPolicy, DraftPolicy | None]:
-        """Allocate the pool. The addresses are those of the steps and of the heartbeat."""
+        """Allocate the pools. The addresses are those of the steps and of the heartbeat."""
         from hocket.runtime.execution import calibration
 
         await calibration.choose_split_layers(self._runner, self._settings)
-        self._runner.prepare(pages)
+        self._runner.prepare(sizes)
         split = await calibration.choose_split(self._runner, self._settings)
         drafts = await calibration.choose_drafts(self._runner, self._settings)
         if self._settings.trace:
@@ -143,7 +163,7 @@ class Shard:
         """Run the scheduler's steps. This ends only by raising."""
         channel = self._channel = await self._listener.accept(Order, "the scheduler")
         heartbeat = await self._heartbeat_listener.accept(Order, "the scheduler")
-        grammars = self._runner.chooser.grammars
+        grammars = self._runner.sampler.grammars
 
         def answer(number: int, error: str) -> None:
             channel.send(Compiled(number, error))
@@ -176,22 +196,19 @@ class Shard:
         from hocket.runtime.cache.transfer import Link
         from hocket.runtime.comms.collectives import join_group
 
-        location, timeout = (
-            self._location,
-            timedelta(seconds=2 * self._settings.config.stuck_timeout),
-        )
+        config = self._settings.config
+        host = self._location.host
+        nccl = self._location.device if self._location.nccl else None
+        timeout = timedelta(seconds=2 * config.stuck_timeout)
 
         def join(name: str, side: int) -> "Group":
-            nccl = location.device if location.nccl else None
-            return join_group(store, side, 2, location.host, nccl, f"{self._stage} {name}", timeout)
+            return join_group(store, side, 2, host, nccl, f"{self._stage} {name}", timeout)
 
-        stages, rank, spec = (
-            self._settings.config.pipeline_parallel_size,
-            self._rank,
-            self._settings.model.caches[0],
-        )
-        sizes = sizes[0] // stages, sizes[1] // stages  # Each stage meets the same one over there.
-        await self._transfers.add(number, await off_loop(Link, spec, sizes, sending, rank, join))
+        # Each stage meets the same one over there.
+        senders, receivers = (size // config.pipeline_parallel_size for size in sizes)
+        pools = self._runner.target_pools
+        link = await off_loop(Link, pools, (senders, receivers), sending, self._rank, join)
+        await self._transfers.add(number, link)
 
     async def unlink(self, number: int) -> None:
         await self._transfers.drop(number)
@@ -208,7 +225,8 @@ class Shard:
         await off_loop(self._runner.write_weights, self._update)
 
     async def drop_staged_weights(self) -> None:
-        update, self._update = self._update, None
+        update = self._update
+        self._update = None
         if update:
             await off_loop(update.close)
 
@@ -220,12 +238,13 @@ class Shard:
         if self._channel:
             self._channel.close()
         await asyncio.gather(*map(self.unlink, list(self._transfers.links)))
-        groups, self._groups = self._groups, []
+        groups = self._groups
+        self._groups = []
         await asyncio.gather(*(off_loop(group.close) for group in groups))
         self._stores.clear()
         vars(self).pop("_device", None)
         if runner := vars(self).pop("_runner", None):
-            from hocket.runtime.execution.device import release_memory
+            from hocket.runtime.devices.device import release_memory
 
             vars(runner).clear()  # A cancelled step's traceback may still hold the runner itself.
             release_memory()

@@ -12,9 +12,9 @@ from hocket.actors.channel import Channel
 from hocket.actors.hosts.host import Actor, Placement, ShardLocation, load_host
 from hocket.actors.replica import Replica, supervised
 from hocket.actors.tasks import off_loop, together
-from hocket.models.caches import PAGE_SIZE, pages_for
-from hocket.runtime.cache.sizes import PoolSizes
-from hocket.runtime.errors import EngineError
+from hocket.models.caches import PAGE_SIZE
+from hocket.runtime.cache.memory import Memory, check_weights_fit, size_pools
+from hocket.runtime.cache.sizes import Budget, PoolSizes, Sizing
 from hocket.runtime.messages import Report
 from hocket.runtime.scheduling.scheduler import Limits
 from hocket.runtime.settings import EngineInfo, Settings
@@ -31,20 +31,25 @@ async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[
     async with host.place(settings.config, secret, settings.replicas) as placement:
         locations = placement.locations
         settings = msgspec.structs.replace(settings, device=locations[0].device.partition(":")[0])
+        check_weights_fit(settings, await _memories(placement))
         if locations[0].host == "127.0.0.1":  # Shards fetch their own, but would show no progress.
             for model in settings, settings.draft:
                 if model and model.weights:
                     await off_loop(model.weights.download_weights)
-        pages = _pool_size(settings, await _load(settings, placement), pages_for(promised))
+        budgets = await _load(settings, placement)
+        sizes = size_pools(settings, budgets, await _memories(placement), promised)
+        context = sizes.pages * PAGE_SIZE
+        if context < settings.max_model_len:
+            logger.warning("The KV pool limits a prompt and its reply to %d tokens", context)
         info = EngineInfo(
             device=settings.device,
             dtype=settings.dtype,
-            max_model_len=min(settings.max_model_len, pages * PAGE_SIZE),
+            max_model_len=min(settings.max_model_len, context),
             vocab_size=settings.model.vocab_size,
             hidden_size=settings.model.hidden_size,
         )
-        channel = await _connect(settings, placement, pages, secret)
-        async with supervised(Replica(info, placement, channel, pages)) as replica:
+        channel = await _connect(settings, placement, sizes, secret)
+        async with supervised(Replica(info, placement, channel, sizes.pages)) as replica:
             try:
                 yield replica
             finally:
@@ -63,17 +68,23 @@ async def _save_trace(path: str, placement: Placement) -> None:
         logger.warning("The trace could not be written: %s", error)
 
 
-async def _load(settings: Settings, placement: Placement) -> int:
-    """The pages that every shard can afford."""
-    shards, locations = placement.shards, placement.locations
+async def _memories(placement: Placement) -> list[Memory]:
+    located = zip(placement.shards, placement.locations, strict=True)
+    return await together(*(shard.call("memory", location) for shard, location in located))
+
+
+async def _load(settings: Settings, placement: Placement) -> list[Budget]:
+    shards = placement.shards
+    locations = placement.locations
     logger.info("Loading the model on %d %s shard(s)", len(shards), settings.device.upper())
     store = await shards[0].call("open_store", None, locations[0].host) if len(shards) > 1 else None
     size = settings.config.tensor_parallel_size
     if size > 1 and settings.device == "cpu":
         for first in range(0, len(shards), size):
-            await _join_mesh(shards[first:][:size], locations[first:][:size])
+            stage = slice(first, first + size)
+            await _join_mesh(shards[stage], locations[stage])
     loads = (shard.call("load", settings, i, locations[i], store) for i, shard in enumerate(shards))
-    return min(await together(*loads))
+    return await together(*loads)
 
 
 async def _join_mesh(shards: list[Actor], locations: list[ShardLocation]) -> None:
@@ -83,32 +94,12 @@ async def _join_mesh(shards: list[Actor], locations: list[ShardLocation]) -> Non
     await together(*(shards[i].call("join_mesh", [each[i] for each in opened[:i]]) for i in ranks))
 
 
-def _pool_size(settings: Settings, affordable: int, promised: int) -> int:
-    config, longest = settings.config, pages_for(settings.max_model_len)
-    # Free memory varies, and the budget leaves a margin that a promise may use. A GPU refuses
-    # what it lacks. A host would swap instead, and its budget is half of what is free.
-    if affordable < promised and (settings.device == "cuda" or promised <= 2 * affordable):
-        affordable = promised
-    if config.kv_cache_tokens:
-        pages = pages_for(config.kv_cache_tokens)
-    elif affordable < (longest if config.max_model_len else 1):
-        raise EngineError(
-            f"after the weights, memory holds the KV of only {max(affordable, 0) * PAGE_SIZE} "
-            "tokens; lower max_model_len, or raise gpu_memory_utilization or tensor_parallel_size"
-        )
-    else:
-        pages = min(affordable, longest * config.max_num_seqs)
-    if pages < longest:
-        logger.warning("The KV pool limits a prompt and its reply to %d tokens", pages * PAGE_SIZE)
-    return pages
-
-
 async def _connect(
-    settings: Settings, placement: Placement, pages: int, secret: bytes
+    settings: Settings, placement: Placement, sizes: PoolSizes, secret: bytes
 ) -> Channel[Report]:
-    logger.info("Preparing a KV pool of %d tokens", pages * PAGE_SIZE)
+    logger.info("Preparing a KV pool of %d tokens", sizes.pages * PAGE_SIZE)
     config = settings.config
-    calls = (shard.call("listen", pages) for shard in placement.shards)
+    calls = (shard.call("listen", sizes) for shard in placement.shards)
     shards, splits, (drafts, *_) = zip(*await together(*calls), strict=True)
     # Of the stages that split any layer, the last: the first has the dense layers, if any has.
     policy = next((each for each in reversed(splits) if each.prefill), splits[-1])
@@ -116,7 +107,8 @@ async def _connect(
         gains = ", ".join(f"{gain:.2f}x at {rows}" for rows, gain in policy.prefill)
         logger.info("A split step's speed, by tokens: %s", gains)
     limits = Limits(
-        pools=PoolSizes(pages, config.max_num_seqs, (pages,)),
+        pools=sizes,
+        groups=Sizing.of(settings).groups,
         step_tokens=settings.max_step_tokens,
         steps_in_flight=config.pipeline_parallel_size + config.overlap_scheduling,
         stages=config.pipeline_parallel_size,
@@ -125,6 +117,6 @@ async def _connect(
         prefill_only=settings.role == "prefill",
         prefix_caching=config.enable_prefix_caching,
     )
-    host, traced = placement.locations[0].host, bool(settings.trace)
-    address = await placement.scheduler.call("listen", limits, shards, host, traced)
+    host = placement.locations[0].host
+    address = await placement.scheduler.call("listen", limits, shards, host, bool(settings.trace))
     return await Channel.connect(address, secret, Report, "the scheduler")

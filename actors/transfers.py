@@ -46,9 +46,8 @@ class Transfers:
         self._dropped.add(number)
         self._turns.pop(number, None)
         link = self.links.pop(number, None)
-        await asyncio.gather(
-            *(cancel(t) for t, over in list(self._tasks.items()) if over == number)
-        )
+        moving = [task for task, over in self._tasks.items() if over == number]
+        await asyncio.gather(*map(cancel, moving))
         if link:
             await (self._closing.pop(number, None) or off_loop(link.close))
 
@@ -62,7 +61,7 @@ class Transfers:
                 return False
             link = self.links[number]
             try:
-                await self._move_pages(runner, link, transfer.pages[0])
+                await self._move_blocks(runner, link, transfer.pages)
             except Exception as error:
                 logger.warning("A KV transfer failed: %r", error)
                 # Closing it ends a kernel that still waits here, and tells the other end.
@@ -71,7 +70,7 @@ class Transfers:
                 return False
         return True
 
-    async def _move_pages(self, runner: "Runner", link: "Link", pages: list[int]) -> None:
+    async def _move_blocks(self, runner: "Runner", link: "Link", blocks: list[list[int]]) -> None:
         clock = asyncio.get_running_loop().time
         async with asyncio.timeout(self._timeout) as limit:
-            await runner.transfer(link, pages, lambda: limit.reschedule(clock() + self._timeout))
+            await runner.transfer(link, blocks, lambda: limit.reschedule(clock() + self._timeout))

@@ -16,6 +16,9 @@ class Collectives(Protocol):
     async def all_gather(self, x: Tensor) -> Tensor:
         """[rows, width] -> [rows, ranks * width]"""
 
+    async def all_to_all(self, x: Tensor) -> Tensor:
+        """[ranks * rows, width] -> the same: part i goes to rank i, and comes from rank i."""
+
 
 @dataclass(frozen=True, slots=True)
 class Cache:
@@ -53,3 +56,6 @@ class Batch:
     # [rows, hidden]: what enters them, in place of embedded `ids`. Before layer 0, embeddings.
     hidden: Tensor | None = None
     memo: dict[Any, Any] = field(default_factory=dict)  # what the device's ops derive once
+
+    def __len__(self) -> int:
+        return len(self.ids)

@@ -39,6 +39,7 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     cuts: tuple[int, ...]  # layers before which one [rows, hidden] tensor is all that passes
     # Why it cannot work with a setting, by the setting's name.
     limits: dict[str, str] = {}
+    needs_probe: bool = False  # its code is not ours, so each shard tests it before it serves
 
     @property
     def num_layers(self) -> int:

@@ -5,7 +5,7 @@ from typing import Self
 import msgspec
 
 from hocket.models.model import ModelInfo
-from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.runtime.config import EngineConfig, Role
 
 _DRAFTS = 7  # with the token before them, a tile of eight rows
@@ -54,24 +54,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         config = config.for_role(role)
         length = config.max_model_len or model.max_positions
         if length > model.max_positions:
-            raise ValueError(
+            reason = model.limits.get("max_model_len")
+            raise CheckpointError(
                 f"max_model_len is {length}, but {config.model} has only "
-                f"{model.max_positions} positions"
+                f"{model.max_positions} positions" + (f": {reason}" if reason else "")
             )
-        if model.max_ranks and config.tensor_parallel_size > model.max_ranks:
-            raise ValueError(
-                f"tensor_parallel_size is {config.tensor_parallel_size}, but {config.model} has "
-                f"only {model.max_ranks} attention heads"
-            )
-        layers = model.num_layers
-        if config.pipeline_parallel_size > layers:
-            raise ValueError(
-                f"pipeline_parallel_size is {config.pipeline_parallel_size}, but {config.model} "
-                f"has only {layers} layers"
-            )
-        start, stop = config.micro_batching_layers or (0, layers)
-        if not 0 <= start < stop <= layers:
-            raise ValueError(f"micro_batching_layers must rise, within 0 to {layers}")
+        check_supported(config, model, config.model)
+        _check_cuts(config, model)
         if config.load_format != "dummy":
             checkpoint.weight_files()
         return cls(
@@ -90,9 +79,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def max_step_tokens(self) -> int:
         """A pipeline's steps are smaller, since its stages idle while they fill and drain."""
-        usual = (8192 if self.device == "cuda" else 1024) // (
-            4 if self.config.pipeline_parallel_size > 1 else 1
-        )
+        usual = 8192 if self.device == "cuda" else 1024
+        if self.config.pipeline_parallel_size > 1:
+            usual //= 4
         return self.config.max_num_batched_tokens or usual
 
     @property
@@ -121,3 +110,43 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         """With less work than this each, CPU threads only spin, and starve the other actors."""
         weights = max(layer.active_parameters for layer in self.model.layers)
         return max(1, weights // (66_000 * self.config.tensor_parallel_size))
+
+
+def check_supported(config: EngineConfig, model: ModelInfo, name: str) -> None:
+    """Refuse a setting that this model cannot run under, as the target or as the draft."""
+    if config.kv_cache_dtype != "auto":
+        _check_limit("kv_cache_dtype", config, model, name)
+    if config.tensor_parallel_size > 1:
+        _check_limit("tensor_parallel_size", config, model, name)
+    if model.max_ranks and config.tensor_parallel_size > model.max_ranks:
+        raise CheckpointError(
+            f"tensor_parallel_size is {config.tensor_parallel_size}, but {name} has "
+            f"only {model.max_ranks} attention heads"
+        )
+
+
+def _check_limit(setting: str, config: EngineConfig, model: ModelInfo, name: str) -> None:
+    if reason := model.limits.get(setting):
+        value = getattr(config, setting)
+        raise CheckpointError(f"{setting} cannot be {value!r} for {name}: {reason}")
+
+
+def _check_cuts(config: EngineConfig, model: ModelInfo) -> None:
+    """Stages, and a split over some of the layers, begin and end at the model's cuts."""
+    stages = config.pipeline_parallel_size
+    if stages > 1:
+        _check_limit("pipeline_parallel_size", config, model, config.model)
+    if stages > len(model.cuts) + 1:
+        raise CheckpointError(
+            f"pipeline_parallel_size is {stages}, but the {model.num_layers} layers of "
+            f"{config.model} can be cut into at most {len(model.cuts) + 1} stage(s)"
+        )
+    start, stop = config.micro_batching_layers or (0, model.num_layers)
+    if not 0 <= start < stop <= model.num_layers:
+        raise ValueError(f"micro_batching_layers must rise, within 0 to {model.num_layers}")
+    edges = [0, *model.cuts, model.num_layers]
+    if start not in edges or stop not in edges:
+        raise CheckpointError(
+            f"micro_batching_layers must be two of {edges} for {config.model}: between its "
+            "other layers, more than the hidden states passes"
+        )

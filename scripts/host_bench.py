@@ -21,7 +21,7 @@ from hocket.models.native.decoder import Decoder
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.comms.collectives import Group
-from hocket.runtime.execution.device import open_device
+from hocket.runtime.devices.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Request, Step, StepResult
 from hocket.runtime.scheduling.scheduler import Limits, Scheduler

@@ -13,7 +13,7 @@ from hocket.models.overrides import read_config
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.scratch import Scratch
 from hocket.runtime.config import EngineConfig
-from hocket.runtime.execution.cgroups import available_memory
+from hocket.runtime.devices.cgroups import available_memory
 
 # Native families that transformers has under another name.
 _KNOWN_AS = {"kimi_k2": "deepseek_v3"}

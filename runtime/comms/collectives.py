@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hocket.runtime.comms.events import Done, FutureEvent, StreamEvent
+from hocket.runtime.comms.events import Done, FollowedEvent, FutureEvent, StreamEvent
 
 _TIMEOUT = timedelta(minutes=10)
 _LINK_CTAS = 8  # A link's kernel leaves the rest of the GPU to the steps.
@@ -41,11 +41,21 @@ Collective = Callable[..., Any]
 class Group:
     """The group of one rank, which has nothing to send."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
     capturable = True
 
     def all_reduce(self, x: Tensor) -> Awaitable[None]:
+        """In place."""
         return Done()
+
+    def all_gather(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
+        """[rows, width] -> [rows, size * width], and the event after which that may be read."""
+        return x, Done()
+
+    def all_to_all(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
+        """[size * rows, width] -> the same, with part i from rank i; and likewise the event."""
+        return x, Done()
 
     def broadcast(self, x: Tensor) -> Awaitable[None]:
         """From rank 0."""
@@ -59,10 +69,6 @@ class Group:
         """A broadcast that the host waits for, so that steps go on meanwhile."""
         await self.broadcast(x)
 
-    async def gather_columns(self, x: Tensor) -> Tensor:
-        """[rows, width] on each rank -> [rows, size * width]"""
-        return x
-
     def close(self) -> None:
         pass
 
@@ -70,7 +76,8 @@ class Group:
 class _Peers(Group):
     def __init__(self, backend: Any) -> None:
         self._backend = backend
-        self.rank, self.size = backend.rank(), backend.size()
+        self.rank = backend.rank()
+        self.size = backend.size()
 
     def _start(self, collective: Collective, options: Any, *tensors: Any) -> Awaitable[None]:
         raise NotImplementedError
@@ -81,11 +88,19 @@ class _Peers(Group):
     def broadcast(self, x: Tensor) -> Awaitable[None]:
         return self._start(self._backend.broadcast, dist.BroadcastOptions(), [x])
 
-    async def gather_columns(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
         parts = [torch.empty_like(x) for _ in range(self.size)]
+        gathered = x.new_empty(len(x), self.size * x.shape[1])
         options = torch._C._distributed_c10d.AllgatherOptions()
-        await self._start(self._backend.allgather, options, [parts], [x])
-        return torch.cat(parts, dim=1)
+        event = self._start(self._backend.allgather, options, [parts], [x])
+        return gathered, FollowedEvent(event, lambda: torch.cat(parts, 1, out=gathered))
+
+    def all_to_all(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
+        received = torch.empty_like(x)
+        equal_parts: list[int] = []
+        arguments = received, x, equal_parts, equal_parts
+        event = self._start(self._backend.alltoall_base, dist.AllToAllOptions(), *arguments)
+        return received, event
 
     def close(self) -> None:
         del self._backend
@@ -99,7 +114,8 @@ class GlooGroup(_Peers):
     ) -> None:
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
-        options._devices, options._timeout = [gloo.create_device(hostname=host)], timeout
+        options._devices = [gloo.create_device(hostname=host)]
+        options._timeout = timeout
         super().__init__(gloo(store, rank, size, options))
 
     def _start(self, collective: Collective, options: Any, *tensors: Any) -> Awaitable[None]:

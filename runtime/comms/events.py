@@ -24,7 +24,8 @@ class StreamEvent:
     """
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.stream, self._event = stream, stream.record_event()
+        self.stream = stream
+        self._event = stream.record_event()
 
     def __await__(self) -> Generator[Any, None, None]:
         self._event.wait()
@@ -35,7 +36,8 @@ class PolledEvent:
     """The same point in a stream, for the host to await: it polls, and other tasks run between."""
 
     def __init__(self, stream: torch.cuda.Stream) -> None:
-        self.stream, self._event = stream, stream.record_event()
+        self.stream = stream
+        self._event = stream.record_event()
 
     def __await__(self) -> Generator[Any, None, None]:
         while not self._event.query():
@@ -50,7 +52,8 @@ class FutureEvent:
 
     def __await__(self) -> Generator[Any, None, None]:
         if not self.future.done():
-            loop, done = asyncio.get_running_loop(), asyncio.Event()
+            loop = asyncio.get_running_loop()
+            done = asyncio.Event()
 
             def wake(_: object) -> None:
                 with contextlib.suppress(RuntimeError):  # The loop may have closed since.
@@ -72,3 +75,15 @@ class ReadEvent:
     def __await__(self) -> Generator[Any, None, None]:
         yield from self._read().__await__()
         self.ended = time.time()
+
+
+class FollowedEvent:
+    """Another event, after which whoever awaits it puts the result in place."""
+
+    def __init__(self, event: Awaitable[None], finish: Callable[[], object]) -> None:
+        self.event = event
+        self._finish = finish
+
+    def __await__(self) -> Generator[Any, None, None]:
+        yield from self.event.__await__()
+        self._finish()

@@ -30,8 +30,10 @@ class MeshGroup(Group):
     capturable = False
 
     def __init__(self, large: Group, peers: Mapping[int, Peer]) -> None:
-        self._large, self._peers = large, peers
-        self.rank, self.size = large.rank, large.size
+        self._large = large
+        self._peers = peers
+        self.rank = large.rank
+        self.size = large.size
 
     def all_reduce(self, x: Tensor) -> Awaitable[None]:
         if not self._is_direct(x):
@@ -55,10 +57,28 @@ class MeshGroup(Group):
 
         return ReadEvent(take)
 
-    async def gather_columns(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
         if not self._is_direct(x):
-            return await self._large.gather_columns(x)
-        return torch.from_numpy(np.concatenate(await self._parts(self._send(x)), axis=1))
+            return self._large.all_gather(x)
+        ours = self._send(x)
+        gathered = np.empty((len(x), self.size * x.shape[1]), ours.dtype)
+
+        async def join() -> None:
+            np.concatenate(await self._parts(ours), axis=1, out=gathered)
+
+        return torch.from_numpy(gathered), ReadEvent(join)
+
+    def all_to_all(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
+        """At any size: no ring would send fewer bytes."""
+        parts = np.split(x.numpy(), self.size)
+        for rank, peer in self._peers.items():
+            peer.send(parts[rank].tobytes())
+        received = torch.empty_like(x)
+
+        async def join() -> None:
+            np.concatenate(await self._parts(parts[self.rank]), out=received.numpy())
+
+        return received, ReadEvent(join)
 
     def _is_direct(self, x: Tensor) -> bool:
         return self.size == 2 or x.nbytes * len(self._peers) <= _SMALL_BYTES

@@ -16,7 +16,9 @@ class Pipe:
     def __init__(
         self, stage: int = 0, before: Group | None = None, after: Group | None = None
     ) -> None:
-        self.stage, self.before, self.after = stage, before, after
+        self.stage = stage
+        self.before = before
+        self.after = after
         self._sent: deque[tuple[Tensor, Awaitable[None]]] = deque()
 
     async def receive(self, into: Tensor) -> Tensor:
@@ -29,5 +31,6 @@ class Pipe:
         x = x.clone()  # A graph's next replay would overwrite it.
         self._sent.append((x, self.after.broadcast(x)))
         if len(self._sent) > _UNCONFIRMED:
-            await self._sent[0][1]
+            _, oldest = self._sent[0]  # Its tensor stays in the queue until it has left.
+            await oldest
             self._sent.popleft()

@@ -1,76 +1,79 @@
-"""Interleaves a step's micro-batches: one computes while the other's all-reduce is on the wire.
+"""Interleaves a step's micro-batches: one computes while the other's collective is on the wire.
 
 The coordinator steps the forwards' coroutines itself. They take turns at each collective in a
 fixed order, never in order of completion, so every rank issues its collectives in one order, and
-the first micro-batch has always stored a layer's KV before the second reads it.
+the first micro-batch has always written a layer's cache before the second reads it.
 """
 
 import math
 import time
 import types
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence, Sized
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from hocket.models.batch import Batch, Collectives
+from hocket.models.batch import Collectives
 from hocket.runtime.comms.collectives import Group
+from hocket.runtime.devices.scopes import resume, suspend
 
-T = TypeVar("T")
-ModelCall = Callable[[Batch, Collectives], Coroutine[Any, Any, Tensor]]
+Input = TypeVar("Input", bound=Sized)
+# A model's `embed`, `forward` or `logits`.
+ModelCall = Callable[[Input, Collectives], Coroutine[Any, Any, Tensor]]
 
 _PASS = object()
 
 
-@types.coroutine
-def take_turns(event: Awaitable[None]) -> Generator[Any, None, None]:
-    """Let the other micro-batch run, then wait for `event`."""
-    yield _PASS
-    yield from event.__await__()
+class TurnTaking:
+    """`Collectives` under a coordinator: each starts, passes the turn, and then waits.
 
-
-class Alone:
-    """Collectives with no other micro-batch to give the turn to."""
+    Their frames keep the tensors alive until the compute stream has waited for the collective.
+    """
 
     def __init__(self, group: Group) -> None:
         self._group = group
 
     async def all_reduce(self, x: Tensor) -> Tensor:
-        await self._group.all_reduce(x)
+        await self._wait("all-reduce", self._group.all_reduce(x))
         return x
 
     async def all_gather(self, x: Tensor) -> Tensor:
-        return await self._group.gather_columns(x)
+        x = x.contiguous()
+        gathered, event = self._group.all_gather(x)
+        await self._wait("all-gather", event)
+        return gathered
+
+    async def all_to_all(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
+        received, event = self._group.all_to_all(x)
+        await self._wait("all-to-all", event)
+        return received
+
+    @types.coroutine
+    def _wait(self, name: str, event: Awaitable[None]) -> Generator[Any, None, None]:
+        yield _PASS
+        yield from event.__await__()
 
 
 class Coordinator:
-    def __init__(self, forward: ModelCall, group: Group) -> None:
-        self._forward, self._group = forward, group
+    def __init__(self, group: Group) -> None:
+        self._group = group
         self.on_progress: Callable[[], None] = lambda: None
 
-    def _half(self, index: int, batch: Batch) -> Coroutine[Any, Any, Tensor]:
-        return self._forward(batch, self)
-
-    async def all_gather(self, x: Tensor) -> Tensor:
-        return await self._group.gather_columns(x)
-
-    async def all_reduce(self, x: Tensor) -> Tensor:
-        # This frame keeps `x` alive until the compute stream has waited for the collective.
-        await take_turns(self._group.all_reduce(x))
-        return x
+    def _half(self, index: int, call: ModelCall[Input], x: Input) -> Coroutine[Any, Any, Tensor]:
+        return call(x, TurnTaking(self._group))
 
     @types.coroutine
     def run(
-        self, batches: Sequence[Batch], patience: float = math.inf
+        self, call: ModelCall[Input], inputs: Sequence[Input], patience: float = math.inf
     ) -> Generator[Any, None, list[Tensor]]:
-        """Each batch's hidden states. The event loop gets a turn after `patience` seconds.
+        """The result for each input. The event loop gets a turn after `patience` seconds.
 
         An exception that is thrown in, as a cancellation is, goes to the half whose turn it is.
         If that half ends with it, so does the other.
         """
-        halves = [self._half(index, batch) for index, batch in enumerate(batches)]
+        halves = [self._half(index, call, x) for index, x in enumerate(inputs)]
         turns = deque(range(len(halves)))
         results = {}
         due = time.monotonic() + patience
@@ -79,7 +82,7 @@ class Coordinator:
         try:
             while turns:
                 try:
-                    awaited = _resume(halves[turns[0]], pending)
+                    awaited = resume(halves[turns[0]], pending)
                 except StopIteration as end:
                     results[turns.popleft()] = end.value
                     pending = None
@@ -92,12 +95,12 @@ class Coordinator:
                     continue
                 pending = None
                 if awaited is not _PASS:  # A real wait. The turn stays where it is.
-                    pending = yield from _suspend(awaited)
+                    pending = yield from suspend(awaited)
                 else:
                     turns.rotate(-1)
                     if time.monotonic() > due:
                         self.on_progress()
-                        pending = yield from _suspend(None)
+                        pending = yield from suspend(None)
                         due = time.monotonic() + patience
                 thrown = pending or thrown
         finally:
@@ -106,55 +109,3 @@ class Coordinator:
         if thrown and len(results) < len(halves):
             raise thrown
         return [results[index] for index in range(len(halves))]
-
-
-@types.coroutine
-def within(
-    scope: Callable[[], AbstractContextManager[Any]], work: Coroutine[Any, Any, T]
-) -> Generator[Any, None, T]:
-    """Await `work` inside `scope`, leaving the scope whenever it suspends.
-
-    The current stream and inference mode belong to the thread, which other tasks share.
-    """
-    thrown = None
-    try:
-        while True:
-            with scope():
-                try:
-                    awaited = _resume(work, thrown)
-                except StopIteration as end:
-                    return end.value
-            thrown = yield from _suspend(awaited)
-    finally:
-        with scope():
-            work.close()
-
-
-def _resume(work: Coroutine[Any, Any, Any], thrown: BaseException | None) -> Any:
-    return work.send(None) if thrown is None else work.throw(thrown)
-
-
-def _suspend(awaited: Any) -> Generator[Any, None, BaseException | None]:
-    """Hand `awaited` to the event loop. Returns the exception that it throws in, if any."""
-    try:
-        yield awaited
-    except GeneratorExit:
-        raise
-    except BaseException as error:
-        return error
-    return None
-
-
-def run_now(work: Awaitable[T]) -> T:
-    """Run work that never suspends, with no other task in between: as a graph capture needs."""
-    steps = _awaited(work)
-    try:
-        steps.send(None)
-    except StopIteration as end:
-        return end.value
-    steps.close()
-    raise RuntimeError("a step waited on the host while its graph was being captured")
-
-
-async def _awaited(work: Awaitable[T]) -> T:
-    return await work

@@ -2,81 +2,104 @@
 
 from bisect import bisect_left
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 from torch import Tensor
 
-from hocket.runtime.execution.device import Device, Work
-from hocket.runtime.execution.layout import Rows, pack
+from hocket.runtime.devices.device import Device, Work
+from hocket.runtime.devices.rows import Rows
+from hocket.runtime.execution.layout import Span, lay_out
 
-# Given the packed arrays of each micro-batch, and the hidden states that enter the first layer.
-Run = Callable[[Tensor, list[slice], Tensor | None], Awaitable[Tensor]]
+# Given a step's packed buffer, its spans, and the hidden states that enter the first layer.
+Run = Callable[[Tensor, list[Span], Tensor | None], Awaitable[Tensor]]
 
 _SIZES = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 513, 32)]
 MAX_ROWS = 2 * _SIZES[-1]
+
+
+@dataclass(frozen=True, slots=True)
+class _Graph:
+    buffer: Tensor
+    replay: Work
 
 
 class Graphs:
     """A graph runs one micro-batch of some size, or two of the same size.
 
     Each row attends by itself, so a graph fits any step whose runs have at most `drafts` more rows.
+    Real rows stay together and in order, so a recurrence still finds its runs. Padding rows are at
+    position 0 of the padding slot, and a capture has no others: they touch no sequence's cache.
     """
 
-    def __init__(self, device: Device, padding_slot: int, drafts: int) -> None:
-        self._device, self._padding_slot, self._drafts = device, padding_slot, drafts
-        self._graphs: dict[tuple[int, int], tuple[Tensor, Work]] = {}
-        self._entering: Tensor | None = None
-        self._merged = False
-
-    def __bool__(self) -> bool:
-        return bool(self._graphs)
-
-    def capture(
-        self, run: Run, whole: int, split: int, entering: Tensor | None, merged: bool
+    def __init__(
+        self,
+        device: Device,
+        padding_slot: int,
+        drafts: int,
+        layers: range,
+        split_layers: range,
+        entering: Tensor | None,
     ) -> None:
-        """For steps of up to `whole` rows, and split ones of up to `split`.
+        """`entering` is the static input of a later stage, [MAX_ROWS, hidden]."""
+        self._device = device
+        self._padding_slot = padding_slot
+        self._drafts = drafts
+        self._layers = layers
+        self._split_layers = split_layers
+        self._entering = entering
+        self._graphs: dict[tuple[int, int], _Graph] = {}  # by micro-batches, and rows in each
 
-        `entering` is the static input of a later stage. With `merged`, the halves' rows are also
-        given as one batch. The largest are captured first, since all share one pool.
-        """
-        self._entering, self._merged = entering, merged
+    def capture(self, run: Run, whole: int, split: int) -> None:
+        """For steps of up to `whole` rows, and split ones of up to `split`."""
         shapes = {(1, _padded(rows)) for rows in range(1, whole + 1)}
         shapes |= {(2, _padded(-(-rows // 2))) for rows in range(2, split + 1)}
         nothing = Rows(np.zeros(0, np.int64), np.zeros(0, np.int64))
-        for halves, size in sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape))[::-1]:
-            if size:
-                buffer, places = self._pack([nothing] * halves, size)
-                static = self._device.upload(buffer)
-                hidden = None if entering is None else entering[: halves * size]
-                replay = self._device.capture(partial(run, static, places, hidden))
-                self._graphs[halves, size] = static, replay
+        # The largest come first, since all share one pool.
+        for halves, size in sorted(shapes, key=_total_rows, reverse=True):
+            if not size:
+                continue
+            packed, spans = self._lay_out(nothing, slice(0), halves, size)
+            buffer = self._device.upload(packed)
+            entering = None if self._entering is None else self._entering[: halves * size]
+            replay = self._device.capture(partial(run, buffer, spans, entering))
+            self._graphs[halves, size] = _Graph(buffer, replay)
 
-    async def replay(self, halves: list[Rows], entering: Tensor | None) -> Tensor | None:
+    async def replay(self, rows: Rows, split: int, entering: Tensor | None) -> Tensor | None:
         """Hidden states, valid until the next replay; None if no graph fits."""
-        size = _padded(max(map(len, halves)))
-        graph = self._graphs.get((len(halves), size))
+        halves = 2 if split else 1
+        size = _padded(max(split, len(rows) - split))
+        graph = self._graphs.get((halves, size))
         # A draft model starts a row before the last token.
-        if graph is None or any(abs(half.offsets).max() > self._drafts for half in halves):
+        if graph is None or abs(rows.offsets).max() > self._drafts:
             return None
-        real = slice(size - len(halves[0]), size + sum(map(len, halves[1:])))
+        # The first half is padded in front, and the second behind.
+        first = size - (split or len(rows))
+        real = slice(first, first + len(rows))
         if entering is not None:
             if self._entering is None:
                 return None
             self._entering[real].copy_(entering)
-        static, replay = graph
-        static.copy_(self._device.upload(self._pack(halves, size)[0]))
-        return (await replay())[real]
+        packed, _ = self._lay_out(rows, real, halves, size)
+        graph.buffer.copy_(self._device.upload(packed))
+        return (await graph.replay())[real]
 
-    def _pack(self, halves: list[Rows], size: int) -> tuple[np.ndarray, list[slice]]:
-        """The first half is padded in front and the second behind, so real rows stay together."""
-        slots = np.full(len(halves) * size, self._padding_slot)
-        padded, first = Rows(slots, np.zeros_like(slots)), size - len(halves[0])
-        for half in halves:
-            real = slice(first, first := first + len(half))
-            padded.slots[real], padded.offsets[real] = half.slots, half.offsets
-        parts = [padded] if len(halves) == 1 else padded.halves(size) + [padded] * self._merged
-        return pack([array for part in parts for array in part.as_singles()])
+    def _lay_out(
+        self, rows: Rows, real: slice, halves: int, size: int
+    ) -> tuple[np.ndarray, list[Span]]:
+        slots = np.full(halves * size, self._padding_slot)
+        offsets = np.zeros_like(slots)
+        slots[real] = rows.slots
+        offsets[real] = rows.offsets
+        split = size if halves == 2 else 0
+        return lay_out(Rows(slots, offsets), split, self._layers, self._split_layers, None)
+
+
+def _total_rows(shape: tuple[int, int]) -> tuple[int, int]:
+    """Ties are broken, since every rank must capture in one order."""
+    halves, size = shape
+    return halves * size, halves
 
 
 def _padded(rows: int) -> int:

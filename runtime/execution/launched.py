@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from hocket.runtime.execution.device import Device
+from hocket.runtime.devices.device import Device
 from hocket.runtime.messages import StepResult
 from hocket.runtime.sampling.logprobs import Ranking
 
@@ -27,7 +27,8 @@ class Launched:
     arrived: Awaitable[None]
 
     def __init__(self, number: int, results: Results, device: Device) -> None:
-        self._number, self._results = number, results
+        self._number = number
+        self._results = results
         rankings = results.sampled + results.scored
         tensors = [tensor for ranking in rankings for tensor in (ranking.ids, ranking.values)]
         tensors = [results.tokens, results.checksums, *tensors, *results.sums]

@@ -1,69 +1,64 @@
-"""Turns runs of slots into the rows of a micro-batch, on the host and without a Python loop."""
+"""Which rows run over which layers in a step, packed for one upload."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
+
+from hocket.models.batch import Batch, Cache
+from hocket.runtime.devices.rows import Rows, pack
+from hocket.runtime.devices.slots import Slots
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
-    """For each row, its slot and how far it lies past that slot's computed tokens."""
+class Span:
+    """Layers that a step runs in one way: whole, or as two micro-batches."""
 
-    slots: np.ndarray
-    offsets: np.ndarray
+    layers: range
+    micro_batches: list[list[slice]]  # for each, where its arrays of `Rows` lie in the buffer
 
-    @classmethod
-    def of(cls, slots: np.ndarray, counts: np.ndarray) -> "Rows":
-        if counts.sum() == len(counts):
-            return cls(slots, counts - 1)
-        return cls(np.repeat(slots, counts), within_runs(counts))
-
-    def __len__(self) -> int:
-        return len(self.slots)
-
-    def halves(self, split: int) -> list["Rows"]:
-        """The cut may fall inside a sequence. With 0 there is one "half"."""
-        parts = [slice(split), slice(split, None)] if split else [slice(None)]
-        return [Rows(self.slots[part], self.offsets[part]) for part in parts]
-
-    def as_singles(self) -> list[np.ndarray]:
-        """Like `arrays`, but their shapes depend on the count of rows alone."""
-        return [self.slots, self.offsets, np.arange(len(self)), self.offsets[:0]]
-
-    def arrays(self, tile_rows: range) -> list[np.ndarray]:
-        """Slots, offsets, and `Batch`'s singles and tiles."""
-        if not self.offsets.any():  # A decode step, for which the host must be quick.
-            return self.as_singles()
-        starts = np.ones(len(self), bool)
-        starts[1:] = self.slots[1:] != self.slots[:-1]
-        firsts = np.flatnonzero(starts)
-        counts = np.diff(firsts, append=len(self))
-        tiled = counts >= tile_rows.start
-        singles = np.flatnonzero(np.repeat(~tiled, counts))
-
-        size, firsts, counts = tile_rows[-1], firsts[tiled], counts[tiled]
-        pieces = -(-counts // size)
-        done = within_runs(pieces) * size
-        lengths = np.minimum(np.repeat(counts, pieces) - done, size)
-        tiles = np.stack([np.repeat(firsts, pieces) + done, lengths], axis=1)
-        return [self.slots, self.offsets, singles, tiles.ravel()]
+    def batches(
+        self, buffer: Tensor, slots: Slots, caches: Mapping[int, Cache], hidden: Tensor | None
+    ) -> list[Batch]:
+        """`hidden` is what enters the layers, for all the rows."""
+        batches = []
+        first = 0
+        for places in self.micro_batches:
+            arrays = [buffer[place] for place in places]
+            end = first + len(arrays[0])
+            entering = None if hidden is None else hidden[first:end]
+            batches.append(slots.batch(arrays, caches, self.layers, entering))
+            first = end
+        return batches
 
 
-def within_runs(counts: np.ndarray) -> np.ndarray:
-    """[2, 3] -> [0, 1, 0, 1, 2]"""
-    return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+def overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
 
 
-def pack(arrays: list[np.ndarray]) -> tuple[np.ndarray, list[slice]]:
-    """One buffer for one upload, and where each array lies in it.
+def lay_out(
+    rows: Rows, split: int, layers: range, split_layers: range, tile_rows: range | None
+) -> tuple[np.ndarray, list[Span]]:
+    """The rows are cut at `split`, unless that is 0, over those of `layers` in `split_layers`.
 
-    Each starts on a 16-byte boundary, or Triton would compile its kernels again for the others.
+    With no `tile_rows`, every row attends by itself.
     """
-    places, end = [], 0
-    for array in arrays:
-        places.append(slice(end, end + len(array)))
-        end += len(array) + len(array) % 2
-    buffer = np.zeros(end, np.int64)
-    for array, place in zip(arrays, places, strict=True):
-        buffer[place] = array
-    return buffer, places
+    halved = overlap(layers, split_layers)
+    if split and halved:
+        before = range(layers.start, halved.start)
+        after = range(halved.stop, layers.stop)
+        ways = [(before, [rows]), (halved, rows.halves(split)), (after, [rows])]
+        ways = [(span, parts) for span, parts in ways if span]
+    else:
+        ways = [(layers, [rows])]
+
+    arrays = [
+        part.arrays(tile_rows) if tile_rows else part.as_singles()
+        for _, parts in ways
+        for part in parts
+    ]
+    buffer, places = pack([array for own in arrays for array in own])
+    remaining = iter(places)
+    packed = iter([[next(remaining) for _ in own] for own in arrays])
+    return buffer, [Span(span, [next(packed) for _ in parts]) for span, parts in ways]

@@ -1,104 +1,189 @@
-"""Runs steps on one rank: update the slots, draft, forward, then sample.
+"""Runs steps on one rank: update the slots and tables, draft, forward, then sample.
 
 The host waits for a GPU only where a grammar needs the last step's tokens.
 """
 
+import logging
 import time
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from hocket.models.caches import pages_for
 from hocket.models.partition import partition
 from hocket.models.weights.update import Update
+from hocket.runtime.cache.sizes import Budget, PoolSizes, Sizing
+from hocket.runtime.cache.store import CacheStore
 from hocket.runtime.cache.transfer import Buffers, Link, reserved_bytes
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.comms.pipe import Pipe
-from hocket.runtime.execution.coordinator import within
-from hocket.runtime.execution.device import Device
-from hocket.runtime.execution.forward import Forward
+from hocket.runtime.devices.device import Device, read
+from hocket.runtime.devices.rows import Rows
+from hocket.runtime.devices.scopes import within
+from hocket.runtime.devices.slots import Slots
+from hocket.runtime.execution.draft_model import ModelDrafter
 from hocket.runtime.execution.launched import Launched
-from hocket.runtime.execution.layout import Rows
-from hocket.runtime.execution.slots import Slots
-from hocket.runtime.execution.timeline import Timeline
+from hocket.runtime.execution.loaded_model import LoadedModel
+from hocket.runtime.execution.probe import Probe
+from hocket.runtime.execution.step_sampler import StepSampler
+from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
 from hocket.runtime.execution.warm_up import costliest_steps
 from hocket.runtime.messages import Step
-from hocket.runtime.sampling.chooser import Chooser
-from hocket.runtime.sampling.drafts import Drafter, ModelDrafter, NgramDrafter, Wanted
+from hocket.runtime.sampling.drafts import Drafter, DraftPlan, NgramDrafter
 from hocket.runtime.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_MORE_SEQUENCES = 7  # whose state a CPU's budget holds, beside all of the longest one
 
 
 class Runner:
-    _buffers: Buffers  # only where KV is handed off
+    _buffers: Buffers  # only where caches are handed off
 
     def __init__(
         self, settings: Settings, device: Device, group: Group, pipe: Pipe | None = None
     ) -> None:
         """Load the weights. This blocks, and may run on any thread."""
-        self._settings, self._device, self._group = settings, device, group
-        self._pipe = pipe = pipe or Pipe()
+        self._settings = settings
+        self._device = device
+        self._group = group
+        self._pipe = pipe or Pipe()
+        self._sizing = Sizing.of(settings)
         self._timeline: Timeline | None = None
         self._hands_off = settings.role != "both"
-        config, info = settings.config, settings.model
-        part = partition(info, group.rank, group.size, pipe.stage, config.pipeline_parallel_size)
+        config = settings.config
         with device.scope():
-            slots = self._slots = Slots(device, config.max_num_seqs, settings.max_model_len)
-            self.chooser = Chooser(settings, device, group, slots, last_stage=not pipe.after)
-            self.model = Forward(settings, info, settings.weights, part, device, group, slots)
+            self._slots = Slots(device, config.max_num_seqs, settings.max_model_len)
+            self.store = CacheStore(
+                device,
+                self._sizing.groups,
+                config.max_num_seqs,
+                settings.max_model_len,
+                config.kv_cache_dtype,
+            )
+            self.sampler = StepSampler(settings, device, group, self._slots, not self._pipe.after)
+            self.model = self._load_target()
             self.models = [self.model]  # and a draft model, which only the first stage has
-            self._drafter: Drafter = NgramDrafter(device, slots, settings.vocab_size)
-            if (draft := settings.draft) and settings.max_drafts and not pipe.before:
-                part = partition(draft.model, group.rank, group.size)
-                small = Forward(settings, draft.model, draft.weights, part, device, group, slots)
-                self.models.append(small)
-                self._drafter = ModelDrafter(device, slots, small, self.chooser.draft)
+            self.target_pools = list(self.store.pools)  # A draft model's are never handed off.
+            self._drafter = self._load_drafter()
+
+    def _load_target(self) -> LoadedModel:
+        settings = self._settings
+        group = self._group
+        stages = settings.config.pipeline_parallel_size
+        part = partition(settings.model, group.rank, group.size, self._pipe.stage, stages)
+        caches = self.store.add(settings.model, part, settings.max_drafts)
+        return LoadedModel(
+            settings,
+            settings.model,
+            settings.weights,
+            part,
+            self._device,
+            group,
+            self._slots,
+            caches,
+        )
+
+    def _load_drafter(self) -> Drafter:
+        settings = self._settings
+        draft = settings.draft
+        if not (draft and settings.max_drafts) or self._pipe.before:
+            return NgramDrafter(self._device, self._slots, settings.vocab_size)
+        part = partition(draft.model, self._group.rank, self._group.size)
+        caches = self.store.add(draft.model, part, settings.max_drafts, draft=True)
+        model = LoadedModel(
+            settings,
+            draft.model,
+            draft.weights,
+            part,
+            self._device,
+            self._group,
+            self._slots,
+            caches,
+        )
+        self.models.append(model)
+        return ModelDrafter(self._device, self._slots, model, self.sampler)
+
+    async def probe(self) -> None:
+        """Raises `CheckpointError` if a model's results depend on how its rows are batched."""
+        config = self._settings.config
+        for model in self.models:
+            if model.info.needs_probe:
+                name = config.model if model is self.model else str(config.speculative_model)
+                probe = Probe(self._settings, self._device, self._group, model)
+                await within(self._device.scope, probe.check(name))
 
     async def warm_up(self) -> None:
         """Compile the kernels and, on a GPU, reach the peak of memory that steps can need."""
+        self._slots.assume_longest = True
         for step in costliest_steps(self._settings):
             if launched := await self.launch(step):
                 await launched.arrived
+        self._slots.assume_longest = False
 
-    def affordable_pages(self, neighbours: int) -> int:
-        """How large a pool fits, when `neighbours` shards share this memory."""
-        config, longest = self._settings.config, pages_for(self._settings.max_model_len)
-        page = sum(model.kv.nbytes for model in self.models)
-        reserved = reserved_bytes(self.model.kv, longest) if self._hands_off else 0
-        needed = (longest * page + reserved) * neighbours
-        memory = self._device.kv_bytes(needed, config.gpu_memory_utilization)
-        return (memory // neighbours - reserved) // page
+    def budget(self, neighbours: int) -> Budget:
+        """What the pools may take, when `neighbours` shards share this memory."""
+        longest = self._sizing.longest
+        block_bytes = self.store.block_bytes()
+        reserved = reserved_bytes(self.target_pools, longest) if self._hands_off else 0
+        least = Budget(0, block_bytes).needs(
+            self._sizing.for_one_sequence(longest, _MORE_SEQUENCES)
+        )
+        utilization = self._settings.config.gpu_memory_utilization
+        memory = self._device.kv_bytes((least + reserved) * neighbours, utilization)
+        return Budget(memory // neighbours - reserved, block_bytes)
 
-    def prepare(self, pages: int) -> None:
-        """Allocate the pool and capture the graphs. No other task runs meanwhile."""
-        settings, config = self._settings, self._settings.config
-        graphs = self._device.graphs_pay and self._group.capturable and not config.enforce_eager
+    def prepare(self, sizes: PoolSizes) -> None:
+        """Allocate the pools and capture the graphs. No other task runs meanwhile."""
+        settings = self._settings
         with self._device.scope():
-            for model in self.models:
-                model.allocate(pages)
-                if graphs:
-                    rows, may_split = settings.max_decode_rows, model is self.model
-                    always = may_split and config.micro_batching == "on"
-                    whole = 1 if always and model.splits(model.layers) else rows
-                    model.capture(whole, rows if may_split and settings.may_split else 0)
+            self.store.allocate(sizes.blocks)
+            if (
+                self._device.graphs_pay
+                and self._group.capturable
+                and not settings.config.enforce_eager
+            ):
+                for model in self.models:
+                    self._capture(model)
         if self._hands_off:
-            longest = min(pages, pages_for(settings.max_model_len))
-            self._buffers = Buffers(self._device, self.model.kv, longest)
+            longest = min(sizes.pages, pages_for(settings.max_model_len))
+            self._buffers = Buffers(self._device, self.target_pools, longest)
+
+    def _capture(self, model: LoadedModel) -> None:
+        settings = self._settings
+        rows = settings.max_decode_rows
+        if not model.implementation.capturable:
+            if self._group.rank == 0:
+                logger.warning(
+                    "Decode steps run without graphs: %s reads tensors' values on the host",
+                    model.info.model_type,
+                )
+        elif model is not self.model or not settings.may_split:
+            model.capture(whole=rows, split=0)
+        elif settings.config.micro_batching == "on" and model.splits(model.layers):
+            model.capture(whole=1, split=rows)
+        else:
+            model.capture(whole=rows, split=rows)
 
     async def time_forward(
-        self, model: Forward, step: Step, layers: range, logits: bool = False
+        self, model: LoadedModel, step: Step, layers: range, logits: bool = False
     ) -> float:
         """Seconds from an idle device to an idle device. The slots do not advance."""
 
         async def timed() -> float:
             self._slots.update(step)
             rows = Rows.of(np.array(step.slots), np.array(step.counts))
-            entering = model.blank(len(rows)) if model.layers.start else None
+            entering = None
+            if layers.start:  # Varied rows, since like ones would all go to the same experts.
+                generator = torch.Generator(self._device.ops.device).manual_seed(0)
+                entering = model.zeros(len(rows)).uniform_(-1, 1, generator=generator)
             await self._sum(np.zeros(1, np.float32))  # All ranks start together.
             began = time.perf_counter()
-            hidden = await model.hidden(rows, step.split, entering, layers)
+            hidden = await model.forward(rows, step.split, entering, layers)
             if logits and layers.stop == model.info.num_layers:
                 await model.logits(hidden)
-            await self._device.download([])[1]
+            await read(self._device)
             return time.perf_counter() - began
 
         return await within(self._device.scope, timed())
@@ -110,7 +195,7 @@ class Runner:
         """From now on, steps are recorded. A graph's replay shows as one span, its step's."""
         with self._device.scope():
             self._timeline = Timeline(self._settings.device == "cuda")
-        self.model.trace(self._timeline)
+        self.model.coordinator = TracedCoordinator(self._group, self._timeline)
         return self._timeline
 
     def write_weights(self, update: Update) -> None:
@@ -124,8 +209,10 @@ class Runner:
         for model in self.models:
             model.coordinator.on_progress = report
 
-    async def transfer(self, link: Link, pages: list[int], moved: Callable[[], None]) -> None:
-        await link.start(self._buffers, pages, moved)
+    async def transfer(
+        self, link: Link, blocks: list[list[int]], moved: Callable[[], None]
+    ) -> None:
+        await link.move(self._buffers, blocks, moved)
 
     async def launch(self, step: Step) -> Launched | None:
         """Only rank 0 of the last stage has results."""
@@ -133,7 +220,9 @@ class Runner:
         return await within(self._device.scope, work)
 
     async def _launch_traced(self, step: Step, timeline: Timeline) -> Launched | None:
-        began, launched, ended = timeline.now(), await self._launch(step), timeline.now()
+        began = timeline.now()
+        launched = await self._launch(step)
+        ended = timeline.now()
         timeline.add("steps", f"step {step.number}", began, ended)
         if launched:
             timeline.add("copies", f"step {step.number}", ended, timeline.end_of(launched.arrived))
@@ -142,43 +231,51 @@ class Runner:
     async def _sum(self, values: np.ndarray) -> list[float]:
         total = self._device.upload(values.copy())
         await self._group.all_reduce(total)
-        (copy,), arrived = self._device.download([total])
-        await arrived
+        (copy,) = await read(self._device, total)
         return copy.tolist()
 
     async def _launch(self, step: Step) -> Launched | None:
-        pipe, model = self._pipe, self.model
+        pipe = self._pipe
+        model = self.model
+        slots = np.array(step.slots)
+        counts = np.array(step.counts)
+        rows = Rows.of(slots, counts)
         self._slots.update(step)
+        self._slots.expect(slots, counts)
+        self.store.assign(step.pages)
+        self.store.copy_blocks(step.restores)
         for admission in step.admissions:
-            self.chooser.admit(admission)
-        slots, counts = np.array(step.slots), np.array(step.counts)
-        rows, drafts = Rows.of(slots, counts), np.zeros_like(counts)
+            self.sampler.admit(admission)
+
+        drafts = np.zeros_like(counts)
         if step.drafts:
-            drafts[[d.run for d in step.drafts]] = [d.count for d in step.drafts]
-            await self._draft(Wanted.of(step))
-        picks = None if pipe.after else self.chooser.pick(step, slots, counts, drafts)
+            drafts[[each.run for each in step.drafts]] = [each.count for each in step.drafts]
+            await self._draft(DraftPlan.of(step))
+        sampled = None if pipe.after else self.sampler.select_rows(step, slots, counts, drafts)
 
         entering = None
         if pipe.before:
-            entering = await pipe.receive(model.blank(len(rows)))
+            entering = await pipe.receive(model.zeros(len(rows)))
         elif step.embeds:
             entering = await model.embed(rows, step.embeds)
-        hidden = await model.hidden(rows, step.split, entering)
-        self._slots.computed.index_add_(0, *self._device.upload(np.stack([slots, counts - drafts])))
+        hidden = await model.forward(rows, step.split, entering)
+        self.store.copy_blocks(step.snapshots)
+        self._slots.advance(slots, counts - drafts)
 
-        if picks is None:
+        if sampled is None:
             await pipe.send(hidden)
             return None
-        results = await self.chooser.finish(step, model, hidden, picks)
+        results = await self.sampler.finish(step, model, hidden, sampled)
         return None if self._group.rank else Launched(step.number, results, self._device)
 
-    async def _draft(self, wanted: Wanted) -> None:
+    async def _draft(self, plan: DraftPlan) -> None:
         """The first stage needs the drafts as inputs, and the last one to check them."""
-        pipe, tokens = self._pipe, self._slots.tokens
+        pipe = self._pipe
+        tokens = self._slots.tokens
         if not pipe.before:
-            await self._drafter.draft(wanted)
-        if (pipe.before or pipe.after) and wanted.counts.any():
-            places = wanted.places(self._device, self._slots)
+            await self._drafter.draft(plan)
+        if (pipe.before or pipe.after) and plan.counts.any():
+            places = plan.places(self._device, self._slots)
             if pipe.before:
                 tokens[places] = await pipe.receive(tokens[places])
             if pipe.after:

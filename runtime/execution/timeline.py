@@ -1,16 +1,22 @@
 """Records when a shard's work ran. On a GPU the times are the device's, not those of the launch."""
 
 import time
-from collections.abc import Awaitable
-from types import SimpleNamespace
+import types
+from collections.abc import Awaitable, Generator
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hocket.models.batch import Batch
 from hocket.runtime.comms.collectives import Group
-from hocket.runtime.comms.events import FutureEvent, PolledEvent, ReadEvent, StreamEvent
-from hocket.runtime.execution.coordinator import Coordinator, ModelCall, take_turns
+from hocket.runtime.comms.events import (
+    FollowedEvent,
+    FutureEvent,
+    PolledEvent,
+    ReadEvent,
+    StreamEvent,
+)
+from hocket.runtime.execution.coordinator import Coordinator, Input, ModelCall, TurnTaking
 from hocket.runtime.trace import Mark, Spans, host_mark
 
 
@@ -35,6 +41,8 @@ class Timeline(Spans):
         return read
 
     def end_of(self, event: Awaitable[None]) -> Mark:
+        if isinstance(event, FollowedEvent):
+            return self.end_of(event.event)
         if isinstance(event, ReadEvent):
             return lambda: event.ended
         if isinstance(event, FutureEvent):
@@ -51,23 +59,30 @@ def _timed_event(stream: torch.cuda.Stream | None) -> torch.cuda.Event:
 
 
 class TracedCoordinator(Coordinator):
-    def __init__(self, forward: ModelCall, group: Group, timeline: Timeline) -> None:
-        super().__init__(forward, group)
+    def __init__(self, group: Group, timeline: Timeline) -> None:
+        super().__init__(group)
         self._timeline = timeline
 
-    async def _half(self, index: int, batch: Batch) -> Tensor:
-        timeline, half = self._timeline, "AB"[index]
-        resumed, name = timeline.now(), f"{len(batch.ids)} rows"
+    async def _half(self, index: int, call: ModelCall[Input], x: Input) -> Tensor:
+        return await call(x, _TracedTurns(self._group, self._timeline, "AB"[index], len(x)))
 
-        async def all_reduce(x: Tensor) -> Tensor:
-            nonlocal resumed
-            paused, event = timeline.now(), self._group.all_reduce(x)
-            timeline.add(f"micro-batch {half}", name, resumed, paused)
-            if self._group.size > 1:
-                timeline.add(f"collectives {half}", "all-reduce", paused, timeline.end_of(event))
-            await take_turns(event)
-            resumed = timeline.now()
-            return x
 
-        traced = SimpleNamespace(all_reduce=all_reduce, all_gather=self.all_gather)
-        return await self._forward(batch, traced)
+class _TracedTurns(TurnTaking):
+    """Records one micro-batch's collectives, and its work up to each."""
+
+    def __init__(self, group: Group, timeline: Timeline, half: str, rows: int) -> None:
+        super().__init__(group)
+        self._timeline = timeline
+        self._half = half
+        self._rows = rows
+        self._resumed = timeline.now()
+
+    @types.coroutine
+    def _wait(self, name: str, event: Awaitable[None]) -> Generator[Any, None, None]:
+        timeline = self._timeline
+        paused = timeline.now()
+        timeline.add(f"micro-batch {self._half}", f"{self._rows} rows", self._resumed, paused)
+        if self._group.size > 1:
+            timeline.add(f"collectives {self._half}", name, paused, timeline.end_of(event))
+        yield from super()._wait(name, event)
+        self._resumed = timeline.now()

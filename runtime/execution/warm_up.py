@@ -1,7 +1,5 @@
-"""The steps that a shard runs before it has a pool. All their KV falls on the padding page."""
+"""The steps that a shard runs before it has its pools. They cache only in padding blocks."""
 
-from hocket.models.caches import pages_for
-from hocket.runtime.cache.pages import PADDING_PAGE
 from hocket.runtime.messages import Admission, Drafting, Sampling, Scoring, Step
 from hocket.runtime.settings import Settings
 
@@ -17,38 +15,35 @@ def costliest_steps(settings: Settings) -> list[Step]:
     if settings.device == "cpu" and settings.config.pipeline_parallel_size > 1:
         # Few rows have a product of their own. Only the last stage's logits would compile it.
         steps.append(_one_row())
-    last_page = pages_for(settings.max_model_len) - 1
-    for step in steps:  # Penalties and n-gram drafts read a sequence as far as it has pages.
-        step.pages = [(0, slot, last_page, PADDING_PAGE) for slot in step.slots]
     return [step for step in steps if step.slots]
 
 
 def _one_row() -> Step:
     step = Step(-1, longest=1)
-    step.admissions.append(Admission(0, [0], 0, 1, _EVERY_STAGE))
-    step.slots.append(0)
-    step.counts.append(1)
-    step.sampled.append(0)
+    _add_run(step, computed=0, known=1, count=1)
     return step
 
 
 def _drafting(settings: Settings) -> Step:
     """The most rows of logits, and a draft model that has the most rows to catch up with."""
-    step, longest = Step(-1, longest=settings.max_model_len), settings.max_model_len
+    longest = settings.max_model_len
     each = min(settings.max_drafts, longest - 3)
-    rows, spare = settings.max_decode_rows, settings.max_step_drafts
-    lag = settings.max_step_tokens
+    rows_left = settings.max_decode_rows
+    drafts_left = settings.max_step_drafts
+    lag_left = settings.max_step_tokens
     if settings.device == "cpu":
-        rows, lag = min(rows, each + 1), min(lag, _CPU_ROWS)
-    while each > 0 and rows and (slot := len(step.slots)) < settings.config.max_num_seqs:
-        drafts, behind = min(each, spare, rows - 1), max(1, min(lag, longest - each - 2))
-        step.admissions.append(Admission(slot, [0] * (behind + 1), behind, 1, _EVERY_STAGE))
-        step.slots.append(slot)
-        step.counts.append(drafts + 1)
-        step.sampled.append(slot)
+        rows_left = min(rows_left, each + 1)
+        lag_left = min(lag_left, _CPU_ROWS)
+    step = Step(-1, longest=longest)
+    while each > 0 and rows_left and len(step.slots) < settings.config.max_num_seqs:
+        drafts = min(each, drafts_left, rows_left - 1)
+        behind = max(1, min(lag_left, longest - each - 2))
+        slot = _add_run(step, computed=behind, known=behind + 1, count=drafts + 1)
         if drafts:
             step.drafts.append(Drafting(slot, drafts, behind, behind + 1))
-        rows, spare, lag = rows - drafts - 1, spare - drafts, lag - behind
+        rows_left -= drafts + 1
+        drafts_left -= drafts
+        lag_left -= behind
     return step
 
 
@@ -57,18 +52,26 @@ def _mixed(settings: Settings) -> Step:
 
     A CPU's pool is not sized from what is left over, so there it is small and only compiles.
     """
-    rows, sequences = settings.max_step_tokens, settings.config.max_num_seqs
+    rows = settings.max_step_tokens
+    sequences = min(settings.config.max_num_seqs, rows)
     if settings.device == "cpu":
-        rows, sequences = min(rows, _CPU_ROWS), min(sequences, 2)
+        rows = min(rows, _CPU_ROWS)
+        sequences = min(sequences, 2)
     step = Step(-1, longest=settings.max_model_len)
-    for slot in range(min(sequences, rows)):
+    for later in reversed(range(sequences)):
         # Long prompts come first, and leave one row for each sequence after them.
-        later = min(sequences, rows) - slot - 1
         count = max(1, min(rows - sum(step.counts) - later, settings.max_model_len - 1))
-        step.admissions.append(Admission(slot, [0] * count, 0, count, _EVERY_STAGE))
-        step.slots.append(slot)
-        step.counts.append(count)
-        step.sampled.append(slot)
+        _add_run(step, computed=0, known=count, count=count)
     if step.counts[0] > 1:
         step.scorings.append(Scoring(0, step.counts[0] - 1, 0, 1, 1))
     return step
+
+
+def _add_run(step: Step, computed: int, known: int, count: int) -> int:
+    """A new sequence that is sampled. Returns its slot."""
+    slot = len(step.slots)
+    step.admissions.append(Admission(slot, [0] * known, computed, 1, _EVERY_STAGE))
+    step.slots.append(slot)
+    step.counts.append(count)
+    step.sampled.append(slot)
+    return slot

@@ -3,7 +3,6 @@
 A draft is only an input. What is kept is always what the model itself samples at each position.
 """
 
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,21 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.runtime.execution.device import Device
-from hocket.runtime.execution.forward import Forward
-from hocket.runtime.execution.layout import Rows, within_runs
-from hocket.runtime.execution.slots import Slots
+from hocket.runtime.devices.device import Device
+from hocket.runtime.devices.rows import Rows, within_runs
+from hocket.runtime.devices.slots import Slots
 from hocket.runtime.messages import REJECTED, Step
 
 _LONGEST_MATCH = 6
 _NO_TOKEN = -2  # before the text's start; -1 is an embedding
 
-# Tokens on every rank, from logits, their slots on host and device, positions, and the longest.
-Choose = Callable[[Tensor, np.ndarray, Tensor, Tensor, int], Awaitable[Tensor]]
-
 
 @dataclass(frozen=True)
-class Wanted:
+class DraftPlan:
     """A step's `Drafting`s as arrays."""
 
     slots: np.ndarray
@@ -35,7 +30,7 @@ class Wanted:
     longest: int
 
     @classmethod
-    def of(cls, step: Step) -> "Wanted":
+    def of(cls, step: Step) -> "DraftPlan":
         table = np.array([(step.slots[d.run], d.count, d.behind, d.rows) for d in step.drafts])
         slots, counts, behind, rows = table.T.copy()
         return cls(slots, counts, behind, rows, step.longest)
@@ -48,7 +43,7 @@ class Wanted:
 
 
 class Drafter(Protocol):
-    async def draft(self, wanted: Wanted) -> None: ...
+    async def draft(self, plan: DraftPlan) -> None: ...
 
 
 class NgramDrafter:
@@ -59,57 +54,32 @@ class NgramDrafter:
         # A matching token counts for more than all those before it, so the longest match wins.
         self._worth = device.upload(1 << np.arange(_LONGEST_MATCH, dtype=np.uint8))
 
-    async def draft(self, wanted: Wanted) -> None:
+    async def draft(self, plan: DraftPlan) -> None:
         tokens = self._slots.tokens
-        slots = self._device.upload(wanted.slots.copy())
-        drafts = Rows.of(np.arange(len(slots)), wanted.counts)
+        slots = self._device.upload(plan.slots.copy())
+        drafts = Rows.of(np.arange(len(slots)), plan.counts)
         owner, depth = self._device.upload(np.stack([drafts.slots, drafts.offsets]))
         last = self._slots.computed[slots]
-        best = self._match(wanted, slots, last)[owner]
+        best = self._match(plan, slots, last)[owner]
         slot, last = slots[owner], last[owner]
         # A match that runs into the end of the text is a loop, and goes round again.
         source = best + 1 + depth % (last - best).clamp(min=1)
         tokens[slot, last + 1 + depth] = tokens[slot, source].clamp(0, self._vocab - 1)
 
-    def _match(self, wanted: Wanted, slots: Tensor, last: Tensor) -> Tensor:
+    def _match(self, plan: DraftPlan, slots: Tensor, last: Tensor) -> Tensor:
         """For each sequence, the position at which its best match ends."""
         overlap = _LONGEST_MATCH - 1
-        history = self._slots.history(wanted.slots, wanted.longest, overlap)
+        history = self._slots.history(plan.slots, plan.longest, overlap)
         text = history.tokens.masked_fill_(history.positions < 0, _NO_TOKEN)
         windows = text.unfold(1, _LONGEST_MATCH, 1)  # [blocks, where each ends, its tokens]
         at = last.unsqueeze(1) + torch.arange(-overlap, 1, device=last.device)
         ending = self._slots.read(slots, at).masked_fill_(at < 0, _NO_TOKEN)
         matches = windows == ending[history.owners].unsqueeze(1)
         ends = history.positions[:, overlap:]
-        merit = (matches * self._worth).sum(2) * wanted.longest + ends
+        merit = (matches * self._worth).sum(2) * plan.longest + ends
         merit *= ends < last[history.owners].unsqueeze(1)
         best = torch.zeros_like(last).scatter_reduce_(0, history.owners, merit.amax(1), "amax")
-        return best % wanted.longest
-
-
-class ModelDrafter:
-    """A smaller model, sampled with the sequence's own settings and noise.
-
-    Its KV lies in pages of the same numbers, and is computed only for sequences that draft.
-    """
-
-    def __init__(self, device: Device, slots: Slots, model: Forward, choose: Choose) -> None:
-        self._device, self._slots, self._model, self._choose = device, slots, model, choose
-
-    async def draft(self, wanted: Wanted) -> None:
-        rows, upload = Rows.of(wanted.slots, wanted.rows), self._device.upload
-        hidden = await self._model.hidden(
-            Rows(rows.slots, rows.offsets - np.repeat(wanted.behind, wanted.rows))
-        )
-        hidden = hidden[upload(np.cumsum(wanted.rows)[wanted.counts > 0] - 1)]
-        for depth in range(wanted.counts.max()):
-            which = wanted.slots[wanted.counts > depth]
-            if depth:
-                hidden = await self._model.hidden(Rows(which, np.full_like(which, depth)))
-            logits, slots = await self._model.logits(hidden), upload(which.copy())
-            positions = self._slots.computed[slots] + depth + 1
-            tokens = await self._choose(logits, which, slots, positions, wanted.longest)
-            self._slots.tokens[slots, positions] = tokens.int()
+        return best % plan.longest
 
 
 def verify(slots: Slots, slot: Tensor, positions: Tensor, depths: Tensor, tokens: Tensor) -> Tensor:

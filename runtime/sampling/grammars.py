@@ -17,8 +17,8 @@ import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from torch import Tensor
 
-from hocket.runtime.execution.device import Device
-from hocket.runtime.execution.slots import Slots
+from hocket.runtime.devices.device import Device
+from hocket.runtime.devices.slots import Slots
 from hocket.runtime.messages import Admission
 from hocket.runtime.sampling.guide import TOO_SLOW, Grammar, Guide
 from hocket.runtime.settings import Settings
@@ -36,7 +36,7 @@ class Masks:
 
 
 # Given what to call now and then, while the masks are getting on.
-Asked = Callable[[Callable[[], None]], Awaitable[Masks]]
+PendingMasks = Callable[[Callable[[], None]], Awaitable[Masks]]
 _Question = tuple[Guide, list[int], int, list[int]]
 
 
@@ -70,7 +70,9 @@ class Grammars:
             grammar = self._compiled[admission.grammar].result()
             self._guides[admission.slot] = Guide(grammar, admission, self._vocab)
 
-    def ask(self, which: np.ndarray, slots: Tensor, positions: Tensor) -> Asked | None:
+    def start_masks(
+        self, which: np.ndarray, slots: Tensor, positions: Tensor
+    ) -> PendingMasks | None:
         """Start to fetch what these rows' masks depend on. None if no row has a grammar."""
         if not self._guides or not (rows := np.flatnonzero(np.isin(which, [*self._guides]))).size:
             return None

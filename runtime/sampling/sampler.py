@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.runtime.execution.device import Device
-from hocket.runtime.execution.slots import History, Slots
+from hocket.runtime.devices.device import Device
+from hocket.runtime.devices.slots import History, Slots
 from hocket.runtime.messages import Admission
 from hocket.runtime.sampling.grammars import Masks
 from hocket.runtime.sampling.logprobs import Ranking, rank
@@ -23,7 +23,7 @@ _WIDTHS = (256, 4096)  # rows are grouped by how many of their best logits a cut
 
 _SETTINGS = np.dtype(
     [
-        ("stream", np.int64, 3),  # two keys, and what to add to the position
+        ("noise_keys", np.int64, 3),  # two keys, and what to add to the position
         ("temperature", np.float32),
         ("penalties", np.float32, 4),  # presence, frequency, repetition, prompt length
         ("cuts", np.float32, 3),  # top_k, top_p, log of min_p
@@ -112,9 +112,9 @@ class Sampler:
             rows = self._upload(picked)
             logits[rows] = self._cut(logits[rows], settings["cuts"][picked])
 
-        streams = self._upload(settings["stream"])
-        streams[:, 2].add_(positions)
-        tokens = self._device.ops.gumbel_argmax(logits, streams)
+        noise_keys = self._upload(settings["noise_keys"])
+        noise_keys[:, 2].add_(positions)
+        tokens = self._device.ops.gumbel_argmax(logits, noise_keys)
         if not wanted:
             return tokens, None
         if logprobs is None:

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.messages import Admission, Sampling, Step
 from tests.support import reference
 from tests.support.engines import prompt
@@ -24,7 +25,7 @@ async def test_a_caller_awaits_forward_and_gets_the_references_tokens(shared_ray
     try:
         settings = settings_for(llama, dtype="float32")
         await shard.load.remote(settings, 0, await shard.location.remote(), None)
-        await shard.listen.remote(2)
+        await shard.listen.remote(PoolSizes(2, 1, (2,)))
         first = await shard.forward.remote(steps[0])
         # The others are called last first, and still run in the order of their numbers.
         rest = await asyncio.gather(*(shard.forward.remote(step) for step in reversed(steps[1:])))

@@ -2,7 +2,7 @@ import pytest
 
 from hocket.cli.main import main
 from hocket.models.kernels.cpu.ops import CpuOps
-from hocket.runtime.execution.forward import Forward
+from hocket.runtime.execution.loaded_model import LoadedModel
 
 PASSED = dict.fromkeys(["whole", "cached", "chunked", "split"], "ok")
 
@@ -23,12 +23,12 @@ def test_a_sound_machine_passes(llama, device, capsys, flags):
 
 
 def test_a_fault_of_one_path_fails_that_path_alone(llama, capsys, monkeypatch):
-    hidden = Forward.hidden
+    hidden = LoadedModel.forward
 
     async def off_when_split(self, rows, split=0, *args, **kwargs):
         return await hidden(self, rows, split, *args, **kwargs) * (1.01 if split else 1)
 
-    monkeypatch.setattr(Forward, "hidden", off_when_split)
+    monkeypatch.setattr(LoadedModel, "forward", off_when_split)
     assert check(capsys, llama) == (1, PASSED | {"split": "FAILED:"})
 
 

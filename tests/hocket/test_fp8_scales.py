@@ -119,11 +119,11 @@ async def test_a_large_bias_is_not_clipped_and_a_dead_channel_stays_zero(tiny, t
 
     runner = runner_for(rewritten(tiny("qwen2"), tmp_path, change), 2, device, **FP8)
     with runner._device.scope():
-        runner.model.kv.view(torch.uint8).zero_()
+        runner.store.pools[0].tensor.view(torch.uint8).zero_()
     admission = Admission(0, prompt(16), 0, 16, Sampling())
     await run(runner, Step(0, [admission], [(0, 0, 0, 1)], [0], [16], [0]))
-    scales = runner.model._model._layers[0]._attention._scales.cpu()
-    pool = runner.model.kv.cpu().float()
+    scales = runner.model.implementation._layers[0]._attention._scales.cpu()
+    pool = runner.store.pools[0].tensor.cpu().float()
     assert pool.isfinite().all()
     values = pool[0, 1, 1, 0, :, :2] * scales[1, 0, :2]
     assert values.tolist() == [[pytest.approx(-3e4, rel=0.07), 0]] * 16

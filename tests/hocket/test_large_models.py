@@ -26,7 +26,7 @@ async def test_a_pipeline_agrees_with_transformers(tiny, device, name, stages, s
         for result in await engine.complete(prompts, greedy(20, logprobs=1, prompt_logprobs=1)):
             reference.assert_greedy(model, result)
         assert await engine.embed([prompt(30)]) == [reference.embedding(model, prompt(30))]
-        held = sum(len(runner.model.kv) for runner in runners(engine))
+        held = sum(len(runner.store.pools[0].tensor) for runner in runners(engine))
     assert held == shards * reference.model(model).config.num_hidden_layers
 
 
@@ -42,7 +42,7 @@ async def rows_by_layer(engine, model, monkeypatch):
     seen, forward = {}, Layer.forward
 
     def watched(layer, x, *others):
-        seen.setdefault(layer._pool_index, set()).add(len(x))
+        seen.setdefault(layer._cache, set()).add(len(x))
         return forward(layer, x, *others)
 
     with monkeypatch.context() as patch:
@@ -91,7 +91,7 @@ async def test_an_fp8_pool_has_a_byte_a_value_and_moves_between_replicas(
     model, params = tiny(name), greedy(12, prompt_logprobs=0)
     async with running(model, device=device, kv_cache_dtype=dtype) as engine:
         result = await whole(engine.generate(prompt(60), params))
-        assert runners(engine)[0].model.kv.itemsize == 1
+        assert runners(engine)[0].store.pools[0].tensor.itemsize == 1
     exact = reference.logits(model, prompt(60)).log_softmax(1)
     gaps = [abs(e.logprob - exact[i, e.token_id]) for i, e in enumerate(result.prompt_logprobs[1:])]
     assert 1e-4 < sum(gaps) / len(gaps) < error

@@ -13,7 +13,7 @@ import torch
 
 from hocket import Result, SamplingParams
 from hocket.runtime.comms import mesh
-from hocket.runtime.execution.device import CpuDevice
+from hocket.runtime.devices.device import CpuDevice
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import ARCHITECTURES
 from tests.support.engines import greedy, prompt, running, whole

@@ -7,7 +7,7 @@ import torch
 from hocket import InvalidRequestError, OverloadedError
 from hocket.models.weights import pieces
 from hocket.models.weights.update import Update
-from hocket.runtime.execution.device import CpuDevice
+from hocket.runtime.devices.device import CpuDevice
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, prompt, running, stats_when, whole

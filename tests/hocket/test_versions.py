@@ -12,6 +12,7 @@ import torch
 from hocket import CheckpointError, EngineError, InvalidRequestError
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.update import Update
+from hocket.runtime.cache.sizes import Budget
 from hocket.runtime.execution.runner import Runner
 from tests.support import reference
 from tests.support.checkpoints import edited
@@ -148,7 +149,7 @@ async def test_a_full_disk_refuses_an_update_and_keeps_nothing(llama, temporary,
 
 async def test_a_replacement_with_less_memory_serves_what_the_engine_accepts(llama, monkeypatch):
     affordable = iter([8, 7])
-    monkeypatch.setattr(Runner, "affordable_pages", lambda *_: next(affordable))
+    monkeypatch.setattr(Runner, "budget", lambda *_: Budget(next(affordable), (1,)))
     async with running(llama) as engine:
         await replace_the_replica(engine)
         (result,) = await engine.complete([prompt(124)], greedy(4))

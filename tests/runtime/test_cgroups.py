@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from hocket.runtime.execution import cgroups
-from hocket.runtime.execution.device import open_device
+from hocket.runtime.devices import cgroups
+from hocket.runtime.devices.device import open_device
 
 MIB = 1 << 20
 VERSION_2 = {
@@ -81,7 +81,7 @@ def test_a_device_takes_its_threads_and_its_pool_from_the_limits(contain):
 def test_one_thread_stays_one_once_numba_has_started(threads):
     code = f"""if True:
         import numba, torch
-        from hocket.runtime.execution.device import open_device
+        from hocket.runtime.devices.device import open_device
         torch.set_num_threads({3 if threads else 1})
         ops = open_device("cpu", "float32", {threads}).ops
         ops.silu_mul(torch.ones(100, 8))

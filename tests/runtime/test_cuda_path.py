@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from hocket import SamplingParams
-from hocket.runtime.execution import device as devices
+from hocket.runtime.devices import device as devices
 from hocket.runtime.execution.runner import Runner
 from tests.support.checkpoints import edited
 from tests.support.engines import prompt, running

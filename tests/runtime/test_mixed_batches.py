@@ -8,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hocket import SamplingParams
-from hocket.runtime.execution.device import open_device
-from hocket.runtime.execution.slots import Slots
+from hocket.runtime.devices.device import open_device
+from hocket.runtime.devices.slots import Slots
 from hocket.runtime.messages import Admission, Drafting, Sampling, Step
-from hocket.runtime.sampling.drafts import NgramDrafter, Wanted
+from hocket.runtime.sampling.drafts import DraftPlan, NgramDrafter
 from hocket.runtime.sampling.sampler import Sampler
 from tests.support import reference
 from tests.support.engines import prompt, running
@@ -105,7 +105,7 @@ async def test_a_large_step_is_sampled_in_blocks_with_the_same_results(llama, mo
     prompts = [prompt(3 + row) for row in range(7)]
     async with running(llama) as engine:
         expected = await engine.complete(prompts, params)
-        monkeypatch.setattr("hocket.runtime.sampling.chooser._CPU_LOGITS", 2 * 258)
+        monkeypatch.setattr("hocket.runtime.execution.step_sampler._CPU_LOGITS", 2 * 258)
         results = await engine.complete(prompts, params)
     for ours, theirs in zip(results, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
@@ -120,7 +120,7 @@ async def draft(texts):
     step = Step(0, slots=runs, longest=max(map(len, texts)) + 3, drafts=drafts)
     drafter = NgramDrafter(device, slots, 50)
     with Work() as work:
-        await drafter.draft(Wanted.of(step))
+        await drafter.draft(DraftPlan.of(step))
     return [slots.tokens[run, len(texts[run]) :][:3].tolist() for run in runs], work.elements
 
 

@@ -33,7 +33,7 @@ async def test_a_padded_graph_equals_eager_and_writes_only_the_padding_page(
     for graphs in (False, True):
         runner = runner_for(llama, rows, device, graphs, micro_batching="on" if split else "off")
         with runner._device.scope():
-            runner.model.kv.zero_()
+            runner.store.pools[0].tensor.zero_()
         slots = list(range(rows))
         admissions = [Admission(slot, prompt(3, slot), 0, 3, SCORED) for slot in slots]
         pages = [(0, slot, 0, slot + 1) for slot in slots]  # up to the pool's last page
@@ -45,7 +45,7 @@ async def test_a_padded_graph_equals_eager_and_writes_only_the_padding_page(
         launched = [await runner.launch(step) for step in steps]
         await launched[-1].arrived
         results.append([each.result() for each in launched])
-        pools.append(runner.model.kv[:, :, 1:].cpu())
+        pools.append(runner.store.pools[0].tensor[:, :, 1:].cpu())
     for eager, replayed in zip(*results, strict=True):
         assert replayed.tokens == eager.tokens
         assert values(replayed.logprobs.values()) == pytest.approx(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from hocket.runtime.execution.device import open_device
-from hocket.runtime.execution.slots import Slots
+from hocket.runtime.devices.device import open_device
+from hocket.runtime.devices.slots import Slots
 from hocket.runtime.messages import Admission, Sampling, Step
 from hocket.runtime.sampling.sampler import Sampler
 from tests.support import reference

@@ -72,8 +72,11 @@ async def test_a_trace_has_a_lane_for_each_part_and_shows_the_halves_taking_turn
     assert len(lanes["shard 0", "copies"]) == 1
     for shard in "shard 0", "shard 1":
         a, b = (lanes[shard, f"micro-batch {half}"] for half in "AB")
-        turns = [span for pair in zip(a, b, strict=True) for span in pair]
+        assert lanes[shard, "collectives A"][-1][2] == "all-gather"  # of the logits
+        turns = [span for pair in zip(a[:-1], b, strict=True) for span in pair]
         assert (
-            len(turns) == 10 == len(lanes[shard, "collectives A"] + lanes[shard, "collectives B"])
+            len(turns)
+            == 10
+            == len(lanes[shard, "collectives A"] + lanes[shard, "collectives B"]) - 1
         )
         assert all(one[1] <= other[0] for one, other in itertools.pairwise(turns))

@@ -18,12 +18,12 @@ from triton.runtime.jit import JITFunction
 from hocket.models.kernels.cuda.cards import Card
 from hocket.models.weights.bindings import Weights
 from hocket.runtime.comms import collectives
-from hocket.runtime.execution.device import CudaDevice
+from hocket.runtime.devices.device import CudaDevice
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Admission, Drafting, Sampling, Scoring, Step
 from hocket.runtime.settings import DraftModel
 from tests.support.cards import compile_for, compiled
-from tests.support.runners import settings_for
+from tests.support.runners import prepare, settings_for
 
 aten, log, current = torch.ops.aten, [], []
 
@@ -138,7 +138,7 @@ async def main(model, dtype, extras):
     report = {}
     with NoSync():
         await runner.warm_up()
-        runner.prepare(8)
+        prepare(runner, 8)
         before_serving = len(compiled)
         for name, step in steps.items():
             log.clear()

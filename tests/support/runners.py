@@ -5,8 +5,9 @@ import msgspec
 from hocket import EngineConfig
 from hocket.engine.resolve import describe_model
 from hocket.models.weights.checkpoint import Checkpoint
+from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.comms.collectives import Group
-from hocket.runtime.execution.device import open_device
+from hocket.runtime.devices.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.settings import Settings
 
@@ -22,8 +23,13 @@ def runner_for(model, pages, device="cpu", graphs=False, **settings):
     opened = open_device("cuda:0" if device == "cuda" else device, "float32", None)
     opened.graphs_pay = graphs
     runner = Runner(settings_for(model, device, **settings), opened, Group())
-    runner.prepare(pages)
+    prepare(runner, pages)
     return runner
+
+
+def prepare(runner, pages):
+    """With so many blocks in every group."""
+    runner.prepare(PoolSizes(pages, pages, (pages,) * len(runner.store.groups)))
 
 
 async def run(runner, step):

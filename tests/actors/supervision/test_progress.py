@@ -15,8 +15,8 @@ import torch
 from hocket.actors.channel import Channel, Listener
 from hocket.actors.supervision.heartbeat import beating
 from hocket.actors.supervision.vllm_watch import LOOKS, VllmWatch
-from hocket.runtime.execution.device import CudaDevice, open_device
-from hocket.runtime.execution.forward import Forward
+from hocket.runtime.devices.device import CudaDevice, open_device
+from hocket.runtime.execution.loaded_model import LoadedModel
 from hocket.runtime.messages import Answer, Busy
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, prompt, running, stats_when, until
@@ -139,7 +139,7 @@ async def test_one_kernel_may_outlast_stuck_timeout_and_a_stopped_shard_may_not(
 async def test_every_stage_runs_a_small_step_before_compiling_could_look_like_a_hang(
     llama, monkeypatch
 ):
-    hidden = Forward.hidden
+    hidden = LoadedModel.forward
     small = set()
 
     def watched(self, rows, *args, **kwargs):
@@ -147,6 +147,6 @@ async def test_every_stage_runs_a_small_step_before_compiling_could_look_like_a_
             small.add(self.layers)
         return hidden(self, rows, *args, **kwargs)
 
-    monkeypatch.setattr(Forward, "hidden", watched)
+    monkeypatch.setattr(LoadedModel, "forward", watched)
     async with running(llama, pipeline_parallel_size=2):
         assert len(small) == 2

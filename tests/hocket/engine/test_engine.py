@@ -7,7 +7,7 @@ import pytest
 
 from hocket import Engine, EngineConfig, EngineError, Result, SamplingParams, Usage
 from hocket.models.native.decoder import Layer
-from hocket.runtime.execution.device import CpuDevice
+from hocket.runtime.devices.device import CpuDevice
 from tests.support.checkpoints import EOS, edited
 from tests.support.engines import assert_idle, greedy, prompt, running, whole
 from tests.support.reference import assert_greedy
@@ -170,7 +170,7 @@ async def test_an_exception_in_the_second_half_at_layer_3_fails_its_request_alon
     async with asyncio.timeout(30), Engine(config) as engine:
         monkeypatch.setattr(Layer, "forward", failing)
         first = engine._lifecycle.running.supervisor.managed[0].replica.placement.shards
-        pools = [weakref.ref(shard.actor._runner.model.kv) for shard in first]
+        pools = [weakref.ref(shard.actor._runner.store.pools[0].tensor) for shard in first]
         readers = [whole(engine.generate(ids, greedy(9))) for ids in ([5] * 3, [2] * 20)]
         spared, failed = await asyncio.gather(*readers, return_exceptions=True)
     assert isinstance(failed, EngineError) and f"shard {rank} failed" in str(failed)

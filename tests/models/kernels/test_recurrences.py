@@ -10,7 +10,7 @@ from torch.nn import functional
 from hocket.models.batch import Batch, Cache
 from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.kernels.cpu.progress import take_progress
-from hocket.runtime.execution.layout import Rows
+from hocket.runtime.devices.rows import Rows
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 SEQUENCES = 2

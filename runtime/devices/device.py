@@ -13,9 +13,9 @@ from torch import Tensor
 
 from hocket.models.kernels.ops import Ops
 from hocket.runtime.comms.events import Done, PolledEvent
+from hocket.runtime.devices.cgroups import available_memory, limit_threads, total_memory
+from hocket.runtime.devices.scopes import run_now
 from hocket.runtime.errors import EngineError
-from hocket.runtime.execution.cgroups import available_memory, limit_threads
-from hocket.runtime.execution.coordinator import run_now
 
 Work = Callable[[], Awaitable[Tensor]]
 
@@ -107,7 +107,8 @@ class CudaDevice:
 
         self.ops: Ops = CudaOps(device, dtype)
         self._device = device
-        self._compute, self._copy = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._compute = torch.cuda.Stream(device)
+        self._copy = torch.cuda.Stream(device)
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._marks: deque[torch.cuda.Event] = deque()
 
@@ -165,6 +166,13 @@ class CudaDevice:
         return passed
 
 
+async def read(device: Device, *tensors: Tensor) -> list[Tensor]:
+    """Host copies, once all the work that was launched before is finished."""
+    copies, arrived = device.download(list(tensors))
+    await arrived
+    return copies
+
+
 def open_device(name: str, dtype: str, threads: int | None, neighbours: int = 1) -> Device:
     """Call this on the thread that will run the steps: thread counts are its own.
 
@@ -172,8 +180,7 @@ def open_device(name: str, dtype: str, threads: int | None, neighbours: int = 1)
     """
     device = torch.device(name)
     if device.type == "cuda":
-        if not torch.cuda.is_available():
-            raise EngineError('this build of torch cannot use the GPU; set device="cpu"')
+        _require_cuda()
         torch.cuda.empty_cache()  # What torch has cached would count as taken.
         return CudaDevice(device, getattr(torch, dtype))
     import numba
@@ -185,6 +192,19 @@ def open_device(name: str, dtype: str, threads: int | None, neighbours: int = 1)
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(count)  # Last: as Numba starts, it resets the count of their OpenMP.
     return CpuDevice(getattr(torch, dtype))
+
+
+def measure_memory(name: str) -> tuple[int, int]:
+    """The bytes that are free on a device, and all that it has."""
+    if name == "cpu":
+        return available_memory(), total_memory()
+    _require_cuda()
+    return torch.cuda.mem_get_info(name)
+
+
+def _require_cuda() -> None:
+    if not torch.cuda.is_available():
+        raise EngineError('this build of torch cannot use the GPU; set device="cpu"')
 
 
 def release_memory() -> None:

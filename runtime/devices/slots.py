@@ -1,9 +1,10 @@
-"""Each running sequence's tokens, length and pages, kept on the device.
+"""Each running sequence's tokens and length, kept on the device.
 
 A sampled token is written to its sequence's slot, and the next step reads it from there. So that
 step can be launched before the host knows the token, and no placeholder ever stands in for it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +12,8 @@ import torch
 from torch import Tensor
 
 from hocket.models.batch import Batch, Cache
-from hocket.models.caches import PAGE_SIZE, pages_for
-from hocket.runtime.cache.pages import PADDING_PAGE
-from hocket.runtime.execution.device import Device
-from hocket.runtime.execution.layout import Rows
+from hocket.runtime.devices.device import Device
+from hocket.runtime.devices.rows import Rows
 from hocket.runtime.messages import Step
 
 _BLOCK = 128
@@ -34,38 +33,45 @@ class History:
 
 class Slots:
     def __init__(self, device: Device, count: int, max_len: int) -> None:
-        self._device, on = device, device.ops.device
-        self.padding = count  # an extra slot that stays at position 0 of the padding page
-        self.tokens = torch.zeros(count + 1, max_len, dtype=torch.int32, device=on)
-        self.computed = torch.zeros(count + 1, dtype=torch.int64, device=on)
-        shape = (count + 1, pages_for(max_len))
-        self.page_table = torch.full(shape, PADDING_PAGE, dtype=torch.int32, device=on)
-        # Only the device knows a sequence's length. The host knows that its pages hold it.
-        self._most_tokens = np.zeros(count + 1, np.int64)
+        self._device = device
+        self.padding = count  # an extra slot that stays at position 0 of the padding block
+        self.tokens = torch.zeros(count + 1, max_len, dtype=torch.int32, device=device.ops.device)
+        self.computed = self.tokens.new_zeros(count + 1, dtype=torch.int64)
+        # Only the device knows a sequence's length. The host counts as if every draft stood.
+        self._admitted = np.zeros(count + 1, np.int64)
+        self._most_computed = np.zeros(count + 1, np.int64)
+        self.assume_longest = False  # for a warm-up, which must reach the peak of memory
 
     def update(self, step: Step) -> None:
-        """Take in the step's new sequences, pages and tokens."""
+        """Take in the step's new sequences and tokens."""
         upload = self._device.upload
         for admission in step.admissions:
             tokens = upload(np.maximum(admission.tokens, -1).astype(np.int32))  # -1: an embedding
             self.tokens[admission.slot, : len(tokens)].copy_(tokens)
-            self._most_tokens[admission.slot] = len(tokens)
+            self._admitted[admission.slot] = len(tokens)
+            self._most_computed[admission.slot] = admission.computed
         if step.admissions:
             slots, computed = upload(np.array([(a.slot, a.computed) for a in step.admissions])).T
             self.computed[slots] = computed
-        if step.pages:
-            table = np.array(step.pages)[:, 1:]
-            np.maximum.at(self._most_tokens, table[:, 0], (table[:, 1] + 1) * PAGE_SIZE)
-            slots, indices, pages = upload(table).T
-            self.page_table[slots, indices] = pages.int()
         if step.tokens:
             slots, positions, tokens = upload(np.array(step.tokens)).T
             self.tokens[slots, positions] = tokens.int()
             self.computed.scatter_reduce_(0, slots, positions, "amax")
 
+    def expect(self, slots: np.ndarray, counts: np.ndarray) -> None:
+        """A step is about to compute so many more rows of these slots."""
+        self._most_computed[slots] += counts
+
+    def advance(self, slots: np.ndarray, counts: np.ndarray) -> None:
+        on_device, added = self._device.upload(np.stack([slots, counts]))
+        self.computed.index_add_(0, on_device, added)
+
     def history(self, which: np.ndarray, longest: int, overlap: int = 0) -> History:
         """Of the slots `which`. A block begins with the `overlap` tokens that come before it."""
-        lengths = np.minimum(self._most_tokens[which], longest)
+        lengths = np.maximum(self._admitted[which], self._most_computed[which])
+        lengths = np.minimum(lengths, longest)
+        if self.assume_longest:
+            lengths.fill(longest)
         blocks = Rows.of(np.arange(len(which)), -(-lengths // _BLOCK))
         table = np.stack([blocks.slots, which[blocks.slots], blocks.offsets * _BLOCK])
         owners, slots, starts = self._device.upload(table)
@@ -78,12 +84,22 @@ class Slots:
 
     def batch(
         self,
-        caches: dict[int, Cache],
-        slots: Tensor,
-        offsets: Tensor,
-        singles: Tensor,
-        tiles: Tensor,
+        arrays: list[Tensor],
+        caches: Mapping[int, Cache],
+        layers: range,
+        hidden: Tensor | None,
     ) -> Batch:
+        """`arrays` are those of `Rows`, on the device."""
+        slots, offsets, singles, tiles = arrays
         positions = self.computed[slots] + offsets
-        ids = self.tokens[slots, positions].long().clamp_(min=0)
-        return Batch(ids, positions, positions, slots, singles, tiles.view(-1, 2), caches)
+        return Batch(
+            ids=self.tokens[slots, positions].long().clamp_(min=0),
+            positions=positions,
+            rope_positions=positions,
+            slots=slots,
+            singles=singles,
+            tiles=tiles.view(-1, 2),
+            caches=caches,
+            layers=layers,
+            hidden=hidden,
+        )

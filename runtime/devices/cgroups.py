@@ -5,6 +5,7 @@ group, and the local executor runs without it.
 """
 
 import math
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,17 @@ def limit_threads(threads: int, neighbours: int = 1) -> int:
 def available_memory() -> int:
     """Bytes that can still be allocated. Cached files count as free, since they give way."""
     available = psutil.virtual_memory().available
+    for limit, used in _memory_limits():
+        available = min(available, limit - used)
+    return max(available, 0)
+
+
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Each limit on this process's memory, and how much of it is used."""
     for group in _groups("memory"):
         for limit_file, usage_file, prefix in _MEMORY_FILES:
             match _words(group / limit_file):
@@ -42,9 +54,7 @@ def available_memory() -> int:
                     stats = dict(zip(words[::2], map(int, words[1::2]), strict=True))
                     cached = stats.get(f"{prefix}active_file", 0)
                     cached += stats.get(f"{prefix}inactive_file", 0)
-                    used = sum(map(int, _words(group / usage_file))) - cached
-                    available = min(available, int(limit) - used)
-    return max(available, 0)
+                    yield int(limit), sum(map(int, _words(group / usage_file))) - cached
 
 
 def _groups(controller: str) -> list[Path]:

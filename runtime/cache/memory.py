@@ -1,0 +1,129 @@
+"""Sizes a replica's pools, and refuses weights or pools that its devices could not hold.
+
+It must be known before they are allocated: a host hands out memory that it lacks, and kills the
+process when that is used. Nothing here needs torch.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from hocket.models.caches import PAGE_SIZE, pages_for
+from hocket.models.model import ModelInfo
+from hocket.models.partition import Partition, partition
+from hocket.models.weights.checkpoint import CheckpointError
+from hocket.runtime.cache.sizes import Budget, PoolSizes, Sizing
+from hocket.runtime.errors import EngineError
+from hocket.runtime.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """What one shard finds on its device."""
+
+    name: str  # the same for shards that share it
+    free: int
+    total: int
+    neighbours: int  # shards of all replicas that share it
+
+
+def check_weights_fit(settings: Settings, memories: list[Memory]) -> None:
+    """`memories` has each shard's, before any has loaded."""
+    weights = _weight_bytes(settings)
+    if shortage := _shortage(memories, weights, held=[0] * len(weights)):
+        advice = "raise tensor_parallel_size or pipeline_parallel_size to use more devices"
+        if settings.dtype == "float32":
+            advice = f'set dtype="bfloat16", or {advice}'
+        if settings.replicas > 1:
+            advice += ", or lower replicas"
+        raise CheckpointError(f"the weights of {settings.config.model} need {shortage}; {advice}")
+
+
+def size_pools(
+    settings: Settings, budgets: list[Budget], memories: list[Memory], promised: int
+) -> PoolSizes:
+    """Given each shard's, after all have loaded. `promised` tokens are what the engine accepts.
+
+    A budget leaves a margin, which a fixed size or a promise may use.
+    """
+    config = settings.config
+    sizing = Sizing.of(settings)
+    if config.kv_cache_tokens:
+        sizes = sizing.for_context(pages_for(config.kv_cache_tokens), budgets)
+        advice = "lower kv_cache_tokens"
+    else:
+        sizes = sizing.for_budgets(budgets, pages_for(promised))
+        advice = "lower max_model_len"
+        if not promised:
+            _check_budgets(settings, sizing, budgets)
+    needs = [budget.needs(sizes) for budget in budgets]
+    if shortage := _shortage(memories, needs, held=_weight_bytes(settings)):
+        raise EngineError(
+            f"the caches of {sizes.pages * PAGE_SIZE} tokens need {shortage} after the weights; "
+            f"{advice}, or raise tensor_parallel_size"
+        )
+    return sizes
+
+
+def _check_budgets(settings: Settings, sizing: Sizing, budgets: list[Budget]) -> None:
+    """A stated `max_model_len` must fit. The model's own gives way."""
+    least = sizing.for_one_sequence(sizing.longest if settings.config.max_model_len else 1)
+    for budget in budgets:
+        if not budget.holds(least):
+            raise EngineError(
+                f"the caches of {least.pages * PAGE_SIZE} tokens need "
+                f"{_bytes(budget.needs(least))} on a shard, but after the weights only "
+                f"{_bytes(budget.nbytes)} are free for them; lower max_model_len, "
+                "or raise gpu_memory_utilization or tensor_parallel_size"
+            )
+
+
+def _shortage(memories: list[Memory], needs: list[int], held: list[int]) -> str | None:
+    """Given the bytes that each shard is about to take, and those that it has taken.
+
+    Other replicas may have taken their memory, or not yet, or not touched it. So what is free must
+    hold this replica's needs, and the total must hold as much again for each of them.
+    """
+    sharing = defaultdict(list)
+    for shard, memory in enumerate(memories):
+        sharing[memory.name].append(shard)
+    for name, shards in sharing.items():
+        memory = memories[shards[0]]
+        needed = sum(needs[shard] for shard in shards)
+        share = memory.total * len(shards) // max(memory.neighbours, len(shards))
+        free = min(memory.free, share - sum(held[shard] for shard in shards))
+        if needed > free:
+            return f"{_bytes(needed)} on {name}, where only {_bytes(free)} are free"
+    return None
+
+
+def _weight_bytes(settings: Settings) -> list[int]:
+    """On each shard, at least: what every rank holds whole counts as if they shared it out."""
+    ranks = settings.config.tensor_parallel_size
+    stages = settings.config.pipeline_parallel_size
+    itemsize = 4 if settings.dtype == "float32" else 2
+    nbytes = []
+    for stage in range(stages):
+        parameters = _parameters(settings.model, partition(settings.model, 0, ranks, stage, stages))
+        if settings.draft and settings.max_drafts and stage == 0:
+            draft = settings.draft.model
+            parameters += _parameters(draft, partition(draft, 0, ranks))
+        nbytes += [parameters * itemsize // ranks] * ranks
+    return nbytes
+
+
+def _parameters(info: ModelInfo, part: Partition) -> int:
+    """Of a stage, on all its ranks."""
+    has_embedding = part.layers.start == 0
+    has_head = part.layers.stop == info.num_layers and not info.headless
+    vocabulary = info.vocab_size * info.hidden_size
+    parameters = sum(info.layers[layer].parameters for layer in part.layers)
+    if has_embedding:
+        parameters += vocabulary
+    if has_head and not (has_embedding and info.tied):
+        parameters += vocabulary
+    return parameters
+
+
+def _bytes(count: int) -> str:
+    count = max(count, 0)
+    return f"{count:,} bytes ({count / 2**30:.1f} GiB)"

@@ -1,0 +1,1 @@
+"""A shard's device, and the sequences that are kept on it."""

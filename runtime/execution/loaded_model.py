@@ -1,0 +1,119 @@
+"""One model on one rank: its weights, and its forward over a step's rows."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hocket.models.batch import Cache
+from hocket.models.loader import load_model
+from hocket.models.model import ModelInfo
+from hocket.models.partition import Partition
+from hocket.models.weights.bindings import Weights
+from hocket.models.weights.checkpoint import Checkpoint
+from hocket.runtime.comms.collectives import Group
+from hocket.runtime.devices.device import Device
+from hocket.runtime.devices.rows import Rows
+from hocket.runtime.devices.slots import Slots
+from hocket.runtime.execution.coordinator import Coordinator
+from hocket.runtime.execution.graphs import MAX_ROWS, Graphs
+from hocket.runtime.execution.layout import Span, lay_out, overlap
+from hocket.runtime.settings import Settings
+
+
+class LoadedModel:
+    """Every method needs the device's scope."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        info: ModelInfo,
+        source: Checkpoint | None,
+        part: Partition,
+        device: Device,
+        group: Group,
+        slots: Slots,
+        caches: Mapping[int, Cache],
+    ) -> None:
+        self.info = info
+        self.part = part
+        self.layers = part.layers
+        self.split_layers = range(*settings.config.micro_batching_layers or [info.num_layers])
+        self.weights = Weights(device.ops)
+        self.implementation = load_model(self.weights, info, part, settings.max_model_len, source)
+        self.coordinator = Coordinator(group)
+        self.graphs: Graphs | None = None
+        self._settings = settings
+        self._device = device
+        self._slots = slots
+        self._caches = caches
+        self.fit_kv_scales()
+
+    def fit_kv_scales(self) -> None:
+        """Must follow every change of the weights."""
+        if self._settings.config.kv_cache_dtype != "auto":
+            self.implementation.fit_kv_scales(self.layers)
+
+    def capture(self, whole: int, split: int) -> None:
+        """Graphs for up to `whole` rows, and for up to `split` as two halves."""
+        self.graphs = Graphs(
+            self._device,
+            self._slots.padding,
+            self._settings.max_drafts,
+            self.layers,
+            self.split_layers,
+            self.zeros(MAX_ROWS) if self.layers.start else None,
+        )
+        self.graphs.capture(self._run, whole, split if self.splits(self.layers) else 0)
+
+    def splits(self, layers: range) -> range:
+        """Those of `layers` that a split step runs in halves."""
+        return overlap(layers, self.split_layers)
+
+    def zeros(self, rows: int) -> Tensor:
+        """[rows, hidden]"""
+        return self.weights.zeros(rows, self.info.hidden_size)
+
+    async def embed(self, rows: Rows, given: list[tuple[int, bytes]]) -> Tensor:
+        """The tokens' embeddings, [rows, hidden], but for runs of rows that are `given` in fp32."""
+        arrays = [self._device.upload(array.copy()) for array in rows.as_singles()]
+        batch = self._slots.batch(arrays, self._caches, self.layers, None)
+        (hidden,) = await self.coordinator.run(self.implementation.embed, [batch])
+        for first, data in given:
+            array = np.frombuffer(bytearray(data), np.float32).reshape(-1, self.info.hidden_size)
+            hidden[first : first + len(array)] = self._device.upload(array)
+        return hidden
+
+    async def forward(
+        self,
+        rows: Rows,
+        split: int = 0,
+        entering: Tensor | None = None,
+        layers: range | None = None,
+    ) -> Tensor:
+        """What leaves `layers`, [rows, hidden]. They are by default all of this stage's."""
+        device = self._device
+        layers = layers or self.layers
+        if self.graphs and layers == self.layers:
+            hidden = await self.graphs.replay(rows, split if self.splits(layers) else 0, entering)
+            if hidden is not None:
+                return hidden
+        packed, spans = lay_out(rows, split, layers, self.split_layers, device.ops.tile_rows)
+        return await self._run(device.upload(packed), spans, entering, device.patience)
+
+    async def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, hidden] -> [rows, vocab]"""
+        (logits,) = await self.coordinator.run(self.implementation.logits, [hidden])
+        return logits
+
+    async def _run(
+        self, buffer: Tensor, spans: list[Span], hidden: Tensor | None, patience: float = math.inf
+    ) -> Tensor:
+        for span in spans:
+            batches = span.batches(buffer, self._slots, self._caches, hidden)
+            outputs = await self.coordinator.run(self.implementation.forward, batches, patience)
+            hidden = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        assert hidden is not None
+        return hidden
