@@ -27,7 +27,9 @@ class AttentionArguments:
 class Calls(Protocol):
     """Every tensor has the model's full width, whichever part of it this rank computes."""
 
-    positions: Tensor  # [rows]
+    @property
+    def positions(self) -> Tensor:
+        """[rows]"""
 
     def attend(self, arguments: AttentionArguments) -> Tensor:
         """[rows, heads, value_dim]"""

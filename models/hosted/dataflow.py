@@ -26,6 +26,12 @@ class Node:
     sources: set["Node"] = field(default_factory=set)  # whose outputs reach `inputs`
     users: set["Node"] = field(default_factory=set)
 
+    @property
+    def width(self) -> int:
+        """The outputs of a linear layer, or the heads of a hook."""
+        assert self.output is not None
+        return self.output.shape[1]
+
 
 def connect(nodes: Sequence[Node]) -> None:
     makers = {id(node.output): node for node in nodes if node.output is not None}

@@ -44,7 +44,7 @@ def replace_product(module: Any, product: Callable[[Tensor], Tensor]) -> None:
     if type(module).forward is kind.forward:
         module.forward = product
     else:
-        module.__class__ = _redirected(type(module), kind)
+        module.__class__ = _redirected(module.__class__, kind)
         module.product = product
 
 

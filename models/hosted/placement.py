@@ -119,7 +119,7 @@ class Placement:
     def _replace(self, name: str, product: Callable[[Tensor], Tensor], outputs: int) -> None:
         """A later stage runs the code before the layers too, but only for what positions give."""
         module = self._module.get_submodule(name)
-        blank = self._weights.zeros(())
+        blank = self._weights.zeros()
         if not self._holds(name):
             product = partial(_blank, blank, outputs, isinstance(module, nn.Embedding))
         linear.replace_product(module, product)

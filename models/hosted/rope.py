@@ -29,6 +29,7 @@ def max_positions(config: Any) -> tuple[int, str | None]:
 
 def fix_angles(module: nn.Module) -> None:
     """Within `max_positions` they never change, and the check would read a step's positions."""
+    each: Any
     for each in module.modules():
         kinds = getattr(each, "rope_type", None)
         if isinstance(kinds, dict):

@@ -88,9 +88,9 @@ class _Planner:
             return False
         mixers = self._mixers(node)
         width = node.inputs[0].shape[1]
-        if len(mixers) > 1 or (mixers and width % mixers[0].node.output.shape[1]):
+        if len(mixers) > 1 or (mixers and width % mixers[0].node.width):
             return False
-        if not mixers and node.output.shape[1] != self._structure.hidden_size:
+        if not mixers and node.width != self._structure.hidden_size:
             return False
         columns = [self._columns(node, part) for part in self._parts]
         if not all(columns) or sum(map(len, columns)) != width:
@@ -111,7 +111,8 @@ class _Planner:
         width = node.inputs[0].shape[1]
         for call in self._mixers(node):
             heads = heads_held(self._structure, call, part)
-            return scaled(heads, width // call.node.output.shape[1])
+            assert isinstance(heads, range)
+            return scaled(heads, width // call.node.width)
         return part.columns(width)
 
     def _wanted(self, node: Node, part: Partition) -> list[Wanted]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from hocket.models.hosted.calls import running
 from hocket.models.hosted.structure import Structure
@@ -18,7 +18,7 @@ class Finished(BaseException):
         self.hidden = hidden
 
 
-def gate(module: nn.Module, structure: Structure) -> None:
+def gate(module: Any, structure: Structure) -> None:
     survey = structure.survey
     trunk = module.get_submodule(structure.trunk_name)
     trunk.forward = partial(_run_trunk, trunk.forward)

@@ -16,8 +16,24 @@ _HOST_READS = {
     *("unique", "unique_consecutive", "__contains__"),
 }
 _PRODUCTS = {"__matmul__", "addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm"}
+# Where these are flat, their gradient hides what they depend on.
+_FLAT: tuple[str, ...] = (
+    "clamp",
+    "clip",
+    "relu",
+    "hard",
+    "threshold",
+    "maximum",
+    "minimum",
+    "where",
+    "masked_fill",
+)
+_FLAT += ("ceil", "floor", "round", "sign", "trunc", "fmax", "fmin", "softshrink")
 # These take no more than a shape or a dtype from their tensor.
-_SHAPE_READS = ("__get__", "__len__", "dim", "numel", "size", "stride", "is_", "new_", "type_as")
+_SHAPE_READS = {
+    *("__len__", "dim", "numel", "size", "stride", "is_contiguous", "is_floating_point"),
+    *("new_empty", "new_full", "new_ones", "new_zeros"),
+}
 
 _STAND_IN_VALUES = 1 << 22
 _stand_ins = torch.rand(_STAND_IN_VALUES, generator=torch.Generator().manual_seed(0)) + 0.5
@@ -64,8 +80,10 @@ class Watch(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
-        if not self._watching or name.startswith(_SHAPE_READS) or name.endswith("_like"):
+        if not self._watching or name in _SHAPE_READS or name.endswith("_like"):
             return function(*args, **kwargs)
+        if name == "__get__" and not isinstance(value := function(*args), Tensor):
+            return value  # An attribute such as `dtype`, but not `T` or `data`.
         operands = list(_tensors([args, list(kwargs.values())]))
         self._observer.note_operands(operands)
         if _reads_values(name, args):
@@ -77,7 +95,10 @@ class Watch(TorchFunctionMode):
             with torch.no_grad():
                 like = function(*_on_meta(args), **dict(_on_meta(list(kwargs.items()))))
             return self._observer.opaque(traced, like)
+        hidden = [tensor * 0 for tensor in traced] if name.startswith(_FLAT) else []
         result = function(*args, **kwargs)
+        if hidden and isinstance(result, Tensor):
+            result.add_(sum(hidden))
         followed = all(tensor.requires_grad for tensor in _tensors(result))
         if traced and (name in _HOST_READS or not followed):
             self._observer.opaque(traced, None)
