@@ -4,6 +4,8 @@ import asyncio
 import random
 from contextlib import asynccontextmanager
 
+import pytest
+
 from hocket import Engine, EngineConfig, Result, SamplingParams
 
 
@@ -20,6 +22,18 @@ async def assert_idle(engine):
     running = engine._lifecycle.running
     assert is_idle(await engine.stats())
     assert len(running.streams) == len(running.supervisor.router) == 0
+
+
+def cases(values, *, quick):
+    """Parameters of a test, which are exhaustive but for those in `quick`."""
+    assert all(value in values for value in quick)
+    return [
+        pytest.param(
+            *(value if isinstance(value, tuple) else [value]),
+            marks=[] if value in quick else [pytest.mark.exhaustive],
+        )
+        for value in values
+    ]
 
 
 def greedy(max_tokens, **params):

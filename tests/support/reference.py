@@ -86,7 +86,7 @@ def sample(row, sampling, prompt, generated):
 
 @torch.no_grad()
 def embedding(folder, ids, rows=slice(-1, None)):
-    hidden = model(folder).model(torch.tensor([ids])).last_hidden_state[0]
+    hidden = model(folder).base_model(torch.tensor([ids]), use_cache=False).last_hidden_state[0]
     return pytest.approx(
         torch.nn.functional.normalize(hidden[rows].mean(0), dim=0).tolist(), abs=2e-5
     )

@@ -8,10 +8,24 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from tests.support.checkpoints import save_tokenizer
+from tests.support.checkpoints import BOS, EOS, save_tokenizer
 from tests.support.tiny_configs import tiny_config
 
 CAUSAL_TYPES = list(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+# Between them they have every kind of cache, of expert layer and of fused projection.
+MAIN_TYPES = [
+    "gemma3_text",
+    "gemma4_text",
+    "glm4_moe",
+    "gpt_oss",
+    "granitemoe",
+    "ministral3",
+    "nemotron_h",
+    "phi3",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
+    "qwen3_next",
+]
 MULTIMODAL_TYPES = [
     "gemma3",
     "gemma4",
@@ -60,6 +74,7 @@ def build(model_type, folder, seed=0, noise=0, **changes):
     if noise:
         for weight in model.parameters():
             weight.data += noise * torch.randn_like(weight)
+    model.generation_config = transformers.GenerationConfig(bos_token_id=BOS, eos_token_id=EOS)
     model.save_pretrained(folder)
     save_tokenizer(Path(folder))
     return str(folder)

@@ -1,0 +1,169 @@
+"""Compares Hocket with transformers on a tiny random checkpoint of every causal `model_type`.
+
+Each runs through an engine in fp32: packed, chunked, with a shared prefix, and past every window.
+The exit status is 1 if any is wrong or crashes.
+"""
+
+import argparse
+import asyncio
+import json
+import re
+import sys
+import tempfile
+import textwrap
+import traceback
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+import transformers
+import uvloop
+
+from hocket import CheckpointError
+from hocket.models.native.families import FAMILIES
+
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))
+
+from tests.support import comparison, reference, tiny_models  # noqa: E402
+from tests.support.engines import prompt, running  # noqa: E402
+from tests.support.tiny_configs import tiny_config  # noqa: E402
+
+PAGE = ROOT / "docs/models.md"
+TABLE = re.compile(r"(?<=<!-- sweep -->\n).*(?=<!-- end of sweep -->)", re.DOTALL)
+SECONDS_FOR_A_TYPE = 180
+
+
+class Verdict(StrEnum):
+    EXACT = "exact"
+    REFUSED = "refused"
+    UNBUILT = "not buildable"
+    WRONG = "wrong"
+    CRASHED = "crashed"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model_type: str
+    model_impl: str
+    verdict: Verdict
+    reason: str = ""
+
+
+async def sweep(model_type: str, folder: str, settings: dict[str, Any]) -> list[Outcome]:
+    try:
+        tiny_models.build(model_type, folder)
+        reference.logits(folder, prompt(2))
+    except Exception as error:
+        return [await without_reference(model_type, folder, settings, error)]
+
+    outcomes = []
+    for model_impl in ["transformers", "native"] if model_type in FAMILIES else ["transformers"]:
+        verdict, reason = await judge(folder, settings | {"model_impl": model_impl})
+        outcomes.append(Outcome(model_type, model_impl, verdict, reason))
+    reference.model.cache_clear()
+    return outcomes
+
+
+async def without_reference(
+    model_type: str, folder: str, settings: dict[str, Any], error: Exception
+) -> Outcome:
+    """transformers cannot run the type on tokens, but Hocket must still answer its config."""
+    try:
+        config = tiny_config(model_type).to_json_string()
+    except Exception:
+        config = json.dumps({"model_type": model_type})
+    Path(folder, "config.json").write_text(config)
+
+    verdict, reason = await judge(folder, settings | {"load_format": "dummy"})
+    if verdict == Verdict.CRASHED:
+        return Outcome(model_type, "transformers", verdict, reason)
+    answer = f"refused: {reason}" if verdict == Verdict.REFUSED else "it runs, unchecked"
+    print(f"{model_type}: transformers raises {one_line(error)}", file=sys.stderr)
+    return Outcome(model_type, "transformers", Verdict.UNBUILT, answer)
+
+
+async def judge(folder: str, settings: dict[str, Any]) -> tuple[Verdict, str]:
+    started = False
+    try:
+        async with asyncio.timeout(SECONDS_FOR_A_TYPE), running(folder, **settings) as engine:
+            started = True
+            if engine.config.load_format == "dummy":
+                await engine.complete([prompt(50)], comparison.scored(2))
+                return Verdict.UNBUILT, ""
+            faults = await comparison.faults(engine, folder)
+    except Exception as error:
+        if isinstance(error, CheckpointError) and not started:
+            return Verdict.REFUSED, reason_of(error, folder)
+        traceback.print_exc()
+        return Verdict.CRASHED, one_line(error)
+    return (Verdict.WRONG if faults else Verdict.EXACT), "; ".join(faults)
+
+
+def reason_of(error: CheckpointError, folder: str) -> str:
+    """Without the checkpoint's name, so that like refusals read alike."""
+    return " ".join(str(error).removeprefix(f"cannot run {folder}: ").replace(folder, "it").split())
+
+
+def one_line(error: Exception) -> str:
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 200)
+
+
+def summary(outcomes: list[Outcome]) -> str:
+    counts = Counter(each.verdict for each in outcomes if each.model_impl == "transformers")
+    listed = ", ".join(f"{counts[verdict]} {verdict}" for verdict in Verdict)
+    return f"Of {counts.total()} types in transformers {transformers.__version__}: {listed}."
+
+
+def table(outcomes: list[Outcome]) -> str:
+    rows = defaultdict(list)
+    for outcome in outcomes:
+        rank = list(Verdict).index(outcome.verdict)
+        manner = "native" if outcome.model_impl == "native" else "hosted"
+        title = f"{outcome.verdict.capitalize()}, {manner}"
+        if outcome.verdict != Verdict.EXACT and manner == "hosted":
+            title = outcome.verdict.capitalize()
+        rows[rank, title, outcome.reason].append(f"`{outcome.model_type}`")
+
+    lines = [summary(outcomes), "", "| Verdict | `model_type` |", "|---|---|"]
+    for (_, title, reason), names in sorted(rows.items()):
+        verdict = f"{title}: {reason}" if reason else title
+        lines.append(f"| {verdict.replace('|', '/')} | {', '.join(names)} |")
+    return "\n".join(lines) + "\n"
+
+
+async def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="default: all")
+    parser.add_argument("--tensor-parallel-size", "--ranks", type=int, default=1)
+    parser.add_argument("--pipeline-parallel-size", "--stages", type=int, default=1)
+    parser.add_argument("--micro-batching", choices=["on", "off"], default="off")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--write", action="store_true", help=f"the table in {PAGE.name}")
+    settings = vars(parser.parse_args())
+    types = settings.pop("types")
+    write = settings.pop("write")
+    if unknown := set(types) - {*tiny_models.CAUSAL_TYPES, *tiny_models.MULTIMODAL_TYPES}:
+        parser.error(f"{min(unknown)} is no causal model_type")
+    if write and types:
+        parser.error("the table is of all types, so --write takes none")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+    outcomes = []
+    for model_type in types or tiny_models.CAUSAL_TYPES:
+        with tempfile.TemporaryDirectory() as folder:
+            for outcome in await sweep(model_type, folder, comparison.SETTINGS | settings):
+                print(f"{model_type:26} {outcome.model_impl:12} {outcome.verdict} {outcome.reason}")
+                outcomes.append(outcome)
+        sys.stdout.flush()
+    print(summary(outcomes))
+    if write:
+        PAGE.write_text(TABLE.sub(lambda _: table(outcomes), PAGE.read_text()))
+    return int(any(each.verdict in (Verdict.WRONG, Verdict.CRASHED) for each in outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(uvloop.run(main()))
