@@ -1,7 +1,6 @@
 """No feature, alone or with others, may change a token."""
 
 import asyncio
-import functools
 import itertools
 import math
 import os
@@ -16,26 +15,33 @@ from hocket.runtime.comms import mesh
 from hocket.runtime.devices.device import CpuDevice
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import ARCHITECTURES
-from tests.support.engines import greedy, prompt, running, whole
+from tests.support.engines import cases, greedy, prompt, running, whole
+from tests.support.tiny_models import checkpoint
 
-BYTES, WORDS = checkpoints.byte_level(), "[a-f]{3,}!"
+BYTES = checkpoints.byte_level()
+WORDS = "[a-f]{3,}!"
+RANDOM_ENGINES = int(os.environ.get("RANDOM_ENGINES", 48))
+HOSTED = ["qwen3_next", "gpt_oss", "nemotron_h", "gemma4_text", "llama4_text", "lfm2"]
 SEEDED = SamplingParams(max_tokens=30, seed=7, top_p=0.95, frequency_penalty=0.4, ignore_eos=True)
 
 
-async def expected_tokens(engine, model, ids, params):
-    """What transformers' logits give, one token at a time, for each choice."""
+async def assert_sampled(engine, model, ids, params, result, ended=True):
+    """Each token of each choice is what transformers' logits give after the tokens before it."""
     job = await engine.validator.completion(ids, params)
-    return [_sampled(model, job, job.request(0, index).sampling) for index in range(job.n)]
-
-
-def _sampled(model, job, sampling):
-    tokens = []
-    while len(tokens) < job.max_tokens and not sampling.stop_ids & set(tokens):
-        row = _last_logits(model, tuple(job.prompt + tokens))
-        if job.grammar:
-            row = row.where(_allowed(tokens, sampling.stop_ids), -math.inf)
-        tokens.append(reference.sample(row, sampling, job.prompt, tokens))
-    return tokens
+    assert len(result.choices) == job.n or not ended
+    for choice in result.choices:
+        sampling = job.request(0, choice.index).sampling
+        tokens = choice.token_ids
+        rows = reference.logits(model, job.prompt + tokens)[len(job.prompt) - 1 :]
+        for count, token in enumerate(tokens):
+            row = rows[count]
+            if job.grammar:
+                row = row.where(_allowed(tokens[:count], sampling.stop_ids), -math.inf)
+            assert token == reference.sample(row, sampling, job.prompt, tokens[:count])
+        assert len(tokens) <= job.max_tokens
+        assert not sampling.stop_ids & set(tokens[:-1])
+        if ended:
+            assert len(tokens) == job.max_tokens or tokens[-1] in sampling.stop_ids
 
 
 def _allowed(tokens, stop_ids):
@@ -45,11 +51,6 @@ def _allowed(tokens, stop_ids):
     allowed[[BYTES.token_to_id(letter) for letter in letters]] = True
     allowed[list(stop_ids)] = text.endswith("!")
     return allowed
-
-
-@functools.cache
-def _last_logits(model, ids):
-    return reference.logits(model, list(ids))[-1]
 
 
 def layouts():
@@ -78,7 +79,7 @@ async def test_chunked_cached_and_preempted_requests_agree_with_transformers(
             [scored, greedy(20, logprobs=0), scored, SEEDED],
         )
         stats = await engine.stats()
-        assert [sampled.token_ids] == await expected_tokens(engine, model, stem, SEEDED)
+        await assert_sampled(engine, model, stem, SEEDED, sampled)
     for result in results:
         assert len(result.logprobs) == 20
         reference.assert_greedy(model, result)
@@ -108,27 +109,14 @@ def random_params(draw):
     )
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(seed, marks=[] if seed < 16 else [pytest.mark.exhaustive])
-        for seed in range(int(os.environ.get("RANDOM_ENGINES", 48)))
-    ],
-)
-async def test_random_features_with_a_tiny_pool_and_aborts(
-    tiny, device, monkeypatch, random_drafts, seed
-):
-    draw = random.Random(seed)
-    name, stem, pools = draw.choice(ARCHITECTURES), prompt(50), draw.choice([0, 0, 1])
-    model = tiny(name)
-    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
-    settings = {
-        "device": device,
+def random_settings(draw, draft_model):
+    pools = draw.choice([0, 0, 1])
+    return {
         "tensor_parallel_size": draw.choice([1, 1, 2, 3]),
         "pipeline_parallel_size": draw.choice([1, 1, 2]),
         "prefill_replicas": pools,
         "decode_replicas": pools,
-        "speculative_model": draw.choice([None, "ngram", tiny(name, 0.005)]),
+        "speculative_model": draw.choice([None, "ngram", draft_model]),
         "micro_batching": draw.choice(["on", "off"]),
         "micro_batching_layers": draw.choice([None, (0, 1), (1, 2)]),
         "overlap_scheduling": draw.random() < 0.75,
@@ -139,25 +127,66 @@ async def test_random_features_with_a_tiny_pool_and_aborts(
         "kv_cache_tokens": draw.choice([96, 160]),
     }
 
-    async def user(ids, params, patience):
-        embedded = params.seed % 3 == 0 and not params.repetition_penalty
-        chunks, given = [], reference.embeds(model, ids) if embedded else ids
+
+async def compare_at_random(model, draw, settings, embeds=True):
+    """Twelve users with random parameters, of whom some leave early, and three long replies."""
+
+    async def user(ids, params, patience=0):
+        given = ids
+        if embeds and params.seed % 3 == 0 and not params.repetition_penalty:
+            given = reference.embeds(model, ids)
+        chunks = []
         async with aclosing(engine.generate(given, params)) as stream:
             async for chunk in stream:
                 chunks.append(chunk)
                 if len(chunks) == patience:
                     break
-        expected = await expected_tokens(engine, model, ids, params)
-        choices = Result.of(chunks).choices
-        assert patience or [choice.token_ids for choice in choices] == expected
-        for choice in choices:
-            assert choice.token_ids == expected[choice.index][: len(choice.token_ids)]
+        await assert_sampled(engine, model, ids, params, Result.of(chunks), ended=not patience)
 
-    prompts = [stem[: draw.randrange(50)] + prompt(3, i) for i in range(12)]
+    stem = prompt(50)
+    prompts = [stem[: draw.randrange(50)] + prompt(3, seed) for seed in range(12)]
+    # Three of these outgrow the pool, and their few tokens repeat, so that n-grams match.
+    long_reply = SamplingParams(
+        max_tokens=settings["kv_cache_tokens"] // 2,
+        seed=1,
+        n=3,
+        ignore_eos=True,
+        logit_bias=dict.fromkeys(range(2, 6), 6),
+    )
     async with running(model, **settings) as engine:
-        await asyncio.gather(
-            *(user(p, random_params(draw), draw.choice([0, 0, 1, 4])) for p in prompts)
-        )
+        users = [user(ids, random_params(draw), draw.choice([0, 0, 1, 4])) for ids in prompts]
+        await asyncio.gather(*users, user(prompt(3), long_reply))
+        stats = await engine.stats()
+    assert stats.preemptions > 0
+    assert (stats.split_steps > 0) == (settings["micro_batching"] == "on")
+    assert (stats.draft_tokens > 0) == bool(settings["speculative_model"])
+    assert (stats.handoffs > 0) == bool(settings["prefill_replicas"])
+
+
+@pytest.mark.parametrize("seed", cases(range(RANDOM_ENGINES), quick=range(min(RANDOM_ENGINES, 16))))
+async def test_random_features_with_a_tiny_pool_and_aborts(
+    tiny, device, monkeypatch, random_drafts, seed
+):
+    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    draw = random.Random(seed)
+    name = draw.choice(ARCHITECTURES)
+    settings = random_settings(draw, tiny(name, 0.005))
+    await compare_at_random(tiny(name), draw, settings | {"device": device})
+
+
+@pytest.mark.parametrize("seed", cases(range(RANDOM_ENGINES // 4), quick=[]))
+async def test_random_features_on_windows_and_recurrent_state(
+    device, monkeypatch, random_drafts, seed
+):
+    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    draw = random.Random(seed)
+    model_type = HOSTED[seed % len(HOSTED)]
+    settings = random_settings(draw, checkpoint(model_type, noise=0.005))
+    # Gemma 4's layers read the tokens themselves, and its later ones the KV of earlier ones.
+    is_plain = model_type != "gemma4_text"
+    if not is_plain:
+        settings["micro_batching_layers"] = None
+    await compare_at_random(checkpoint(model_type), draw, settings | {"device": device}, is_plain)
 
 
 async def test_sixteen_requests_of_128_tokens_share_a_pool_of_512(llama, device):
@@ -174,7 +203,7 @@ async def test_a_penalised_request_may_join_a_plain_one(llama, device):
         plain = engine.generate(prompt(9), greedy(60))
         first = await anext(plain)
         joined = await whole(engine.generate(prompt(9), SEEDED))
-        assert [joined.token_ids] == await expected_tokens(engine, llama, prompt(9), SEEDED)
+        await assert_sampled(engine, llama, prompt(9), SEEDED, joined)
         reference.assert_greedy(llama, Result.of([first] + [chunk async for chunk in plain]))
 
 
