@@ -1,14 +1,24 @@
 """Builds one rank's part of a model and fills it."""
 
+from collections.abc import Callable
+from functools import partial
+
 import msgspec
+import torch
 
 from hocket.models.model import Model, ModelInfo
 from hocket.models.native.decoder import Decoder
 from hocket.models.native.spec import ModelSpec
+from hocket.models.native.stored import NativeNaming
 from hocket.models.partition import Partition
-from hocket.models.weights.bindings import Weights, open_tensors, stores_another_head
+from hocket.models.weights.bindings import Weights
 from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.dummy import randomise
+from hocket.models.weights.places import Naming
+from hocket.models.weights.reader import Reader, open_tensors
 from hocket.models.weights.scratch import remove_abandoned
+
+_Build = Callable[[Weights, Partition, int], Model]
 
 
 def load_model(
@@ -16,21 +26,51 @@ def load_model(
 ) -> Model:
     """With no `source`, the weights are random. `info.dtype` is the one that they will have."""
     remove_abandoned()  # A shard that was killed on this node may have left staged tensors.
-    assert isinstance(info.spec, ModelSpec)
-    spec = msgspec.structs.replace(info.spec, dtype=info.dtype)
-    weights.spec = spec
+    weights.dtype = getattr(torch, info.dtype)
+    weights.holds_head = info.num_layers - 1 in part.layers
+    weights.naming, build = _implementation(info)
     if source is None:
-        model = Decoder(weights, spec, part, max_len)
-        weights.randomise()
+        model = build(weights, part, max_len)
+        randomise(weights)
         return model
     with open_tensors(source) as stored:
+        reader = Reader(stored, weights.naming)
         # Fine-tunes often train the head and leave `tie_word_embeddings` set. The head wins.
-        rows = slice(part.vocab.start, part.vocab.stop)
-        if spec.tie_word_embeddings and stores_another_head(stored, rows):
-            spec = msgspec.structs.replace(spec, tie_word_embeddings=False)
-        model = Decoder(weights, spec, part, max_len)
-        weights.check_stored(stored, source.name)
-        for name, tensor in weights.slices(stored):
-            weights.check_values(stored[name].name, tensor)
-            weights.bindings[name].write(tensor)
+        head = weights.naming.head
+        head_is_tied = weights.holds_head and head in weights.naming.ties
+        if head and head_is_tied and reader.differs(head):
+            weights.naming, build = _implementation(info, may_tie=False)
+            reader = Reader(stored, weights.naming)
+        model = build(weights, part, max_len)
+        reader.check_names(weights)
+        reader.check_ties({alias for alias in weights.ties_to_check() if alias != head})
+        reader.write(weights, check_values=True)
     return model
+
+
+def naming_of(info: ModelInfo) -> Naming:
+    naming, _ = _implementation(info)
+    return naming
+
+
+def _implementation(info: ModelInfo, may_tie: bool = True) -> tuple[Naming, _Build]:
+    if not may_tie:
+        info = msgspec.structs.replace(info, tied=False)
+    if isinstance(info.spec, ModelSpec):
+        tied = may_tie and info.spec.tie_word_embeddings
+        spec = msgspec.structs.replace(info.spec, dtype=info.dtype, tie_word_embeddings=tied)
+        return NativeNaming(spec), partial(_build_native, spec)
+
+    # These import transformers' modelling code, which would cost a native shard seconds.
+    from hocket.models.hosted.build import build_module
+    from hocket.models.hosted.model import HostedModel
+    from hocket.models.hosted.spec import HostedSpec
+    from hocket.models.hosted.stored import HostedNaming
+
+    assert isinstance(info.spec, HostedSpec)
+    module = build_module(info.spec, tied=may_tie)
+    return HostedNaming(module), lambda weights, part, _: HostedModel(weights, info, part, module)
+
+
+def _build_native(spec: ModelSpec, weights: Weights, part: Partition, max_len: int) -> Model:
+    return Decoder(weights, spec, part, max_len)

@@ -5,7 +5,7 @@ A replica that starts later is brought to exactly this, or does not serve.
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -35,6 +35,7 @@ class Version:
     checkpoint: Checkpoint
     dummy: bool = False  # random weights stand in for the checkpoint's
     tensors: dict[str, list[_Saved]] = field(default_factory=dict)
+    tokenizer: Checkpoint | None = None  # the files of the `tokenizer` setting
 
     @property
     def base(self) -> Checkpoint | None:
@@ -48,7 +49,9 @@ class Version:
             name: digest_bytes("".join(piece.digest for piece in pieces).encode())
             for name, pieces in sorted(self.tensors.items())
         }
-        return self.checkpoint.digests | sent
+        files = self.tokenizer.digests if self.tokenizer else {}
+        tokenizer = {f"tokenizer/{file}": digest for file, digest in files.items()}
+        return self.checkpoint.digests | tokenizer | sent
 
     @property
     def fingerprint(self) -> str:
@@ -88,9 +91,9 @@ class History:
         """The version before stays whole until `prune`, so it can be put back."""
         old = self.current
         if change.checkpoint:
-            self.current = Version(number, change.checkpoint)
+            self.current = Version(number, change.checkpoint, tokenizer=old.tokenizer)
         else:
-            self.current = Version(number, old.checkpoint, old.dummy, old.tensors | change.tensors)
+            self.current = replace(old, number=number, tensors=old.tensors | change.tensors)
 
     def prune(self) -> None:
         """Removes every file that the current version does not need. This blocks."""

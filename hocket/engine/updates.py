@@ -4,11 +4,9 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
-
-import msgspec
 
 from hocket.actors.replica import Replica
 from hocket.actors.supervision.history import Change, Version
@@ -16,17 +14,16 @@ from hocket.actors.supervision.supervisor import ManagedReplica
 from hocket.actors.tasks import off_loop, to_the_end, together
 from hocket.engine.lifecycle import Lifecycle, Running
 from hocket.engine.resolve import describe_model
-from hocket.models.model import Spec
+from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
-from hocket.models.weights.pieces import Piece, buckets
+from hocket.models.weights.likeness import difference
+from hocket.models.weights.pieces import Piece
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError, InvalidRequestError
 
 logger = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Iterable[tuple[str, Any]] | Mapping[str, Any]
-
-_MAY_DIFFER = {"dtype", "max_position_embeddings", "num_nextn_predict_layers"}
 
 
 class Updater:
@@ -61,16 +58,16 @@ class Updater:
         """Enters once every shard has accepted the weights. A refusal changes nothing."""
         async with self._one_at_a_time:
             running = self._lifecycle.running
-            spec = running.resolved.model and running.resolved.model.spec
-            if spec is None:
+            info = running.resolved.model
+            if info is None:
                 raise InvalidRequestError(f"source: {running.resolved.cannot['update']}")
-            staging = _Staging(running)
+            staging = _Staging(running, info)
             try:
                 if isinstance(source, str | os.PathLike):
                     model = os.fspath(source)
                     config = next(iter(running.resolved.settings.values())).config
                     await staging.send_all(
-                        await off_loop(_pin_like, config, spec, model, revision, fingerprint)
+                        await off_loop(_pin_like, config, info, model, revision, fingerprint)
                     )
                 else:
                     await staging.send_all(source)
@@ -82,8 +79,9 @@ class Updater:
 
 
 class _Staging:
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: Running, info: ModelInfo) -> None:
         self._running = running
+        self._info = info
         self._supervisor = running.supervisor
         self._replicas: list[Replica] = []
         self.change = Change()
@@ -103,7 +101,7 @@ class _Staging:
         if isinstance(source, Checkpoint):
             await self._send(source)
         elif isinstance(source, Iterable) and not isinstance(source, str):
-            parts = buckets(source.items() if isinstance(source, Mapping) else source)
+            parts = _buckets(self._info, source.items() if isinstance(source, Mapping) else source)
             while bucket := await off_loop(next, parts, None):
                 await self._send(bucket)
         else:
@@ -177,15 +175,20 @@ class _Staging:
         self._replicas = [r for r, error in zip(self._replicas, errors, strict=True) if not error]
 
 
+def _buckets(info: ModelInfo, named: Iterable[tuple[str, Any]]) -> Iterator[list[Piece]]:
+    """Each step blocks. An engine's process has torch only if its caller has tensors."""
+    from hocket.models.loader import naming_of
+    from hocket.models.weights.buckets import buckets
+
+    yield from buckets(named, naming_of(info))
+
+
 def _pin_like(
-    config: EngineConfig, spec: Spec, model: str, revision: str | None, fingerprint: str | None
+    config: EngineConfig, info: ModelInfo, model: str, revision: str | None, fingerprint: str | None
 ) -> Checkpoint:
     checkpoint = Checkpoint.open(model, revision).pin_settings()
-    ours = msgspec.structs.asdict(spec)
-    theirs = msgspec.structs.asdict(describe_model(config, checkpoint).spec)
-    for name in ours.keys() - _MAY_DIFFER:
-        if theirs.get(name) != ours[name]:
-            raise CheckpointError(f"{model} has {name} {theirs.get(name)}, not {ours[name]}")
+    if found := difference(info, describe_model(config, checkpoint)):
+        raise CheckpointError(f"{model} has {found}")
     checkpoint = checkpoint.pin_weights()
     if fingerprint not in (None, checkpoint.fingerprint):
         raise CheckpointError(f"{model} has changed since it was checked")

@@ -1,57 +1,99 @@
-"""Where each checkpoint tensor's slice goes in a shard, and filling those places in place."""
+"""A shard's storage, bound to the names of the model's tensors and to its part of each."""
 
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import reduce
+from typing import Self
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from hocket.models.kernels.ops import Matrix, Ops, Stack
-from hocket.models.native.spec import ModelSpec
-from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
-from hocket.models.weights.names import is_spare, unstacked
+from hocket.models.weights.checkpoint import CheckpointError
+from hocket.models.weights.places import Block, Naming
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+Part = range | tuple[range, ...]  # of one dimension; several ranges are joined in their order
 
-# As safetensors names them, and as torch does.
-_FLOATS = {"F16", "BF16", "F32", "F64", "float16", "bfloat16", "float32", "float64"}
-_NAMED = 5  # tensors, in one message
+
+@dataclass(frozen=True)
+class Selection:
+    """Some ranges of each dimension of a tensor, which together make a smaller tensor."""
+
+    ranges: tuple[tuple[range, ...], ...]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], *part: Part) -> Self:
+        """`part` is for the leading dimensions. The others are selected whole."""
+        parts = [*part, *map(range, shape[len(part) :])]
+        return cls(tuple((each,) if isinstance(each, range) else each for each in parts))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(sum(map(len, ranges)) for ranges in self.ranges)
+
+    def has_row(self, row: int) -> bool:
+        return any(row in rows for rows in self.ranges[0])
+
+    def cut(self, block: Block) -> Iterator[Block]:
+        """Views of what is selected from `block`, each with its start in the smaller tensor."""
+        overlaps = map(_overlaps, self.ranges, block.start, block.values.shape)
+        for box in itertools.product(*overlaps):
+            start = tuple(first for first, _ in box)
+            yield Block(block.name, start, block.values[tuple(index for _, index in box)])
+
+    def join(self, cuts: Sequence[Block]) -> Tensor:
+        """The smaller tensor, from cuts that fill it."""
+        if not cuts:
+            return torch.empty(self.shape)
+        if len(cuts) == 1:
+            return cuts[0].values.contiguous()
+        dtype = reduce(torch.promote_types, (cut.values.dtype for cut in cuts))
+        joined = cuts[0].values.new_empty(self.shape, dtype=dtype)
+        for cut in cuts:
+            sides = zip(cut.start, cut.values.shape, strict=True)
+            joined[tuple(slice(first, first + size) for first, size in sides)] = cut.values
+        return joined
+
+    def gather(self, blocks: Iterable[Block]) -> Tensor:
+        return self.join([cut for block in blocks for cut in self.cut(block)])
+
+    def rows_of(self, first_row: int, rows: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Runs of the smaller tensor's rows and where each begins, from a run of the larger's."""
+        leading, *others = self.ranges or [(range(1),)]  # A scalar comes as one row.
+        block = Block("", (0,) * rows.ndim, rows)
+        for first, index in _overlaps(leading, first_row, len(rows)):
+            run = Selection(((range(index.start, index.stop),), *others))
+            if 0 not in run.shape:
+                yield first, run.gather([block])
+
+
+def _overlaps(ranges: Sequence[range], start: int, size: int) -> list[tuple[int, slice]]:
+    """Of a block's side with the ranges: where each begins once they are joined, and its index."""
+    overlaps = []
+    offset = 0
+    for span in ranges:
+        first = max(span.start, start)
+        stop = min(span.stop, start + size)
+        if first < stop:
+            overlaps.append((offset + first - span.start, slice(first - start, stop - start)))
+        offset += len(span)
+    return overlaps
 
 
 @dataclass(frozen=True)
 class Binding:
-    index: tuple[slice, ...]  # this rank's part of the tensor
-    write: Callable[[Tensor], object]
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A tensor in a file, or some rows of one expert's matrix in a stored stack."""
-
-    name: str  # as the file has it
-    tensor: Any
-    expert: tuple[int, range] | None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        shape = self.tensor.get_shape()
-        return (len(self.expert[1]), shape[2]) if self.expert else tuple(shape)
-
-    def __getitem__(self, part: slice | tuple[slice, ...]) -> Tensor:
-        if self.expert is None:
-            return self.tensor[part]
-        index, rows = self.expert
-        return self.tensor[index, rows.start : rows.stop][part]
+    held: Selection
+    write: Callable[[Tensor], object]  # is given exactly what is held, in the stored dtype
 
 
 class Weights:
     """Layers allocate their storage and `bind` it to tensor names; each binding then fills it."""
 
-    spec: ModelSpec  # of the model that is bound, once it is
+    # The loader sets these before it builds the model.
+    naming: Naming
+    dtype: torch.dtype  # of the weights, which on a CPU is not that of the activations
+    holds_head: bool
 
     def __init__(self, ops: Ops) -> None:
         self.ops = ops
@@ -72,65 +114,49 @@ class Weights:
         return self if held else _Elsewhere(self)
 
     def bind(
-        self, name: str, shape: tuple[int, ...], write: Callable[[Tensor], object], *part: range
+        self, name: str, shape: Sequence[int], write: Callable[[Tensor], object], *part: Part
     ) -> None:
-        """`part` gives this rank's range in the leading dimensions; it holds the others whole."""
-        index = tuple(slice(span.start, span.stop) for span in part)
-        self.shapes[name], self.bindings[name] = shape, Binding(index or (slice(None),), write)
+        """`part` gives this rank's ranges in the leading dimensions; it holds the others whole."""
+        self.shapes[name] = tuple(shape)
+        self.bindings[name] = Binding(Selection.of(shape, *part), write)
 
-    def check(self, name: str, shape: tuple[int, ...], dtype: str) -> None:
-        if name not in self.shapes:
-            raise CheckpointError(f"the model has no tensor {name}")
-        if shape != self.shapes[name]:
-            raise CheckpointError(f"{name} has shape {shape}, not {self.shapes[name]}")
-        if dtype not in _FLOATS:
-            raise CheckpointError(f"{name} is {dtype}: quantisation is not supported")
+    def ties_to_check(self) -> dict[str, str]:
+        """Only the last stage knows whether a stored head has undone its tie."""
+        return {
+            alias: name
+            for alias, name in self.naming.ties.items()
+            if name in self.bindings and (self.holds_head or alias != self.naming.head)
+        }
 
-    def check_stored(self, stored: dict[str, Stored], origin: str) -> None:
-        for name in self.shapes:
-            if name not in stored:
-                raise CheckpointError(f"{origin} lacks the tensor {name}")
-            self.check(name, stored[name].shape, stored[name].tensor.get_dtype())
-        left = stored.keys() - self.shapes.keys() - {HEAD}  # A tied head may be stored too.
-        if unused := sorted({stored[name].name for name in left if not is_spare(name, self.spec)}):
-            more = f" and {len(unused) - _NAMED} more" if len(unused) > _NAMED else ""
-            raise CheckpointError(
-                f"{origin} has tensors that no layer of its config.json uses: "
-                f"{', '.join(unused[:_NAMED])}{more}"
-            )
+    def check_shape(self, target: str, name: str, shape: tuple[int, ...]) -> None:
+        """Here and below, `name` is what the user calls the tensor."""
+        if shape != self.shapes[target]:
+            raise CheckpointError(f"{name} has shape {shape}, not {self.shapes[target]}")
 
-    def check_values(self, name: str, tensor: Tensor) -> None:
-        if not tensor.numel():
+    def check_values(self, target: str, name: str, values: Tensor) -> None:
+        buffer = self.naming.buffers.get(target)
+        if buffer is not None and not buffer.is_floating_point():
             return
-        extremes = torch.stack(tensor.aminmax())  # A NaN anywhere shows in both.
+        if not values.is_floating_point() or values.element_size() == 1:
+            dtype = str(values.dtype).removeprefix("torch.")
+            raise CheckpointError(f"{name} is {dtype}: quantisation is not supported")
+        extremes = torch.stack(values.aminmax())  # A NaN anywhere shows in both.
         if not extremes.isfinite().all():
             raise CheckpointError(f"{name} holds NaN or infinite values")
-        if not extremes.to(getattr(torch, self.spec.dtype)).isfinite().all():
+        if not extremes.to(self.dtype).isfinite().all():
+            dtype = str(self.dtype).removeprefix("torch.")
             raise CheckpointError(
                 f"{name} holds values up to {extremes.abs().max().item():.3g}, which "
-                f"{self.spec.dtype} cannot: choose a wider dtype"
+                f"{dtype} cannot: choose a wider dtype"
             )
-
-    def slices(self, stored: dict[str, Stored]) -> Iterator[tuple[str, Tensor]]:
-        """Reads this rank's part of each tensor, and nothing else."""
-        for name, binding in self.bindings.items():
-            yield name, stored[name][binding.index].contiguous()
-
-    def randomise(self) -> None:
-        """Dummy weights. They depend on the name alone, so every sharding runs one model."""
-        generator = torch.Generator(self.ops.device)
-        for name, binding in self.bindings.items():
-            generator.manual_seed(zlib.crc32(name.encode()))
-            mean = 1.0 if name.endswith("norm.weight") else 0.0
-            whole = self.zeros(*self.shapes[name]).normal_(mean, 0.02, generator=generator)
-            binding.write(whole[binding.index])
 
 
 class _Elsewhere(Weights):
     """Its storage is empty, and what is built on it never runs."""
 
     def __init__(self, weights: Weights) -> None:
-        self.ops, self.shapes, self.bindings = weights.ops, weights.shapes, {}
+        super().__init__(weights.ops)
+        self.shapes = weights.shapes
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, device="meta")
@@ -140,34 +166,3 @@ class _Elsewhere(Weights):
 
     def stack(self, count: int, outputs: int, inputs: int) -> Stack:
         return super().stack(0, 0, 2)
-
-
-@contextmanager
-def open_tensors(checkpoint: Checkpoint) -> Iterator[dict[str, Stored]]:
-    """Every stored tensor by its usual name, unread until it is indexed.
-
-    What was read may be trusted only once this has ended without an error.
-    """
-    with checkpoint.unchanged(), ExitStack() as stack:
-        stored: dict[str, Stored] = {}
-        for file in checkpoint.weight_files():
-            try:
-                opened = stack.enter_context(safe_open(checkpoint.path(file), "pt"))
-            except SafetensorError as error:
-                raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from error
-            for name in opened.keys():  # noqa: SIM118
-                tensor = opened.get_slice(name)
-                for usual, expert in unstacked(name, tensor.get_shape()):
-                    if usual in stored and stored[usual].name != name:
-                        twice = f"{stored[usual].name} and {name}"
-                        raise CheckpointError(f"{checkpoint.name} has one tensor as both {twice}")
-                    stored[usual] = Stored(name, tensor, expert)
-        if EMBEDDING not in stored and EMBEDDING.removeprefix("model.") in stored:  # a bare decoder
-            stored = {key if key == HEAD else f"model.{key}": stored[key] for key in stored}
-        yield stored
-
-
-def stores_another_head(stored: dict[str, Stored], rows: slice) -> bool:
-    if HEAD not in stored or EMBEDDING not in stored:
-        return False
-    return not torch.equal(stored[HEAD][rows], stored[EMBEDDING][rows])

@@ -15,6 +15,7 @@ from typing import Any, Self
 import huggingface_hub as hub
 import msgspec
 from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError, safe_open
 
 from hocket.models.weights.digests import (
     Stamp,
@@ -24,6 +25,7 @@ from hocket.models.weights.digests import (
     read_stamp,
     settled_stamp,
 )
+from hocket.models.weights.names import is_spare, layer_of
 
 # The files beside the weights that decide a result. A trainer's logs, state and configs do not.
 _SETTINGS = re.compile(
@@ -69,7 +71,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> Self:
-        checkpoint = cls._find(model, revision)
+        checkpoint = cls._find(model, revision, "config.json")
         if adapter := [file for file in _ADAPTER if file in checkpoint.files]:
             raise CheckpointError(
                 f"{checkpoint.name} holds a PEFT adapter ({', '.join(adapter)}), which is not "
@@ -79,12 +81,18 @@ class Checkpoint(msgspec.Struct, frozen=True):
         return checkpoint
 
     @classmethod
-    def _find(cls, model: str, revision: str | None) -> Self:
+    def open_tokenizer(cls, name: str, revision: str | None = None) -> Self:
+        """It needs no config.json and no weights, and may be an adapter's."""
+        return cls._find(name, revision, "tokenizer_config.json")
+
+    @classmethod
+    def _find(cls, model: str, revision: str | None, first_file: str) -> Self:
+        """On the hub, fetching `first_file` tells the commit."""
         folder = Path(model).expanduser()
         if model and folder.is_dir():  # An empty path would mean the working folder.
             return cls(str(folder.resolve()), None, _listing(folder))
         try:
-            snapshot = Path(hub.hf_hub_download(model, "config.json", revision=revision)).parent
+            snapshot = Path(hub.hf_hub_download(model, first_file, revision=revision)).parent
         except (OSError, HFValidationError) as error:
             raise CheckpointError(
                 f"{model!r} is neither a folder nor a hub model that can be fetched: {error}"
@@ -119,26 +127,49 @@ class Checkpoint(msgspec.Struct, frozen=True):
             raise CheckpointError(f"{file} of {self.name} does not hold a {kind.__name__}")
         return settings
 
-    def download_weights(self) -> None:
-        for file in self.weight_files():
+    def download_weights(self, num_layers: int | None = None) -> None:
+        """Ahead of shards on this machine. Files of only towers and draft layers are left out."""
+        needed = set()
+        for name, file in self.tensor_files().items():
+            if not is_spare(name) and (num_layers is None or (layer_of(name) or 0) < num_layers):
+                needed.add(file)
+        for file in sorted(needed):
             self.path(file)
 
     def weight_files(self) -> list[str]:
         if self.pinned_weights:
             return list(self.pinned_weights)
-        usual = "model.safetensors"
-        if usual not in self.files:
-            usual += ".index.json"
-        entry = str(self.settings("config.json").get("transformers_weights") or usual)
-        files = [entry]
-        if entry.endswith(".json"):
-            files = self.settings(entry).get("weight_map", {}).values()
+        entry = self._weights_entry()
+        files = set(self._index().values()) if entry.endswith(".json") else {entry}
         if not files:
             raise CheckpointError(
                 f"{self.name} has no model.safetensors or model.safetensors.index.json; "
                 "other weight formats are not supported"
             )
-        return sorted(set(files))
+        return sorted(files)
+
+    def tensor_names(self) -> set[str]:
+        return set(self.tensor_files())
+
+    def tensor_files(self) -> dict[str, str]:
+        """The file of each stored tensor. On the hub an index tells, so no weights are fetched."""
+        if self.commit and (index := self._index()):
+            return index
+        files = {}
+        for file in self.weight_files():
+            with self.naming_the_file(file), self.open_file(file, "numpy") as opened:
+                files |= dict.fromkeys(opened.keys(), file)
+        return files
+
+    def open_file(self, file: str, framework: str) -> Any:
+        return safe_open(self.path(file), framework)
+
+    @contextmanager
+    def naming_the_file(self, file: str) -> Iterator[None]:
+        try:
+            yield
+        except SafetensorError as error:
+            raise CheckpointError(f"{file} of {self.name}: {error}") from error
 
     def pin_settings(self) -> Self:
         """Pins the small files, so that a model can be refused before its weights are read."""
@@ -189,6 +220,17 @@ class Checkpoint(msgspec.Struct, frozen=True):
                 with self._reading(file) as path:
                     if read_stamp(path) != stamp:
                         raise self._changed(file)
+
+    def _weights_entry(self) -> str:
+        """The one file of weights, or the index of several."""
+        usual = "model.safetensors"
+        if usual not in self.files:
+            usual += ".index.json"
+        return str(self.settings("config.json").get("transformers_weights") or usual)
+
+    def _index(self) -> dict[str, str]:
+        entry = self._weights_entry()
+        return self.settings(entry).get("weight_map", {}) if entry.endswith(".json") else {}
 
     def _first_format(self) -> list[str]:
         files = [file for file in self.files if not file.startswith(_TRAINER_STATE)]

@@ -1,13 +1,13 @@
-"""Other names and shapes under which the same tensors come, and tensors that may go unused."""
+"""What a tensor's name alone tells, for any model. Nothing here needs torch."""
 
 import re
-from collections.abc import Iterator, Sequence
 
-from hocket.models.native.spec import ModelSpec
-
-_MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj."}
-_MIXTRAL |= {".w2.": ".down_proj."}
-_STACKED = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing add to a name.
+_WRAPPERS = re.compile(
+    r"^((module|_orig_mod)\.)+|(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+_TEXT_MODEL = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
+_BARE_DECODER = ("embed_tokens.", "layers.", "norm.")
 _LAYER = re.compile(r"model\.layers\.(\d+)\.")
 _SPARE = re.compile(
     # Buffers that follow from the config.
@@ -15,40 +15,28 @@ _SPARE = re.compile(
     # Heads that draft tokens, or estimate a value in training.
     r"|^(model\.)?(mtp|mtp_layers|medusa_head|draft_head|v_head|value_head)\."
     # What turns pictures and sound into embeddings.
-    r"|^(model\.)?(vision_(tower|model|encoder)|visual|audio_tower|image_newline"
-    r"|multi_modal_projector|mm_projector)(\.|$)"
+    r"|^(model\.)?(\w*(vision|visual|image|video|audio|speech|projector)\w*"
+    r"|connector|perceiver|resampler|qformer|query_tokens|language_projection)(\.|$)"
 )
 
 
-def is_spare(name: str, spec: ModelSpec) -> bool:
-    """Whether a tensor that no layer uses is known to have no part in the model's results."""
-    if layer := _LAYER.match(name):
-        beyond = int(layer[1]) - spec.num_hidden_layers
-        # Transformers skips DeepSeek-V3's own draft layer by its number, whatever the config says.
-        listed = spec.model_type == "deepseek_v3" and layer[1] == "61"
-        if beyond >= 0 and (beyond < spec.num_nextn_predict_layers or listed):
-            return True
-    return bool(_SPARE.search(name))
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
 
 
-def _usual_name(name: str) -> str:
-    """Mixtral's files name its experts unlike every other family's."""
-    if ".block_sparse_moe." in name:
-        for theirs, ours in _MIXTRAL.items():
-            name = name.replace(theirs, ours)
+def text_name(name: str) -> str:
+    """The name in a causal language model, of a tensor in a multimodal model or a bare decoder."""
+    name, prefixed = _TEXT_MODEL.subn("", unwrapped(name))
+    if name.startswith(_BARE_DECODER) or (prefixed and not name.startswith("lm_head.")):
+        return f"model.{name}"
     return name
 
 
-def unstacked(name: str, shape: Sequence[int]) -> Iterator[tuple[str, tuple[int, range] | None]]:
-    """The usual names in a tensor. Transformers' `state_dict` has a layer's experts in two.
+def layer_of(name: str) -> int | None:
+    found = _LAYER.match(text_name(name))
+    return int(found[1]) if found else None
 
-    For those, each name comes with its expert and its rows.
-    """
-    if not (match := _STACKED.fullmatch(name)) or len(shape) != 3:
-        yield _usual_name(name), None
-        return
-    parts = ["gate_proj", "up_proj"] if match[2] == "gate_up_proj" else ["down_proj"]
-    rows = shape[1] // len(parts)
-    for expert in range(shape[0]):
-        for i, part in enumerate(parts):
-            yield f"{match[1]}.{expert}.{part}.weight", (expert, range(i * rows, (i + 1) * rows))
+
+def is_spare(name: str) -> bool:
+    """Whether a tensor, if no layer uses it, is known to have no part in a text's results."""
+    return bool(_SPARE.search(text_name(name)))

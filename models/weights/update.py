@@ -4,32 +4,46 @@ Nothing is set aside on the device: a checkpoint stays in its pinned files, and 
 of named tensors go to temporary ones.
 """
 
+import math
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from hocket.models.weights.bindings import (
-    EMBEDDING,
-    HEAD,
-    Weights,
-    open_tensors,
-    stores_another_head,
-)
+from hocket.models.weights.bindings import Weights
+from hocket.models.weights.buckets import as_bytes
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
-from hocket.models.weights.names import is_spare
 from hocket.models.weights.pieces import Piece
+from hocket.models.weights.reader import Reader, open_tensors, untied_error
 from hocket.models.weights.scratch import Scratch, naming_the_disk
 
-_UNTIED = f"{HEAD} is tied to {EMBEDDING} in this model, and must equal it"
+
+@dataclass(frozen=True)
+class _Spooled:
+    """What this shard holds of one tensor, in a file."""
+
+    path: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def write(self, first_row: int, rows: Tensor) -> None:
+        """Not through a memory map, where a full disk would kill the process."""
+        with self.path.open("r+b") as file:
+            file.seek(first_row * math.prod(self.shape[1:]) * self.dtype.itemsize)
+            file.write(as_bytes(rows.to(self.dtype)))
+
+    def read(self) -> Tensor:
+        size = math.prod(self.shape)
+        return torch.from_file(str(self.path), size=size, dtype=self.dtype).view(self.shape)
 
 
 class Update:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
-        self._tied = HEAD not in weights.shapes
+        self._ties = weights.ties_to_check()
         self._checkpoint: Checkpoint | None = None
-        self._spooled: dict[str, tuple[Path, torch.dtype, list[int]]] = {}
+        self._spooled: dict[str, _Spooled] = {}
         self._scratch: Scratch | None = None
 
     def add(self, part: Checkpoint | list[Piece]) -> None:
@@ -43,60 +57,54 @@ class Update:
 
     def check(self) -> None:
         """A `state_dict` lists a tied head beside the embedding. It must be the same tensor."""
-        if not self._tied or HEAD not in self._spooled:
-            return
-        if EMBEDDING not in self._spooled or not self._read(HEAD).equal(self._read(EMBEDDING)):
-            raise CheckpointError(_UNTIED)
+        spooled = self._spooled
+        for alias, name in self._ties.items():
+            if alias not in spooled:
+                continue
+            if name not in spooled or not spooled[alias].read().equal(spooled[name].read()):
+                raise untied_error(alias, name)
 
     def write(self) -> None:
         """After an error the weights may be half written, and must not serve."""
-        bindings = self._weights.bindings
+        weights = self._weights
         if self._checkpoint:
             with open_tensors(self._checkpoint) as stored:
-                for name, tensor in self._weights.slices(stored):
-                    bindings[name].write(tensor)
-        for name in self._spooled.keys() & bindings.keys():
-            bindings[name].write(self._read(name))
+                Reader(stored, weights.naming).write(weights, check_values=False)
+        for name, binding in weights.bindings.items():
+            if name in self._spooled:
+                binding.write(self._spooled[name].read())
 
     def close(self) -> None:
         if self._scratch:
             self._scratch.close()
 
     def _check_files(self, checkpoint: Checkpoint) -> None:
-        weights = self._weights
         with open_tensors(checkpoint) as stored:
-            weights.check_stored(stored, checkpoint.name)
-            for name, tensor in weights.slices(stored):
-                weights.check_values(stored[name].name, tensor)
-            if self._tied and EMBEDDING in weights.bindings:
-                (rows,) = weights.bindings[EMBEDDING].index
-                if stores_another_head(stored, rows):
-                    raise CheckpointError(_UNTIED)
+            reader = Reader(stored, self._weights.naming)
+            reader.check_names(self._weights)
+            reader.check_values(self._weights)
+            reader.check_ties(self._ties)
 
     def _spool(self, piece: Piece) -> None:
-        """A tensor's pieces come in the order of their rows."""
-        name = EMBEDDING if self._tied and piece.name == HEAD else piece.name
-        if is_spare(name, self._weights.spec):
+        weights = self._weights
+        target = self._ties.get(piece.name, piece.name)
+        if target not in weights.shapes:
+            if target in weights.naming.ties or weights.naming.may_be_unused(target):
+                return
+            raise CheckpointError(f"the model has no tensor {piece.given_as}")
+        weights.check_shape(target, piece.given_as, piece.shape)
+        if target not in weights.bindings or not piece.data:
             return
-        self._weights.check(name, piece.shape, piece.dtype)
-        if name not in self._weights.bindings:
-            return
-        rows, *columns = self._weights.bindings[name].index
         if not piece.first_row and piece.name in self._spooled:
             raise CheckpointError(f"{piece.name} is given twice")
+        held = weights.bindings[target].held
         dtype = getattr(torch, piece.dtype)
+        if piece.name not in self._spooled:
+            self._scratch = self._scratch or Scratch()
+            path = self._scratch.path / str(len(self._spooled))
+            path.touch()
+            self._spooled[piece.name] = _Spooled(path, dtype, held.shape)
         given = torch.frombuffer(bytearray(piece.data), dtype=dtype).view(-1, *piece.shape[1:])
-        start, stop, _ = rows.indices(piece.shape[0])
-        ours = given[
-            slice(max(start - piece.first_row, 0), max(stop - piece.first_row, 0)), *columns
-        ]
-        self._weights.check_values(piece.given_as, ours)
-        self._scratch = self._scratch or Scratch()
-        path = self._scratch.path / str(len(self._spooled))
-        entry = path, dtype, [stop - start, *ours.shape[1:]]
-        with self._spooled.setdefault(piece.name, entry)[0].open("ab") as file:
-            file.write(ours.flatten().contiguous().view(torch.uint8).numpy().data)
-
-    def _read(self, name: str) -> Tensor:
-        path, dtype, shape = self._spooled[name]
-        return torch.from_file(str(path), size=torch.Size(shape).numel(), dtype=dtype).view(shape)
+        for first_row, rows in held.rows_of(piece.first_row, given):
+            weights.check_values(target, piece.given_as, rows)
+            self._spooled[piece.name].write(first_row, rows)

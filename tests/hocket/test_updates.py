@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from hocket import InvalidRequestError, OverloadedError
-from hocket.models.weights import pieces
+from hocket.models.weights import buckets
 from hocket.models.weights.update import Update
 from hocket.runtime.devices.device import CpuDevice
 from tests.support import checkpoints, reference
@@ -54,7 +54,7 @@ async def test_named_tensors_travel_in_bounded_buckets_and_are_written_in_place(
     tiny, tmp_path, device, monkeypatch, name, shards
 ):
     new, sizes, add = checkpoints.make(name, tmp_path, seed=1), [], Update.add
-    monkeypatch.setattr(pieces, "BUCKET_BYTES", 20_000)
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 20_000)
     monkeypatch.setattr(
         Update, "add", lambda u, b: sizes.append(sum(len(p.data) for p in b)) or add(u, b)
     )
@@ -80,7 +80,7 @@ async def test_a_refused_update_leaves_the_old_weights(llama, retrained, tiny, t
         (edited(retrained, tmp_path / "eps", rms_norm_eps=0.1), "rms_norm_eps"),
         (tmp_path / "nowhere", "neither a folder"),
         (good | {"model.norm.weight": torch.ones(7)}, "has shape"),
-        (good | {"module.norm.weight": torch.ones(72)}, "no tensor module"),
+        (good | {"other.norm.weight": torch.ones(72)}, "no tensor other"),
         (good | {"model.norm.weight": torch.ones(72).char()}, "int8"),
         (good | {"lm_head.weight": good["lm_head.weight"] * 2}, "tied"),
         ([*good.items(), *good.items()], "twice"),

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hocket import CheckpointError, EngineError, InvalidRequestError
-from hocket.models.weights.bindings import Weights
+from hocket.models.weights.reader import Reader
 from hocket.models.weights.update import Update
 from hocket.runtime.cache.sizes import Budget
 from hocket.runtime.execution.runner import Runner
@@ -69,16 +69,16 @@ async def test_a_file_that_changes_as_it_is_written_leaves_the_old_version(
     llama, retrained, tmp_path, monkeypatch
 ):
     folder = edited(retrained, tmp_path)
-    slices = Weights.slices
+    write_slices = Reader.write
     write = Update.write
 
-    def interrupted(weights, stored):
-        monkeypatch.setattr(Weights, "slices", slices)
+    def interrupted(reader, weights, check_values):
+        monkeypatch.setattr(Reader, "write", write_slices)
         overwrite_half(folder, llama)
-        return slices(weights, stored)
+        write_slices(reader, weights, check_values)
 
     def writing(update):
-        monkeypatch.setattr(Weights, "slices", interrupted)
+        monkeypatch.setattr(Reader, "write", interrupted)
         write(update)
 
     monkeypatch.setattr(Update, "write", writing)
@@ -91,7 +91,7 @@ async def test_a_file_that_changes_as_it_is_written_leaves_the_old_version(
 async def test_a_file_that_changes_during_the_first_load_is_refused(
     llama, retrained, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(Weights, "check_stored", lambda *_: overwrite_half(tmp_path, retrained))
+    monkeypatch.setattr(Reader, "check_names", lambda *_: overwrite_half(tmp_path, retrained))
     with pytest.raises(CheckpointError, match="has changed"):
         async with running(edited(llama, tmp_path)):
             pass

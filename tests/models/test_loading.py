@@ -28,8 +28,8 @@ async def test_a_tied_checkpoint_may_store_its_head_too(llama, tmp_path, scale):
     assert_greedy(folder, await one(folder))
 
 
-async def test_an_untied_checkpoint_without_a_head_names_it(llama, tmp_path):
-    with pytest.raises(CheckpointError, match=r"lm_head\.weight"):
+async def test_an_untied_checkpoint_without_a_head_cannot_generate(llama, tmp_path):
+    with pytest.raises(InvalidRequestError, match="no output head"):
         await one(edited(llama, tmp_path, tie_word_embeddings=False))
 
 

@@ -1,0 +1,142 @@
+"""Reads a shard's slices from a checkpoint, and opens only the files that hold them.
+
+Names are checked on every shard, against the list of all tensors. A shape and its values are
+checked by the shards that read them.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hocket.models.weights.bindings import Selection, Weights
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
+from hocket.models.weights.names import is_spare
+from hocket.models.weights.places import Block, Naming, Place, arrange, check_group
+
+_NAMED = 5  # tensors, in one message
+
+
+class StoredTensors(Mapping[str, Tensor]):
+    """Views of files that are mapped into memory. A file is fetched when it is first asked for."""
+
+    def __init__(self, checkpoint: Checkpoint, stack: ExitStack) -> None:
+        self.origin = checkpoint.name
+        self._checkpoint = checkpoint
+        self._stack = stack
+        self._files = checkpoint.tensor_files()
+        self._opened: dict[str, Any] = {}
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __getitem__(self, name: str) -> Tensor:
+        file = self._files[name]
+        with self._checkpoint.naming_the_file(file):
+            if file not in self._opened:
+                self._opened[file] = self._open(file)
+            return self._opened[file].get_tensor(name)
+
+    def _open(self, file: str) -> Any:
+        opened = self._stack.enter_context(self._checkpoint.open_file(file, "pt"))
+        for name in opened.keys():  # noqa: SIM118
+            if name not in self._files and not is_spare(name):
+                raise CheckpointError(f"{file} of {self.origin} has {name}, which its index lacks")
+        return opened
+
+
+@contextmanager
+def open_tensors(checkpoint: Checkpoint) -> Iterator[StoredTensors]:
+    """What was read may be trusted only once this has ended without an error."""
+    with checkpoint.unchanged(), ExitStack() as stack:
+        yield StoredTensors(checkpoint, stack)
+
+
+class Reader:
+    """Stored tensors under the names of one model."""
+
+    def __init__(self, stored: StoredTensors, naming: Naming) -> None:
+        self._stored = stored
+        self._naming = naming
+        places = defaultdict(list)
+        for name in sorted(stored):
+            for place in naming.places(name):
+                places[place.target].append(place)
+        self._places: dict[str, list[Place]] = dict(places)
+        for alias, name in naming.ties.items():  # A shared tensor may be saved under any name.
+            if name not in self._places and alias in self._places:
+                self._places[name] = self._places.pop(alias)
+
+    def differs(self, alias: str) -> bool:
+        """Whether a tied tensor is stored twice, with different values. All ranks agree on it."""
+        if alias not in self._places:
+            return False
+        return not torch.equal(self._whole(alias), self._whole(self._naming.ties[alias]))
+
+    def check_names(self, weights: Weights) -> None:
+        """That every tensor of the model is stored once, and that no other is."""
+        origin = self._stored.origin
+        for target in weights.shapes:
+            if target not in self._places:
+                raise CheckpointError(f"{origin} lacks the tensor {target}")
+            check_group(self._places[target], origin)
+        left = self._places.keys() - weights.shapes.keys() - self._naming.ties.keys()
+        left = {target for target in left if not self._naming.may_be_unused(target)}
+        if unused := sorted({place.name for target in left for place in self._places[target]}):
+            more = f" and {len(unused) - _NAMED} more" if len(unused) > _NAMED else ""
+            raise CheckpointError(
+                f"{origin} has tensors that no layer of its config.json uses: "
+                f"{', '.join(unused[:_NAMED])}{more}"
+            )
+
+    def check_ties(self, aliases: Iterable[str]) -> None:
+        for alias in aliases:
+            if self.differs(alias):
+                raise untied_error(alias, self._naming.ties[alias])
+
+    def check_values(self, weights: Weights) -> None:
+        for target, cuts in self._cuts(weights):
+            for cut in cuts:
+                weights.check_values(target, cut.name, cut.values)
+
+    def write(self, weights: Weights, check_values: bool) -> None:
+        """Checking here reads each file once, but an error leaves the weights half written."""
+        for target, cuts in self._cuts(weights):
+            if check_values:
+                for cut in cuts:
+                    weights.check_values(target, cut.name, cut.values)
+            binding = weights.bindings[target]
+            binding.write(binding.held.join(cuts))
+
+    def _cuts(self, weights: Weights) -> Iterator[tuple[str, list[Block]]]:
+        """For each binding, views of what it holds."""
+        for target, binding in weights.bindings.items():
+            held = binding.held
+            places = [
+                place
+                for place in self._places[target]
+                if place.expert is None or held.has_row(place.expert.number)
+            ]
+            blocks: list[Block] = []
+            if places:
+                shape, blocks = arrange(places, self._stored)
+                name = places[0].name
+                if places[0].group_size > 1:
+                    name = f"{target}, which is made of {name} and others,"
+                weights.check_shape(target, name, shape)
+            yield target, [cut for block in blocks for cut in held.cut(block)]
+
+    def _whole(self, target: str) -> Tensor:
+        check_group(self._places[target], self._stored.origin)
+        shape, blocks = arrange(self._places[target], self._stored)
+        return Selection.of(shape).gather(blocks)
+
+
+def untied_error(alias: str, name: str) -> CheckpointError:
+    return CheckpointError(f"{alias} is tied to {name} in this model, and must equal it")
