@@ -33,7 +33,9 @@ class Channel(Generic[T]):
     def __init__(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: Any, peer: str
     ) -> None:
-        self._reader, self._writer, self._peer = reader, writer, peer
+        self._reader = reader
+        self._writer = writer
+        self._peer = peer
         self._decoder = msgspec.msgpack.Decoder(incoming)
         # Otherwise uvloop sends at the end of its turn, which may be a whole forward later.
         writer.transport.set_write_buffer_limits(0)

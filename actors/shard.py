@@ -47,10 +47,10 @@ class Shard:
     _stage: int
     _rank: int  # within its stage
 
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, secret: bytes, copier: Copier | None = None) -> None:
         self._listener = Listener(secret)
         self._mailbox = Mailbox()
-        self._copier = Copier()
+        self._copier = copier or Copier()
         self._spans = Spans()
         self._transfers = Transfers(0)
         self._heartbeat_listener = Listener(secret)

@@ -10,7 +10,7 @@ import msgspec
 
 from hocket.actors.channel import Channel
 from hocket.actors.hosts.host import Actor, Placement, ShardLocation, load_host
-from hocket.actors.replica import Replica, supervised
+from hocket.actors.replica import Replica, serving
 from hocket.actors.tasks import off_loop, together
 from hocket.models.caches import PAGE_SIZE
 from hocket.runtime.cache.memory import Memory, check_weights_fit, size_pools
@@ -49,7 +49,7 @@ async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[
             hidden_size=settings.model.hidden_size,
         )
         channel = await _connect(settings, placement, sizes, secret)
-        async with supervised(Replica(info, placement, channel, sizes.pages)) as replica:
+        async with serving(Replica(info, placement, channel, sizes.pages)) as replica:
             try:
                 yield replica
             finally:

@@ -23,7 +23,8 @@ async def together(*works: Coroutine[Any, Any, T]) -> list[T]:
 
 async def each(work: Callable[[S], Awaitable[T]], items: Sequence[S], at_once: int) -> list[T]:
     """`work` for every item, a bounded number at a time. Results keep the items' order."""
-    waiting, results = enumerate(items), {}
+    waiting = enumerate(items)
+    results = {}
 
     async def worker() -> None:
         for index, item in waiting:

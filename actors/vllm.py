@@ -13,7 +13,7 @@ import psutil
 
 from hocket.actors.channel import Address, Channel, Listener
 from hocket.actors.hosts.host import ShardLocation, load_host
-from hocket.actors.replica import Replica, supervised
+from hocket.actors.replica import Replica, serving
 from hocket.actors.supervision.vllm_watch import VllmWatch
 from hocket.actors.tasks import off_loop
 from hocket.runtime.config import EngineConfig
@@ -41,6 +41,14 @@ _SAME_SETTINGS = (
     *("enable_prefix_caching", "enforce_eager", "gpu_memory_utilization"),
     *("pipeline_parallel_size", "kv_cache_dtype"),
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
+    *("trust_remote_code", "hf_overrides", "tokenizer", "tokenizer_revision"),
+)
+_OWN_SETTINGS = (
+    "kv_cache_tokens",
+    "micro_batching_layers",
+    "prefill_replicas",
+    "speculative_model",
+    "trace",
 )
 _SAME_SAMPLING = (
     *("temperature", "top_k", "min_p", "min_tokens", "logprobs"),
@@ -51,8 +59,7 @@ _SAME_SAMPLING = (
 def check_settings(config: EngineConfig) -> None:
     if config.micro_batching == "on":
         raise ValueError('micro_batching="on" cannot be honoured with engine="vllm"')
-    ours = "kv_cache_tokens", "trace", "prefill_replicas", "speculative_model"
-    for name in *ours, "micro_batching_layers":
+    for name in _OWN_SETTINGS:
         if getattr(config, name):
             raise ValueError(f'{name} cannot be honoured with engine="vllm"')
 
@@ -60,11 +67,12 @@ def check_settings(config: EngineConfig) -> None:
 @asynccontextmanager
 async def start_vllm(config: EngineConfig, replicas: int) -> AsyncIterator[Replica]:
     secret = secrets.token_bytes(32)
-    async with (await load_host(config)).place(config, secret, replicas) as placement:
+    host = await load_host(config)
+    async with host.place(config, secret, replicas) as placement:
         logger.info("Starting vLLM")
         address, info = await placement.scheduler.call("listen", config, placement.locations[0])
         channel: Channel[Report] = await Channel.connect(address, secret, Report, "vLLM")
-        async with supervised(Replica(info, placement, channel, _GUESSED_PAGES)) as replica:
+        async with serving(Replica(info, placement, channel, _GUESSED_PAGES)) as replica:
             yield replica
 
 
@@ -74,7 +82,8 @@ class VllmActor:
     _progress: VllmWatch
 
     def __init__(self, secret: bytes) -> None:
-        self._listener, self._counters = Listener(secret), Counters()
+        self._listener = Listener(secret)
+        self._counters = Counters()
         self._llm: Any = None
         self._steps = 0  # unlike the counters', also those that gave no token
         self._asking = False
@@ -99,7 +108,8 @@ class VllmActor:
         started = set(psutil.Process().children()) - others
         device = location.device.partition(":")[0]
         self._progress = VllmWatch(started, device, config.stuck_timeout)
-        model, cache = self._llm.vllm_config.model_config, self._llm.vllm_config.cache_config
+        model = self._llm.vllm_config.model_config
+        cache = self._llm.vllm_config.cache_config
         self._counters.kv_tokens_total = (cache.num_gpu_blocks or 0) * cache.block_size
         info = EngineInfo(
             device=device,
@@ -120,7 +130,8 @@ class VllmActor:
         from vllm.v1.engine.async_llm import AsyncLLM
         from vllm.v1.metrics.loggers import StatLoggerBase
 
-        if not location.device.startswith(built_for := current_platform.device_type or "no device"):
+        built_for = current_platform.device_type or "no device"
+        if not location.device.startswith(built_for):
             raise EngineError(f"device: this vLLM runs on {built_for}, not on {location.device}")
         actor = self
         counters = self._counters
@@ -145,6 +156,7 @@ class VllmActor:
                     counters.preemptions += iteration_stats.num_preempted_reqs
 
         settings = {name: getattr(config, name) for name in _SAME_SETTINGS}
+        settings["model_impl"] = "vllm" if config.model_impl == "native" else config.model_impl
         settings["structured_outputs_config"] = StructuredOutputsConfig(backend="guidance")
         if not config.overlap_scheduling:
             settings["async_scheduling"] = False
@@ -179,7 +191,8 @@ class VllmActor:
 
     async def close(self) -> None:
         self._listener.close()
-        llm, self._llm = self._llm, None
+        llm = self._llm
+        self._llm = None
         if llm:
             llm.shutdown()
 
@@ -188,7 +201,8 @@ class VllmActor:
         counters = self._counters
         counters.waiting = min(counters.waiting, len(self._tasks))
         counters.running = len(self._tasks) - counters.waiting
-        counters.kv_tokens_held *= bool(self._tasks)
+        if not self._tasks:
+            counters.kv_tokens_held = 0
         return counters
 
     async def _watch(self, engine: Channel[Command]) -> None:

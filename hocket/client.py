@@ -50,7 +50,8 @@ class Client:
         self._url = url.rstrip("/").removesuffix("/v1")
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=timeout)
-        self._max_retries, self._max_concurrency = max_retries, max_concurrency
+        self._max_retries = max_retries
+        self._max_concurrency = max_concurrency
         self._pool: aiohttp.ClientSession | None = None
 
     async def __aenter__(self) -> Self:
@@ -64,7 +65,8 @@ class Client:
         await self.close()
 
     async def close(self) -> None:
-        pool, self._pool = self._pool, None
+        pool = self._pool
+        self._pool = None
         if pool:
             await pool.close()
 
@@ -177,9 +179,11 @@ class Client:
     ) -> aiohttp.ClientResponse:
         if self._pool is None:
             raise EngineError("the client is not open: use `async with Client(...)`")
-        method, headers = "POST" if data else "GET", {"Content-Type": "application/json"}
+        method = "POST" if data else "GET"
+        headers = {"Content-Type": "application/json"}
         statuses = (408, 429, 502, 503) if repeatable else (408, 429)
-        attempt, patience = 0, time.monotonic() + (self._timeout.sock_read or math.inf)
+        attempt = 0
+        patience = time.monotonic() + (self._timeout.sock_read or math.inf)
         while True:
             last = attempt >= self._max_retries
             try:
@@ -217,7 +221,8 @@ def _groups(inputs: list[Any]) -> Iterable[list[Any]]:
     for one in inputs:
         if group and (len(group) == _INPUTS_AT_ONCE or size + 12 * len(one) > wire.MAX_BODY_BYTES):
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
         group.append(one)
         size += 12 * len(one) + 4
     if group:

@@ -53,7 +53,8 @@ class Chunk(Struct, kw_only=True):
         self.token_ids += later.token_ids
         if self.logprobs is not None:
             self.logprobs += later.logprobs or []
-        self.finish_reason, self.usage = later.finish_reason, later.usage
+        self.finish_reason = later.finish_reason
+        self.usage = later.usage
 
 
 class Result(Chunk, kw_only=True):

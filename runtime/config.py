@@ -1,5 +1,6 @@
 """The one definition of the engine's settings. Command-line flags are made from it."""
 
+import json
 import os
 from typing import Annotated, Any, Literal, Self
 
@@ -22,6 +23,7 @@ def _about(text: str) -> Meta:
 class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How to load and run a model. A setting left at None is chosen from model and device."""
 
+    # Programs may give these by position, so a new one goes last.
     model: Annotated[str, _about("hub id or folder")]
     revision: Annotated[str | None, _about("hub branch, tag or commit")] = None
     served_model_name: Annotated[str | None, _about("the name that clients see")] = None
@@ -38,15 +40,6 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     load_format: Annotated[
         Literal["auto", "dummy"], _about("dummy: random weights from the config alone")
     ] = "auto"
-    model_impl: Annotated[
-        Literal["auto", "native", "transformers"],
-        _about("whose code runs the model; auto: Hocket's own where it has the family"),
-    ] = "auto"
-    trust_remote_code: Annotated[bool, _about("run the Python code in the checkpoint")] = False
-    hf_overrides: Annotated[
-        dict[str, Any] | None, _about("keys that replace those of config.json, as JSON")
-    ] = None
-    tokenizer: Annotated[str | None, _about("hub id or folder of another tokenizer")] = None
     engine: Annotated[Literal["hocket", "vllm"], _about("vllm: vLLM runs the model")] = "hocket"
     executor: Annotated[Literal["ray", "local"], _about("local: one process, no Ray")] = "ray"
     tensor_parallel_size: Annotated[Count, _about("shards that share each layer")] = 1
@@ -100,6 +93,16 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     trace: Annotated[str | None, _about("a file for a Perfetto timeline, written at the end")] = (
         None
     )
+    model_impl: Annotated[
+        Literal["auto", "native", "transformers"],
+        _about("whose code runs the model; auto: Hocket's own where it has the family"),
+    ] = "auto"
+    trust_remote_code: Annotated[bool, _about("run the Python code in the checkpoint")] = False
+    hf_overrides: Annotated[
+        dict[str, Any] | None, _about("keys that replace those of config.json, as JSON")
+    ] = None
+    tokenizer: Annotated[str | None, _about("hub id or folder of another tokenizer")] = None
+    tokenizer_revision: Annotated[str | None, _about("its hub branch, tag or commit")] = None
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):
@@ -109,6 +112,12 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 msgspec.structs.force_setattr(self, field.name, msgspec.convert(plain, field.type))
             except msgspec.ValidationError as error:
                 raise ValueError(f"{field.name} cannot be {value!r}: {error}") from None
+        try:
+            json.dumps(self.hf_overrides)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"hf_overrides must hold only JSON's values: {error}") from None
+        if self.tokenizer == "":
+            raise ValueError("tokenizer must not be empty")
         if self.num_speculative_tokens and not self.speculative_model:
             raise ValueError("num_speculative_tokens needs speculative_model")
         if bool(self.prefill_replicas) != bool(self.decode_replicas):

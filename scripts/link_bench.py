@@ -147,7 +147,7 @@ def main() -> None:
         uvloop.run((trace if arguments.trace else measure)(arguments))
         return
     Checkpoint.open(arguments.model).download_weights()  # The nodes cannot reach the hub.
-    RequestSettings(Checkpoint.open(arguments.model), None)
+    RequestSettings(EngineConfig(arguments.model), Checkpoint.open(arguments.model))
     with cluster() as (nodes, environment):
         for link in arguments.links[:1] if arguments.trace else arguments.links:
             shaper = "tbf rate 1gbit burst 128kb latency 100ms" if link == "1gbit" else "pfifo"

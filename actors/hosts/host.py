@@ -1,8 +1,9 @@
-"""What a host gives a replica: its actors, and where each shard sits."""
+"""What a host gives a replica: its actors, and the location of each shard."""
 
+import asyncio
 import importlib
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
 from hocket.actors.tasks import off_loop
@@ -16,6 +17,8 @@ class Actor(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class ShardLocation:
+    """Where a shard runs, and what it may use there."""
+
     host: str  # the address that the shard listens on
     pid: int
     device: str
@@ -30,6 +33,8 @@ class Placement:
     shards: list[Actor]
     locations: list[ShardLocation]
     scheduler_pid: int
+    # Set whenever the engine has taken outputs. Shards that share its event loop wait for that.
+    delivered: asyncio.Event = field(default_factory=asyncio.Event)
 
     def named(self) -> dict[Actor, str]:
         shards = {shard: f"shard {rank}" for rank, shard in enumerate(self.shards)}

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
+from hocket.actors.copier import Copier
 from hocket.actors.hosts.host import Placement, ShardLocation
 from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
@@ -49,13 +50,15 @@ async def place(config: EngineConfig, secret: bytes, replicas: int) -> AsyncIter
         )
         for device in devices
     ]
+    delivered = asyncio.Event()
     if config.engine == "vllm":
-        scheduler, shards = LocalActor(VllmActor(secret)), []
+        scheduler = LocalActor(VllmActor(secret))
+        shards = []
     else:
         scheduler = LocalActor(SchedulerActor(secret))
-        shards = [LocalActor(Shard(secret)) for _ in ranks]
+        shards = [LocalActor(Shard(secret, Copier(delivered))) for _ in ranks]
     try:
-        yield Placement(scheduler, [*shards], locations, os.getpid())
+        yield Placement(scheduler, [*shards], locations, os.getpid(), delivered)
     finally:
         # All at once: a rank that waits in a collective is freed when its peer's group closes.
         await to_the_end(asyncio.gather(*(actor.call("close") for actor in [scheduler, *shards])))

@@ -1,6 +1,7 @@
 """Runs a replica's actors as Ray actors in one placement group."""
 
 import asyncio
+import math
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -27,11 +28,11 @@ from hocket.runtime.errors import EngineError
 class _Located:
     async def location(self) -> ShardLocation:
         """Where Ray has put this shard, as if it had the node to itself."""
-        host, given = ray.util.get_node_ip_address(), ray.get_gpu_ids()
-        if given:
+        host = ray.util.get_node_ip_address()
+        if gpu_ids := ray.get_gpu_ids():
             # Ray usually makes ours the only visible GPU, but can be told to leave that alone.
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            index = visible.split(",").index(str(given[0])) if visible else given[0]
+            index = visible.split(",").index(str(gpu_ids[0])) if visible else gpu_ids[0]
             return ShardLocation(host=host, pid=os.getpid(), device=f"cuda:{index}", nccl=True)
         node_id = ray.get_runtime_context().get_node_id()
         node = next(node for node in ray.nodes() if node["NodeID"] == node_id)
@@ -85,20 +86,26 @@ room = replicas_that_fit
 @asynccontextmanager
 async def place(config: EngineConfig, secret: bytes, replicas: int = 1) -> AsyncIterator[Placement]:
     async with reserve(config) as group:
-        gpus, each = group.bundle_specs[0].get("GPU", 0), config.shards // group.bundle_count
+        bundle_gpus = group.bundle_specs[0].get("GPU", 0)
+        bundle_shards = config.shards // group.bundle_count
+        shard_gpus = bundle_gpus / bundle_shards
         if config.engine == "vllm":
-            scheduler, shards = RayActor(RayVllm, "vLLM", secret, group, 0, gpus), []
+            scheduler = RayActor(RayVllm, "vLLM", secret, group, 0, bundle_gpus)
+            shards = []
         else:
             scheduler = RayActor(SchedulerActor, "the scheduler", secret, group, 0, 0)
             shards = [
-                RayActor(RayShard, f"shard {i}", secret, group, i // each, gpus / each)
-                for i in range(config.shards)
+                RayActor(
+                    RayShard, f"shard {rank}", secret, group, rank // bundle_shards, shard_gpus
+                )
+                for rank in range(config.shards)
             ]
         try:
             locations = await together(*(actor.call("location") for actor in shards or [scheduler]))
             # Replicas on CPUs are taken to be spread evenly over the nodes.
-            crowd = -(-replicas // sum(node["Alive"] for node in ray.nodes()))
-            shared = [_share_node(location, locations, crowd) for location in locations]
+            live_nodes = [node for node in ray.nodes() if node["Alive"]]
+            node_replicas = math.ceil(replicas / len(live_nodes))
+            shared = [_share_node(location, locations, node_replicas) for location in locations]
             pid = await scheduler.call("__ray_call__", lambda _: os.getpid())
             yield Placement(scheduler, [*shards], shared, pid)
         finally:
@@ -117,9 +124,9 @@ async def _end(scheduler: RayActor, shards: list[RayActor]) -> None:
 
 
 def _share_node(
-    location: ShardLocation, locations: list[ShardLocation], crowd: int
+    location: ShardLocation, locations: list[ShardLocation], node_replicas: int
 ) -> ShardLocation:
     if location.threads is None:
         return location
-    neighbours = crowd * sum(other.host == location.host for other in locations)
+    neighbours = node_replicas * sum(other.host == location.host for other in locations)
     return replace(location, neighbours=neighbours, threads=max(1, location.threads // neighbours))

@@ -80,11 +80,12 @@ def _holds(node: Resources, bundle: Resources) -> int:
 
 def replicas_that_fit(config: EngineConfig) -> int:
     bundle, strategy = plan_group(config, Inventory.read())
-    size, free = config.shards, free_resources().values()
-    shards = [_holds(node, bundle) for node in free if "GPU" in bundle]
-    return max(
-        1, sum(n // size for n in shards) if strategy == "STRICT_PACK" else sum(shards) // size
-    )
+    if "GPU" not in bundle:
+        return 1
+    node_shards = [_holds(node, bundle) for node in free_resources().values()]
+    if strategy == "STRICT_PACK":
+        return max(1, sum(shards // config.shards for shards in node_shards))
+    return max(1, sum(node_shards) // config.shards)
 
 
 @asynccontextmanager

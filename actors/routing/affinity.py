@@ -21,7 +21,7 @@ class Endpoint:
     requests: set[int] = field(default_factory=set)
     links: dict["Endpoint", int] = field(default_factory=dict)  # over which KV can come to it
     draining: bool = False
-    suspicion: int = 0
+    suspicion: int = 0  # the weight of its requests that have seen a replica fail
     sent: int = 0
     # A guess at its cache: hashes of the prompt pages that it was sent, oldest first.
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
@@ -41,18 +41,29 @@ def choose(endpoints: list[Endpoint], request: Request) -> Endpoint:
     """The longest hit among those that are not much busier than the idlest, then the least load."""
     if len(endpoints) == 1:
         return endpoints[0]
-    hashes, chain = [], hash(request.cache_salt)
-    for end in range(PAGE_SIZE, len(request.prompt), PAGE_SIZE):
-        hashes.append(chain := hash((chain, *request.prompt[end - PAGE_SIZE : end])))
-    least = min(len(endpoint.requests) for endpoint in endpoints)
+    hashes = _page_hashes(request)
+    least_load = min(len(endpoint.requests) for endpoint in endpoints)
+    most_load = least_load + max(_SLACK, least_load // 2)
 
-    def merit(endpoint: Endpoint) -> tuple[int, int, int]:
-        hit, load = endpoint.hit(hashes), len(endpoint.requests)
+    def score(endpoint: Endpoint) -> tuple[int, int, int]:
+        hit = endpoint.hit(hashes)
+        load = len(endpoint.requests)
         # Every chat shares a few opening tokens. They must not draw all chats to one replica.
-        counts = load <= least + max(_SLACK, least // 2) and 4 * hit >= len(hashes)
-        return hit * counts, -load, -endpoint.sent
+        if load > most_load or 4 * hit < len(hashes):
+            hit = 0
+        return hit, -load, -endpoint.sent
 
-    best = max(endpoints, key=merit)
+    best = max(endpoints, key=score)
     best.remember(hashes)
     best.sent += 1
     return best
+
+
+def _page_hashes(request: Request) -> list[int]:
+    """For each full page of the prompt, a hash of it and of all before it."""
+    hashes = []
+    prefix_hash = hash(request.cache_salt)
+    for end in range(PAGE_SIZE, len(request.prompt), PAGE_SIZE):
+        prefix_hash = hash((prefix_hash, *request.prompt[end - PAGE_SIZE : end]))
+        hashes.append(prefix_hash)
+    return hashes

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from hocket.actors.tasks import together
+from hocket.api.body import Fields, decode
 from hocket.api.errors import TooLargeError
-from hocket.api.requests import Fields, decode
 from hocket.api.service import Service
 from hocket.batch.requests import RequestFile, Row
 from hocket.batch.results import ResultFile
@@ -75,7 +75,8 @@ async def _answer(service: Service, row: Row, repeated: bool) -> tuple[object, A
             raise InvalidRequestError(f"custom_id: {custom_id!r} is used by an earlier row")
         if fields.take("method", str, "POST").upper() != "POST":
             raise InvalidRequestError("method: must be POST")
-        url, body = fields.need("url", str), fields.need("body", dict)
+        url = fields.need("url", str)
+        body = fields.need("body", dict)
         if body.get("stream"):
             raise InvalidRequestError("stream: a batch cannot stream")
         return custom_id, await service.answer(url, _with_numbers(body))

@@ -54,7 +54,8 @@ class Storage:
                 raise
         self._file.close()
         self._file = file
-        self._size = self._saved = os.fstat(file.fileno()).st_size
+        self._size = os.fstat(file.fileno()).st_size
+        self._saved = self._size
 
     def append(self, line: bytes) -> None:
         """The whole line, or none of it."""

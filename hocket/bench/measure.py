@@ -30,13 +30,17 @@ async def warm_up(generate: Generate, workload: Workload, vocab_size: int) -> No
 
 
 async def measure(generate: Generate, workload: Workload, prompts: list[list[int]]) -> Measurement:
-    wanted, waiting = workload.tokens_out, deque(prompts)
+    wanted = workload.tokens_out
+    waiting = deque(prompts)
     params = SamplingParams(max_tokens=wanted, temperature=0, repetition_penalty=1, ignore_eos=True)
-    firsts, gaps = [], []
+    firsts = []
+    gaps = []
 
     async def user() -> None:
         while waiting:
-            sent, first, tokens = time.perf_counter(), 0.0, 0
+            sent = time.perf_counter()
+            first = 0.0
+            tokens = 0
             async for chunk in generate(waiting.popleft(), params):
                 first = first or time.perf_counter()
                 tokens = chunk.usage.completion_tokens if chunk.usage else tokens
@@ -48,5 +52,6 @@ async def measure(generate: Generate, workload: Workload, prompts: list[list[int
     start = time.perf_counter()
     await together(*(user() for _ in range(workload.at_once)))
     seconds = time.perf_counter() - start
-    first_ms, gap_ms = (1000 * statistics.median(times) for times in (firsts, gaps))
+    first_ms = 1000 * statistics.median(firsts)
+    gap_ms = 1000 * statistics.median(gaps)
     return Measurement(workload.counted_tokens / seconds, seconds, first_ms, gap_ms)

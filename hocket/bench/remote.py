@@ -34,7 +34,8 @@ async def openai_stream(
     url: str, api_key: str | None = None, model: str | None = None
 ) -> AsyncIterator[Generate]:
     """Without a `model`, the first that the server lists is used."""
-    base, events = url.rstrip("/").removesuffix("/v1") + "/v1", msgspec.json.Decoder(_Event)
+    base = url.rstrip("/").removesuffix("/v1") + "/v1"
+    events = msgspec.json.Decoder(_Event)
 
     async def generate(prompt: list[int], params: SamplingParams) -> AsyncIterator[Chunk]:
         streaming = {"stream": True, "stream_options": {"include_usage": True}}

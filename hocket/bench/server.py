@@ -40,7 +40,8 @@ def served(command: list[str], environment: dict[str, str] | None = None) -> Ite
     """`command` must take `--host` and `--port`, and answer `/health` once it can generate."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    url, began = f"http://127.0.0.1:{port}", time.monotonic()
+    url = f"http://127.0.0.1:{port}"
+    began = time.monotonic()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     environment = {**os.environ, "RAY_ADDRESS": "local", **(environment or {})}
     with tempfile.TemporaryFile("w+") as log:

@@ -34,7 +34,8 @@ class Workload:
 
     def prompts(self, vocab_size: int, seed: int) -> list[list[int]]:
         """Another seed gives prompts that share nothing with these."""
-        draw, tokens = random.Random(seed), range(vocab_size // 100, vocab_size * 9 // 10)
+        draw = random.Random(seed)
+        tokens = range(vocab_size // 100, vocab_size * 9 // 10)
         prefix = draw.choices(tokens, k=self.shared)
         return [prefix + draw.choices(tokens, k=self.tokens_in) for _ in range(self.requests)]
 

@@ -272,7 +272,9 @@ class ReplyParser:
         first = opened or (yield from lexer.peek())
         closing = _CLOSING.get(first)
         depth = len(opened)
-        quoted = escaped = quotes_a_call = False
+        quoted = False
+        escaped = False
+        quotes_a_call = False
         previous = ""
         while lexeme := (yield from lexer.peek()):
             if not quoted and lexeme in (self._opener, self._closer):

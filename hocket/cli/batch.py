@@ -85,4 +85,4 @@ async def _attend(storage: Storage, results: ResultFile, ended: asyncio.Event) -
         left = timedelta(seconds=round(results.remaining / rate)) if rate else "unknown time"
         line = f"{total - results.remaining}/{total} rows, {rate:.1f} a second, {left} left"
         end = "\r" if in_place and not ended.is_set() else "\n"
-        print(line.ljust(60 * in_place), end=end, file=sys.stderr, flush=True)
+        print(line.ljust(60) if in_place else line, end=end, file=sys.stderr, flush=True)

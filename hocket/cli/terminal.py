@@ -73,7 +73,8 @@ class _Stages(logging.Handler):
 @contextmanager
 def progress() -> Iterator[None]:
     """Shows the stages of a start, and leaves warnings switched on."""
-    logger, stages = logging.getLogger("hocket"), _Stages()
+    stages = _Stages()
+    logger = logging.getLogger("hocket")
     logger.setLevel(logging.INFO)
     logger.handlers = [stages]
     with stages.progress:

@@ -64,7 +64,8 @@ async def chat(arguments: argparse.Namespace) -> None:
             if line == "/clear":
                 history = opening
             elif line:
-                asked, reply = [*history, {"role": "user", "content": line}], ""
+                asked = [*history, {"role": "user", "content": line}]
+                reply = ""
                 try:
                     async for chunk in engine.chat(asked, params):
                         reply += chunk.text

@@ -9,9 +9,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hocket.chat.template import ChatTemplate
+from hocket.engine.generation import text_settings
 from hocket.engine.pooling import Mode, Pooling
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.runtime.errors import InvalidRequestError
+from hocket.text.files import TokenizerFiles
 from hocket.text.tokenizer import Tokenizer
 
 _OLD_FLAGS = {
@@ -83,7 +85,13 @@ class Embedder:
 class _SentenceEmbedder(Embedder):
     """Gives the vector of `SentenceTransformer.encode(text, normalize_embeddings=True)`."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model_config: _Options,
+        files: TokenizerFiles,
+        tokenizer: Tokenizer | None,
+    ) -> None:
         model = _read(checkpoint, "config_sentence_transformers.json", _Model)
         _expect("model_type", model.model_type, "SentenceTransformer")
         pooling = checkpoint.settings(_pooling_file(checkpoint))
@@ -95,7 +103,7 @@ class _SentenceEmbedder(Embedder):
         options = _without(settings.tokenizer_args or settings.processor_kwargs, _LOADING)
         limit = options.pop("model_max_length", settings.max_seq_length)
         if tokenizer and _without(options, _BATCHING):
-            tokenizer = Tokenizer.load(checkpoint, **options)
+            tokenizer = Tokenizer(files.resolve(options))
         if tokenizer and settings.do_lower_case:
             tokenizer = tokenizer.lower_cased()
         self._tokenizer = tokenizer
@@ -103,7 +111,7 @@ class _SentenceEmbedder(Embedder):
             return
 
         self._message = settings.modality_config.get("message")
-        positions = checkpoint.settings("config.json").get("max_position_embeddings")
+        positions = text_settings(model_config).get("max_position_embeddings")
         limit = limit or min(tokenizer.resolved.model_max_length, positions or sys.maxsize)
         self._read_processing(settings, limit)
         self._skipped = 0
@@ -165,12 +173,17 @@ class _SentenceEmbedder(Embedder):
         return await self._template.text(messages, **self._variables)
 
 
-def read_embedder(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> Embedder | str:
+def read_embedder(
+    checkpoint: Checkpoint,
+    model_config: _Options,
+    files: TokenizerFiles,
+    tokenizer: Tokenizer | None,
+) -> Embedder | str:
     """Or else why the checkpoint cannot embed; it may still generate."""
     if "modules.json" not in checkpoint.files:
         return Embedder(tokenizer)
     try:
-        return _SentenceEmbedder(checkpoint, tokenizer)
+        return _SentenceEmbedder(checkpoint, model_config, files, tokenizer)
     except NotImplementedError as error:
         return f"the checkpoint's {error} is not supported"
     except msgspec.ValidationError as error:

@@ -1,25 +1,25 @@
 """`Engine`: a model that serves requests from this program."""
 
-import asyncio
 import copy
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, nullcontext
 from typing import Self, cast
 
 import msgspec
 
 from hocket.actors.supervision.history import Version
+from hocket.actors.supervision.supervisor import Supervisor
 from hocket.actors.tasks import each, together
 from hocket.engine.jobs import Job, check_size
 from hocket.engine.lifecycle import Lifecycle, end_forked_child
 from hocket.engine.updates import Source, Updater
-from hocket.engine.validation import Validator
+from hocket.engine.validation import Validator, check_all
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.outputs import Chunk, Result, ShardInfo, Stats
 from hocket.params import ManyParams, Messages, SamplingParams, pair_up
 from hocket.prompts import Prompt
 from hocket.runtime.config import EngineConfig, Role
-from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import Counters
 from hocket.runtime.settings import EngineInfo
 
@@ -106,9 +106,11 @@ class Engine:
 
     async def embed(self, inputs: Iterable[Prompt]) -> list[list[float]]:
         """A vector of length 1 for each input, in order."""
-        validator, inputs = self.validator, [inputs] if isinstance(inputs, str) else inputs
-        jobs = await check_all("inputs", map(validator.embedding, inputs))
-        return [cast(list[float], r.embedding) for r in await self._run_all(jobs, pinned=True)]
+        if isinstance(inputs, str):
+            inputs = [inputs]
+        jobs = await check_all("inputs", map(self.validator.embedding, inputs))
+        results = await self._run_all(jobs, pinned=True)
+        return [cast(list[float], result.embedding) for result in results]
 
     async def update_weights(
         self,
@@ -144,21 +146,23 @@ class Engine:
         await self._lifecycle.running.supervisor.remove(replica_id)
 
     async def stats(self) -> Stats:
-        supervisor, streams = self._lifecycle.running.supervisor, self._lifecycle.running.streams
-        await together(*(p.replica.counters() for p in supervisor.managed.values() if p.replica))
-        serving = [(p, p.replica) for p in supervisor.managed.values() if p.replica and p.endpoint]
+        supervisor = self._lifecycle.running.supervisor
+        streams = self._lifecycle.running.streams
         router = supervisor.router
-        waiting = streams.held_back + router.waiting
-        own = Counters(waiting=waiting, handoffs=router.handoffs, migrations=router.migrations)
-        counters = sum((replica.last_counters for _, replica in serving), own + supervisor.retired)
-        shards = [
-            ShardInfo(managed.role, managed.id, rank, location.pid, replica.placement.scheduler_pid)
-            for managed, replica in serving
-            for rank, location in enumerate(replica.placement.locations)
-        ]
-        tally = copy.deepcopy(streams.tally)
-        tally.weights_version = supervisor.history.current.number
-        return msgspec.structs.replace(tally, **msgspec.structs.asdict(counters), shards=shards)
+        await together(*(replica.counters() for replica in supervisor.replicas))
+        counters = supervisor.retired + Counters(
+            waiting=streams.held_back + router.waiting,
+            handoffs=router.handoffs,
+            migrations=router.migrations,
+        )
+        for replica in supervisor.replicas:
+            counters += replica.last_counters
+        return msgspec.structs.replace(
+            copy.deepcopy(streams.tally),
+            **msgspec.structs.asdict(counters),
+            weights_version=supervisor.history.current.number,
+            shards=list(_shards(supervisor)),
+        )
 
     async def _stream(self, check: Callable[[], Awaitable[Job]]) -> AsyncGenerator[Chunk, None]:
         async with aclosing(self.run([await check()])) as chunks:
@@ -176,12 +180,10 @@ class Engine:
             return await each(run, jobs, 2 * self.capacity)
 
 
-async def check_all(field: str, checks: Iterable[Awaitable[Job]]) -> list[Job]:
-    jobs: list[Job] = []
-    for check in checks:
-        try:
-            jobs.append(await check)
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"{error} (in {field}[{len(jobs)}])") from None
-        await asyncio.sleep(0)  # Other callers' streams go on during a long list.
-    return jobs
+def _shards(supervisor: Supervisor) -> Iterator[ShardInfo]:
+    for managed in supervisor.managed.values():
+        if managed.replica is None:
+            continue
+        placement = managed.replica.placement
+        for rank, location in enumerate(placement.locations):
+            yield ShardInfo(managed.role, managed.id, rank, location.pid, placement.scheduler_pid)

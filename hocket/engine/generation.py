@@ -41,7 +41,7 @@ _Token = Annotated[int, Meta(ge=0)]
 _Tokens = Annotated[list[_Token], Meta(min_length=1)]
 
 
-class Honoured(Struct):
+class HonouredKeys(Struct):
     """The keys that are not simply a default for one of `SamplingParams`."""
 
     do_sample: bool | None = None
@@ -56,14 +56,23 @@ class Honoured(Struct):
 
 
 class GenerationSettings:
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        model_config: dict[str, Any],
+        hf_overrides: dict[str, Any],
+        tokenizer: Tokenizer | None,
+    ) -> None:
         """As in transformers, config.json's keys count only where there is no other file."""
-        separate = "generation_config.json" in checkpoint.files
-        file = "generation_config.json" if separate else "config.json"
-        stored = checkpoint.settings(file)
-        stored.setdefault("eos_token_id", checkpoint.settings("config.json").get("eos_token_id"))
+        stored = text_settings(model_config)
+        file = "config.json"
+        if "generation_config.json" in checkpoint.files:
+            file = "generation_config.json"
+            stored = {"eos_token_id": stored.get("eos_token_id")} | checkpoint.settings(file)
+        # Checkpoints copy these keys into the other file, where an override must reach them too.
+        stored |= text_settings(hf_overrides) | hf_overrides
         try:
-            self._stored = honoured = msgspec.convert(stored, Honoured, strict=False)
+            honoured = msgspec.convert(stored, HonouredKeys, strict=False)
             given = {ours: stored.get(theirs) for theirs, ours in AS_PARAMS.items()}
             given["stop"] = honoured.stop_strings or None
             self._defaults: dict[str, Any] = {"temperature": 1.0} | check_fields(
@@ -71,6 +80,7 @@ class GenerationSettings:
             )
         except ValueError as error:
             raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from None
+        self._stored = honoured
         if honoured.do_sample is False:
             self._defaults["temperature"] = 0.0
 
@@ -103,6 +113,13 @@ class GenerationSettings:
         return {name: count for name, count in left.items() if count > 0} | self._defaults
 
 
+def text_settings(model_config: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal checkpoint keeps in `text_config` what it does not set at the top."""
+    inner = model_config.get("text_config")
+    outer = {name: value for name, value in model_config.items() if value is not None}
+    return inner | outer if isinstance(inner, dict) else outer
+
+
 def _hidden_stops(tokenizer: Tokenizer, stops: list[str]) -> frozenset[int]:
     """A reply's text leaves special tokens out, so a stop string in one is known by its id."""
     holding = (token for text, token in tokenizer.added.items() if any(s in text for s in stops))
@@ -113,7 +130,7 @@ def _is_one_of(words: list[int], tokens: set[int | None]) -> bool:
     return len(words) == 1 and words[0] in tokens
 
 
-def _refused(stored: dict[str, Any], honoured: Honoured) -> list[str]:
+def _refused(stored: dict[str, Any], honoured: HonouredKeys) -> list[str]:
     idle_at = REFUSED | (REFUSED_IF_SAMPLING if honoured.do_sample else REFUSED_IF_GREEDY)
     names = [name for name, idle in idle_at.items() if stored.get(name) not in (None, idle)]
     if any(len(words) > 1 for words in honoured.bad_words_ids or []):

@@ -42,7 +42,7 @@ class Running:
     streams: Streams
 
 
-class _Starter:
+class _ReplicaStarter:
     """Starts an engine's replicas, and lets none serve whose files changed as it read them."""
 
     def __init__(self, config: EngineConfig, resolved: ResolvedConfig, replicas: int) -> None:
@@ -67,14 +67,21 @@ class _Starter:
             weights.verify_weights()
         if self._config.engine == "vllm":  # It reads these for itself, at every start.
             self._resolved.checkpoint.verify_settings()
+            if self._resolved.other_tokenizer:
+                self._resolved.other_tokenizer.verify_settings()
 
     def _start(
         self, replica_id: int, role: Role, weights: Checkpoint | None
     ) -> AbstractAsyncContextManager[Replica]:
         config = self._config
         if config.engine == "vllm":
-            commit = self._resolved.checkpoint.commit
-            return start_vllm(msgspec.structs.replace(config, revision=commit), self._replicas)
+            tokenizer = self._resolved.other_tokenizer
+            at_commits = msgspec.structs.replace(
+                config,
+                revision=self._resolved.checkpoint.commit,
+                tokenizer_revision=tokenizer.commit if tokenizer else None,
+            )
+            return start_vllm(at_commits, self._replicas)
         trace = f"{config.trace}.{replica_id}" if config.trace and replica_id else config.trace
         settings = msgspec.structs.replace(
             self._resolved.settings[role], weights=weights, replicas=self._replicas, trace=trace
@@ -91,7 +98,7 @@ def _refuse_if_changed(weights: Checkpoint) -> None:
 def _read_model(config: EngineConfig) -> tuple[ResolvedConfig, Version]:
     remove_abandoned()
     resolved = resolve_config(config)
-    return resolved, read_version(config, resolved.checkpoint)
+    return resolved, read_version(config, resolved)
 
 
 @asynccontextmanager
@@ -103,14 +110,13 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             for role, count in config.roles.items()
             for _ in range(host.room(config) if count == "auto" else count)
         ]
-        starter = _Starter(config, resolved, len(roles))
+        starter = _ReplicaStarter(config, resolved, len(roles))
         supervisor = Supervisor(config, starter, History(first))
         try:
             await together(*map(supervisor.add, roles))
-            infos = [
-                managed.replica.info for managed in supervisor.managed.values() if managed.replica
-            ]
-            info = supervisor.info = min(infos, key=lambda info: info.max_model_len)
+            infos = [replica.info for replica in supervisor.replicas]
+            info = min(infos, key=lambda info: info.max_model_len)
+            supervisor.info = info
             starter.promised = info.max_model_len
             await off_loop(starter.verify, first.base)
             validator = Validator(resolved.request_settings, info, resolved.cannot)

@@ -14,17 +14,23 @@ from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig, Role
 from hocket.runtime.settings import DraftModel, Settings
+from hocket.text.files import NoTokenizerError, TokenizerFiles
 from hocket.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_NOT_WITH_VLLM = dict.fromkeys(
+    ["embed", "prompt_embeds", "stops", "suppress", "update"], 'not supported with engine="vllm"'
+)
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class ResolvedConfig:
     checkpoint: Checkpoint
+    other_tokenizer: Checkpoint | None  # the files of `config.tokenizer`
     request_settings: RequestSettings
     model: ModelInfo | None  # None where vLLM reads the model
-    cannot: dict[str, str]
+    cannot: dict[str, str]  # the reason for each thing that the engine will not do
     settings: dict[Role, Settings]
 
 
@@ -32,32 +38,46 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
     """Refuses all that can be refused before an actor starts. This blocks."""
     logger.info("Reading %s", config.model)
     checkpoint = Checkpoint.open(config.model, config.revision).pin_settings()
+    other_tokenizer = open_tokenizer(config)
     if config.engine == "vllm":
         check_settings(config)
-        cannot = dict.fromkeys(
-            ["embed", "embeds", "stops", "suppress", "update"], 'not supported with engine="vllm"'
-        )
-        return ResolvedConfig(
-            checkpoint, RequestSettings(checkpoint, config.chat_template), None, cannot, {}
-        )
-    if config.trace:
-        Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
-    model = describe_model(config, checkpoint)
-    request_settings = RequestSettings(checkpoint, config.chat_template)
-    tokenizer, draft = request_settings.tokenizer, _read_draft(config, model, request_settings)
-    vocab, source = (tokenizer.size, tokenizer.source) if tokenizer else (None, None)
-    eos = frozenset(token for token in request_settings.eos if token < (vocab or 0))
-    settings = {
-        role: msgspec.structs.replace(
-            Settings.resolve(config, checkpoint, model, vocab, role),
-            draft=draft,
-            tokenizer=source,
-            eos=eos,
-        )
-        for role in config.roles
-    }
-    cannot = {"generate": "it has no output head, and can only embed"} if model.headless else {}
-    return ResolvedConfig(checkpoint, request_settings, model, cannot, settings)
+        model = None
+    else:
+        if config.trace:
+            Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
+        model = describe_model(config, checkpoint)
+    request_settings = RequestSettings(config, checkpoint, other_tokenizer)
+    if other_tokenizer:
+        other_tokenizer.verify_settings()  # What was read is what was pinned.
+    return ResolvedConfig(
+        checkpoint=checkpoint,
+        other_tokenizer=other_tokenizer,
+        request_settings=request_settings,
+        model=model,
+        cannot=_limits(model) if model else _NOT_WITH_VLLM,
+        settings=_shard_settings(config, checkpoint, model, request_settings) if model else {},
+    )
+
+
+def open_tokenizer(config: EngineConfig) -> Checkpoint | None:
+    """Its files, pinned; or None if they are the model's own. This blocks."""
+    if config.tokenizer is None and config.tokenizer_revision is None:
+        return None
+    name = config.tokenizer or config.model
+    return Checkpoint.open(name, config.tokenizer_revision).pin_settings()
+
+
+def read_version(config: EngineConfig, resolved: ResolvedConfig | None = None) -> Version:
+    """The weights that an engine would start with. This reads all of a folder's, and blocks."""
+    if resolved:
+        checkpoint = resolved.checkpoint
+    else:
+        checkpoint = Checkpoint.open(config.model, config.revision).pin_settings()
+    if config.load_format == "dummy":
+        checkpoint.verify_settings()
+        return Version(0, checkpoint, dummy=True)
+    checkpoint = checkpoint.pin_weights(any_format=config.engine == "vllm")
+    return Version(0, checkpoint)
 
 
 def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
@@ -72,30 +92,42 @@ def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
     )
 
 
-def read_version(config: EngineConfig, checkpoint: Checkpoint | None = None) -> Version:
-    """The weights that an engine would start with. This reads all of a folder's, and blocks."""
-    checkpoint = checkpoint or Checkpoint.open(config.model, config.revision).pin_settings()
-    if config.load_format == "dummy":
-        checkpoint.verify_settings()
-        return Version(0, checkpoint, dummy=True)
-    return Version(0, checkpoint.pin_weights(any_format=config.engine == "vllm"))
+def _limits(model: ModelInfo) -> dict[str, str]:
+    cannot = {}
+    if model.headless:
+        cannot["generate"] = "it has no output head, and can only embed"
+    if reason := model.limits.get("prompt_embeds"):
+        cannot["prompt_embeds"] = f"not supported by this model: {reason}"
+    return cannot
+
+
+def _shard_settings(
+    config: EngineConfig, checkpoint: Checkpoint, model: ModelInfo, requests: RequestSettings
+) -> dict[Role, Settings]:
+    tokenizer = requests.tokenizer
+    draft = _read_draft(config, model, tokenizer)
+    vocab_size = tokenizer.size if tokenizer else None
+    eos = frozenset(token for token in requests.generation.eos if token < (vocab_size or 0))
+    return {
+        role: msgspec.structs.replace(
+            Settings.resolve(config, checkpoint, model, vocab_size, role),
+            draft=draft,
+            tokenizer=tokenizer.source if tokenizer else None,
+            eos=eos,
+        )
+        for role in config.roles
+    }
 
 
 def _read_draft(
-    config: EngineConfig, target: ModelInfo, request_settings: RequestSettings
+    config: EngineConfig, target: ModelInfo, tokenizer: Tokenizer | None
 ) -> DraftModel | None:
     name = config.speculative_model
     if name is None or name == "ngram":
         return None
     checkpoint = Checkpoint.open(name)
-    model, ours, theirs = (
-        describe_model(msgspec.structs.replace(config, hf_overrides=None), checkpoint),
-        request_settings.tokenizer,
-        Tokenizer.load(checkpoint),
-    )
-    if model.vocab_size != target.vocab_size or (
-        ours and theirs and ours.vocab() != theirs.vocab()
-    ):
+    model = describe_model(msgspec.structs.replace(config, hf_overrides=None), checkpoint)
+    if model.vocab_size != target.vocab_size or _has_other_tokens(config, checkpoint, tokenizer):
         raise ValueError(f"speculative_model {name} has another vocabulary than {config.model}")
     if model.headless:
         raise ValueError(f"speculative_model {name} has no output head")
@@ -106,3 +138,14 @@ def _read_draft(
         return DraftModel(model, None)
     checkpoint.weight_files()  # They are not pinned: whatever is drafted, the tokens are the same.
     return DraftModel(model, checkpoint)
+
+
+def _has_other_tokens(config: EngineConfig, draft: Checkpoint, tokenizer: Tokenizer | None) -> bool:
+    """The `tokenizer` setting stands in for the draft model's own files too."""
+    if tokenizer is None or config.tokenizer:
+        return False
+    try:
+        resolved = TokenizerFiles(draft, config.trust_remote_code).resolve()
+    except NoTokenizerError:
+        return False
+    return Tokenizer(resolved).vocab() != tokenizer.vocab()

@@ -28,16 +28,21 @@ class _Stream:
 
 class _Choice:
     def __init__(self, stream: _Stream, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
-        self.stream, self._job, self._index = stream, job, index
+        self.stream = stream
+        self._job = job
+        self._index = index
         self._detokenizer = (
             Detokenizer(tokenizer, job.stops, job.starts_text) if tokenizer else None
         )
-        self._generated = self._cached = 0
+        self._generated = 0
+        self._cached = 0
         self._last_token = stream.began
 
     def take(self, output: Output, tally: Stats, now: float) -> bool:
         """Add an output to the choice's unread chunk. True if the choice has ended."""
-        job, token, reason = self._job, output.token, output.finish_reason
+        job = self._job
+        token = output.token
+        reason = output.finish_reason
         chunk = self.stream.unread.get(self._index)
         if chunk is None:
             chunk = Chunk(index=self._index, weights_version=self.stream.weights_version)
@@ -89,9 +94,11 @@ class Streams:
         self._ids = itertools.count()
         self._choices: dict[int, _Choice] = {}
         self._closed = False
-        self._admitting, self._quiet = asyncio.Event(), asyncio.Event()
+        self._quiet = asyncio.Event()
+        self._admitting = asyncio.Event()
         self._admitting.set()
-        self._pins = self.held_back = 0
+        self._pins = 0
+        self.held_back = 0  # sequences that wait for an update of the weights to end
         self.tally = Stats()
 
     def __len__(self) -> int:
@@ -109,7 +116,8 @@ class Streams:
 
     async def run(self, jobs: Sequence[Job], pinned: bool = False) -> AsyncGenerator[Chunk, None]:
         """The choices of all `jobs`, numbered in order, all on one version of the weights."""
-        stream, ids = _Stream(), []
+        stream = _Stream()
+        ids: list[int] = []
         unfinished = sum(job.n for job in jobs)
         if not pinned:
             await self._admission(unfinished)
@@ -118,9 +126,10 @@ class Streams:
         try:
             for job in jobs:
                 for index in range(job.n):
-                    ids.append(next(self._ids))
-                    self._choices[ids[-1]] = _Choice(stream, job, len(ids) - 1, self._tokenizer)
-                    self._send(job.request(ids[-1], index, stream.weights_version))
+                    request_id = next(self._ids)
+                    self._choices[request_id] = _Choice(stream, job, len(ids), self._tokenizer)
+                    ids.append(request_id)
+                    self._send(job.request(request_id, index, stream.weights_version))
             while unfinished:
                 while not stream.unread:
                     self.check()
@@ -129,7 +138,8 @@ class Streams:
                     stream.changed.clear()
                     await stream.changed.wait()
                 chunk = stream.unread.pop(next(iter(stream.unread)))
-                unfinished -= chunk.finish_reason is not None
+                if chunk.finish_reason:
+                    unfinished -= 1
                 yield chunk
         finally:
             for request_id in ids:

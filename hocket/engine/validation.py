@@ -3,6 +3,7 @@
 import asyncio
 import math
 import secrets
+from collections.abc import Awaitable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -33,13 +34,18 @@ class Validator:
     ) -> None:
         """`cannot` gives the reason for each thing that this engine will not do."""
         self.tokenizer = request_settings.tokenizer
-        self._request_settings, self._cannot, self._checker = request_settings, cannot, Checker()
-        self._limit, self._vocab_size = info.max_model_len, info.vocab_size
+        self._request_settings = request_settings
+        self._cannot = cannot
+        self._checker = Checker()
+        self._max_model_len = info.max_model_len
+        self._vocab_size = info.vocab_size
         self._hidden_size = info.hidden_size
-        self._eos = frozenset(token for token in request_settings.eos if token < info.vocab_size)
         generation = request_settings.generation
-        self._bias = {token: bias for token, bias in generation.bias.items() if self._has(token)}
-        self._suppressed_first = frozenset(filter(self._has, generation.suppressed_first))
+        self._eos = frozenset(filter(self._has_token, generation.eos))
+        self._bias = {
+            token: bias for token, bias in generation.bias.items() if self._has_token(token)
+        }
+        self._suppressed_first = frozenset(filter(self._has_token, generation.suppressed_first))
         if "suppress" in cannot and (self._suppressed_first or -math.inf in self._bias.values()):
             raise CheckpointError(
                 "the checkpoint's suppress_tokens, begin_suppress_tokens or bad_words_ids are "
@@ -61,19 +67,24 @@ class Validator:
     async def chat(
         self, messages: Messages, params: SamplingParams | None, options: ChatOptions = _NO_OPTIONS
     ) -> Job:
-        given, template = check_params(params), self._request_settings.template
+        given = check_params(params)
+        tokenizer = self._need_tokenizer("messages")
+        template = self._request_settings.template
         if template is None:
-            raise InvalidRequestError("messages: the model has no chat template; set chat_template")
-        if self.tokenizer and self.tokenizer.resolved.sanitize_control_tokens:
+            raise InvalidRequestError(
+                "messages: the model has no chat template; "
+                "send a completion, or start the engine with chat_template"
+            )
+        if tokenizer.resolved.sanitize_control_tokens:
             raise InvalidRequestError("messages: sanitize_control_tokens is not supported")
         demand = await _demand(given, options)
         bound = bool(demand and demand.binds_all)
         prompt = await template.prompt(
-            messages, options, bound, self._limit, self._limit * MAX_CHARS_PER_TOKEN
+            messages, options, bound, self._max_model_len, self._max_model_len * MAX_CHARS_PER_TOKEN
         )
-        tokenizer = self._reader("messages", prompt.text)
+        self._check_text("messages", prompt.text)
         ids = await tokenizer.encode(prompt.text, add_special_tokens=False)
-        job = self._job(self._fitting("messages", ids), given, self._limit)
+        job = self._job(self._prompt_ids("messages", ids), given, self._max_model_len)
         # A grammar has counted a first space as a part of the text.
         job = replace(job, form=prompt.form, starts_text=not bound)
         return await self._constrained(job, demand, given) if demand else job
@@ -87,16 +98,16 @@ class Validator:
             raise InvalidRequestError(f"input: {embedder}")
         pooling = embedder.pooling
         if isinstance(prompt, str):
-            self._reader("input", prompt)
+            self._check_text("input", prompt)
             prompt, pooling = await embedder.encode(prompt)
-        return Job(self._fitting("input", prompt), cache_salt=cache_salt, pooling=pooling)
+        return Job(self._prompt_ids("input", prompt), cache_salt=cache_salt, pooling=pooling)
 
     async def _embedded(self, embeds: np.ndarray, given: dict[str, Any]) -> Job:
-        if "embeds" in self._cannot:
-            raise InvalidRequestError(f"prompt: embeddings are {self._cannot['embeds']}")
-        if not 0 < len(embeds) <= self._limit or embeds.shape[1] != self._hidden_size:
+        if reason := self._cannot.get("prompt_embeds"):
+            raise InvalidRequestError(f"prompt: embeddings are {reason}")
+        if not 0 < len(embeds) <= self._max_model_len or embeds.shape[1] != self._hidden_size:
             raise InvalidRequestError(
-                f"prompt: embeddings must be [1 to {self._limit}, {self._hidden_size}], "
+                f"prompt: embeddings must be [1 to {self._max_model_len}, {self._hidden_size}], "
                 f"not {list(embeds.shape)}"
             )
         if "prompt_logprobs" in given:
@@ -113,8 +124,8 @@ class Validator:
         # A forced call has no text to search.
         if given.get("stop") and not demand.options.must_call:
             raise InvalidRequestError(f"stop: could cut short what {demand.blame} demands")
-        for name in ("ignore_eos", "min_tokens", "stop_token_ids") * ("stops" in self._cannot):
-            if given.get(name):
+        for name in "ignore_eos", "min_tokens", "stop_token_ids":
+            if given.get(name) and "stops" in self._cannot:
                 raise InvalidRequestError(f"{name}: with a grammar, {self._cannot['stops']}")
         trial = await asyncio.to_thread(write_grammar, demand, job.form, lambda _: None)
         await self._checker.check(demand.blame, trial)
@@ -150,37 +161,43 @@ class Validator:
 
     async def _completion_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            tokenizer = self._reader("prompt", prompt)
+            self._check_text("prompt", prompt)
+            tokenizer = self._need_tokenizer("prompt")
             ids = await tokenizer.encode(prompt)
             # A prompt that its caller made with the chat template brings the BOS with it.
-            if ids[:2] == [tokenizer.bos_id] * 2 and tokenizer.adds_bos:
+            if ids[:2] == [tokenizer.bos_id, tokenizer.bos_id] and tokenizer.adds_bos:
                 del ids[0]
             prompt = ids
-        return self._fitting("prompt", prompt)
+        return self._prompt_ids("prompt", prompt)
 
-    def _reader(self, field: str, text: str) -> Tokenizer:
-        """The tokenizer, once `text` is known to be fit for it."""
+    def _need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise InvalidRequestError(f"{field}: the model has no tokenizer that loads; send ids")
-        if len(text) > self._limit * MAX_CHARS_PER_TOKEN:
             raise InvalidRequestError(
-                f"{field}: {len(text)} characters cannot fit in {self._limit} tokens"
+                f"{field}: the model has no tokenizer that loads, so only token ids work: "
+                + self._request_settings.why_no_tokenizer
+            )
+        return self.tokenizer
+
+    def _check_text(self, field: str, text: str) -> None:
+        tokenizer = self._need_tokenizer(field)
+        if len(text) > self._max_model_len * MAX_CHARS_PER_TOKEN:
+            raise InvalidRequestError(
+                f"{field}: {len(text)} characters cannot fit in {self._max_model_len} tokens"
             )
         check_text(field, text)
-        fill_token = self.tokenizer.resolved.fill_token
+        fill_token = tokenizer.resolved.fill_token
         if fill_token and fill_token in text:
             raise InvalidRequestError(
                 f"{field}: infilling at {fill_token} is not supported; send the tokenizer's ids"
             )
-        return self.tokenizer
 
-    def _fitting(self, field: str, ids: Any) -> list[int]:
+    def _prompt_ids(self, field: str, ids: Any) -> list[int]:
         size = len(ids) if isinstance(ids, list) else len(check_ids(field, ids))
-        if not 0 < size <= self._limit:
-            raise InvalidRequestError(f"{field}: has {size} tokens; 1 to {self._limit} fit")
+        if not 0 < size <= self._max_model_len:
+            raise InvalidRequestError(f"{field}: has {size} tokens; 1 to {self._max_model_len} fit")
         return self._token_ids(field, ids)
 
-    def _has(self, token: int) -> bool:
+    def _has_token(self, token: int) -> bool:
         return 0 <= token < self._vocab_size
 
     def _token_ids(self, field: str, values: Any) -> list[int]:
@@ -223,11 +240,13 @@ class Validator:
         return job
 
     def _max_tokens(self, prompt_len: int, given: dict[str, Any], default: int) -> int:
-        room = self._limit - prompt_len
+        room = self._max_model_len - prompt_len
         max_tokens = given.get("max_tokens")
         if max_tokens is None:
             if not room:
-                raise InvalidRequestError(f"prompt: fills the context of {self._limit} tokens")
+                raise InvalidRequestError(
+                    f"prompt: fills the context of {self._max_model_len} tokens"
+                )
             max_tokens = min(max(default, given.get("min_tokens", 0)), room)
             if "logprobs" in given:  # A default must not break their limit.
                 per_token = given.get("n", 1) * (given["logprobs"] + 1)
@@ -235,7 +254,7 @@ class Validator:
         if max_tokens > room:
             raise InvalidRequestError(
                 f"max_tokens: {max_tokens} and the prompt's {prompt_len} tokens exceed the "
-                f"context of {self._limit}"
+                f"context of {self._max_model_len}"
             )
         if given.get("min_tokens", 0) > max_tokens:
             raise InvalidRequestError(f"min_tokens: at most {max_tokens} tokens may be generated")
@@ -252,3 +271,14 @@ async def _demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
     if "json_schema" in given:
         return await asyncio.to_thread(read_demand, given, options)
     return read_demand(given, options)
+
+
+async def check_all(field: str, checks: Iterable[Awaitable[Job]]) -> list[Job]:
+    jobs: list[Job] = []
+    for check in checks:
+        try:
+            jobs.append(await check)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{error} (in {field}[{len(jobs)}])") from None
+        await asyncio.sleep(0)  # Other callers' streams go on during a long list.
+    return jobs

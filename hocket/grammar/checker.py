@@ -68,7 +68,8 @@ class Checker:
             return None
         if len(self._verdicts) >= _REMEMBERED:
             self._verdicts.clear()
-        error = self._verdicts[key] = str(json.loads(answer))[:1000]
+        error = str(json.loads(answer))[:1000]
+        self._verdicts[key] = error
         return error
 
     def _process(self) -> Popen[Any]:

@@ -79,7 +79,8 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
         else:
             rules.append(f"{name}: {name.upper()}? {marker(end)}")
 
-    options, ways = demand.options, []
+    options = demand.options
+    ways = []
     if demand.answer is not None:
         rules.append(f"answer: {demand.answer}")
         ways.append("answer")
@@ -87,9 +88,9 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
         size = 0
         for i, function in enumerate(options.callable):
             # In JSON's own lexemes: the lexer is greedy, and a longer one would shut answers out.
-            key, name, arguments = (
-                json.dumps(f'"{s}"') for s in ("name", function.name, calls.key)
-            )
+            key = json.dumps('"name"')
+            name = json.dumps(f'"{function.name}"')
+            arguments = json.dumps(f'"{calls.key}"')
             head = f'"{{" {key} /: ?/ {name} /, ?/ {arguments} /: ?/'
             rules.append(f'call_{i}: {head} {_arguments(function, options.must_call)} "}}"')
             size += len(rules[-1])

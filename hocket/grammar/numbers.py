@@ -39,7 +39,8 @@ def mend_numbers(schema: dict[str, Any]) -> list[float] | None:
     if low <= high and (0 < low <= high < _TINY or -_TINY < low <= high < 0):
         return _constant([low, high] if listed is None else listed)
     if low == high and isinstance(low, float):
-        schema["minimum"] = schema["maximum"] = _constant(low)
+        schema["minimum"] = _constant(low)
+        schema["maximum"] = schema["minimum"]
         return listed
     for side, bound in (-1, low), (1, high):
         if math.isfinite(bound):

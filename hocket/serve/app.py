@@ -1,5 +1,6 @@
 """Builds the Serve application from its arguments."""
 
+import json
 import os
 from typing import Any
 
@@ -14,6 +15,7 @@ from hocket.serve.deployment import Command, Hocket
 from hocket.serve.fleet import FLEET, Fleet
 from hocket.serve.keys import KeySource, KeySources
 
+_JSON_SETTINGS = ("hf_overrides", "prefill_overrides")
 _SPARE_REQUESTS = 64
 _FLEET_CALLS = 1_000_000  # questions must never crowd out the answers that they wait for
 
@@ -32,13 +34,25 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         KeySource("api_key", file=args.pop("api_key_file", None)),
         KeySource("admin_key", file=args.pop("admin_key_file", None)),
     )
-    if isinstance(args.get("model"), os.PathLike):
-        args["model"] = os.fspath(args["model"])
+    return application(_read_config(args), keys, options)
+
+
+def _read_config(args: dict[str, Any]) -> EngineConfig:
+    """`serve run` passes every value as a string."""
+    given = {}
+    for name, value in args.items():
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        elif name in _JSON_SETTINGS and isinstance(value, str):
+            try:
+                value = json.loads(value)
+            except ValueError as error:
+                raise ValueError(f"bad arguments for Hocket: {name} is not JSON: {error}") from None
+        given[name] = value
     try:
-        config = msgspec.convert(args, EngineConfig, strict=False)  # `serve run` passes strings.
+        return msgspec.convert(given, EngineConfig, strict=False)
     except msgspec.ValidationError as error:
         raise ValueError(f"bad arguments for Hocket: {error}") from None
-    return application(config, keys, options)
 
 
 def application(

@@ -19,9 +19,9 @@ from hocket.outputs import Chunk, Result, Stats
 from hocket.params import ManyParams, Messages, SamplingParams
 from hocket.prompts import Prompt
 from hocket.runtime.config import EngineConfig
+from hocket.serve.fleet_client import FleetClient, at_first_commit
 from hocket.serve.ingress import Ingress
 from hocket.serve.keys import KeySources, read_keys
-from hocket.serve.member import Member, at_first_commit
 from hocket.serve.routes import Routes
 
 _FOLLOW_SECONDS = 2
@@ -45,13 +45,14 @@ class Hocket:
         keep_serve_grpc_on_loopback()
         self._keys = read_keys(keys)
         self._engine = Engine(await at_first_commit(config))
-        self._member, self._obeying = Member(self._engine), None
+        self._fleet = FleetClient(self._engine)
+        self._following = None
         await self._engine.__aenter__()
-        await self._member.join()
-        self._obeying = asyncio.create_task(self._member.obey())
+        await self._fleet.join()
+        self._following = asyncio.create_task(self._fleet.follow())
         if command:
             self._ingress = Ingress(self.__serve_build_asgi_app__(), command.host, command.port)
-            self._following = asyncio.create_task(self._end_with(command))
+            self._watching_command = asyncio.create_task(self._end_with(command))
 
     async def _end_with(self, command: Command) -> None:
         """On the user's cluster, nothing else would stop the replica of a killed command."""
@@ -64,28 +65,28 @@ class Hocket:
             os._exit(1)
 
     def __serve_build_asgi_app__(self) -> Starlette:
-        return Routes(self._engine, self._member, self._keys, self.check_health).app()
+        return Routes(self._engine, self._fleet, self._keys, self.check_health).app()
 
     async def check_health(self) -> None:
         """An engine replaces its own shards. Serve replaces it only once it cannot."""
         self._engine.check()
-        if self._obeying and self._obeying.done():
+        if self._following and self._following.done():
             await self._engine.close()
-            self._obeying.result()
+            self._following.result()
 
     @property
     def _current(self) -> Engine:
-        self._member.check()
+        self._fleet.check()
         return self._engine
 
     async def __del__(self) -> None:
-        if following := getattr(self, "_following", None):
-            await cancel(following)
+        if watching := getattr(self, "_watching_command", None):
+            await cancel(watching)
         if ingress := getattr(self, "_ingress", None):
             await ingress.close()
-        if obeying := getattr(self, "_obeying", None):
-            await self._member.leave()
-            await cancel(obeying)
+        if following := getattr(self, "_following", None):
+            await self._fleet.leave()
+            await cancel(following)
         if engine := getattr(self, "_engine", None):
             await engine.close()
 
@@ -113,7 +114,7 @@ class Hocket:
         self, source: str | os.PathLike[str], *, revision: str | None = None
     ) -> int:
         """On every replica, and on those that start later."""
-        return await self._member.update_all(os.fspath(source), revision)
+        return await self._fleet.update_all(os.fspath(source), revision)
 
     async def stats(self) -> Stats:
-        return Stats.total(list((await self._member.all_stats()).values()))
+        return Stats.total(list((await self._fleet.all_stats()).values()))

@@ -1,6 +1,6 @@
 """The one actor that a deployment's replicas share. It asks them all, and remembers the weights.
 
-Replicas fetch their orders. A call through Serve would miss those that are starting or draining.
+Replicas poll for its calls. A call through Serve would miss those that are starting or draining.
 """
 
 import asyncio
@@ -37,26 +37,32 @@ def _version(release: Release | None) -> int:
 
 
 @dataclass
-class _Member:
+class _Replica:
     actor: Any
-    orders: asyncio.Queue[tuple[int, str, tuple[Any, ...]]] = field(default_factory=asyncio.Queue)
+    calls: asyncio.Queue[tuple[int, str, tuple[Any, ...]]] = field(default_factory=asyncio.Queue)
 
 
 class Fleet:
     def __init__(self) -> None:
-        self._members: dict[str, _Member] = {}
+        self._replicas: dict[str, _Replica] = {}
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
         self._release: Release | None = None
         self._first_commit: str | None = None
+        self._tokenizer_commit: str | None = None
         self._updating = asyncio.Lock()
 
     async def first_commit(self) -> str | None:
         return self._first_commit
 
+    async def tokenizer_commit(self, found: str | None) -> str | None:
+        """Of the `tokenizer` setting: the first that any replica has found."""
+        self._tokenizer_commit = self._tokenizer_commit or found
+        return self._tokenizer_commit
+
     async def join(self, name: str, actor: Any, has: Release | None) -> Release | None:
         """Admits a replica, unless it must first load the release that this returns."""
-        if name in self._members:
+        if name in self._replicas:
             return None
         async with self._updating:
             if _version(has) > _version(self._release):  # This actor was restarted.
@@ -68,7 +74,7 @@ class Fleet:
                 self._first_commit = has.commit if has else None
             elif has is None or has.identity != self._release.identity:
                 return self._release
-            self._members[name] = _Member(actor)
+            self._replicas[name] = _Replica(actor)
             return None
 
     async def join_stale(self, name: str, actor: Any) -> bool:
@@ -76,16 +82,16 @@ class Fleet:
         async with self._updating:
             if _version(self._release) in (await self.ask("version")).values():
                 return False
-            self._members[name] = _Member(actor)
+            self._replicas[name] = _Replica(actor)
             return True
 
     async def leave(self, name: str) -> None:
-        self._members.pop(name, None)
+        self._replicas.pop(name, None)
 
-    async def next_order(self, name: str) -> tuple[int, str, tuple[Any, ...]] | None:
+    async def next_call(self, name: str) -> tuple[int, str, tuple[Any, ...]] | None:
         """Raises `KeyError` for a replica that has not joined this actor."""
         try:
-            return await asyncio.wait_for(self._members[name].orders.get(), POLL_SECONDS)
+            return await asyncio.wait_for(self._replicas[name].calls.get(), POLL_SECONDS)
         except TimeoutError:
             return None
 
@@ -93,10 +99,10 @@ class Fleet:
         if number in self._answers:
             self._answers[number].set_result(value)
 
-    async def ask(self, order: str, *args: Any) -> dict[str, Any]:
+    async def ask(self, method: str, *args: Any) -> dict[str, Any]:
         """Each living replica's answer, which may be an exception."""
-        names = list(self._members)
-        answers = await asyncio.gather(*(self._ask(name, order, args) for name in names))
+        names = list(self._replicas)
+        answers = await asyncio.gather(*(self._ask(name, method, args) for name in names))
         return {
             name: answer for name, found in zip(names, answers, strict=True) for answer in found
         }
@@ -122,18 +128,20 @@ class Fleet:
             await self.ask("require", release.version)
             return release.version
 
-    async def _ask(self, name: str, order: str, args: tuple[Any, ...]) -> list[Any]:
+    async def _ask(self, name: str, method: str, args: tuple[Any, ...]) -> list[Any]:
         """One answer, or none if the replica has gone."""
-        number, member = next(self._numbers), self._members.get(name)
-        answer = self._answers[number] = asyncio.get_running_loop().create_future()
+        number = next(self._numbers)
+        replica = self._replicas.get(name)
+        answer = asyncio.get_running_loop().create_future()
+        self._answers[number] = answer
         try:
-            if member:
-                member.orders.put_nowait((number, order, args))
-            while member and self._members.get(name) is member:
+            if replica:
+                replica.calls.put_nowait((number, method, args))
+            while replica and self._replicas.get(name) is replica:
                 await asyncio.wait([answer], timeout=1)
                 if answer.done():
                     return [answer.result()]
-                await member.actor.__ray_ready__.remote()
+                await replica.actor.__ray_ready__.remote()
         except RayActorError:
             await self.leave(name)
         finally:

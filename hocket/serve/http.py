@@ -14,8 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from hocket import wire
 from hocket.actors.tasks import cancel
+from hocket.api.body import decode
 from hocket.api.errors import EXPECTED, StalledError, TooLargeError, describe
-from hocket.api.requests import decode
 from hocket.runtime.errors import EngineError
 
 logger = logging.getLogger("ray.serve")
@@ -74,7 +74,7 @@ def _described(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class RouteApp:
     """An ASGI application for one route."""
 
     handler: Handler
@@ -143,7 +143,8 @@ async def _until_disconnect(receive: Receive) -> None:
 
 async def _stream(reply: Streamed, send: Send) -> None:
     """The status waits for the first item, so that a refusal still gets its own."""
-    framing, body = reply.framing, {"type": "http.response.body", "more_body": True}
+    framing = reply.framing
+    body = {"type": "http.response.body", "more_body": True}
     async with aclosing(reply.items) as items:
         first = framing.item(await anext(items))
         headers = [(b"content-type", framing.media_type), (b"cache-control", b"no-cache")]

@@ -23,7 +23,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class _Connection(HttpToolsProtocol):
-    """Uvicorn times only the silence after a reply. `Endpoint` times the body."""
+    """Uvicorn times only the silence after a reply. `RouteApp` times the body."""
 
     _headers_due: asyncio.TimerHandle | None = None
 

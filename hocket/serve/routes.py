@@ -11,15 +11,16 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from hocket import wire
+from hocket.api.body import Fields
 from hocket.api.errors import NotFoundError
-from hocket.api.requests import Fields
 from hocket.api.service import PATHS, Service
-from hocket.engine import Engine, check_all
+from hocket.engine import Engine
+from hocket.engine.validation import check_all
 from hocket.outputs import Stats
 from hocket.runtime.errors import EngineError
-from hocket.serve.http import EVENTS, FRAMES, Endpoint, Handler, Streamed, json_response
+from hocket.serve.fleet_client import FleetClient
+from hocket.serve.http import EVENTS, FRAMES, Handler, RouteApp, Streamed, json_response
 from hocket.serve.keys import Keys
-from hocket.serve.member import Member
 from hocket.serve.metrics import exposition
 
 Body = dict[str, Any]
@@ -29,17 +30,20 @@ class Routes:
     def __init__(
         self,
         engine: Engine,
-        member: Member,
+        fleet: FleetClient,
         keys: Keys,
         check_health: Callable[[], Awaitable[None]],
     ) -> None:
-        self._engine, self._member, self._keys = engine, member, keys
-        self._check_health, self._service = check_health, Service(engine)
+        self._engine = engine
+        self._fleet = fleet
+        self._keys = keys
+        self._check_health = check_health
+        self._service = Service(engine)
 
     def app(self) -> Starlette:
         def route(path: str, handler: Handler, *methods: str, admin: bool = False) -> Route:
             authorise = partial(self._keys.check, admin_only=admin)
-            return Route(path, Endpoint(handler, authorise), methods=methods or None)
+            return Route(path, RouteApp(handler, authorise), methods=methods or None)
 
         routes = [
             *(route(path, partial(self._openai, path), "POST") for path in PATHS),
@@ -51,50 +55,53 @@ class Routes:
             route(f"{wire.PREFIX}/update_weights", self._update_weights, "POST", admin=True),
             route("/stats", self._stats, "GET"),
             route("/metrics", self._metrics, "GET"),
-            Route("/health", Endpoint(self._health, lambda _: None), methods=["GET"]),
+            Route("/health", RouteApp(self._health, lambda _: None), methods=["GET"]),
             route("/{rest:path}", self._unknown),
         ]
         return Starlette(routes=routes)
 
     async def _openai(self, path: str, _: Request, body: Body) -> Response | Streamed:
-        self._member.check()
+        self._fleet.check()
         reply = await self._service.answer(path, body)
         return json_response(reply) if isinstance(reply, dict) else Streamed(reply, EVENTS)
 
     async def _models(self, request: Request, _: Body) -> Response:
-        card = self._service.model(name := request.path_params.get("name") or None)
+        name = request.path_params.get("name") or None
+        card = self._service.model(name)
         return json_response(card if name else {"object": "list", "data": [card]})
 
     async def _generate(self, field: str, _: Request, body: Body) -> Streamed:
-        self._member.check()
+        self._fleet.check()
         fields = Fields(body)
-        given, params = fields.need(field, str | list | wire.Embeds), fields.params()
+        given = fields.need(field, str | list | wire.Embeds)
+        params = fields.params()
         fields.finish()
+        if isinstance(given, wire.Embeds):
+            given = given.array()
         run: Any = self._engine.generate if field == "prompt" else self._engine.chat
-        return Streamed(
-            run(given.array() if isinstance(given, wire.Embeds) else given, params), FRAMES
-        )
+        return Streamed(run(given, params), FRAMES)
 
     async def _embed(self, _: Request, body: Body) -> Streamed:
-        self._member.check()
+        self._fleet.check()
         checks = map(self._engine.validator.embedding, Fields(body).prompts("input"))
         return Streamed(self._engine.run(await check_all("inputs", checks)), FRAMES)
 
     async def _update_weights(self, _: Request, body: Body) -> Response:
         fields = Fields(body)
-        source, revision = fields.need("source", str), fields.take("revision", str)
+        source = fields.need("source", str)
+        revision = fields.take("revision", str)
         fields.finish()
-        return json_response({"weights_version": await self._member.update_all(source, revision)})
+        return json_response({"weights_version": await self._fleet.update_all(source, revision)})
 
     async def _stats(self, _: Request, __: Body) -> Response:
-        return json_response(Stats.total(list((await self._member.all_stats()).values())))
+        return json_response(Stats.total(list((await self._fleet.all_stats()).values())))
 
     async def _metrics(self, _: Request, __: Body) -> Response:
-        return Response(exposition(await self._member.all_stats()), media_type=CONTENT_TYPE_LATEST)
+        return Response(exposition(await self._fleet.all_stats()), media_type=CONTENT_TYPE_LATEST)
 
     async def _health(self, _: Request, __: Body) -> Response:
         await self._check_health()
-        self._member.check()
+        self._fleet.check()
         if not self._engine.ready:
             raise EngineError("a replica is being replaced; requests wait for it")
         return json_response({"status": "ok"})

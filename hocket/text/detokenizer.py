@@ -28,7 +28,8 @@ class Detokenizer:
         new = self._decode(last)
         if not self._matched:
             return new, False
-        text, old = self._held + new, len(self._held)
+        text = self._held + new
+        old = len(self._held)
         if may_stop:
             starts = (text.find(stop, old - length) for stop, length in self._matched.items())
             if (start := min((at for at in starts if at >= 0), default=None)) is not None:
@@ -40,7 +41,8 @@ class Detokenizer:
         return text[:certain], False
 
     def _decode(self, last: bool) -> str:
-        ids, decode = self._undecoded, self._tokenizer.continuation
+        ids = self._undecoded
+        decode = self._tokenizer.continuation
         if not ids:
             return ""
         text = decode(ids, self._first)

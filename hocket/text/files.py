@@ -1,28 +1,20 @@
 """Hands a checkpoint's tokenizer files to transformers, and keeps torch out of this process."""
 
 import codecs
-import logging
-import os
 import re
-import subprocess
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import msgspec
-from huggingface_hub import constants as hub_constants
-
+from hocket.models import child
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
-from hocket.models.weights.digests import digest_bytes
 from hocket.models.weights.scratch import Scratch
 from hocket.text import resolver
-from hocket.text.resolver import Resolved
-
-logger = logging.getLogger(__name__)
+from hocket.text.resolver import Question, Resolved
 
 _SETTINGS = re.compile(
     r"(config|tokenizer[\w.]*|special_tokens_map|added_tokens)\.json"
@@ -31,48 +23,93 @@ _SETTINGS = re.compile(
 _OTHER_VOCABULARY = re.compile(
     r"vocab\.(json|txt)|merges\.txt|tekken\.json|[\w.-]+\.model(\.v\d+)?"
 )
-_IMPORTING = threading.Lock()  # transformers' lazy imports are not safe on two threads.
+_OWN_CODE = re.compile(r"[\w.-]+\.(py|tiktoken)")
+_NEEDS_TRUST = (
+    "its tokenizer is custom code, which runs only with trust_remote_code (--trust-remote-code); "
+    "or name another in tokenizer (--tokenizer)"
+)
 
 
-def read_tokenizer(checkpoint: Checkpoint, options: dict[str, Any]) -> Resolved | None:
-    """None for a model that takes only ids. `options` are `AutoTokenizer`'s. This blocks."""
-    files = sorted(filter(_SETTINGS.fullmatch, checkpoint.files))
-    if "tokenizer.json" in files:
-        answer = _ask(checkpoint, files, options)
+class NoTokenizerError(CheckpointError):
+    """The checkpoint has no tokenizer that loads, which still leaves it token ids."""
+
+    def __init__(self, message: str, reason: str = "") -> None:
+        """`reason` names no path, so clients may be told it."""
+        super().__init__(message)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    checkpoint: Checkpoint
+    trust_remote_code: bool = False
+
+    def resolve(self, options: dict[str, Any] | None = None) -> Resolved:
+        """`options` are `AutoTokenizer`'s. This blocks."""
+        checkpoint = self.checkpoint
+        files = self._matching(_SETTINGS)
+        vocabulary = self._matching(_OTHER_VOCABULARY)
+        has_own_class = self._has_own_class()
+        run_code = has_own_class and self.trust_remote_code
+        if run_code:
+            files += vocabulary + self._matching(_OWN_CODE)
+        elif "tokenizer.json" not in files:
+            files += vocabulary
+        # Only the class knows how a text is split for this file. transformers would guess.
+        is_guess = has_own_class and "tiktoken.model" in vocabulary
+        if run_code or "tokenizer.json" in files or (vocabulary and not is_guess):
+            answer = _ask(checkpoint, files, Question(checkpoint.name, options or {}, run_code))
+        else:
+            answer = "it has no tokenizer files"
         if isinstance(answer, Resolved):
             return answer
+
+        if has_own_class and not run_code:
+            answer = _NEEDS_TRUST
+        if "tokenizer.json" not in files:
+            wanted = ", ".join(vocabulary) or "tokenizer.json"
+            reason = answer.replace(checkpoint.name, "the checkpoint")
+            raise NoTokenizerError(f"cannot load {wanted} of {checkpoint.name}: {answer}", reason)
         for file in files:
             if file.endswith(".json"):
                 checkpoint.settings(file)  # Names a file that is broken, as transformers does not.
         raise CheckpointError(
             f"transformers cannot load the tokenizer.json and tokenizer_config.json of "
-            f"{checkpoint.name}, whose own code Hocket never runs: {answer}"
+            f"{checkpoint.name}: {answer}"
         )
-    vocabulary = sorted(filter(_OTHER_VOCABULARY.fullmatch, checkpoint.files))
-    answer = _ask(checkpoint, files + vocabulary, options) if vocabulary else "it has none"
-    if isinstance(answer, Resolved):
-        return answer
-    wanted = ", ".join(vocabulary) or "tokenizer.json"
-    logger.warning("Only token ids work: cannot load %s of %s: %s", wanted, checkpoint.name, answer)
-    return None
+
+    def _matching(self, pattern: re.Pattern[str]) -> list[str]:
+        return sorted(filter(pattern.fullmatch, self.checkpoint.files))
+
+    def _has_own_class(self) -> bool:
+        auto_map = self.checkpoint.settings("tokenizer_config.json").get("auto_map") or {}
+        return isinstance(auto_map, list) or "AutoTokenizer" in auto_map
 
 
-def _ask(checkpoint: Checkpoint, files: list[str], options: dict[str, Any]) -> Resolved | str:
+def _ask(checkpoint: Checkpoint, files: list[str], question: Question) -> Resolved | str:
     """transformers sees copies, which come from the one commit and have no byte-order mark."""
     contents = {
         file: checkpoint.path(file).read_bytes().removeprefix(codecs.BOM_UTF8) for file in files
     }
-    if "transformers.configuration_utils" in sys.modules:  # So the import is paid for.
-        with _copies(contents) as folder, _IMPORTING:
-            return resolver.resolve(folder, checkpoint.name, options)
-    entry = _cache_entry(checkpoint, contents, options)
-    with suppress(OSError, ValueError, RuntimeError):  # It is absent or damaged, or has no home.
-        return msgspec.msgpack.decode(entry.expanduser().read_bytes(), type=Resolved)
-    with _copies(contents) as folder:
-        answer = _ask_a_process(folder, checkpoint.name, options)
-    if isinstance(answer, Resolved):
-        _store(entry, answer)
-    return answer
+    is_imported = "transformers.configuration_utils" in sys.modules
+    if is_imported and not question.run_code:  # A checkpoint's modules stay out of this process.
+        with _copies(contents) as folder, child.IMPORTING:
+            return resolver.resolve(folder, question)
+
+    def ask() -> Resolved | str:
+        with _copies(contents) as folder:
+            return child.ask_a_process(resolver.__file__, [str(folder), question], Resolved | str)
+
+    key = [
+        contents,
+        question.options,
+        question.run_code,
+        checkpoint.name if checkpoint.commit else None,  # A folder's name decides nothing.
+        version("transformers"),
+        version("tokenizers"),
+        Path(resolver.__file__).read_bytes(),
+    ]
+    return child.kept_on_disk("tokenizers", key, Resolved, ask)
 
 
 @contextmanager
@@ -82,41 +119,3 @@ def _copies(contents: dict[str, bytes]) -> Iterator[Path]:
             (folder / file).parent.mkdir(exist_ok=True)
             (folder / file).write_bytes(content)
         yield folder
-
-
-def _ask_a_process(folder: Path, name: str, options: dict[str, Any]) -> Resolved | str:
-    (folder / resolver.QUESTION).write_bytes(msgspec.msgpack.encode([name, options]))
-    command = [sys.executable, "-P", resolver.__file__, str(folder)]
-    same_packages = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    ended = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, env=same_packages
-    )
-    if ended.returncode:
-        said = ended.stderr.decode(errors="replace")[-500:]
-        raise OSError(f"the process that reads the tokenizer ended with {ended.returncode}: {said}")
-    return msgspec.msgpack.decode((folder / resolver.ANSWER).read_bytes(), type=Resolved | str)
-
-
-def _cache_entry(
-    checkpoint: Checkpoint, contents: dict[str, bytes], options: dict[str, Any]
-) -> Path:
-    """The process takes seconds, so its answer is kept, under all that decides it."""
-    question = [
-        contents,
-        options,
-        checkpoint.name if checkpoint.commit else None,  # A folder's name decides nothing.
-        version("transformers"),
-        version("tokenizers"),
-        Path(resolver.__file__).read_bytes(),
-    ]
-    key = digest_bytes(msgspec.msgpack.encode(question))
-    return Path(hub_constants.HF_ASSETS_CACHE, "hocket", "tokenizers", key)
-
-
-def _store(entry: Path, answer: Resolved) -> None:
-    with suppress(OSError, RuntimeError):  # A cache that cannot be written costs only time.
-        entry = entry.expanduser()  # This raises for a user with no home.
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with Scratch(str(entry.parent)) as drafts:
-            (drafts / entry.name).write_bytes(msgspec.msgpack.encode(answer))
-            (drafts / entry.name).replace(entry)

@@ -8,8 +8,6 @@ from typing import Any, Self
 import tokenizers
 from tokenizers import normalizers
 
-from hocket.models.weights.checkpoint import Checkpoint
-from hocket.text.files import read_tokenizer
 from hocket.text.resolver import Resolved
 
 _INLINE_CHARS = 2000  # longer text is encoded on a thread, so that it stalls no stream
@@ -24,7 +22,8 @@ class Tokenizer:
         """Tokens in `shown` stay in a reply's text, even if they are special."""
         self.resolved = resolved
         self.source = resolved.source
-        self._backend = backend = tokenizers.Tokenizer.from_str(resolved.source)
+        backend = tokenizers.Tokenizer.from_str(resolved.source)
+        self._backend = backend
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = resolved.split_special_tokens
@@ -39,13 +38,6 @@ class Tokenizer:
         self.adds_bos = self.encode_now("")[:1] == [self.bos_id]
         self._anchor = backend.encode("a", add_special_tokens=False).ids
         self._anchor_chars = len(self.decode(self._anchor))
-
-    @classmethod
-    def load(
-        cls, checkpoint: Checkpoint, shown: Set[str] = frozenset(), /, **options: Any
-    ) -> Self | None:
-        resolved = read_tokenizer(checkpoint, options)
-        return cls(resolved, shown) if resolved else None
 
     def lower_cased(self) -> Self:
         """A copy that lowers a text's case before anything else, unless it does so later."""

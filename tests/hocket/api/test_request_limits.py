@@ -6,8 +6,8 @@ import threading
 import msgspec
 import pytest
 
-from hocket.api.choices import TextChoices
-from hocket.api.requests import MAX_BODY_VALUES, decode
+from hocket.api.body import MAX_BODY_VALUES, decode
+from hocket.api.openai.choices import TextChoices
 from hocket.api.service import Service
 from hocket.runtime.errors import InvalidRequestError
 from tests.support.checkpoints import edited

@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers
 
-from hocket import InvalidRequestError, SamplingParams, generation
+from hocket import EngineConfig, InvalidRequestError, SamplingParams
+from hocket.engine import generation
 from hocket.engine.request_settings import RequestSettings
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from tests.support import checkpoints, reference
@@ -43,7 +44,7 @@ def test_every_key_of_transformers_is_accounted_for():
     known = {
         *IDLE.split(),
         *generation.AS_PARAMS,
-        *generation.Honoured.__struct_fields__,
+        *generation.HonouredKeys.__struct_fields__,
         *generation.REFUSED | generation.REFUSED_IF_SAMPLING | generation.REFUSED_IF_GREEDY,
     }
     assert set(transformers.GenerationConfig().to_dict()) - known == set()
@@ -134,12 +135,32 @@ async def test_an_embedder_starts_with_a_key_that_only_its_generation_minds(llam
 )
 def test_what_is_not_honoured_is_named(llama, tmp_path, stored):
     with pytest.raises(CheckpointError, match=f"{FILE}.*{next(iter(stored))}"):
-        RequestSettings(Checkpoint.open(edited(llama, tmp_path, FILE, **stored)), None)
+        settings_of(edited(llama, tmp_path, FILE, **stored))
 
 
 def test_keys_that_do_nothing_are_no_reason_to_refuse(llama, tmp_path):
     stored = {"num_beams": 1, "typical_p": 0.5, "length_penalty": 2, "chat_format": "chatml"}
     stored |= {"no_repeat_ngram_size": 0, "bad_words_ids": None, "top_k": 50.0}
     Path(edited(llama, tmp_path), FILE).write_text(json.dumps(stored))
-    settings = RequestSettings(Checkpoint.open(str(tmp_path)), None).generation
+    settings = settings_of(str(tmp_path))
     assert settings.defaults(5) == {"temperature": 1, "top_k": 50}
+
+
+def settings_of(folder, **settings):
+    return RequestSettings(EngineConfig(folder, **settings), Checkpoint.open(folder)).generation
+
+
+def test_a_multimodal_checkpoints_settings_may_lie_in_its_text_config(llama, tmp_path):
+    text_config = {"eos_token_id": [7, 8], "top_k": 5, "temperature": 0.1}
+    model = edited(llama, tmp_path, eos_token_id=None, temperature=0.5, text_config=text_config)
+    Path(model, FILE).write_text("{}")
+    assert settings_of(model).eos >= {7, 8}
+    Path(model, FILE).unlink()
+    assert settings_of(model).defaults(1) == {"temperature": 0.5, "top_k": 5}
+
+
+@pytest.mark.parametrize("override", [{"eos_token_id": 9}, {"text_config": {"eos_token_id": 9}}])
+def test_an_overridden_eos_replaces_the_one_in_either_file(llama, tmp_path, override):
+    model = edited(llama, tmp_path, FILE, eos_token_id=7)
+    assert settings_of(model).eos & {7, 9} == {7}
+    assert settings_of(model, hf_overrides=override).eos & {7, 9} == {9}

@@ -10,7 +10,7 @@ from starlette.applications import Starlette
 from starlette.routing import Route
 
 from hocket import Client, FatalRequestError
-from hocket.serve.http import EVENTS, Endpoint, Streamed, json_response
+from hocket.serve.http import EVENTS, RouteApp, Streamed, json_response
 from hocket.serve.ingress import Ingress
 from tests.support.engines import until, whole
 from tests.support.processes import free_port
@@ -50,7 +50,7 @@ async def site(monkeypatch):
         raise FatalRequestError("the request keeps failing its replica")
 
     port = free_port()
-    app = Starlette(routes=[Route("/{path:path}", Endpoint(handle, lambda _: None))])
+    app = Starlette(routes=[Route("/{path:path}", RouteApp(handle, lambda _: None))])
     ingress = Ingress(app, "127.0.0.1", port)
     yield SimpleNamespace(port=port, ingress=ingress, paths=paths)
     await ingress.close()

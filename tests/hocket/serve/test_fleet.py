@@ -12,15 +12,15 @@ class Replica:
     def __init__(self, loads=True):
         self.version, self.loads, self.closed = 0, loads, False
 
-    async def obey(self, fleet, name):
+    async def follow(self, fleet, name):
         while True:
-            number, order, args = await fleet.next_order(name)
-            value = {"check": (None, "print"), "version": self.version}.get(order)
-            if order == "load":
+            number, method, args = await fleet.next_call(name)
+            value = {"check": (None, "print"), "version": self.version}.get(method)
+            if method == "load":
                 await asyncio.sleep(0.02)
                 self.version = args[0].version if self.loads else self.version
                 value = None if self.loads else EngineError("rewritten")
-            self.closed |= order == "require" and self.version < args[0]
+            self.closed |= method == "require" and self.version < args[0]
             await fleet.answer(number, value)
 
 
@@ -29,7 +29,7 @@ async def fleet_of(*replicas):
     fleet = Fleet()
     for index in range(len(replicas)):
         await fleet.join(str(index), None, None)
-    tasks = [asyncio.create_task(r.obey(fleet, str(i))) for i, r in enumerate(replicas)]
+    tasks = [asyncio.create_task(r.follow(fleet, str(i))) for i, r in enumerate(replicas)]
     yield fleet
     await asyncio.gather(*map(cancel, tasks))
 

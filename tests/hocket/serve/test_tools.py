@@ -57,8 +57,8 @@ CALLS = {
 async def served(model, **settings):
     """The server's routes, without Ray."""
     async with running(model, served_model_name="tiny", **settings) as engine:
-        port, member = free_port(), SimpleNamespace(check=lambda: None)
-        ingress = Ingress(Routes(engine, member, Keys(None, None), None).app(), "127.0.0.1", port)
+        port, fleet = free_port(), SimpleNamespace(check=lambda: None)
+        ingress = Ingress(Routes(engine, fleet, Keys(None, None), None).app(), "127.0.0.1", port)
         async with openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-") as api:
             yield api
         await ingress.close()

@@ -12,9 +12,10 @@ import tokenizers
 import transformers
 from tokenizers import normalizers
 
-from hocket import InvalidRequestError, SamplingParams
+from hocket import EngineConfig, InvalidRequestError, SamplingParams
 from hocket.engine.request_settings import RequestSettings
 from hocket.engine.validation import Validator
+from hocket.models import child
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.runtime.settings import EngineInfo
 from hocket.text import files, resolver
@@ -94,9 +95,10 @@ def folder(tiny, tmp_path):
     return edited(tiny("spare_rows"), tmp_path)
 
 
-def validator_of(folder):
+def validator_of(folder, **settings):
+    config = EngineConfig(folder, **settings)
     sizes = dict.fromkeys(EngineInfo.__struct_fields__, 1000)
-    return Validator(RequestSettings(Checkpoint.open(folder), None), EngineInfo(**sizes), {})
+    return Validator(RequestSettings(config, Checkpoint.open(folder)), EngineInfo(**sizes), {})
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -161,8 +163,10 @@ def test_a_process_without_torch_gets_the_same_tokenizer_and_stays_without(folde
     code = f"""
 import sys
 from hocket.models.weights.checkpoint import Checkpoint
+from hocket import EngineConfig
 from hocket.engine.request_settings import RequestSettings
-print(RequestSettings(Checkpoint.open({folder!r}), None).tokenizer.encode_now({TEXTS[2]!r}))
+settings = RequestSettings(EngineConfig({folder!r}), Checkpoint.open({folder!r}))
+print(settings.tokenizer.encode_now({TEXTS[2]!r}))
 assert "torch" not in sys.modules
 """
     uncached = os.environ | {"HF_ASSETS_CACHE": f"{folder}/assets"}
@@ -174,11 +178,11 @@ assert "torch" not in sys.modules
 def test_the_process_runs_again_only_if_its_answer_could_differ(folder, monkeypatch):
     asked = []
 
-    def process(*question):
+    def process(script, question, answer_type):
         asked.append(question)
         with monkeypatch.context() as patch:
             patch.setitem(sys.modules, configuration.__name__, configuration)
-            return resolver.resolve(*question)
+            return resolver.resolve(Path(question[0]), question[1])
 
     def start():
         return validator_of(folder).tokenizer.encode_now("<|new|>"), len(asked)
@@ -186,8 +190,8 @@ def test_the_process_runs_again_only_if_its_answer_could_differ(folder, monkeypa
     cache = Path(folder, "assets")
     configuration = sys.modules["transformers.configuration_utils"]
     monkeypatch.delitem(sys.modules, configuration.__name__)
-    monkeypatch.setattr(files, "_ask_a_process", process)
-    monkeypatch.setattr(files.hub_constants, "HF_ASSETS_CACHE", str(cache))
+    monkeypatch.setattr(child, "ask_a_process", process)
+    monkeypatch.setattr(child.hub_constants, "HF_ASSETS_CACHE", str(cache))
     spelt, _ = start()
     assert start() == (spelt, 1)
     (entry,) = cache.glob("hocket/tokenizers/*")
@@ -197,7 +201,7 @@ def test_the_process_runs_again_only_if_its_answer_could_differ(folder, monkeypa
     assert start() == start() == ([0, 258], 3)
     monkeypatch.setattr(files, "version", lambda _: "another")
     assert start() == start() == ([0, 258], 4)
-    monkeypatch.setattr(files.hub_constants, "HF_ASSETS_CACHE", str(entry))  # No folder fits there.
+    monkeypatch.setattr(child.hub_constants, "HF_ASSETS_CACHE", str(entry))  # No folder fits there.
     assert start() == ([0, 258], 5)
 
 

@@ -1,4 +1,4 @@
-"""A replica's side of the fleet: it catches up with the weights, then carries out orders."""
+"""A replica's side of the fleet: it catches up with the weights, then answers the fleet's calls."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from hocket.actors.tasks import off_loop
 from hocket.api.errors import EXPECTED
 from hocket.engine import Engine
-from hocket.engine.resolve import read_version
+from hocket.engine.resolve import open_tokenizer, read_version
 from hocket.models.weights.checkpoint import CheckpointError, folder_stamps
 from hocket.outputs import Stats
 from hocket.runtime.config import EngineConfig
@@ -24,18 +24,23 @@ logger = logging.getLogger("ray.serve")
 
 
 async def at_first_commit(config: EngineConfig) -> EngineConfig:
-    """A hub model's branch may have moved since the deployment's first replica read it."""
+    """A hub's branches may have moved since the deployment's first replica read them."""
     fleet: Any = await asyncio.to_thread(serve.get_deployment_actor, FLEET)
+    if tokenizer := await off_loop(open_tokenizer, config):
+        commit = await fleet.tokenizer_commit.remote(tokenizer.commit)
+        config = msgspec.structs.replace(
+            config, tokenizer_revision=commit or config.tokenizer_revision
+        )
     commit = await fleet.first_commit.remote()
     return msgspec.structs.replace(config, revision=commit) if commit else config
 
 
-class Member:
+class FleetClient:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._name = serve.get_replica_context().replica_id.unique_id
         self._fleet: Any = None
-        self._lacking: tuple[Release, str] | None = None  # the fleet's weights, and why not ours
+        self._stale: tuple[Release, str] | None = None  # the fleet's weights, and why not ours
 
     async def join(self) -> None:
         """Returns when this replica has the current weights, and will hear of the next."""
@@ -50,31 +55,31 @@ class Member:
                     raise EngineError(reason) from error
                 reason += ". Put its files back, call update_weights, or deploy again"
                 logger.error(reason)
-                self._lacking = release, reason
+                self._stale = release, reason
                 return
 
     def check(self) -> None:
         """Raises while this replica lacks the current weights."""
-        if self._lacking:
-            raise EngineError(self._lacking[1])
+        if self._stale:
+            raise EngineError(self._stale[1])
 
     def _newest(self) -> Release:
         """A fleet actor that was restarted learns from this which versions are taken."""
-        if self._lacking:
-            return self._lacking[0]
+        if self._stale:
+            return self._stale[0]
         weights = self._engine.weights
         files = weights.checkpoint
         return Release(weights.number, files.name, files.commit, weights.fingerprint)
 
-    async def obey(self) -> None:
+    async def follow(self) -> None:
         """Runs until cancelled, or until this replica cannot follow the weights."""
-        async with asyncio.TaskGroup() as orders:
-            if self._lacking:
-                orders.create_task(self._restart_once_restored(self._lacking[0]))
+        async with asyncio.TaskGroup() as calls:
+            if self._stale:
+                calls.create_task(self._restart_once_restored(self._stale[0]))
             while True:
                 try:
-                    if order := await self._fleet.next_order.remote(self._name):
-                        orders.create_task(self._carry_out(*order))
+                    if call := await self._fleet.next_call.remote(self._name):
+                        calls.create_task(self._answer(*call))
                 except RayError:  # Serve is replacing the fleet actor.
                     await asyncio.sleep(1)
                     with suppress(RayError, ValueError):
@@ -102,8 +107,8 @@ class Member:
         except RayError as error:
             raise EngineError("the replicas cannot be reached just now") from error
 
-    async def _carry_out(self, number: int, order: str, args: tuple[Any, ...]) -> None:
-        orders: dict[str, Any] = {
+    async def _answer(self, number: int, method: str, args: tuple[Any, ...]) -> None:
+        methods: dict[str, Any] = {
             "stats": self._engine.stats,
             "check": self._check,
             "load": self._load,
@@ -111,10 +116,10 @@ class Member:
             "version": self._version,
         }
         try:
-            value = await orders[order](*args)
+            value = await methods[method](*args)
         except Exception as error:
             if not isinstance(error, InvalidRequestError):
-                logger.warning("The order to %s failed: %r", order, error)
+                logger.warning("The fleet's call of %s failed: %r", method, error)
             value = error if isinstance(error, EXPECTED) else EngineError(repr(error))
         with suppress(RayError):
             await self._fleet.answer.remote(number, value)
@@ -122,7 +127,7 @@ class Member:
     async def _version(self) -> int | None:
         """Of the weights that it serves. One whose engine has given up does not count."""
         self._engine.check()
-        return None if self._lacking else self._engine.weights.number
+        return None if self._stale else self._engine.weights.number
 
     async def _require(self, version: int) -> None:
         """The others have moved on. Closed, this replica fails its health check and is replaced."""
@@ -132,11 +137,18 @@ class Member:
     async def _restart_once_restored(self, release: Release) -> None:
         """If the release's files are put back, a new replica can load them."""
         config = self._engine.config
-        seen = tried = None  # Version 0 was read before the engine's start, which takes long.
+        seen = None  # Version 0 was read before the engine's start, which takes long.
         if release.version:
-            config = msgspec.structs.replace(config, model=release.source, load_format="auto")
-            seen = tried = await off_loop(folder_stamps, config.model)
-        while self._lacking:
+            config = msgspec.structs.replace(
+                config,
+                model=release.source,
+                load_format="auto",
+                tokenizer=None,
+                tokenizer_revision=None,
+            )
+            seen = await off_loop(folder_stamps, config.model)
+        tried = seen
+        while self._stale:
             await asyncio.sleep(POLL_SECONDS)
             earlier = seen
             seen = await off_loop(folder_stamps, config.model)
@@ -145,7 +157,7 @@ class Member:
             tried = seen
             with suppress(CheckpointError, OSError):
                 found = await off_loop(read_version, config)
-                if found.fingerprint == release.fingerprint and self._lacking:
+                if found.fingerprint == release.fingerprint and self._stale:
                     await self._engine.close()
                     return
 
@@ -163,4 +175,4 @@ class Member:
             version=release.version,
             fingerprint=release.fingerprint,
         )
-        self._lacking = None
+        self._stale = None

@@ -11,7 +11,7 @@ from hocket.runtime.messages import Logprob
 from hocket.text.detokenizer import Detokenizer
 from hocket.text.tokenizer import Tokenizer
 
-Spelt = tuple[Logprob, bytes]  # a token, and those of its bytes that are in the content
+SpelledToken = tuple[Logprob, bytes]  # a token, and those of its bytes that are in the content
 
 
 @dataclass(slots=True)
@@ -20,7 +20,7 @@ class _Run:
 
     start: int  # in characters, from the start of the reply
     text: str
-    tokens: list[Spelt]
+    tokens: list[SpelledToken]
 
     @property
     def end(self) -> int:
@@ -40,14 +40,14 @@ class Speller:
         self._token_bytes = token_bytes
         self._detokenizer = Detokenizer(tokenizer, [], starts_text)
         self._first = starts_text
-        self._tokens: list[Spelt] = []  # of the run that is not whole yet
+        self._tokens: list[SpelledToken] = []  # of the run that is not whole yet
         self._texts: list[str] = []
         self._position = 0
         self._runs: deque[_Run] = deque()
         self._content: deque[Span] = deque()
         self._decided = 0  # no more content will come before this place
 
-    def push(self, entries: list[Logprob], content: list[Span], last: bool) -> list[Spelt]:
+    def push(self, entries: list[Logprob], content: list[Span], last: bool) -> list[SpelledToken]:
         """Takes a chunk's tokens, and the content that the parser found with it."""
         for entry in entries:
             if entry.token_id not in self._tokenizer.hidden:
@@ -58,10 +58,10 @@ class Speller:
         if content := [span for span in content if span.text]:
             self._content += content
             self._decided = content[-1].end
-        spelt: list[Spelt] = []
+        spelled: list[SpelledToken] = []
         while self._runs and (last or self._runs[0].end <= self._decided):
-            spelt += self._in_content(self._runs.popleft())
-        return spelt
+            spelled += self._in_content(self._runs.popleft())
+        return spelled
 
     def _decode(self, entry: Logprob) -> None:
         token = entry.token_id
@@ -83,7 +83,7 @@ class Speller:
         self._texts = []
         self._tokens = []
 
-    def _in_content(self, run: _Run) -> list[Spelt]:
+    def _in_content(self, run: _Run) -> list[SpelledToken]:
         kept = list(self._overlaps(run))
         if not kept:
             return []
@@ -104,14 +104,15 @@ class Speller:
             self._content.popleft()
 
 
-def _cut(run: _Run, data: bytes, kept: list[range]) -> list[Spelt]:
+def _cut(run: _Run, data: bytes, kept: list[range]) -> list[SpelledToken]:
     """Each token's share of the `kept` characters."""
     characters = [character.encode() for character in run.text]
     starts = [0, *accumulate(map(len, characters))]
     if data == b"".join(characters):
         ends = list(accumulate(len(own) for _, own in run.tokens))
     else:  # Bytes that make no character were replaced: about one character for each token.
-        ends = [*starts[1 : len(run.tokens)][: len(characters) - 1], starts[-1]]
+        sharing = min(len(run.tokens), len(characters))
+        ends = [*starts[1:sharing], starts[-1]]
         data = b"".join(characters)
     shares = [bytearray() for _ in run.tokens]
     for part in kept:

@@ -5,20 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 from itertools import islice
-from typing import Any
 
 import msgspec
 
-from hocket.api.requests import Generation
-from hocket.api.spelling import Speller
+from hocket.api.body import Json
+from hocket.api.openai.spelling import Speller
+from hocket.api.requests import GenerationRequest
 from hocket.chat.lexer import Span
 from hocket.chat.replies import CallPiece, ReplyParser
 from hocket.engine.jobs import Job
 from hocket.outputs import Chunk
 from hocket.runtime.messages import Logprob
 from hocket.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 _ENCODED_AT_ONCE = 2048  # tokens; the encoder holds the interpreter's lock
 
@@ -36,23 +34,23 @@ class _Entry(_Alternative, gc=False):
 class _Choices:
     """Logprobs leave as JSON text: as objects they would fill memory and tie up its collector."""
 
-    def __init__(self, asked: Generation, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer | None) -> None:
         self.openings: list[Json] = []  # what a stream sends before its first chunk
-        self._asked = asked
+        self._request = request
         self._tokenizer = tokenizer
         self._bytes = cache(tokenizer.token_bytes if tokenizer else _stand_in)
 
     def _choice(self, chunk: Chunk, content: Json, logprobs: Json | None) -> Json:
         choice = {"index": chunk.index, **content, "logprobs": logprobs}
         choice["finish_reason"] = chunk.finish_reason
-        if chunk.prompt_logprobs and self._asked.params.prompt_logprobs is not None:
+        if chunk.prompt_logprobs and self._request.params.prompt_logprobs is not None:
             choice["prompt_logprobs"] = _encoded(chunk.prompt_logprobs)
         return choice
 
 
 class ChatChoices(_Choices):
-    def __init__(self, asked: Generation, tokenizer: Tokenizer, job: Job) -> None:
-        super().__init__(asked, tokenizer)
+    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, job: Job) -> None:
+        super().__init__(request, tokenizer)
         token_bytes = self._bytes
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(job.form))
         self._spellers: dict[int, Speller] = defaultdict(
@@ -61,18 +59,19 @@ class ChatChoices(_Choices):
         self._spelling = cache(lambda data: (_name(data), tuple(data)))
         # The `openai` package's stream helper files choices in the order that they start in, and
         # counts the logprobs of a later choice's first event twice. So several start empty.
-        if asked.stream and job.n > 1:
+        if request.stream and job.n > 1:
             self.openings = [_opening(index) for index in range(job.n)]
 
     def __call__(self, chunk: Chunk) -> Json:
         parser = self._parsers[chunk.index]
-        stream = self._asked.stream
+        stream = self._request.stream
         piece = parser.push(chunk.text, chunk.finish_reason is not None)
         message: Json = {"content": piece.answer or (None if parser.calls else "")}
         if chunk.prompt_token_ids is not None and not self.openings:
             message["role"] = "assistant"
         if piece.thinking:  # Clients know it by one name or the other.
-            message["reasoning"] = message["reasoning_content"] = piece.thinking
+            message["reasoning"] = piece.thinking
+            message["reasoning_content"] = piece.thinking
         if piece.calls:
             message["tool_calls"] = [_call(call, stream) for call in piece.calls]
         content = {"delta": message} if stream else {"message": {**message, "refusal": None}}
@@ -85,8 +84,8 @@ class ChatChoices(_Choices):
         if chunk.logprobs is None:
             return None
         last = chunk.finish_reason is not None
-        spelt = self._spellers[chunk.index].push(chunk.logprobs, content, last)
-        return {"content": _encoded(self._entry(*token) for token in spelt), "refusal": None}
+        spelled = self._spellers[chunk.index].push(chunk.logprobs, content, last)
+        return {"content": _encoded(self._entry(*token) for token in spelled), "refusal": None}
 
     def _entry(self, entry: Logprob, data: bytes) -> _Entry:
         top = []
@@ -98,20 +97,21 @@ class ChatChoices(_Choices):
 
 
 class TextChoices(_Choices):
-    def __init__(self, asked: Generation, tokenizer: Tokenizer | None) -> None:
-        super().__init__(asked, tokenizer)
+    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer | None) -> None:
+        super().__init__(request, tokenizer)
         self._offsets: dict[int, int] = {}
         token_bytes = self._bytes
         self._name = cache(lambda token: _name(token_bytes(token)))
 
     def __call__(self, chunk: Chunk) -> Json:
-        echoed = chunk.prompt_token_ids if self._asked.echo else None
+        echoed = chunk.prompt_token_ids if self._request.echo else None
         prompt = self._prompt_text(chunk.index, echoed) if echoed else ""
         if chunk.logprobs is None:
             return self._choice(chunk, {"text": prompt + chunk.text}, None)
 
         ids = [*(echoed or []), *chunk.token_ids]
-        entries = [*((echoed and chunk.prompt_logprobs) or []), *chunk.logprobs]
+        prompt_entries = chunk.prompt_logprobs if echoed else None
+        entries = [*(prompt_entries or []), *chunk.logprobs]
         offsets = self._locate(echoed or [], prompt.encode())
         offset = self._offsets.get(chunk.index, len(prompt))
         for token in chunk.token_ids:
@@ -128,7 +128,7 @@ class TextChoices(_Choices):
         return self._choice(chunk, {"text": prompt + chunk.text}, logprobs)
 
     def _prompt_text(self, index: int, ids: list[int]) -> str:
-        prompt = self._asked.prompts[index // (self._asked.params.n or 1)]
+        prompt = self._request.prompts[index // (self._request.params.n or 1)]
         if isinstance(prompt, str):
             return prompt
         return self._tokenizer.decode(ids) if self._tokenizer else ""
@@ -143,13 +143,17 @@ class TextChoices(_Choices):
 
     def _locate(self, ids: list[int], text: bytes) -> list[int]:
         """Where each token starts. A BOS or a space that the tokenizer added takes no room."""
-        offsets, at, characters = [], 0, 0
+        offsets = []
+        at = 0  # in bytes
+        characters = 0
         for token in ids:
             offsets.append(characters)
             data = self._bytes(token)
-            data = data if text.startswith(data, at) else data.removeprefix(b" ")
+            if not text.startswith(data, at):
+                data = data.removeprefix(b" ")
             if text.startswith(data, at):
-                at, characters = at + len(data), characters + _characters(data)
+                at += len(data)
+                characters += _characters(data)
         return offsets
 
 

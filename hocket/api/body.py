@@ -1,0 +1,108 @@
+"""Reads a JSON body. Every field is honoured, known to change nothing, or refused."""
+
+import codecs
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from hocket.params import MAX_SEQUENCES, SamplingParams
+from hocket.prompts import Prompt
+from hocket.runtime.errors import InvalidRequestError
+
+Json = dict[str, Any]
+
+# These label or route a request at OpenAI, and have no bearing on its result.
+_IGNORED = {
+    "metadata",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+# These are not implemented, but clients send them with a value that asks for nothing.
+_NEUTRAL: dict[str, list[Any]] = {
+    "suffix": [""],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "modalities": [["text"]],
+}
+
+MAX_BODY_VALUES = 1 << 19  # strings, arrays and objects; numbers are cheap, and prompts have many
+_NOT_OPENING = bytes(byte for byte in range(256) if byte not in b'"[{')
+_BULKY_FIELDS = (
+    *("chat_template_kwargs", "input", "json_schema", "logit_bias", "messages", "prompt"),
+    *("response_format", "stop", "stop_token_ids", "tools"),
+)
+_Bulky = msgspec.defstruct("_Bulky", [(name, msgspec.Raw, msgspec.Raw()) for name in _BULKY_FIELDS])
+
+
+def decode(body: bytes) -> dict[str, Any]:
+    try:
+        body = body.removeprefix(codecs.BOM_UTF8)
+        _check_values(body)
+        return msgspec.json.decode(body, type=dict[str, Any])
+    except InvalidRequestError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"expected a JSON object in UTF-8: {error}") from None
+
+
+def _check_values(body: bytes) -> None:
+    """Decoding holds the interpreter's lock, so what it would build is counted first."""
+    if len(body) <= MAX_BODY_VALUES:
+        return
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    signs = np.frombuffer(unescaped.translate(None, _NOT_OPENING), np.uint8)
+    quotes = signs == ord('"')
+    in_string = np.logical_xor.accumulate(quotes)
+    if np.count_nonzero(quotes == in_string) <= MAX_BODY_VALUES:  # An opening quote is both.
+        return
+    fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_Bulky))
+    blamed = next((f"{name}: " for name, raw in fields.items() if 2 * len(raw) > len(body)), "")
+    raise InvalidRequestError(
+        f"{blamed}a request may have {MAX_BODY_VALUES} strings, arrays and objects"
+    )
+
+
+class Fields:
+    """A body's fields, each taken once. A null is the same as a field left out."""
+
+    def __init__(self, body: dict[str, Any]) -> None:
+        self._left = {name: value for name, value in body.items() if value is not None}
+
+    def take(self, name: str, kind: Any, default: Any = None) -> Any:
+        try:
+            return msgspec.convert(self._left.pop(name), kind) if name in self._left else default
+        except msgspec.ValidationError as error:
+            raise InvalidRequestError(f"{name}: {error}") from None
+
+    def need(self, name: str, kind: Any) -> Any:
+        if name not in self._left:
+            raise InvalidRequestError(f"{name}: is required")
+        return self.take(name, kind)
+
+    def prompts(self, name: str) -> list[Prompt]:
+        """One text, one list of ids, or a list of either."""
+        given = self.need(name, str | list)
+        is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
+        prompts = given if is_many else [given]
+        if len(prompts) > MAX_SEQUENCES:
+            raise InvalidRequestError(f"{name}: at most {MAX_SEQUENCES} fit in one request")
+        return prompts
+
+    def params(self) -> SamplingParams:
+        """The validator checks the values."""
+        given = {name: self.take(name, Any) for name in SamplingParams.__struct_fields__}
+        if given["stop"] == "":
+            given["stop"] = None
+        if given["logprobs"] is False:
+            given["logprobs"] = None
+        return SamplingParams(**given)
+
+    def finish(self) -> None:
+        for name, value in self._left.items():
+            if name not in _IGNORED and value not in _NEUTRAL.get(name, []):
+                raise InvalidRequestError(f"{name}: is not supported")

@@ -1,0 +1,1 @@
+"""OpenAI's format: reads its request bodies and writes its replies. It runs nothing."""

@@ -1,0 +1,125 @@
+"""Reads OpenAI's request bodies."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from hocket.api.body import Fields
+from hocket.api.requests import EmbeddingRequest, GenerationRequest
+from hocket.chat.tools import MAX_TOOLS, ChatOptions, Tool
+from hocket.params import MAX_LOGPROBS, MAX_SEQUENCES, SamplingParams
+from hocket.runtime.errors import InvalidRequestError
+
+_Tools = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_TOOLS)]
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+
+
+class _Schema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class _ResponseFormat(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _Name(msgspec.Struct):
+    name: str
+
+
+class _NamedChoice(msgspec.Struct):
+    type: Literal["function"]
+    function: _Name
+
+
+def read_completion(fields: Fields) -> GenerationRequest:
+    prompts = fields.prompts("prompt")
+    params = fields.params()
+    echo = fields.take("echo", bool, False)
+    n = params.n or 1
+    if fields.take("best_of", int, n) != n:
+        raise InvalidRequestError("best_of: only a value equal to n is supported")
+    if isinstance(params.n, int) and len(prompts) * params.n > MAX_SEQUENCES:
+        raise InvalidRequestError(f"n: at most {MAX_SEQUENCES} choices fit in one request")
+    return _generation(fields, params, prompts=prompts, echo=echo)
+
+
+def read_chat(fields: Fields) -> GenerationRequest:
+    messages = fields.need("messages", list)
+    wants_logprobs = fields.take("logprobs", bool, False)
+    params = fields.params()
+    top = fields.take("top_logprobs", int, 0)
+    if not 0 <= top <= MAX_LOGPROBS or (top and not wants_logprobs):
+        raise InvalidRequestError(f"top_logprobs: must be 0 to {MAX_LOGPROBS}, with logprobs true")
+    params.logprobs = top if wants_logprobs else None
+    params.max_tokens = fields.take("max_completion_tokens", int, params.max_tokens)
+    return _generation(fields, params, messages=messages, options=_read_options(fields))
+
+
+def read_embedding(fields: Fields) -> EmbeddingRequest:
+    encoding = fields.take("encoding_format", Literal["float", "base64"])
+    return EmbeddingRequest(
+        base64=encoding == "base64",
+        dimensions=fields.take("dimensions", int),
+        cache_salt=fields.take("cache_salt", str),
+        inputs=fields.prompts("input"),
+    )
+
+
+READERS: dict[str, Callable[[Fields], GenerationRequest | EmbeddingRequest]] = {
+    "/v1/completions": read_completion,
+    "/v1/chat/completions": read_chat,
+    "/v1/embeddings": read_embedding,
+}
+
+
+def _generation(fields: Fields, params: SamplingParams, **rest: Any) -> GenerationRequest:
+    """Adds the fields that both kinds of completion have."""
+    schema_field = "json_schema"
+    response_format = fields.take("response_format", _ResponseFormat)
+    if response_format and response_format.type != "text":
+        if params.json_schema is not None or params.regex is not None:
+            raise InvalidRequestError(
+                "response_format: cannot be combined with json_schema or regex"
+            )
+        params.json_schema = _schema_of(response_format)
+        schema_field = "response_format"
+    stream_options = fields.take("stream_options", _StreamOptions, _StreamOptions())
+    return GenerationRequest(
+        params=params,
+        stream=fields.take("stream", bool, False),
+        stream_usage=bool(stream_options.include_usage),
+        schema_field=schema_field,
+        **rest,
+    )
+
+
+def _schema_of(response_format: _ResponseFormat) -> dict[str, Any]:
+    if response_format.type == "json_object":
+        return {"type": "object"}
+    if response_format.json_schema is None:
+        raise InvalidRequestError("response_format: json_schema is required")
+    return response_format.json_schema.schema
+
+
+def _read_options(fields: Fields) -> ChatOptions:
+    tools = fields.take("tools", _Tools, [])  # The template gets them as they were sent.
+    functions = [tool.function for tool in Fields({"tools": tools}).need("tools", list[Tool])]
+    if len({function.name for function in functions}) < len(functions):
+        raise InvalidRequestError("tools: two have the same name")
+    choice = fields.take("tool_choice", Literal["auto", "none", "required"] | _NamedChoice, "auto")
+    is_named = isinstance(choice, _NamedChoice)
+    must_call = is_named or choice == "required"
+    if is_named:
+        functions = [function for function in functions if function.name == choice.function.name]
+    elif choice == "none":
+        functions = []
+    if must_call and not functions:
+        raise InvalidRequestError("tool_choice: asks for a tool that is not in tools")
+    one_call = not fields.take("parallel_tool_calls", bool, True) or is_named
+    template_kwargs = fields.take("chat_template_kwargs", dict[str, Any], {})
+    return ChatOptions(tools, functions, must_call, one_call, template_kwargs)

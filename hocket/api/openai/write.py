@@ -1,0 +1,113 @@
+"""Writes OpenAI's replies: completions, whole or as events, embeddings and a model's card."""
+
+import base64
+import secrets
+import time
+from collections.abc import Iterable
+
+import numpy as np
+
+from hocket.api.body import Json
+from hocket.api.openai.choices import ChatChoices, TextChoices
+from hocket.api.requests import EmbeddingRequest, GenerationRequest
+from hocket.engine.jobs import Job
+from hocket.outputs import Chunk, Result
+from hocket.text.tokenizer import Tokenizer
+
+
+class CompletionWriter:
+    """One reply. Call `whole`; or `events` for each chunk, and then `last_events`."""
+
+    def __init__(
+        self, request: GenerationRequest, job: Job, model: str, tokenizer: Tokenizer | None
+    ) -> None:
+        """`job` is the request's first."""
+        self._n = job.n
+        self._stream_usage = request.stream and request.stream_usage
+        self._choices: ChatChoices | TextChoices
+        if request.messages is None:
+            self._choices = TextChoices(request, tokenizer)
+            prefix = "cmpl"
+            kind = "text_completion"
+        else:
+            assert tokenizer is not None
+            self._choices = ChatChoices(request, tokenizer, job)
+            prefix = "chatcmpl"
+            kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        self._head: Json = {
+            "id": f"{prefix}-{secrets.token_hex(12)}",
+            "object": kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        if self._stream_usage:
+            self._head["usage"] = None
+        self._openings = iter(self._choices.openings)
+        self._last_chunks: list[Chunk] = []
+
+    def whole(self, result: Result) -> Json:
+        return self._head | {
+            "system_fingerprint": _fingerprint(result),
+            "choices": [self._choices(chunk) for chunk in result.choices],
+            "usage": _usage(result.choices, self._n),
+        }
+
+    def events(self, chunk: Chunk) -> list[Json]:
+        self._head["system_fingerprint"] = _fingerprint(chunk)
+        if chunk.usage:
+            self._last_chunks.append(chunk)
+        choices = [*self._openings, self._choices(chunk)]
+        return [self._head | {"choices": [choice]} for choice in choices]
+
+    def last_events(self) -> list[Json]:
+        if not self._stream_usage:
+            return []
+        return [self._head | {"choices": [], "usage": _usage(self._last_chunks, self._n)}]
+
+
+def write_embeddings(request: EmbeddingRequest, result: Result, model: str, tokens: int) -> Json:
+    data = [
+        {"object": "embedding", "index": chunk.index, "embedding": _vector(chunk, request.base64)}
+        for chunk in result.choices
+    ]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "data": data, "model": model, "usage": usage}
+
+
+def write_model(model: str, created: int, max_model_len: int) -> Json:
+    return {
+        "id": model,
+        "object": "model",
+        "created": created,
+        "owned_by": "hocket",
+        "max_model_len": max_model_len,
+    }
+
+
+def _fingerprint(chunk: Chunk) -> str:
+    return f"weights-{chunk.weights_version}"
+
+
+def _vector(chunk: Chunk, encoded: bool) -> object:
+    if not encoded:
+        return chunk.embedding
+    return base64.b64encode(np.array(chunk.embedding, "<f4").tobytes()).decode()
+
+
+def _usage(last_chunks: Iterable[Chunk], n: int) -> Json:
+    """A prompt counts once, however many choices it has."""
+    prompt_tokens = 0
+    cached_tokens = 0
+    completion_tokens = 0
+    for chunk in last_chunks:
+        assert chunk.usage is not None
+        completion_tokens += chunk.usage.completion_tokens
+        if chunk.index % n == 0:
+            prompt_tokens += chunk.usage.prompt_tokens
+            cached_tokens += chunk.usage.cached_tokens
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+    }
