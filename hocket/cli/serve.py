@@ -15,7 +15,6 @@ from hocket.actors.tasks import cancel, off_loop
 from hocket.cli.flags import engine_config
 from hocket.cli.terminal import note, progress
 from hocket.engine.resolve import resolve_config
-from hocket.runtime.config import EngineConfig
 
 # `timeout` signals the command and then its group, and launchers pass on a terminal's Ctrl-C.
 _ECHO_SECONDS = 0.3
@@ -59,9 +58,13 @@ async def serve(arguments: argparse.Namespace) -> None:
     async with AsyncExitStack() as stack:
         stack.enter_context(_signals(abort))
         with progress():
-            await off_loop(_fetch, config)
+            resolved = await off_loop(resolve_config, config)  # A mistake shows here, and at once.
             await stack.enter_async_context(Cluster.connected())
             stack.push_async_callback(cancel, asyncio.create_task(guard()))
+            # The shards will be on this machine, where their own downloads would show no progress.
+            if Cluster.private and resolved.model and config.load_format != "dummy":
+                await off_loop(resolved.checkpoint.download_weights, resolved.model.num_layers)
+            del resolved  # Its tokenizer is large, and only the replica needs one.
             server = Standalone(config, keys, host, port)
             stack.push_async_callback(server.close)
             await server.start()
@@ -93,10 +96,3 @@ def _signals(abort: Callable[[int], NoReturn]) -> Iterator[None]:
             task.get_loop().remove_signal_handler(number)
             stack.callback(signal.signal, number, signal.signal(number, handle))
         yield
-
-
-def _fetch(config: EngineConfig) -> None:
-    """Mistakes show here, plainly and at once, and so does a download's progress."""
-    resolved = resolve_config(config)
-    if resolved.model and config.load_format != "dummy":
-        resolved.checkpoint.download_weights()

@@ -13,7 +13,7 @@ from hocket.models.describe import describe
 from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig, Role
-from hocket.runtime.settings import DraftModel, Settings
+from hocket.runtime.settings import DraftModel, Settings, check_supported
 from hocket.text.files import NoTokenizerError, TokenizerFiles
 from hocket.text.tokenizer import Tokenizer
 
@@ -54,7 +54,7 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
         other_tokenizer=other_tokenizer,
         request_settings=request_settings,
         model=model,
-        cannot=_limits(model) if model else _NOT_WITH_VLLM,
+        cannot=_limits(config, model) if model else _NOT_WITH_VLLM,
         settings=_shard_settings(config, checkpoint, model, request_settings) if model else {},
     )
 
@@ -64,20 +64,22 @@ def open_tokenizer(config: EngineConfig) -> Checkpoint | None:
     if config.tokenizer is None and config.tokenizer_revision is None:
         return None
     name = config.tokenizer or config.model
-    return Checkpoint.open(name, config.tokenizer_revision).pin_settings()
+    return Checkpoint.open_tokenizer(name, config.tokenizer_revision).pin_settings()
 
 
 def read_version(config: EngineConfig, resolved: ResolvedConfig | None = None) -> Version:
     """The weights that an engine would start with. This reads all of a folder's, and blocks."""
     if resolved:
         checkpoint = resolved.checkpoint
+        tokenizer = resolved.other_tokenizer
     else:
         checkpoint = Checkpoint.open(config.model, config.revision).pin_settings()
+        tokenizer = open_tokenizer(config)
     if config.load_format == "dummy":
         checkpoint.verify_settings()
-        return Version(0, checkpoint, dummy=True)
+        return Version(0, checkpoint, dummy=True, tokenizer=tokenizer)
     checkpoint = checkpoint.pin_weights(any_format=config.engine == "vllm")
-    return Version(0, checkpoint)
+    return Version(0, checkpoint, tokenizer=tokenizer)
 
 
 def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
@@ -92,12 +94,14 @@ def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
     )
 
 
-def _limits(model: ModelInfo) -> dict[str, str]:
+def _limits(config: EngineConfig, model: ModelInfo) -> dict[str, str]:
     cannot = {}
     if model.headless:
         cannot["generate"] = "it has no output head, and can only embed"
     if reason := model.limits.get("prompt_embeds"):
         cannot["prompt_embeds"] = f"not supported by this model: {reason}"
+    if (reason := model.limits.get("max_model_len")) and config.max_model_len is None:
+        cannot["longer_context"] = reason
     return cannot
 
 
@@ -131,8 +135,7 @@ def _read_draft(
         raise ValueError(f"speculative_model {name} has another vocabulary than {config.model}")
     if model.headless:
         raise ValueError(f"speculative_model {name} has no output head")
-    if model.max_ranks and model.max_ranks < config.tensor_parallel_size:
-        raise ValueError(f"speculative_model {name} has fewer heads than tensor_parallel_size")
+    check_supported(config, model, f"speculative_model {name}")
     model = msgspec.structs.replace(model, dtype=target.dtype)
     if config.load_format == "dummy":
         return DraftModel(model, None)

@@ -38,6 +38,7 @@ class Validator:
         self._cannot = cannot
         self._checker = Checker()
         self._max_model_len = info.max_model_len
+        self._why_no_longer = f" ({cannot['longer_context']})" if "longer_context" in cannot else ""
         self._vocab_size = info.vocab_size
         self._hidden_size = info.hidden_size
         generation = request_settings.generation
@@ -194,7 +195,9 @@ class Validator:
     def _prompt_ids(self, field: str, ids: Any) -> list[int]:
         size = len(ids) if isinstance(ids, list) else len(check_ids(field, ids))
         if not 0 < size <= self._max_model_len:
-            raise InvalidRequestError(f"{field}: has {size} tokens; 1 to {self._max_model_len} fit")
+            raise InvalidRequestError(
+                f"{field}: has {size} tokens; 1 to {self._max_model_len} fit{self._why_no_longer}"
+            )
         return self._token_ids(field, ids)
 
     def _has_token(self, token: int) -> bool:
@@ -254,7 +257,7 @@ class Validator:
         if max_tokens > room:
             raise InvalidRequestError(
                 f"max_tokens: {max_tokens} and the prompt's {prompt_len} tokens exceed the "
-                f"context of {self._max_model_len}"
+                f"context of {self._max_model_len}{self._why_no_longer}"
             )
         if given.get("min_tokens", 0) > max_tokens:
             raise InvalidRequestError(f"min_tokens: at most {max_tokens} tokens may be generated")

@@ -49,16 +49,20 @@ class Fleet:
         self._numbers = itertools.count()
         self._release: Release | None = None
         self._first_commit: str | None = None
-        self._tokenizer_commit: str | None = None
+        self._tokenizer: tuple[str | None, str] | None = None  # its commit and fingerprint
         self._updating = asyncio.Lock()
 
     async def first_commit(self) -> str | None:
         return self._first_commit
 
-    async def tokenizer_commit(self, found: str | None) -> str | None:
-        """Of the `tokenizer` setting: the first that any replica has found."""
-        self._tokenizer_commit = self._tokenizer_commit or found
-        return self._tokenizer_commit
+    async def tokenizer_commit(self) -> str | None:
+        return self._tokenizer[0] if self._tokenizer else None
+
+    async def accept_tokenizer(self, commit: str | None, fingerprint: str) -> bool:
+        """The files of the `tokenizer` setting stay the first replica's, whatever the weights."""
+        if self._tokenizer is None:
+            self._tokenizer = commit, fingerprint
+        return self._tokenizer == (commit, fingerprint)
 
     async def join(self, name: str, actor: Any, has: Release | None) -> Release | None:
         """Admits a replica, unless it must first load the release that this returns."""

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from hocket.actors.tasks import off_loop
 from hocket.api.errors import EXPECTED
 from hocket.engine import Engine
-from hocket.engine.resolve import open_tokenizer, read_version
+from hocket.engine.resolve import read_version
 from hocket.models.weights.checkpoint import CheckpointError, folder_stamps
 from hocket.outputs import Stats
 from hocket.runtime.config import EngineConfig
@@ -26,13 +26,11 @@ logger = logging.getLogger("ray.serve")
 async def at_first_commit(config: EngineConfig) -> EngineConfig:
     """A hub's branches may have moved since the deployment's first replica read them."""
     fleet: Any = await asyncio.to_thread(serve.get_deployment_actor, FLEET)
-    if tokenizer := await off_loop(open_tokenizer, config):
-        commit = await fleet.tokenizer_commit.remote(tokenizer.commit)
-        config = msgspec.structs.replace(
-            config, tokenizer_revision=commit or config.tokenizer_revision
-        )
-    commit = await fleet.first_commit.remote()
-    return msgspec.structs.replace(config, revision=commit) if commit else config
+    return msgspec.structs.replace(
+        config,
+        revision=await fleet.first_commit.remote() or config.revision,
+        tokenizer_revision=await fleet.tokenizer_commit.remote() or config.tokenizer_revision,
+    )
 
 
 class FleetClient:
@@ -45,6 +43,7 @@ class FleetClient:
     async def join(self) -> None:
         """Returns when this replica has the current weights, and will hear of the next."""
         self._fleet = await asyncio.to_thread(serve.get_deployment_actor, FLEET)
+        await self._check_tokenizer()
         actor = ray.get_runtime_context().current_actor
         while release := await self._fleet.join.remote(self._name, actor, self._newest()):
             try:
@@ -63,13 +62,21 @@ class FleetClient:
         if self._stale:
             raise EngineError(self._stale[1])
 
+    async def _check_tokenizer(self) -> None:
+        files = self._engine.weights.tokenizer
+        if files and not await self._fleet.accept_tokenizer.remote(files.commit, files.fingerprint):
+            raise EngineError(
+                f"the tokenizer {files.name} has changed since it was first read. "
+                "Put its files back, or deploy again"
+            )
+
     def _newest(self) -> Release:
         """A fleet actor that was restarted learns from this which versions are taken."""
         if self._stale:
             return self._stale[0]
         weights = self._engine.weights
         files = weights.checkpoint
-        return Release(weights.number, files.name, files.commit, weights.fingerprint)
+        return Release(weights.number, files.name, files.commit, files.fingerprint)
 
     async def follow(self) -> None:
         """Runs until cancelled, or until this replica cannot follow the weights."""
@@ -139,13 +146,7 @@ class FleetClient:
         config = self._engine.config
         seen = None  # Version 0 was read before the engine's start, which takes long.
         if release.version:
-            config = msgspec.structs.replace(
-                config,
-                model=release.source,
-                load_format="auto",
-                tokenizer=None,
-                tokenizer_revision=None,
-            )
+            config = msgspec.structs.replace(config, model=release.source, load_format="auto")
             seen = await off_loop(folder_stamps, config.model)
         tried = seen
         while self._stale:
@@ -157,7 +158,7 @@ class FleetClient:
             tried = seen
             with suppress(CheckpointError, OSError):
                 found = await off_loop(read_version, config)
-                if found.fingerprint == release.fingerprint and self._stale:
+                if found.checkpoint.fingerprint == release.fingerprint and self._stale:
                     await self._engine.close()
                     return
 

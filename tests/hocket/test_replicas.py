@@ -144,7 +144,7 @@ async def test_a_stuck_shard_is_replaced_and_a_long_step_is_not(tiny, monkeypatc
     async def slow(*args):
         time.sleep(0.03)
         for _ in range(8):
-            await args[-1](args[1])
+            await args[-1].all_reduce(args[1])
             time.sleep(0.025)
         return await forward(*args)
 

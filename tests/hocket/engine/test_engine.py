@@ -156,16 +156,16 @@ async def test_an_exception_in_the_second_half_at_layer_3_fails_its_request_alon
     )
     forward = Layer.forward
 
-    async def failing(self, x, residual, batch, reduce):
+    async def failing(self, x, residual, batch, collectives):
         if (
-            self._pool_index == 3
+            self._cache == 3
             and batch.positions[0] > 0
             and 2 in batch.ids[-1:]
             and len(batch.ids) > 1
-            and reduce.__self__._group.rank == rank
+            and collectives._group.rank == rank
         ):
             raise ArithmeticError("layer 3")
-        return await forward(self, x, residual, batch, reduce)
+        return await forward(self, x, residual, batch, collectives)
 
     async with asyncio.timeout(30), Engine(config) as engine:
         monkeypatch.setattr(Layer, "forward", failing)

@@ -78,3 +78,12 @@ async def test_a_late_replica_that_has_caught_up_is_admitted():
     async with fleet_of(Replica()) as fleet:
         assert await fleet.update("a", None) == 1
         assert await fleet.join("late", None, TheirRelease(1, "a", None, "print")) is None
+
+
+async def test_the_first_replicas_tokenizer_is_the_only_one():
+    fleet = Fleet()
+    assert await fleet.tokenizer_commit() is None
+    assert await fleet.accept_tokenizer("commit", "print")
+    assert not await fleet.accept_tokenizer("later", "other")
+    assert await fleet.accept_tokenizer("commit", "print")
+    assert await fleet.tokenizer_commit() == "commit"
