@@ -20,7 +20,7 @@ from hocket.runtime.settings import Settings
 class Memory:
     """What one shard finds on its device."""
 
-    name: str  # the same for shards that share it
+    name: str
     free: int
     total: int
     neighbours: int  # shards of all replicas that share it
@@ -55,6 +55,8 @@ def size_pools(
         advice = "lower max_model_len"
         if not promised:
             _check_budgets(settings, sizing, budgets)
+    if all(budget.holds(sizes) for budget in budgets):
+        return sizes
     needs = [budget.needs(sizes) for budget in budgets]
     if shortage := _shortage(memories, needs, held=_weight_bytes(settings)):
         raise EngineError(
@@ -83,16 +85,17 @@ def _shortage(memories: list[Memory], needs: list[int], held: list[int]) -> str 
     Other replicas may have taken their memory, or not yet, or not touched it. So what is free must
     hold this replica's needs, and the total must hold as much again for each of them.
     """
-    sharing = defaultdict(list)
+    sharing: dict[str | int, list[int]] = defaultdict(list)
     for shard, memory in enumerate(memories):
-        sharing[memory.name].append(shard)
-    for name, shards in sharing.items():
+        # Under Ray, each shard calls its own GPU cuda:0.
+        sharing[memory.name if memory.neighbours > 1 else shard].append(shard)
+    for shards in sharing.values():
         memory = memories[shards[0]]
         needed = sum(needs[shard] for shard in shards)
         share = memory.total * len(shards) // max(memory.neighbours, len(shards))
         free = min(memory.free, share - sum(held[shard] for shard in shards))
         if needed > free:
-            return f"{_bytes(needed)} on {name}, where only {_bytes(free)} are free"
+            return f"{_bytes(needed)} on {memory.name}, where only {_bytes(free)} are free"
     return None
 
 

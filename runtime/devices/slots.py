@@ -37,7 +37,7 @@ class Slots:
         self.padding = count  # an extra slot that stays at position 0 of the padding block
         self.tokens = torch.zeros(count + 1, max_len, dtype=torch.int32, device=device.ops.device)
         self.computed = self.tokens.new_zeros(count + 1, dtype=torch.int64)
-        # Only the device knows a sequence's length. The host counts as if every draft stood.
+        # Only the device knows a sequence's length. The host counts as if every draft were accepted.
         self._admitted = np.zeros(count + 1, np.int64)
         self._most_computed = np.zeros(count + 1, np.int64)
         self.assume_longest = False  # for a warm-up, which must reach the peak of memory
@@ -66,14 +66,14 @@ class Slots:
         on_device, added = self._device.upload(np.stack([slots, counts]))
         self.computed.index_add_(0, on_device, added)
 
-    def history(self, which: np.ndarray, longest: int, overlap: int = 0) -> History:
-        """Of the slots `which`. A block begins with the `overlap` tokens that come before it."""
-        lengths = np.maximum(self._admitted[which], self._most_computed[which])
+    def history(self, host_slots: np.ndarray, longest: int, overlap: int = 0) -> History:
+        """A block begins with the `overlap` tokens that come before it."""
+        lengths = np.maximum(self._admitted[host_slots], self._most_computed[host_slots])
         lengths = np.minimum(lengths, longest)
         if self.assume_longest:
             lengths.fill(longest)
-        blocks = Rows.of(np.arange(len(which)), -(-lengths // _BLOCK))
-        table = np.stack([blocks.slots, which[blocks.slots], blocks.offsets * _BLOCK])
+        blocks = Rows.of(np.arange(len(host_slots)), -(-lengths // _BLOCK))
+        table = np.stack([blocks.slots, host_slots[blocks.slots], blocks.offsets * _BLOCK])
         owners, slots, starts = self._device.upload(table)
         positions = starts.unsqueeze(1) + torch.arange(-overlap, _BLOCK, device=starts.device)
         return History(owners, positions, self.read(slots, positions))

@@ -30,8 +30,8 @@ class Launched:
         self._number = number
         self._results = results
         rankings = results.sampled + results.scored
-        tensors = [tensor for ranking in rankings for tensor in (ranking.ids, ranking.values)]
-        tensors = [results.tokens, results.checksums, *tensors, *results.sums]
+        ranked = [tensor for ranking in rankings for tensor in (ranking.ids, ranking.values)]
+        tensors = [results.tokens, results.checksums, *ranked, *results.sums]
         self._copies, self.arrived = device.download(tensors)
 
     async def read(self) -> StepResult:

@@ -24,9 +24,9 @@ class DraftPlan:
     """A step's `Drafting`s as arrays."""
 
     slots: np.ndarray
-    counts: np.ndarray
-    behind: np.ndarray
-    rows: np.ndarray
+    counts: np.ndarray  # of drafts
+    behind: np.ndarray  # where a draft model starts, before the last token
+    rows: np.ndarray  # that it first computes
     longest: int
 
     @classmethod
@@ -37,8 +37,8 @@ class DraftPlan:
 
     def places(self, device: Device, slots: Slots) -> tuple[Tensor, Tensor]:
         """Where the drafts go in `Slots.tokens`."""
-        which = np.repeat(self.slots, self.counts), within_runs(self.counts)
-        slot, depth = device.upload(np.stack(which))
+        drafts = Rows(np.repeat(self.slots, self.counts), within_runs(self.counts))
+        slot, depth = device.upload(np.stack([drafts.slots, drafts.offsets]))
         return slot, slots.computed[slot] + depth + 1
 
 
@@ -50,9 +50,11 @@ class NgramDrafter:
     """Repeats what followed the latest of the best earlier matches of the text's end."""
 
     def __init__(self, device: Device, slots: Slots, vocab_size: int) -> None:
-        self._device, self._slots, self._vocab = device, slots, vocab_size
+        self._device = device
+        self._slots = slots
+        self._vocab = vocab_size
         # A matching token counts for more than all those before it, so the longest match wins.
-        self._worth = device.upload(1 << np.arange(_LONGEST_MATCH, dtype=np.uint8))
+        self._match_weights = device.upload(1 << np.arange(_LONGEST_MATCH, dtype=np.uint8))
 
     async def draft(self, plan: DraftPlan) -> None:
         tokens = self._slots.tokens
@@ -61,7 +63,8 @@ class NgramDrafter:
         owner, depth = self._device.upload(np.stack([drafts.slots, drafts.offsets]))
         last = self._slots.computed[slots]
         best = self._match(plan, slots, last)[owner]
-        slot, last = slots[owner], last[owner]
+        slot = slots[owner]
+        last = last[owner]
         # A match that runs into the end of the text is a loop, and goes round again.
         source = best + 1 + depth % (last - best).clamp(min=1)
         tokens[slot, last + 1 + depth] = tokens[slot, source].clamp(0, self._vocab - 1)
@@ -76,9 +79,9 @@ class NgramDrafter:
         ending = self._slots.read(slots, at).masked_fill_(at < 0, _NO_TOKEN)
         matches = windows == ending[history.owners].unsqueeze(1)
         ends = history.positions[:, overlap:]
-        merit = (matches * self._worth).sum(2) * plan.longest + ends
-        merit *= ends < last[history.owners].unsqueeze(1)
-        best = torch.zeros_like(last).scatter_reduce_(0, history.owners, merit.amax(1), "amax")
+        score = (matches * self._match_weights).sum(2) * plan.longest + ends
+        score *= ends < last[history.owners].unsqueeze(1)
+        best = torch.zeros_like(last).scatter_reduce_(0, history.owners, score.amax(1), "amax")
         return best % plan.longest
 
 
@@ -88,7 +91,8 @@ def verify(slots: Slots, slot: Tensor, positions: Tensor, depths: Tensor, tokens
     A row's depth is how many drafts it follows. The slots must still hold those drafts.
     """
     wrong = (tokens != slots.tokens[slot, positions]).long()
-    before = wrong.cumsum(0) - wrong
-    stands = before == before[torch.arange(len(tokens), device=tokens.device) - depths]
-    slots.computed.index_add_(0, slot, (stands & (depths > 0)).long())
-    return torch.where(stands, tokens, REJECTED)
+    wrong_before = wrong.cumsum(0) - wrong
+    first_rows = torch.arange(len(tokens), device=tokens.device) - depths
+    accepted = wrong_before == wrong_before[first_rows]
+    slots.computed.index_add_(0, slot, (accepted & (depths > 0)).long())
+    return torch.where(accepted, tokens, REJECTED)

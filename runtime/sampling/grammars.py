@@ -37,13 +37,24 @@ class Masks:
 
 # Given what to call now and then, while the masks are getting on.
 PendingMasks = Callable[[Callable[[], None]], Awaitable[Masks]]
-_Question = tuple[Guide, list[int], int, list[int]]
+
+
+@dataclass(frozen=True)
+class _MaskJob:
+    """A sequence's guide, and the arguments of its `masks`."""
+
+    guide: Guide
+    recent: list[int]
+    length: int
+    drafts: list[int]
 
 
 class Grammars:
     def __init__(self, settings: Settings, device: Device, slots: Slots) -> None:
         """This blocks. It holds the GIL too, which is why it does not wait for a first grammar."""
-        self._device, self._slots, self._vocab = device, slots, settings.vocab_size
+        self._device = device
+        self._slots = slots
+        self._vocab = settings.vocab_size
         self._recent = settings.max_drafts + 1  # the most tokens that one step adds
         self._compiled: dict[int, asyncio.Future[Grammar]] = {}
         self._guides: dict[int, Guide] = {}  # by slot
@@ -71,46 +82,60 @@ class Grammars:
             self._guides[admission.slot] = Guide(grammar, admission, self._vocab)
 
     def start_masks(
-        self, which: np.ndarray, slots: Tensor, positions: Tensor
+        self, host_slots: np.ndarray, slots: Tensor, positions: Tensor
     ) -> PendingMasks | None:
         """Start to fetch what these rows' masks depend on. None if no row has a grammar."""
-        if not self._guides or not (rows := np.flatnonzero(np.isin(which, [*self._guides]))).size:
+        if not self._guides:
+            return None
+        rows = np.flatnonzero(np.isin(host_slots, list(self._guides)))
+        if not len(rows):
             return None
         picked = self._device.upload(rows.copy())
         lengths = positions[picked]
         at = lengths.unsqueeze(1) + torch.arange(-self._recent, 0, device=lengths.device)
-        recent = self._slots.tokens[slots[picked].unsqueeze(1), at.clamp(min=0)]
-        copies, arrived = self._device.download([recent, lengths])
+        copies, arrived = self._device.download([self._slots.read(slots[picked], at), lengths])
 
         async def masks(on_progress: Callable[[], None]) -> Masks:
             await arrived
-            ends, at = (copy.tolist() for copy in copies)
-            # A sequence's first row follows its real tokens, and each later row one more draft.
-            firsts = np.flatnonzero(np.diff(which[rows], prepend=-1)).tolist()
-            questions = [
-                (self._guides[which[rows[i]]], ends[i], at[i], [end[-1] for end in ends[i + 1 : j]])
-                for i, j in pairwise([*firsts, len(rows)])
-            ]
-            bits, failures = np.full((len(rows), -(-self._vocab // 8)), 255, np.uint8), {}
-            for first, found in zip(
-                firsts, await self._answer(questions, on_progress), strict=True
-            ):
-                for i, allowed in enumerate(found, first):
-                    if isinstance(allowed, str):
-                        failures[int(rows[i])] = _described(allowed)
-                    else:
-                        bits[i] = allowed
-            return Masks(rows, bits, failures)
+            recent, lengths = (copy.tolist() for copy in copies)
+            return await self._masks(rows, host_slots[rows], recent, lengths, on_progress)
 
         return masks
 
-    async def _answer(
-        self, questions: list[_Question], on_progress: Callable[[], None]
+    async def _masks(
+        self,
+        rows: np.ndarray,
+        slots: np.ndarray,
+        recent: list[list[int]],
+        lengths: list[int],
+        on_progress: Callable[[], None],
+    ) -> Masks:
+        """Given each row's slot, the last tokens before it, and how many there are in all."""
+        # A sequence's first row follows its real tokens, and each later row one more draft.
+        firsts = np.flatnonzero(np.diff(slots, prepend=-1)).tolist()
+        jobs = []
+        for first, end in pairwise([*firsts, len(rows)]):
+            drafts = [tokens[-1] for tokens in recent[first + 1 : end]]
+            jobs.append(_MaskJob(self._guides[slots[first]], recent[first], lengths[first], drafts))
+        bits = np.full((len(rows), -(-self._vocab // 8)), 255, np.uint8)
+        failures = {}
+        for first, found in zip(firsts, await self._run(jobs, on_progress), strict=True):
+            for index, allowed in enumerate(found, first):
+                if isinstance(allowed, str):
+                    failures[int(rows[index])] = _described(allowed)
+                else:
+                    bits[index] = allowed
+        return Masks(rows, bits, failures)
+
+    async def _run(
+        self, jobs: list[_MaskJob], on_progress: Callable[[], None]
     ) -> list[list[np.ndarray | str]]:
         """A thread cannot be stopped. One that is stuck is left behind, and another goes on."""
-        answers: list[list[np.ndarray | str]] = []
-        while len(answers) < len(questions):
-            left, done, seen = deque(questions[len(answers) :]), answers[:], -1
+        results: list[list[np.ndarray | str]] = []
+        while len(results) < len(jobs):
+            left = deque(jobs[len(results) :])
+            done = results.copy()  # A stuck thread may still add to it later.
+            seen = -1
             work = asyncio.wrap_future(self._threads.submit(_work_through, left, done))
             while not work.done() and len(done) > seen:
                 seen = len(done)
@@ -119,17 +144,17 @@ class Grammars:
             if work.done():
                 work.result()
             left.clear()
-            answers = done[:]
-            if len(answers) < len(questions):
-                questions[len(answers)][0].grammar.ban()
-                answers.append([TOO_SLOW])
-        return answers
+            results = done.copy()
+            if len(results) < len(jobs):
+                jobs[len(results)].guide.grammar.ban()
+                results.append([TOO_SLOW])
+        return results
 
 
-def _work_through(questions: deque[_Question], answers: list[list[np.ndarray | str]]) -> None:
-    while questions:
-        guide, recent, length, drafts = questions.popleft()
-        answers.append(guide.masks(recent, length, drafts))
+def _work_through(jobs: deque[_MaskJob], results: list[list[np.ndarray | str]]) -> None:
+    while jobs:
+        job = jobs.popleft()
+        results.append(job.guide.masks(job.recent, job.length, job.drafts))
 
 
 def _compiler(settings: Settings) -> Callable[[str], asyncio.Future[Grammar]]:

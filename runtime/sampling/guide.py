@@ -11,7 +11,8 @@ from llguidance import LLMatcher
 from hocket.runtime.messages import Admission
 
 TOO_SLOW = "it takes too long to match"
-_FREE_SECONDS, _MOST_DEBT = 0.05, 1.0  # of CPU for each sequence and step; and beyond that, in all
+_FREE_SECONDS = 0.05  # of CPU, for each sequence and step
+_MOST_DEBT = 1.0  # seconds beyond those, in all
 _BAN_SECONDS = 60
 
 
@@ -29,14 +30,17 @@ class Grammar:
             self.ban()
 
     def ban(self) -> None:
-        self.debt, self.banned_until = 0, time.monotonic() + _BAN_SECONDS
+        self.debt = 0
+        self.banned_until = time.monotonic() + _BAN_SECONDS
 
 
 class Guide:
     def __init__(self, grammar: Grammar, admission: Admission, vocab: int) -> None:
-        self.grammar, self._matcher = grammar, grammar.matcher
+        self.grammar = grammar
+        self._matcher = grammar.matcher
         self._earlier = admission.tokens[admission.prompt_len :]
-        self._length, self._drafts = len(admission.tokens), 0
+        self._length = len(admission.tokens)
+        self._drafts = 0
         self._earliest_stop = admission.prompt_len + admission.sampling.min_tokens
         self._prompt_len = admission.prompt_len
         sampling = admission.sampling
@@ -47,9 +51,9 @@ class Guide:
         self._usable_first = self._usable & ~_packed(sampling.suppressed_first, vocab)
 
     def masks(self, recent: list[int], length: int, drafts: list[int]) -> list[np.ndarray | str]:
-        """What may follow `recent`, which stands and ends at `length`; and then each draft.
+        """What may follow `recent`, which is accepted and ends at `length`; and then each draft.
 
-        The list ends early at a draft that cannot stand, or with the reason why no token may come.
+        The list ends early at a draft that it forbids, or with the reason why no token may come.
         """
         if time.monotonic() < self.grammar.banned_until:
             return [TOO_SLOW]
@@ -57,7 +61,7 @@ class Guide:
         self._catch_up(recent[len(recent) - (length - self._length) :])
         found = [self._allowed()]
         for draft in drafts:
-            if isinstance(found[-1], str) or not self._suppose(draft, found[-1]):
+            if isinstance(found[-1], str) or not self._consume_draft(draft, found[-1]):
                 break
             found.append(self._allowed())
         self.grammar.charge(time.thread_time() - began)
@@ -70,10 +74,11 @@ class Guide:
         if self._drafts:
             self._matcher.rollback(self._drafts)
         self._matcher.consume_tokens(new)
-        self._length, self._drafts = self._length + len(new), 0
+        self._length += len(new)
+        self._drafts = 0
 
-    def _suppose(self, draft: int, allowed: np.ndarray) -> bool:
-        """False if no token can follow this draft, since it ends the reply or cannot stand."""
+    def _consume_draft(self, draft: int, allowed: np.ndarray) -> bool:
+        """False if no token can follow this draft, since it ends the reply or is forbidden."""
         if not (allowed[draft // 8] & ~self._stops[draft // 8]) >> draft % 8 & 1:
             return False
         self._drafts += 1
@@ -81,7 +86,8 @@ class Guide:
 
     def _allowed(self) -> np.ndarray | str:
         """A stop token may come only where the text is complete."""
-        matcher, stops = self._matcher, self._stops
+        matcher = self._matcher
+        stops = self._stops
         length = self._length + self._drafts
         usable = self._usable_first if length == self._prompt_len else self._usable
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(stops)] & usable

@@ -37,37 +37,46 @@ _SETTINGS = np.dtype(
 
 class Sampler:
     def __init__(self, device: Device, slots: Slots, vocab_size: int, processed: bool) -> None:
-        self._device, self._slots = device, slots
-        self._vocab, self._processed = vocab_size, processed
+        self._device = device
+        self._slots = slots
+        self._vocab = vocab_size
+        self._processed = processed
         self._bit_values = device.upload(1 << np.arange(8, dtype=np.uint8))
         self._settings = np.zeros(slots.padding, _SETTINGS)
         # By slot: [n, 2] of a token and the position that an edit lasts until, and [n] to add.
         self._edits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def admit(self, admission: Admission) -> None:
-        asked, vocab = admission.sampling, self._vocab
-        hot = asked.temperature >= _GREEDY_BELOW
-        top_k = asked.top_k if 0 < asked.top_k < vocab else vocab
-        noisy = hot and top_k > 1 and asked.top_p * top_k > 1
-        penalties = (asked.presence_penalty, asked.frequency_penalty, asked.repetition_penalty)
-        edits = [(token, _NEVER, bias) for token, bias in asked.logit_bias.items()]
-        edits += [(token, admission.prompt_len + 1, -math.inf) for token in asked.suppressed_first]
-        if asked.min_tokens and admission.grammar is None:  # A grammar may leave no other token.
-            until = admission.prompt_len + asked.min_tokens
-            edits += [(token, until, -math.inf) for token in asked.stop_ids]
+        sampling = admission.sampling
+        vocab = self._vocab
+        random = sampling.temperature >= _GREEDY_BELOW
+        top_k = sampling.top_k if 0 < sampling.top_k < vocab else vocab
+        noisy = random and top_k > 1 and sampling.top_p * top_k > 1
+        penalties = (
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            sampling.repetition_penalty,
+        )
+        edits = [(token, _NEVER, bias) for token, bias in sampling.logit_bias.items()]
+        edits += [
+            (token, admission.prompt_len + 1, -math.inf) for token in sampling.suppressed_first
+        ]
+        if sampling.min_tokens and admission.grammar is None:  # A grammar may leave no other token.
+            until = admission.prompt_len + sampling.min_tokens
+            edits += [(token, until, -math.inf) for token in sampling.stop_ids]
         edits = [edit for edit in edits if edit[0] < vocab]
         self._edits[admission.slot] = (
             np.array([edit[:2] for edit in edits], np.int64),
             np.array([edit[2] for edit in edits], np.float32),
         )
-        log_min_p = math.log(asked.min_p) if asked.min_p else -math.inf
-        cuts = (top_k, asked.top_p, log_min_p) if hot else (vocab, 1, -math.inf)
+        log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
+        cuts = (top_k, sampling.top_p, log_min_p) if random else (vocab, 1, -math.inf)
         self._settings[admission.slot] = (
-            (*asked.key, 0 if noisy else -_NEVER),
-            asked.temperature if hot else 1,
+            (*sampling.key, 0 if noisy else -_NEVER),
+            sampling.temperature if random else 1,
             (*penalties, admission.prompt_len),
             cuts,
-            -1 if asked.logprobs is None else asked.logprobs,
+            -1 if sampling.logprobs is None else sampling.logprobs,
             bool(edits),
             penalties != (0, 0, 1),
             cuts != (vocab, 1, -math.inf),
@@ -76,7 +85,7 @@ class Sampler:
     def sample(
         self,
         logits: Tensor,
-        which: np.ndarray,
+        host_slots: np.ndarray,
         slots: Tensor,
         positions: Tensor,
         longest: int,
@@ -85,7 +94,7 @@ class Sampler:
     ) -> tuple[Tensor, Ranking | None]:
         """The tokens at `positions`, from fp32 `logits` [rows, outputs], which this overwrites.
 
-        `which` holds the same slots as `slots`, on the host.
+        `host_slots` holds the same slots as `slots`, on the host.
         """
         settings = self._settings[which]
         ranked = np.flatnonzero(settings["logprobs"] >= 0)
@@ -95,14 +104,16 @@ class Sampler:
         logits = logits[:, : self._vocab].contiguous()
 
         if settings["edited"].any():
-            self._edit(logits, which, np.flatnonzero(settings["edited"]), positions)
+            self._edit(logits, host_slots, np.flatnonzero(settings["edited"]), positions)
         if settings["penalised"].any():
             picked = np.flatnonzero(settings["penalised"])
-            rows, penalties = self._upload(picked), self._upload(settings["penalties"][picked])
-            history = self._slots.history(which[picked], longest)
+            rows = self._upload(picked)
+            penalties = self._upload(settings["penalties"][picked])
+            history = self._slots.history(host_slots[picked], longest)
             logits[rows] = penalise(logits[rows], history, positions[rows], penalties)
         if masks:
-            rows, bits = self._upload(masks.rows), self._upload(masks.bits)
+            rows = self._upload(masks.rows)
+            bits = self._upload(masks.bits)
             banned = (bits.unsqueeze(2) & self._bit_values) == 0
             logits[rows] = logits[rows].masked_fill_(banned.flatten(1)[:, : self._vocab], -math.inf)
         if (settings["temperature"] != 1).any():
@@ -129,9 +140,11 @@ class Sampler:
         """Picks `rows`, with no copy if they are all."""
         return slice(None) if len(rows) == total else self._upload(rows)
 
-    def _edit(self, logits: Tensor, which: np.ndarray, rows: np.ndarray, positions: Tensor) -> None:
+    def _edit(
+        self, logits: Tensor, host_slots: np.ndarray, rows: np.ndarray, positions: Tensor
+    ) -> None:
         """Add `logit_bias`, and ban the stop tokens until `min_tokens`."""
-        targets, amounts = zip(*(self._edits[slot] for slot in which[rows]), strict=True)
+        targets, amounts = zip(*(self._edits[slot] for slot in host_slots[rows]), strict=True)
         row = self._upload(np.repeat(rows, [len(part) for part in amounts]))
         token, until = self._upload(np.concatenate(targets)).T
         amount = torch.where(positions[row] < until, self._upload(np.concatenate(amounts)), 0)
@@ -140,7 +153,8 @@ class Sampler:
     def _cut(self, logits: Tensor, cuts: np.ndarray) -> Tensor:
         """Apply top-k, then top-p, then min-p. Each is a floor, so tied logits share one fate."""
         top_k, top_p, log_min_p = self._upload(cuts).unsqueeze(2).unbind(1)
-        has_k, has_p = cuts[:, 0] < self._vocab, cuts[:, 1] < 1
+        has_k = cuts[:, 0] < self._vocab
+        has_p = cuts[:, 1] < 1
         # A full sort costs a CPU as much as the model does, so there a few tokens are tried first.
         tries = self._device.ops.host_reads_are_free
         open_ended = min(_WIDTHS[0], self._vocab) if tries else self._vocab
