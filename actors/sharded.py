@@ -35,7 +35,7 @@ async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[
         if locations[0].host == "127.0.0.1":  # Shards fetch their own, but would show no progress.
             for model in settings, settings.draft:
                 if model and model.weights:
-                    await off_loop(model.weights.download_weights)
+                    await off_loop(model.weights.download_weights, model.model.num_layers)
         budgets = await _load(settings, placement)
         sizes = size_pools(settings, budgets, await _memories(placement), promised)
         context = sizes.pages * PAGE_SIZE

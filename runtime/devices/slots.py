@@ -37,7 +37,7 @@ class Slots:
         self.padding = count  # an extra slot that stays at position 0 of the padding block
         self.tokens = torch.zeros(count + 1, max_len, dtype=torch.int32, device=device.ops.device)
         self.computed = self.tokens.new_zeros(count + 1, dtype=torch.int64)
-        # Only the device knows a sequence's length. The host counts as if every draft were accepted.
+        # Only the device knows a sequence's length. The host counts every draft as accepted.
         self._admitted = np.zeros(count + 1, np.int64)
         self._most_computed = np.zeros(count + 1, np.int64)
         self.assume_longest = False  # for a warm-up, which must reach the peak of memory

@@ -96,7 +96,7 @@ class Sampler:
 
         `host_slots` holds the same slots as `slots`, on the host.
         """
-        settings = self._settings[which]
+        settings = self._settings[host_slots]
         ranked = np.flatnonzero(settings["logprobs"] >= 0)
         wanted = not drafting and len(ranked) > 0
         ranked_rows = self._index(ranked, len(logits)) if wanted else None
