@@ -8,9 +8,9 @@ from hocket.runtime.messages import (
     Abort,
     Answer,
     Busy,
+    CancelMove,
     Command,
     Compiled,
-    Forgo,
     Move,
     Moved,
     Order,
@@ -18,7 +18,8 @@ from hocket.runtime.messages import (
     Request,
     StepResult,
 )
-from hocket.runtime.scheduling.scheduler import Limits, Scheduler
+from hocket.runtime.scheduling.limits import Limits
+from hocket.runtime.scheduling.scheduler import Scheduler
 from hocket.runtime.trace import Span, Spans, host_mark
 
 
@@ -29,18 +30,21 @@ class SchedulerActor:
     _spans: Spans | None
 
     def __init__(self, secret: bytes) -> None:
-        self._secret, self._listener = secret, Listener(secret)
+        self._secret = secret
+        self._listener = Listener(secret)
         self._shards: list[Channel[Answer]] = []
         self._heartbeats: list[Channel[Answer]] = []
         self._engine: Channel[Command] | None = None
         self._changed = asyncio.Event()
-        self._queries = self._pongs = 0
+        self._queries = 0
+        self._pongs = 0
         self._moved: dict[int, list[bool]] = {}
 
     async def listen(
         self, limits: Limits, shards: list[tuple[Address, Address]], host: str, traced: bool
     ) -> Address:
-        self._scheduler, self._spans = Scheduler(limits), Spans() if traced else None
+        self._scheduler = Scheduler(limits)
+        self._spans = Spans() if traced else None
         for rank, (steps, heartbeat) in enumerate(shards):
             name = f"shard {rank}"
             self._shards.append(await Channel.connect(steps, self._secret, Answer, name))
@@ -50,8 +54,10 @@ class SchedulerActor:
     async def serve(self) -> None:
         """This ends only by raising."""
         engine = self._engine = await self._listener.accept(Command, "the engine")
-        answers = [self._hear(shard, engine) for shard in self._shards + self._heartbeats]
-        await together(self._obey(engine), self._plan(engine), *answers)
+        answers = [
+            self._receive_answers(shard, engine) for shard in self._shards + self._heartbeats
+        ]
+        await together(self._receive_commands(engine), self._plan(engine), *answers)
 
     async def spans(self) -> list[Span]:
         return self._spans.read() if self._spans else []
@@ -61,7 +67,7 @@ class SchedulerActor:
         for channel in filter(None, [self._engine, *self._shards, *self._heartbeats]):
             channel.close()
 
-    async def _obey(self, engine: Channel[Command]) -> None:
+    async def _receive_commands(self, engine: Channel[Command]) -> None:
         while True:
             match await engine.receive():
                 case Request() as request:
@@ -69,21 +75,21 @@ class SchedulerActor:
                 case Abort(request_id):
                     self._scheduler.end(request_id)
                 case Move() as move:
-                    self._order(self._scheduler.move(move))
-                case Forgo(request_id):
-                    self._scheduler.forgo(request_id)
+                    self._broadcast(self._scheduler.move(move))
+                case CancelMove(request_id):
+                    self._scheduler.cancel_move(request_id)
                 case Ping() as ping:
                     if not self._scheduler.stepping:  # If it is, only progress proves it alive.
-                        self._order(ping)
+                        self._broadcast(ping)
                 case _:
                     self._queries += 1
             self._changed.set()
 
-    def _order(self, order: Order) -> None:
+    def _broadcast(self, order: Order) -> None:
         for shard in self._shards:
             shard.send(order)
 
-    async def _hear(self, shard: Channel[Answer], engine: Channel[Command]) -> None:
+    async def _receive_answers(self, shard: Channel[Answer], engine: Channel[Command]) -> None:
         while True:
             match await shard.receive():
                 case StepResult() as result:
@@ -96,9 +102,8 @@ class SchedulerActor:
                 case Moved(number, whole):
                     self._moved.setdefault(number, []).append(whole)
                     if len(self._moved[number]) == len(self._shards):
-                        engine.send(
-                            self._scheduler.moved(number, all(self._moved.pop(number))) or []
-                        )
+                        arrived = self._scheduler.moved(number, all(self._moved.pop(number)))
+                        engine.send(arrived or [])
                 case Ping():
                     self._pongs += 1
                     if self._pongs % len(self._shards) == 0:
@@ -114,11 +119,13 @@ class SchedulerActor:
             self._changed.clear()
             began = host_mark()
             while step := self._scheduler.plan():
-                self._order(step)
+                self._broadcast(step)
                 if self._spans:
-                    self._spans.add("scheduler", f"plan {step.number}", began, began := host_mark())
+                    ended = host_mark()
+                    self._spans.add("scheduler", f"plan {step.number}", began, ended)
+                    began = ended
             for order in self._scheduler.orders:
-                self._order(order)
+                self._broadcast(order)
             for report in self._scheduler.reports:
                 engine.send(report)
             self._scheduler.orders.clear()

@@ -16,7 +16,7 @@ from hocket.models.caches import PAGE_SIZE
 from hocket.runtime.cache.memory import Memory, check_weights_fit, size_pools
 from hocket.runtime.cache.sizes import Budget, PoolSizes, Sizing
 from hocket.runtime.messages import Report
-from hocket.runtime.scheduling.scheduler import Limits
+from hocket.runtime.scheduling.limits import Limits
 from hocket.runtime.settings import EngineInfo, Settings
 from hocket.runtime.trace import write_trace
 

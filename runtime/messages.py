@@ -73,20 +73,20 @@ class Ping(Struct, array_like=True, tag=True):
 
 
 class Move(Struct, array_like=True, tag=True):
-    """To both ends of a link: move a request's pages, from `first_page` on."""
+    """To both ends of a link: move a request's state, and its pages from `first_page` on."""
 
     id: int
     link: int
     first_page: int
 
 
-class Forgo(Struct, array_like=True, tag=True):
+class CancelMove(Struct, array_like=True, tag=True):
     """A request's KV will not come after all."""
 
     id: int
 
 
-Command = Request | Abort | CountersQuery | Ping | Move | Forgo
+Command = Request | Abort | CountersQuery | Ping | Move | CancelMove
 
 
 # Scheduler to engine

@@ -24,7 +24,8 @@ from hocket.runtime.comms.collectives import Group
 from hocket.runtime.devices.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Request, Step, StepResult
-from hocket.runtime.scheduling.scheduler import Limits, Scheduler
+from hocket.runtime.scheduling.limits import Limits
+from hocket.runtime.scheduling.scheduler import Scheduler
 from hocket.runtime.settings import Settings
 
 STEPS = 320

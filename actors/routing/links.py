@@ -21,20 +21,20 @@ class Links:
     """Without a link two replicas still work together: the decode side computes the KV again."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._numbers = timeout, itertools.count()
+        self._timeout = timeout
+        self._numbers = itertools.count()
         self._replicas: dict[Endpoint, Replica] = {}
         self._open: dict[tuple[Endpoint, Endpoint], int] = {}
-        self._chores: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
 
     async def join(self, endpoint: Endpoint, replica: Replica) -> None:
         others = [s for s in self._replicas if {s.role, endpoint.role} == {"prefill", "decode"}]
         self._replicas[endpoint] = replica
         pairs = [(endpoint, s) if endpoint.role == "prefill" else (s, endpoint) for s in others]
-        for pair, made in zip(
-            pairs, await together(*(self._connect(*p) for p in pairs)), strict=True
-        ):
-            if not made:
-                self._later(self._reconnect(*pair))
+        connected = await together(*(self._connect(*pair) for pair in pairs))
+        for pair, succeeded in zip(pairs, connected, strict=True):
+            if not succeeded:
+                self._in_background(self._reconnect(*pair))
 
     def leave(self, endpoint: Endpoint) -> None:
         """Ends the transfers that the other sides are still waiting for."""
@@ -44,16 +44,17 @@ class Links:
 
     def broke(self, source: Endpoint, target: Endpoint) -> None:
         self._drop(source, target)
-        self._later(self._reconnect(source, target))
+        self._in_background(self._reconnect(source, target))
 
     async def close(self) -> None:
-        await asyncio.gather(*map(cancel, list(self._chores)))
+        await asyncio.gather(*map(cancel, list(self._tasks)))
 
     async def _connect(self, source: Endpoint, target: Endpoint) -> bool:
         """False if it is worth trying again."""
         if source not in self._replicas or target not in self._replicas:
             return True
-        sender, receiver = self._replicas[source], self._replicas[target]
+        sender = self._replicas[source]
+        receiver = self._replicas[target]
         number = self._open[source, target] = next(self._numbers)
         sizes = len(sender.placement.shards), len(receiver.placement.shards)
         try:
@@ -81,11 +82,12 @@ class Links:
         target.links.pop(source, None)
         if (number := self._open.pop((source, target), None)) is not None:
             for side in {source, target} & self._replicas.keys():
-                self._later(_unlink(self._replicas[side], number))
+                self._in_background(_unlink(self._replicas[side], number))
 
-    def _later(self, chore: Coroutine[Any, Any, None]) -> None:
-        self._chores.add(task := asyncio.create_task(chore))
-        task.add_done_callback(self._chores.discard)
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
 
 async def _unlink(replica: Replica, number: int) -> None:

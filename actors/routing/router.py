@@ -12,7 +12,16 @@ import msgspec
 
 from hocket.actors.routing.affinity import Endpoint, choose
 from hocket.runtime.errors import EngineError, FatalRequestError, InvalidRequestError
-from hocket.runtime.messages import Abort, Arrived, Forgo, Move, Output, Refusal, Request, Reserved
+from hocket.runtime.messages import (
+    Abort,
+    Arrived,
+    CancelMove,
+    Move,
+    Output,
+    Refusal,
+    Request,
+    Reserved,
+)
 
 # A request gets a strike when its replica fails, and loses them all after a few more tokens.
 # With 2 it shares a replica with few other suspects, and with 3 it is the only one there.
@@ -20,9 +29,7 @@ from hocket.runtime.messages import Abort, Arrived, Forgo, Move, Output, Refusal
 _CLEARING_TOKENS = 4
 _MAX_SUSPICION = 16
 _SUSPICION = (0, 0, 1, _MAX_SUSPICION, _MAX_SUSPICION + 1)  # by strikes; one more fails it
-_MAX_FAILURES_IN_A_ROW = (
-    12  # failures in a row without any progress: the fault is not one request's
-)
+_MAX_FAILURES_IN_A_ROW = 12  # without any progress: the fault is not one request's
 
 
 class Listener(Protocol):
@@ -35,14 +42,14 @@ class Listener(Protocol):
 class _Route:
     request: Request
     generated: list[int] = field(default_factory=list)
-    at: Endpoint | None = None  # where its next token will come from
+    endpoint: Endpoint | None = None  # where its next token will come from
     source: Endpoint | None = None  # where its KV waits to be moved
     link: tuple[Endpoint, int] | None = None  # over which its KV is moving
     strikes: int = 0
     cleared_at: int = 0
 
     @property
-    def family(self) -> int:
+    def prompt_id(self) -> int:
         """The same for all choices of one prompt, which share its list of tokens."""
         return id(self.request.prompt)
 
@@ -52,13 +59,15 @@ class RequestRouter:
 
     def __init__(self, resumable: bool, link_broke: Callable[[Endpoint, Endpoint], None]) -> None:
         """Unless `resumable`, a request that has had a token cannot go on elsewhere."""
-        self._resumable, self._link_broke = resumable, link_broke
+        self._resumable = resumable
+        self._link_broke = link_broke
         self.endpoints: list[Endpoint] = []
         self._routes: dict[int, _Route] = {}
         self._pending: dict[int, _Route] = {}  # with no replica to go to just now
         self._failures_in_a_row = 0
         self.unavailable: EngineError | None = None
-        self.handoffs = self.migrations = 0
+        self.handoffs = 0
+        self.migrations = 0
 
     def __len__(self) -> int:
         return len(self._routes)
@@ -91,10 +100,12 @@ class RequestRouter:
         for route in lost:
             if route.source is endpoint:
                 route.source = None
-                if route.at:
-                    route.at.channel.send(Forgo(route.request.id))
+                if route.endpoint:
+                    route.endpoint.channel.send(CancelMove(route.request.id))
                 continue
-            route.at, route.link, route.strikes = None, None, route.strikes + 1
+            route.endpoint = None
+            route.link = None
+            route.strikes += 1
             route.cleared_at = len(route.generated) + _CLEARING_TOKENS
             self._pending[route.request.id] = route
             if route.strikes == len(_SUSPICION):
@@ -114,13 +125,13 @@ class RequestRouter:
         """Whether another choice of one of these prompts has failed more often already."""
         most: Counter[int] = Counter()
         for route in self._routes.values():
-            most[route.family] = max(most[route.family], route.strikes)
-        return any(route.strikes < most[route.family] for route in lost)
+            most[route.prompt_id] = max(most[route.prompt_id], route.strikes)
+        return any(route.strikes < most[route.prompt_id] for route in lost)
 
     def _queue_siblings_behind(self, lost: list[_Route]) -> None:
         """One choice is tried to its last strike, or else each would take its own replicas."""
-        families = {route.family for route in lost}
-        siblings = [route for route in self._pending.values() if route.family in families]
+        prompt_ids = {route.prompt_id for route in lost}
+        siblings = [route for route in self._pending.values() if route.prompt_id in prompt_ids]
         for route in sorted(siblings, key=lambda route: -route.strikes):
             self._pending[route.request.id] = self._pending.pop(route.request.id)
 
@@ -133,10 +144,10 @@ class RequestRouter:
         self, endpoint: Endpoint, report: list[Output] | Reserved | Arrived | Refusal
     ) -> None:
         if isinstance(report, list):
-            self._take(endpoint, report)
+            self._take_outputs(endpoint, report)
             return
         route = self._routes.get(report.id)
-        if route is None or route.at is not endpoint:
+        if route is None or route.endpoint is not endpoint:
             return
         if isinstance(report, Refusal):
             self._erase(route, abort=False)
@@ -145,16 +156,18 @@ class RequestRouter:
         elif isinstance(report, Reserved):
             self._move(route, endpoint, report.first_page)
         elif route.link:
-            (source, link), route.link = route.link, None
-            self.handoffs += report.whole
-            if not report.whole and endpoint.links.get(source) == link:
+            source, link = route.link
+            route.link = None
+            if report.whole:
+                self.handoffs += 1
+            elif endpoint.links.get(source) == link:
                 self._link_broke(source, endpoint)
 
-    def _take(self, endpoint: Endpoint, outputs: list[Output]) -> None:
+    def _take_outputs(self, endpoint: Endpoint, outputs: list[Output]) -> None:
         live = []
         for output in outputs:
             route = self._routes.get(output.id)
-            if route is None or route.at is not endpoint:
+            if route is None or route.endpoint is not endpoint:
                 continue
             live.append(output)
             if output.finish_reason or output.token is None:
@@ -163,11 +176,13 @@ class RequestRouter:
             route.generated.append(output.token)
             if route.strikes and len(route.generated) >= route.cleared_at:
                 endpoint.suspicion -= _SUSPICION[route.strikes]
-                route.strikes = self._failures_in_a_row = 0
+                route.strikes = 0
+                self._failures_in_a_row = 0
                 self.dispatch_pending()
             if endpoint.role == "prefill":
                 endpoint.suspicion -= _SUSPICION[route.strikes]
-                route.at, route.source = None, endpoint
+                route.endpoint = None
+                route.source = endpoint
                 self._dispatch(route)
                 self.dispatch_pending()
         if live:  # Signs of life come even before the engine has started, and has a listener.
@@ -178,7 +193,8 @@ class RequestRouter:
         if self.unavailable:
             self._fail(route, str(self.unavailable))
             return
-        request, weight = route.request, _SUSPICION[route.strikes]
+        request = route.request
+        weight = _SUSPICION[route.strikes]
         tolerated = max(0, _MAX_SUSPICION - weight)
         able = [s for s in self.endpoints if not s.draining and s.suspicion <= tolerated]
         prefills = [] if route.source else [s for s in able if s.role == "prefill"]
@@ -187,7 +203,7 @@ class RequestRouter:
             self._pending[request.id] = route
             return
         self._pending.pop(request.id, None)
-        endpoint = route.at = choose(choices, request)
+        endpoint = route.endpoint = choose(choices, request)
         endpoint.requests.add(request.id)
         endpoint.suspicion += weight
         if route.source not in endpoint.links:
@@ -203,17 +219,20 @@ class RequestRouter:
 
     def _move(self, route: _Route, endpoint: Endpoint, first_page: int) -> None:
         """Both sides hear of moves in one order, which is the order of their collectives."""
-        source, request_id = route.source, route.request.id
+        source = route.source
+        request_id = route.request.id
         if source is None:
             return  # It has died, and the endpoint has been told.
         if source not in endpoint.links:
             self._release_source(route)
-            endpoint.channel.send(Forgo(request_id))
+            endpoint.channel.send(CancelMove(request_id))
             return
-        route.source, route.link = None, (source, endpoint.links[source])
+        link = endpoint.links[source]
+        route.source = None
+        route.link = (source, link)
         source.requests.remove(request_id)
         for side in source, endpoint:
-            side.channel.send(Move(request_id, endpoint.links[source], first_page))
+            side.channel.send(Move(request_id, link, first_page))
 
     def _release_source(self, route: _Route) -> None:
         if route.source:
@@ -228,11 +247,11 @@ class RequestRouter:
         self._release_source(route)
         if not abort:
             self._failures_in_a_row = 0
-        if route.at:
-            route.at.requests.remove(request_id)
-            route.at.suspicion -= _SUSPICION[route.strikes]
+        if route.endpoint:
+            route.endpoint.requests.remove(request_id)
+            route.endpoint.suspicion -= _SUSPICION[route.strikes]
             if abort:
-                route.at.channel.send(Abort(request_id))
+                route.endpoint.channel.send(Abort(request_id))
             if _SUSPICION[route.strikes]:
                 self.dispatch_pending()
 

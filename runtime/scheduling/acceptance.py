@@ -1,4 +1,4 @@
-"""The measured chance that a draft stands, given that the one before it did."""
+"""The measured chance that a draft is accepted, given that the one before it was."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ class Acceptance:
         self.hits += accepted
         self.tries += min(accepted + 1, drafts)
 
-    def fade(self, kept: float) -> None:
+    def decay(self, kept: float) -> None:
         self.hits *= kept
         self.tries *= kept
 

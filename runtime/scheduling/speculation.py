@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from hocket.runtime.scheduling.acceptance import Acceptance
 from hocket.runtime.scheduling.sequence import Sequence
 
-_TRIAL = 128  # drafts that are made whatever they cost, to learn the first acceptance
-# Old evidence fades at each step, so that drafts which stopped paying are tried again later.
-_HOPE, _ENGINE_KEEPS, _SEQUENCE_KEEPS = 0.8, 0.98, 0.8
+_TRIAL_DRAFTS = 128  # are made whatever they cost, to learn the first acceptance
+_PRIOR_ACCEPTANCE = 0.8
+_PRIOR_WEIGHT = 2
+# Old evidence decays at each step, so that drafts which stopped paying are tried again later.
+_ENGINE_DECAY = 0.98
+_SEQUENCE_DECAY = 0.8
 _HORIZON = 64  # steps over which a draft model's catching up must pay
 
 
@@ -25,7 +28,9 @@ class DraftPolicy:
 
 class Speculator:
     def __init__(self, policy: DraftPolicy) -> None:
-        self.policy, self._overall, self._observed = policy, Acceptance(), 0
+        self._policy = policy
+        self._overall = Acceptance()
+        self._observed = 0
 
     def observe(self, sequence: Sequence, drafts: int, accepted: int) -> None:
         sequence.acceptance.observe(drafts, accepted)
@@ -34,28 +39,40 @@ class Speculator:
 
     def choose(self, sequences: list[Sequence], room: int) -> dict[Sequence, int]:
         """Drafts for decoding sequences, at most `room` in all. First drafts are dealt first."""
-        policy, room = self.policy, max(0, min(room, self.policy.most_in_all))
-        self._overall.fade(_ENGINE_KEEPS)
-        prior, chances = self._overall.chance(_HOPE, 2), {}
-        for sequence in sequences:
-            sequence.acceptance.fade(_SEQUENCE_KEEPS)
-            chances[sequence] = sequence.acceptance.chance(prior, 2)
-        tokens, cost = float(len(sequences)), policy.step + len(sequences)
-        wishes: dict[Sequence, int] = {}
+        policy = self._policy
+        room = max(0, min(room, policy.most_in_all))
+        chances = self._chances(sequences)
+        tokens = float(len(sequences))  # that the step is expected to give
+        cost = policy.step + len(sequences)
+        drafts: dict[Sequence, int] = {}
         for depth in range(1, policy.most + 1):
-            rate = tokens / cost if self._observed >= _TRIAL else 0
-            offers = {s: (chances[s] ** depth, self._price(s, depth)) for s in sequences}
-            sequences = [s for s, (gain, price) in offers.items() if gain > rate * price][:room]
-            gain = sum(offers[s][0] for s in sequences)
-            price = sum(offers[s][1] for s in sequences) + policy.draft_step
+            rate = tokens / cost if self._observed >= _TRIAL_DRAFTS else 0
+            gains = {sequence: chances[sequence] ** depth for sequence in sequences}
+            prices = {sequence: self._price(sequence, depth) for sequence in sequences}
+            paying = [each for each in sequences if gains[each] > rate * prices[each]]
+            sequences = paying[:room]
+            gain = sum(gains[sequence] for sequence in sequences)
+            price = sum(prices[sequence] for sequence in sequences) + policy.draft_step
             if gain <= rate * price:
                 break
-            wishes |= dict.fromkeys(sequences, depth)
-            tokens, cost, room = tokens + gain, cost + price, room - len(sequences)
-        return wishes
+            drafts |= dict.fromkeys(sequences, depth)
+            tokens += gain
+            cost += price
+            room -= len(sequences)
+        return drafts
+
+    def _chances(self, sequences: list[Sequence]) -> dict[Sequence, float]:
+        self._overall.decay(_ENGINE_DECAY)
+        prior = self._overall.chance(_PRIOR_ACCEPTANCE, _PRIOR_WEIGHT)
+        chances = {}
+        for sequence in sequences:
+            sequence.acceptance.decay(_SEQUENCE_DECAY)
+            chances[sequence] = sequence.acceptance.chance(prior, _PRIOR_WEIGHT)
+        return chances
 
     def _price(self, sequence: Sequence, depth: int) -> float:
         rows = 1.0
         if depth == 1:
-            rows += sequence.behind / min(max(sequence.goal - sequence.computed, 1), _HORIZON)
-        return 1 + self.policy.draft_row * rows
+            steps_left = max(sequence.max_computed - sequence.computed, 1)
+            rows += sequence.draft_lag / min(steps_left, _HORIZON)
+        return 1 + self._policy.draft_row * rows

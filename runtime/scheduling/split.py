@@ -26,8 +26,10 @@ class SplitPolicy:
             return False
         above = bisect_left(gains, (rows,))
         if above in (0, len(gains)):
-            return gains[min(above, len(gains) - 1)][1] > WORTHWHILE
-        (few, low), (many, high) = gains[above - 1 : above + 1]
+            _, nearest = gains[min(above, len(gains) - 1)]
+            return nearest > WORTHWHILE
+        few, low = gains[above - 1]
+        many, high = gains[above]
         return low + (high - low) * math.log(rows / few, many / few) > WORTHWHILE
 
     def cut(self, starts: list[int], counts: list[int], drafts: int = 0) -> int:
@@ -40,7 +42,8 @@ class SplitPolicy:
             return rows // 2
         totals = [0.0, *accumulate(map(self._cost, starts, counts))]
         run = bisect_left(totals, totals[-1] / 2) - 1
-        rest, start = totals[-1] / 2 - totals[run], starts[run]
+        rest = totals[-1] / 2 - totals[run]
+        start = starts[run]
         inside = bisect_left(range(counts[run]), rest, key=lambda n: self._cost(start, n + 0.5))
         cut = sum(counts[:run]) + inside
         if rows >= 8 * _GEMM_TILE:  # Between matrix tiles, so that none is half used.

@@ -10,22 +10,35 @@ import pytest
 from hocket import EngineError, FatalRequestError
 from hocket.actors.routing.affinity import Endpoint, choose
 from hocket.actors.routing.router import RequestRouter
-from hocket.runtime.cache.sizes import PoolSizes
-from hocket.runtime.messages import Abort, Command, Forgo, Move, Request, Sampling
-from hocket.runtime.scheduling.scheduler import Limits, Scheduler
-from tests.runtime.test_scheduler import Device, expected_tokens
-
-POISON = 99
+from hocket.runtime.messages import Abort, CancelMove, Command, Move, Request, Sampling
+from hocket.runtime.scheduling.scheduler import Scheduler
+from hocket.runtime.scheduling.speculation import DraftPolicy
+from tests.support.simulated import (
+    MODELS,
+    POISON,
+    Device,
+    assert_idle,
+    expected_tokens,
+    limits_for,
+)
 
 
 class Node:
-    def __init__(self, role, pages):
-        self.scheduler = Scheduler(
-            Limits(
-                pools=PoolSizes(pages, 3, (pages,)), step_tokens=20, prefill_only=role == "prefill"
-            )
+    def __init__(self, role, pages, drafts=None, **limits):
+        prefill_only = role == "prefill"
+        limits = limits_for(
+            pages=pages,
+            slots=3,
+            step_tokens=20,
+            prefill_only=prefill_only,
+            drafts=None if prefill_only else drafts,
+            **limits,
         )
-        self.device, self.inbox, self.outbox, self.transfers = Device(), deque(), deque(), deque()
+        self.scheduler = Scheduler(limits)
+        self.device = Device(limits, skill=0.7)
+        self.inbox = deque()
+        self.outbox = deque()
+        self.transfers = deque()
         self.endpoint = Endpoint(role, SimpleNamespace(send=self.post), pages)
 
     def post(self, command):
@@ -37,11 +50,20 @@ class Node:
 
 
 class World:
-    def __init__(self, seed, roles, pages=8):
-        self.draw, self.pages = random.Random(seed), pages
+    def __init__(self, seed, roles, pages=8, **limits):
+        self.draw = random.Random(seed)
+        self.pages = pages
+        self.limits = limits
         self.router = RequestRouter(True, lambda source, target: None)
-        self.router.listener, self.nodes, self.wires = self, [], {}
-        self.tokens, self.endings, self.kills, self.pages_moved = defaultdict(list), {}, 0, 0
+        self.router.listener = self
+        self.nodes = []
+        self.wires = {}
+        self.tokens = defaultdict(list)
+        self.endings = {}
+        self.kills = 0
+        self.failure_rate = 0  # of transfers between living replicas
+        self.failed_transfers = 0
+        self.blocks_moved = []  # by each transfer, for each group
         for role in roles:
             self.start(role)
 
@@ -58,7 +80,7 @@ class World:
         self.endings[request_id] = error
 
     def start(self, role):
-        self.nodes.append(new := Node(role, self.pages))
+        self.nodes.append(new := Node(role, self.pages, **self.limits))
         for other in self.nodes:
             if {other.endpoint.role, role} == {"prefill", "decode"}:
                 source, target = (new, other) if role == "prefill" else (other, new)
@@ -86,8 +108,8 @@ class World:
                 node.scheduler.add(request)
             case Abort(request_id):
                 node.scheduler.end(request_id)
-            case Forgo(request_id):
-                node.scheduler.forgo(request_id)
+            case CancelMove(request_id):
+                node.scheduler.cancel_move(request_id)
             case Move() as move:
                 node.transfers.append(node.scheduler.move(move))
 
@@ -106,19 +128,27 @@ class World:
         """The sender reads its pages as late as it can, so a page that is reused early shows."""
         if not node.transfers:
             return
-        transfer, kv = node.transfers[0], node.device.kv
-        wire, cells = (
-            self.wires[transfer.link],
-            [(p, i) for p in transfer.pages[0] for i in range(16)],
-        )
+        transfer = node.transfers[0]
+        values = node.device.caches.cells
+        wire = self.wires[transfer.link]
+        cells = [
+            (group, block, place)
+            for group, blocks in enumerate(transfer.pages)
+            for block in blocks
+            for place in range(16)
+        ]
         whole = all(end in self.nodes for end in wire.ends)
         if node is wire.ends[0]:
-            wire.sent.append([kv.get(cell) for cell in cells])
+            wire.sent.append([values.get(cell) for cell in cells])
         elif whole and not wire.sent:
             return
         elif whole:
-            kv.update(zip(cells, wire.sent.popleft(), strict=True))
-            self.pages_moved += len(transfer.pages[0])
+            values.update(zip(cells, wire.sent.popleft(), strict=True))
+            self.blocks_moved.append([len(blocks) for blocks in transfer.pages])
+            whole = not self.failure_rate or self.draw.random() > self.failure_rate
+        if node is wire.ends[1] and not whole:
+            values.update(dict.fromkeys(cells))
+            self.failed_transfers += 1
         node.outbox.append(node.scheduler.moved(node.transfers.popleft().number, whole) or [])
 
     def finish(self):
@@ -128,18 +158,22 @@ class World:
             self.turn()
         assert not len(self.router) and not self.router.waiting
         for node in self.nodes:
-            counters = node.scheduler.counters()
-            assert (counters.running, counters.waiting, counters.kv_tokens_held) == (0, 0, 0)
+            assert_idle(node.scheduler)
             assert not node.endpoint.requests and not node.endpoint.suspicion
 
 
-@pytest.mark.parametrize("seed", range(120))
-def test_aborts_and_deaths_at_any_stage_change_no_token_and_strand_nothing(seed):
+def run_with_faults(model, seed):
     roles = [["both"], ["both"] * 3, ["prefill", "decode"], ["prefill", "decode"] * 2][seed % 4]
-    world, requests, aborted = World(seed, roles), [], set()
-    draw, stem = world.draw, list(range(1, 40))
+    sizes = random.Random(seed)
+    drafts = sizes.choice([None, DraftPolicy(3, 9, 50), DraftPolicy(3, 99, 50, True, 1, 0.1)])
+    world = World(seed, roles, model=model, drafts=drafts, draw=sizes)
+    world.failure_rate = 0.2
+    draw = world.draw
+    stem = draw.choices(range(40), k=80)
+    requests = []
+    aborted = set()
     for request_id in range(20):
-        prompt = [*stem[: draw.randint(1, 39)], draw.randrange(40)]
+        prompt = [*stem[: draw.randint(1, 80)], draw.randrange(40)]
         stops = Sampling(stop_ids=frozenset(draw.sample(range(40), 2)))
         requests.append(Request(request_id, prompt, draw.choice([1, 2, 30]), stops))
         world.router.send(requests[-1])
@@ -154,6 +188,15 @@ def test_aborts_and_deaths_at_any_stage_change_no_token_and_strand_nothing(seed)
     for request in requests:
         tokens, expected = world.tokens[request.id], expected_tokens(request)
         assert tokens == (expected[: len(tokens)] if request.id in aborted else expected)
+    router = world.router
+    return Counter(moved=router.handoffs, failed=world.failed_transfers, resumed=router.migrations)
+
+
+@pytest.mark.parametrize("seeds", [16, pytest.param(120, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("model", MODELS)
+def test_aborts_and_deaths_at_any_stage_change_no_token_and_strand_nothing(model, seeds):
+    events = sum((run_with_faults(model, seed) for seed in range(seeds)), Counter())
+    assert min(events[name] for name in ["moved", "failed", "resumed"]) > 5
 
 
 @pytest.mark.parametrize("roles", [["both"], ["both"] * 2, ["prefill", "decode"]])
@@ -202,12 +245,16 @@ def test_no_request_that_has_killed_a_replica_is_invited_back():
         assert isinstance(world.endings[request_id], FatalRequestError)
 
 
-def test_pages_that_the_decode_side_holds_are_not_sent():
-    world = World(0, ["prefill", "decode"])
-    for request_id, moved in enumerate([4, 5]):
-        world.router.send(Request(request_id, [1] * 48 + [request_id], 3))
+@pytest.mark.parametrize(
+    ("model", "first", "second"),
+    [("full", [5], [1]), ("window", [3], [1]), ("state", [1], [1]), ("hybrid", [1, 5], [1, 1])],
+)
+def test_only_what_the_decode_side_needs_and_lacks_is_sent(model, first, second):
+    world = World(0, ["prefill", "decode"], model=model)
+    for request_id in range(2):
+        world.router.send(Request(request_id, [1] * 64 + [request_id], 3))
         world.finish()
-        assert (world.pages_moved, world.router.handoffs) == (moved, request_id + 1)
+    assert world.blocks_moved == [first, second] and world.router.handoffs == 2
 
 
 def test_a_full_decode_side_holds_prefill_back():

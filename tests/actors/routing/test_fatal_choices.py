@@ -4,8 +4,8 @@ import pytest
 
 from hocket import EngineError, FatalRequestError
 from hocket.runtime.messages import Abort, Request
-from tests.actors.test_router import POISON, World
-from tests.runtime.test_scheduler import expected_tokens
+from tests.actors.routing.test_router import POISON, World
+from tests.support.simulated import expected_tokens
 
 
 def send_killer(world, choices, first_id=0):

@@ -1,0 +1,23 @@
+"""What a scheduler is told of its replica."""
+
+from dataclasses import dataclass, field
+
+from hocket.runtime.cache.groups import FULL, CacheGroup
+from hocket.runtime.cache.sizes import PoolSizes
+from hocket.runtime.scheduling.speculation import DraftPolicy
+from hocket.runtime.scheduling.split import SplitPolicy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """No request may be longer than `pools.pages` hold, so the oldest one can always finish."""
+
+    pools: PoolSizes
+    groups: tuple[CacheGroup, ...] = (FULL,)
+    step_tokens: int
+    steps_in_flight: int = 2
+    split: SplitPolicy = field(default_factory=SplitPolicy)
+    drafts: DraftPolicy | None = None
+    stages: int = 1
+    prefix_caching: bool = True
+    prefill_only: bool = False  # after one token, a sequence waits for its KV to be moved
