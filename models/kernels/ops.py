@@ -20,7 +20,7 @@ class Matrix(Protocol):
         """[n] -> [n, inputs]"""
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """[n, inputs] -> [n, outputs]"""
+        """[n, inputs] of any strides -> [n, outputs]"""
 
 
 class Stack(Protocol):
@@ -44,7 +44,20 @@ class Rotation:
     eps: float
 
 
+@dataclass(frozen=True)
+class Attending:
+    """Which keys a layer's queries see, and how their products become weights."""
+
+    scale: float  # of each product of a query and a key
+    window: int = 0  # this and `chunked` are the cache's own: see `Paged`
+    chunked: bool = False
+    soft_cap: float = 0.0  # if not 0, a scaled product x becomes soft_cap * tanh(x / soft_cap)
+    sinks: Tensor | None = None  # [heads] in fp32: one more logit in each softmax, with no value
+
+
 class Ops(Protocol):
+    """Activations are in `dtype`. They are contiguous, unless an operation takes any strides."""
+
     device: torch.device
     dtype: torch.dtype  # of activations
     tile_rows: range  # shorter runs attend as singles; longer ones are cut into several tiles
@@ -61,41 +74,63 @@ class Ops(Protocol):
         The parts are keys and values, or latents alone. What an fp8 cannot hold is saturated.
         """
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """[..., width] of any strides -> the same shape. `weight` [width] may be in fp32."""
+
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the sum's RMS norm. Both [rows, hidden]."""
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[rows, 2 * width] -> [rows, width]"""
 
-    def attention(
+    def store(
+        self, keys: Tensor, values: Tensor, batch: Batch, cache: int, scales: Tensor | None = None
+    ) -> None:
+        """Put keys and values, [rows, kv_heads, dim] of any strides, in `batch.caches[cache]`.
+
+        The pool holds them divided by `scales`, [2, kv_heads, dim] in fp32.
+        """
+
+    def rotate_store(
         self,
         qkv: Tensor,
         rotation: Rotation,
         batch: Batch,
-        layer: int,
+        cache: int,
         scales: Tensor | None = None,
     ) -> Tensor:
-        """Rotate queries and keys, store keys and values in their pages, and attend.
+        """Rotate queries and keys, `store` keys and values, and return the queries.
 
-        [rows, (heads + 2 * kv_heads) * head_dim] -> [rows, heads * head_dim]
+        [rows, (heads + 2 * kv_heads) * dim], which may be overwritten -> [rows, heads, dim]
+        """
 
-        The pool holds keys and values divided by `scales`, [2, kv_heads, head_dim] in fp32. Queries
-        and results are multiplied to match, so reading the context costs no more.
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        cache: int,
+        attending: Attending,
+        scales: Tensor | None = None,
+    ) -> Tensor:
+        """[rows, heads, dim] of any strides -> the same shape. Each row's own KV is stored already.
+
+        `scales` are those of `store`. Queries and results are multiplied by them, so reading the
+        context costs no more. Pages behind the rows' windows are not read.
         """
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, layer: int
+        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, cache: int
     ) -> Tensor:
         """Store `latents` [rows, dim] and attend. They are the keys; `[:rank]` of them, the values.
 
         [rows, heads, dim] -> [rows, heads, rank]
         """
 
-    def gumbel_argmax(self, logits: Tensor, streams: Tensor) -> Tensor:
+    def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
         """Sample each row of fp32 `logits` [rows, vocab] -> [rows].
 
-        `streams` [rows, 3] holds two 32-bit keys and a position; a negative position means no
-        noise. With `mix` as MurmurHash3's finaliser, in 32-bit arithmetic:
+        `random_keys` [rows, 3] holds two 32-bit keys and a position; a negative position means
+        no noise. With `mix` as MurmurHash3's finaliser, in 32-bit arithmetic:
 
             a = mix(key0 + mix(position));  b = mix(key1 ^ a)
             u = ((mix(mix(token ^ a) + b) >> 9) + 0.5) / 2**23

@@ -1,9 +1,9 @@
-"""Grouped-query attention, with the biases and head norms that some families add."""
+"""Grouped-query attention, with the biases, head norms and windows that some families add."""
 
 from torch import Tensor
 
 from hocket.models.batch import Batch
-from hocket.models.kernels.ops import Rotation
+from hocket.models.kernels.ops import Attending, Rotation
 from hocket.models.layers import ColumnLinear, RowLinear
 from hocket.models.native.kv_scales import fitted, normed_bounds, rotated_bounds
 from hocket.models.native.spec import ModelSpec
@@ -11,28 +11,46 @@ from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 
 
+def channels(heads: range, dim: int) -> range:
+    """Where these heads lie in a projection's outputs."""
+    return range(heads.start * dim, heads.stop * dim)
+
+
 class Attention:
     def __init__(
-        self, weights: Weights, name: str, spec: ModelSpec, part: Partition, cos_sin: Tensor
+        self,
+        weights: Weights,
+        name: str,
+        spec: ModelSpec,
+        part: Partition,
+        cos_sin: Tensor,
+        layer: int,
     ) -> None:
-        dim, hidden = spec.head_dim, spec.hidden_size
-        heads = spec.cache(0).queries(part.rank, part.size)
-        kv_heads = spec.cache(0).held(part.rank, part.size)
-        q = spec.num_attention_heads * dim, range(heads.start * dim, heads.stop * dim)
-        kv_rows = range(kv_heads.start * dim, kv_heads.stop * dim)
-        kv = spec.num_key_value_heads * dim, kv_rows
-        parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
+        cache = spec.cache(layer)
+        dim = cache.head_dim
+        hidden = spec.hidden_size
+        query_width = cache.query_heads * dim
+        our_queries = channels(cache.queries(part.rank, part.size), dim)
+        our_kv = channels(cache.held(part.rank, part.size), dim)
+        projections = {
+            f"{name}.q_proj": (query_width, our_queries),
+            f"{name}.k_proj": (cache.heads * dim, our_kv),
+            f"{name}.v_proj": (cache.heads * dim, our_kv),
+        }
         self._ops = weights.ops
-        self._qkv = ColumnLinear(weights, hidden, parts, spec.qkv_bias)
-        self._out = RowLinear(weights, f"{name}.o_proj", (hidden, q[0]), q[1], spec.output_bias)
+        self._cache = layer
+        self._qkv = ColumnLinear(weights, hidden, projections, spec.qkv_bias)
+        self._kv_outputs = range(len(our_queries), len(our_queries) + 2 * len(our_kv))
+        self._out = RowLinear(
+            weights, f"{name}.o_proj", (hidden, query_width), our_queries, spec.output_bias
+        )
         norms = None
         if spec.qk_norm:
             norms = weights.zeros(2, dim)
             weights.bind(f"{name}.q_norm.weight", (dim,), norms[0].copy_)
             weights.bind(f"{name}.k_norm.weight", (dim,), norms[1].copy_)
         self._rotation = Rotation(cos_sin, norms, spec.rms_norm_eps)
-        first_key = len(heads) * dim
-        self._kv_outputs = range(first_key, first_key + 2 * len(kv_rows))
+        self._attending = Attending(dim**-0.5, cache.window, cache.chunked)
         self._scales: Tensor | None = None
 
     def fit_kv_scales(self, gain: Tensor) -> None:
@@ -45,6 +63,9 @@ class Attention:
         bounds[0] = rotated_bounds(low, high, cos_sin)
         self._scales = fitted(self._scales, bounds)
 
-    def __call__(self, x: Tensor, batch: Batch, layer: int) -> Tensor:
-        mixed = self._ops.attention(self._qkv(x), self._rotation, batch, layer, self._scales)
-        return self._out(mixed)
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """[rows, hidden] -> partial [rows, hidden]"""
+        qkv = self._qkv(x)
+        queries = self._ops.rotate_store(qkv, self._rotation, batch, self._cache, self._scales)
+        mixed = self._ops.attend(queries, batch, self._cache, self._attending, self._scales)
+        return self._out(mixed.flatten(1))

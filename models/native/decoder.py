@@ -26,9 +26,8 @@ class Layer:
         hidden = spec.hidden_size
         eps = spec.rms_norm_eps
         attention = LatentAttention if spec.latent else Attention
-        self._cache = index
         self._attention_norm = AddNorm(weights, f"{name}.input_layernorm", hidden, eps)
-        self._attention = attention(weights, f"{name}.self_attn", spec, part, cos_sin)
+        self._attention = attention(weights, f"{name}.self_attn", spec, part, cos_sin, index)
         self._mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", hidden, eps)
         self._mlp = (
             Experts(weights, f"{name}.mlp", spec, part)
@@ -43,7 +42,7 @@ class Layer:
         self, x: Tensor, residual: Tensor, batch: Batch, collectives: Collectives
     ) -> Tensor:
         x = self._attention_norm(x, residual)
-        x = await collectives.all_reduce(self._attention(x, batch, self._cache))
+        x = await collectives.all_reduce(self._attention(x, batch))
         return await collectives.all_reduce(self._mlp(self._mlp_norm(x, residual)))
 
 

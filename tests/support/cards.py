@@ -19,7 +19,7 @@ from triton.runtime.jit import JITFunction, mangle_type
 from hocket.models.batch import Batch, Cache
 from hocket.models.kernels.cuda.cards import Card
 from hocket.models.kernels.cuda.ops import CudaOps
-from hocket.models.kernels.ops import Rotation
+from hocket.models.kernels.ops import Attending, Rotation
 
 compiled = {}
 
@@ -75,7 +75,36 @@ def attention(ops, dim, group, pool=None):
     rotation = Rotation(empty(ops, 8, dim, dtype=torch.float32), empty(ops, 2, dim), 1e-6)
     scales = empty(ops, 2, 2, dim, dtype=torch.float32) if pool else None
     qkv = empty(ops, 8, 2 * (group + 2) * dim)
-    ops.attention(qkv, rotation, batch(ops, pool, 2, 2, dim), 0, scales)
+    step = batch(ops, pool, 2, 2, dim)
+    queries = ops.rotate_store(qkv, rotation, step, 0, scales)
+    ops.attend(queries, step, 0, Attending(0.1), scales)
+
+
+def windowed(ops, dim, group, chunked=False, pool=None):
+    """With all that a hosted layer may ask for."""
+    scales = empty(ops, 2, 2, dim, dtype=torch.float32) if pool else None
+    step = batch(ops, pool, 2, 2, dim)
+    keys = empty(ops, 8, 2, dim)
+    ops.store(keys, keys, step, 0, scales)
+    sinks = empty(ops, 2 * group, dtype=torch.float32)
+    attending = Attending(0.1, 1000, chunked, 50.0, sinks)
+    ops.attend(empty(ops, 8, 2 * group, dim), step, 0, attending, scales)
+
+
+def recurrent(ops, ring, width, channels, scan=None):
+    """`scan` is groups, heads, key_dim, value_dim, a head's decays, and whether it has a beta."""
+    rows = empty(ops, 8, dtype=torch.int64)
+    state = Cache(empty(ops, 2, 1, 16, dtype=torch.float32), empty(ops, 2, ring, dtype=torch.int32))
+    step = Batch(rows, rows, rows, rows, rows, rows.view(-1, 2), {0: state})
+    weight = empty(ops, channels, width)
+    ops.recurrences.convolve(empty(ops, 8, channels), weight, empty(ops, channels), True, step, 0)
+    if scan:
+        groups, heads, key_dim, value_dim, decays, delta = scan
+        keys = empty(ops, 8, groups, key_dim, dtype=torch.float32 if delta else None)
+        values = empty(ops, 8, heads, value_dim, dtype=None if delta else torch.float32)
+        log_decay = empty(ops, 8, heads, decays, dtype=torch.float32)
+        beta = empty(ops, 8, heads) if delta else None
+        ops.recurrences.scan(keys, keys, values, log_decay, beta, step, 0)
 
 
 def latent(ops, rank, pool=None):
@@ -87,6 +116,7 @@ def latent(ops, rank, pool=None):
 def others(ops, hidden):
     x = empty(ops, 8, hidden)
     ops.add_norm(x, x, x[0], 1e-6)
+    ops.rms_norm(x, empty(ops, hidden, dtype=torch.float32), 1e-6)
     ops.silu_mul(x)
     order = empty(ops, 16, dtype=torch.int64)
     ops.stack(256, 4096, hidden).multiply(x, order, empty(ops, 257, dtype=torch.int64))

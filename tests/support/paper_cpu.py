@@ -13,12 +13,12 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 
-from hocket.models.kernels.cpu import compile as cpu_compile
-from hocket.models.kernels.cpu import tiles as cpu_tiles
+from hocket.models.kernels import cpu
+from hocket.models.kernels.cpu import tiles
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _TILE_OPS = ["tilezero", "tileloadd64", "tileloaddt164", "tdpbf16ps", "tilestored64"]
-_real_call = cpu_tiles._call
+_real_call = tiles._call
 _units = {}  # by thread
 
 
@@ -38,19 +38,19 @@ def _memory(address, stride):
 
 @ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 def _tile_op(number, tile, first, second):
-    tiles = _units.setdefault(threading.get_ident(), {})
+    unit = _units.setdefault(threading.get_ident(), {})
     match _TILE_OPS[number]:
         case "tilezero":
-            tiles[tile] = np.zeros((16, 16), np.float32)
+            unit[tile] = np.zeros((16, 16), np.float32)
         case "tilestored64":
-            _memory(first, second)[:] = tiles[tile].view(np.uint32)
+            _memory(first, second)[:] = unit[tile].view(np.uint32)
         case "tdpbf16ps":
             with np.errstate(all="ignore"):  # Spare rows hold junk.
                 for half in (lambda x: x << 16), (lambda x: x & 0xFFFF0000):
-                    a, b = (half(tiles[index]).view(np.float32) for index in (first, second))
-                    tiles[tile] += a @ b
+                    a, b = (half(unit[index]).view(np.float32) for index in (first, second))
+                    unit[tile] += a @ b
         case _:
-            tiles[tile] = _memory(first, second).copy()
+            unit[tile] = _memory(first, second).copy()
 
 
 def _call(builder, name, *args, result=None):
@@ -70,9 +70,9 @@ def _call(builder, name, *args, result=None):
 
 binding.add_symbol("paper_tile_op", ctypes.cast(_tile_op, ctypes.c_void_p).value)
 numba.config.CACHE_DIR = str(Path(__file__).parent / "__pycache__")
-cpu_compile._EDITION += cpu_compile._digest(Path(__file__).read_bytes())
-cpu_tiles._call = _call
-cpu_tiles.PANEL = 32
-cpu_tiles.TILE = 8
-cpu_tiles.HAS_BF16 = True
-cpu_tiles.HAS_AMX = os.environ.get("PAPER_CPU") == "amx"
+cpu.compile._EDITION += cpu.compile._digest(Path(__file__).read_bytes())
+tiles._call = _call
+tiles.PANEL = 32
+tiles.TILE = 8
+tiles.HAS_BF16 = True
+tiles.HAS_AMX = os.environ.get("PAPER_CPU") == "amx"

@@ -11,16 +11,17 @@ import torch
 from numpy import float32, int64, ndarray, uint32
 from torch import Tensor
 
+from hocket.models.kernels.cpu.arrays import as_array, as_tensor
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.progress import mark_progress
 from hocket.models.kernels.cpu.rows import SHARED_ROWS, aligned
-from hocket.models.kernels.cpu.threads import claim, stretches
+from hocket.models.kernels.cpu.threads import claim, for_each, stretches
 from hocket.models.kernels.cpu.tiles import HAS_AMX, HAS_BF16, PANEL, TILE, amx_product, product
 
 _BLOCK = 96  # rows that stay in the L2 cache while the panels pass
 _AMX_ROWS = 5  # For fewer, the vector unit keeps up with the memory, and needs no setting up.
 _AMX_INPUTS = 32  # in one step
-_AHEAD = 2048
+_AHEAD = 2048  # elements by which prefetches lead
 
 
 class PackedMatrix:
@@ -34,7 +35,8 @@ class PackedMatrix:
         self._amx = HAS_AMX and self._rounds and inputs % _AMX_INPUTS == 0
         shape = torch.Size([-(-outputs // PANEL), inputs // packing, PANEL, packing])
         words = aligned(1, max(1, shape.numel() * dtype.itemsize // 4))
-        self._packed = torch.from_numpy(words[0]).view(dtype)[: shape.numel()].view(shape).zero_()
+        values = torch.from_numpy(words[0]).view(dtype)
+        self._packed = values[: shape.numel()].view(shape).zero_()
         bits = {torch.bfloat16: torch.uint32, torch.float16: torch.int16}.get(dtype, dtype)
         self._array = self._packed.view(bits).squeeze(3).numpy()
 
@@ -48,7 +50,11 @@ class PackedMatrix:
         return self._packed[index // PANEL, :, index % PANEL].flatten(1).float()
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        inputs = x.numpy()
+        out = as_tensor(self.multiply_array(as_array(x)))
+        return out if bias is None else out.add_(bias)
+
+    def multiply_array(self, inputs: ndarray) -> ndarray:
+        """`inputs` must be contiguous."""
         rows = len(inputs)
         if self._rounds:
             inputs = _rounded(inputs)
@@ -58,7 +64,7 @@ class PackedMatrix:
             out = _matmul(inputs, rows, self._array, torch.get_num_threads())
         if out.shape[1] != self._outputs:
             out = np.ascontiguousarray(out[:, : self._outputs])
-        return torch.from_numpy(out) if bias is None else torch.from_numpy(out).add_(bias)
+        return out
 
 
 class PackedStack:
@@ -72,18 +78,22 @@ class PackedStack:
         self._matrices[expert].write(first, rows)
 
     def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
-        rows, pairs, edges = x.numpy(), order.numpy(), bounds.numpy()
+        rows = as_array(x)
+        pairs = as_array(order)
+        edges = as_array(bounds)
         out = np.zeros((len(pairs), self._outputs), float32)
         for expert in np.flatnonzero(np.diff(edges)):
             ours = pairs[edges[expert] : edges[expert + 1]]
-            given = torch.from_numpy(rows[ours // (len(pairs) // len(rows))])
-            out[ours] = self._matrices[expert].multiply(given).numpy()
-        return torch.from_numpy(out)
+            given = rows[ours // (len(pairs) // len(rows))]
+            out[ours] = self._matrices[expert].multiply_array(given)
+        return as_tensor(out)
 
 
 @kernel(**INNER)
-def _round_row(x: ndarray, out: ndarray) -> None:
+def _round_row(row: int, rows: ndarray, halves: ndarray) -> None:
     """To the nearest bf16, and to the even one at a tie."""
+    x = rows[row]
+    out = halves[row]
     bits = x.view(uint32)
     for i in range(len(x)):
         nearest = uint32(bits[i] + uint32(0x7FFF) + (bits[i] >> uint32(16) & uint32(1)))
@@ -99,13 +109,7 @@ def _rounded(x: ndarray) -> ndarray:
     rows, inputs = x.shape
     lines = -(-inputs // 32) | 1
     pairs = aligned(-(-rows // 32) * 32, lines * 16).view(uint32)
-    halves = pairs.view(np.uint16)
-    if rows < SHARED_ROWS:
-        for row in range(rows):
-            _round_row(x[row], halves[row])
-    else:
-        for index in numba.prange(rows):
-            _round_row(x[index], halves[index])
+    for_each(_round_row, rows, SHARED_ROWS, (x, pairs.view(np.uint16)))
     return pairs
 
 
@@ -162,7 +166,7 @@ def _amx_matmul(pairs: ndarray, rows: int, packed: ndarray) -> ndarray:
             mark_progress()
             column = int64(index) * PANEL
             left = pairs, first * 32 * stride, stride
-            right = packed, column * depth, PANEL, _AHEAD
+            right = packed, column * depth, PANEL, _AHEAD, PANEL
             target = out, first * 32 * width + column, width
             if rows <= 16:
                 amx_product(1, left, right, target, 1, steps)

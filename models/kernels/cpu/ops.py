@@ -1,29 +1,31 @@
 """`Ops` for the CPU, compiled by Numba on first use and cached on disk. Activations are fp32."""
 
-from typing import Any
+import math
 
 import numpy as np
 import torch
+from numpy import ndarray
 from torch import Tensor
 
 from hocket.models.batch import Batch
 from hocket.models.caches import PAGE_SIZE
-from hocket.models.kernels.cpu import attention as cpu_attention
-from hocket.models.kernels.cpu import rows as cpu_rows
+from hocket.models.kernels.cpu.arrays import as_array, as_tensor
+from hocket.models.kernels.cpu.attention import attend
+from hocket.models.kernels.cpu.latent import latent_attention
 from hocket.models.kernels.cpu.matmul import PackedMatrix, PackedStack
 from hocket.models.kernels.cpu.recurrences import CpuRecurrences
-from hocket.models.kernels.ops import Rotation
+from hocket.models.kernels.cpu.rows import add_norm, rms_norm, silu_mul
+from hocket.models.kernels.cpu.sampling import gumbel_argmax
+from hocket.models.kernels.cpu.store import rotate_store, store
+from hocket.models.kernels.ops import Attending, Rotation
 from hocket.models.kernels.recurrences import Recurrences
 
 _LANES = 32  # the widest panel, so that a page is laid out alike on every processor
 _TOUCHED_BYTES = 512 << 20
+# Numba would compile a kernel again for None.
 _NO_NORMS = np.zeros((2, 0), np.float32)
 _NO_SCALES = np.zeros((0, 0, 0), np.float32)
-_POOLS: dict[torch.dtype, tuple[torch.dtype, cpu_attention.Format]] = {
-    torch.float32: (torch.float32, (0, 0, 0.0, 0)),
-    torch.float8_e4m3fn: (torch.uint8, (3, 7, 448.0, 128)),
-    torch.float8_e5m2: (torch.int8, (2, 15, 57344.0, -128)),
-}
+_NO_SINKS = np.zeros(0, np.float32)
 
 
 class CpuOps:
@@ -43,51 +45,106 @@ class CpuOps:
         return PackedStack(count, outputs, inputs, self._weights)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
+        layers, parts, _, kv_heads = leading
         row_bytes = -(-dim // _LANES) * _LANES * dtype.itemsize
         pool = np.empty((*leading, PAGE_SIZE, row_bytes), np.uint8)  # NumPy asks for huge pages.
         # A page's first use costs more than attending to it. A large pool's rest stays untouched.
-        pool[:, :, : _TOUCHED_BYTES // pool[:, :, 0].nbytes] = 0
+        page_bytes = math.prod([layers, parts, kv_heads, PAGE_SIZE, row_bytes])
+        pool[:, :, : _TOUCHED_BYTES // max(page_bytes, 1)] = 0
         return torch.from_numpy(pool).view(dtype)
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        array = as_array(x)
+        normed = rms_norm(array.reshape(-1, array.shape[-1]), as_array(weight), float(eps))
+        return as_tensor(normed.reshape(array.shape))
+
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return torch.from_numpy(cpu_rows.add_norm(x.numpy(), residual.numpy(), weight.numpy(), eps))
+        return as_tensor(add_norm(as_array(x), as_array(residual), as_array(weight), eps))
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return torch.from_numpy(cpu_rows.silu_mul(gate_up.numpy()))
+        return as_tensor(silu_mul(as_array(gate_up)))
 
-    def attention(
+    def store(
+        self, keys: Tensor, values: Tensor, batch: Batch, cache: int, scales: Tensor | None = None
+    ) -> None:
+        store(
+            as_array(keys),
+            as_array(values),
+            _NO_SCALES if scales is None else as_array(scales),
+            *_paging(batch, cache),
+        )
+
+    def rotate_store(
         self,
         qkv: Tensor,
         rotation: Rotation,
         batch: Batch,
-        layer: int,
+        cache: int,
         scales: Tensor | None = None,
     ) -> Tensor:
-        fp8, kv, *paging = _views(batch, layer)
-        norms = _NO_NORMS if rotation.norms is None else rotation.norms.numpy()
-        rotating = rotation.cos_sin.numpy(), norms, rotation.eps
-        threads = torch.get_num_threads()
-        pool = fp8, _NO_SCALES if scales is None else scales.numpy(), kv
-        out = cpu_attention.attention(qkv.numpy(), *rotating, *pool, *paging, threads)
-        return torch.from_numpy(out)
+        queries = rotate_store(
+            as_array(qkv),
+            as_array(rotation.cos_sin),
+            _NO_NORMS if rotation.norms is None else as_array(rotation.norms),
+            float(rotation.eps),
+            as_array(batch.rope_positions),
+            _NO_SCALES if scales is None else as_array(scales),
+            *_paging(batch, cache),
+        )
+        return as_tensor(queries)
+
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        cache: int,
+        attending: Attending,
+        scales: Tensor | None = None,
+    ) -> Tensor:
+        out = attend(
+            as_array(queries),
+            float(attending.scale),
+            attending.window,
+            attending.chunked,
+            float(attending.soft_cap),
+            _NO_SINKS if attending.sinks is None else as_array(attending.sinks),
+            _NO_SCALES if scales is None else as_array(scales),
+            *_paging(batch, cache),
+            _runs(batch),
+            torch.get_num_threads(),
+        )
+        return as_tensor(out)
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, layer: int
+        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, cache: int
     ) -> Tensor:
-        fp8, kv, *paging, _ = _views(batch, layer)
-        given = queries.numpy(), latents.numpy(), rank, scale
-        return torch.from_numpy(cpu_attention.latent_attention(*given, fp8, kv, *paging))
+        paging = _paging(batch, cache)
+        return as_tensor(
+            latent_attention(as_array(queries), as_array(latents), rank, scale, *paging)
+        )
 
-    def gumbel_argmax(self, logits: Tensor, streams: Tensor) -> Tensor:
-        return torch.from_numpy(cpu_rows.gumbel_argmax(logits.numpy(), streams.numpy()))
+    def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
+        return torch.from_numpy(gumbel_argmax(logits.numpy(), random_keys.numpy()))
 
 
-def _views(batch: Batch, layer: int) -> list[Any]:
-    """The pool's format, the batch as arrays, and its runs of rows: made once for all layers."""
-    if "runs" not in batch.memo:
-        tiles, singles = batch.tiles.numpy(), batch.singles.numpy()
-        runs = np.concatenate([tiles, np.stack([singles, np.ones_like(singles)], axis=1)])
-        batch.memo["runs"] = batch.slots.numpy(), batch.positions.numpy(), runs
-    cache = batch.caches[layer]
-    bits, fp8 = _POOLS[cache.pool.dtype]
-    return [fp8, cache.pool.view(bits).numpy(), cache.table.numpy(), *batch.memo["runs"]]
+def _paging(batch: Batch, cache: int) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    """The pool, its table, and each row's slot and position."""
+    held = batch.caches[cache]
+    return (
+        as_array(held.pool),
+        as_array(held.table),
+        as_array(batch.slots),
+        as_array(batch.positions),
+    )
+
+
+def _runs(batch: Batch) -> ndarray:
+    """[n, 2]: the first row and length of each tile, then of each single."""
+    runs: ndarray | None = batch.memo.get(_runs)
+    if runs is None:
+        tiles = len(batch.tiles)
+        runs = np.ones((tiles + len(batch.singles), 2), np.int64)
+        runs[:tiles] = batch.tiles.numpy()
+        runs[tiles:, 0] = batch.singles.numpy()
+        batch.memo[_runs] = runs
+    return runs

@@ -1,18 +1,16 @@
-"""Numba kernels that work a row at a time: norm, activation and sampling."""
+"""Numba kernels that work a row at a time: norms, the activation, and pieces for the others."""
 
 import mmap
 from typing import Any
 
-import numba
 import numpy as np
 from numba.core import types
-from numpy import float32, ndarray, uint32
+from numpy import float32, ndarray
 
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.threads import for_each
 
-_SEARCHED = 512
 SHARED_ROWS = 48  # fewer are not worth waking the other threads for
-_MAX_NOISE = 16.7  # -log(-log(1 - 2**-24))
 _HUGE_BYTES = 4 << 20
 _PAGE_BYTES = mmap.PAGESIZE
 _MADV_HUGEPAGE = 14
@@ -48,6 +46,16 @@ def exp(x: Any) -> Any:
 
 
 @kernel(**INNER)
+def largest(values: ndarray) -> float32:
+    """Floats order as their bits do, once the negative ones are flipped; integers vectorise."""
+    bits = values.view(np.int32)
+    best = np.int32(-(2**31))
+    for i in range(len(values)):
+        best = max(best, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
+    return np.int32(best ^ (best >> 31 & 0x7FFFFFFF)).view(float32)
+
+
+@kernel(**INNER)
 def norm(x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
     squares = float32(0)
     for i in range(len(x)):
@@ -58,86 +66,44 @@ def norm(x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
 
 
 @kernel(**INNER)
-def _add_norm_row(x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
-    for i in range(len(x)):
-        residual[i] += x[i]
-    norm(residual, weight, eps, out)
+def _rms_norm_row(row: int, x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
+    norm(x[row], weight, eps, out[row])
+
+
+@kernel(parallel=True, **JIT)
+def rms_norm(x: ndarray, weight: ndarray, eps: float) -> ndarray:
+    out = np.empty_like(x)
+    for_each(_rms_norm_row, len(x), SHARED_ROWS, (x, weight, eps, out))
+    return out
+
+
+@kernel(**INNER)
+def _add_norm_row(
+    row: int, x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: ndarray
+) -> None:
+    for i in range(x.shape[1]):
+        residual[row, i] += x[row, i]
+    norm(residual[row], weight, eps, out[row])
 
 
 @kernel(parallel=True, **JIT)
 def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float) -> ndarray:
     out = np.empty_like(x)
-    if len(x) < SHARED_ROWS:
-        for row in range(len(x)):
-            _add_norm_row(x[row], residual[row], weight, eps, out[row])
-    else:
-        for index in numba.prange(len(x)):
-            _add_norm_row(x[index], residual[index], weight, eps, out[index])
+    for_each(_add_norm_row, len(x), SHARED_ROWS, (x, residual, weight, eps, out))
     return out
 
 
 @kernel(**INNER)
-def _silu_mul_row(gate_up: ndarray, out: ndarray) -> None:
-    gate, up = gate_up[: len(out)], gate_up[len(out) :]
-    for i in range(len(out)):
-        out[i] = gate[i] * up[i] / (float32(1) + exp(-gate[i]))
+def _silu_mul_row(row: int, gate_up: ndarray, out: ndarray) -> None:
+    width = out.shape[1]
+    gate = gate_up[row, :width]
+    up = gate_up[row, width:]
+    for i in range(width):
+        out[row, i] = gate[i] * up[i] / (float32(1) + exp(-gate[i]))
 
 
 @kernel(parallel=True, **JIT)
 def silu_mul(gate_up: ndarray) -> ndarray:
     out = np.empty((len(gate_up), gate_up.shape[1] // 2), float32)
-    if len(out) < SHARED_ROWS:
-        for row in range(len(out)):
-            _silu_mul_row(gate_up[row], out[row])
-    else:
-        for index in numba.prange(len(out)):
-            _silu_mul_row(gate_up[index], out[index])
+    for_each(_silu_mul_row, len(out), SHARED_ROWS, (gate_up, out))
     return out
-
-
-@kernel()
-def _mix(value: Any) -> Any:
-    x = uint32(value)
-    x = uint32((x ^ (x >> uint32(16))) * uint32(0x85EBCA6B))
-    x = uint32((x ^ (x >> uint32(13))) * uint32(0xC2B2AE35))
-    return uint32(x ^ (x >> uint32(16)))
-
-
-@kernel(**INNER)
-def largest(values: ndarray) -> float32:
-    """Floats order as their bits do, once the negative ones are flipped; integers vectorise."""
-    bits, best = values.view(np.int32), np.int32(-(2**31))
-    for i in range(len(values)):
-        best = max(best, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
-    return np.int32(best ^ (best >> 31 & 0x7FFFFFFF)).view(float32)
-
-
-@kernel()
-def _argmax(values: ndarray) -> int:
-    best, first = -np.inf, 0
-    for start in range(0, len(values), _SEARCHED):
-        top = largest(values[start : start + _SEARCHED])
-        if top > best:
-            best, first = top, start
-    return first + int(np.argmax(values[first : first + _SEARCHED]))
-
-
-@kernel(nogil=True)
-def gumbel_argmax(logits: ndarray, streams: ndarray) -> ndarray:
-    tokens = np.empty(len(logits), np.int64)
-    for row in range(len(logits)):
-        key0, key1, position = streams[row]
-        tokens[row] = _argmax(logits[row])
-        if position < 0:
-            continue
-        a = _mix(key0 + _mix(position))
-        b = _mix(key1 ^ a)
-        # The likeliest token scores at least this: no noise is below -2.9.
-        best = logits[row, tokens[row]] - 3.0
-        for token in range(logits.shape[1]):
-            if logits[row, token] + _MAX_NOISE > best:
-                uniform = ((_mix(_mix(token ^ a) + b) >> 9) + 0.5) / 2**23
-                score = logits[row, token] - np.log(-np.log(uniform))
-                if score > best:
-                    best, tokens[row] = score, token
-    return tokens

@@ -5,6 +5,7 @@ A server's other processes keep taking a core for a moment. With fixed shares, a
 
 from typing import Any
 
+import numba
 import numpy as np
 from numba.core import types
 from numba.extending import intrinsic
@@ -12,6 +13,20 @@ from numpy import ndarray
 
 from hocket.models.kernels.cpu.compile import kernel
 from hocket.models.kernels.cpu.progress import mark_progress
+
+
+@numba.njit(inline="always")
+def for_each(work: Any, items: int, shared_from: int, operands: Any) -> None:
+    """`work(item, *operands)` for brief items, in fixed shares. The caller is a parallel kernel.
+
+    Fewer than `shared_from` are not worth waking the other threads for.
+    """
+    if items < shared_from:
+        for item in range(items):
+            work(item, *operands)
+    else:
+        for index in numba.prange(items):
+            work(np.int64(index), *operands)
 
 
 @kernel()

@@ -1,8 +1,8 @@
 """The innermost products of the CPU's kernels, emitted as LLVM vector code for Numba to call.
 
 An operand is a tuple: a C-contiguous array, the flat index where it starts, and its row stride.
-Weights have a fourth part: how many elements further on to prefetch; and may have a fifth: the
-stride of those prefetches. They may come as two operands, which then lie side by side.
+Weights have two more parts: how many elements further on to prefetch, and the row stride of those
+prefetches. They may come as two operands, which then lie side by side.
 NumPy has no bf16, so bf16 comes as uint32, two consecutive inputs in each; fp16 comes as int16,
 and fp8 as uint8 (e4m3) or int8 (e5m2). Where both sides are bf16, the processor's own bf16 products
 multiply them; otherwise the weights are widened to fp32 in registers. Sums are always fp32.
@@ -20,11 +20,15 @@ from hocket.models.kernels.cpu.compile import target_features
 
 _FEATURES = target_features()
 # A panel is two vectors wide, and a tile as tall as leaves enough registers over.
-PANEL, TILE = (32, 8) if "+avx512f" in _FEATURES else (16, 6)
+PANEL = 32 if "+avx512f" in _FEATURES else 16
+TILE = 8 if PANEL == 32 else 6
 HAS_BF16 = "+avx512bf16" in _FEATURES and PANEL == 32
 HAS_AMX = HAS_BF16 and "+amx-bf16" in _FEATURES and torch.cpu._init_amx()
 
-_I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_I8 = ir.IntType(8)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
+_F32 = ir.FloatType()
 
 
 class _Bfloat(ir.Type):
@@ -39,25 +43,28 @@ _BF16 = _Bfloat()
 
 class _Operand:
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
-        array, start, self.stride, *self._ahead = cgutils.unpack_tuple(builder, value)
-        self._builder, self.dtype = builder, kind[0].dtype
-        self._start = builder.gep(
-            context.make_array(kind[0])(context, builder, array).data, [start]
-        )
+        array, start, self.stride, *self._prefetching = cgutils.unpack_tuple(builder, value)
+        self.dtype = kind[0].dtype
+        self._builder = builder
+        data = context.make_array(kind[0])(context, builder, array).data
+        self._start = builder.gep(data, [start])
 
     def at(self, row: Any, column: Any = 0) -> Any:
-        row, column = (_I64(index) if isinstance(index, int) else index for index in (row, column))
-        offset = self._builder.add(self._builder.mul(row, self.stride), column)
+        offset = self._builder.add(self._builder.mul(_index(row), self.stride), _index(column))
         return self._builder.bitcast(self._builder.gep(self._start, [offset]), cgutils.voidptr_t)
 
     def prefetch(self, row: Any, size: int) -> None:
         """The hardware's own prefetcher stops at the end of each memory page."""
         builder = self._builder
-        distance, stride = [*self._ahead, self.stride][:2]
+        distance, stride = self._prefetching
         address = self.at(0, builder.add(builder.mul(row, stride), distance))
         for line in range(0, size, 64):
             ahead = builder.gep(address, [_I64(line)])
             _call(builder, "llvm.prefetch.p0", ahead, _I32(0), _I32(3), _I32(1))
+
+
+def _index(value: Any) -> Any:
+    return _I64(value) if isinstance(value, int) else value
 
 
 def _call(builder: Any, name: str, *args: Any, result: Any = None) -> Any:
@@ -67,19 +74,22 @@ def _call(builder: Any, name: str, *args: Any, result: Any = None) -> Any:
 
 def _widen(builder: Any, address: Any, dtype: Any, width: int, odd: int) -> Any:
     """One row of weights as fp32; for bf16, the even or the odd input's."""
-    floats, words = ir.VectorType(_F32, width), ir.VectorType(_I32, width)
+    floats = ir.VectorType(_F32, width)
     if dtype == types.uint32:  # A bf16 is the top half of an fp32.
+        words = ir.VectorType(_I32, width)
         pairs = builder.load(address, typ=words, align=4)
-        keep, bits = (builder.and_, -1 << 16) if odd else (builder.shl, 16)
-        return builder.bitcast(keep(pairs, words([bits] * width)), floats)
+        if odd:
+            return builder.bitcast(builder.and_(pairs, words(-1 << 16)), floats)
+        return builder.bitcast(builder.shl(pairs, words(16)), floats)
     if dtype.bitwidth == 8:  # An e5m2 is the top half of an fp16.
         shorts = ir.VectorType(ir.IntType(16), width)
         bits = builder.sext(builder.load(address, typ=ir.VectorType(_I8, width), align=1), shorts)
+        halves = ir.VectorType(ir.HalfType(), width)
+        if dtype == types.int8:
+            return builder.fpext(builder.bitcast(builder.shl(bits, shorts(8)), halves), floats)
         # An e4m3 has an exponent bit fewer. With that bit clear, it reads 256 times too small.
-        shift, kept, scale = (7, ~0x4000, 256.0) if dtype == types.uint8 else (8, -1, 1.0)
-        bits = builder.and_(builder.shl(bits, shorts([shift] * width)), shorts([kept] * width))
-        halves = builder.bitcast(bits, ir.VectorType(ir.HalfType(), width))
-        return builder.fmul(builder.fpext(halves, floats), floats([scale] * width))
+        bits = builder.and_(builder.shl(bits, shorts(7)), shorts(~0x4000))
+        return builder.fmul(builder.fpext(builder.bitcast(bits, halves), floats), floats(256.0))
     element = _F32 if dtype == types.float32 else ir.HalfType()
     return builder.fpext(builder.load(address, typ=ir.VectorType(element, width), align=2), floats)
 
@@ -161,10 +171,12 @@ def _sum_products(
 @intrinsic(prefer_literal=True)
 def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any, add: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kinds, values = list(signature.args[2:5]), list(args[2:5])
-        if len(kinds[1]) == 2:
-            kinds[1:2], values[1:2] = kinds[1], cgutils.unpack_tuple(builder, values[1])
-        operands = [_Operand(context, builder, *pair) for pair in zip(kinds, values, strict=True)]
+        _, _, left, right, target, _, _ = zip(signature.args, args, strict=True)
+        rights = [right]
+        kind, value = right
+        if isinstance(kind[0], types.BaseTuple):  # two operands side by side
+            rights = list(zip(kind, cgutils.unpack_tuple(builder, value), strict=True))
+        operands = [_Operand(context, builder, *typed) for typed in [left, *rights, target]]
         for rows in range(1, TILE + 1):
             with builder.if_then(builder.icmp_signed("==", args[0], _I64(rows))):
                 _sum_products(builder, range(rows), width.literal_value, operands, *args[5:])
@@ -176,7 +188,8 @@ def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any,
 def product(rows: int, width: int, x: Any, w: Any, out: Any, depth: int, add: bool) -> None:
     """out[:rows, :width] = x[:rows] @ w[:depth, :width], or `+=`. `width` must be a constant."""
     for row in range(0, rows, TILE):
-        left, target = (x[0], x[1] + row * x[2], x[2]), (out[0], out[1] + row * out[2], out[2])
+        left = x[0], x[1] + row * x[2], x[2]
+        target = out[0], out[1] + row * out[2], out[2]
         _tile(min(rows - row, TILE), width, left, w, target, depth, add)
 
 
@@ -189,9 +202,9 @@ def amx_product(_: Any, halves: Any, x: Any, w: Any, out: Any, blocks: Any, dept
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        left, right, target = (
-            _Operand(context, builder, signature.args[i], args[i]) for i in (1, 2, 3)
-        )
+        left = _Operand(context, builder, signature.args[1], args[1])
+        right = _Operand(context, builder, signature.args[2], args[2])
+        target = _Operand(context, builder, signature.args[3], args[3])
 
         def run(name: str, *operands: Any) -> None:
             given = (_I8(each) if isinstance(each, int) else each for each in operands)

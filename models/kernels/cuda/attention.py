@@ -1,98 +1,38 @@
-"""Triton kernels for paged attention over a mixed batch.
+"""Triton kernels for attention over a pool, which is laid out as `store` describes.
 
-keys, values: [pages, KV_HEADS, PAGE, DIM]; table: [slots, TABLE]; queries, out: [rows, HEADS, DIM].
-scales: [2, KV_HEADS, DIM], or None.
-LANES is DIM rounded up to a power of two. Lengths come from `positions`, on the device.
+queries, out: [rows, HEADS, DIM]; sinks: [HEADS], or None. Lengths come from `positions`, on the
+device. Scores are in bits, for `exp2`, and a softmax's log-sum-exp (`lse`) is in bits too.
 """
 
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def store_kv(at: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
-    """An fp8 has no room for outliers, which must not become infinities."""
-    if at.dtype.element_ty == tl.float8e4nv:
-        x = tl.clamp(x.to(tl.float32), -448.0, 448.0)
-    elif at.dtype.element_ty == tl.float8e5:
-        x = tl.clamp(x.to(tl.float32), -57344.0, 57344.0)
-    tl.store(at, x.to(at.dtype.element_ty), mask)
+LOG2_E = tl.constexpr(1.4426950408889634)
+LOWEST = tl.constexpr(-1e30)  # a softmax's first maximum: with -inf, a masked block would give NaN
+LEAST_TOTAL = tl.constexpr(1e-30)  # so that an empty range divides to zero
 
 
 @triton.jit
-def _rotated(
-    starts: tl.tensor,
-    live: tl.tensor,
-    angles: tl.tensor,
-    norms: tl.tensor,
-    eps: tl.tensor,
-    NORM: tl.constexpr,
-    DIM: tl.constexpr,
-    LANES: tl.constexpr,
+def _first_visible(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+    """`Paged.first_visible`, compiled."""
+    if WINDOW == 0:
+        first = position * 0
+    elif CHUNKED:
+        first = position - position % WINDOW
+    else:
+        first = tl.maximum(position - WINDOW + 1, 0)
+    return first
+
+
+@triton.jit
+def _load_queries(
+    starts: tl.tensor, live: tl.tensor, lanes: tl.tensor, key_scales: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
-    """Load the heads at `starts` [n, 1], apply row NORM of `norms` if any, and rotate."""
-    lanes = tl.arange(0, LANES)[None, :]
-    inside, partners = lanes < DIM, (lanes + DIM // 2) % DIM
-    own = tl.load(starts + lanes, live & inside, 0.0).to(tl.float32)
-    other = tl.load(starts + partners, live & inside, 0.0).to(tl.float32)
-    if norms is not None:
-        scale = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
-        own *= scale * tl.load(norms + NORM * DIM + lanes, inside, 0.0).to(tl.float32)
-        other *= scale * tl.load(norms + NORM * DIM + partners).to(tl.float32)
-    cos = tl.load(angles + lanes % (DIM // 2))
-    sin = tl.load(angles + lanes % (DIM // 2) + DIM // 2)
-    return own * cos + other * tl.where(lanes < DIM // 2, -sin, sin)
-
-
-@triton.jit
-def rotate_store(
-    qkv: tl.tensor,
-    cos_sin: tl.tensor,
-    norms: tl.tensor,
-    eps: tl.tensor,
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    table: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    TABLE: tl.constexpr,
-    PAGE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    LANES: tl.constexpr,
-    TEAM: tl.constexpr,
-) -> None:
-    """One row's key, value and queries for one KV head, the queries TEAM at a time."""
-    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    position = tl.load(positions + row)
-    source, angles = qkv + row * (HEADS + 2 * KV_HEADS) * DIM, cos_sin + position * DIM
-    lanes = tl.arange(0, LANES)[None, :]
-    inside = lanes < DIM
-
-    one = tl.arange(0, 1)[:, None]
-    key_start = source + (HEADS + kv_head + one) * DIM
-    key = _rotated(key_start, one == 0, angles, norms, eps, 1, DIM, LANES)
-    value = tl.load(key_start + KV_HEADS * DIM + lanes, inside, 0.0).to(tl.float32)
-    if scales is not None:
-        key_scale = tl.load(scales + kv_head * DIM + lanes, inside, 1.0)
-        key /= key_scale
-        value /= tl.load(scales + (KV_HEADS + kv_head) * DIM + lanes, inside, 1.0)
-
-    for first in range(0, HEADS // KV_HEADS, TEAM):
-        members = first + tl.arange(0, TEAM)[:, None]
-        heads, live = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
-        rotated = _rotated(source + heads * DIM, live, angles, norms, eps, 0, DIM, LANES)
-        if scales is not None:
-            rotated *= key_scale
-        tl.store(queries + (row * HEADS + heads) * DIM + lanes, rotated, live & inside)
-
-    page = tl.load(table + tl.load(slots + row) * TABLE + position // PAGE).to(tl.int64)
-    at = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM + lanes
-    store_kv(keys + at, key, inside)
-    store_kv(values + at, value, inside)
+    """These `lanes` of the queries at `starts` [n, 1], scaled to meet what the pool holds."""
+    query = tl.load(starts + lanes, live & (lanes < DIM), 0.0)
+    if key_scales is not None:
+        query = (query * tl.load(key_scales + lanes, lanes < DIM, 0.0)).to(query.dtype)
+    return query
 
 
 @triton.jit
@@ -101,6 +41,7 @@ def scores_in_pieces(
     live: tl.tensor,
     keys: tl.tensor,
     stored: tl.tensor,
+    key_scales: tl.tensor,
     DIM: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
@@ -108,24 +49,48 @@ def scores_in_pieces(
     scores = tl.zeros([queries.shape[0], keys.shape[0]], tl.float32)
     for first in tl.range(0, DIM, DEPTH, loop_unroll_factor=1):
         lanes = first + tl.arange(0, DEPTH)[None, :]
-        query = tl.load(queries + lanes, live & (lanes < DIM), 0.0)
+        query = _load_queries(queries, live, lanes, key_scales, DIM)
         key = tl.load(keys + lanes, stored & (lanes < DIM), 0.0).to(query.dtype)
         scores = tl.dot(query, tl.trans(key), scores, input_precision="ieee")
     return scores
 
 
 @triton.jit
+def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """An online softmax takes in `scores` [n, m].
+
+    Returns their weights, what earlier sums are to be multiplied by, and the new top and total.
+    """
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    weights = tl.exp2(scores - new_top[:, None])
+    decay = tl.exp2(top - new_top)
+    return weights, decay[:, None], new_top, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def split_range(start: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    """This program's share of the positions, by the grid's last axis. It may be empty."""
+    span = tl.cdiv(stop - start, tl.num_programs(2) * BLOCK) * BLOCK
+    first = start + tl.program_id(2) * span
+    return first, tl.minimum(first + span, stop)
+
+
+@triton.jit
 def _attend(
     queries: tl.tensor,
     live: tl.tensor,
-    limits: tl.tensor,
+    own: tl.tensor,
     start: tl.tensor,
-    end: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    stop: tl.tensor,
+    scale: tl.tensor,
+    key_pool: tl.tensor,
+    value_pool: tl.tensor,
     scales: tl.tensor,
     pages: tl.tensor,
     kv_head: tl.tensor,
+    WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -133,37 +98,45 @@ def _attend(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Online softmax of the queries at `queries` [n, 1] over start..end, each row to its limit.
+    """The queries at `queries` [n, 1] attend to the positions from `start` to `stop`.
 
-    Returns the weighted values, and log2 of the weights' sum: very small for an empty range.
+    With their `own` positions [n], each sees only its window of those. Returns the weighted mean
+    of the values, and the lse: very small for an empty range.
     """
     lanes = tl.arange(0, LANES)[None, :]
-    query = tl.load(queries + lanes, live & (lanes < DIM), 0.0)
-    top = tl.full([query.shape[0]], -1e30, tl.float32)
+    if scales is not None:
+        scales += kv_head * DIM
+    query = _load_queries(queries, live, lanes, scales, DIM)
+    top = tl.full([query.shape[0]], LOWEST, tl.float32)
     total = tl.zeros([query.shape[0]], tl.float32)
     mixed = tl.zeros(query.shape, tl.float32)
-    for first in range(start, end, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        page = tl.load(pages + at // PAGE, at < end, 0).to(tl.int64)
-        starts = (((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * DIM)[:, None]
-        stored = (at < end)[:, None] & (lanes < DIM)
+    for first in range(start, stop, BLOCK):
+        seen = first + tl.arange(0, BLOCK)
+        page = tl.load(pages + seen // PAGE, seen < stop, 0).to(tl.int64)
+        starts = (((page * KV_HEADS + kv_head) * PAGE + seen % PAGE) * DIM)[:, None]
+        stored = (seen < stop)[:, None]
         if DEPTH:
-            scores = scores_in_pieces(queries, live, keys + starts, (at < end)[:, None], DIM, DEPTH)
+            scores = scores_in_pieces(queries, live, key_pool + starts, stored, scales, DIM, DEPTH)
         else:
-            key = tl.load(keys + starts + lanes, stored, 0.0).to(query.dtype)
+            key = tl.load(key_pool + starts + lanes, stored & (lanes < DIM), 0.0).to(query.dtype)
             scores = tl.dot(query, tl.trans(key))
-        scores *= 1.442695041 / DIM**0.5
-        scores = tl.where(at[None, :] <= limits[:, None], scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, decay = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        value = tl.load(values + starts + lanes, stored, 0.0).to(query.dtype)
-        mixed = tl.dot(
-            weights.to(value.dtype), value, mixed * decay[:, None], input_precision="ieee"
-        )
-        top, total = new_top, total * decay + tl.sum(weights, 1)
-    total = tl.maximum(total, 1e-30)
+        if SOFT_CAP:  # tanh(x) = 2 * sigmoid(2 * x) - 1
+            scores = (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * LOG2_E)
+        else:
+            scores *= scale * LOG2_E
+        if own is None:
+            visible = (seen < stop)[None, :]
+        else:
+            visible = seen[None, :] <= own[:, None]
+            if WINDOW:
+                visible &= seen[None, :] >= _first_visible(own, WINDOW, CHUNKED)[:, None]
+        scores = tl.where(visible, scores, float("-inf"))
+        weights, decay, top, total = softmax_step(scores, top, total)
+        value = tl.load(value_pool + starts + lanes, stored & (lanes < DIM), 0.0).to(query.dtype)
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * decay, input_precision="ieee")
+    total = tl.maximum(total, LEAST_TOTAL)
     if scales is not None:
-        mixed *= tl.load(scales + (KV_HEADS + kv_head) * DIM + lanes, lanes < DIM, 0.0)
+        mixed *= tl.load(scales + KV_HEADS * DIM + lanes, lanes < DIM, 0.0)
     return mixed / total[:, None], top + tl.log2(total)
 
 
@@ -172,12 +145,17 @@ def attend_tiles(
     queries: tl.tensor,
     out: tl.tensor,
     tiles: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    scale: tl.tensor,
+    sinks: tl.tensor,
+    key_pool: tl.tensor,
+    value_pool: tl.tensor,
     scales: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     TABLE: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -188,34 +166,48 @@ def attend_tiles(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One head of up to ROWS consecutive rows of one sequence."""
+    """One head of ROWS of a tile's rows. The grid's last axis cuts up taller tiles."""
     # A prompt's last tiles have the longest contexts, so they start first.
-    tile, head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
-    first, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1).to(tl.int32)
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    head = tl.program_id(1)
+    skipped = tl.program_id(2) * ROWS
+    count = tl.minimum(tl.load(tiles + 2 * tile + 1).to(tl.int32) - skipped, ROWS)
+    if count <= 0:
+        return
+    first = tl.load(tiles + 2 * tile) + skipped
     position = tl.load(positions + first).to(tl.int32)
-    rows, lanes = tl.arange(0, ROWS), tl.arange(0, LANES)[None, :]
-    at = (((first + rows) * HEADS + head) * DIM)[:, None]
+    rows = tl.arange(0, ROWS)
     live = (rows < count)[:, None]
-    mixed, _ = _attend(
-        queries + at, live, position + rows, 0, position + count,
-        keys, values, scales, table + tl.load(slots + first) * TABLE, head // (HEADS // KV_HEADS),
-        PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
+    starts = (((first + rows) * HEADS + head) * DIM)[:, None]
+    start = _first_visible(position, WINDOW, CHUNKED)
+    pages = table + tl.load(slots + first) * TABLE
+    mixed, lse = _attend(
+        queries + starts, live, position + rows, start, position + count, scale,
+        key_pool, value_pool, scales, pages, head // (HEADS // KV_HEADS),
+        WINDOW, CHUNKED, SOFT_CAP, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
     )  # fmt: skip
-    tl.store(out + at + lanes, mixed, live & (lanes < DIM))
+    if sinks is not None:
+        mixed /= 1 + tl.exp2(tl.load(sinks + head) * LOG2_E - lse)[:, None]
+    lanes = tl.arange(0, LANES)[None, :]
+    tl.store(out + starts + lanes, mixed, live & (lanes < DIM))
 
 
 @triton.jit
 def attend_singles(
     queries: tl.tensor,
     partials: tl.tensor,
-    masses: tl.tensor,
+    lses: tl.tensor,
     singles: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
+    scale: tl.tensor,
+    key_pool: tl.tensor,
+    value_pool: tl.tensor,
     scales: tl.tensor,
     table: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     TABLE: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -226,44 +218,56 @@ def attend_singles(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Up to TEAM of one row's heads that share a KV head, over one split of the row's context."""
-    single, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
+    """Up to TEAM of one row's heads that share a KV head, over one split of the row's window.
+
+    partials: [singles, HEADS, splits, DIM]; lses: [singles, HEADS, splits]
+    """
+    single = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1) % KV_HEADS
-    row, splits = tl.load(singles + single), tl.num_programs(2)
-    length = tl.load(positions + row).to(tl.int32) + 1
-    span = tl.cdiv(length, splits * BLOCK) * BLOCK
-    end = tl.minimum((split + 1) * span, length)
     members = tl.program_id(1) // KV_HEADS * TEAM + tl.arange(0, TEAM)
-    lanes = tl.arange(0, LANES)[None, :]
-    heads, live = kv_head * (HEADS // KV_HEADS) + members, members < HEADS // KV_HEADS
-    inside = live[:, None] & (lanes < DIM)
-    starts = queries + ((row * HEADS + heads) * DIM)[:, None]
-    mixed, mass = _attend(
-        starts, live[:, None], tl.zeros([TEAM], tl.int32) + end - 1, split * span, end,
-        keys, values, scales, table + tl.load(slots + row) * TABLE, kv_head,
-        PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
+    heads = kv_head * (HEADS // KV_HEADS) + members
+    live = members < HEADS // KV_HEADS
+    row = tl.load(singles + single)
+    position = tl.load(positions + row).to(tl.int32)
+    start, stop = split_range(_first_visible(position, WINDOW, CHUNKED), position + 1, BLOCK)
+    starts = ((row * HEADS + heads) * DIM)[:, None]
+    pages = table + tl.load(slots + row) * TABLE
+    mixed, lse = _attend(
+        queries + starts, live[:, None], None, start, stop, scale,
+        key_pool, value_pool, scales, pages, kv_head,
+        WINDOW, CHUNKED, SOFT_CAP, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
     )  # fmt: skip
-    at = (single * HEADS + heads) * splits + split
-    tl.store(partials + (at * DIM)[:, None] + lanes, mixed, inside)
-    tl.store(masses + at, mass, live)
+    places = (single * HEADS + heads) * tl.num_programs(2) + tl.program_id(2)
+    lanes = tl.arange(0, LANES)[None, :]
+    tl.store(partials + (places * DIM)[:, None] + lanes, mixed, live[:, None] & (lanes < DIM))
+    tl.store(lses + places, lse, live)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def merge_splits(
     partials: tl.tensor,
-    masses: tl.tensor,
+    lses: tl.tensor,
     singles: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     splits: tl.tensor,
     DIM: tl.constexpr,
     LANES: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ) -> None:
-    single, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    each, lanes = tl.arange(0, MAX_SPLITS), tl.arange(0, LANES)
-    at, used = (single * heads + head) * splits + each, each < splits
-    mass = tl.load(masses + at, used, float("-inf"))
-    weights = tl.exp2(mass - tl.max(mass))
-    parts = tl.load(partials + (at * DIM)[:, None] + lanes, used[:, None] & (lanes < DIM), 0.0)
-    mixed = tl.sum(parts * weights[:, None], 0) / tl.sum(weights)
+    """One head of one row."""
+    single = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
+    lanes = tl.arange(0, LANES)
+    used = tl.arange(0, MAX_SPLITS) < splits
+    places = (single * heads + head) * splits + tl.arange(0, MAX_SPLITS)
+    lse = tl.load(lses + places, used, float("-inf"))
+    top = tl.max(lse)
+    weights = tl.exp2(lse - top)
+    total = tl.sum(weights)
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * LOG2_E - top)
+    parts = tl.load(partials + (places * DIM)[:, None] + lanes, used[:, None] & (lanes < DIM), 0.0)
+    mixed = tl.sum(parts * weights[:, None], 0) / total
     tl.store(out + (tl.load(singles + single) * heads + head) * DIM + lanes, mixed, lanes < DIM)

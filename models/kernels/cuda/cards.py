@@ -11,6 +11,8 @@ from hocket.models.weights.checkpoint import UnsupportedError
 _SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 _LEAST_SHARED_KIB = 99
 _LEAST_SIDE = 16  # of a product
+MAX_HEAD_DIM = 512
+MAX_LATENT_DIM = 512 + 64  # with its rotated part
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,8 @@ class Card:
         if dtype == torch.float32:  # With no tensor cores, a thread holds a product's whole depth.
             return {"BLOCK": _LEAST_SIDE, "DEPTH": _LEAST_SIDE, "num_warps": 8, "num_stages": 1}
         lanes = lanes_for(dim)
-        block, warps = (64, 4) if lanes <= 128 else (32, 8)
+        block = 64 if lanes <= 128 else 32
+        warps = 4 if lanes <= 128 else 8
         # Masks and narrow loads take registers. So does widening an fp8, before Hopper.
         widens = pool != dtype and self.capability < (9, 0)
         if rows > _LEAST_SIDE and (dim != lanes or widens):
@@ -54,6 +57,11 @@ class Card:
         while block > max(most, _LEAST_SIDE):
             block //= 2
         return {"BLOCK": block, "DEPTH": 0, "num_warps": warps, "num_stages": 2}
+
+
+def rows_for(tile_height: int, dim: int) -> int:
+    """How many of a tile's rows one program takes: its registers hold all of their sums."""
+    return tile_height if dim <= 256 else _LEAST_SIDE
 
 
 def lanes_for(dim: int) -> int:

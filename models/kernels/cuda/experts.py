@@ -22,7 +22,8 @@ def grouped_product(
 ) -> None:
     """SIDE outputs for up to ROWS of one expert's pairs. `weight` is [COUNT, OUTPUTS, INPUTS]."""
     sides = tl.cdiv(OUTPUTS, SIDE)
-    tile, columns = tl.program_id(0) // sides, tl.program_id(0) % sides * SIDE + tl.arange(0, SIDE)
+    tile = tl.program_id(0) // sides
+    columns = tl.program_id(0) % sides * SIDE + tl.arange(0, SIDE)
     experts = tl.arange(0, LANES)
     starts = tl.load(bounds + experts, experts < COUNT, 0)
     ends = tl.load(bounds + experts + 1, experts < COUNT, 0)
@@ -30,9 +31,10 @@ def grouped_product(
     expert = tl.sum((tl.cumsum(tiles, 0) <= tile).to(tl.int64))
     if expert < COUNT:
         earlier = tl.sum(tl.where(experts < expert, tiles, 0))
-        at = tl.load(bounds + expert) + (tile - earlier) * ROWS + tl.arange(0, ROWS)
-        live = at < tl.load(bounds + expert + 1)
-        pairs, depth = tl.load(order + at, live, 0), tl.arange(0, DEPTH)
+        places = tl.load(bounds + expert) + (tile - earlier) * ROWS + tl.arange(0, ROWS)
+        live = places < tl.load(bounds + expert + 1)
+        pairs = tl.load(order + places, live, 0)
+        depth = tl.arange(0, DEPTH)
         left = x + (pairs // fan * INPUTS)[:, None] + depth[None, :]
         right = weight + ((expert * OUTPUTS + columns % OUTPUTS) * INPUTS)[None, :] + depth[:, None]
         total = tl.zeros([ROWS, SIDE], tl.float32)

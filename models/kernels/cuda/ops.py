@@ -4,77 +4,37 @@ Launch grids depend on row counts alone, never on context lengths, so a captured
 every later step of its size.
 """
 
+from typing import Any
+
 import torch
 import triton
 from torch import Tensor
-from torch.nn.functional import embedding, linear
 
 from hocket.models.batch import Batch
 from hocket.models.caches import PAGE_SIZE
-from hocket.models.kernels.cuda import attention as triton_attention
-from hocket.models.kernels.cuda import experts as triton_experts
-from hocket.models.kernels.cuda import latent as triton_latent
-from hocket.models.kernels.cuda import rows as triton_rows
+from hocket.models.kernels.cuda.attention import attend_singles, attend_tiles, merge_splits
 from hocket.models.kernels.cuda.cache import guard_cache
-from hocket.models.kernels.cuda.cards import Card, lanes_for
+from hocket.models.kernels.cuda.cards import (
+    MAX_HEAD_DIM,
+    MAX_LATENT_DIM,
+    Card,
+    lanes_for,
+    rows_for,
+)
+from hocket.models.kernels.cuda.latent import attend_latents, store_latents
+from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
-from hocket.models.kernels.ops import Rotation
+from hocket.models.kernels.cuda.rows import gumbel_max, rms_norm, silu_mul
+from hocket.models.kernels.cuda.store import rotate_store, store
+from hocket.models.kernels.ops import Attending, Rotation
 from hocket.models.kernels.recurrences import Recurrences
+from hocket.models.weights.checkpoint import UnsupportedError
 
 _PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
 _MAX_SPLITS = 32
-_EXPERT_ROWS = 64
 _TEAM = 16  # heads that share one reading of a context
-
-
-def _warps(values: int) -> int:
-    """Enough that a thread holds at most 32 of a program's values, as far as 16 warps go."""
-    return min(max(4, values // (32 * 32)), 16)
-
-
-def _merge_splits(partials: Tensor, masses: Tensor, rows: Tensor, out: Tensor, lanes: int) -> None:
-    count, heads, splits, dim = partials.shape
-    warps = _warps(_MAX_SPLITS * lanes)
-    triton_attention.merge_splits[(count, heads)](
-        partials, masses, rows, out, splits, dim, lanes, _MAX_SPLITS, num_warps=warps
-    )
-
-
-class DenseMatrix:
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
-
-    def write(self, first: int, rows: Tensor) -> None:
-        self._weight[first : first + len(rows)].copy_(rows)
-
-    def rows(self, index: Tensor) -> Tensor:
-        return embedding(index, self._weight)
-
-    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x, self._weight, bias)
-
-
-class DenseStack:
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
-
-    def write(self, expert: int, first: int, rows: Tensor) -> None:
-        self._weight[expert, first : first + len(rows)].copy_(rows)
-
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
-        (count, outputs, inputs), pairs = self._weight.shape, len(order)
-        out = x.new_zeros(pairs, outputs)
-        if not count:
-            return out
-        # The host cannot know the experts' shares, so it launches as many tiles as any could need.
-        tiles = min(pairs, pairs // _EXPERT_ROWS + count)
-        side = 64 if x.dtype == torch.float32 else 128
-        triton_experts.grouped_product[(tiles * triton.cdiv(outputs, side),)](
-            x, self._weight, out, order, bounds, pairs // len(x), count,
-            triton.next_power_of_2(count), outputs, inputs, _EXPERT_ROWS, side, side // 2,
-            num_stages=3,
-        )  # fmt: skip
-        return out
+_SILU_BLOCK = 1024
+_VOCAB_BLOCK = 2048
 
 
 class CudaOps:
@@ -82,7 +42,8 @@ class CudaOps:
     recurrences: Recurrences = CudaRecurrences()
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self.card = Card.of(device)
         self._tile_height = 32 if dtype == torch.float32 else 64
         self.tile_rows = range(4, self._tile_height + 1)
@@ -97,93 +58,192 @@ class CudaOps:
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         if dtype == torch.float8_e4m3fn and self.card.capability < (8, 9):
             raise ValueError("kv_cache_dtype fp8_e4m3 needs an Ada or newer GPU; use fp8_e5m2")
+        _, parts, _, _ = leading
+        widest = MAX_LATENT_DIM if parts == 1 else MAX_HEAD_DIM
+        if dim > widest:
+            raise UnsupportedError(
+                f"this model's head size is {dim}, and the GPU's attention takes at most {widest}; "
+                'set device="cpu"'
+            )
         return torch.empty(*leading, PAGE_SIZE, dim, device=self.device, dtype=dtype)
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return _normed(x.contiguous(), None, weight, eps)
+
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        rows, width = x.shape
-        out, block = torch.empty_like(x), triton.next_power_of_2(width)
-        triton_rows.add_norm[(rows,)](
-            x, residual, weight, out, eps, width, block, num_warps=_warps(2 * block)
-        )
-        return out
+        return _normed(x, residual, weight, eps)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        rows, width = gate_up.shape[0], gate_up.shape[1] // 2
+        rows = len(gate_up)
+        width = gate_up.shape[1] // 2
         out = gate_up.new_empty(rows, width)
-        triton_rows.silu_mul[(rows, triton.cdiv(width, 1024))](gate_up, out, width, 1024)
+        silu_mul[(rows, triton.cdiv(width, _SILU_BLOCK))](gate_up, out, width, _SILU_BLOCK)
         return out
 
-    def attention(
+    def store(
+        self, keys: Tensor, values: Tensor, batch: Batch, cache: int, scales: Tensor | None = None
+    ) -> None:
+        rows, kv_heads, _ = keys.shape
+        paging = _paging(batch, cache, scales)
+        store[(rows, kv_heads)](keys.contiguous(), values.contiguous(), **paging)
+
+    def rotate_store(
         self,
         qkv: Tensor,
         rotation: Rotation,
         batch: Batch,
-        layer: int,
+        cache: int,
         scales: Tensor | None = None,
     ) -> Tensor:
-        keys, values = batch.caches[layer].pool
-        _, kv_heads, page_size, dim = keys.shape
-        rows, heads = qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads
-        queries, out = qkv.new_empty(rows, heads * dim), qkv.new_empty(rows, heads * dim)
-        paging = (keys, values, scales, batch.caches[layer].table, batch.slots, batch.positions)
-        lanes = lanes_for(dim)
-        shape = {
-            "TABLE": batch.caches[layer].table.shape[1],
-            "PAGE": page_size,
-            "HEADS": heads,
-            "KV_HEADS": kv_heads,
-            "DIM": dim,
-            "LANES": lanes,
-        }
+        _, _, kv_heads, _, dim = batch.caches[cache].pool.shape
+        rows, width = qkv.shape
+        heads = width // dim - 2 * kv_heads
+        queries = qkv.new_empty(rows, heads, dim)
         team = min(triton.next_power_of_2(heads // kv_heads), _TEAM)
-        triton_attention.rotate_store[(rows, kv_heads)](
-            qkv, rotation.cos_sin, rotation.norms, rotation.eps, queries, *paging,
-            TEAM=team, num_warps=_warps(2 * team * lanes), **shape,
-        )  # fmt: skip
+        rotate_store[(rows, kv_heads)](
+            qkv,
+            rotation.cos_sin,
+            rotation.norms,
+            float(rotation.eps),
+            batch.rope_positions,
+            queries,
+            HEADS=heads,
+            TEAM=team,
+            num_warps=_warps(2 * team * lanes_for(dim)),
+            **_paging(batch, cache, scales),
+        )
+        return queries
+
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        cache: int,
+        attending: Attending,
+        scales: Tensor | None = None,
+    ) -> Tensor:
+        queries = queries.contiguous()
+        _, heads, dim = queries.shape
+        pool = batch.caches[cache].pool
+        kv_heads = pool.shape[2]
+        out = torch.empty_like(queries)
+        common = _paging(batch, cache, scales) | {
+            "scale": float(attending.scale),
+            "WINDOW": attending.window,
+            "CHUNKED": attending.chunked,
+            "SOFT_CAP": float(attending.soft_cap),
+            "HEADS": heads,
+        }
         if tiles := len(batch.tiles):
-            tile = self.card.attention_tile(self._tile_height, dim, self.dtype, keys.dtype)
-            triton_attention.attend_tiles[(tiles, heads)](
-                queries, out, batch.tiles, *paging, ROWS=self._tile_height, **tile, **shape
+            rows = rows_for(self._tile_height, dim)
+            options = self.card.attention_tile(rows, dim, self.dtype, pool.dtype)
+            attend_tiles[(tiles, heads, self._tile_height // rows)](
+                queries, out, batch.tiles, sinks=attending.sinks, ROWS=rows, **options, **common
             )
         if singles := len(batch.singles):
+            options = self.card.attention_tile(_TEAM, dim, self.dtype, pool.dtype)
             teams = kv_heads * triton.cdiv(heads // kv_heads, _TEAM)
-            splits = min(triton.cdiv(_PROGRAMS, singles * teams), _MAX_SPLITS)
-            partials = qkv.new_empty(singles, heads, splits, dim, dtype=torch.float32)
-            masses = qkv.new_empty(singles, heads, splits, dtype=torch.float32)
-            tile = self.card.attention_tile(_TEAM, dim, self.dtype, keys.dtype)
-            triton_attention.attend_singles[(singles, teams, splits)](
-                queries, partials, masses, batch.singles, *paging,
-                TEAM=_TEAM, **tile, **shape,
-            )  # fmt: skip
-            _merge_splits(partials, masses, batch.singles, out, lanes)
+            splits = _splits(singles * teams)
+            if attending.window:
+                splits = min(splits, triton.cdiv(attending.window, options["BLOCK"]))
+            partials = out.new_empty(singles, heads, splits, dim, dtype=torch.float32)
+            lses = out.new_empty(singles, heads, splits, dtype=torch.float32)
+            attend_singles[(singles, teams, splits)](
+                queries, partials, lses, batch.singles, TEAM=_TEAM, **options, **common
+            )
+            _merge(partials, lses, batch.singles, attending.sinks, out)
         return out
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, layer: int
+        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, cache: int
     ) -> Tensor:
-        (rows, heads, dim), pool = queries.shape, batch.caches[layer].pool[0]
-        paging = (pool, batch.caches[layer].table, batch.slots, batch.positions)
-        shape = {"TABLE": batch.caches[layer].table.shape[1], "PAGE": PAGE_SIZE, "DIM": dim}
-        triton_latent.store_latents[(rows,)](
-            latents, *paging, LANES=triton.next_power_of_2(dim), **shape
-        )
+        rows, heads, dim = queries.shape
+        held = batch.caches[cache]
+        paging = {
+            "pool": held.pool[0],
+            "table": held.table,
+            "slots": batch.slots,
+            "positions": batch.positions,
+            "TABLE": held.table.shape[1],
+            "PAGE": PAGE_SIZE,
+            "DIM": dim,
+        }
+        store_latents[(rows,)](latents, LANES=triton.next_power_of_2(dim), **paging)
         teams = triton.cdiv(heads, _TEAM)
-        splits = min(triton.cdiv(_PROGRAMS, rows * teams), _MAX_SPLITS)
+        splits = _splits(rows * teams)
         partials = queries.new_empty(rows, heads, splits, rank, dtype=torch.float32)
-        masses = queries.new_empty(rows, heads, splits, dtype=torch.float32)
-        lanes = lanes_for(rank)
-        tile = self.card.attention_tile(_TEAM, rank, self.dtype, pool.dtype)
-        triton_latent.attend_latents[(rows, teams, splits)](
-            queries, partials, masses, scale, *paging, HEADS=heads, RANK=rank, LANES=lanes,
-            TAIL=lanes_for(dim - rank), TEAM=_TEAM, **tile, **shape,
-        )  # fmt: skip
-        out, every = queries.new_empty(rows, heads, rank), torch.arange(rows, device=self.device)
-        _merge_splits(partials, masses, every, out, lanes)
+        lses = queries.new_empty(rows, heads, splits, dtype=torch.float32)
+        attend_latents[(rows, teams, splits)](
+            queries,
+            partials,
+            lses,
+            scale,
+            HEADS=heads,
+            RANK=rank,
+            LANES=lanes_for(rank),
+            TAIL=lanes_for(dim - rank),
+            TEAM=_TEAM,
+            **self.card.attention_tile(_TEAM, rank, self.dtype, held.pool.dtype),
+            **paging,
+        )
+        out = queries.new_empty(rows, heads, rank)
+        _merge(partials, lses, torch.arange(rows, device=self.device), None, out)
         return out
 
-    def gumbel_argmax(self, logits: Tensor, streams: Tensor) -> Tensor:
+    def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
         rows, vocab = logits.shape
-        blocks = triton.cdiv(vocab, 2048)
-        scores, tokens = logits.new_empty(rows, blocks), streams.new_empty(rows, blocks)
-        triton_rows.gumbel_max[(rows, blocks)](logits, streams, scores, tokens, vocab, 2048)
+        blocks = triton.cdiv(vocab, _VOCAB_BLOCK)
+        scores = logits.new_empty(rows, blocks)
+        tokens = random_keys.new_empty(rows, blocks)
+        gumbel_max[(rows, blocks)](logits, random_keys, scores, tokens, vocab, _VOCAB_BLOCK)
         return tokens.gather(1, scores.argmax(1, keepdim=True)).squeeze(1)
+
+
+def _warps(values: int) -> int:
+    """Enough that a thread holds at most 32 of a program's values, as far as 16 warps go."""
+    return min(max(4, values // (32 * 32)), 16)
+
+
+def _normed(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+    width = x.shape[-1]
+    block = triton.next_power_of_2(width)
+    out = torch.empty_like(x)
+    rms_norm[(x.numel() // width,)](
+        x, residual, weight, out, float(eps), width, block, num_warps=_warps(2 * block)
+    )
+    return out
+
+
+def _paging(batch: Batch, cache: int, scales: Tensor | None) -> dict[str, Any]:
+    """The arguments by which a kernel finds each row's keys and values."""
+    held = batch.caches[cache]
+    key_pool, value_pool = held.pool.unbind()
+    _, kv_heads, _, dim = key_pool.shape
+    return {
+        "key_pool": key_pool,
+        "value_pool": value_pool,
+        "scales": scales,
+        "table": held.table,
+        "slots": batch.slots,
+        "positions": batch.positions,
+        "TABLE": held.table.shape[1],
+        "PAGE": PAGE_SIZE,
+        "KV_HEADS": kv_heads,
+        "DIM": dim,
+        "LANES": lanes_for(dim),
+    }
+
+
+def _splits(programs: int) -> int:
+    """Into how many parts to cut each context, where so many programs would read them whole."""
+    return min(triton.cdiv(_PROGRAMS, programs), _MAX_SPLITS)
+
+
+def _merge(partials: Tensor, lses: Tensor, rows: Tensor, sinks: Tensor | None, out: Tensor) -> None:
+    """Join the splits of [n, heads, splits, dim] into these `rows` of `out`."""
+    count, heads, splits, dim = partials.shape
+    lanes = lanes_for(dim)
+    warps = _warps(_MAX_SPLITS * lanes)
+    merge_splits[(count, heads)](
+        partials, lses, rows, sinks, out, splits, dim, lanes, _MAX_SPLITS, num_warps=warps
+    )

@@ -8,7 +8,7 @@ import triton.language as tl
 
 
 @triton.jit
-def add_norm(
+def rms_norm(
     x: tl.tensor,
     residual: tl.tensor,
     weight: tl.tensor,
@@ -17,14 +17,17 @@ def add_norm(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Of one row of `x`; or of its sum with `residual`, which then holds that sum."""
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
-    total = tl.load(x + at, inside, 0.0).to(tl.float32)
-    total += tl.load(residual + at, inside, 0.0).to(tl.float32)
-    tl.store(residual + at, total, inside)
+    offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    total = tl.load(x + offsets, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
+        tl.store(residual + offsets, total, inside)
     scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
-    tl.store(out + at, total * scale * tl.load(weight + columns, inside).to(tl.float32), inside)
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    tl.store(out + offsets, total * scale * gain, inside)
 
 
 @triton.jit
@@ -47,24 +50,25 @@ def _mix(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def gumbel_max(
     logits: tl.tensor,
-    streams: tl.tensor,
+    random_keys: tl.tensor,
     scores: tl.tensor,
     tokens: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The best noisy score, and its token, in one block of one row."""
-    row, block = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    row = tl.program_id(0).to(tl.int64)
+    block = tl.program_id(1)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     score = tl.load(logits + row * VOCAB + ids, ids < VOCAB, float("-inf"))
-    position = tl.load(streams + row * 3 + 2)
+    position = tl.load(random_keys + row * 3 + 2)
     if position >= 0:
-        a = _mix(tl.load(streams + row * 3).to(tl.uint32) + _mix(position.to(tl.uint32)))
-        b = _mix(tl.load(streams + row * 3 + 1).to(tl.uint32) ^ a)
+        a = _mix(tl.load(random_keys + row * 3).to(tl.uint32) + _mix(position.to(tl.uint32)))
+        b = _mix(tl.load(random_keys + row * 3 + 1).to(tl.uint32) ^ a)
         bits = _mix(_mix(ids.to(tl.uint32) ^ a) + b) >> 9
         score -= tl.log(-tl.log((bits.to(tl.float32) + 0.5) * (1.0 / 8388608.0)))
     best, index = tl.max(score, 0, return_indices=True)
-    at = row * tl.num_programs(1) + block
-    tl.store(scores + at, best)
+    place = row * tl.num_programs(1) + block
+    tl.store(scores + place, best)
     # Even a row of NaNs must give a real token: it indexes the embedding next.
-    tl.store(tokens + at, tl.minimum(block * BLOCK + index, VOCAB - 1))
+    tl.store(tokens + place, tl.minimum(block * BLOCK + index, VOCAB - 1))

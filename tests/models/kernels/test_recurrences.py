@@ -11,31 +11,10 @@ from hocket.models.batch import Batch, Cache
 from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.kernels.cpu.progress import take_progress
 from hocket.runtime.devices.rows import Rows
+from tests.support.kernels import TOLERANCE
 
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 SEQUENCES = 2
 PADDING = SEQUENCES  # its slot
-
-
-@pytest.fixture(
-    params=[
-        "numba",
-        pytest.param("float32", marks=[pytest.mark.cuda, pytest.mark.exhaustive]),
-        pytest.param("float16", marks=pytest.mark.cuda),
-        pytest.param("bfloat16", marks=pytest.mark.cuda),
-    ]
-)
-def ops(request):
-    torch.manual_seed(0)
-    if request.param == "numba":
-        return CpuOps(torch.float32)
-    pytest.importorskip("triton")
-    from hocket.models.kernels.cuda.ops import CudaOps
-
-    on_gpu = torch.cuda.is_available()
-    if request.param == "bfloat16" and not on_gpu:
-        pytest.skip("Triton's interpreter has no bf16")
-    return CudaOps(torch.device("cuda" if on_gpu else "cpu"), getattr(torch, request.param))
 
 
 def steps_for(ring):

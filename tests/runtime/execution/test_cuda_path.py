@@ -62,7 +62,7 @@ def test_experts_latents_fp8_and_drafts_never_wait_for_the_gpu(
 
 def test_one_half_computes_while_the_others_all_reduce_is_on_the_wire(report):
     send = ["communication waits for compute", "allreduce on communication"]
-    attention = [f"{name} on compute" for name in ["add_norm", "rotate_store", "attend_tiles"]]
+    attention = [f"{name} on compute" for name in ["rms_norm", "rotate_store", "attend_tiles"]]
     receive = ["compute waits for communication"]
     assert report["prefill"][:14] == [
         *send,

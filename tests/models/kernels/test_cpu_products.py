@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from hocket.models.kernels.cpu import matmul as cpu_matmul
+from hocket.models.kernels.cpu import matmul
 from hocket.models.kernels.cpu.ops import CpuOps
 
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x86 features")
@@ -15,12 +15,14 @@ pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x8
 _ASSEMBLY = """
 import numba, torch
 torch.cpu._init_amx = lambda: True
-from hocket.models.kernels.cpu import matmul as cpu_matmul
-pairs, packed, count = numba.uint32[:, ::1], numba.uint32[:, :, ::1], numba.int64
-assert cpu_matmul.HAS_BF16
+from hocket.models.kernels.cpu import matmul
+pairs = numba.uint32[:, ::1]
+packed = numba.uint32[:, :, ::1]
+count = numba.int64
+assert matmul.HAS_BF16
 for kernel, types in [
-    (cpu_matmul._times_panel, (pairs, packed, count, numba.float32[:, ::1])),
-    (cpu_matmul._amx_matmul, (pairs, count, packed)),
+    (matmul._times_panel, (pairs, packed, count, numba.float32[:, ::1])),
+    (matmul._amx_matmul, (pairs, count, packed)),
 ]:
     kernel.compile(types)
     print(kernel.inspect_asm(types))
@@ -42,7 +44,7 @@ def test_products_use_stored_weights_and_sum_in_fp32(dtype, outputs, inputs):
     bias = torch.randn(outputs)
     matrix = product_of(weight)
     assert torch.equal(matrix.rows(torch.arange(outputs)), weight.float())
-    rounds = cpu_matmul.HAS_BF16 and dtype == torch.bfloat16 and inputs % 2 == 0
+    rounds = matmul.HAS_BF16 and dtype == torch.bfloat16 and inputs % 2 == 0
     for rows in [0, 1, 2, 3, 7, 13, 17, 33, 97, 200]:
         x = torch.randn(rows, inputs)
         seen = x.bfloat16() if rounds else x
@@ -55,7 +57,7 @@ def test_inputs_round_to_bf16_as_in_torch():
     all_ones = torch.tensor([-1, 0x7FFFFFFF], dtype=torch.int32).view(torch.float32)
     odd = torch.tensor([torch.inf, -torch.inf, torch.nan, 3.4e38, 0.0, -0.0])
     x = torch.cat([ties, all_ones, odd, torch.randn(100)]).repeat(50, 1)
-    pairs = torch.from_numpy(cpu_matmul._rounded(x.numpy()))
+    pairs = torch.from_numpy(matmul._rounded(x.numpy()))
     rounded = pairs.view(torch.bfloat16)[:50, : x.shape[1]]
     torch.testing.assert_close(rounded, x.bfloat16(), atol=0, rtol=0, equal_nan=True)
 
@@ -69,7 +71,7 @@ def run(*arguments, **environment):
 
 @pytest.mark.exhaustive
 def test_products_and_attention_are_right_with_avx2_alone():
-    chosen = "test_products_use or (numba and paged)"
+    chosen = "test_products_use or (numba and test_attention)"
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     run("-m", "pytest", "-q", os.path.dirname(__file__), "-k", chosen, **older)
 

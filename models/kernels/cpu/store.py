@@ -1,0 +1,179 @@
+"""Numba kernels that put keys and values in their pages.
+
+pool: [2, pages, kv_heads, PAGE_SIZE, lanes], in fp32 or in fp8 as `tiles` spells it. A page's keys
+lie transposed, as [lanes, PAGE_SIZE], so that its positions are the lanes of one vector.
+scales: [2, kv_heads, dim], or empty.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba.core import types
+from numba.extending import overload
+from numpy import float32, ndarray, uint64
+
+from hocket.models.caches import PAGE_SIZE
+from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.rows import norm
+from hocket.models.kernels.cpu.threads import for_each
+
+_SHARED_HEADS = 8  # Each waits for the memory, so few are worth sharing among threads.
+# Bits of mantissa, the exponent's bias, the largest value, and what a minus adds.
+_FP8 = {types.uint8: (3, 7, 448.0, 128), types.int8: (2, 15, 57344.0, -128)}
+
+
+def encoded(value: Any, dtype: Any) -> Any:
+    """What a pool of `dtype` holds for `value`: itself, or the bits of the nearest fp8."""
+    raise NotImplementedError("for compiled code only")
+
+
+@overload(encoded, strict=False, jit_options=JIT)
+def _encoder(value: Any, dtype: Any) -> Any:
+    if dtype.dtype not in _FP8:
+        return lambda value, dtype: value
+    mantissa, bias, largest, minus = _FP8[dtype.dtype]
+
+    def nearest_fp8(value: Any, dtype: Any) -> Any:
+        size = float32(abs(value) if abs(value) < largest else largest)
+        exponent = max(int(float32(size).view(np.int32) >> 23) - 127, 1 - bias)
+        steps = np.rint(size * np.int32((127 + mantissa - exponent) << 23).view(float32))
+        return float32(((exponent + bias - 1) << mantissa) + steps + (minus if value < 0 else 0))
+
+    return nearest_fp8
+
+
+@kernel(**INNER)
+def _store_head(
+    key: ndarray,
+    value: ndarray,
+    scales: ndarray,
+    pool: ndarray,
+    pages: ndarray,
+    position: int,
+    head: int,
+) -> None:
+    """key, value: [dim]; pages: the sequence's row of the table."""
+    page = pages[position // PAGE_SIZE]
+    offset = position % PAGE_SIZE
+    keys = pool[0, page, head].reshape(-1, PAGE_SIZE)
+    values = pool[1, page, head]
+    if len(scales):
+        for i in range(len(key)):
+            keys[i, offset] = encoded(key[i] / scales[0, head, i], pool.dtype)
+            values[offset, i] = encoded(value[i] / scales[1, head, i], pool.dtype)
+    else:
+        for i in range(len(key)):
+            keys[i, offset] = encoded(key[i], pool.dtype)
+            values[offset, i] = encoded(value[i], pool.dtype)
+
+
+@kernel(**INNER)
+def _store_item(
+    item: int,
+    keys: ndarray,
+    values: ndarray,
+    scales: ndarray,
+    pool: ndarray,
+    table: ndarray,
+    slots: ndarray,
+    positions: ndarray,
+) -> None:
+    row, head = divmod(item, keys.shape[1])
+    pages = table[slots[row]]
+    _store_head(keys[row, head], values[row, head], scales, pool, pages, positions[row], head)
+
+
+@kernel(parallel=True, **JIT)
+def store(
+    keys: ndarray,
+    values: ndarray,
+    scales: ndarray,
+    pool: ndarray,
+    table: ndarray,
+    slots: ndarray,
+    positions: ndarray,
+) -> None:
+    """keys, values: [rows, kv_heads, dim]"""
+    rows, kv_heads, _ = keys.shape
+    operands = keys, values, scales, pool, table, slots, positions
+    for_each(_store_item, rows * kv_heads, _SHARED_HEADS, operands)
+
+
+@kernel(**INNER)
+def _rotate(x: ndarray, cos_sin: ndarray, gain: ndarray, eps: float, out: ndarray) -> None:
+    """Rotate one head, after its norm in place if `gain` has weights."""
+    half = len(x) // 2
+    if len(gain):
+        norm(x, gain, eps, x)
+    for low in range(half):
+        high = uint64(half + low)  # A signed index may wrap, and would not vectorise.
+        cos = cos_sin[low]
+        sin = cos_sin[high]
+        rotated_low = x[low] * cos - x[high] * sin
+        out[high] = x[high] * cos + x[low] * sin
+        out[low] = rotated_low
+
+
+@kernel(**INNER)
+def _rotate_store_item(
+    item: int,
+    qkv: ndarray,
+    cos_sin: ndarray,
+    norms: ndarray,
+    eps: float,
+    rope_positions: ndarray,
+    scales: ndarray,
+    pool: ndarray,
+    table: ndarray,
+    slots: ndarray,
+    positions: ndarray,
+    queries: ndarray,
+) -> None:
+    """One row's key, value and queries for one KV head. qkv: [rows, heads + 2 * kv_heads, dim]"""
+    heads = queries.shape[1]
+    kv_heads = pool.shape[2]
+    group = heads // kv_heads
+    row, kv_head = divmod(item, kv_heads)
+    angles = cos_sin[rope_positions[row]]
+    for head in range(kv_head * group, (kv_head + 1) * group):
+        _rotate(qkv[row, head], angles, norms[0], eps, queries[row, head])
+    key = qkv[row, heads + kv_head]
+    value = qkv[row, heads + kv_heads + kv_head]
+    _rotate(key, angles, norms[1], eps, key)
+    _store_head(key, value, scales, pool, table[slots[row]], positions[row], kv_head)
+
+
+@kernel(parallel=True, **JIT)
+def rotate_store(
+    qkv: ndarray,
+    cos_sin: ndarray,
+    norms: ndarray,
+    eps: float,
+    rope_positions: ndarray,
+    scales: ndarray,
+    pool: ndarray,
+    table: ndarray,
+    slots: ndarray,
+    positions: ndarray,
+) -> ndarray:
+    """[rows, (heads + 2 * kv_heads) * dim] -> [rows, heads, dim]. norms: [2, dim], or [2, 0]."""
+    rows = len(qkv)
+    dim = cos_sin.shape[1]
+    kv_heads = pool.shape[2]
+    heads = qkv.shape[1] // dim - 2 * kv_heads
+    queries = np.empty((rows, heads, dim), float32)
+    operands = (
+        qkv.reshape(rows, heads + 2 * kv_heads, dim),
+        cos_sin,
+        norms,
+        eps,
+        rope_positions,
+        scales,
+        pool,
+        table,
+        slots,
+        positions,
+        queries,
+    )
+    for_each(_rotate_store_item, rows * kv_heads, _SHARED_HEADS, operands)
+    return queries

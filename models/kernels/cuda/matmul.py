@@ -1,0 +1,59 @@
+"""`Matrix` and `Stack` for CUDA: cuBLAS's product, and the experts' in one Triton launch."""
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn.functional import embedding, linear
+
+from hocket.models.kernels.cuda.experts import grouped_product
+
+_EXPERT_ROWS = 64
+
+
+class DenseMatrix:
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+
+    def write(self, first: int, rows: Tensor) -> None:
+        self._weight[first : first + len(rows)].copy_(rows)
+
+    def rows(self, index: Tensor) -> Tensor:
+        return embedding(index, self._weight)
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return linear(x, self._weight, bias)
+
+
+class DenseStack:
+    def __init__(self, weight: Tensor) -> None:
+        self._weight = weight
+
+    def write(self, expert: int, first: int, rows: Tensor) -> None:
+        self._weight[expert, first : first + len(rows)].copy_(rows)
+
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+        count, outputs, inputs = self._weight.shape
+        pairs = len(order)
+        out = x.new_zeros(pairs, outputs)
+        if not count or not out.numel():
+            return out
+        # The host cannot know the experts' shares, so it launches as many tiles as any could need.
+        tiles = min(pairs, pairs // _EXPERT_ROWS + count)
+        side = 64 if x.dtype == torch.float32 else 128
+        grouped_product[(tiles * triton.cdiv(outputs, side),)](
+            x.contiguous(),
+            self._weight,
+            out,
+            order,
+            bounds,
+            fan=pairs // len(x),
+            COUNT=count,
+            LANES=triton.next_power_of_2(count),
+            OUTPUTS=outputs,
+            INPUTS=inputs,
+            ROWS=_EXPERT_ROWS,
+            SIDE=side,
+            DEPTH=side // 2,
+            num_stages=3,
+        )
+        return out
