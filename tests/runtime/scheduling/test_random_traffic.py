@@ -38,6 +38,8 @@ def run_traffic(model, seed):
         prompt = stem[: draw.randint(1, draw.choice([20, 72]))] + draw.choices(
             range(VOCAB), k=draw.randint(0, 8)
         )
+        if requests and draw.random() < 0.3:  # Another choice of the last prompt.
+            prompt = requests[-1].prompt
         request = Request(
             request_id,
             prompt,
