@@ -39,6 +39,7 @@ def describe_hosted(
         caches=tuple(structure.caches),
         cuts=structure.cuts,
         limits=limits,
+        needs_probe=True,
     )
 
 
