@@ -138,3 +138,16 @@ async def test_nan_fails_one_request_and_a_hang_replaces_the_replica(llama, tmp_
         assert result.token_ids == expected.token_ids
         assert (await engine.stats()).migrations == 1
         assert not alive([core])
+
+
+@needs_vllm
+@pytest.mark.timeout(900)
+async def test_it_gets_the_overrides_and_another_tokenizer(llama, tmp_path):
+    other = edited(llama, tmp_path, "tokenizer_config.json", chat_template="ab")
+    overrides = {"head_dim": 32, "hidden_size": 288, "max_position_embeddings": 96}
+    settings = {"engine": "vllm", "enforce_eager": True, "load_format": "dummy"}
+    settings |= {"model_impl": "native", "hf_overrides": overrides, "tokenizer": other}
+    async with running(llama, **settings) as engine:
+        assert (engine.info.max_model_len, engine.info.hidden_size) == (96, 288)
+        reply = await whole(engine.chat([{"role": "user", "content": "hi"}], greedy(2)))
+    assert (len(reply.prompt_token_ids), len(reply.token_ids)) == (2, 2)

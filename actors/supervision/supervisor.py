@@ -45,14 +45,14 @@ class ManagedReplica:
     endpoint: Endpoint | None = None
     watchdog: Watchdog | None = None
     failed_starts: int = 0
-    hopeless: BaseException | None = None  # why nobody should wait for it
+    start_error: BaseException | None = None  # once so many starts have failed that nobody waits
     # Set from `replace` until the next start, whose back-off it cuts short.
     retry: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def can_decode(self) -> bool:
         """Now, or after a restart that is worth waiting for."""
-        if self.role == "prefill" or self.hopeless or not self.first_served.done():
+        if self.role == "prefill" or self.start_error or not self.first_served.done():
             return False
         return not (self.endpoint and self.endpoint.draining)
 
@@ -111,7 +111,7 @@ class Supervisor:
             managed.endpoint.draining = True
         if managed.watchdog:
             managed.watchdog.trip(reason)
-        managed.hopeless = None
+        managed.start_error = None
         managed.failed_starts = 0
         managed.retry.set()
         self.router.unavailable = None
@@ -174,7 +174,7 @@ class Supervisor:
         if managed.failed_starts:
             logger.error("Replica %d did not start: %r", managed.id, error)
         if managed.failed_starts >= _STARTS_TO_WAIT_FOR:
-            managed.hopeless = error
+            managed.start_error = error
             self._give_up_if_none_can_start()
 
     async def _serve(
@@ -223,7 +223,7 @@ class Supervisor:
             managed.replica = replica
             managed.endpoint = endpoint
             managed.watchdog = watchdog
-            managed.hopeless = None
+            managed.start_error = None
             managed.failed_starts = 0
             managed.retry.clear()
             self.router.attach(endpoint)
@@ -236,8 +236,8 @@ class Supervisor:
 
     def _give_up_if_none_can_start(self) -> None:
         decoders = [managed for managed in self.managed.values() if managed.role != "prefill"]
-        if decoders and all(managed.hopeless for managed in decoders):
-            self.router.give_up(EngineError(f"no replica can serve: {decoders[0].hopeless}"))
+        if decoders and all(managed.start_error for managed in decoders):
+            self.router.give_up(EngineError(f"no replica can serve: {decoders[0].start_error}"))
 
 
 async def _holds_kv(managed: ManagedReplica) -> bool:

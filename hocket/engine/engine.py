@@ -158,7 +158,7 @@ class Engine:
         for replica in supervisor.replicas:
             counters += replica.last_counters
         return msgspec.structs.replace(
-            copy.deepcopy(streams.tally),
+            copy.deepcopy(streams.stats),
             **msgspec.structs.asdict(counters),
             weights_version=supervisor.history.current.number,
             shards=list(_shards(supervisor)),

@@ -119,7 +119,7 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             supervisor.info = info
             starter.promised = info.max_model_len
             await off_loop(starter.verify, first.base)
-            validator = Validator(resolved.request_settings, info, resolved.cannot)
+            validator = Validator(resolved.request_settings, info, resolved.unsupported)
             streams = Streams(supervisor.router.send, validator.tokenizer, supervisor.history)
             supervisor.router.listener = streams
             with closing(validator):

@@ -9,6 +9,7 @@ import msgspec
 from hocket.actors.supervision.history import Version
 from hocket.actors.vllm import check_settings
 from hocket.engine.request_settings import RequestSettings
+from hocket.engine.unsupported import Unsupported
 from hocket.models.describe import describe
 from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint
@@ -19,10 +20,6 @@ from hocket.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_NOT_WITH_VLLM = dict.fromkeys(
-    ["embed", "prompt_embeds", "stops", "suppress", "update"], 'not supported with engine="vllm"'
-)
-
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedConfig:
@@ -30,7 +27,7 @@ class ResolvedConfig:
     other_tokenizer: Checkpoint | None  # the files of `config.tokenizer`
     request_settings: RequestSettings
     model: ModelInfo | None  # None where vLLM reads the model
-    cannot: dict[str, str]  # the reason for each thing that the engine will not do
+    unsupported: Unsupported
     settings: dict[Role, Settings]
 
 
@@ -54,7 +51,7 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
         other_tokenizer=other_tokenizer,
         request_settings=request_settings,
         model=model,
-        cannot=_limits(config, model) if model else _NOT_WITH_VLLM,
+        unsupported=Unsupported.by_model(config, model) if model else Unsupported.by_vllm(),
         settings=_shard_settings(config, checkpoint, model, request_settings) if model else {},
     )
 
@@ -92,17 +89,6 @@ def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
         dtype=config.dtype,
         may_import_torch=config.executor == "local",
     )
-
-
-def _limits(config: EngineConfig, model: ModelInfo) -> dict[str, str]:
-    cannot = {}
-    if model.headless:
-        cannot["generate"] = "it has no output head, and can only embed"
-    if reason := model.limits.get("prompt_embeds"):
-        cannot["prompt_embeds"] = f"not supported by this model: {reason}"
-    if (reason := model.limits.get("max_model_len")) and config.max_model_len is None:
-        cannot["longer_context"] = reason
-    return cannot
 
 
 def _shard_settings(

@@ -38,7 +38,7 @@ class _Choice:
         self._cached = 0
         self._last_token = stream.began
 
-    def take(self, output: Output, tally: Stats, now: float) -> bool:
+    def take(self, output: Output, stats: Stats, now: float) -> bool:
         """Add an output to the choice's unread chunk. True if the choice has ended."""
         job = self._job
         token = output.token
@@ -51,14 +51,14 @@ class _Choice:
             self.stream.changed.set()
         if output.prefilled:
             self._start(chunk, output.prefilled)
-            tally.prompt_tokens += len(job.prompt)
-            tally.cached_tokens += self._cached
+            stats.prompt_tokens += len(job.prompt)
+            stats.cached_tokens += self._cached
         if token is not None:
-            timing = tally.between_tokens if self._generated else tally.first_token
+            timing = stats.between_tokens if self._generated else stats.first_token
             timing.observe(now - self._last_token)
             self._last_token = now
             self._generated += 1
-            tally.completion_tokens += 1
+            stats.completion_tokens += 1
             chunk.token_ids.append(token)
             if output.logprob and chunk.logprobs is not None:
                 chunk.logprobs.append(output.logprob)
@@ -99,7 +99,7 @@ class Streams:
         self._admitting.set()
         self._pins = 0
         self.held_back = 0  # sequences that wait for an update of the weights to end
-        self.tally = Stats()
+        self.stats = Stats()
 
     def __len__(self) -> int:
         return len(self._choices)
@@ -150,7 +150,7 @@ class Streams:
         now = time.monotonic()
         for output in outputs:
             choice = self._choices.get(output.id)
-            if choice and choice.take(output, self.tally, now):
+            if choice and choice.take(output, self.stats, now):
                 # Only this side can see a stop string.
                 self._forget(output.id, abort=not output.finish_reason)
 

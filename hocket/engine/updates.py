@@ -47,7 +47,7 @@ class Updater:
                 raise InvalidRequestError(f"version: must be above {current}")
             async with running.streams.paused():
                 await staging.commit(version)
-            pause = running.streams.tally.weights_pause_seconds = time.monotonic() - began
+            pause = running.streams.stats.weights_pause_seconds = time.monotonic() - began
         logger.info("Weights %d serve, after a pause of %.3f s", version, pause)
         return version
 
@@ -60,7 +60,7 @@ class Updater:
             running = self._lifecycle.running
             info = running.resolved.model
             if info is None:
-                raise InvalidRequestError(f"source: {running.resolved.cannot['update']}")
+                raise InvalidRequestError(f"source: {running.resolved.unsupported.weight_updates}")
             staging = _Staging(running, info)
             try:
                 if isinstance(source, str | os.PathLike):
@@ -148,7 +148,9 @@ class _Staging:
         supervisor = self._supervisor
         async with supervisor.weights_lock:
             causes = [
-                managed.hopeless for managed in supervisor.managed.values() if managed.hopeless
+                managed.start_error
+                for managed in supervisor.managed.values()
+                if managed.start_error
             ]
             if self._is_served() or not causes:
                 return

@@ -13,6 +13,7 @@ import numpy as np
 from hocket.chat.tools import ChatOptions
 from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, check_size
 from hocket.engine.request_settings import RequestSettings
+from hocket.engine.unsupported import Unsupported
 from hocket.grammar.checker import Checker
 from hocket.grammar.lark import Demand, read_demand, write_grammar
 from hocket.models.weights.checkpoint import CheckpointError
@@ -30,15 +31,15 @@ _NO_OPTIONS = ChatOptions()
 
 class Validator:
     def __init__(
-        self, request_settings: RequestSettings, info: EngineInfo, cannot: dict[str, str]
+        self, request_settings: RequestSettings, info: EngineInfo, unsupported: Unsupported
     ) -> None:
-        """`cannot` gives the reason for each thing that this engine will not do."""
         self.tokenizer = request_settings.tokenizer
         self._request_settings = request_settings
-        self._cannot = cannot
+        self._unsupported = unsupported
         self._checker = Checker()
         self._max_model_len = info.max_model_len
-        self._why_no_longer = f" ({cannot['longer_context']})" if "longer_context" in cannot else ""
+        reason = unsupported.longer_context
+        self._why_no_longer = f" ({reason})" if reason else ""
         self._vocab_size = info.vocab_size
         self._hidden_size = info.hidden_size
         generation = request_settings.generation
@@ -47,10 +48,11 @@ class Validator:
             token: bias for token, bias in generation.bias.items() if self._has_token(token)
         }
         self._suppressed_first = frozenset(filter(self._has_token, generation.suppressed_first))
-        if "suppress" in cannot and (self._suppressed_first or -math.inf in self._bias.values()):
+        suppresses = self._suppressed_first or -math.inf in self._bias.values()
+        if suppresses and unsupported.suppressed_tokens:
             raise CheckpointError(
                 "the checkpoint's suppress_tokens, begin_suppress_tokens or bad_words_ids are "
-                + cannot["suppress"]
+                + unsupported.suppressed_tokens
             )
 
     def close(self) -> None:
@@ -93,8 +95,8 @@ class Validator:
     async def embedding(self, prompt: Prompt, cache_salt: str | None = None) -> Job:
         check_params(SamplingParams(cache_salt=cache_salt))
         embedder = self._request_settings.embedder
-        if "embed" in self._cannot:
-            raise InvalidRequestError(f"input: {self._cannot['embed']}")
+        if reason := self._unsupported.embed:
+            raise InvalidRequestError(f"input: {reason}")
         if isinstance(embedder, str):
             raise InvalidRequestError(f"input: {embedder}")
         pooling = embedder.pooling
@@ -104,7 +106,7 @@ class Validator:
         return Job(self._prompt_ids("input", prompt), cache_salt=cache_salt, pooling=pooling)
 
     async def _embedded(self, embeds: np.ndarray, given: dict[str, Any]) -> Job:
-        if reason := self._cannot.get("prompt_embeds"):
+        if reason := self._unsupported.prompt_embeds:
             raise InvalidRequestError(f"prompt: embeddings are {reason}")
         if not 0 < len(embeds) <= self._max_model_len or embeds.shape[1] != self._hidden_size:
             raise InvalidRequestError(
@@ -125,9 +127,10 @@ class Validator:
         # A forced call has no text to search.
         if given.get("stop") and not demand.options.must_call:
             raise InvalidRequestError(f"stop: could cut short what {demand.blame} demands")
-        for name in "ignore_eos", "min_tokens", "stop_token_ids":
-            if given.get(name) and "stops" in self._cannot:
-                raise InvalidRequestError(f"{name}: with a grammar, {self._cannot['stops']}")
+        if reason := self._unsupported.stops_with_grammar:
+            for name in "ignore_eos", "min_tokens", "stop_token_ids":
+                if given.get(name):
+                    raise InvalidRequestError(f"{name}: with a grammar, {reason}")
         trial = await asyncio.to_thread(write_grammar, demand, job.form, lambda _: None)
         await self._checker.check(demand.blame, trial)
         return replace(
@@ -211,7 +214,7 @@ class Validator:
 
     def _job(self, prompt: list[int], given: dict[str, Any], usual: int) -> Job:
         generation = self._request_settings.generation
-        if reason := self._cannot.get("generate") or generation.refusal:
+        if reason := self._unsupported.generate or generation.refusal:
             raise InvalidRequestError(f"model: {reason}")
         asked = generation.defaults(len(prompt)) | given
         max_tokens = self._max_tokens(len(prompt), given, asked.get("max_tokens", usual))

@@ -88,11 +88,19 @@ def _from_tiktoken(encoding: Any, added: dict[int, Any]) -> Any:
     converter = TikTokenConverter(pattern=encoding._pat_str)
     converter.load_tiktoken_bpe = lambda _: encoding._mergeable_ranks
     source = json.loads(converter.converted().to_str())
-    source["model"]["vocab"] |= encoding._special_tokens  # So that they keep their ids.
+    vocab = source["model"]["vocab"]
+    # tiktoken allows gaps between ids, and grammars do not.
+    gaps = set(range(encoding.n_vocab)) - {*vocab.values(), *encoding._special_tokens.values()}
+    special = encoding._special_tokens | {f"<|no_token_{token}|>": token for token in sorted(gaps)}
+    vocab |= special  # So that they keep their ids.
     backend = tokenizers.Tokenizer.from_str(json.dumps(source))
-    for text, token in encoding._special_tokens.items():
-        is_special = token not in added or added[token].special
-        backend.add_tokens([tokenizers.AddedToken(text, special=is_special, normalized=False)])
+    shown = {token for token, entry in added.items() if not entry.special}
+    backend.add_tokens(
+        [
+            tokenizers.AddedToken(text, special=token not in shown, normalized=False)
+            for text, token in special.items()
+        ]
+    )
     return backend
 
 

@@ -2,12 +2,13 @@ import asyncio
 import os
 import signal
 
+import psutil
 import pytest
 
 from hocket import Client, EngineError
 from tests.support import reference
 from tests.support.checkpoints import edited
-from tests.support.engines import greedy, prompt, running, until
+from tests.support.engines import greedy, prompt, running, until, whole
 from tests.support.rewrites import rename_over
 from tests.support.servers import serving
 
@@ -41,6 +42,23 @@ async def test_serve_never_answers_from_a_rewritten_file(llama, retrained, tmp_p
     assert (restored.weights_version, updated.weights_version) == (0, 1)
     reference.assert_greedy(llama, restored)
     reference.assert_greedy(retrained, updated)
+
+
+async def test_a_new_replica_keeps_the_named_tokenizer_across_an_update(llama, retrained, tmp_path):
+    other = edited(llama, tmp_path / "other", "tokenizer_config.json", chat_template="ab")
+    flags = ["--device", "cpu", "--tokenizer", other]
+    with serving(llama, tmp_path / "log", *flags, HOCKET_ADMIN_KEY="admin") as (process, url):
+        async with Client(url, "admin") as client:
+            assert await client.update_weights(retrained) == 1
+            (listener,) = [
+                child
+                for child in psutil.Process(process.pid).children(recursive=True)
+                if child.is_running() and "ServeReplica" in " ".join(child.cmdline())
+            ]
+            listener.kill()
+            assert (await answer_or(client, None)).weights_version == 1
+            reply = await whole(client.chat([{"role": "user", "content": "hi"}], greedy(1)))
+    assert len(reply.prompt_token_ids) == 2
 
 
 async def test_a_shard_killed_with_staged_tensors_leaves_none(

@@ -14,6 +14,7 @@ from tokenizers import normalizers
 
 from hocket import EngineConfig, InvalidRequestError, SamplingParams
 from hocket.engine.request_settings import RequestSettings
+from hocket.engine.unsupported import Unsupported
 from hocket.engine.validation import Validator
 from hocket.models import child
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
@@ -98,7 +99,9 @@ def folder(tiny, tmp_path):
 def validator_of(folder, **settings):
     config = EngineConfig(folder, **settings)
     sizes = dict.fromkeys(EngineInfo.__struct_fields__, 1000)
-    return Validator(RequestSettings(config, Checkpoint.open(folder)), EngineInfo(**sizes), {})
+    return Validator(
+        RequestSettings(config, Checkpoint.open(folder)), EngineInfo(**sizes), Unsupported()
+    )
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

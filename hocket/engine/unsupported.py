@@ -1,0 +1,40 @@
+"""What an engine will not do, by its model or because vLLM runs it. Requests are told why."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from hocket.models.model import ModelInfo
+from hocket.runtime.config import EngineConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unsupported:
+    """Each field is a reason, or None where the thing works."""
+
+    generate: str | None = None
+    embed: str | None = None
+    prompt_embeds: str | None = None
+    stops_with_grammar: str | None = None
+    suppressed_tokens: str | None = None
+    weight_updates: str | None = None
+    longer_context: str | None = None  # than the engine's, though config.json promises one
+
+    @classmethod
+    def by_model(cls, config: EngineConfig, model: ModelInfo) -> Self:
+        no_embeds = model.limits.get("prompt_embeds")
+        return cls(
+            generate="it has no output head, and can only embed" if model.headless else None,
+            prompt_embeds=f"not supported by this model: {no_embeds}" if no_embeds else None,
+            longer_context=None if config.max_model_len else model.limits.get("max_model_len"),
+        )
+
+    @classmethod
+    def by_vllm(cls) -> Self:
+        reason = 'not supported with engine="vllm"'
+        return cls(
+            embed=reason,
+            prompt_embeds=reason,
+            stops_with_grammar=reason,
+            suppressed_tokens=reason,
+            weight_updates=reason,
+        )
