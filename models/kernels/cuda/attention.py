@@ -120,7 +120,7 @@ def _attend(
         else:
             key = tl.load(key_pool + starts + lanes, stored & (lanes < DIM), 0.0).to(query.dtype)
             scores = tl.dot(query, tl.trans(key))
-        if SOFT_CAP:  # tanh(x) = 2 * sigmoid(2 * x) - 1
+        if SOFT_CAP != 0:  # tanh(x) = 2 * sigmoid(2 * x) - 1
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * LOG2_E)
         else:
             scores *= scale * LOG2_E
