@@ -34,7 +34,7 @@ class ResolvedConfig:
 def resolve_config(config: EngineConfig) -> ResolvedConfig:
     """Refuses all that can be refused before an actor starts. This blocks."""
     logger.info("Reading %s", config.model)
-    checkpoint = Checkpoint.open(config.model, config.revision).pin_settings()
+    checkpoint = _open(config)
     other_tokenizer = open_tokenizer(config)
     if config.engine == "vllm":
         check_settings(config)
@@ -70,7 +70,7 @@ def read_version(config: EngineConfig, resolved: ResolvedConfig | None = None) -
         checkpoint = resolved.checkpoint
         tokenizer = resolved.other_tokenizer
     else:
-        checkpoint = Checkpoint.open(config.model, config.revision).pin_settings()
+        checkpoint = _open(config)
         tokenizer = open_tokenizer(config)
     if config.load_format == "dummy":
         checkpoint.verify_settings()

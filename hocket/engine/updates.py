@@ -188,7 +188,7 @@ def _buckets(info: ModelInfo, named: Iterable[tuple[str, Any]]) -> Iterator[list
 def _pin_like(
     config: EngineConfig, info: ModelInfo, model: str, revision: str | None, fingerprint: str | None
 ) -> Checkpoint:
-    checkpoint = Checkpoint.open(model, revision).pin_settings()
+    checkpoint = Checkpoint.open(model, revision).pin_settings(code=config.trust_remote_code)
     if found := difference(info, describe_model(config, checkpoint)):
         raise CheckpointError(f"{model} has {found}")
     checkpoint = checkpoint.pin_weights()

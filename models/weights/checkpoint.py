@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import huggingface_hub as hub
 import msgspec
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub.errors import SafetensorsParsingError
 from safetensors import SafetensorError, safe_open
 
 from hocket.models.weights.digests import (
@@ -24,6 +24,13 @@ from hocket.models.weights.digests import (
     fingerprint_of,
     read_stamp,
     settled_stamp,
+)
+from hocket.models.weights.locate import (
+    NotFoundError,
+    list_folder,
+    locate,
+    why_no_weights,
+    why_not_a_model,
 )
 from hocket.models.weights.names import is_spare, layer_of
 
@@ -35,7 +42,6 @@ _SETTINGS = re.compile(
     r"|special_tokens_map\.json|added_tokens\.json"
     r"|chat_template\.(json|jinja)|additional_chat_templates/.*"
 )
-_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _FORMATS = (".safetensors", ".bin", ".pt")  # vLLM reads the first that a folder has.
 _TRAINER_STATE = ("optimizer", "scheduler", "scaler", "training_args")
 
@@ -66,18 +72,15 @@ class Checkpoint(msgspec.Struct, frozen=True):
     name: str
     commit: str | None
     files: frozenset[str]
+    listing_error: str | None = None  # why `files` are only those in the hub's cache
     pinned_settings: dict[str, Pin] = {}
     pinned_weights: dict[str, Pin] = {}
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> Self:
         checkpoint = cls._find(model, revision, "config.json")
-        if adapter := [file for file in _ADAPTER if file in checkpoint.files]:
-            raise CheckpointError(
-                f"{checkpoint.name} holds a PEFT adapter ({', '.join(adapter)}), which is not "
-                "supported. If the weights beside it are merged already, remove the adapter's "
-                "files; if not, merge it with PEFT's merge_and_unload and save the result"
-            )
+        if reason := why_not_a_model(checkpoint.name, checkpoint.files):
+            raise CheckpointError(reason)
         return checkpoint
 
     @classmethod
@@ -87,30 +90,19 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     @classmethod
     def _find(cls, model: str, revision: str | None, first_file: str) -> Self:
-        """On the hub, fetching `first_file` tells the commit."""
-        folder = Path(model).expanduser()
-        if model and folder.is_dir():  # An empty path would mean the working folder.
-            return cls(str(folder.resolve()), None, _listing(folder))
         try:
-            snapshot = Path(hub.hf_hub_download(model, first_file, revision=revision)).parent
-        except (OSError, HFValidationError) as error:
-            raise CheckpointError(
-                f"{model!r} is neither a folder nor a hub model that can be fetched: {error}"
-            ) from error
-        try:
-            siblings = hub.model_info(model, revision=revision, timeout=30).siblings or []
-            files = frozenset(sibling.rfilename for sibling in siblings)
-        except Exception:  # Offline, by choice or not: what the cache holds is the checkpoint.
-            files = _listing(snapshot)
-        return cls(model, snapshot.name, files)
+            return cls(*locate(model, revision, first_file))
+        except NotFoundError as error:
+            raise CheckpointError(str(error)) from error.__cause__
 
     def path(self, file: str) -> Path:
         """The file on this machine, downloaded if need be."""
         if file not in self.files:
-            raise CheckpointError(f"{self.name} has no {file}")
+            raise self._not_cached(file) or CheckpointError(f"{self.name} has no {file}")
         if self.commit is None:
             return Path(self.name, file)
-        return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+        with self.naming_the_file(file):
+            return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
 
     def settings(self, file: str, kind: type = dict) -> Any:
         """The JSON in an optional file: empty if there is no such file."""
@@ -142,14 +134,19 @@ class Checkpoint(msgspec.Struct, frozen=True):
         entry = self._weights_entry()
         files = set(self._index().values()) if entry.endswith(".json") else {entry}
         if not files:
-            raise CheckpointError(
-                f"{self.name} has no model.safetensors or model.safetensors.index.json; "
-                "other weight formats are not supported"
+            raise self._not_cached("weights") or CheckpointError(
+                why_no_weights(self.name, self.files)
             )
         return sorted(files)
 
     def tensor_names(self) -> set[str]:
-        return set(self.tensor_files())
+        """No weights are downloaded for this."""
+        file, *_ = self.weight_files()
+        if not self.commit or self._index() or self._is_cached(file):
+            return set(self.tensor_files())
+        with self.naming_the_file(file):
+            header = hub.parse_safetensors_file_metadata(self.name, file, revision=self.commit)
+        return set(header.tensors)
 
     def tensor_files(self) -> dict[str, str]:
         """The file of each stored tensor. On the hub an index tells, so no weights are fetched."""
@@ -168,14 +165,23 @@ class Checkpoint(msgspec.Struct, frozen=True):
     def naming_the_file(self, file: str) -> Iterator[None]:
         try:
             yield
-        except SafetensorError as error:
+        except (SafetensorError, SafetensorsParsingError) as error:
             raise CheckpointError(f"{file} of {self.name}: {error}") from error
+        except OSError as error:
+            if self.commit is None:
+                raise
+            raise CheckpointError(f"{file} of {self.name} could not be fetched: {error}") from error
 
-    def pin_settings(self) -> Self:
-        """Pins the small files, so that a model can be refused before its weights are read."""
+    def pin_settings(self, code: bool = False) -> Self:
+        """Pins the small files, so that a model can be refused before its weights are read.
+
+        `code` pins its Python files too, for where they may run.
+        """
         modules = self.settings("modules.json", list)
         folders = tuple(f"{each.get('path')}/" for each in modules if isinstance(each, dict))
         files = [f for f in self.files if _SETTINGS.fullmatch(f) or f.startswith(folders)]
+        if code:
+            files += [file for file in self.files if file.endswith(".py")]
         return msgspec.structs.replace(self, pinned_settings=self._pin(files))
 
     def pin_weights(self, any_format: bool = False) -> Self:
@@ -230,7 +236,20 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     def _index(self) -> dict[str, str]:
         entry = self._weights_entry()
-        return self.settings(entry).get("weight_map", {}) if entry.endswith(".json") else {}
+        index = self.settings(entry).get("weight_map", {}) if entry.endswith(".json") else {}
+        try:
+            return msgspec.convert(index, dict[str, str])
+        except msgspec.ValidationError as error:
+            raise CheckpointError(f"weight_map in {entry} of {self.name}: {error}") from error
+
+    def _is_cached(self, file: str) -> bool:
+        return isinstance(hub.try_to_load_from_cache(self.name, file, revision=self.commit), str)
+
+    def _not_cached(self, what: str) -> CheckpointError | None:
+        """None where the list of files is whole, so that what it lacks does not exist."""
+        if self.listing_error is None:
+            return None
+        return CheckpointError(f"the cache has no {what} of {self.name}, and {self.listing_error}")
 
     def _first_format(self) -> list[str]:
         files = [file for file in self.files if not file.startswith(_TRAINER_STATE)]
@@ -271,9 +290,9 @@ class Checkpoint(msgspec.Struct, frozen=True):
 def folder_stamps(model: str) -> list[Stamp]:
     """Of the files that may be part of a version, even in a broken checkpoint. Logs are not."""
     folder = Path(model).expanduser()
-    suffixes = (*_FORMATS, ".index.json", "/config.json")
+    suffixes = (*_FORMATS, ".index.json", "/config.json", ".py")
     try:
-        files = [f for f in _listing(folder) if _SETTINGS.fullmatch(f) or f.endswith(suffixes)]
+        files = [f for f in list_folder(folder) if _SETTINGS.fullmatch(f) or f.endswith(suffixes)]
         return sorted(read_stamp(folder / f) for f in files if not f.startswith(_TRAINER_STATE))
     except OSError:
         return []
@@ -283,8 +302,3 @@ def folder_stamps(model: str) -> list[Stamp]:
 def _digest_once(path: Path, stamp: Stamp) -> str:
     """Another node's copy of a folder has stamps of its own."""
     return digest_file(path)
-
-
-def _listing(folder: Path) -> frozenset[str]:
-    paths = [*folder.glob("*"), *folder.glob("*/*.json"), *folder.glob("*/*.jinja")]
-    return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
