@@ -20,6 +20,7 @@ from hocket.models.weights.places import Place, Slot
 
 # Masks that GPT-2 and its kin once saved, and that not all of their classes still list.
 _OLD_MASKS = re.compile(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$")
+_SCALE = re.compile(r"weight_\w*(scale|amax)")  # of a quantised tensor
 
 
 class HostedNaming:
@@ -114,16 +115,21 @@ class HostedNaming:
             case ["Transpose"]:
                 shape = self._tensors[place.target].shape
                 return [replace(place, view=partial(_transpose, operations[0], shape))]
+        patterns = [each for each in converter.source_patterns if not _SCALE.search(each)]
+        if pattern not in patterns:
+            return [Place(place.name, place.name)]
+        joined = Slot(patterns.index(pattern), len(patterns))
+        convert = partial(self._convert, place, converter, patterns)
         return [
-            Place(place.name, target, partial(self._convert, place, converter, pattern, number))
+            Place(place.name, target, partial(convert, number), joined=joined)
             for number, target in enumerate(targets)
         ]
 
     def _convert(
-        self, place: Place, converter: Any, pattern: str, number: int, stored: Tensor
+        self, place: Place, converter: Any, patterns: list[str], number: int, *stored: Tensor
     ) -> Tensor:
-        """What is no view of the stored tensor is left to transformers, which reads all of it."""
-        tensors = {pattern: [stored]}
+        """What is no view of the stored tensors is left to transformers, which reads them whole."""
+        tensors = {pattern: [tensor] for pattern, tensor in zip(patterns, stored, strict=True)}
         try:
             for operation in converter.operations:
                 tensors = operation.convert(

@@ -23,6 +23,7 @@ _GGUF_NAME = re.compile(r"\.gguf$|gguf:\w+$", re.IGNORECASE)  # a file, or `repo
 _GGUF = "GGUF is not supported: use the original model, with a config.json and safetensors"
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
 _PICKLED = re.compile(r"(pytorch_model|consolidated|model).*\.(bin|pth?)")
+_INNER_CONFIG = re.compile(r"(?!\d+_)[^/]+/config\.json")  # not sentence-transformers' 1_Pooling
 _LISTING_SECONDS = 30
 
 
@@ -81,7 +82,7 @@ def why_not_a_model(name: str, files: Collection[str]) -> str | None:
         return None
     if gguf := _gguf_file(files):
         return f"{name} has no config.json, and holds {gguf}. {_GGUF}"
-    if inner := sorted(file for file in files if file.endswith("/config.json")):
+    if inner := sorted(filter(_INNER_CONFIG.fullmatch, files)):
         return f"{name} has no config.json, but its folder {Path(inner[-1]).parent} has one"
     return None
 

@@ -1,6 +1,6 @@
 """Where stored tensors go in a model's own, which may have other names and other layouts.
 
-Only views are made here, so nothing is read from a file that is mapped into memory.
+Views are made here, so that nothing is read from a file that is mapped into memory.
 """
 
 import re
@@ -32,9 +32,9 @@ class Place:
 
     name: str  # as it is stored
     target: str  # the model's name for it
-    view: Callable[[Tensor], Tensor] | None = None  # picks or transposes what belongs there
+    view: Callable[..., Tensor] | None = None  # picks or rearranges what belongs there
     expert: Slot | None = None  # where the target is a stack of experts that are stored apart
-    joined: Slot = _ALONE  # among the tensors that are joined along `dim`
+    joined: Slot = _ALONE  # among those that are given to `view`, or else joined along `dim`
     dim: int = 0
 
     @property
@@ -116,8 +116,10 @@ def arrange(
 def _join(
     parts: Sequence[Place], stored: Mapping[str, Tensor]
 ) -> tuple[tuple[int, ...], list[Block]]:
-    views = [part.view(stored[part.name]) if part.view else stored[part.name] for part in parts]
-    if len(parts) == 1:
+    views = [stored[part.name] for part in parts]
+    if parts[0].view:
+        views = [parts[0].view(*views)]
+    if len(views) == 1:
         return tuple(views[0].shape), [Block(parts[0].name, (0,) * views[0].ndim, views[0])]
     dim = parts[0].dim
     before = views[0].shape[:dim]

@@ -105,3 +105,14 @@ def test_an_adapter_beside_whole_weights_is_refused(llama, tmp_path, file):
     Path(edited(llama, tmp_path), file).write_text("{}")
     with pytest.raises(CheckpointError, match=f"PEFT adapter.*{file}.*merged"):
         Checkpoint.open(str(tmp_path))
+
+
+def test_code_is_pinned_only_where_it_may_run(llama, tmp_path):
+    before = Checkpoint.open(edited(llama, tmp_path)).pin_settings().fingerprint
+    (tmp_path / "modeling.py").write_text("one = 1")
+    checkpoint = Checkpoint.open(str(tmp_path))
+    assert checkpoint.pin_settings().fingerprint == before
+    with_code = checkpoint.pin_settings(code=True)
+    (tmp_path / "modeling.py").write_text("one = 2")
+    with pytest.raises(CheckpointError, match=r"modeling\.py.*has changed"):
+        with_code.verify_settings()

@@ -5,21 +5,11 @@ import torch
 
 from hocket import CheckpointError
 from hocket.models.describe import describe
-from hocket.models.kernels.cpu.ops import CpuOps
-from hocket.models.loader import load_model
-from hocket.models.partition import partition
-from hocket.models.weights.bindings import Weights
 from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.update import Update
 from tests.support.checkpoints import edited
+from tests.support.loading import load
 from tests.support.rewrites import with_tensors
-
-
-def load(folder, *place):
-    checkpoint = Checkpoint.open(folder)
-    spec = describe(checkpoint).spec
-    weights = Weights(CpuOps(getattr(torch, spec.dtype)))
-    load_model(weights, spec.info(), partition(spec.info(), *place or (0, 1)), 16, checkpoint)
-    return weights
 
 
 def adding(model, folder, *names, **config):
@@ -84,3 +74,49 @@ def test_a_tensor_is_named_as_its_file_names_it(tiny, tmp_path):
         load(with_tensors(folder, lambda stored: stored[name].fill_(torch.nan)))
     with pytest.raises(CheckpointError, match=f"as both .*{name}"):
         load(adding(tiny("mixtral"), tmp_path, "model.layers.0.mlp.experts.1.up_proj.weight"))
+
+
+def renamed(model, folder, rename):
+    def change(stored):
+        for name in list(stored):
+            stored[rename(name)] = stored.pop(name)
+
+    return with_tensors(edited(model, folder), change)
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        "_orig_mod.{}".format,
+        "module._orig_mod.{}".format,
+        "language_model.{}".format,
+        lambda name: name.replace("model.", "model.language_model."),
+        lambda name: name.replace("model.", "model.text_model."),
+        lambda name: name.replace(".mlp.", "._checkpoint_wrapped_module.mlp."),
+        lambda name: name.removeprefix("model."),
+    ],
+)
+def test_a_model_is_found_under_the_prefixes_of_trainers_and_multimodal_models(
+    tiny, tmp_path, rename
+):
+    model = tiny("mistral")
+    assert load(renamed(model, tmp_path, rename)).shapes == load(model).shapes
+
+
+def test_a_tied_tensor_may_be_stored_under_the_name_of_the_head(llama, tmp_path):
+    folder = renamed(llama, tmp_path, lambda name: name.replace("model.embed_tokens", "lm_head"))
+    assert load(folder).shapes == load(llama).shapes
+
+
+def test_a_head_that_differs_in_one_row_is_untied_on_every_rank(llama, tmp_path):
+    def add_head(stored):
+        stored["lm_head.weight"] = stored["model.embed_tokens.weight"].clone()
+        stored["lm_head.weight"][-1] += 1
+
+    folder = with_tensors(edited(llama, tmp_path), add_head)
+    for rank in range(2):
+        assert "lm_head.weight" in load(folder, rank, 2).bindings
+    for stage in range(2):
+        Update(load(folder, 0, 1, stage, 2)).add(Checkpoint.open(folder))
+    with pytest.raises(CheckpointError, match="tied"):
+        Update(load(llama, 0, 1, 1, 2)).add(Checkpoint.open(folder))
