@@ -138,3 +138,8 @@ def _has_other_tokens(config: EngineConfig, draft: Checkpoint, tokenizer: Tokeni
     except NoTokenizerError:
         return False
     return Tokenizer(resolved).vocab() != tokenizer.vocab()
+
+
+def _open(config: EngineConfig) -> Checkpoint:
+    checkpoint = Checkpoint.open(config.model, config.revision)
+    return checkpoint.pin_settings(code=config.trust_remote_code)

@@ -66,15 +66,13 @@ class NativeNaming:
         return layer < spec.num_hidden_layers + spec.num_nextn_predict_layers
 
     def _unstack(self, name: str, expert: int, matrix: str, stack: Tensor) -> Tensor:
-        """[experts, outputs, inputs] -> one matrix. Qwen3-VL stores [experts, inputs, outputs]."""
+        """[experts, outputs, inputs] -> one matrix."""
         mixture = self._spec.mixture
         assert mixture is not None
         hidden = self._spec.hidden_size
         width = mixture.moe_intermediate_size
         sides = (hidden, width) if matrix == "down_proj" else (2 * width, hidden)
         shape = (mixture.num_experts, *sides)
-        if stack.shape != shape and stack.ndim == 3 and stack.mT.shape == shape:
-            stack = stack.mT
         if stack.shape != shape:
             raise CheckpointError(f"{name} has shape {tuple(stack.shape)}, not {shape}")
         if matrix == "down_proj":

@@ -26,6 +26,7 @@ from hocket.models.weights.digests import (
     settled_stamp,
 )
 from hocket.models.weights.locate import (
+    WEIGHT_FORMATS,
     NotFoundError,
     list_folder,
     locate,
@@ -42,7 +43,6 @@ _SETTINGS = re.compile(
     r"|special_tokens_map\.json|added_tokens\.json"
     r"|chat_template\.(json|jinja)|additional_chat_templates/.*"
 )
-_FORMATS = (".safetensors", ".bin", ".pt")  # vLLM reads the first that a folder has.
 _TRAINER_STATE = ("optimizer", "scheduler", "scaler", "training_args")
 
 
@@ -253,7 +253,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     def _first_format(self) -> list[str]:
         files = [file for file in self.files if not file.startswith(_TRAINER_STATE)]
-        for suffix in _FORMATS:
+        for suffix in WEIGHT_FORMATS:
             if found := [file for file in files if file.endswith(suffix)]:
                 return found
         return []
@@ -290,7 +290,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 def folder_stamps(model: str) -> list[Stamp]:
     """Of the files that may be part of a version, even in a broken checkpoint. Logs are not."""
     folder = Path(model).expanduser()
-    suffixes = (*_FORMATS, ".index.json", "/config.json", ".py")
+    suffixes = (*WEIGHT_FORMATS, ".index.json", "/config.json", ".py")
     try:
         files = [f for f in list_folder(folder) if _SETTINGS.fullmatch(f) or f.endswith(suffixes)]
         return sorted(read_stamp(folder / f) for f in files if not f.startswith(_TRAINER_STATE))

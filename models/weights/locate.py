@@ -18,6 +18,7 @@ from huggingface_hub.errors import (
 
 logger = logging.getLogger(__name__)
 
+WEIGHT_FORMATS = (".safetensors", ".bin", ".pt")  # vLLM reads the first that a folder has.
 _URL = re.compile(r"([a-z][a-z0-9+]*)://")
 _GGUF_NAME = re.compile(r"\.gguf$|gguf:\w+$", re.IGNORECASE)  # a file, or `repository:Q4_K_M`
 _GGUF = "GGUF is not supported: use the original model, with a config.json and safetensors"
@@ -78,7 +79,7 @@ def why_not_a_model(name: str, files: Collection[str]) -> str | None:
             f"{name} holds only a PEFT adapter ({adapter}), which is not supported. Merge it into "
             "its base model with PEFT's merge_and_unload, and save the result"
         )
-    if "config.json" in files:
+    if "config.json" in files or any(file.endswith(WEIGHT_FORMATS) for file in files):
         return None
     if gguf := _gguf_file(files):
         return f"{name} has no config.json, and holds {gguf}. {_GGUF}"

@@ -16,7 +16,7 @@ _SPARE = re.compile(
     r"|^(model\.)?(mtp|mtp_layers|medusa_head|draft_head|v_head|value_head)\."
     # What turns pictures and sound into embeddings.
     r"|^(model\.)?(\w*(vision|visual|image|video|audio|speech|projector)\w*"
-    r"|connector|perceiver|resampler|qformer|query_tokens|language_projection)(\.|$)"
+    r"|connector|aligner)(\.|$)"
 )
 
 
