@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from msgspec.structs import replace
+
 from hocket.models.hosted.dataflow import BEFORE_LAYERS
 from hocket.models.hosted.experts import stacked_names
 from hocket.models.hosted.rope import max_positions
@@ -27,7 +29,7 @@ def describe_hosted(
     if reason:
         limits["max_model_len"] = reason
     return ModelInfo(
-        spec=spec,
+        spec=replace(spec, resolved=module.config.to_json_string(use_diff=False)),
         model_type=stored_config["model_type"],
         dtype=_dtype(stored_config),
         vocab_size=structure.vocab_size,

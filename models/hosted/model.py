@@ -40,7 +40,7 @@ class HostedModel:
         attending = {node.name for node in structure.trace.attentions}
         for name in attending & structure.survey.unmasked.counting_rows:
             count_by_position(module.get_submodule(name))
-        stages.gate(module, structure)
+        stages.gate(module, structure, part.size)
 
     async def embed(self, batch: Batch, collectives: Collectives) -> Tensor:
         work = partial(self._module.get_input_embeddings(), batch.ids)

@@ -18,16 +18,21 @@ class Finished(BaseException):
         self.hidden = hidden
 
 
-def gate(module: Any, structure: Structure) -> None:
+def gate(module: Any, structure: Structure, ranks: int) -> None:
+    """A lone rank's layer may have no collective, and then ends in one, so that other tasks run."""
     survey = structure.survey
     trunk = module.get_submodule(structure.trunk_name)
     trunk.forward = partial(_run_trunk, trunk.forward)
     if not structure.layered:
         return
+    blocks = [*structure.gated_mlps(), *structure.trace.experts]
+    reducing = {layer for name in blocks for layer in structure.layers_of(name)}
     for index, layer in enumerate(module.get_submodule(survey.layers_name)):
         result = survey.trace.calls[f"{survey.layers_name}.{index}"][0].result
         others = None if isinstance(result, Tensor) else (None,) * (len(result) - 1)
         last = index == structure.num_layers - 1
+        if ranks == 1 and index not in reducing:
+            layer.forward = partial(_then_pass_turn, layer.forward)
         layer.forward = partial(_run_layer, layer.forward, index, last, others)
 
 
@@ -35,6 +40,12 @@ def _run_trunk(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     if (given := running().trunk_result) is not None:
         return given
     raise Finished(forward(*args, **kwargs).last_hidden_state)
+
+
+def _then_pass_turn(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = forward(*args, **kwargs)
+    running().all_reduce(first_of(result))
+    return result
 
 
 def _run_layer(
