@@ -57,6 +57,7 @@ def _leaves(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
 Wanted = tuple[Tensor, int, range | Tensor]
 
 
+@torch.inference_mode(False)
 def needed(wanted: Iterable[Wanted], sources: Iterable[Node]) -> dict[Node, Tensor]:
     """For each source, a mask of the outputs on which the wanted parts depend, without its rows.
 
@@ -81,6 +82,7 @@ def needed(wanted: Iterable[Wanted], sources: Iterable[Node]) -> dict[Node, Tens
     return masks
 
 
+@torch.inference_mode(False)
 def mixes_rows(nodes: Sequence[Node], rows: int) -> bool:
     """Whether one row of any node's input depends on another row of what came before."""
     middle = rows // 2

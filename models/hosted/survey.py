@@ -54,6 +54,7 @@ class Trace:
 
 
 class Survey:
+    @torch.inference_mode(False)
     def __init__(self, spec: HostedSpec) -> None:
         self.module = build_module(spec)
         if not self.module._can_set_attn_implementation():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, Protocol
 
 import torch
@@ -36,7 +37,12 @@ _SHAPE_READS = {
 }
 
 _STAND_IN_VALUES = 1 << 22
-_stand_ins = torch.rand(_STAND_IN_VALUES, generator=torch.Generator().manual_seed(0)) + 0.5
+
+
+@cache
+@torch.inference_mode(False)
+def _stand_ins() -> Tensor:
+    return torch.rand(_STAND_IN_VALUES, generator=torch.Generator().manual_seed(0)) + 0.5
 
 
 def stand_in(like: Tensor) -> Tensor:
@@ -44,9 +50,9 @@ def stand_in(like: Tensor) -> Tensor:
     if not like.is_floating_point():
         return torch.zeros(like.shape, dtype=like.dtype)
     if like.numel() <= _STAND_IN_VALUES:
-        return _stand_ins[: like.numel()].view(like.shape)
+        return _stand_ins()[: like.numel()].view(like.shape)
     strides = [int(size < _STAND_IN_VALUES // like.dim()) for size in like.shape]
-    return _stand_ins.as_strided(like.shape, strides)
+    return _stand_ins().as_strided(like.shape, strides)
 
 
 class Observer(Protocol):
@@ -113,7 +119,7 @@ def _reads_values(name: str, args: Any) -> bool:
 
 def _is_large_stand_in(tensor: Tensor) -> bool:
     large = math.prod(tensor.shape) > _STAND_IN_VALUES
-    return large and tensor.untyped_storage().data_ptr() == _stand_ins.data_ptr()
+    return large and tensor.untyped_storage().data_ptr() == _stand_ins().data_ptr()
 
 
 def _tensors(nested: Any) -> Iterator[Tensor]:
