@@ -98,6 +98,6 @@ def random_drafts(monkeypatch):
     draw = random.Random(0)
 
     def choose(speculator, sequences, room):
-        return {s: draw.randint(0, speculator.policy.most) for s in sequences}
+        return {s: draw.randint(0, speculator._policy.most) for s in sequences}
 
     monkeypatch.setattr("hocket.runtime.scheduling.speculation.Speculator.choose", choose)

@@ -14,7 +14,7 @@ SEEDED = SamplingParams(max_tokens=40, seed=5, frequency_penalty=0.5, logprobs=2
 @pytest.fixture(autouse=True)
 def all_drafts(monkeypatch):
     def choose(speculator, sequences, room):
-        return dict.fromkeys(sequences, speculator.policy.most)
+        return dict.fromkeys(sequences, speculator._policy.most)
 
     monkeypatch.setattr("hocket.runtime.scheduling.speculation.Speculator.choose", choose)
 

@@ -30,7 +30,8 @@ def distance(folder, result, among=slice(None)):
 
 
 def assert_exact(folder, *results, among=slice(None)):
-    assert max(distance(folder, result, among) for result in results) <= TOLERANCE
+    distances = [distance(folder, result, among) for result in results]
+    assert max(distances) <= TOLERANCE, distances
 
 
 async def faults(engine, folder):
