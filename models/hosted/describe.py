@@ -35,7 +35,7 @@ def describe_hosted(
         vocab_size=structure.vocab_size,
         hidden_size=structure.hidden_size,
         max_positions=positions,
-        headless=type(module.base_model).__name__ in (stored_config.get("architectures") or []),
+        headless=False,
         tied=tied,
         layers=_layers(structure),
         caches=tuple(structure.caches),

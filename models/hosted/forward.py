@@ -29,7 +29,7 @@ class Hook:
     summed: bool  # every rank needs the whole result
     groups: range  # the cache's heads that this rank holds
     attention: PagedAttention | None = None
-    channels: Tensor | None = None  # of a convolution that is divided
+    channels: Tensor | None = None  # of a convolution with several heads
 
 
 class HostedForward:
@@ -88,7 +88,7 @@ class HostedForward:
         if (ours := hook.channels) is None:
             return convolve(x, weight, bias, silu, self.batch, hook.index)
         bias = None if bias is None else bias[ours]
-        mixed = convolve(x[:, ours], weight[ours], bias, silu, self.batch, hook.index)
+        mixed = convolve(x.index_select(1, ours), weight[ours], bias, silu, self.batch, hook.index)
         return self._summed(hook, mixed.new_zeros(x.shape).index_copy_(1, ours, mixed))
 
     def scan(

@@ -86,6 +86,7 @@ class HostedModel:
         channels = None
         if isinstance(cache, Paged):
             attention = PagedAttention(self._ops, call.index, cache, call.stores, part)
-        elif call.channels is not None and cache.heads > 1 and part.size > 1:
+        elif call.channels is not None and cache.heads > 1:
+            # Even a lone rank keeps them in the order of the heads, which is how they move.
             channels = torch.as_tensor(heads_held(structure, call, part), device=self._ops.device)
         return Hook(call.node.kind, call.layer, call.index, summed, groups, attention, channels)
