@@ -61,7 +61,8 @@ def open_tokenizer(config: EngineConfig) -> Checkpoint | None:
     if config.tokenizer is None and config.tokenizer_revision is None:
         return None
     name = config.tokenizer or config.model
-    return Checkpoint.open_tokenizer(name, config.tokenizer_revision).pin_settings()
+    files = Checkpoint.open_tokenizer(name, config.tokenizer_revision)
+    return files.pin_settings(code=config.trust_remote_code)
 
 
 def read_version(config: EngineConfig, resolved: ResolvedConfig | None = None) -> Version:

@@ -46,36 +46,39 @@ class TokenizerFiles:
 
     def resolve(self, options: dict[str, Any] | None = None) -> Resolved:
         """`options` are `AutoTokenizer`'s. This blocks."""
-        checkpoint = self.checkpoint
+        has_own_class = self._has_own_class()
+        lacks_trust = has_own_class and not self.trust_remote_code
+        run_code = has_own_class and self.trust_remote_code
         files = self._matching(_SETTINGS)
         vocabulary = self._matching(_OTHER_VOCABULARY)
-        has_own_class = self._has_own_class()
-        run_code = has_own_class and self.trust_remote_code
         if run_code:
             files += vocabulary + self._matching(_OWN_CODE)
         elif "tokenizer.json" not in files:
+            if lacks_trust and "tiktoken.model" in vocabulary:
+                # Only the class knows how a text is split for this file. transformers would guess.
+                raise self._failure(_NEEDS_TRUST)
+            if not vocabulary:
+                raise self._failure(_NEEDS_TRUST if lacks_trust else "it has no tokenizer files")
             files += vocabulary
-        # Only the class knows how a text is split for this file. transformers would guess.
-        is_guess = has_own_class and "tiktoken.model" in vocabulary
-        if run_code or "tokenizer.json" in files or (vocabulary and not is_guess):
-            answer = _ask(checkpoint, files, Question(checkpoint.name, options or {}, run_code))
-        else:
-            answer = "it has no tokenizer files"
-        if isinstance(answer, Resolved):
-            return answer
+        question = Question(self.checkpoint.name, options or {}, run_code)
+        answer = _ask(self.checkpoint, files, question)
+        if isinstance(answer, str):
+            raise self._failure(_NEEDS_TRUST if lacks_trust else answer)
+        return answer
 
-        if has_own_class and not run_code:
-            answer = _NEEDS_TRUST
-        if "tokenizer.json" not in files:
-            wanted = ", ".join(vocabulary) or "tokenizer.json"
-            reason = answer.replace(checkpoint.name, "the checkpoint")
-            raise NoTokenizerError(f"cannot load {wanted} of {checkpoint.name}: {answer}", reason)
-        for file in files:
+    def _failure(self, cause: str) -> CheckpointError:
+        """A tokenizer.json that does not load is a broken checkpoint. Other files may be spare."""
+        name = self.checkpoint.name
+        if "tokenizer.json" not in self.checkpoint.files:
+            wanted = ", ".join(self._matching(_OTHER_VOCABULARY)) or "tokenizer.json"
+            reason = cause.replace(name, "the checkpoint")
+            return NoTokenizerError(f"cannot load {wanted} of {name}: {cause}", reason)
+        for file in self._matching(_SETTINGS):
             if file.endswith(".json"):
-                checkpoint.settings(file)  # Names a file that is broken, as transformers does not.
-        raise CheckpointError(
+                self.checkpoint.settings(file)  # Names a broken file, as transformers does not.
+        return CheckpointError(
             f"transformers cannot load the tokenizer.json and tokenizer_config.json of "
-            f"{checkpoint.name}: {answer}"
+            f"{name}: {cause}"
         )
 
     def _matching(self, pattern: re.Pattern[str]) -> list[str]:

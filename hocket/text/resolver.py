@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+_WAY_ROUND = "name an equal tokenizer that is plain data in tokenizer (--tokenizer)"
 _SAMPLE = "  It's 12345678 o'CLOCK,\r\n\n\tcaf\u00e9 e\u0301 \u4f60\u597dWorld \U0001f642 (x+=1)  "
 
 
@@ -76,7 +77,7 @@ def _backend(tokenizer: Any) -> Any:
         if type(value).__module__ == "tiktoken.core":
             return _from_tiktoken(value, tokenizer.added_tokens_decoder)
     raise NotImplementedError(
-        f"{type(tokenizer).__name__} is built on neither tokenizers nor tiktoken"
+        f"{type(tokenizer).__name__} is built on neither tokenizers nor tiktoken; {_WAY_ROUND}"
     )
 
 
@@ -109,7 +110,7 @@ def _check_ids(tokenizer: Any, backend: Any) -> None:
     text = _SAMPLE + _SAMPLE.join(tokenizer.all_special_tokens)
     if list(tokenizer.encode(text)) != backend.encode(text).ids:
         raise NotImplementedError(
-            f"{type(tokenizer).__name__} changes texts or ids in Python, which Hocket cannot repeat"
+            f"{type(tokenizer).__name__} changes texts or ids in Python; {_WAY_ROUND}"
         )
 
 
