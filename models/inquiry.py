@@ -47,14 +47,9 @@ def hosted_info(
         files=tuple(sorted(checkpoint.files)),
         config=json.dumps(config),
         trust_remote_code=trust_remote_code,
-        code=code_digests(checkpoint) if trust_remote_code else (),
+        code=checkpoint.code_digests() if trust_remote_code else (),
     )
     return _ask(question, in_process or "torch" in sys.modules)
-
-
-def code_digests(checkpoint: Checkpoint) -> tuple[str, ...]:
-    scripts = sorted(file for file in checkpoint.files if file.endswith(".py"))
-    return tuple(digest_file(checkpoint.path(file)) for file in scripts)
 
 
 @lru_cache(maxsize=16)

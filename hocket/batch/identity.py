@@ -17,7 +17,6 @@ import msgspec
 
 from hocket.batch import format_1
 from hocket.engine.resolve import describe_model, read_version
-from hocket.models.inquiry import code_digests
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig
 
@@ -121,7 +120,7 @@ def _settings(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, object]
             settings["max_model_len"] = None
     overrides = json.dumps(config.hf_overrides, sort_keys=True) if config.hf_overrides else None
     settings["hf_overrides"] = overrides
-    code = code_digests(checkpoint) if config.trust_remote_code else ()
+    code = checkpoint.code_digests() if config.trust_remote_code else ()
     settings["trust_remote_code"] = code or None  # Trust changes nothing where there is no code.
     return settings
 

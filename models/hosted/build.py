@@ -12,6 +12,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from hocket.models.hosted import attention, experts, recurrences
 from hocket.models.hosted.rope import fix_angles
 from hocket.models.hosted.spec import HostedSpec
+from hocket.models.weights.checkpoint import ChangedError, Checkpoint
 
 # A checkpoint with towers for pictures or sound keeps its wrapper, whose head is the exact one.
 _WRAPPERS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "MODEL_FOR_MULTIMODAL_LM_MAPPING")
@@ -88,6 +89,8 @@ def _own_class(spec: HostedSpec, auto_map: dict[str, str] | None, role: str) -> 
         return None
     assert auto_map is not None
     name, commit = spec.code
+    if commit is None and Checkpoint.open(name).code_digests() != spec.code_digests:
+        raise ChangedError(f"the Python files of {name} have changed since they were first read")
     return get_class_from_dynamic_module(auto_map[role], name, revision=commit)
 
 

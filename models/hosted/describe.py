@@ -19,7 +19,8 @@ def describe_hosted(
     checkpoint: Checkpoint, stored_config: dict[str, Any], trust_remote_code: bool
 ) -> ModelInfo:
     code = (checkpoint.name, checkpoint.commit) if trust_remote_code else None
-    spec = HostedSpec(config=json.dumps(stored_config), code=code)
+    digests = checkpoint.code_digests() if trust_remote_code else ()
+    spec = HostedSpec(config=json.dumps(stored_config), code=code, code_digests=digests)
     structure = Structure(Survey(spec))
     limits = _limits(structure)
     module = structure.survey.module

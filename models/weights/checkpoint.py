@@ -181,7 +181,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
         folders = tuple(f"{each.get('path')}/" for each in modules if isinstance(each, dict))
         files = [f for f in self.files if _SETTINGS.fullmatch(f) or f.startswith(folders)]
         if code:
-            files += [file for file in self.files if file.endswith(".py")]
+            files += self._code()
         return msgspec.structs.replace(self, pinned_settings=self._pin(files))
 
     def pin_weights(self, any_format: bool = False) -> Self:
@@ -197,6 +197,12 @@ class Checkpoint(msgspec.Struct, frozen=True):
             return {"commit": self.commit}
         pins = self.pinned_settings | self.pinned_weights
         return {file: pins[file].digest for file in sorted(pins)}
+
+    def code_digests(self) -> tuple[str, ...]:
+        """Of a folder's Python files as they are now. Those of a commit cannot change."""
+        if self.commit:
+            return ()
+        return tuple(digest_file(self.path(file)) for file in self._code())
 
     @property
     def fingerprint(self) -> str:
@@ -226,6 +232,9 @@ class Checkpoint(msgspec.Struct, frozen=True):
                 with self._reading(file) as path:
                     if read_stamp(path) != stamp:
                         raise self._changed(file)
+
+    def _code(self) -> list[str]:
+        return sorted(file for file in self.files if file.endswith(".py"))
 
     def _weights_entry(self) -> str:
         """The one file of weights, or the index of several."""

@@ -26,7 +26,7 @@ def difference(ours: ModelInfo, theirs: ModelInfo) -> str | None:
 
 def _settings(info: ModelInfo) -> dict[str, Any]:
     if isinstance(info.spec, HostedSpec):
-        settings = json.loads(getattr(info.spec, "resolved", info.spec.config))
+        settings = json.loads(info.spec.resolved)
     else:
         settings = msgspec.structs.asdict(info.spec)
     return settings | {"headless": info.headless, "tie_word_embeddings": info.tied}

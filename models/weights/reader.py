@@ -7,6 +7,7 @@ checked by the shards that read them.
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -115,7 +116,7 @@ class Reader:
             binding.write(binding.held.join(cuts))
 
     def _cuts(self, weights: Weights) -> Iterator[tuple[str, list[Block]]]:
-        """For each binding, views of what it holds."""
+        """For each binding, what it holds."""
         for target, binding in weights.bindings.items():
             held = binding.held
             places = [
@@ -130,7 +131,8 @@ class Reader:
                 if places[0].group_size > 1:
                     name = f"{target}, which is made of {name} and others,"
                 weights.check_shape(target, name, shape)
-            yield target, [cut for block in blocks for cut in held.cut(block)]
+            cuts = [cut for block in blocks for cut in held.cut(block)]
+            yield target, [replace(cut, values=cut.values.contiguous()) for cut in cuts]
 
     def _whole(self, target: str) -> Tensor:
         check_group(self._places[target], self._stored.origin)

@@ -3,14 +3,16 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed as dist
+from safetensors.torch import load_file, save_file
 
 from hocket import InvalidRequestError, OverloadedError
 from hocket.models.weights import buckets
 from hocket.models.weights.update import Update
 from hocket.runtime.devices.device import CpuDevice
-from tests.support import checkpoints, reference
+from tests.support import checkpoints, reference, tiny_models
 from tests.support.checkpoints import edited
-from tests.support.engines import greedy, prompt, running, stats_when, whole
+from tests.support.engines import cases, greedy, kill, prompt, running, stats_when, whole
 
 
 async def ask(engine, max_tokens=6):
@@ -69,8 +71,6 @@ async def test_named_tensors_travel_in_bounded_buckets_and_are_written_in_place(
 
 
 async def test_a_refused_update_leaves_the_old_weights(llama, retrained, tiny, tmp_path):
-    from safetensors.torch import load_file, save_file
-
     good = reference.model(retrained).state_dict()
     misshapen = edited(retrained, tmp_path / "misshapen")
     stored = load_file(f"{retrained}/model.safetensors") | {"model.norm.weight": torch.ones(7)}
@@ -123,3 +123,72 @@ async def test_a_full_queue_refuses_streams_but_complete_waits(llama):
         endings = await asyncio.gather(*(ask(engine) for _ in range(3)), return_exceptions=True)
         assert [isinstance(ending, OverloadedError) for ending in endings] == [False, False, True]
         assert len(await engine.complete([[5]] * 9, greedy(2))) == 9
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    cases(
+        [
+            ("glm4_moe", {"tensor_parallel_size": 2}),
+            ("gemma3", {"pipeline_parallel_size": 2}),
+            ("nemotron_h", {"tensor_parallel_size": 2}),
+            ("gpt2", {"tensor_parallel_size": 2}),
+            ("llava", {}),
+        ],
+        quick=[("glm4_moe", {"tensor_parallel_size": 2})],
+    ),
+)
+async def test_any_model_takes_a_checkpoint_a_state_dict_or_its_stored_tensors(model_type, sizes):
+    old = tiny_models.checkpoint(model_type)
+    new = tiny_models.checkpoint(model_type, seed=1)
+    async with running(old, **sizes) as engine:
+        await engine.update_weights(new)
+        reference.assert_greedy(new, await ask(engine))
+        await engine.update_weights(reference.model(old).state_dict())
+        reference.assert_greedy(old, await ask(engine))
+        await engine.update_weights(load_file(f"{new}/model.safetensors"))
+        reference.assert_greedy(new, await ask(engine))
+        kill(engine)
+        reference.assert_greedy(new, await ask(engine))
+
+
+async def test_a_hosted_models_config_may_be_saved_again_but_not_changed(tmp_path):
+    model = tiny_models.checkpoint("gpt2")
+    published = edited(model, tmp_path / "published", drop=["scale_attn_weights"], n_ctx=7)
+    overrides = {"layer_norm_epsilon": 0.01}
+    async with running(published, hf_overrides=overrides) as engine:
+        assert await engine.update_weights(edited(model, tmp_path / "same", use_cache=False)) == 1
+        with pytest.raises(InvalidRequestError, match="scale_attn_weights False, not True"):
+            await engine.update_weights(edited(model, tmp_path / "new", scale_attn_weights=False))
+
+
+@pytest.fixture
+def process_group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+async def test_a_trainers_wrapped_names_and_sharded_tensors_are_loaded(
+    llama, retrained, process_group
+):
+    from torch.distributed._shard.api import _shard_tensor
+    from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+    from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+
+    mesh = init_device_mesh("cpu", (1,))
+    distributed = {
+        f"module._orig_mod.{name}": distribute_tensor(tensor, mesh, [Shard(0)])
+        for name, tensor in reference.model(retrained).state_dict().items()
+    }
+    chunks = ChunkShardingSpec(0, ["rank:0/cpu"])
+    sharded = {
+        name.replace(".mlp.", "._fsdp_wrapped_module.mlp."): _shard_tensor(tensor, chunks)
+        for name, tensor in reference.model(llama).state_dict().items()
+    }
+    async with running(llama) as engine:
+        await engine.update_weights(distributed)
+        reference.assert_greedy(retrained, await ask(engine))
+        await engine.update_weights(sharded)
+        reference.assert_greedy(llama, await ask(engine))

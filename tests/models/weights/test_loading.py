@@ -7,8 +7,9 @@ import torch
 from hocket import CheckpointError, InvalidRequestError
 from hocket.models.weights import bindings as weights
 from hocket.models.weights.checkpoint import Checkpoint
+from tests.support import tiny_models
 from tests.support.checkpoints import LLAMA3_ROPE, edited
-from tests.support.engines import greedy, prompt, running
+from tests.support.engines import cases, greedy, prompt, running
 from tests.support.reference import assert_greedy
 from tests.support.rewrites import with_tensors
 
@@ -26,6 +27,18 @@ async def test_a_tied_checkpoint_may_store_its_head_too(llama, tmp_path, scale):
 
     folder = with_tensors(edited(llama, tmp_path), add_head)
     assert_greedy(folder, await one(folder))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gemma3"])
+async def test_a_hosted_models_stored_head_wins_over_its_tie(model_type, tmp_path):
+    def add_head(tensors):
+        (name,) = (name for name in tensors if name.endswith("embed_tokens.weight"))
+        tensors[name.replace("model.embed_tokens", "lm_head")] = tensors[name].flip(0)
+
+    model = tiny_models.checkpoint(model_type, tie_word_embeddings=True)
+    folder = with_tensors(edited(model, tmp_path), add_head)
+    assert_greedy(folder, await one(folder, tensor_parallel_size=2, pipeline_parallel_size=2))
 
 
 async def test_an_untied_checkpoint_without_a_head_cannot_generate(llama, tmp_path):
@@ -119,3 +132,15 @@ async def test_sixteen_bit_logprobs_stay_near_the_reference(tiny, device, dtype)
     expected = logits(tiny("qwen3"), prompt(90) + result.token_ids).log_softmax(1)[89:]
     for row, entry in zip(expected, result.logprobs, strict=False):
         assert entry.logprob == pytest.approx(row[entry.token_id].item(), abs=0.15)
+
+
+@pytest.mark.parametrize(
+    "model_type", cases(["gpt_oss", "nemotron_h", "qwen3_next"], quick=["gpt_oss"])
+)
+async def test_a_hosted_models_dummy_weights_are_finite_and_one_model(model_type, tmp_path):
+    shutil.copy(Path(tiny_models.checkpoint(model_type), "config.json"), tmp_path)
+    dummy = {"load_format": "dummy", "model_impl": "transformers"}
+    alone = await one(str(tmp_path), **dummy)
+    sharded = await one(str(tmp_path), tensor_parallel_size=2, **dummy)
+    assert sharded.token_ids == alone.token_ids
+    assert sharded.logprobs[0].logprob == pytest.approx(alone.logprobs[0].logprob, abs=1e-4)

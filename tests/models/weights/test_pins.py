@@ -1,9 +1,12 @@
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
 from hocket import CheckpointError
+from hocket.models.hosted.build import build_module
+from hocket.models.hosted.spec import HostedSpec
 from hocket.models.weights import checkpoint, digests
 from hocket.models.weights.checkpoint import ChangedError, Checkpoint, folder_stamps
 from tests.support.checkpoints import edited
@@ -116,3 +119,7 @@ def test_code_is_pinned_only_where_it_may_run(llama, tmp_path):
     (tmp_path / "modeling.py").write_text("one = 2")
     with pytest.raises(CheckpointError, match=r"modeling\.py.*has changed"):
         with_code.verify_settings()
+    config = json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "modeling.Config"}})
+    digests = (with_code.digests["modeling.py"],)
+    with pytest.raises(CheckpointError, match=r"Python files.*have changed"):
+        build_module(HostedSpec(config=config, code=(str(tmp_path), None), code_digests=digests))
