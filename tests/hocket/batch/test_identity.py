@@ -20,7 +20,7 @@ FREE = {
     "model_impl",
 }
 # These count by the files that they bring in.
-BY_FILES = {"tokenizer", "trust_remote_code"}
+BY_FILES = {"tokenizer", "tokenizer_revision", "trust_remote_code"}
 CHANGES = {
     "served_model_name": "other",
     "chat_template": "{{ 1 }}",
