@@ -35,15 +35,14 @@ def load_model(
         return model
     with open_tensors(source) as stored:
         reader = Reader(stored, weights.naming)
-        # Fine-tunes often train the head and leave `tie_word_embeddings` set. The head wins.
         head = weights.naming.head
-        head_is_tied = weights.holds_head and head in weights.naming.ties
-        if head and head_is_tied and reader.differs(head):
+        # Fine-tunes often train the head and leave `tie_word_embeddings` set. The head wins.
+        if weights.holds_head and head in weights.naming.ties and reader.differs(head):
             weights.naming, build = _implementation(info, may_tie=False)
             reader = Reader(stored, weights.naming)
         model = build(weights, part, max_len)
         reader.check_names(weights)
-        reader.check_ties({alias for alias in weights.ties_to_check() if alias != head})
+        reader.check_ties(weights.ties_to_check().keys() - {head})
         reader.write(weights, check_values=True)
     return model
 

@@ -46,7 +46,7 @@ class HostedNaming:
                 self.ties[name] = first
         head = module.get_output_embeddings()
         heads = (f"{name}.weight" for name, each in module.named_modules() if each is head)
-        self.head = next(heads, None)
+        self.head = next(heads, "")
 
     def places(self, name: str) -> list[Place]:
         key = unwrapped(name)

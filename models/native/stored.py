@@ -25,7 +25,7 @@ _DEEPSEEK_DRAFT_LAYER = 61  # Transformers skips it by its number, whatever the 
 class NativeNaming:
     """Layers bind each expert's matrices, which transformers' `state_dict` has in two stacks."""
 
-    head: str | None = _HEAD
+    head = _HEAD
 
     def __init__(self, spec: ModelSpec) -> None:
         self.ties = {_HEAD: _EMBEDDING} if spec.tie_word_embeddings else {}

@@ -28,6 +28,6 @@ def _gathered(tensor: Tensor) -> Tensor:
     if isinstance(tensor, ShardedTensor):
         device = next((shard.tensor.device for shard in tensor.local_shards()), None)
         whole = torch.empty(tensor.size(), dtype=tensor.dtype, device=device)
-        tensor.gather(dist.get_rank(), whole, dtype=tensor.dtype)
+        tensor.gather(dist.get_rank(), whole)  # With no dtype, as the other ranks call it.
         return whole
     return tensor

@@ -11,7 +11,7 @@ from hocket.models.model import ModelInfo
 
 # Settings that say how a model was saved, trained or sampled from, and not what it computes.
 _MAY_DIFFER = re.compile(
-    r"_.*|(torch_)?dtype|architectures|auto_map|transformers_(version|weights)|use_cache"
+    r"_.*|(torch_)?dtype|architectures|auto_map|transformers_weights|.*_version|use_cache"
     r"|(bos|eos|pad)_token_id|max_position_embeddings|num_(nextn_predict|mtp)_layers"
     r"|.*(dropout|pdrop|layerdrop|loss_coef|loss_factor).*|initializer_range|output_router_logits"
 )

@@ -46,7 +46,7 @@ class Place:
 class Naming(Protocol):
     """The names under which one model's tensors may come."""
 
-    head: str | None
+    head: str  # the name of the output head's matrix
     ties: dict[str, str]  # for each further name of a shared tensor, the name that is bound
     buffers: dict[str, Tensor]  # those that are stored, as they are before any load
 
