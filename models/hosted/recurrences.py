@@ -128,9 +128,7 @@ def _mamba2(
     dt: [1, rows, heads]; A, D, dt_bias: [heads]; B, C: [1, rows, groups, state]
     """
     x = _rows(hidden_states)
-    step = _time_step(_rows(dt), dt_bias, dt_softplus)
-    # Unseen by autograd, or a clamped step would hide from the survey what it is computed from.
-    step.detach().clamp_(*dt_limit)
+    step = _time_step(_rows(dt), dt_bias, dt_softplus).clamp(*dt_limit)
     out = calls.scan(_rows(C), _rows(B), x * step[..., None], step * A, None)
     if D is not None:
         out = out.addcmul(x, D[:, None])
@@ -167,8 +165,9 @@ def _mamba(
 
 
 def _time_step(dt: Tensor, bias: Tensor | None, positive: bool) -> Tensor:
-    """A new tensor, in fp32."""
-    step = dt.float() + (0 if bias is None else bias)
+    step = dt.float()
+    if bias is not None:
+        step = step + bias
     return softplus(step) if positive else step
 
 
