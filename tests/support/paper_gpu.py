@@ -1,9 +1,11 @@
-"""Runs the CUDA path with no GPU, and prints what it did as JSON.
+"""Runs the CUDA path with no GPU, and reports what it did.
 
 Tensors are on torch's meta device and have no values, so any read by the host raises. Streams,
-events and graphs only keep a log. Each kernel launch is compiled for an H100 instead of run.
+events and graphs only keep a log. As a program it prints the report as JSON, and each kernel launch
+is compiled for an H100 instead of run.
 """
 
+import itertools
 import json
 import sys
 from contextlib import contextmanager, nullcontext
@@ -12,11 +14,12 @@ from unittest.mock import patch
 import torch
 import uvloop
 from msgspec.structs import replace
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
 from hocket.models.kernels.cuda.cards import Card
-from hocket.models.weights.bindings import Weights
 from hocket.runtime.comms import collectives
 from hocket.runtime.devices.device import CudaDevice
 from hocket.runtime.execution.runner import Runner
@@ -25,7 +28,10 @@ from hocket.runtime.settings import DraftModel
 from tests.support.cards import compile_for, compiled
 from tests.support.runners import prepare, settings_for
 
-aten, log, current = torch.ops.aten, [], []
+aten = torch.ops.aten
+log = []
+current = []  # streams, the innermost last
+pinned = {}
 
 
 class NoSync(TorchDispatchMode):
@@ -50,8 +56,19 @@ class NoSync(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
+class NoLiterals(TorchFunctionMode):
+    """A tensor made from the host's numbers is a blocking upload, which the meta device skips."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor):
+            data = args[1] if function is torch.Tensor.new_tensor else args[0]
+            assert torch.is_tensor(data) or not result.is_meta, f"{function.__name__} blocks"
+        return result
+
+
 class Stream:
-    names = iter(["compute", "copy", "communication"])
+    names = None
 
     def __init__(self, *args, **kwargs):
         self.name = next(self.names)
@@ -84,7 +101,8 @@ class Nccl:
         pass
 
     def __init__(self, store, rank, size, options):
-        self.rank, self.size = lambda: rank, lambda: size
+        self.rank = lambda: rank
+        self.size = lambda: size
 
     def __getattr__(self, name):
         return lambda *args: log.append(f"{name} on {current[-1].name}")
@@ -97,48 +115,90 @@ def use_stream(stream):
     current.pop()
 
 
+@contextmanager
+def capturing(*args, **kwargs):
+    """A copy to or from the host would be replayed with the same numbers, or not at all."""
+    first = len(log)
+    with patch.object(torch.Tensor, "pin_memory", None):
+        yield
+    assert not any("download" in entry for entry in log[first:])
+    log.append("capture")
+
+
+def log_launch(kernel, *args, **kwargs):
+    log.append(f"{kernel.fn.__name__} on {current[-1].name}")
+
+
 def compile_instead(kernel, *args, **kwargs):
     compile_for(90, kernel, *args, **kwargs)
-    log.append(f"{kernel.__name__} on {current[-1].name}")
+    log_launch(kernel)
 
 
-pinned = {}
+@contextmanager
+def paper_gpu(launch=log_launch):
+    Stream.names = itertools.cycle(["compute", "copy", "communication"])
+    with (
+        patch.multiple(
+            torch.cuda,
+            Stream=Stream,
+            CUDAGraph=Graph,
+            stream=use_stream,
+            current_stream=lambda: current[-1],
+            device=nullcontext,
+            graph=capturing,
+            graph_pool_handle=object,
+        ),
+        patch.object(torch.distributed, "ProcessGroupNCCL", Nccl, create=True),
+        patch.object(torch.Tensor, "pin_memory", lambda t: pinned.setdefault(t.data_ptr(), t)),
+        patch.object(torch.Tensor, "record_stream", lambda *args: None),
+        patch.object(JITFunction, "run", launch),
+        patch.object(InterpretedFunction, "run", launch),
+        patch("hocket.models.loader.randomise"),
+    ):
+        yield
+    pinned.clear()
 
 
-async def main(model, dtype, extras):
-    extras = json.loads(extras)
-    settings = settings_for(model, "cuda", load_format="dummy", micro_batching="on", **extras)
+async def report_steps(model, dtype, ranks=2, **extras):
+    """Of rank 0, inside `paper_gpu`: what it logs as it prepares, and in each kind of step."""
+    extras = {"load_format": "dummy", "micro_batching": "on", "dtype": dtype} | extras
+    settings = settings_for(model, "cuda", **extras)
     if extras.get("speculative_model") == "itself":
         settings = replace(settings, draft=DraftModel(settings.model, None))
     device = CudaDevice(torch.device("meta"), getattr(torch, dtype))
     device.ops.card = Card((9, 0))
-    runner = Runner(settings, device, collectives.NcclGroup(None, 0, 2, None))
+    group = collectives.NcclGroup(None, 0, ranks, None) if ranks > 1 else collectives.Group()
+    runner = Runner(settings, device, group)
     everything = Sampling((1, 2), 0.7, 40, 0.9, 0.1, 1, 1, 1.1, {5: 1}, 4, frozenset([1]), 3)
     admissions = [Admission(0, [1] * 90, 0, 90, everything), Admission(1, [1], 0, 1, Sampling())]
-    steps = {
-        "prefill": Step(
-            0,
-            admissions,
-            [(0, 0, 0, 1)],
-            [0, 1],
-            [90, 1],
-            [0, 1],
-            [Scoring(0, 89, 0, 1, 2)],
-            90,
-            45,
-        ),
-        "decode": Step(1, [], [(0, 0, 1, 2)], [0, 1], [1, 1], [0, 1], [], 91, 1),
-    }
+    prefill = Step(
+        0,
+        admissions,
+        pages=[(0, 0, 0, 1)],
+        slots=[0, 1],
+        counts=[90, 1],
+        sampled=[0, 1],
+        scorings=[Scoring(0, 89, 0, 1, 2)],
+        longest=90,
+        split=45,
+    )
+    for number, kept in enumerate(runner.store.groups):
+        if kept.kind == "state" and not kept.draft:
+            prefill.restores.append((number, 1, 2))
+            prefill.snapshots.append((number, 2, 3))
+    decode = Step(1, slots=[0, 1], counts=[1, 1], sampled=[0, 1], longest=91, split=1)
+    steps = {"prefill": prefill, "decode": replace(decode, pages=[(0, 1, 0, 2)])}
     if settings.max_drafts:
         drafts = [Drafting(0, 3, 1, 2), Drafting(1, 1, 0, 1)]
-        steps["drafts"] = Step(2, [], [], [0, 1], [4, 2], [0, 1], [], 96, 3, drafts)
-        steps["embeds"] = replace(
-            steps["prefill"], embeds=[(2, bytes(8 * settings.model.hidden_size))]
-        )
+        steps["drafts"] = replace(decode, counts=[4, 2], longest=96, split=3, drafts=drafts)
+        if "prompt_embeds" not in settings.model.limits:
+            steps["embeds"] = replace(prefill, embeds=[(2, bytes(8 * settings.model.hidden_size))])
     report = {}
-    with NoSync():
+    with NoLiterals(), NoSync():
         await runner.warm_up()
+        log.clear()
         prepare(runner, 8)
+        report["prepare"] = log[:]
         before_serving = len(compiled)
         for name, step in steps.items():
             log.clear()
@@ -148,25 +208,10 @@ async def main(model, dtype, extras):
     report["compiled while serving"] = len(compiled) - before_serving
     by_size = sorted(compiled.values(), key=lambda binary: binary.metadata.shared)
     report["shared memory"] = {binary.name: binary.metadata.shared for binary in by_size}
-    print(json.dumps(report))
+    return report
 
 
 if __name__ == "__main__":
-    with (
-        patch.multiple(
-            torch.cuda,
-            Stream=Stream,
-            CUDAGraph=Graph,
-            stream=use_stream,
-            current_stream=lambda: current[-1],
-            device=nullcontext,
-            graph=lambda *args, **kwargs: nullcontext(),
-            graph_pool_handle=object,
-        ),
-        patch.object(torch.distributed, "ProcessGroupNCCL", Nccl, create=True),
-        patch.object(torch.Tensor, "pin_memory", lambda t: pinned.setdefault(t.data_ptr(), t)),
-        patch.object(torch.Tensor, "record_stream", lambda *args: None),
-        patch.object(JITFunction, "run", compile_instead),
-        patch.object(Weights, "randomise"),
-    ):
-        uvloop.run(main(*sys.argv[1:]))
+    model, dtype, extras = sys.argv[1:]
+    with paper_gpu(compile_instead):
+        print(json.dumps(uvloop.run(report_steps(model, dtype, **json.loads(extras)))))
