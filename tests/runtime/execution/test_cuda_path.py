@@ -11,6 +11,7 @@ import torch
 from hocket import SamplingParams
 from hocket.runtime.devices import device as devices
 from hocket.runtime.execution.runner import Runner
+from tests.support import tiny_models
 from tests.support.checkpoints import edited
 from tests.support.engines import prompt, running
 
@@ -58,6 +59,15 @@ def test_experts_latents_fp8_and_drafts_never_wait_for_the_gpu(
     assert {"grouped_product", f"attend_{attention}"} <= report["shared memory"].keys()
     assert report["drafts"].count("replay") == (1 if drafter == "ngram" else 4)
     assert not any("grouped_product" in entry for entry in report["drafts"])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["qwen3_next", "gpt_oss"])
+def test_a_hosted_models_kernels_compile_before_serving_and_its_drafts_replay(model_type):
+    settings = {"speculative_model": "ngram", "max_num_seqs": 2, "num_speculative_tokens": 3}
+    report = on_paper(tiny_models.checkpoint(model_type), "bfloat16", **settings)
+    assert_compiled_before_serving(report)
+    assert report["drafts"].count("replay") == 1
 
 
 def test_one_half_computes_while_the_others_all_reduce_is_on_the_wire(report):

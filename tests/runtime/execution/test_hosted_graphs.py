@@ -52,7 +52,7 @@ async def test_state_survives_a_capture_padding_rejected_drafts_and_a_split_in_a
     for text, token in zip(texts, first.tokens, strict=True):
         text.append(token)
     with runner._device.scope():
-        runner.model.capture(whole=6, split=6)
+        runner.model.capture(whole=6, split=10)
     runner.model._run = None  # Only a graph can run the next steps.
 
     drafts = [Drafting(0, 2), Drafting(1, 2)]
