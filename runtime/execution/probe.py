@@ -58,6 +58,8 @@ class Probe:
         self._group = group
         self._model = model
         self._tokens = min(_TOKENS, settings.max_model_len)
+        self._in_fp32 = settings.dtype == "float32" and settings.config.kv_cache_dtype == "auto"
+        self._has_experts = any(layer.has_experts for layer in model.info.layers)
 
     async def check(self, name: str) -> None:
         """Needs the device's scope."""
@@ -98,25 +100,32 @@ class Probe:
         if broken:
             return f"in {self._settings.dtype}, its hidden states are NaN or infinite"
         async for way, hidden in self._other_ways(reference):
-            error = await self._error(hidden, reference)
-            if not error <= self._tolerance():
-                return f"its hidden states change by {error:.2%} {way}"
-        return None
+            if fault := await self._compare(hidden, reference, way, self._in_fp32):
+                return fault
+        if self._in_fp32 or self._has_experts or not self._model.implementation.capturable:
+            return None
+        # Steps of one shape round alike, unless the rows' values choose the shapes of products.
+        # So in any dtype, even a slight leak from one sequence to the next can be told.
+        packed = await self._after_other()
+        self._slots.tokens[_OTHER] = self._slots.tokens[_PROMPT]
+        if self._hidden is not None:
+            self._hidden[_OTHER] = self._hidden[_PROMPT]
+        way = "with the tokens of another prompt in the step"
+        return await self._compare(await self._after_other(), packed, way, exact=True)
 
     async def _other_ways(self, reference: Tensor) -> AsyncIterator[tuple[str, Tensor]]:
         layers = self._model.layers
         prompt = range(self._tokens)
-        other = range(min(_OTHER_TOKENS, self._tokens))
 
         if self._group.size > 1:
             yield "from one shard to another", await self._mean_of_ranks(reference)
 
-        packed = await self._forward({_OTHER: other, _PROMPT: prompt})
-        yield "when a prompt shares its step with another", packed[len(other) :]
+        self._clear_caches()
+        yield "when a prompt shares its step with another", await self._after_other()
 
         self._clear_caches()
         edges = [0, *(edge for edge in _CHUNK_EDGES if edge < self._tokens), self._tokens]
-        chunks = [await self._forward({_PROMPT: prompt[a:b]}) for a, b in pairwise(edges)]
+        chunks = [await self._forward({_PROMPT: range(*chunk)}) for chunk in pairwise(edges)]
         yield "when a prompt is computed in chunks", torch.cat(chunks)
 
         if self._settings.may_split:
@@ -126,9 +135,15 @@ class Probe:
 
         if cuts := [cut for cut in self._model.info.cuts if layers.start < cut < layers.stop]:
             self._clear_caches()
-            pieces = [range(a, b) for a, b in pairwise([layers.start, *cuts, layers.stop])]
-            cut = await self._forward({_PROMPT: prompt}, pieces=pieces)
-            yield "when its layers run one at a time", cut
+            pieces = [range(*piece) for piece in pairwise([layers.start, *cuts, layers.stop])]
+            hidden = await self._forward({_PROMPT: prompt}, pieces=pieces)
+            yield "when its layers run one at a time", hidden
+
+    async def _after_other(self) -> Tensor:
+        """The prompt's rows, in a step that has another sequence's before them."""
+        other = min(_OTHER_TOKENS, self._tokens)
+        hidden = await self._forward({_OTHER: range(other), _PROMPT: range(self._tokens)})
+        return hidden[other:]
 
     def _draw_prompts(self, seed: int) -> None:
         random = np.random.default_rng(seed)
@@ -167,21 +182,19 @@ class Probe:
         assert hidden is not None
         return hidden.float()
 
-    async def _error(self, hidden: Tensor, reference: Tensor) -> float:
+    async def _compare(
+        self, hidden: Tensor, reference: Tensor, way: str, exact: bool
+    ) -> str | None:
+        """The fault, if rounding cannot explain the difference."""
         lengths = reference.norm(dim=1).clamp(min=torch.finfo(torch.float32).tiny)
         errors = await self._on_all_ranks((hidden - reference).norm(dim=1) / lengths)
-        if self._is_exact():
-            return errors.max()
-        has_experts = any(layer.has_experts for layer in self._model.info.layers)
-        return np.quantile(errors, _EXPERTS_QUANTILE if has_experts else _DENSE_QUANTILE)
-
-    def _is_exact(self) -> bool:
-        return self._settings.dtype == "float32" and self._settings.config.kv_cache_dtype == "auto"
-
-    def _tolerance(self) -> float:
-        if self._is_exact():
-            return _FP32_TOLERANCE * math.sqrt(len(self._model.layers))
-        return _ROUNDED_TOLERANCE
+        if exact:
+            error = errors.max()
+            tolerance = _FP32_TOLERANCE * math.sqrt(len(self._model.layers))
+        else:
+            error = np.quantile(errors, _EXPERTS_QUANTILE if self._has_experts else _DENSE_QUANTILE)
+            tolerance = _ROUNDED_TOLERANCE
+        return None if error <= tolerance else f"its hidden states change by {error:.2%} {way}"
 
     async def _mean_of_ranks(self, values: Tensor) -> Tensor:
         total = values.to(torch.float32, copy=True)

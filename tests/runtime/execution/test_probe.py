@@ -8,6 +8,7 @@ from hocket import CheckpointError
 from hocket.models.native.decoder import Decoder
 from hocket.models.native.spec import ModelSpec
 from tests.support.engines import greedy, prompt, running
+from tests.support.rewrites import rewritten
 
 
 @pytest.fixture
@@ -82,6 +83,13 @@ async def test_in_16_bits_a_few_rows_may_differ_but_not_most(tiny, spoil):
             pass
 
 
+async def test_in_16_bits_a_slight_leak_between_sequences_is_refused(llama, spoil):
+    spoil(lambda x, *_: x + 0.01 * x.roll(1, 0))
+    with pytest.raises(CheckpointError, match="tokens of another prompt"):
+        async with running(llama, dtype="bfloat16"):
+            pass
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -94,3 +102,12 @@ async def test_a_sound_model_passes(tiny, device, settings):
     async with running(tiny("deepseek"), device=device, **settings) as engine:
         (result,) = await engine.complete([prompt(2)], greedy(2))
     assert len(result.token_ids) == 2
+
+
+@pytest.mark.exhaustive
+async def test_a_refusal_reaches_the_caller_through_ray(shared_ray, llama, tmp_path):
+    overflowing = rewritten(llama, tmp_path, lambda stored: stored["model.norm.weight"].fill_(3e38))
+    settings = {"executor": "ray", "model_impl": "transformers", "pipeline_parallel_size": 2}
+    with pytest.raises(CheckpointError, match="NaN or infinite"):
+        async with running(overflowing, **settings):
+            pass
