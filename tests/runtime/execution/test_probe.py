@@ -7,8 +7,9 @@ from msgspec.structs import replace
 from hocket import CheckpointError
 from hocket.models.native.decoder import Decoder
 from hocket.models.native.spec import ModelSpec
+from tests.support.checkpoints import edited
 from tests.support.engines import greedy, prompt, running
-from tests.support.rewrites import rewritten
+from tests.support.rewrites import with_tensors
 
 
 @pytest.fixture
@@ -106,7 +107,8 @@ async def test_a_sound_model_passes(tiny, device, settings):
 
 @pytest.mark.exhaustive
 async def test_a_refusal_reaches_the_caller_through_ray(shared_ray, llama, tmp_path):
-    overflowing = rewritten(llama, tmp_path, lambda stored: stored["model.norm.weight"].fill_(3e38))
+    overflowing = edited(llama, tmp_path)
+    with_tensors(overflowing, lambda stored: stored["model.norm.weight"].fill_(3e38))
     settings = {"executor": "ray", "model_impl": "transformers", "pipeline_parallel_size": 2}
     with pytest.raises(CheckpointError, match="NaN or infinite"):
         async with running(overflowing, **settings):
