@@ -16,7 +16,7 @@ LEAST_TOTAL = tl.constexpr(1e-30)  # so that an empty range divides to zero
 def _first_visible(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
     """`Paged.first_visible`, compiled."""
     if WINDOW == 0:
-        first = position * 0
+        first = 0
     elif CHUNKED:
         first = position - position % WINDOW
     else:
@@ -126,10 +126,11 @@ def _attend(
             scores *= scale * LOG2_E
         if own is None:
             visible = (seen < stop)[None, :]
-        else:
-            visible = seen[None, :] <= own[:, None]
+        else:  # Columns are constants, so they take fewer registers than positions would.
+            columns = tl.arange(0, BLOCK)[None, :]
+            visible = columns <= (own - first)[:, None]
             if WINDOW:
-                visible &= seen[None, :] >= _first_visible(own, WINDOW, CHUNKED)[:, None]
+                visible &= columns >= (_first_visible(own, WINDOW, CHUNKED) - first)[:, None]
         scores = tl.where(visible, scores, float("-inf"))
         weights, decay, top, total = softmax_step(scores, top, total)
         value = tl.load(value_pool + starts + lanes, stored & (lanes < DIM), 0.0).to(query.dtype)

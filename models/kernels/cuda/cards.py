@@ -36,21 +36,23 @@ class Card:
         return _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) << 10
 
     def attention_tile(
-        self, rows: int, dim: int, dtype: torch.dtype, pool: torch.dtype
+        self, rows: int, dim: int, dtype: torch.dtype, pool: torch.dtype, plain: bool = True
     ) -> dict[str, int]:
         """Launch options for `rows` queries in `dtype`, over values of `dim` that lie in `pool`.
 
         BLOCK positions are read at a time, and their keys in pieces of DEPTH lanes. A DEPTH of 0
-        takes them whole, with the queries held in registers.
+        takes them whole, with the queries held in registers. A `plain` layer has no window and no
+        soft cap.
         """
         if dtype == torch.float32:  # With no tensor cores, a thread holds a product's whole depth.
             return {"BLOCK": _LEAST_SIDE, "DEPTH": _LEAST_SIDE, "num_warps": 8, "num_stages": 1}
         lanes = lanes_for(dim)
         block = 64 if lanes <= 128 else 32
         warps = 4 if lanes <= 128 else 8
-        # Masks and narrow loads take registers. So does widening an fp8, before Hopper.
-        widens = pool != dtype and self.capability < (9, 0)
-        if rows > _LEAST_SIDE and (dim != lanes or widens):
+        # Masks and narrow loads take registers. Before Hopper, there are none to spare for
+        # widening an fp8, a window or a soft cap.
+        crowded = self.capability < (9, 0) and (pool != dtype or not plain)
+        if rows > _LEAST_SIDE and (dim != lanes or crowded):
             block //= 2
         # Shared memory holds the queries, and up to two stages of keys and of values.
         most = (self.shared_bytes // (lanes * dtype.itemsize) - rows) // 4
@@ -61,7 +63,9 @@ class Card:
 
 def rows_for(tile_height: int, dim: int) -> int:
     """How many of a tile's rows one program takes: its registers hold all of their sums."""
-    return tile_height if dim <= 256 else _LEAST_SIDE
+    if dim <= 256:
+        return tile_height
+    return tile_height // 2 if dim == lanes_for(dim) else _LEAST_SIDE
 
 
 def lanes_for(dim: int) -> int:

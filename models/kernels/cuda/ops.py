@@ -136,7 +136,8 @@ class CudaOps:
         }
         if tiles := len(batch.tiles):
             rows = rows_for(self._tile_height, dim)
-            options = self.card.attention_tile(rows, dim, self.dtype, pool.dtype)
+            plain = not (attending.window or attending.soft_cap)
+            options = self.card.attention_tile(rows, dim, self.dtype, pool.dtype, plain)
             attend_tiles[(tiles, heads, self._tile_height // rows)](
                 queries, out, batch.tiles, sinks=attending.sinks, ROWS=rows, **options, **common
             )

@@ -34,6 +34,11 @@ def test_a_card_without_e4m3_is_told_what_it_has(monkeypatch):
         ops_on(monkeypatch, "A100", (8, 0)).kv_pool((1,) * 4, 8, torch.float8_e4m3fn)
 
 
+def test_a_head_too_wide_for_any_card_is_refused_by_name(monkeypatch):
+    with pytest.raises(UnsupportedError, match=r"head size is 520.*at most 512"):
+        ops_on(monkeypatch, "H100", (9, 0)).kv_pool((1, 2, 1, 1), 520, torch.bfloat16)
+
+
 def compile_cases(cases):
     command = [sys.executable, "-m", "tests.support.cards", json.dumps(cases)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
@@ -44,12 +49,12 @@ def compile_cases(cases):
 
 def assert_fit(cases):
     kernels = compile_cases(cases)
-    assert len(kernels) >= 3 * len(cases)
+    assert all(any(kernel["case"] == case for kernel in kernels) for case in cases)
     assert [k for k in kernels if k["spilled"] or k["shared"] > SHARED_BYTES[k["case"][0]]] == []
 
 
 def test_the_widest_heads_fit_the_smallest_card():
-    assert_fit([[89, "bfloat16", "attention", 256, 8]])
+    assert_fit([[89, "bfloat16", "hosted", 512, 8, "window soft_cap sinks"]])
 
 
 @pytest.mark.exhaustive
@@ -65,9 +70,25 @@ def test_every_kernel_fits(arch):
         ["bfloat16", "attention", 256, 8],
         ["float16", "attention", 256, 8, "float8_e5m2"],
         ["float32", "attention", 256, 8],
+        ["bfloat16", "hosted", 64, 8, "sinks"],  # gpt-oss
+        ["bfloat16", "hosted", 64, 8, "window sinks"],
+        ["bfloat16", "hosted", 128, 4, "window"],  # Mistral
+        ["bfloat16", "hosted", 128, 5, "window chunked", fp8],  # Llama 4
+        ["bfloat16", "hosted", 128, 2, "soft_cap"],  # Gemma 2
+        ["bfloat16", "hosted", 256, 2, "window soft_cap"],
+        ["bfloat16", "hosted", 512, 8, ""],  # Gemma 4
+        ["bfloat16", "hosted", 512, 8, "window soft_cap sinks", fp8],
+        ["float16", "hosted", 511, 1, "window sinks"],
+        ["float16", "hosted", 96, 1, "window"],  # Phi-3
+        ["float32", "hosted", 512, 8, "window soft_cap sinks"],
         ["bfloat16", "latent", 512],
         ["bfloat16", "latent", 512, fp8],
         ["float32", "latent", 512],
+        ["bfloat16", "recurrent", 1, 4, 8192, [16, 32, 128, 128, 1, True]],  # Qwen3-Next
+        ["bfloat16", "recurrent", 4, 4, 12288, [32, 32, 128, 128, 128, True]],  # Kimi Linear
+        ["bfloat16", "recurrent", 9, 4, 12288, [8, 128, 128, 80, 1, False]],  # Nemotron-H
+        ["float32", "recurrent", 1, 4, 8192, [1, 8192, 16, 1, 16, False]],  # Jamba
+        ["float16", "recurrent", 5, 3, 2048],  # LFM2
         ["bfloat16", "others", 16384],
         ["float32", "others", 16384],
     ]
