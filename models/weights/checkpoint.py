@@ -152,7 +152,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
         """The file of each stored tensor. On the hub an index tells, so no weights are fetched."""
         if self.commit and (index := self._index()):
             return index
-        files = {}
+        files: dict[str, str] = {}
         for file in self.weight_files():
             with self.naming_the_file(file), self.open_file(file, "numpy") as opened:
                 files |= dict.fromkeys(opened.keys(), file)

@@ -19,9 +19,17 @@ from tests.support import tiny_models
 from tests.support.checkpoints import edited
 from tests.support.rewrites import FILE, with_tensors
 
-# Between them they rename, stack, join, split, transpose and reorder, and store integers.
-CONVERTED = ["nemotron_h", "glm4_moe", "olmo_hybrid", "hrm_text", "deepseek_v4", "gemma3"]
-OTHERS = ["ergo", "inkling2_text", "inkling2_loop_text", "lara_mini", "qwen4_exp_text", "zamba2"]
+# Between them these rename, stack, join and split, and store integers.
+CONVERTED = ["nemotron_h", "glm4_moe", "olmo_hybrid", "hrm_text", "deepseek_v4"]
+OTHERS = [
+    "gemma3",
+    "ergo",
+    "inkling2_text",
+    "inkling2_loop_text",
+    "lara_mini",
+    "qwen4_exp_text",
+    "zamba2",
+]
 EXPERT = "model.layers.1.mlp.experts.{}.up_proj.weight"
 
 
