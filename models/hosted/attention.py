@@ -25,6 +25,12 @@ _HARMLESS = {
     *("logits_to_keep", "output_attentions", "output_hidden_states", "output_router_logits"),
     *("position_ids", "return_dict", "sliding_window", "use_cache", "position_embeddings"),
 }
+_SPARSE = "sparse attention, in which an indexer chooses the tokens,"
+_MISSING = {
+    "indices": _SPARSE,
+    "block_indices": _SPARSE,
+    "position_bias": "attention with a position bias",
+}
 
 
 def _attend(
@@ -41,7 +47,10 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """[1, heads, rows, dim] each -> [1, rows, heads, dim]"""
     if unknown := [name for name in others.keys() - _HARMLESS if others[name] is not None]:
-        raise NotImplementedError(f"its attention takes {min(unknown)}, which Hocket's does not")
+        name = min(unknown)
+        raise NotImplementedError(
+            f"{_MISSING.get(name, f'attention with `{name}`')} is not implemented"
+        )
     if isinstance(attention_mask, Tensor):
         raise NotImplementedError(OWN_MASK)
     if is_causal is False and attention_mask is None:

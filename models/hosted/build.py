@@ -57,6 +57,8 @@ def _configs(module: nn.Module) -> Iterator[Any]:
 def _read_config(spec: HostedSpec) -> Any:
     stored = json.loads(spec.config)
     model_type = stored.get("model_type")
+    if model_type == "mistral" and "layer_types" in stored:  # as AutoConfig has it
+        model_type = "ministral"
     config_class = _own_class(spec, stored.get("auto_map"), "AutoConfig")
     if config_class is None:
         if model_type not in transformers.CONFIG_MAPPING:

@@ -62,7 +62,9 @@ class Survey:
         self.layers_name = _find_layers(self.module)
         self.trunk_names = _find_trunk(self.module, self.layers_name)
         self._recorder = _Recorder(self.module, self.layers_name)
-        ids = torch.arange(3, 3 + ROWS).unsqueeze(0)
+        ids = (
+            torch.arange(3, 3 + ROWS).unsqueeze(0) % self.module.config.get_text_config().vocab_size
+        )
         self.inputs = {"input_ids": ids, "position_ids": torch.arange(ROWS).unsqueeze(0)}
         self.trace = self.run(self.inputs, attention.MASKED)
         self.unmasked = self.run(self.inputs)  # as it will be served
