@@ -3,6 +3,8 @@ import pytest
 from hocket.cli.main import main
 from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.runtime.execution.loaded_model import LoadedModel
+from tests.support import own_code, tiny_models
+from tests.support.checkpoints import edited
 
 PASSED = dict.fromkeys(["whole", "cached", "chunked", "split"], "ok")
 
@@ -20,6 +22,32 @@ def check(capsys, model, flags="--device cpu"):
 )
 def test_a_sound_machine_passes(llama, device, capsys, flags):
     assert check(capsys, llama, f"--device {device} {flags}") == (0, PASSED)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "flags"),
+    [
+        ("gemma3", ""),
+        pytest.param("qwen3_next", "", marks=pytest.mark.exhaustive),
+        pytest.param("gpt_oss", "--dtype bfloat16", marks=pytest.mark.exhaustive),
+        pytest.param("mistral", "--kv-cache-dtype fp8_e4m3", marks=pytest.mark.exhaustive),
+        pytest.param("llava", "", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_hosted_multimodal_and_windowed_models_pass(capsys, model_type, flags):
+    folder = tiny_models.checkpoint(model_type)
+    assert check(capsys, folder, f"--device cpu {flags}") == (0, PASSED)
+
+
+def test_the_reference_has_the_overrides_too(tiny, tmp_path, capsys):
+    kimi = edited(tiny("deepseek"), tmp_path, model_type="kimi_k2")
+    assert check(capsys, kimi, '--device cpu --hf-overrides {"rope_theta":30}') == (0, PASSED)
+
+
+@pytest.mark.exhaustive
+def test_the_reference_runs_trusted_code(llama, tmp_path, capsys):
+    folder = own_code.checkpoint(llama, tmp_path)
+    assert check(capsys, folder, "--device cpu --trust-remote-code") == (0, PASSED)
 
 
 def test_a_fault_of_one_path_fails_that_path_alone(llama, capsys, monkeypatch):
