@@ -15,7 +15,6 @@ class Wrapper:
 
 WRAPPERS = {
     "deepseek_vl": Wrapper("llama", tied=True),
-    "fast_vlm": Wrapper("qwen2", tied_if_text_is=True),
     "got_ocr2": Wrapper("qwen2", tied=True),
     "idefics2": Wrapper("mistral"),
     "idefics3": Wrapper("llama"),
