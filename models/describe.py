@@ -102,7 +102,7 @@ def _lacks_a_head(checkpoint: Checkpoint, config: Config, info: ModelInfo) -> bo
     bare_decoder = config["model_type"].replace("_", "") + "model"
     if _architecture(config).lower().endswith(bare_decoder):
         return True
-    if not info.tied and hasattr(checkpoint, "tensor_names"):
+    if not info.tied:
         with suppress(CheckpointError):  # Dummy weights need no files, and loading names a fault.
             return not any(map(_HEAD.search, checkpoint.tensor_names()))
     return False
