@@ -1,6 +1,7 @@
 """A checkpoint's generation settings. Each of transformers' keys is honoured, idle or refused."""
 
 import math
+from contextlib import suppress
 from typing import Annotated, Any
 
 import msgspec
@@ -130,9 +131,16 @@ def _is_one_of(words: list[int], tokens: set[int | None]) -> bool:
     return len(words) == 1 and words[0] in tokens
 
 
+def _is_idle(value: object, idle: object) -> bool:
+    if isinstance(value, str):  # A number in quotes is that number.
+        with suppress(msgspec.DecodeError):
+            value = msgspec.json.decode(value)
+    return value in (None, idle)
+
+
 def _refused(stored: dict[str, Any], honoured: HonouredKeys) -> list[str]:
     idle_at = REFUSED | (REFUSED_IF_SAMPLING if honoured.do_sample else REFUSED_IF_GREEDY)
-    names = [name for name, idle in idle_at.items() if stored.get(name) not in (None, idle)]
+    names = [name for name, idle in idle_at.items() if not _is_idle(stored.get(name), idle)]
     if any(len(words) > 1 for words in honoured.bad_words_ids or []):
         names.append("bad_words_ids of several tokens")
     if any(len(words) > 1 for words, _ in honoured.sequence_bias or []):

@@ -35,7 +35,8 @@ class NativeNaming:
     def places(self, name: str) -> list[Place]:
         if is_spare(name) or self._drafts(layer_of(name)):
             return []
-        target = text_name(name)
+        # transformers saves Kimi-K2.5's layers under the name of its vision tower's.
+        target = text_name(name).replace("model.blocks.", "model.layers.")
         if ".block_sparse_moe." in target:
             for theirs, ours in _MIXTRAL.items():
                 target = target.replace(theirs, ours)

@@ -34,8 +34,11 @@ def test_a_sound_machine_passes(llama, device, capsys, flags):
         pytest.param("llava", "", marks=pytest.mark.exhaustive),
     ],
 )
-def test_hosted_multimodal_and_windowed_models_pass(capsys, model_type, flags):
-    folder = tiny_models.checkpoint(model_type)
+def test_hosted_multimodal_and_windowed_models_pass(tmp_path, capsys, model_type, flags):
+    generic = {"tokenizer_class": "TokenizersBackend"}  # Gemma's own needs its own vocabulary.
+    folder = edited(
+        tiny_models.checkpoint(model_type), tmp_path, "tokenizer_config.json", **generic
+    )
     assert check(capsys, folder, f"--device cpu {flags}") == (0, PASSED)
 
 

@@ -164,7 +164,7 @@ def test_a_hosted_model_is_described_once_until_its_config_changes(llama, tmp_pa
     assert described(folder).dtype == "float32"
     assert described(folder, dtype="float16").dtype == "float16"
     assert len(questions) == 1
-    assert described(edited(llama, tmp_path, hidden_act="gelu", vocab_size=9)).vocab_size == 9
+    assert described(edited(llama, tmp_path, hidden_act="gelu", vocab_size=99)).vocab_size == 99
 
 
 DRIVER = """

@@ -61,8 +61,8 @@ async def test_a_gpu_is_found_and_used(llama):
 
 
 async def test_a_failure_while_loading_leaves_nothing(shared_ray, llama, tmp_path):
-    with pytest.raises(CheckpointError, match=r"^\S+ lacks the tensor lm_head\.weight$"):
-        async with Engine(EngineConfig(edited(llama, tmp_path, tie_word_embeddings=False))):
+    with pytest.raises(CheckpointError, match=r"^\S+ lacks the tensor model\.layers\.2\.\S+$"):
+        async with Engine(EngineConfig(edited(llama, tmp_path, num_hidden_layers=3))):
             pass
     await until(lambda: not leftovers())
 

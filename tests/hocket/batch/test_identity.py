@@ -72,7 +72,7 @@ def test_trust_counts_only_where_there_is_code_to_run(job, echo, tmp_path):
     half_done(job)
     assert job.run(flags=["--trust-remote-code", "--hf-overrides", "{}"]) == 0
     Path(job.model, "modeling.py").write_text("")
-    assert job.run(flags=["--trust-remote-code"]) == 1 and "(trust_remote_code)" in job.err
+    assert job.run(flags=["--trust-remote-code"]) == 1 and "trust_remote_code)" in job.err
     assert job.run() == 0
 
 

@@ -138,6 +138,14 @@ def test_what_is_not_honoured_is_named(llama, tmp_path, stored):
         settings_of(edited(llama, tmp_path, FILE, **stored))
 
 
+def test_numbers_may_be_whole_floats_or_strings(llama, tmp_path):
+    stored = {"top_k": "50", "max_new_tokens": 8.0, "temperature": "0.5", "eos_token_id": [7.0]}
+    stored |= {"num_beams": "1", "no_repeat_ngram_size": 0.0, "token_healing": "false"}
+    settings = settings_of(edited(llama, tmp_path, FILE, **stored))
+    assert settings.defaults(5) == {"temperature": 0.5, "top_k": 50, "max_tokens": 8}
+    assert 7 in settings.eos
+
+
 def test_keys_that_do_nothing_are_no_reason_to_refuse(llama, tmp_path):
     stored = {"num_beams": 1, "typical_p": 0.5, "length_penalty": 2, "chat_format": "chatml"}
     stored |= {"no_repeat_ngram_size": 0, "bad_words_ids": None, "top_k": 50.0}

@@ -214,9 +214,9 @@ async def test_a_new_setting_waits_for_the_device_of_a_draining_replica(port, ll
 async def test_a_deployment_that_fails_while_loading_says_why_and_leaves_nothing(
     port, llama, tmp_path
 ):
-    broken = edited(llama, tmp_path, tie_word_embeddings=False)
+    broken = edited(llama, tmp_path, num_hidden_layers=3)
     arguments = build_parser().parse_args(["serve", broken, "--device", "cpu", "--port", "0"])
-    with pytest.raises(EngineError, match=r"^\S+ lacks the tensor lm_head\.weight$"):
+    with pytest.raises(EngineError, match=r"^\S+ lacks the tensor model\.layers\.2\.\S+$"):
         await arguments.run(arguments)
     await until(lambda: not groups())
     living = [
