@@ -8,7 +8,7 @@ import msgspec
 
 from hocket.models.inquiry import hosted_info
 from hocket.models.model import ModelInfo
-from hocket.models.native.families import read_spec
+from hocket.models.native.families import is_family_class, read_spec
 from hocket.models.native.spec import ModelSpec
 from hocket.models.overrides import Config, read_config
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError, UnsupportedError
@@ -38,7 +38,7 @@ def describe(
     quantised = checkpoint.settings("hf_quant_config.json")
     try:
         _check_runnable(config, quantised)
-        info = _native_info(config, model_impl)
+        info = _native_info(config, model_impl, trust_remote_code)
         if info is None:
             info = hosted_info(checkpoint, config, trust_remote_code, may_import_torch)
     except NotImplementedError as error:
@@ -82,11 +82,13 @@ def _architecture(config: Config) -> str:
     return declared if isinstance(declared, str) else declared[0]
 
 
-def _native_info(config: Config, model_impl: str) -> ModelInfo | None:
+def _native_info(config: Config, model_impl: str, trust_remote_code: bool) -> ModelInfo | None:
     """None where transformers' code is to run the model."""
     if model_impl == "transformers":
         return None
     try:
+        if trust_remote_code:
+            _check_own_class(config)
         return read_spec(config).info()
     except NotImplementedError as lacking:
         if model_impl == "auto":
@@ -95,6 +97,13 @@ def _native_info(config: Config, model_impl: str) -> ModelInfo | None:
             f'model_impl="native" does not implement {lacking}; '
             'model_impl="auto" tries transformers\' code instead'
         ) from None
+
+
+def _check_own_class(config: Config) -> None:
+    """A checkpoint's copy of a family's code gives way to the native one. Other code does not."""
+    own_class = (config.get("auto_map") or {}).get("AutoModelForCausalLM")
+    if own_class and not is_family_class(own_class.rpartition(".")[2]):
+        raise NotImplementedError(f"the checkpoint's own class {own_class}")
 
 
 def _lacks_a_head(checkpoint: Checkpoint, config: Config, info: ModelInfo) -> bool:

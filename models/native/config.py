@@ -4,6 +4,7 @@ transformers' own config classes import torch, which would cost every driver sec
 of megabytes. A test holds the defaults here, and those of each family, to theirs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -39,12 +40,14 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
     rms_norm_eps: float = 1e-6
     tie_word_embeddings: bool | None = False
     per_layer_config: dict[str, Any] | None = None
-    dtype: str | None = None
-    torch_dtype: str | None = None
+    num_mtp_layers: int | None = None
+    num_nextn_predict_layers: int | None = None  # another name for it
+    dtype: Any = None
+    torch_dtype: Any = None
     rope_parameters: dict[str, Any] | None = None
     # The older spelling of `rope_parameters`.
     rope_scaling: dict[str, Any] | None = None
-    rope_theta: float = 10000.0
+    rope_theta: float | None = 10000.0
     partial_rotary_factor: float | None = None
     original_max_position_embeddings: Size | None = None
 
@@ -59,6 +62,9 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
             raise NotImplementedError("per_layer_config")
         rope = self._rope()
         dtype = self.dtype or self.torch_dtype
+        draft_layers = self.num_nextn_predict_layers
+        if draft_layers is None:
+            draft_layers = self.num_mtp_layers or 0
         plain: dict[str, Any] = {
             "model_type": self.model_type,
             "vocab_size": self.vocab_size,
@@ -71,6 +77,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
             "max_position_embeddings": self._max_positions(rope),
             "rms_norm_eps": self.rms_norm_eps,
             "tie_word_embeddings": bool(self.tie_word_embeddings),
+            "num_nextn_predict_layers": draft_layers,
             "rope": rope,
             "dtype": dtype if dtype in ("bfloat16", "float16") else "float32",
         }
@@ -83,11 +90,10 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
             raise NotImplementedError(f"the layer type {min(unknown)!r}")
         sliding = [layer for layer, kind in enumerate(layer_types) if kind == "sliding_attention"]
-        return dict.fromkeys(sliding, window) if window else {}
+        return _windows(sliding, window)
 
     def windows_from(self, first_layer: int, window: int | None) -> dict[int, int]:
-        sliding = range(max(first_layer, 0), self.num_hidden_layers)
-        return dict.fromkeys(sliding, window) if window else {}
+        return _windows(range(max(first_layer, 0), self.num_hidden_layers), window)
 
     def _rope(self) -> Rope:
         given = self.rope_scaling or self.rope_parameters or {}
@@ -123,3 +129,11 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         # Users add YaRN to a config, and leave the old length there.
         stretched = int(rope.factor * rope.original_max_position_embeddings)
         return max(stretched, self.max_position_embeddings)
+
+
+def _windows(layers: Sequence[int], window: int | None) -> dict[int, int]:
+    if window is None or not layers:
+        return {}
+    if window <= 0:
+        raise ValueError(f"sliding_window is {window}, so a token would attend to nothing")
+    return dict.fromkeys(layers, window)

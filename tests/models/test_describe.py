@@ -105,7 +105,7 @@ def test_a_format_declared_only_beside_the_config_is_refused(llama, tmp_path, mo
         {"hidden_act": "swish"},
         {"hidden_size": 72.0, "num_hidden_layers": "2", "rms_norm_eps": "1e-6"},
         {"rope_parameters": {"rope_type": "default", "rope_theta": "10000"}},
-        {"attention_bias": None, "quantization_config": None, "rope_scaling": None},
+        {"attention_bias": None, "quantization_config": None, "rope_theta": None},
     ],
     ids=str,
 )
@@ -149,6 +149,14 @@ async def test_trusted_code_is_the_code_that_runs(llama, tmp_path):
     result = await reply(own_code.checkpoint(llama, tmp_path), trust_remote_code=True)
     assert own_code.has_run(tmp_path)
     reference.assert_greedy(edited(llama, tmp_path / "same", hidden_act="gelu"), result)
+
+
+def test_trust_hosts_a_class_of_another_name_but_not_a_copy_of_a_native_one(llama, tmp_path):
+    folder = edited(own_code.checkpoint(llama, tmp_path), tmp_path / "known", model_type="llama")
+    assert isinstance(described(folder, trust_remote_code=True).spec, HostedSpec)
+    auto_map = {"AutoModelForCausalLM": "absent.LlamaForCausalLM"}
+    copy = edited(llama, tmp_path / "copy", auto_map=auto_map)
+    assert described(copy, trust_remote_code=True) == described(llama)
 
 
 def test_a_type_that_nobody_has_is_named(llama, tmp_path):

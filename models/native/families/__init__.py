@@ -9,7 +9,7 @@ from hocket.models.native.families.deepseek_v3 import DeepseekV3Config
 from hocket.models.native.families.llama import LlamaConfig
 from hocket.models.native.families.mistral import MistralConfig
 from hocket.models.native.families.mixtral import MixtralConfig
-from hocket.models.native.families.multimodal import text_model
+from hocket.models.native.families.multimodal import WRAPPERS, text_model
 from hocket.models.native.families.qwen2 import Qwen2Config
 from hocket.models.native.families.qwen3 import Qwen3Config
 from hocket.models.native.families.qwen3_moe import Qwen3MoeConfig
@@ -25,6 +25,12 @@ FAMILIES: dict[str, type[DecoderConfig]] = {
     "qwen3": Qwen3Config,
     "qwen3_moe": Qwen3MoeConfig,
 }
+
+
+def is_family_class(name: str) -> bool:
+    """Whether a class of this name, such as `LlamaForCausalLM`, is a native family's."""
+    family = name.partition("For")[0].lower()
+    return family in {model_type.replace("_", "") for model_type in [*FAMILIES, *WRAPPERS]}
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:

@@ -15,7 +15,6 @@ class DeepseekV3Config(DecoderConfig, kw_only=True):
     max_position_embeddings: Size = 4096
     attention_bias: bool | None = False
     num_mtp_layers: int | None = 1
-    num_nextn_predict_layers: int | None = None  # another name for it
 
     q_lora_rank: Size | None = 1536
     kv_lora_rank: Size = 512
@@ -45,9 +44,6 @@ class DeepseekV3Config(DecoderConfig, kw_only=True):
             v_head_dim=self.v_head_dim,
             rope_interleave=bool(self.rope_interleave),
         )
-        draft_layers = self.num_nextn_predict_layers
-        if draft_layers is None:
-            draft_layers = self.num_mtp_layers or 0
         return {
             "latent": latent,
             "num_key_value_heads": 1,
@@ -55,7 +51,6 @@ class DeepseekV3Config(DecoderConfig, kw_only=True):
             "qkv_bias": bool(self.attention_bias),
             "output_bias": bool(self.attention_bias),
             "mixture": self._mixture(),
-            "num_nextn_predict_layers": draft_layers,
         }
 
     def _mixture(self) -> Mixture | None:

@@ -10,7 +10,7 @@ class MistralConfig(DecoderConfig, kw_only=True):
     intermediate_size: Size = 14336
     num_key_value_heads: Size | None = 8
     max_position_embeddings: Size = 131072
-    sliding_window: Size | None = 4096
+    sliding_window: int | None = 4096
     layer_types: list[str] | None = None  # With these, transformers loads it as a Ministral.
 
     def differences(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ class Qwen2Config(DecoderConfig, kw_only=True):
     num_key_value_heads: Size | None = 32
     max_position_embeddings: Size = 32768
     use_sliding_window: bool | None = False
-    sliding_window: Size | None = 4096
+    sliding_window: int | None = 4096
     max_window_layers: int = 28  # the first layer that slides, where there are no `layer_types`
     layer_types: list[str] | None = None
 

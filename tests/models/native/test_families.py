@@ -73,11 +73,11 @@ ALTERNATING = ["full_attention", "sliding_attention"]
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, [0, 20]),
         ("qwen3", {"use_sliding_window": True, "layer_types": ALTERNATING[::-1]}, [20, 0]),
         ("qwen3_moe", {"use_sliding_window": True, "max_window_layers": 1}, [20, 20]),
-        ("qwen3_moe", {}, [0, 0]),
+        ("qwen3_moe", {"sliding_window": 0}, [0, 0]),
     ],
 )
 def test_each_layer_declares_its_window(tmp_path, family, config, windows):
-    spec = spec_of(tmp_path, model_type=family, sliding_window=20, **config)
+    spec = spec_of(tmp_path, model_type=family, **{"sliding_window": 20} | config)
     assert [cache.window for cache in spec.info().caches] == windows
 
 
