@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 from transformers.activations import ACT2FN
@@ -17,6 +18,7 @@ from transformers.activations import ACT2FN
 from hocket.models.hosted.calls import Calls, current
 
 _L2_EPS = 1e-6
+_FP32_MAX = torch.finfo(torch.float32).max
 # These choose among ways to compute the same result, or are passed to every layer of a model.
 _IGNORED = {
     "chunk_size",
@@ -128,7 +130,9 @@ def _mamba2(
     dt: [1, rows, heads]; A, D, dt_bias: [heads]; B, C: [1, rows, groups, state]
     """
     x = _rows(hidden_states)
-    step = _time_step(_rows(dt), dt_bias, dt_softplus).clamp(*dt_limit)
+    least, most = dt_limit
+    most = min(most, _FP32_MAX)  # Some configs spell infinity as 1e308.
+    step = _time_step(_rows(dt), dt_bias, dt_softplus).clamp(least, most)
     out = calls.scan(_rows(C), _rows(B), x * step[..., None], step * A, None)
     if D is not None:
         out = out.addcmul(x, D[:, None])

@@ -75,6 +75,15 @@ def test_a_dilated_convolution():
     torch.testing.assert_close(actual, expected)
 
 
+def test_a_time_step_limit_beyond_fp32_is_no_limit():
+    _, source = installed("mamba2")
+    x = torch.randn(1, 6, 2, 4)
+    inputs = [x, torch.rand(1, 6, 2), -torch.rand(2), x, x]
+    with answered_by(OneSequence()):
+        actual = source.mamba2_chunk_scan(*inputs, chunk_size=4, dt_limit=(0.0, 1e308))
+    torch.testing.assert_close(actual, source.mamba2_chunk_scan(*inputs, chunk_size=4))
+
+
 def test_an_unknown_argument_is_refused_by_name():
     _, source = installed("mamba")
     x = torch.randn(1, 5, 12)

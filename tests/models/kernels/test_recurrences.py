@@ -11,7 +11,7 @@ from hocket.models.batch import Batch, Cache
 from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.kernels.cpu.progress import take_progress
 from hocket.runtime.devices.rows import Rows
-from tests.support.kernels import TOLERANCE
+from tests.support.kernels import assert_close, plain, randn
 
 SEQUENCES = 2
 PADDING = SEQUENCES  # its slot
@@ -63,20 +63,12 @@ def assert_follows(ops, steps, ring, state_values, draw, operation, reference):
             first += count
             if slot == PADDING:
                 continue
-            new = [tensor[rows].float().cpu() for tensor in inputs]
+            new = [plain(tensor[rows]) for tensor in inputs]
             if start:
                 pairs = zip(sequences[slot], new, strict=True)
                 new = [torch.cat([earlier[:start], later]) for earlier, later in pairs]
             sequences[slot] = new
-            tolerance = TOLERANCE[ops.dtype]
-            expected = reference(*new)[start:]
-            torch.testing.assert_close(
-                actual[rows].float().cpu(), expected, atol=tolerance, rtol=tolerance
-            )
-
-
-def randn(ops, *shape):
-    return torch.randn(shape).to(ops.device, ops.dtype)
+            assert_close(ops, actual[rows], reference(*new)[start:])
 
 
 def assert_convolves(ops, steps, ring, channels, width, activated):
@@ -90,8 +82,8 @@ def assert_convolves(ops, steps, ring, channels, width, activated):
 
     def reference(x):
         padded = functional.pad(x.T, (width - 1, 0))
-        out = functional.conv1d(padded, weight[:, None].float().cpu(), groups=channels).T
-        return functional.silu(out + bias.float().cpu()) if activated else out
+        out = functional.conv1d(padded, plain(weight)[:, None], groups=channels).T
+        return functional.silu(out + plain(bias)) if activated else out
 
     convolve = partial(ops.recurrences.convolve, weight=weight, bias=bias, silu=activated)
     assert_follows(ops, steps, ring, channels * (width - 1), draw, convolve, reference)
