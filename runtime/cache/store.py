@@ -106,7 +106,7 @@ class CacheStore:
             return
         groups, slots, indices, blocks = np.array(entries).T
         places = self._starts[groups] + slots * self._widths[groups] + indices
-        on_device, values = self._device.upload(np.stack([places, blocks]))
+        on_device, values = self._device.upload(np.array([places, blocks]))
         self._entries[on_device] = values.int()
 
     def copy_blocks(self, copies: list[tuple[int, int, int]]) -> None:

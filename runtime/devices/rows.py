@@ -29,14 +29,13 @@ class Rows:
         second = Rows(self.slots[split:], self.offsets[split:])
         return [first, second]
 
-    def as_singles(self) -> list[np.ndarray]:
-        """Like `arrays`, but their shapes depend on the count of rows alone."""
-        return [self.slots, self.offsets, np.arange(len(self)), self.offsets[:0]]
+    def arrays(self, tile_rows: range | None) -> list[np.ndarray]:
+        """Slots, offsets, and `Batch`'s singles and tiles.
 
-    def arrays(self, tile_rows: range) -> list[np.ndarray]:
-        """Slots, offsets, and `Batch`'s singles and tiles."""
-        if not self.offsets.any():  # A decode step, for which the host must be quick.
-            return self.as_singles()
+        With no `tile_rows` all are singles, so the shapes depend on the count of rows alone.
+        """
+        if tile_rows is None or not self.offsets.any():  # The host must be quick for decoding.
+            return [self.slots, self.offsets, np.arange(self.slots.size), self.offsets[:0]]
         starts = np.ones(len(self), bool)
         starts[1:] = self.slots[1:] != self.slots[:-1]
         firsts = np.flatnonzero(starts)
@@ -59,17 +58,28 @@ def within_runs(counts: np.ndarray) -> np.ndarray:
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
-def pack(arrays: list[np.ndarray]) -> tuple[np.ndarray, list[slice]]:
-    """One buffer for one upload, and where each array lies in it.
+class Packer:
+    """Lays arrays out in one buffer, for one upload.
 
     Each starts on a 16-byte boundary, or Triton would compile its kernels again for the others.
     """
-    places = []
-    end = 0
-    for array in arrays:
-        places.append(slice(end, end + len(array)))
-        end += len(array) + len(array) % 2
-    buffer = np.zeros(end, np.int64)
-    for array, place in zip(arrays, places, strict=True):
-        buffer[place] = array
-    return buffer, places
+
+    def __init__(self) -> None:
+        self._placed: list[tuple[slice, np.ndarray]] = []
+        self._end = 0
+
+    def add(self, arrays: list[np.ndarray]) -> list[slice]:
+        """Where each will lie."""
+        places = []
+        for array in arrays:
+            place = slice(self._end, self._end + array.size)
+            self._end = place.stop + array.size % 2
+            self._placed.append((place, array))
+            places.append(place)
+        return places
+
+    def buffer(self) -> np.ndarray:
+        buffer = np.zeros(self._end, np.int64)
+        for place, array in self._placed:
+            buffer[place] = array
+        return buffer

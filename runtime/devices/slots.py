@@ -63,7 +63,7 @@ class Slots:
         self._most_computed[slots] += counts
 
     def advance(self, slots: np.ndarray, counts: np.ndarray) -> None:
-        on_device, added = self._device.upload(np.stack([slots, counts]))
+        on_device, added = self._device.upload(np.array([slots, counts]))
         self.computed.index_add_(0, on_device, added)
 
     def history(self, host_slots: np.ndarray, longest: int, overlap: int = 0) -> History:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from hocket.models.batch import Batch, Cache
-from hocket.runtime.devices.rows import Rows, pack
+from hocket.runtime.devices.rows import Packer, Rows
 from hocket.runtime.devices.slots import Slots
 
 
@@ -40,25 +40,16 @@ def overlap(first: range, second: range) -> range:
 def lay_out(
     rows: Rows, split: int, layers: range, split_layers: range, tile_rows: range | None
 ) -> tuple[np.ndarray, list[Span]]:
-    """The rows are cut at `split`, unless that is 0, over those of `layers` in `split_layers`.
-
-    With no `tile_rows`, every row attends by itself.
-    """
-    halved = overlap(layers, split_layers)
-    if split and halved:
+    """The rows are cut at `split`, unless that is 0, over those of `layers` in `split_layers`."""
+    ways = [(layers, [rows])]
+    if split and (halved := overlap(layers, split_layers)):
         before = range(layers.start, halved.start)
         after = range(halved.stop, layers.stop)
         ways = [(before, [rows]), (halved, rows.halves(split)), (after, [rows])]
-        ways = [(span, parts) for span, parts in ways if span]
-    else:
-        ways = [(layers, [rows])]
-
-    arrays = [
-        part.arrays(tile_rows) if tile_rows else part.as_singles()
-        for _, parts in ways
-        for part in parts
-    ]
-    buffer, places = pack([array for own in arrays for array in own])
-    remaining = iter(places)
-    packed = iter([[next(remaining) for _ in own] for own in arrays])
-    return buffer, [Span(span, [next(packed) for _ in parts]) for span, parts in ways]
+    packer = Packer()
+    spans = []
+    for span, parts in ways:
+        if span:
+            places = [packer.add(part.arrays(tile_rows)) for part in parts]
+            spans.append(Span(span, places))
+    return packer.buffer(), spans

@@ -78,7 +78,7 @@ class LoadedModel:
 
     async def embed(self, rows: Rows, given: list[tuple[int, bytes]]) -> Tensor:
         """The tokens' embeddings, [rows, hidden], but for runs of rows that are `given` in fp32."""
-        arrays = [self._device.upload(array.copy()) for array in rows.as_singles()]
+        arrays = [self._device.upload(array.copy()) for array in rows.arrays(None)]
         batch = self._slots.batch(arrays, self._caches, self.layers, None)
         (hidden,) = await self.coordinator.run(self.implementation.embed, [batch])
         for first, data in given:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.devices.device import Device
-from hocket.runtime.devices.rows import Rows, pack
+from hocket.runtime.devices.rows import Packer, Rows
 from hocket.runtime.devices.slots import Slots
 from hocket.runtime.execution.launched import Results
 from hocket.runtime.execution.loaded_model import LoadedModel
@@ -64,9 +64,10 @@ class StepSampler:
         runs = selected.slots
         from_end = selected.offsets - drafts[runs]
         host_slots = slots[runs]
-        host_rows = np.cumsum(counts)[runs] - 1 + from_end
-        packed, places = pack([host_slots, host_rows, selected.offsets, counts[runs] + from_end])
-        buffer = self._device.upload(packed)
+        host_rows = counts.cumsum()[runs] - 1 + from_end
+        packer = Packer()
+        places = packer.add([host_slots, host_rows, selected.offsets, counts[runs] + from_end])
+        buffer = self._device.upload(packer.buffer())
         on_device, rows, depths, ahead = [buffer[place] for place in places]
         positions = self._slots.computed[on_device] + ahead
         masks = (
