@@ -18,7 +18,7 @@ from hocket.runtime.cache.store import CacheStore
 from hocket.runtime.cache.transfer import Buffers, Link, reserved_bytes
 from hocket.runtime.comms.collectives import Group
 from hocket.runtime.comms.pipe import Pipe
-from hocket.runtime.devices.device import Device, read
+from hocket.runtime.devices.device import Device, read, release_memory
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.devices.scopes import within
 from hocket.runtime.devices.slots import Slots
@@ -113,6 +113,8 @@ class Runner:
                 name = config.model if model is self.model else str(config.speculative_model)
                 probe = Probe(self._settings, self._device, self._group, model)
                 await within(self._device.scope, probe.check(name))
+                del probe
+                release_memory()  # Or a GPU would count the probe's caches as taken.
 
     async def warm_up(self) -> None:
         """Compile the kernels and, on a GPU, reach the peak of memory that steps can need."""

@@ -42,14 +42,15 @@ async def rows_by_layer(engine, model, monkeypatch):
     seen, forward = {}, Layer.forward
 
     def watched(layer, x, *others):
-        seen.setdefault(layer._cache, set()).add(len(x))
+        seen.setdefault(layer, set()).add(len(x))
         return forward(layer, x, *others)
 
     with monkeypatch.context() as patch:
         patch.setattr(Layer, "forward", watched)
         result = await whole(engine.generate(prompt(100), greedy(1, prompt_logprobs=0)))
     reference.assert_greedy(model, result)
-    return ["whole" if sizes == {100} else "split" for sizes in seen.values()]
+    layers = runners(engine)[0].model.implementation._layers
+    return ["whole" if seen[layer] == {100} else "split" for layer in layers]
 
 
 @pytest.mark.parametrize("layers", [(0, 1), (1, 3), (2, 4), (0, 4)])
