@@ -7,6 +7,7 @@ The exit status is 1 if any is wrong or crashes.
 import argparse
 import asyncio
 import json
+import logging
 import re
 import sys
 import tempfile
@@ -49,7 +50,14 @@ class Outcome:
     model_type: str
     model_impl: str
     verdict: Verdict
-    reason: str = ""
+    reason: str
+
+    @property
+    def title(self) -> str:
+        title = self.verdict.capitalize()
+        if self.model_impl == "native":
+            title += ", native"
+        return f"{title}: {self.reason}" if self.reason else title
 
 
 async def sweep(model_type: str, folder: str, settings: dict[str, Any]) -> list[Outcome]:
@@ -58,6 +66,9 @@ async def sweep(model_type: str, folder: str, settings: dict[str, Any]) -> list[
         reference.logits(folder, prompt(2))
     except Exception as error:
         return [await without_reference(model_type, folder, settings, error)]
+    # The prompts are token ids, and some types' tokenizer classes cannot read the tiny one.
+    for file in Path(folder).glob("tokenizer*"):
+        file.unlink()
 
     outcomes = []
     for model_impl in ["transformers", "native"] if model_type in FAMILIES else ["transformers"]:
@@ -80,7 +91,7 @@ async def without_reference(
     verdict, reason = await judge(folder, settings | {"load_format": "dummy"})
     if verdict == Verdict.CRASHED:
         return Outcome(model_type, "transformers", verdict, reason)
-    answer = f"refused: {reason}" if verdict == Verdict.REFUSED else "it runs, unchecked"
+    answer = "Hocket refuses it" if verdict == Verdict.REFUSED else "Hocket runs it, unchecked"
     print(f"{model_type}: transformers raises {one_line(error)}", file=sys.stderr)
     return Outcome(model_type, "transformers", Verdict.UNBUILT, answer)
 
@@ -103,8 +114,9 @@ async def judge(folder: str, settings: dict[str, Any]) -> tuple[Verdict, str]:
 
 
 def reason_of(error: CheckpointError, folder: str) -> str:
-    """Without the checkpoint's name, so that like refusals read alike."""
-    return " ".join(str(error).removeprefix(f"cannot run {folder}: ").replace(folder, "it").split())
+    """Without the checkpoint's name, figures and advice, so that like refusals read alike."""
+    reason = str(error).removeprefix(f"cannot run {folder}: ").replace(folder, "it")
+    return " ".join(re.sub(r" by [\d.]+%|\. vLLM may run it.*", "", reason).split())
 
 
 def one_line(error: Exception) -> str:
@@ -118,19 +130,13 @@ def summary(outcomes: list[Outcome]) -> str:
 
 
 def table(outcomes: list[Outcome]) -> str:
-    rows = defaultdict(list)
-    for outcome in outcomes:
-        rank = list(Verdict).index(outcome.verdict)
-        manner = "native" if outcome.model_impl == "native" else "hosted"
-        title = f"{outcome.verdict.capitalize()}, {manner}"
-        if outcome.verdict != Verdict.EXACT and manner == "hosted":
-            title = outcome.verdict.capitalize()
-        rows[rank, title, outcome.reason].append(f"`{outcome.model_type}`")
-
     lines = [summary(outcomes), "", "| Verdict | `model_type` |", "|---|---|"]
-    for (_, title, reason), names in sorted(rows.items()):
-        verdict = f"{title}: {reason}" if reason else title
-        lines.append(f"| {verdict.replace('|', '/')} | {', '.join(names)} |")
+    for verdict in Verdict:
+        names = defaultdict(list)
+        for outcome in outcomes:
+            if outcome.verdict == verdict:
+                names[outcome.title].append(f"`{outcome.model_type}`")
+        lines += [f"| {title} | {', '.join(names[title])} |" for title in sorted(names)]
     return "\n".join(lines) + "\n"
 
 
@@ -149,6 +155,9 @@ async def main() -> int:
         parser.error(f"{min(unknown)} is no causal model_type")
     if write and types:
         parser.error("the table is of all types, so --write takes none")
+    logging.getLogger("hocket.engine.request_settings").setLevel(
+        logging.ERROR
+    )  # No model has a tokenizer.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 

@@ -124,7 +124,8 @@ OVERRIDES = {
         "head_dim": 32,
         "compress_rates": {"compressed_sparse_attention": 2, "heavily_compressed_attention": 8},
     },
-    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    # Its scales are divided by `initializer_range`: at the default, fp32 is 0.1 away from fp64.
+    "dory": {"n_input_layers": 1, "n_output_layers": 1, "initializer_range": 0.1},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {
         "head_dim": 24,
