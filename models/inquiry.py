@@ -38,7 +38,7 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
 
 
 def hosted_info(
-    checkpoint: Checkpoint, config: dict[str, Any], trust_remote_code: bool, in_process: bool
+    checkpoint: Checkpoint, config: dict[str, Any], trust_remote_code: bool, may_import_torch: bool
 ) -> ModelInfo:
     """Raises `NotImplementedError` or `ValueError`. It blocks, for seconds the first time."""
     question = Question(
@@ -49,12 +49,12 @@ def hosted_info(
         trust_remote_code=trust_remote_code,
         code=checkpoint.code_digests() if trust_remote_code else (),
     )
-    return _ask(question, in_process or "torch" in sys.modules)
+    return _ask(question, may_import_torch)
 
 
 @lru_cache(maxsize=16)
-def _ask(question: Question, in_process: bool) -> ModelInfo:
-    if in_process:
+def _ask(question: Question, may_import_torch: bool) -> ModelInfo:
+    if may_import_torch or "torch" in sys.modules:
         with child.IMPORTING:
             answer = _answer(question)
     else:
