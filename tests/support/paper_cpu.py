@@ -13,10 +13,11 @@ import numba
 import numpy as np
 from llvmlite import binding, ir
 
-from hocket.models.kernels import cpu
+from hocket.models.kernels.cpu import compile as compilation
 from hocket.models.kernels.cpu import tiles
 
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_I32 = ir.IntType(32)
+_I64 = ir.IntType(64)
 _TILE_OPS = ["tilezero", "tileloadd64", "tileloaddt164", "tdpbf16ps", "tilestored64"]
 _real_call = tiles._call
 _units = {}  # by thread
@@ -47,7 +48,8 @@ def _tile_op(number, tile, first, second):
         case "tdpbf16ps":
             with np.errstate(all="ignore"):  # Spare rows hold junk.
                 for half in (lambda x: x << 16), (lambda x: x & 0xFFFF0000):
-                    a, b = (half(unit[index]).view(np.float32) for index in (first, second))
+                    a = half(unit[first]).view(np.float32)
+                    b = half(unit[second]).view(np.float32)
                     unit[tile] += a @ b
         case _:
             unit[tile] = _memory(first, second).copy()
@@ -70,7 +72,7 @@ def _call(builder, name, *args, result=None):
 
 binding.add_symbol("paper_tile_op", ctypes.cast(_tile_op, ctypes.c_void_p).value)
 numba.config.CACHE_DIR = str(Path(__file__).parent / "__pycache__")
-cpu.compile._EDITION += cpu.compile._digest(Path(__file__).read_bytes())
+compilation._EDITION += compilation._digest(Path(__file__).read_bytes())
 tiles._call = _call
 tiles.PANEL = 32
 tiles.TILE = 8

@@ -148,11 +148,13 @@ def test_random_layers_and_steps(ops, seed):
 
 @pytest.mark.parametrize("chunked", [False, True])
 def test_work_follows_the_window_and_not_the_context(ops, chunked):
-    """Any read of the table's other entries would fault, and of all 2**30 positions take hours."""
+    """A kernel that went through all 2**30 positions would meet pages far outside the pool."""
     start = 2**30 + 3 * PAGE_SIZE
     attending = Attending(0.3, 1, chunked)
     table = torch.empty(1, pages_for(start + 5), dtype=torch.int32, device=ops.device)
-    table[0, -2:] = torch.tensor([2**31 - 1, 0])
+    table[0, :64] = 2**31 - 1
+    table[0, -64:] = 2**31 - 1
+    table[0, -1] = 0
     caches = {0: Cache(ops.kv_pool((1, 2, 1, 1), 8, ops.dtype)[0], table)}
     upload = partial(torch.tensor, device=ops.device)
     positions = start + upload([0, 1, 2, 3, 4])
