@@ -14,6 +14,7 @@ import numba
 import torch
 from llvmlite import ir
 from numba.core import cgutils, types
+from numba.core.types.containers import BaseTuple
 from numba.extending import intrinsic
 
 from hocket.models.kernels.cpu.compile import target_features
@@ -174,7 +175,7 @@ def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any,
         _, _, left, right, target, _, _ = zip(signature.args, args, strict=True)
         rights = [right]
         kind, value = right
-        if isinstance(kind[0], types.BaseTuple):  # two operands side by side
+        if isinstance(kind[0], BaseTuple):  # two operands side by side
             rights = list(zip(kind, cgutils.unpack_tuple(builder, value), strict=True))
         operands = [_Operand(context, builder, *typed) for typed in [left, *rights, target]]
         for rows in range(1, TILE + 1):

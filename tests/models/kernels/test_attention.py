@@ -247,3 +247,16 @@ def test_latent_attention_over_chunks(ops, heads, rank, fp8):
     for batch, pick in sequences.run():
         out = ops.latent_attention(pick(queries), pick(latents), rank, 0.2, batch, 1)
         assert_close(ops, out, pick(expected))
+
+
+@pytest.mark.parametrize("soft_cap", [0, 30])
+@pytest.mark.parametrize("nan", [torch.nan, -torch.nan])
+def test_a_key_that_is_nan_shows_in_the_rows_that_see_it(ops, soft_cap, nan):
+    """The runtime fails a request by its hidden states, so a softmax must not hide a NaN."""
+    ((batch, _),) = Sequences(ops, [{0: 6}], 1, 8).run()
+    x = randn(ops, 6, 1, 8)
+    keys = x.clone()
+    keys[2, 0, 0] = nan
+    ops.store(keys, x, batch, 1)
+    out = ops.attend(x, batch, 1, Attending(0.3, 3, False, soft_cap))
+    assert out.isnan().flatten(1).any(1).tolist() == [False, False, True, True, True, False]
