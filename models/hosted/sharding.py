@@ -52,11 +52,15 @@ class _Planner:
         self._hooks = {call.node: call for call in structure.hook_calls}
         trace = structure.trace
         linears = [node for node in trace.nodes if node.kind == "linear"]
-        calls = Counter(node.name for node in linears)
+        # A matrix that is used twice, under one name or tied to another, stays whole.
+        weights = {
+            node: structure.survey.module.get_submodule(node.name).weight for node in linears
+        }
+        uses = Counter(weights.values())
         self._linears = {
             node
             for node in linears
-            if calls[node.name] == 1
+            if uses[weights[node]] == 1
             and node.name not in trace.weights_read
             # Code that reads values may call a layer on some steps and not on others.
             and not (structure.survey.unmasked.reads_values and len(node.inputs[0]) != ROWS)
