@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from hocket.models.batch import Batch
 from hocket.models.caches import Paged
+from hocket.models.hosted import fused
 from hocket.models.hosted.calls import AttentionArguments, running
 from hocket.models.hosted.masks import OWN_MASK, make_mask
 from hocket.models.kernels.ops import Attending, Ops
@@ -25,6 +26,7 @@ _HARMLESS = {
     *("logits_to_keep", "output_attentions", "output_hidden_states", "output_router_logits"),
     *("position_ids", "return_dict", "sliding_window", "use_cache", "position_embeddings"),
 }
+_ROPE = "apply_rotary_pos_emb"
 _SPARSE = "sparse attention, in which an indexer chooses the tokens,"
 _MISSING = {
     "indices": _SPARSE,
@@ -122,11 +124,23 @@ class _TorchWithPositions:
         return running().positions
 
 
-def count_by_position(module: nn.Module) -> None:
-    """For an attention module that takes `arange(rows)` for its positions, as Llama 4's does."""
+def redirect(module: nn.Module, ops: Ops, counts_rows: bool) -> None:
+    """Gives an attention module's forward other globals, and leaves its class as it is.
+
+    Its rope becomes a kernel where that computes the same. If it `counts_rows`, as Llama 4's does,
+    it takes `arange(rows)` for its positions, and is given the real ones.
+    """
     forward = unwrap(type(module).forward)
-    names = forward.__globals__ | {"torch": _TorchWithPositions()}
-    changed = types.FunctionType(
-        forward.__code__, names, argdefs=forward.__defaults__, closure=forward.__closure__
-    )
-    module.forward = types.MethodType(changed, module)
+    names: dict[str, Any] = {"torch": _TorchWithPositions()} if counts_rows else {}
+    # transformers' own decorators there only rename arguments. Another's may do more.
+    if forward.__module__.startswith("transformers.") and _ROPE in forward.__code__.co_names:
+        names[_ROPE] = fused.Rope(ops, forward.__globals__[_ROPE])
+    if names:
+        changed = types.FunctionType(
+            forward.__code__,
+            forward.__globals__ | names,
+            argdefs=forward.__defaults__,
+            closure=forward.__closure__,
+        )
+        changed.__kwdefaults__ = forward.__kwdefaults__
+        module.forward = types.MethodType(changed, module)

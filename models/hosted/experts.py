@@ -82,10 +82,10 @@ class Experts:
         experts = chosen.flatten()
         ordered, order = experts.sort()
         bounds = torch.searchsorted(ordered, self._edges)
-        inner = self._up.multiply(x.contiguous(), order, bounds)
+        inner = self._up.multiply(x, order, bounds)
         if module.has_bias:
             inner = inner + getattr(module, self._up_bias)[experts]
-        results = self._down.multiply(self._activate(inner).contiguous(), order, bounds)
+        results = self._down.multiply(self._activate(inner), order, bounds)
         if module.has_bias:
             results = results + module.down_proj_bias[experts]
             shares = shares * ((chosen >= self._held.start) & (chosen < self._held.stop))

@@ -80,7 +80,7 @@ class HostedForward:
         assert hook.attention is not None
         mixed = hook.attention(arguments, self.batch)
         whole = widened(mixed, hook.attention.heads, arguments.queries.shape[1])
-        return self._summed(hook, whole.contiguous())
+        return self._summed(hook, whole)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
         hook = self._next("convolution")

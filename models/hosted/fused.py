@@ -1,8 +1,9 @@
-"""Norms and gated MLPs that compute just what a fused kernel does, and so give way to it.
+"""Norms, ropes and gated MLPs that compute just what a fused kernel does, and so give way to it.
 
 A module is judged by what it computes, never by its name alone.
 """
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from torch.nn.functional import rms_norm, silu
 
 from hocket.models.hosted.calls import running
 from hocket.models.kernels.ops import Ops
+
+_SAMPLE_DIM = 16
 
 
 def is_silu(activation: Any) -> bool:
@@ -64,11 +67,46 @@ class Norm:
         return self._ops.rms_norm(x, self._gain, self._form.eps)
 
 
+class Rope:
+    """Takes the place of a modelling module's `apply_rotary_pos_emb`."""
+
+    def __init__(self, ops: Ops, original: Callable[..., Any]) -> None:
+        self._ops = ops
+        self._original = original
+        self._whole = _turns_halves(original, _SAMPLE_DIM)
+        self._partial = _turns_halves(original, _SAMPLE_DIM // 2)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Queries and keys [1, heads, rows, dim], and cosines and sines [1, rows, width]."""
+        if kwargs or len(args) != 4 or args[2].dim() != 3:
+            return self._original(*args, **kwargs)
+        queries, keys, cos, sin = args
+        if not (self._whole if cos.shape[2] == queries.shape[3] else self._partial):
+            return self._original(*args)
+        return tuple(
+            self._ops.rotate(x[0].transpose(0, 1), cos[0], sin[0]).transpose(0, 1).unsqueeze(0)
+            for x in (queries, keys)
+        )
+
+
+def _turns_halves(function: Callable[..., Any], width: int) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    pair = torch.randn(2, 1, 2, 3, _SAMPLE_DIM, generator=generator)
+    cos, sin = torch.randn(2, 1, 3, width, generator=generator)
+    low, high, rest = pair.split([width // 2, width // 2, _SAMPLE_DIM - width], -1)
+    turned = torch.cat([low, high], -1) * cos + torch.cat([-high, low], -1) * sin
+    try:
+        result = torch.stack(function(*pair, cos, sin))
+        return torch.allclose(result, torch.cat([turned, rest], -1), atol=1e-6)
+    except (RuntimeError, TypeError, ValueError, IndexError):  # It takes other shapes.
+        return False
+
+
 def as_module(mlp: Any) -> Any:
     """A forward of any leading shape, for a native `Mlp`."""
 
     def forward(x: Tensor) -> Tensor:
-        rows = x.reshape(-1, x.shape[-1]).contiguous()
-        return running().all_reduce(mlp(rows)).reshape(x.shape)
+        rows = x.flatten(0, -2)
+        return running().all_reduce(mlp(rows)).view_as(x)
 
     return forward

@@ -73,19 +73,17 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         """[..., inputs] -> [..., outputs]"""
         bias = self._module.bias
-        rows = x.reshape(-1, x.shape[-1])
-        if (inputs := self._share.inputs) is not None:
-            y = running().all_reduce(self._multiply(rows[:, inputs.start : inputs.stop], None))
+        *leading, inputs = x.shape
+        rows = (x if x.dtype == self._dtype else x.to(self._dtype)).reshape(-1, inputs)
+        if (columns := self._share.inputs) is not None:
+            y = running().all_reduce(self._matrix.multiply(rows[:, columns.start : columns.stop]))
             y = y if bias is None else y + bias
         elif self._index is not None:
-            ours = self._multiply(rows, None if bias is None else bias[self._index])
+            ours = self._matrix.multiply(rows, None if bias is None else bias[self._index])
             y = ours.new_zeros(len(ours), self._width).index_copy_(1, self._index, ours)
         else:
-            y = self._multiply(rows, bias)
-        return y.view(*x.shape[:-1], self._width)
-
-    def _multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
-        return self._matrix.multiply(rows.to(self._dtype).contiguous(), bias).contiguous()
+            y = self._matrix.multiply(rows, bias)
+        return y.view(*leading, self._width)
 
     def _write(self, rows: Tensor) -> None:
         self._matrix.write(0, rows.T.contiguous() if isinstance(self._module, Conv1D) else rows)

@@ -9,7 +9,7 @@ from torch import Tensor
 from hocket.models.batch import Batch, Collectives
 from hocket.models.caches import Paged
 from hocket.models.hosted import stages
-from hocket.models.hosted.attention import PagedAttention, count_by_position
+from hocket.models.hosted.attention import PagedAttention, redirect
 from hocket.models.hosted.forward import Hook, HostedForward
 from hocket.models.hosted.placement import Placement
 from hocket.models.hosted.sharding import heads_held, shard
@@ -37,9 +37,9 @@ class HostedModel:
             self._hook(structure, call, part, call.node in sharding.summed)
             for call in structure.hook_calls
         ]
-        attending = {node.name for node in structure.trace.attentions}
-        for name in attending & structure.survey.unmasked.counting_rows:
-            count_by_position(module.get_submodule(name))
+        for name in {node.name for node in structure.trace.attentions}:
+            counts_rows = name in structure.survey.unmasked.counting_rows
+            redirect(module.get_submodule(name), self._ops, counts_rows)
         stages.gate(module, structure, part.size)
 
     async def embed(self, batch: Batch, collectives: Collectives) -> Tensor:

@@ -83,6 +83,12 @@ class Ops(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[rows, 2 * width] -> [rows, width]"""
 
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rope by given angles: [rows, heads, dim] of any strides -> the same shape.
+
+        `cos` and `sin` are [rows, width]. They turn the first `width` channels, half against half.
+        """
+
     def store(
         self, keys: Tensor, values: Tensor, batch: Batch, cache: int, scales: Tensor | None = None
     ) -> None:

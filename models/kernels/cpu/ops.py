@@ -14,7 +14,7 @@ from hocket.models.kernels.cpu.attention import attend
 from hocket.models.kernels.cpu.latent import latent_attention
 from hocket.models.kernels.cpu.matmul import PackedMatrix, PackedStack
 from hocket.models.kernels.cpu.recurrences import CpuRecurrences
-from hocket.models.kernels.cpu.rows import add_norm, rms_norm, silu_mul
+from hocket.models.kernels.cpu.rows import add_norm, rms_norm, rotate, silu_mul
 from hocket.models.kernels.cpu.sampling import gumbel_argmax
 from hocket.models.kernels.cpu.store import rotate_store, store
 from hocket.models.kernels.ops import Attending, Rotation
@@ -63,6 +63,9 @@ class CpuOps:
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         return as_tensor(silu_mul(as_array(gate_up)))
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return as_tensor(rotate(as_array(x), as_array(cos), as_array(sin)))
 
     def store(
         self, keys: Tensor, values: Tensor, batch: Batch, cache: int, scales: Tensor | None = None

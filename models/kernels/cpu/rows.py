@@ -107,3 +107,24 @@ def silu_mul(gate_up: ndarray) -> ndarray:
     out = np.empty((len(gate_up), gate_up.shape[1] // 2), float32)
     for_each(_silu_mul_row, len(out), SHARED_ROWS, (gate_up, out))
     return out
+
+
+@kernel(**INNER)
+def _rotate_row(row: int, x: ndarray, cos: ndarray, sin: ndarray, out: ndarray) -> None:
+    half = cos.shape[1] // 2
+    for head in range(x.shape[1]):
+        given = x[row, head]
+        turned = out[row, head]
+        for i in range(half):
+            j = half + i
+            turned[i] = given[i] * cos[row, i] - given[j] * sin[row, i]
+            turned[j] = given[j] * cos[row, j] + given[i] * sin[row, j]
+        for i in range(2 * half, len(given)):
+            turned[i] = given[i]
+
+
+@kernel(parallel=True, **JIT)
+def rotate(x: ndarray, cos: ndarray, sin: ndarray) -> ndarray:
+    out = np.empty_like(x)
+    for_each(_rotate_row, len(x), SHARED_ROWS, (x, cos, sin, out))
+    return out

@@ -24,7 +24,7 @@ from hocket.models.kernels.cuda.cards import (
 from hocket.models.kernels.cuda.latent import attend_latents, store_latents
 from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
-from hocket.models.kernels.cuda.rows import gumbel_max, rms_norm, silu_mul
+from hocket.models.kernels.cuda.rows import gumbel_max, rms_norm, rotate, silu_mul
 from hocket.models.kernels.cuda.store import rotate_store, store
 from hocket.models.kernels.ops import Attending, Rotation
 from hocket.models.kernels.recurrences import Recurrences
@@ -78,6 +78,13 @@ class CudaOps:
         width = gate_up.shape[1] // 2
         out = gate_up.new_empty(rows, width)
         silu_mul[(rows, triton.cdiv(width, _SILU_BLOCK))](gate_up, out, width, _SILU_BLOCK)
+        return out
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        rows, heads, dim = x.shape
+        out = x.new_empty(x.shape)
+        given = x.contiguous(), cos.contiguous(), sin.contiguous()
+        rotate[(rows, heads)](*given, out, dim, cos.shape[1], triton.next_power_of_2(dim))
         return out
 
     def store(

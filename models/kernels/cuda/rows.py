@@ -1,4 +1,4 @@
-"""Triton kernels that work a row at a time: norm, activation and sampling.
+"""Triton kernels that work a row at a time: norm, activation, rope and sampling.
 
 Sizes in capitals are fixed for a model, so each kernel compiles once.
 """
@@ -38,6 +38,30 @@ def silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.
     gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+@triton.jit
+def rotate(
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One head of one row."""
+    row = tl.program_id(0).to(tl.int64)
+    head = (row * tl.num_programs(1) + tl.program_id(1)) * DIM
+    channels = tl.arange(0, BLOCK)
+    turns = channels < WIDTH
+    low = channels < WIDTH // 2
+    partners = tl.where(low, channels + WIDTH // 2, channels - WIDTH // 2)
+    own = tl.load(x + head + channels, channels < DIM, 0.0).to(tl.float32)
+    other = tl.load(x + head + partners, turns, 0.0).to(tl.float32)
+    own *= tl.load(cos + row * WIDTH + channels, turns, 1.0).to(tl.float32)
+    other *= tl.load(sin + row * WIDTH + channels, turns, 0.0).to(tl.float32)
+    tl.store(out + head + channels, tl.where(low, own - other, own + other), channels < DIM)
 
 
 @triton.jit
