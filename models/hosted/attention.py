@@ -1,5 +1,6 @@
 """The attention hook: a function in transformers' `AttentionInterface`."""
 
+import sys
 import types
 from inspect import unwrap
 from typing import Any
@@ -26,6 +27,7 @@ _HARMLESS = {
     *("logits_to_keep", "output_attentions", "output_hidden_states", "output_router_logits"),
     *("position_ids", "return_dict", "sliding_window", "use_cache", "position_embeddings"),
 }
+_CHECKED_SCORES = 8  # their spread: enough to meet a cap
 _ROPE = "apply_rotary_pos_emb"
 _SPARSE = "sparse attention, in which an indexer chooses the tokens,"
 _MISSING = {
@@ -69,8 +71,40 @@ def _attend(
     return running().attend(arguments).unsqueeze(0), None
 
 
+def _attend_checked(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    result = _attend(module, *args, **kwargs)
+    with running().unwatched():
+        _check_eager(module, args[:3], kwargs)
+    return result
+
+
+def _check_eager(module: nn.Module, given: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+    """The model's own attention is the reference. It may use more than the hook is told of."""
+    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+    if eager is None:
+        return
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(x.shape, generator=generator) for x in given)
+    _, heads, rows, dim = query.shape
+    scale = kwargs.get("scaling") or dim**-0.5
+    query *= _CHECKED_SCORES / (scale * dim**0.5)
+    mask = torch.full((1, 1, rows, rows), -torch.inf).triu(1)
+    theirs, _ = eager(module, query, key, value, **kwargs | {"attention_mask": mask})
+
+    group = heads // key.shape[1]
+    scores = query @ key.repeat_interleave(group, 1).mT * scale
+    if cap := kwargs.get("softcap"):
+        scores = (scores / cap).tanh() * cap
+    scores = scores + mask
+    if (sinks := kwargs.get("s_aux")) is not None:
+        scores = torch.cat([scores, sinks.view(1, heads, 1, 1).expand(1, heads, rows, 1)], -1)
+    ours = scores.softmax(-1)[..., :rows] @ value.repeat_interleave(group, 1)
+    if not torch.allclose(theirs, ours.transpose(1, 2), atol=1e-3):
+        raise NotImplementedError("its attention is more than a softmax with a cap and sinks")
+
+
 AttentionInterface.register(UNMASKED, _attend)
-AttentionInterface.register(MASKED, _attend)
+AttentionInterface.register(MASKED, _attend_checked)
 AttentionMaskInterface.register(MASKED, make_mask)
 
 
@@ -120,8 +154,9 @@ class _TorchWithPositions:
         return getattr(torch, name)
 
     @staticmethod
-    def arange(rows: int, **_: Any) -> Tensor:
-        return running().positions
+    def arange(*ends: int, dtype: torch.dtype = torch.int64, **_: Any) -> Tensor:
+        start = ends[0] if len(ends) > 1 else 0
+        return (running().positions + start).to(dtype)
 
 
 def redirect(module: nn.Module, ops: Ops, counts_rows: bool) -> None:

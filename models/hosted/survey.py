@@ -5,6 +5,7 @@ It costs little whatever the model's size, since no large matrix is multiplied.
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -182,6 +183,9 @@ class _Recorder:
     def experts(self, module: nn.Module, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         self._trace.experts[self._names[module]] = chosen.shape[1]
         return self._record("other", [x, shares], x.shape)
+
+    def unwatched(self) -> AbstractContextManager[None]:
+        return self._watch.paused()
 
     def note_operands(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:

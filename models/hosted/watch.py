@@ -94,8 +94,6 @@ class Watch(TorchFunctionMode):
         self._observer.note_operands(operands)
         if _reads_values(name, args):
             self._observer.note_host_read()
-        if name == "arange" and len(args) == 1:
-            self._observer.note_arange(args[0])
         traced = [tensor for tensor in operands if tensor.requires_grad]
         if name in _PRODUCTS and any(map(_is_large_stand_in, operands)):
             with torch.no_grad():
@@ -105,6 +103,8 @@ class Watch(TorchFunctionMode):
         result = function(*args, **kwargs)
         if hidden and isinstance(result, Tensor):
             result.add_(sum(hidden))
+        if name == "arange":
+            self._observer.note_arange(len(result))
         followed = all(tensor.requires_grad for tensor in _tensors(result))
         if traced and (name in _HOST_READS or not followed):
             self._observer.opaque(traced, None)

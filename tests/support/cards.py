@@ -119,6 +119,7 @@ def others(ops, hidden):
     ops.add_norm(x, x, x[0], 1e-6)
     ops.rms_norm(x, empty(ops, hidden, dtype=torch.float32), 1e-6)
     ops.silu_mul(x)
+    ops.rotate(empty(ops, 8, 4, 256), x[:, :64], x[:, :64])
     order = empty(ops, 16, dtype=torch.int64)
     ops.stack(256, 4096, hidden).multiply(x, order, empty(ops, 257, dtype=torch.int64))
     logits = empty(ops, 8, 151_936, dtype=torch.float32)

@@ -41,6 +41,17 @@ def test_a_tensor_that_changed_in_place_is_read_again(ops):
         assert_close(ops, ops.rms_norm(x, weight, EPS), rms_norm(plain(x), plain(weight)))
 
 
+@pytest.mark.parametrize(("dim", "width"), [(16, 16), (80, 20)])
+def test_rotate_turns_the_first_channels_half_against_half(ops, dim, width):
+    for rows in row_counts(ops):
+        x = randn(ops, 3, rows, dim).transpose(0, 1)
+        cos, sin = randn(ops, 2, rows, width)
+        low, high, rest = plain(x).split([width // 2, width // 2, dim - width], -1)
+        turned = torch.cat([low, high], -1) * plain(cos).unsqueeze(1)
+        turned += torch.cat([-high, low], -1) * plain(sin).unsqueeze(1)
+        assert_close(ops, ops.rotate(x, cos, sin), torch.cat([turned, rest], -1))
+
+
 def test_silu_mul(ops):
     for rows in row_counts(ops):
         x = randn(ops, rows, 2 * 1100)
