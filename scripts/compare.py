@@ -1,8 +1,11 @@
-"""Hocket beside vLLM and llama.cpp on the CPU, each behind its own OpenAI server.
+"""Hocket beside vLLM, llama.cpp or another Hocket on the CPU, each behind its own OpenAI server.
 
 A core's speed varies by the minute. So all servers stay up and take turns at each workload, with
 the idle ones paused, and a ratio is the median of the turns' ratios. A peer is measured if its
 option is given, by default in the dtype that suits this processor best.
+
+    python scripts/compare.py --model-impl transformers native   # hosted beside native
+    python scripts/compare.py --checkout DIR                     # this code beside other code
 """
 
 import argparse
@@ -38,6 +41,7 @@ from hocket.models.weights.checkpoint import Checkpoint
 Launch = tuple[list[str], dict[str, str]]
 Turns = dict[str, list[Measurement]]  # by server
 
+ROOT = Path(__file__).resolve().parents[1]
 CORES = sorted(os.sched_getaffinity(0))
 HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 LLAMA_SLOTS = 16
@@ -56,6 +60,12 @@ class Contest:
     def context(self) -> int:
         longest = max(w.shared + w.tokens_in + w.tokens_out for w in self.workloads.values())
         return (longest // 256 + 1) * 256
+
+
+def hocket(checkout: Path, contest: Contest, flags: list[str]) -> Launch:
+    """It runs in `checkout`, since Python and Ray's workers import from the current folder."""
+    command = [sys.executable, "-m", "hocket", "serve", contest.model, *flags]
+    return ["env", "--chdir", str(checkout), *command], {"PYTHONPATH": str(checkout)}
 
 
 def vllm(venv: Path, contest: Contest, dtype: str) -> Launch:
@@ -91,7 +101,11 @@ def launches(
     arguments: argparse.Namespace, contest: Contest, scratch: str
 ) -> Iterator[tuple[str, Launch]]:
     dummy = [] if contest.question else ["--load-format", "dummy"]
-    yield "Hocket", ([sys.executable, "-m", "hocket", "serve", contest.model, *dummy], {})
+    for impl in arguments.model_impl:
+        name = "Hocket" if impl == "auto" else f"Hocket, {impl}"
+        yield name, hocket(ROOT, contest, ["--model-impl", impl, *dummy])
+    for checkout in arguments.checkout:
+        yield f"Hocket in {checkout}", hocket(checkout.resolve(), contest, dummy)
     for dtype in arguments.vllm_dtype if arguments.vllm else []:
         command, environment = vllm(arguments.vllm, contest, dtype)
         yield f"vLLM, {dtype}", ([*command, *dummy], environment)
@@ -136,12 +150,14 @@ def run(arguments: argparse.Namespace, contest: Contest) -> None:
         servers = {}
         for name, launch in launches(arguments, contest, scratch):
             print(f"Starting {name}", file=sys.stderr, flush=True)
-            server = servers[name] = stack.enter_context(served(*launch))
+            server = stack.enter_context(served(*launch))
+            servers[name] = server
             stack.callback(server.resume)
             if contest.question:
                 uvloop.run(check_answer(server.url, contest.question))
             server.pause()
-        print("| Workload | Server | Tokens/s | First token, ms | Between, ms | Hocket / this |")
+        ratio = f"{next(iter(servers))} / this"
+        print(f"| Workload | Server | Tokens/s | First token, ms | Between, ms | {ratio} |")
         print("|---|---|--:|--:|--:|--:|")
         for name, workload in contest.workloads.items():
             report(name, time_in_turns(servers, workload, contest.vocab_size, arguments.turns))
@@ -152,31 +168,54 @@ def run(arguments: argparse.Namespace, contest: Contest) -> None:
 
 
 def report(workload: str, turns: Turns) -> None:
-    """Medians, and the range of the turns' ratios."""
-    rates = {}
+    """Medians, and the range of the turns' ratios: the first server's rate to each other's."""
+    ours = next(iter(turns.values()))
     for name, runs in turns.items():
-        rates[name] = [run.tokens_per_second for run in runs]
+        rate = statistics.median(run.tokens_per_second for run in runs)
         first = statistics.median(run.first_token_ms for run in runs)
         between = statistics.median(run.between_tokens_ms for run in runs)
-        ratios = [ours / theirs for ours, theirs in zip(rates["Hocket"], rates[name], strict=True)]
-        ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-        cells = f"{statistics.median(rates[name]):,.1f} | {first:,.0f} | {between:.1f}"
-        print(
-            f"| {workload} | {name} | {cells} | {'' if name == 'Hocket' else ratio} |", flush=True
-        )
+        ratio = "" if runs is ours else paired_ratio(ours, runs)
+        cells = f"{rate:,.1f} | {first:,.0f} | {between:.1f} | {ratio}"
+        print(f"| {workload} | {name} | {cells} |", flush=True)
+
+
+def paired_ratio(ours: list[Measurement], theirs: list[Measurement]) -> str:
+    pairs = zip(ours, theirs, strict=True)
+    ratios = [our.tokens_per_second / their.tokens_per_second for our, their in pairs]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--short", action="store_true", help="the workloads for a large model")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument(
+        "--model-impl",
+        nargs="+",
+        choices=["auto", "native", "transformers"],
+        default=["auto"],
+        help="a Hocket for each; ratios are the first one's",
+    )
+    parser.add_argument(
+        "--checkout",
+        action="append",
+        type=Path,
+        default=[],
+        metavar="DIR",
+        help="another Hocket's source, which runs at its defaults in this environment",
+    )
     parser.add_argument("--vllm", type=Path, metavar="VENV", help="as scripts/test-vllm makes")
     parser.add_argument("--vllm-dtype", nargs="+", default=["bfloat16" if HAS_BF16 else "float32"])
     parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="its source, built in build/")
     parser.add_argument("--llama-cpp-dtype", nargs="+", default=["bf16" if HAS_BF16 else "f16"])
     arguments = parser.parse_args()
+    for checkout in arguments.checkout:
+        if not (checkout / "hocket/__main__.py").is_file():  # The installed one would run instead.
+            parser.error(f"{checkout} is no checkout of Hocket")
     offered = SHORT_WORKLOADS if arguments.short else WORKLOADS
     if unknown := set(arguments.workload or []) - offered.keys():
         parser.error(f"--short has no workload {min(unknown)}")
@@ -189,7 +228,10 @@ def main() -> None:
         tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
         question = tokenizer.encode("The capital of France is").ids
         vocab_size = describe(checkpoint).vocab_size
-        run(arguments, Contest(arguments.model, workloads, vocab_size, question))
+        model = arguments.model
+        if os.path.isdir(model):
+            model = os.path.abspath(model)
+        run(arguments, Contest(model, workloads, vocab_size, question))
     if host:
         with tempfile.TemporaryDirectory() as folder:
             model = write_host_model(folder)
