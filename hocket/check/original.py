@@ -11,6 +11,7 @@ from hocket.models.hosted.spec import HostedSpec
 from hocket.models.model import ModelInfo
 from hocket.models.overrides import read_config
 from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.code import without_code
 from hocket.models.weights.scratch import Scratch
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.devices.cgroups import available_memory
@@ -25,6 +26,8 @@ class Original:
         # A native family follows transformers' code, whatever code the checkpoint has.
         self._trust = config.trust_remote_code and isinstance(info.spec, HostedSpec)
         self._stored = read_config(checkpoint, config.hf_overrides)
+        if not self._trust:
+            self._stored = json.loads(json.dumps(self._stored), object_hook=without_code)
         model_type = self._stored["model_type"]
         self._stored["model_type"] = _KNOWN_AS.get(model_type, model_type)
         self.has_experts = any(layer.has_experts for layer in info.layers)
@@ -70,7 +73,7 @@ class Original:
 
     def _auto_class(self, config: Any) -> Any:
         """A multimodal checkpoint is loaded whole, unless it holds only its text model."""
-        if self._trust and "AutoModelForCausalLM" in self._stored.get("auto_map", {}):
+        if "AutoModelForCausalLM" in self._stored.get("auto_map", {}):
             return transformers.AutoModelForCausalLM
         says_causal = any(name.endswith("ForCausalLM") for name in config.architectures or [])
         if says_causal and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
