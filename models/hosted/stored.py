@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from hocket.models.weights.checkpoint import CheckpointError
-from hocket.models.weights.names import is_spare, layer_of, unwrapped
+from hocket.models.weights.names import is_spare, layer_of, text_name, unwrapped
 from hocket.models.weights.places import Place, Slot
 
 # Masks that GPT-2 and its kin once saved, and that not all of their classes still list.
@@ -44,24 +44,17 @@ class HostedNaming:
         for name, tensor in self._tensors.items():
             if (first := first_names.setdefault(id(tensor), name)) != name:
                 self.ties[name] = first
+        names = {each: name for name, each in module.named_modules()}
         head = module.get_output_embeddings()
-        heads = (f"{name}.weight" for name, each in module.named_modules() if each is head)
-        self.head = next(heads, "")
+        self.head = f"{names[head]}.weight" if head in names else ""
+        self._decoder = names[module.get_input_embeddings()].rpartition(".")[0]
 
     def places(self, name: str) -> list[Place]:
         key = unwrapped(name)
-        target, pattern = rename_source_key(
-            key, self._renamings, self._converters, self._prefix, self._tensors
-        )
-        if target not in self._tensors:  # It may have the module's name already.
-            own, _ = rename_source_key(key, [], [], self._prefix, self._tensors)
-            if own in self._tensors:
-                return [Place(name, own)]
-            return [] if self._is_spare(target) or self._is_spare(key) else [Place(name, target)]
-        if pattern is None:
-            return [Place(name, target)]
-        converter = next(each for each in self._converters if pattern in each.source_patterns)
-        return self._converted(Place(name, target), converter, pattern)
+        if places := self._find(name, key) or self._find(name, self._in_text_model(key)):
+            return places
+        target, _ = self._rename(key)
+        return [] if self._is_spare(target) or self._is_spare(key) else [Place(name, target)]
 
     def may_be_unused(self, target: str) -> bool:
         """The module's towers are not bound, nor is its head where it only embeds."""
@@ -70,6 +63,32 @@ class HostedNaming:
     def get_parameter(self, name: str) -> Tensor:
         """Transformers' conversions ask their model for this."""
         return self._tensors[name]
+
+    def _rename(self, key: str) -> tuple[str, str | None]:
+        """The module's name for it, and the pattern of the converter that it goes through."""
+        return rename_source_key(
+            key, self._renamings, self._converters, self._prefix, self._tensors
+        )
+
+    def _find(self, name: str, key: str) -> list[Place]:
+        """Empty if `key` is no name for any of the module's tensors."""
+        target, pattern = self._rename(key)
+        if target not in self._tensors:  # It may have the module's name already.
+            own, _ = rename_source_key(key, [], [], self._prefix, self._tensors)
+            return [Place(name, own)] if own in self._tensors else []
+        if pattern is None:
+            return [Place(name, target)]
+        converter = next(each for each in self._converters if pattern in each.source_patterns)
+        return self._converted(Place(name, target), converter, pattern)
+
+    def _in_text_model(self, key: str) -> str:
+        """A text model is often saved alone under a multimodal config, or the other way round."""
+        key = text_name(key)
+        if key == "lm_head.weight":
+            return self.head
+        if key.startswith("model."):
+            return self._decoder + key.removeprefix("model")
+        return key
 
     def _is_spare(self, name: str) -> bool:
         if name in self._computed or f"{self._prefix}.{name}" in self._computed:

@@ -123,6 +123,27 @@ def test_gpt2_is_stored_without_its_prefix_and_with_its_masks(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("model_type", "old", "new"),
+    [
+        ("gemma3", "language_model.", ""),
+        ("gemma3_text", "model.", "language_model.model."),
+        ("llama4", "language_model.", ""),
+        ("qwen3_5_moe", "model.language_model.", "model."),
+    ],
+)
+def test_a_text_model_is_found_with_or_without_a_wrappers_prefix(tmp_path, model_type, old, new):
+    def move(stored):
+        moved = [name for name in stored if name.startswith(old)]
+        assert moved
+        for name in moved:
+            stored[new + name.removeprefix(old)] = stored.pop(name)
+
+    model = tiny_models.checkpoint(model_type)
+    found = read(with_tensors(edited(model, tmp_path), move))
+    torch.testing.assert_close(found, read(model), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda t: t.pop(EXPERT.format(2)), f"lacks the tensor {EXPERT.format(2)}"),
