@@ -38,8 +38,10 @@ def compile_for(arch, kernel, *args, grid, warmup, **kwargs):
     tensors = {
         i: given[n] for i, n in enumerate(kernel.arg_names) if isinstance(given[n], torch.Tensor)
     }
+    strided = any(name.endswith("_STRIDE") for name in kernel.arg_names)
     for tensor in tensors.values():
-        assert tensor.is_contiguous() and tensor.storage_offset() * tensor.itemsize % 16 == 0
+        assert tensor.is_contiguous() or (strided and tensor[0].is_contiguous())
+        assert tensor.storage_offset() * tensor.itemsize % 16 == 0
     key = f"{kernel.__name__} {arch} {signature} {constants} {options}"
     if key not in compiled:
         aligned = {(index,): [["tt.divisibility", 16]] for index in tensors}
