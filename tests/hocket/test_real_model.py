@@ -1,8 +1,8 @@
 import transformers
 
-from hocket.check.reference import Reference
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.engines import greedy, running, whole
+from tests.support.reference import judged
 
 
 async def test_the_default_dtype_is_closer_to_fp32_than_transformers_in_bf16():
@@ -14,6 +14,6 @@ async def test_the_default_dtype_is_closer_to_fp32_than_transformers_in_bf16():
     templated = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
     assert result.prompt_token_ids == templated["input_ids"]
     assert result.text == tokenizer.decode(result.token_ids, skip_special_tokens=True)
-    verdict = Reference(engine.config, "bfloat16", [result]).judge([result])
+    verdict = judged(engine.config, "bfloat16", [result])
     assert verdict.found.median <= verdict.yardstick.median
     assert verdict.found.worst <= verdict.yardstick.worst

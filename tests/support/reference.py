@@ -8,6 +8,10 @@ import pytest
 import torch
 import transformers
 
+from hocket.check.original import Original
+from hocket.check.reference import Reference
+from hocket.engine.resolve import describe_model
+from hocket.models.weights.checkpoint import Checkpoint
 from tests.support.tiny_models import auto_class
 
 
@@ -21,6 +25,13 @@ def model(folder):
 @torch.no_grad()
 def logits(folder, ids):
     return model(folder)(input_ids=torch.tensor([ids]), use_cache=False).logits[0]
+
+
+def judged(config, dtype, results):
+    """The verdict of `hocket check` on these results."""
+    checkpoint = Checkpoint.open(config.model)
+    original = Original(config, checkpoint, describe_model(config, checkpoint))
+    return Reference(original, dtype, config.kv_cache_dtype, results).judge(results)
 
 
 def assert_greedy(folder, result, tolerance=2e-4):
