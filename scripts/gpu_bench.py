@@ -25,14 +25,18 @@ from hocket.runtime.execution.runner import Runner
 Config = dict[str, Any]
 
 
-def shape(family: str, vocab: int, hidden: int, mlp: int, layers: int, *heads: int) -> Config:
+def shape(
+    family: str, vocab: int, hidden: int, mlp: int, layers: int, heads: int, kv_heads: int, dim: int
+) -> Config:
     return {
         "model_type": family,
         "vocab_size": vocab,
         "hidden_size": hidden,
         "intermediate_size": mlp,
         "num_hidden_layers": layers,
-        **dict(zip(["num_attention_heads", "num_key_value_heads", "head_dim"], heads, strict=True)),
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": dim,
         "max_position_embeddings": 4096,
         "tie_word_embeddings": hidden <= 2048,
         "dtype": "bfloat16",
@@ -43,7 +47,17 @@ LLAMA_8B = shape("llama", 128256, 4096, 14336, 32, 32, 8, 128)
 LLAMA_1B = shape("llama", 128256, 2048, 8192, 16, 32, 8, 64)
 QWEN = shape("qwen3", 151936, 1024, 3072, 28, 16, 8, 128)
 EIGHTH_OF_70B = shape("llama", 16032, 8192, 3584, 80, 8, 1, 128)
+# Three layers in four are gated delta nets, with 16 heads of 128 by 128.
+DELTA_NET = shape("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256) | {
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+}
 REHEARSAL = shape("qwen3", 512, 32, 32, 1, 2, 1, 16)
+DELTA_NET_REHEARSAL = shape("qwen3_5_text", 512, 32, 32, 4, 2, 1, 16) | {
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+}
+ROWS = ["llama-8b", "llama-1b", "hosted", "recurrent", "link", "qwen", "qwen-transformers"]
 
 # An all-reduce of 4,096 tokens of hidden size 8,192 over 8 H100s, as TokenWeave measured it.
 LINK_SECONDS_PER_TOKEN = 348e-6 / 4096
@@ -64,11 +78,13 @@ class Bench:
         print("figure:", text if self.gpu else f"(rehearsal, means nothing) {text}", flush=True)
 
     @asynccontextmanager
-    async def engine(self, model: Config, **settings: Any) -> AsyncIterator[Engine]:
+    async def engine(
+        self, model: Config, rehearsal: Config = REHEARSAL, **settings: Any
+    ) -> AsyncIterator[Engine]:
         settings = {"executor": "local", "load_format": "dummy", "device": self.device} | settings
         with tempfile.TemporaryDirectory() as folder:
             config = EngineConfig(
-                write_config(folder, model if self.gpu else REHEARSAL), **settings
+                write_config(folder, model if self.gpu else rehearsal), **settings
             )
             async with Engine(config) as engine:
                 yield engine
@@ -108,9 +124,9 @@ class Bench:
         side = 8192 if self.gpu else 64
         square = torch.randn(side, side, device=self.device, dtype=torch.bfloat16)
         large = square.repeat(8, 1)
-        return 2 * large.nbytes / self.timed(large.clone), 2 * side**3 / self.timed(
-            lambda: square @ square
-        )
+        bandwidth = 2 * large.nbytes / self.timed(large.clone)
+        rate = 2 * side**3 / self.timed(lambda: square @ square)
+        return bandwidth, rate
 
     async def one_stream(self, engine: Engine, name: str, model: Config, bandwidth: float) -> None:
         gap = (await self.run(engine, Workload(1, 1, 32, 256))).between_tokens_ms / 1000
@@ -118,10 +134,12 @@ class Bench:
         share = read / gap / bandwidth
         self.figure(f"{name}, one stream: {1 / gap:.0f} tokens/s, {share:.0%} of memory bandwidth")
 
-        marks, launch = [], Runner._launch
+        marks = []
+        launch = Runner._launch
 
         async def marked(runner: Runner, step: Any) -> Any:
-            start, launched = self.mark(), await launch(runner, step)
+            start = self.mark()
+            launched = await launch(runner, step)
             marks.append((start, self.mark()))
             return launched
 
@@ -144,8 +162,21 @@ class Bench:
         async with self.engine(LLAMA_1B, max_num_seqs=8) as engine:
             await self.one_stream(engine, "Llama-3.2-1B", LLAMA_1B, bandwidth)
 
+    async def hosted(self) -> None:
+        bandwidth, _ = self.limits()
+        async with self.engine(LLAMA_1B, max_num_seqs=8, model_impl="transformers") as engine:
+            await self.one_stream(engine, "Llama-3.2-1B, hosted", LLAMA_1B, bandwidth)
+
+    async def recurrent(self) -> None:
+        async with self.engine(DELTA_NET, DELTA_NET_REHEARSAL, max_num_seqs=8) as engine:
+            gap = (await self.run(engine, Workload(1, 1, 32, 256))).between_tokens_ms / 1000
+            seconds = (await self.run(engine, Workload(1, 1, 2048, 1))).seconds
+        self.figure(f"A 0.8B Qwen3.5, one stream: {1 / gap:.0f} tokens/s")
+        self.figure(f"A 0.8B Qwen3.5, prefill of 2,048: {2048 / seconds:.0f} tokens/s")
+
     def mixed_requests(self) -> list[tuple[list[int], int]]:
-        draw, (count, low, high) = random.Random(0), (256, 100, 1024) if self.gpu else (4, 4, 16)
+        draw = random.Random(0)
+        count, low, high = (256, 100, 1024) if self.gpu else (4, 4, 16)
         return [
             (draw.choices(range(500), k=draw.randint(low, high)), draw.randint(low, high))
             for _ in range(count)
@@ -180,11 +211,13 @@ class Bench:
         if not self.gpu:
             small = transformers.ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64)
             options["continuous_batching_config"] = small
-        requests, made = self.mixed_requests(), {}
+        requests = self.mixed_requests()
+        made: dict[str, int] = {}
         with model.continuous_batching_context_manager(
             generation, block=False, **options
         ) as manager:
-            start, wanted = time.perf_counter(), sum(length for _, length in requests)
+            wanted = sum(length for _, length in requests)
+            start = time.perf_counter()
             for prompt, length in requests:
                 manager.add_request(prompt, max_new_tokens=length, streaming=True)
             while sum(made.values()) < wanted and time.perf_counter() - start < 35:
@@ -216,16 +249,15 @@ class Bench:
                     return (await self.run(engine, Workload(8, 8, 1024, 1))).seconds
 
         free = await prefill(collectives.Group(), "off")
-        whole, split = await prefill(Link(), "off"), await prefill(Link(), "on")
+        whole = await prefill(Link(), "off")
+        split = await prefill(Link(), "on")
         hidden = (whole - split) / (whole - free)
         self.figure(f"Split prefill over a simulated link: {hidden:.0%} of its time hidden")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "row", choices=["llama-8b", "llama-1b", "link", "qwen", "qwen-transformers"]
-    )
+    parser.add_argument("row", choices=ROWS)
     parser.add_argument("--rehearse", action="store_true")
     arguments = parser.parse_args()
     uvloop.run(getattr(Bench(arguments.rehearse), arguments.row.replace("-", "_"))())
