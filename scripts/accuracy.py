@@ -18,7 +18,8 @@ Scores = tuple[torch.Tensor, torch.Tensor]  # of each position: the logprob, and
 @torch.inference_mode()
 def by_transformers(name: str, dtype: str, passages: torch.Tensor) -> Scores:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    logprobs, best = [], []
+    logprobs = []
+    best = []
     for ids in passages:
         rows = model(ids[None]).logits[0, :-1].float().log_softmax(1)
         logprobs.append(rows.gather(1, ids[1:, None]).flatten())

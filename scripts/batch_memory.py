@@ -30,7 +30,9 @@ def peak_bytes(command: list[str]) -> int:
 def main() -> None:
     peaks = {"fresh": [], "resumed": []}
     with tempfile.TemporaryDirectory() as folder:
-        model, requests, results = write_host_model(folder), Path(folder, "in"), Path(folder, "out")
+        model = write_host_model(folder)
+        requests = Path(folder, "in")
+        results = Path(folder, "out")
         job = [sys.executable, "-m", "hocket", "batch", model, "--load-format", "dummy"]
         job += ["-i", str(requests), "-o", str(results)]
         for size in SIZES:

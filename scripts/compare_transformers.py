@@ -54,7 +54,8 @@ async def compare(arguments: argparse.Namespace) -> None:
 
         print(f"{'workload':<10}{'hocket':>10}{'transformers':>14}{'ratio':>8}  each pair")
         for name in arguments.workload or ["single", "chat"]:
-            workload, pairs = WORKLOADS[name], []
+            workload = WORKLOADS[name]
+            pairs = []
             await warm_up(engine.generate, workload, vocab_size)
             generate(peer, workload.prompts(vocab_size, 0)[: workload.at_once], 4)
             for repeat in range(arguments.repeats):

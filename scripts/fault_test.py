@@ -24,7 +24,9 @@ LAYOUTS = {
     "replicas": {"replicas": 2, "tensor_parallel_size": 2},
     "pools": {"prefill_replicas": 2, "decode_replicas": 2},
 }
-USERS, PROMPTS, TOKENS = 6, 24, 200
+USERS = 6
+PROMPTS = 24
+TOKENS = 200
 
 
 def request(index: int) -> tuple[list[int], SamplingParams]:
@@ -34,22 +36,28 @@ def request(index: int) -> tuple[list[int], SamplingParams]:
 
 class Trial:
     def __init__(self, engine: Engine, seed: int, stops: int) -> None:
-        self.engine, self.draw, self.stops = engine, random.Random(seed), stops
-        self.streams, self.longest_pause, self.ending = 0, 0.0, False
+        self.engine = engine
+        self.draw = random.Random(seed)
+        self.stops = stops
+        self.streams = 0
+        self.longest_pause = 0.0
+        self.ending = False
         self.victims: list[psutil.Process] = []
 
     async def user(self, expected: list[Result]) -> None:
         while not self.ending:
-            index, chunks, last = self.draw.randrange(PROMPTS), [], time.monotonic()
+            index = self.draw.randrange(PROMPTS)
+            chunks = []
+            last = time.monotonic()
             async for chunk in self.engine.generate(*request(index)):
                 chunks.append(chunk)
-                self.longest_pause = max(self.longest_pause, -last + (last := time.monotonic()))
-            got, wanted = Result.of(chunks), expected[index]
-            if (got.token_ids, got.text, len(got.logprobs)) != (
-                wanted.token_ids,
-                wanted.text,
-                TOKENS,
-            ):
+                now = time.monotonic()
+                self.longest_pause = max(self.longest_pause, now - last)
+                last = now
+            got = Result.of(chunks)
+            wanted = expected[index]
+            same = got.token_ids == wanted.token_ids and got.text == wanted.text
+            if not same or len(got.logprobs) != TOKENS:
                 raise SystemExit(f"Request {index} gave {got.token_ids}, not {wanted.token_ids}")
             self.streams += 1
 
@@ -63,7 +71,8 @@ class Trial:
                 await asyncio.sleep(0.1)
 
     async def killer(self, kills: int, seed: int) -> None:
-        draw, stats = random.Random(seed), await self.engine.stats()
+        draw = random.Random(seed)
+        stats = await self.engine.stats()
         kinds = itertools.product(["pid", "scheduler_pid"], sorted({s.role for s in stats.shards}))
         for kind, role in itertools.islice(itertools.cycle(kinds), kills):
             await asyncio.sleep(draw.uniform(0.2, 0.6))

@@ -23,7 +23,8 @@ from hocket.actors.tasks import together
 from hocket.bench.measure import measure
 from hocket.bench.workloads import WORKLOADS
 
-SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TURNS = range(5)
 PASSAGE = (
     "The ferry leaves the north pier at seven, and it does not wait for anyone. Most of its "
@@ -74,7 +75,8 @@ async def replies(
     engine: Engine, asked: list[str], params: SamplingParams, turn: int
 ) -> tuple[float, list[Result]]:
     """A new salt at each turn, so that every prompt is computed."""
-    params, began = replace(params, cache_salt=os.urandom(8).hex(), seed=turn), time.perf_counter()
+    params = replace(params, cache_salt=os.urandom(8).hex(), seed=turn)
+    began = time.perf_counter()
     streams = (engine.chat([{"role": "user", "content": text}], params) for text in asked)
     results = await together(*map(Result.collect, streams))
     return sum(len(r.token_ids) for r in results) / (time.perf_counter() - began), results
@@ -101,8 +103,9 @@ async def drafts(model: str, drafter: str) -> None:
             before = await drafting.stats()
             await compare(f"{drafter}, {name}", partial(trial, plain), partial(trial, drafting))
             after = await drafting.stats()
-            made, stood = (after[n] - before[n] for n in ("draft_tokens", "accepted_tokens"))
-            print(f"  {stood} of {made} drafts stood")
+            made = after.draft_tokens - before.draft_tokens
+            accepted = after.accepted_tokens - before.accepted_tokens
+            print(f"  {accepted} of {made} drafts were accepted")
 
 
 async def ngram() -> None:

@@ -1,7 +1,7 @@
 """The host's cost of a decode step, by batch size and context length.
 
 "Scheduler" plans, encodes, decodes and commits. "Shard" is everything that a shard does on the host
-but the model and its logits, for which a stand-in returns at once.
+but the model's layers, for which a stand-in returns at once.
 """
 
 import statistics
@@ -9,12 +9,13 @@ import tempfile
 import time
 from unittest.mock import patch
 
-import msgspec
 import torch
 import uvloop
+from msgspec.msgpack import decode, encode
 
 from hocket import EngineConfig
 from hocket.bench.workloads import HOST_MODEL, write_config
+from hocket.models.batch import Batch, Collectives
 from hocket.models.caches import pages_for
 from hocket.models.describe import describe
 from hocket.models.native.decoder import Decoder
@@ -31,8 +32,8 @@ from hocket.runtime.settings import Settings
 STEPS = 320
 
 
-async def no_model(self: Decoder, batch: object, reduce: object) -> torch.Tensor:
-    return torch.zeros(len(batch.ids), HOST_MODEL["hidden_size"])
+async def no_model(self: Decoder, batch: Batch, collectives: Collectives) -> torch.Tensor:
+    return torch.zeros(len(batch), HOST_MODEL["hidden_size"])
 
 
 async def step_costs(settings: Settings, batch: int, context: int) -> list[float]:
@@ -43,7 +44,7 @@ async def step_costs(settings: Settings, batch: int, context: int) -> list[float
     for index in range(batch):
         prompt = [0] * (context + index % 16)
         scheduler.add(Request(index, prompt, STEPS, cache_salt=str(index)))
-    costs, encode, decode = [], msgspec.msgpack.encode, msgspec.msgpack.decode
+    costs = []
     for _ in range(STEPS - 1):
         t0 = time.perf_counter()
         sent = encode(scheduler.plan())
@@ -60,7 +61,8 @@ async def main() -> None:
         model = write_config(
             folder, HOST_MODEL | {"max_position_embeddings": 4096, "vocab_size": 8}
         )
-        config, checkpoint = EngineConfig(model, load_format="dummy"), Checkpoint.open(model)
+        config = EngineConfig(model, load_format="dummy")
+        checkpoint = Checkpoint.open(model)
         settings = Settings.resolve(config, checkpoint, describe(checkpoint), None)
         print("| Sequences | Context | Scheduler, ms | Shard, ms |\n|--:|--:|--:|--:|")
         for batch, context in (16, 256), (64, 256), (256, 256), (256, 2560):

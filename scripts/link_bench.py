@@ -38,7 +38,8 @@ def run(*command: str) -> None:
 @contextmanager
 def cluster() -> Iterator[tuple[list[str], dict[str, str]]]:
     """The two namespaces, and the variables that a driver in the first one needs."""
-    nodes, cores = [f"hocket{os.getpid()}{side}" for side in "ab"], sorted(os.sched_getaffinity(0))
+    nodes = [f"hocket{os.getpid()}{side}" for side in "ab"]
+    cores = sorted(os.sched_getaffinity(0))
     with ExitStack() as stack:
         environment = os.environ | stack.enter_context(private_environment())
         environment |= {
@@ -50,20 +51,8 @@ def cluster() -> Iterator[tuple[list[str], dict[str, str]]]:
         for node in nodes:
             run("ip", "netns", "add", node)
             stack.callback(run, "ip", "netns", "delete", node)
-        run(
-            "ip",
-            "-n",
-            nodes[0],
-            "link",
-            "add",
-            "wire",
-            "type",
-            "veth",
-            "peer",
-            "wire",
-            "netns",
-            nodes[1],
-        )
+        pair = ["wire", "type", "veth", "peer", "wire", "netns", nodes[1]]
+        run("ip", "-n", nodes[0], "link", "add", *pair)
         for node, address in zip(nodes, ADDRESSES, strict=True):
             run("ip", "-n", node, "address", "add", f"{address}/30", "dev", "wire")
             for device in "wire", "lo":
@@ -84,9 +73,8 @@ def cluster() -> Iterator[tuple[list[str], dict[str, str]]]:
 async def timed(engine: Engine, kind: str, rows: int, seed: int) -> tuple[float, list[int]]:
     """Seconds for one prompt of `rows` tokens, or a few steps of `rows` sequences; and tokens."""
     ids = random.Random(f"{rows} {seed}").choices(range(1000, 40_000), k=rows)
-    prompts, tokens = (
-        ([ids], 1) if kind == "prefill" else ([[token] for token in ids], DECODE_STEPS)
-    )
+    prompts = [ids] if kind == "prefill" else [[token] for token in ids]
+    tokens = 1 if kind == "prefill" else DECODE_STEPS
     params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
     jobs = [await engine.validator.completion(prompt, params) for prompt in prompts]
     began = time.perf_counter()
@@ -117,9 +105,8 @@ async def measure(arguments: argparse.Namespace) -> None:
                     raise SystemExit(f"The modes disagree: {outputs}")
             after = await engines["auto"].stats()
             row = {"link": arguments.inside, "kind": kind, "rows": rows}
-            row["auto_split"] = (after.split_steps - before.split_steps) / (
-                after.steps - before.steps
-            )
+            steps = after.steps - before.steps
+            row["auto_split"] = (after.split_steps - before.split_steps) / steps
             row["off_ms"] = 1000 * statistics.median(seconds["off"])
             for mode in "on", "auto":
                 pairs = zip(seconds["off"], seconds[mode], strict=True)

@@ -46,12 +46,15 @@ async def user(generate: Generate, index: int, expected: str, leaves_after: floa
 
 
 async def run(url: str, server: psutil.Process, streams: int, rounds: int) -> None:
-    draw, sizes, patience = random.Random(0), [], 1.0
+    draw = random.Random(0)
+    sizes = []
+    patience = 1.0
     async with Client(url) as client, openai_stream(url) as openai:
         indices = range(streams)
         expected = await client.complete([[i] for i in indices], [params(i) for i in indices])
         for number in range(1, rounds + 1):
-            dropped, began = set(draw.sample(indices, streams // 3)), time.monotonic()
+            dropped = set(draw.sample(indices, streams // 3))
+            began = time.monotonic()
             leaving = [draw.uniform(0, patience) if i in dropped else None for i in indices]
             ways = client.generate, openai
             await together(*(user(ways[i % 2], i, expected[i].text, leaving[i]) for i in indices))

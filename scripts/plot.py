@@ -35,7 +35,8 @@ def trace(text: str) -> None:
     names = {(e["pid"], e.get("tid")): e["args"]["name"] for e in events if e["ph"] == "M"}
     spans = [e for e in events if e["ph"] == "X" and names[e["pid"], None].startswith("shard")]
     step = max(spans, key=lambda span: span["dur"])
-    start, width = step["ts"] + step["dur"] / 2, step["dur"] / 8
+    start = step["ts"] + step["dur"] / 2
+    width = step["dur"] / 8
     lanes = {
         f"{names[pid, None]}: {name}": tid
         for (pid, tid), name in names.items()

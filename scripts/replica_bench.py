@@ -9,7 +9,7 @@ import random
 import statistics
 import tempfile
 import time
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -17,10 +17,10 @@ import uvloop
 
 from hocket import Engine, EngineConfig, SamplingParams
 from hocket.actors.tasks import each, together
+from hocket.batch.identity import Identity
 from hocket.batch.job import run_rows
-from hocket.batch.requests import RequestFile
+from hocket.batch.opening import open_input, open_output
 from hocket.batch.results import ResultFile
-from hocket.batch.storage import Storage
 from hocket.bench.workloads import write_host_model
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,7 +32,8 @@ def greedy(tokens: int) -> SamplingParams:
 
 async def routing(tiny: str) -> None:
     """16 prefixes of 512 tokens, on 4 replicas whose pools hold about 7 each; 8 at once."""
-    draw, turns = random.Random(0), itertools.count()
+    draw = random.Random(0)
+    turns = itertools.count()
     prefixes = [draw.choices(range(1024), k=512) for _ in range(16)]
     prompts = [draw.choice(prefixes) + draw.choices(range(1024), k=32) for _ in range(800)]
     in_turn = patch("hocket.actors.routing.router.choose", lambda s, _: s[next(turns) % len(s)])
@@ -49,7 +50,9 @@ async def routing(tiny: str) -> None:
 
 async def gaps_under_long_prompts(engine: Engine, length: int) -> tuple[list[float], float]:
     """4 streams of 192 tokens, while a prompt of `length` comes 0.2 s after each last answer."""
-    draw, gaps, streaming = random.Random(0), [], 4
+    draw = random.Random(0)
+    gaps: list[float] = []
+    streaming = 4
 
     async def stream() -> None:
         nonlocal streaming
@@ -87,22 +90,27 @@ async def pools(tiny: str) -> None:
 
 async def feeding(tiny: str) -> None:
     """Rows of 8 tokens in and 4 out."""
-    requests, count = Path(tiny, "in"), 20_000
-    bodies = ({"prompt": [index % 1000] * 8, "max_tokens": 4} for index in range(count))
-    rows = (
-        {"custom_id": str(i), "url": "/v1/completions", "body": b} for i, b in enumerate(bodies)
-    )
-    requests.write_text("\n".join(map(json.dumps, rows)))
-    async with Engine(EngineConfig(tiny, load_format="dummy", replicas=4)) as engine:
-        with closing(Storage(f"{tiny}/out")) as storage:
-            file = RequestFile(str(requests))
-            results, began, busy = (
-                ResultFile(storage, file, "0"),
-                time.perf_counter(),
-                time.process_time(),
-            )
-            await run_rows(engine, file, results)
-            seconds, busy = time.perf_counter() - began, time.process_time() - busy
+    count = 20_000
+    path = Path(tiny, "in")
+    with path.open("w") as file:
+        for index in range(count):
+            body = {"prompt": [index % 1000] * 8, "max_tokens": 4}
+            row = {"custom_id": str(index), "url": "/v1/completions", "body": body}
+            print(json.dumps(row), file=file)
+    config = EngineConfig(tiny, load_format="dummy", replicas=4)
+    with ExitStack() as stack:
+        requests = await open_input(str(path), stack)
+        storage = await open_output(f"{tiny}/out", stack)
+        identity = Identity(config, requests.fingerprint)
+        results = ResultFile(storage, identity, requests.count)
+        await storage.begin()
+        async with Engine(config) as engine:
+            identity.bind(engine.weights.digests)
+            began = time.perf_counter()
+            busy = time.process_time()
+            await run_rows(engine, requests, results)
+            seconds = time.perf_counter() - began
+            busy = time.process_time() - busy
     assert results.succeeded == count
     print(f"{count / seconds:.0f} rows a second; {count / busy:.0f} a second of driver CPU")
 
