@@ -32,6 +32,12 @@ aten = torch.ops.aten
 log = []
 current = []  # streams, the innermost last
 pinned = {}
+# A GPU refuses floats of two dtypes in these, and the meta device does not.
+ONE_DTYPE = {
+    *(aten.mm, aten.addmm, aten.mv, aten.convolution, aten.native_layer_norm),
+    *(aten.index_copy, aten.index_copy_, aten.index_put, aten.index_put_),
+    *(aten.index_add, aten.index_add_),
+}
 
 
 class NoSync(TorchDispatchMode):
@@ -39,10 +45,13 @@ class NoSync(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        tensors = [t for t in torch.utils._pytree.tree_leaves(args) if isinstance(t, torch.Tensor)]
+        if op.overloadpacket in ONE_DTYPE:
+            dtypes = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+            assert len(dtypes) <= 1, f"{op} is given {dtypes}"
         with self:  # Inference mode passes composite operations, such as `to`, on whole.
             if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        tensors = [t for t in torch.utils._pytree.tree_leaves(args) if isinstance(t, torch.Tensor)]
         on = {tensor.device.type for tensor in tensors} | {str(kwargs.get("device") or "")} - {""}
         if op in (aten.index.Tensor, aten.index_put_.default):
             assert all(index is None or index.dtype != torch.bool for index in args[1]), "a mask"
@@ -126,6 +135,9 @@ def capturing(*args, **kwargs):
 
 
 def log_launch(kernel, *args, **kwargs):
+    if kernel.fn.__name__ == "grouped_product":
+        x, weight = args[:2]
+        assert x.dtype == weight.dtype, "Triton multiplies no two dtypes"
     log.append(f"{kernel.fn.__name__} on {current[-1].name}")
 
 
