@@ -11,7 +11,8 @@ class Hit(msgspec.Struct, frozen=True):
     path: list[Node]  # of the pages that need be neither computed nor received
     position: int  # from which the sequence computes
     snapshot: int | None = None  # the block with the state at `position`
-    # Where its prefill should end a chunk, so that later sequences find the state there.
+    likely_hits: frozenset[int] = frozenset()  # positions at which later hits are likely to end
+    # Where its prefill may end a chunk, so that later sequences find the state there.
     snapshot_positions: tuple[int, ...] = ()
     grows_next_step: bool = False  # the step being planned writes a later snapshot of this path
 
@@ -28,13 +29,15 @@ class HitFinder:
         most = min(len(path), reusable // PAGE_SIZE)
         pages = self._accepted_by_all(path, most, step)
         position = pages * PAGE_SIZE
+        likely_hits = _likely_hits(path, length, position)
         if self.state_group is None:
-            return Hit(path[:pages], position)
+            return Hit(path[:pages], position, likely_hits=likely_hits)
         return Hit(
             path[:pages],
             position,
             snapshot=path[pages - 1].blocks[self.state_group] if pages else None,
-            snapshot_positions=self._snapshot_positions(path, length),
+            likely_hits=likely_hits,
+            snapshot_positions=self._snapshot_positions(path, length, likely_hits),
             grows_next_step=any(node.snapshot_step == step for node in path[pages:most]),
         )
 
@@ -65,14 +68,25 @@ class HitFinder:
         """A step restores state before its forward, and takes snapshots after it."""
         return self.state_group in node.blocks and node.snapshot_step < step
 
-    def _snapshot_positions(self, path: list[Node], length: int) -> tuple[int, ...]:
-        """Where the tree branches, as after a system prompt, and the last page boundary."""
-        wanted = {(length - 1) // PAGE_SIZE}
-        if path and path[-1].children:
-            wanted.add(len(path))
+    def _snapshot_positions(
+        self, path: list[Node], length: int, likely_hits: frozenset[int]
+    ) -> tuple[int, ...]:
+        """A new text also gets one half way, since nothing shows where a system prompt ends."""
+        positions = set(likely_hits)
+        half_way = length // 2 // PAGE_SIZE
+        if half_way > len(path) + 1:
+            positions.add(half_way * PAGE_SIZE)
         if path and self.state_group in path[-1].blocks:
-            wanted.discard(len(path))
-        return tuple(pages * PAGE_SIZE for pages in sorted(wanted))
+            positions.discard(len(path) * PAGE_SIZE)
+        return tuple(sorted(positions))
+
+
+def _likely_hits(path: list[Node], length: int, own_hit: int) -> frozenset[int]:
+    """Its own, its last page boundary, and where the tree branches, as after a system prompt."""
+    positions = {own_hit, (length - 1) // PAGE_SIZE * PAGE_SIZE}
+    if path and path[-1].children:
+        positions.add(len(path) * PAGE_SIZE)
+    return frozenset(positions)
 
 
 def _first_gap(path: list[Node], group: int, start: int, stop: int) -> int:

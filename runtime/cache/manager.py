@@ -28,6 +28,8 @@ class Lease(msgspec.Struct):
     hit_pages: int = 0  # so much of `path` came from other sequences
     published: list[int] = []  # places in `path` that it gave a block
     has_duplicates: bool = False  # it computed pages that the tree already had
+    # As its `Hit` has them.
+    likely_hits: frozenset[int] = frozenset()
     snapshot_positions: tuple[int, ...] = ()
 
     def entries(self, slot: int) -> list[tuple[int, int, int, int]]:
@@ -49,7 +51,7 @@ class StateCopy(msgspec.Struct, frozen=True):
     group: int
     snapshot: int
     ring_block: int
-    evict_first: bool = False
+    likely_hit: bool = True
 
 
 class CacheManager:
@@ -98,6 +100,7 @@ class CacheManager:
             if not pool.can_give(shared, fresh):
                 return None
         lease = Lease(salt, path=hit.path, hit_pages=len(hit.path))
+        lease.likely_hits = hit.likely_hits
         lease.snapshot_positions = hit.snapshot_positions
         self._tree.pin(lease.path)
         for number, (first, shared, fresh) in enumerate(needs):
@@ -163,11 +166,14 @@ class CacheManager:
     def slide(self, lease: Lease, position: int) -> None:
         """Release the pages behind the windows. No row before `position` may be yet to run."""
         for number in self._windows:
-            first = self._groups[number].first_page(position)
-            first_held = lease.first_held[number]
-            if first > first_held:
-                self._pools[number].release(lease.tables[number][first_held:first])
-                lease.first_held[number] = first
+            group = self._groups[number]
+            first = group.first_page(position)
+            while (index := lease.first_held[number]) < first:
+                likely_hit = any(
+                    group.first_page(end) <= index < end // PAGE_SIZE for end in lease.likely_hits
+                )
+                self._pools[number].release([lease.tables[number][index]], likely_hit)
+                lease.first_held[number] += 1
 
     def would_slide(self, lease: Lease, number: int, position: int) -> bool:
         """Whether `slide` would release a page of this group."""
@@ -201,7 +207,9 @@ class CacheManager:
         if group is None or not self._pools[group].available:
             return end
         for position in lease.snapshot_positions:
-            if start < position <= end:
+            # A cut costs a step. For a mere guess, that is spent only until the pool has filled.
+            wanted = position in lease.likely_hits or self._pools[group].free
+            if wanted and start < position <= end:
                 return position
         boundary = end - end % PAGE_SIZE
         return boundary if start < boundary and end < length else end
@@ -219,15 +227,11 @@ class CacheManager:
         pool.publish(block, node)
         node.snapshot_step = step
         lease.published.append(index)
-        # Where only the step's budget ended the chunk, a hit is a matter of luck.
-        by_chance = position not in lease.snapshot_positions
-        return StateCopy(group, block, _state_at(lease.tables[group], position), by_chance)
+        ring_block = _state_at(lease.tables[group], position)
+        return StateCopy(group, block, ring_block, likely_hit=position in lease.likely_hits)
 
     def copied(self, copy: StateCopy) -> None:
-        pool = self._pools[copy.group]
-        pool.release([copy.snapshot])
-        if copy.evict_first:
-            pool.evict_first(copy.snapshot)
+        self._pools[copy.group].release([copy.snapshot], copy.likely_hit)
 
     def withdraw(self, lease: Lease, position: int) -> tuple[Node, int] | None:
         """Hide what it published from `position` on. Returns the first such node and page."""

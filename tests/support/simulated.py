@@ -47,7 +47,7 @@ def expected_tokens(request):
     return tokens
 
 
-def limits_for(model="full", pages=64, slots=8, draw=None, **limits):
+def limits_for(model="full", pages=64, slots=8, window_pages=None, draw=None, **limits):
     """With `draw`, the pools of windows and state may be as small as a sequence can finish in."""
     drafts = limits.get("drafts")
     ring = 1 + drafts.most if drafts else 1
@@ -62,7 +62,7 @@ def limits_for(model="full", pages=64, slots=8, draw=None, **limits):
             sizes = [ring, ring + 1, 3 * ring + 2, slots * ring + 16]
         elif group.window:
             least = pages_for(group.window) + 1
-            sizes = [least, least + 3, pages]
+            sizes = [least, least + 3, window_pages or pages]
         else:
             sizes = [pages]
         blocks.append(draw.choice(sizes) if draw else sizes[-1])

@@ -69,14 +69,14 @@ def test_choices_that_arrive_together_compute_their_prompt_once(model, step_toke
 
 @pytest.mark.parametrize("together", [False, True])
 @pytest.mark.parametrize("model", RECURRENT)
-def test_a_system_prompt_gets_a_snapshot_once_the_tree_branches_there(model, together):
+def test_a_system_prompt_hits_in_part_and_then_where_the_tree_branches(model, together):
     bench = Bench(model=model, step_tokens=512)
     requests = [Request(index, text(50) + text(40, index + 1), 3) for index in range(4)]
     if together:
         hits = cached_tokens(bench, *requests)
     else:
         hits = [hit for request in requests for hit in cached_tokens(bench, request)]
-    assert hits == [0, 0, 48, 48]
+    assert hits == [0, 32, 48, 48]
 
 
 def test_a_choice_that_waits_for_a_snapshot_holds_up_no_other_prompt():
@@ -89,6 +89,38 @@ def test_the_chunks_of_a_long_prompt_do_not_flush_the_snapshots_of_others():
     bench = Bench(model="state", slots=1, step_tokens=16)
     bench.run(Request(0, text(40), 1), Request(1, text(600, 1), 1))
     assert cached_tokens(bench, Request(2, text(40), 1)) == [32]
+
+
+@pytest.mark.parametrize("model", ["window", "windows", "everything"])
+def test_the_pages_that_a_long_prompt_leaves_behind_do_not_flush_the_windows_of_others(model):
+    bench = Bench(model=model, pages=200, window_pages=32, step_tokens=32)
+    for request in Request(0, text(100), 60), Request(1, text(1500, 1), 1):
+        bench.run(request)
+    assert cached_tokens(bench, Request(2, text(100), 1)) == [96]
+
+
+def test_a_system_prompt_keeps_its_window_however_long_the_texts_after_it():
+    bench = Bench(model="windows", pages=200, window_pages=32, step_tokens=32)
+    requests = [Request(index, text(50) + text(600, index + 1), 1) for index in range(4)]
+    hits = [hit for request in requests for hit in cached_tokens(bench, request)]
+    assert hits[2:] == [48, 48]
+
+
+def test_a_pool_that_is_full_of_past_windows_still_keeps_a_new_system_prompt():
+    bench = Bench(model="window", window_pages=64)
+    for index in range(40):
+        bench.run(Request(index, text(40, 100 + index), 1))
+    requests = [Request(40 + index, text(50) + text(100, index + 1), 1) for index in range(2)]
+    assert [cached_tokens(bench, request) for request in requests] == [[0], [48]]
+
+
+def test_a_prompt_is_not_cut_half_way_once_the_pool_is_full_of_snapshots():
+    bench = Bench(model="hybrid", step_tokens=512)
+    for index in range(30):
+        bench.run(Request(index, text(100, index), 1))
+    counts = [step.counts for step in bench.steps]
+    assert counts[:3] == [[48], [48], [4]]
+    assert counts[-2:] == [[96], [4]]
 
 
 def test_without_prefix_caching_no_prompt_is_cut_for_a_snapshot():
