@@ -51,7 +51,7 @@ def size_pools(
         sizes = sizing.for_context(pages_for(config.kv_cache_tokens), budgets)
         advice = "lower kv_cache_tokens"
     else:
-        sizes = sizing.for_budgets(budgets, pages_for(promised))
+        sizes = sizing.for_budgets(budgets, pages_for(promised or config.max_model_len or 0))
         advice = "lower max_model_len"
         if not promised:
             _check_budgets(settings, sizing, budgets)

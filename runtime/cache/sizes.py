@@ -11,7 +11,8 @@ from hocket.models.caches import pages_for
 from hocket.runtime.cache.groups import CacheGroup, cache_groups
 from hocket.runtime.settings import Settings
 
-_USUAL_PAGES = 128  # spare memory is divided as if each further sequence were this long
+_USUAL_PAGES = 128  # memory is divided among the groups as if each sequence were this long
+_FEW_OTHERS = 7  # sequences that should be able to run beside a longest one
 _ENOUGH_SNAPSHOTS = 32  # however few sequences run at once
 # Beside a fixed context, state may take as much memory as the pages do, and at least these.
 _MODEST_BYTES = 256 << 20
@@ -61,9 +62,12 @@ class Sizing:
             prefix_caching=config.enable_prefix_caching,
         )
 
-    def for_one_sequence(self, pages: int, others: int = 0) -> PoolSizes:
-        """The least for one sequence of `pages`, and state for `others` that share those pages."""
-        return self._sizes(pages, 0, others)
+    def for_one_sequence(self, pages: int) -> PoolSizes:
+        return self._sizes(pages, 0, 0)
+
+    def for_whole_context(self) -> PoolSizes:
+        """For one longest sequence, and the windows and states of a few that share its pages."""
+        return self._sizes(self.longest, 0, _FEW_OTHERS)
 
     def for_context(self, pages: int, budgets: list[Budget]) -> PoolSizes:
         """For sequences of any lengths that have `pages` in all. It may exceed the budgets."""
@@ -78,24 +82,27 @@ class Sizing:
     def for_budgets(self, budgets: list[Budget], promised: int = 0) -> PoolSizes:
         """The most that every shard holds, but no fewer than `promised` pages, which may be 0.
 
-        One longest sequence comes first. If that cannot fit, the context gives way to concurrency.
+        The whole context comes first. If that cannot fit, it gives way to concurrency.
         """
 
         def fits(sizes: PoolSizes) -> bool:
             return all(budget.holds(sizes) for budget in budgets)
 
-        first = self.longest if fits(self.for_one_sequence(self.longest)) else promised
+        first = self.longest if fits(self.for_whole_context()) else promised
         usual = min(self.longest, _USUAL_PAGES)
 
-        def grown(spare: int) -> PoolSizes:
-            useful = self.longest * self.slots - first
-            return self._sizes(first, min(spare, useful), spare // usual)
+        def shared_out(pages: int) -> PoolSizes:
+            useful = min(pages, self.longest * self.slots)
+            return self._sizes(first, max(useful - first, 0), pages // usual)
 
         most = self.longest * max(self.slots, _ENOUGH_SNAPSHOTS)
-        return grown(_largest(most, lambda spare: fits(grown(spare))))
+        return shared_out(_largest(most, lambda pages: fits(shared_out(pages))))
 
     def _sizes(self, first: int, spare: int, others: int) -> PoolSizes:
-        """One sequence has `first` pages, and any number have `spare` pages among them."""
+        """One sequence has `first` pages, and any number have `spare` pages among them.
+
+        Beside it, `others` each have a window, a ring of states and a snapshot.
+        """
         has_state = any(group.kind == "state" for group in self.groups)
         sequences = min(1 + others, self.slots) if has_state else self.slots
         snapshots = min(others, max(self.slots, _ENOUGH_SNAPSHOTS)) if self.prefix_caching else 0
@@ -106,16 +113,18 @@ class Sizing:
             elif group.kind == "state":
                 blocks.append(sequences * group.ring + (0 if group.draft else snapshots))
             else:
-                blocks.append(self._window_pages(group, first, spare))
+                blocks.append(self._window_pages(group, first, spare, others))
         return PoolSizes(first + spare, sequences, tuple(blocks))
 
-    def _window_pages(self, group: CacheGroup, first: int, spare: int) -> int:
+    def _window_pages(self, group: CacheGroup, first: int, spare: int, others: int) -> int:
         window = pages_for(group.window) + 2  # Neither end need lie on a page boundary.
         in_flight = pages_for(self.tokens_in_flight)
         most = self.slots * window + in_flight
         if self.prefix_caching:  # As much again keeps the windows of past sequences.
             most *= 2
-        return min(min(first, window + in_flight) + spare, most)
+        for_pages = min(first, window + in_flight) + spare
+        for_sequences = window + others * min(window, _USUAL_PAGES)
+        return min(max(for_pages, for_sequences), first + spare, most)
 
     def _state_is_modest(self, sizes: PoolSizes, budget: Budget) -> bool:
         state = sum(

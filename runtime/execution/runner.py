@@ -35,8 +35,6 @@ from hocket.runtime.settings import Settings
 
 logger = logging.getLogger(__name__)
 
-_MORE_SEQUENCES = 7  # whose state a CPU's budget holds, beside all of the longest one
-
 
 class Runner:
     _buffers: Buffers  # only where caches are handed off
@@ -129,9 +127,7 @@ class Runner:
         longest = self._sizing.longest
         block_bytes = self.store.block_bytes()
         reserved = reserved_bytes(self.target_pools, longest) if self._hands_off else 0
-        least = Budget(0, block_bytes).needs(
-            self._sizing.for_one_sequence(longest, _MORE_SEQUENCES)
-        )
+        least = Budget(0, block_bytes).needs(self._sizing.for_whole_context())
         utilization = self._settings.config.gpu_memory_utilization
         memory = self._device.kv_bytes((least + reserved) * neighbours, utilization)
         return Budget(memory // neighbours - reserved, block_bytes)

@@ -22,7 +22,7 @@ def test_one_full_group_takes_what_the_poorest_shard_has_and_the_slots_can_use()
 
 def test_a_longest_sequence_needs_only_its_window_and_what_is_in_flight():
     budget = Budget(8192 + 5 * 200, (1, 5))
-    sizes = sizing(FULL, WINDOW).for_budgets([budget])
+    sizes = sizing(FULL, WINDOW).for_budgets([budget], promised=8192)
     assert sizes.pages >= 8192 and budget.holds(sizes)
     assert 64 + 128 < sizes.blocks[1] < 200
 
@@ -36,12 +36,28 @@ def test_a_window_pool_follows_a_fixed_context_until_every_slot_has_its_window()
 def test_a_budget_holds_one_longest_sequence_first_then_rings_and_snapshots():
     hybrid = sizing(STATE, FULL)
     least = Budget(0, QWEN3_NEXT).needs(hybrid.for_one_sequence(8192))
-    assert hybrid.for_budgets([Budget(least, QWEN3_NEXT)]).blocks == (1, 8192)
-    budget = Budget(12 * GB, QWEN3_NEXT)
+    assert hybrid.for_budgets([Budget(least, QWEN3_NEXT)], promised=8192).blocks == (1, 8192)
+    budget = Budget(16 * GB, QWEN3_NEXT)
     sizes = hybrid.for_budgets([budget])
     assert budget.holds(sizes) and sizes.pages > 8192
     assert 32 < sizes.sequences < 256
     assert sizes.blocks[0] > 1.5 * sizes.sequences
+
+
+def test_no_budget_near_the_longest_leaves_one_sequence_to_run_alone():
+    hybrid = sizing(STATE, FULL)
+    least = Budget(0, QWEN3_NEXT).needs(hybrid.for_one_sequence(8192))
+    for nbytes in range(least - GB, least + 2 * GB, 100 * MB):
+        assert hybrid.for_budgets([Budget(nbytes, QWEN3_NEXT)]).sequences >= 8
+
+
+def test_the_least_budget_for_the_whole_context_runs_eight_long_sequences():
+    groups = sizing(FULL, WINDOW, STATE)
+    block_bytes = (1, 5, 200)
+    least = Budget(0, block_bytes).needs(groups.for_whole_context())
+    sizes = groups.for_budgets([Budget(least, block_bytes)])
+    assert (sizes.pages, sizes.sequences) == (8192, 8)
+    assert sizes.blocks[1] >= 8 * 65
 
 
 def test_where_the_longest_cannot_fit_several_sequences_still_run():
