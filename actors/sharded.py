@@ -110,7 +110,7 @@ async def _connect(
         pools=sizes,
         groups=Sizing.of(settings).groups,
         step_tokens=settings.max_step_tokens,
-        steps_in_flight=config.pipeline_parallel_size + config.overlap_scheduling,
+        steps_in_flight=settings.steps_in_flight,
         stages=config.pipeline_parallel_size,
         split=policy,
         drafts=drafts,

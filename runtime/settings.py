@@ -85,6 +85,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return self.config.max_num_batched_tokens or usual
 
     @property
+    def steps_in_flight(self) -> int:
+        stages = self.config.pipeline_parallel_size
+        return stages + 1 if self.config.overlap_scheduling else stages
+
+    @property
     def max_drafts(self) -> int:
         """For one sequence in one step."""
         if not self.config.speculative_model or self.role == "prefill":

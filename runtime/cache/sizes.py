@@ -53,12 +53,11 @@ class Sizing:
     def of(cls, settings: Settings) -> Self:
         config = settings.config
         draft = settings.draft.model if settings.draft and settings.max_drafts else None
-        steps_in_flight = config.pipeline_parallel_size + config.overlap_scheduling
         return cls(
             groups=cache_groups(settings.model, draft, settings.max_drafts),
             longest=pages_for(settings.max_model_len),
             slots=config.max_num_seqs,
-            tokens_in_flight=steps_in_flight * settings.max_step_tokens,
+            tokens_in_flight=settings.steps_in_flight * settings.max_step_tokens,
             prefix_caching=config.enable_prefix_caching,
         )
 
