@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -18,8 +19,10 @@ from ray._common import constants
 from ray._common.usage import usage_lib
 from ray._private import node, ray_constants, services, utils, worker
 from ray._private.state import state
+from ray.job_config import JobConfig
 
 _core: Any = ray._raylet
+_serialize_job: Any = JobConfig._serialize
 
 AGENT_PORTS = (
     "dashboard_agent_listen_port",
@@ -79,13 +82,24 @@ def join(address: str, **options: Any) -> None:
     debugger = os.environ.get("PYTHONBREAKPOINT")
     try:
         # Ray's crash handler would take SIGTERM from the program, and end it three seconds later.
-        with _replaced(ray_constants, RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True):
+        with (
+            _replaced(ray_constants, RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True),
+            _replaced(JobConfig, _serialize=_with_our_import_path),
+        ):
             ray.init(address, logging_level=logging.ERROR, **options)
     finally:
         if debugger is None:
             os.environ.pop("PYTHONBREAKPOINT", None)
         else:
             os.environ["PYTHONBREAKPOINT"] = debugger
+
+
+def _with_our_import_path(job: Any) -> bytes:
+    """Ray has workers import from the working folder too, which may be a checkpoint with code."""
+    ours = set(map(os.path.realpath, sys.path))
+    folders = job._py_driver_sys_path
+    job._py_driver_sys_path = [each for each in folders if os.path.realpath(each) in ours]
+    return _serialize_job(job)
 
 
 class Launcher:

@@ -1,5 +1,6 @@
 import asyncio
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -303,3 +304,25 @@ async def test_killing_a_driver_frees_the_cluster_that_it_joined(shared_ray, lla
         finally:
             driver.kill()
     await until(lambda: not leftovers())
+
+
+@pytest.mark.exhaustive
+def test_shards_import_nothing_from_a_checkpoint_that_is_the_working_folder(llama, tmp_path):
+    folder = shutil.copytree(llama, tmp_path / "checkpoint")
+    (folder / "numba.py").write_text("raise RuntimeError('code in the checkpoint ran')")
+    program = tmp_path / "program.py"
+    code = """
+        import asyncio
+        from hocket import Engine, EngineConfig, SamplingParams
+
+        async def main():
+            async with Engine(EngineConfig(".", device="cpu", executor="ray")) as engine:
+                (result,) = await engine.complete([[1, 2, 3]], SamplingParams(max_tokens=1))
+                print(len(result.token_ids))
+
+        asyncio.run(main())
+    """
+    program.write_text(textwrap.dedent(code))
+    environment = os.environ | {"RAY_ADDRESS": "local"}
+    output = subprocess.check_output([sys.executable, program], cwd=folder, env=environment)
+    assert output.split()[-1] == b"1"
