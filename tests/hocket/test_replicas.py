@@ -91,7 +91,7 @@ async def test_a_first_token_that_ends_the_request(llama):
 
 @pytest.mark.parametrize("ending", ["cancel", "prefill", "decode", "cut"])
 async def test_nothing_is_stranded_when_a_transfer_is_cut_short(llama, monkeypatch, ending):
-    start, moving, gate = Link.start, asyncio.Event(), asyncio.Event()
+    start, moving, gate = Link.move, asyncio.Event(), asyncio.Event()
 
     def stalled(link, *args):
         async def finish():
@@ -102,7 +102,7 @@ async def test_nothing_is_stranded_when_a_transfer_is_cut_short(llama, monkeypat
 
         return start(link, *args) if gate.is_set() else finish()
 
-    monkeypatch.setattr(Link, "start", stalled)
+    monkeypatch.setattr(Link, "move", stalled)
     async with running(llama, **APART) as engine:
         reader = asyncio.create_task(whole(engine.generate(prompt(40), greedy(9, logprobs=0))))
         await moving.wait()

@@ -158,7 +158,7 @@ async def test_an_exception_in_the_second_half_at_layer_3_fails_its_request_alon
 
     async def failing(self, x, residual, batch, collectives):
         if (
-            self._cache == 3
+            self._attention._cache == 3
             and batch.positions[0] > 0
             and 2 in batch.ids[-1:]
             and len(batch.ids) > 1
