@@ -15,8 +15,8 @@ _SPARE = re.compile(
     # Heads that draft tokens, or estimate a value in training.
     r"|^(model\.)?(mtp|mtp_layers|medusa_head|draft_head|v_head|value_head)\."
     # What turns pictures and sound into embeddings.
-    r"|^(model\.)?(\w*(vision|visual|image|video|audio|speech|projector)\w*"
-    r"|connector|aligner)(\.|$)"
+    r"|^(model\.)?(\w*(vision|visual|image|video|audio|speech)\w*"
+    r"|\w+_projector|connector|aligner)(\.|$)"
 )
 
 

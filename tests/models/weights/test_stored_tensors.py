@@ -26,6 +26,7 @@ def adding(model, folder, *names, **config):
         "model.layers.0.mlp.up_proj.lora_A.weight",
         "model.layers.61.input_layernorm.weight",
         "lm_head.bias",
+        "projector.0.weight",
     ],
 )
 def test_a_tensor_that_no_layer_uses_is_named(llama, tmp_path, name):
