@@ -1,7 +1,11 @@
 import pytest
 
+from hocket import EngineConfig
+from hocket.check.original import Original
 from hocket.cli.main import main
+from hocket.models.describe import describe
 from hocket.models.kernels.cpu.ops import CpuOps
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.execution.loaded_model import LoadedModel
 from tests.support import own_code, tiny_models
 from tests.support.checkpoints import edited
@@ -51,6 +55,21 @@ def test_the_reference_has_the_overrides_too(tiny, tmp_path, capsys):
 def test_the_reference_runs_trusted_code(llama, tmp_path, capsys):
     folder = own_code.checkpoint(llama, tmp_path)
     assert check(capsys, folder, "--device cpu --trust-remote-code") == (0, PASSED)
+
+
+def test_the_reference_does_not_offer_to_run_a_towers_code(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda _: "y")
+    tower = {
+        "model_type": "blip_text_model",  # It has a config class, and none in AutoModel.
+        "_name_or_path": own_code.checkpoint(llama, tmp_path),
+        "auto_map": {"AutoModel": "own.OwnForCausalLM"},
+    }
+    folder = edited(tiny_models.checkpoint("llava"), tmp_path / "llava", vision_config=tower)
+    checkpoint = Checkpoint.open(folder)
+    original = Original(EngineConfig(model=folder), checkpoint, describe(checkpoint))
+    with pytest.raises(ValueError, match="Unrecognized configuration class"):
+        original.check_memory()
+    assert not own_code.has_run(tmp_path)
 
 
 def test_a_fault_of_one_path_fails_that_path_alone(llama, capsys, monkeypatch):
