@@ -33,6 +33,7 @@ async def bench(arguments: argparse.Namespace) -> None:
                     max_model_len=None,
                     hf_overrides=None,
                     tokenizer=None,
+                    tokenizer_revision=None,
                 )
                 results |= await _measure_engine(config, ["host"])
 

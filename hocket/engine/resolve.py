@@ -61,7 +61,10 @@ def open_tokenizer(config: EngineConfig) -> Checkpoint | None:
     if config.tokenizer is None and config.tokenizer_revision is None:
         return None
     name = config.tokenizer or config.model
-    files = Checkpoint.open_tokenizer(name, config.tokenizer_revision)
+    revision = config.tokenizer_revision
+    if revision is None and name == config.model:
+        revision = config.revision
+    files = Checkpoint.open_tokenizer(name, revision)
     return files.pin_settings(code=config.trust_remote_code)
 
 

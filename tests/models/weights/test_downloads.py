@@ -12,7 +12,8 @@ import torch
 from huggingface_hub import constants, hf_api
 from safetensors.torch import load_file, save_file
 
-from hocket import CheckpointError
+from hocket import CheckpointError, EngineConfig
+from hocket.engine.resolve import open_tokenizer
 from hocket.models.describe import describe
 from hocket.models.weights.checkpoint import Checkpoint
 from tests.support import tiny_models
@@ -35,6 +36,7 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         hub = self.server
         path = self.path.partition("?")[0]
+        hub.paths.append(path)
         if path.startswith("/api/"):
             siblings = [{"rfilename": file.name} for file in hub.folder.iterdir()]
             listing = json.dumps({"id": MODEL, "sha": COMMIT, "siblings": siblings})
@@ -66,6 +68,7 @@ def hub(tmp_path, monkeypatch):
         server.folder.mkdir()
         server.listing_status = 200
         server.fetched = set()
+        server.paths = []
         url = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -163,3 +166,10 @@ def test_a_repository_of_something_else_is_named(hub, llama, file, message):
     shutil.copy(Path(llama, "config.json"), hub.folder / file)
     with pytest.raises(CheckpointError, match=message):
         Checkpoint.open(MODEL)
+
+
+@pytest.mark.parametrize(("tokenizer", "revision"), [(MODEL, "v2"), ("org/other", "main")])
+def test_only_the_models_own_tokenizer_is_read_at_its_revision(hub, llama, tokenizer, revision):
+    edited(llama, hub.folder)
+    open_tokenizer(EngineConfig(model=MODEL, revision="v2", tokenizer=tokenizer))
+    assert f"/{tokenizer}/resolve/{revision}/tokenizer_config.json" in hub.paths
