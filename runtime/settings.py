@@ -8,6 +8,8 @@ from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.runtime.config import EngineConfig, Role
 
+# Every slot has room for the longest sequence: 10 GB in all, for Llama 4 Scout's positions.
+_DEFAULT_LENGTH = 1 << 20
 _DRAFTS = 7  # with the token before them, a tile of eight rows
 _STEP_DRAFTS = 256  # each has a row of logits
 
@@ -52,7 +54,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ) -> Self:
         """Refuse what cannot run. `device` is known once shards are placed."""
         config = config.for_role(role)
-        length = config.max_model_len or model.max_positions
+        length = config.max_model_len or min(model.max_positions, _DEFAULT_LENGTH)
         if length > model.max_positions:
             reason = model.limits.get("max_model_len")
             raise CheckpointError(

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from hocket import CheckpointError, EngineConfig
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.settings import Settings
+from tests.support.checkpoints import edited
 from tests.support.runners import settings_for
 
 
@@ -37,3 +38,9 @@ def test_stages_and_splits_need_cuts(tiny):
         resolve(deep, {"cuts": (1,)}, pipeline_parallel_size=3)
     with pytest.raises(CheckpointError, match=r"micro_batching_layers .* \[0, 1, 4\]"):
         resolve(deep, {"cuts": (1,)}, micro_batching_layers=(1, 3))
+
+
+def test_a_context_of_millions_must_be_asked_for(llama, tmp_path):
+    folder = edited(llama, tmp_path, max_position_embeddings=10 << 20)
+    assert settings_for(folder).max_model_len == 1 << 20
+    assert settings_for(folder, max_model_len=2 << 20).max_model_len == 2 << 20
