@@ -12,6 +12,7 @@ from hocket.models.model import ModelInfo
 from hocket.models.overrides import read_config
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.code import without_code
+from hocket.models.weights.names import layer_of
 from hocket.models.weights.scratch import Scratch
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.devices.cgroups import available_memory
@@ -50,7 +51,7 @@ class Original:
         """This blocks."""
         transformers.logging.disable_progress_bar()
         config = self._read_config()
-        return self._auto_class(config).from_pretrained(
+        model, loading = self._auto_class(config).from_pretrained(
             self._checkpoint.name,
             revision=self._checkpoint.commit,
             config=config,
@@ -58,7 +59,15 @@ class Original:
             dtype=dtype,
             attn_implementation="eager",  # The others may leave out a soft cap or a sink.
             experts_implementation="eager",  # The others take only aligned sizes.
+            output_loading_info=True,
         )
+        # It would make them up at random, and every path would fail.
+        if missing := [name for name in loading["missing_keys"] if layer_of(name) is not None]:
+            raise ValueError(
+                f"transformers does not find {min(missing)} in {self._checkpoint.name}, whose "
+                "tensors have other names, so there is no reference to check against"
+            )
+        return model
 
     def _read_config(self) -> Any:
         """From a file, since keywords do not reach every key: rope's are converted on reading."""

@@ -9,6 +9,7 @@ from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.execution.loaded_model import LoadedModel
 from tests.support import own_code, tiny_models
 from tests.support.checkpoints import edited
+from tests.support.rewrites import with_tensors
 
 PASSED = dict.fromkeys(["whole", "cached", "chunked", "split"], "ok")
 
@@ -70,6 +71,18 @@ def test_the_reference_does_not_offer_to_run_a_towers_code(llama, tmp_path, monk
     with pytest.raises(ValueError, match="Unrecognized configuration class"):
         original.check_memory()
     assert not own_code.has_run(tmp_path)
+
+
+def test_tensors_that_transformers_does_not_find_make_no_reference(llama, tmp_path):
+    def wrap(stored):
+        for name in list(stored):
+            stored[f"_orig_mod.{name}"] = stored.pop(name)
+
+    folder = with_tensors(edited(llama, tmp_path), wrap)
+    checkpoint = Checkpoint.open(folder)
+    original = Original(EngineConfig(model=folder), checkpoint, describe(checkpoint))
+    with pytest.raises(ValueError, match=r"does not find model\.layers\.0\."):
+        original.load("float32")
 
 
 def test_a_fault_of_one_path_fails_that_path_alone(llama, capsys, monkeypatch):
