@@ -19,6 +19,8 @@ HOSTED = {
     *itertools.product(RUNGS, ["gpt_oss", "qwen3_next", "nemotron_h"], DTYPES),
     *itertools.product(["graphs"], tiny_models.MAIN_TYPES, ["bfloat16"]),
 }
+# A rounding may send a row to another expert, and a recurrence carries that to every later row.
+EVERY_EXPERT = {"num_experts_per_tok": 8, "topk_group": 2}
 
 
 async def assert_as_in_transformers(model, device, rung, dtype):
@@ -40,4 +42,5 @@ async def test_a_prompt_and_its_reply_are_as_in_transformers(tiny, device, rung,
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("rung", "model_type", "dtype"), sorted(HOSTED))
 async def test_so_are_a_hosted_models(device, rung, model_type, dtype):
-    await assert_as_in_transformers(tiny_models.checkpoint(model_type), device, rung, dtype)
+    model = tiny_models.checkpoint(model_type, **EVERY_EXPERT if dtype == "bfloat16" else {})
+    await assert_as_in_transformers(model, device, rung, dtype)
