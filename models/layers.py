@@ -5,7 +5,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hocket.models.native.kv_scales import normed_bounds
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 
@@ -32,10 +31,9 @@ class ColumnLinear:
     def __call__(self, x: Tensor) -> Tensor:
         return self._matrix.multiply(x, self._bias)
 
-    def bounds(self, outputs: range, gain: Tensor) -> Tensor:
-        """How large these outputs can be, if the input is from an RMS norm with weight `gain`."""
-        index = torch.arange(outputs.start, outputs.stop, device=gain.device)
-        inputs = normed_bounds(gain)
+    def bounds(self, outputs: range, inputs: Tensor) -> Tensor:
+        """How large these outputs can be, if the input is a unit vector times `inputs` [inputs]."""
+        index = torch.arange(outputs.start, outputs.stop, device=inputs.device)
         blocks = (self._matrix.rows(block) * inputs for block in index.split(_ROWS_AT_ONCE))
         bounds = torch.cat([block.norm(dim=1) for block in blocks])
         return bounds if self._bias is None else bounds + self._bias[index].abs()

@@ -56,7 +56,8 @@ class Attention:
     def fit_kv_scales(self, gain: Tensor) -> None:
         """`gain` is the weight of the norm before this block."""
         cos_sin = self._rotation.cos_sin
-        bounds = self._qkv.bounds(self._kv_outputs, gain).view(2, -1, cos_sin.shape[1])
+        bounds = self._qkv.bounds(self._kv_outputs, normed_bounds(gain))
+        bounds = bounds.view(2, -1, cos_sin.shape[1])
         if self._rotation.norms is not None:
             bounds[0] = normed_bounds(self._rotation.norms[1])
         low, high = bounds[0].chunk(2, 1)

@@ -74,7 +74,7 @@ class LatentAttention:
         """`gain` is the weight of the norm before this block."""
         rank = self._latent.kv_lora_rank
         outputs = range(rank, rank + self._cos_sin.shape[1])
-        low, high = self._pairs(self._kv_down.bounds(outputs, gain))
+        low, high = self._pairs(self._kv_down.bounds(outputs, normed_bounds(gain)))
         bounds = [normed_bounds(self._kv_norm), rotated_bounds(low, high, self._cos_sin)]
         self._kv_scales = fitted(self._kv_scales, torch.cat(bounds))
 
