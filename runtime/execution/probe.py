@@ -27,7 +27,8 @@ from hocket.runtime.messages import Admission, Sampling, Step
 from hocket.runtime.settings import Settings
 
 _TOKENS = 40
-_CHUNK_EDGES = (3, 4, 5, 19)  # a short chunk, single rows, and one that crosses a page's edge
+_CHUNK_EDGES = (3, 4, 5, 6, 19)  # a short chunk, single rows, and one that crosses a page's edge
+_SINGLE_ROWS = slice(3, 6)
 _OTHER_TOKENS = 7
 _PROMPT = 0  # slots
 _OTHER = 1
@@ -102,6 +103,8 @@ class Probe:
         async for way, hidden in self._other_ways(reference):
             if fault := await self._compare(hidden, reference, way, self._in_fp32):
                 return fault
+        if fault := await self._find_fault_in_chunks(reference):
+            return fault
         if self._in_fp32 or self._has_experts or not self._model.implementation.capturable:
             return None
         # Steps of one shape round alike, unless the rows' values choose the shapes of products.
@@ -123,11 +126,6 @@ class Probe:
         self._clear_caches()
         yield "when a prompt shares its step with another", await self._after_other()
 
-        self._clear_caches()
-        edges = [0, *(edge for edge in _CHUNK_EDGES if edge < self._tokens), self._tokens]
-        chunks = [await self._forward({_PROMPT: range(*chunk)}) for chunk in pairwise(edges)]
-        yield "when a prompt is computed in chunks", torch.cat(chunks)
-
         if self._settings.may_split:
             self._clear_caches()
             halves = await self._forward({_PROMPT: prompt}, split=self._tokens // 2)
@@ -138,6 +136,21 @@ class Probe:
             pieces = [range(*piece) for piece in pairwise([layers.start, *cuts, layers.stop])]
             hidden = await self._forward({_PROMPT: prompt}, pieces=pieces)
             yield "when its layers run one at a time", hidden
+
+    async def _find_fault_in_chunks(self, reference: Tensor) -> str | None:
+        self._clear_caches()
+        edges = [0, *(edge for edge in _CHUNK_EDGES if edge < self._tokens), self._tokens]
+        chunks = [await self._forward({_PROMPT: range(*chunk)}) for chunk in pairwise(edges)]
+        hidden = torch.cat(chunks)
+        way = "when a prompt is computed in chunks"
+        fault = await self._compare(hidden, reference, way, self._in_fp32)
+        if fault or self._tokens < _SINGLE_ROWS.stop:
+            return fault
+        # Among all rows these would pass for rounding, yet each generated token is such a row.
+        way = "when a token is computed alone"
+        return await self._compare(
+            hidden[_SINGLE_ROWS], reference[_SINGLE_ROWS], way, self._in_fp32
+        )
 
     async def _after_other(self) -> Tensor:
         """The prompt's rows, in a step that has another sequence's before them."""

@@ -84,6 +84,13 @@ async def test_in_16_bits_a_few_rows_may_differ_but_not_most(tiny, spoil):
             pass
 
 
+async def test_in_16_bits_a_fault_of_single_rows_is_not_taken_for_rounding(tiny, spoil):
+    spoil(lambda x, batch, _: scaled(x, len(batch) == 1, by=2))
+    with pytest.raises(CheckpointError, match="computed alone"):
+        async with running(tiny("mixtral"), dtype="bfloat16"):
+            pass
+
+
 async def test_in_16_bits_a_slight_leak_between_sequences_is_refused(llama, spoil):
     spoil(lambda x, *_: x + 0.01 * x.roll(1, 0))
     with pytest.raises(CheckpointError, match="tokens of another prompt"):
