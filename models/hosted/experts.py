@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
 
+from hocket.models.experts import Dispatch, combine
 from hocket.models.hosted.calls import running
 from hocket.models.hosted.fused import is_silu
+from hocket.models.hosted.linear import in_dtype
 from hocket.models.kernels.ops import Stack
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
@@ -67,8 +69,8 @@ class Experts:
         self._module = module
         up, down = stacked_names(module)
         count = len(getattr(module, down))
-        self._held = part.experts(count)
-        self._edges = torch.arange(self._held.start, self._held.stop + 1, device=self._ops.device)
+        self._dispatch = Dispatch(count, part, self._ops.device)
+        self._held = self._dispatch.held
         self._up_bias = f"{up}_bias"
         self._activate = module._apply_gate if module.has_gate else module.act_fn
         if _is_silu_gated(module):
@@ -77,12 +79,11 @@ class Experts:
         self._down = self._bind(weights, name, down)
 
     def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """This rank's term of the sum."""
+        """[rows, hidden], and [rows, chosen] twice -> partial [rows, hidden]"""
         module = self._module
         experts = chosen.flatten()
-        ordered, order = experts.sort()
-        bounds = torch.searchsorted(ordered, self._edges)
-        inner = self._up.multiply(x, order, bounds)
+        order, bounds = self._dispatch(chosen)
+        inner = self._up.multiply(in_dtype(x, self._ops.dtype), order, bounds)
         if module.has_bias:
             inner = inner + getattr(module, self._up_bias)[experts]
         results = self._down.multiply(self._activate(inner), order, bounds)
@@ -91,8 +92,7 @@ class Experts:
             shares = shares * ((chosen >= self._held.start) & (chosen < self._held.stop))
         if getattr(module, "has_post_expert_norm", False):
             results = module._apply_post_expert_norm(results, experts)
-        results = results.reshape(*chosen.shape, -1)
-        return (shares.to(results.dtype).unsqueeze(1) @ results).squeeze(1)
+        return combine(results, shares)
 
     def _bind(self, weights: Weights, name: str, attribute: str) -> Stack:
         shape = tuple(getattr(self._module, attribute).shape)

@@ -74,7 +74,7 @@ class Linear:
         """[..., inputs] -> [..., outputs]"""
         bias = self._module.bias
         *leading, inputs = x.shape
-        rows = (x if x.dtype == self._dtype else x.to(self._dtype)).reshape(-1, inputs)
+        rows = in_dtype(x, self._dtype).reshape(-1, inputs)
         if (columns := self._share.inputs) is not None:
             y = running().all_reduce(self._matrix.multiply(rows[:, columns.start : columns.stop]))
             y = y if bias is None else y + bias
@@ -87,6 +87,11 @@ class Linear:
 
     def _write(self, rows: Tensor) -> None:
         self._matrix.write(0, rows.T.contiguous() if isinstance(self._module, Conv1D) else rows)
+
+
+def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A model may compute some steps in fp32. The test is quicker than a `to` that does nothing."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def widened(x: Tensor, ours: range, width: int) -> Tensor:

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from hocket.models.experts import Dispatch, combine
 from hocket.models.layers import Mlp
 from hocket.models.native.spec import Mixture, ModelSpec
 from hocket.models.partition import Partition
@@ -55,8 +56,8 @@ class Experts:
         hidden = spec.hidden_size
         width = mixture.moe_intermediate_size
         self._router = Router(weights, f"{name}.gate", hidden, mixture)
-        held = part.experts(mixture.num_experts)
-        self._edges = torch.arange(held.start, held.stop + 1, device=weights.ops.device)
+        self._dispatch = Dispatch(mixture.num_experts, part, weights.ops.device)
+        held = self._dispatch.held
         self._gate_up = weights.stack(len(held), 2 * width, hidden)
         self._down = weights.stack(len(held), hidden, width)
         places = {
@@ -76,9 +77,7 @@ class Experts:
     def __call__(self, x: Tensor) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""
         chosen, shares = self._router(x)
-        experts, order = chosen.flatten().sort()
-        bounds = torch.searchsorted(experts, self._edges)
+        order, bounds = self._dispatch(chosen)
         inner = self._ops.silu_mul(self._gate_up.multiply(x, order, bounds))
-        results = self._down.multiply(inner, order, bounds).view(*chosen.shape, -1)
-        mixed = (shares.to(x.dtype).unsqueeze(1) @ results).squeeze(1)
+        mixed = combine(self._down.multiply(inner, order, bounds), shares)
         return mixed + self._shared(x) if self._shared else mixed
