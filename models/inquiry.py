@@ -13,9 +13,10 @@ from typing import Any
 import msgspec
 
 from hocket.models import child
+from hocket.models.hosted.failures import UnusableError, explained
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.model import ModelInfo
-from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.models.weights.digests import digest_file
 
 
@@ -79,12 +80,12 @@ def _answer(question: Question) -> Answer | Refusal:
     config = json.loads(question.config)
     try:
         _check_known(config, question.trust_remote_code)
-        info = describe_hosted(checkpoint, config, question.trust_remote_code)
+        with explained("Hocket cannot follow its code"):
+            info = describe_hosted(checkpoint, config, question.trust_remote_code)
     except NotImplementedError as error:
         return Refusal(str(error), broken=False)
-    except Exception as error:  # transformers raises every kind for a config that it cannot use.
-        kind = "" if isinstance(error, ValueError) else f"{type(error).__name__}: "
-        return Refusal(" ".join(f"{kind}{error}".split()), broken=True)
+    except (UnusableError, CheckpointError) as error:
+        return Refusal(" ".join(str(error).split()), broken=True)
     return Answer(**msgspec.structs.asdict(info))
 
 
@@ -98,7 +99,7 @@ def _check_known(config: dict[str, Any], trust_remote_code: bool) -> None:
     if not config.get("auto_map"):
         raise NotImplementedError(missing)
     if not trust_remote_code:
-        raise ValueError(
+        raise UnusableError(
             f"{missing}. The checkpoint has code of its own: to run that, set "
             "trust_remote_code=True (--trust-remote-code)"
         )

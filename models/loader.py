@@ -68,7 +68,7 @@ def _implementation(info: ModelInfo, may_tie: bool = True) -> tuple[Naming, _Bui
 
     assert isinstance(info.spec, HostedSpec)
     module = build_module(info.spec, tied=may_tie)
-    return HostedNaming(module), lambda weights, part, _: HostedModel(weights, info, part, module)
+    return HostedNaming(module), partial(HostedModel, module, info)
 
 
 def _build_native(spec: ModelSpec, weights: Weights, part: Partition, max_len: int) -> Model:

@@ -24,8 +24,8 @@ _KNOWN_AS = {"kimi_k2": "deepseek_v3"}
 class Original:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, info: ModelInfo) -> None:
         self._checkpoint = checkpoint
-        # A native family follows transformers' code, whatever code the checkpoint has.
-        self._trust = config.trust_remote_code and isinstance(info.spec, HostedSpec)
+        # The checkpoint's code is the reference only where it is the code that Hocket runs.
+        self._trust = isinstance(info.spec, HostedSpec) and info.spec.code is not None
         self._stored = read_config(checkpoint, config.hf_overrides)
         if not self._trust:
             self._stored = json.loads(json.dumps(self._stored), object_hook=without_code)

@@ -1,19 +1,16 @@
 """The attention hook: a function in transformers' `AttentionInterface`."""
 
-import sys
-import types
-from inspect import unwrap
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from hocket.models.batch import Batch
 from hocket.models.caches import Paged
-from hocket.models.hosted import fused
 from hocket.models.hosted.calls import AttentionArguments, running
+from hocket.models.hosted.eager import check_eager
+from hocket.models.hosted.linear import in_dtype
 from hocket.models.hosted.masks import OWN_MASK, make_mask
 from hocket.models.kernels.ops import Attending, Ops
 from hocket.models.partition import Partition
@@ -23,12 +20,21 @@ MASKED = "hocket_survey"
 
 # They change no result, or say again what the mask says.
 _HARMLESS = {
-    *("cache", "cache_position", "dropout", "encoder_attention_mask", "encoder_hidden_states"),
-    *("logits_to_keep", "output_attentions", "output_hidden_states", "output_router_logits"),
-    *("position_ids", "return_dict", "sliding_window", "use_cache", "position_embeddings"),
+    "cache",
+    "cache_position",
+    "dropout",
+    "encoder_attention_mask",
+    "encoder_hidden_states",
+    "logits_to_keep",
+    "output_attentions",
+    "output_hidden_states",
+    "output_router_logits",
+    "position_embeddings",
+    "position_ids",
+    "return_dict",
+    "sliding_window",
+    "use_cache",
 }
-_CHECKED_SCORES = 8  # their spread: enough to meet a cap
-_ROPE = "apply_rotary_pos_emb"
 _SPARSE = "sparse attention, in which an indexer chooses the tokens,"
 _MISSING = {
     "indices": _SPARSE,
@@ -50,11 +56,10 @@ def _attend(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """[1, heads, rows, dim] each -> [1, rows, heads, dim]"""
-    if unknown := [name for name in others.keys() - _HARMLESS if others[name] is not None]:
-        name = min(unknown)
-        raise NotImplementedError(
-            f"{_MISSING.get(name, f'attention with `{name}`')} is not implemented"
-        )
+    for name, given in others.items():
+        if given is not None and name not in _HARMLESS:
+            missing = _MISSING.get(name, f"attention with `{name}`")
+            raise NotImplementedError(f"{missing} is not implemented")
     if isinstance(attention_mask, Tensor):
         raise NotImplementedError(OWN_MASK)
     if is_causal is False and attention_mask is None:
@@ -71,36 +76,13 @@ def _attend(
     return running().attend(arguments).unsqueeze(0), None
 
 
-def _attend_checked(module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    result = _attend(module, *args, **kwargs)
+def _attend_checked(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **kwargs: Any
+) -> tuple[Tensor, None]:
+    result = _attend(module, query, key, value, attention_mask, **kwargs)
     with running().unwatched():
-        _check_eager(module, args[:3], kwargs)
+        check_eager(module, [query.shape, key.shape, value.shape], kwargs)
     return result
-
-
-def _check_eager(module: nn.Module, given: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
-    """The model's own attention is the reference. It may use more than the hook is told of."""
-    eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-    if eager is None:
-        return
-    generator = torch.Generator().manual_seed(0)
-    query, key, value = (torch.randn(x.shape, generator=generator) for x in given)
-    _, heads, rows, dim = query.shape
-    scale = kwargs.get("scaling") or dim**-0.5
-    query *= _CHECKED_SCORES / (scale * dim**0.5)
-    mask = torch.full((1, 1, rows, rows), -torch.inf).triu(1)
-    theirs, _ = eager(module, query, key, value, **kwargs | {"attention_mask": mask})
-
-    group = heads // key.shape[1]
-    scores = query @ key.repeat_interleave(group, 1).mT * scale
-    if cap := kwargs.get("softcap"):
-        scores = (scores / cap).tanh() * cap
-    scores = scores + mask
-    if (sinks := kwargs.get("s_aux")) is not None:
-        scores = torch.cat([scores, sinks.view(1, heads, 1, 1).expand(1, heads, rows, 1)], -1)
-    ours = scores.softmax(-1)[..., :rows] @ value.repeat_interleave(group, 1)
-    if not torch.allclose(theirs, ours.transpose(1, 2), atol=1e-3):
-        raise NotImplementedError("its attention is more than a softmax with a cap and sinks")
 
 
 AttentionInterface.register(UNMASKED, _attend)
@@ -146,36 +128,4 @@ class PagedAttention:
             x = x[:, heads.start : heads.stop]
         if dim < self._cache.head_dim:
             x = pad(x, (0, self._cache.head_dim - dim))
-        return x if x.dtype == self._ops.dtype else x.to(self._ops.dtype)
-
-
-class _TorchWithPositions:
-    def __getattr__(self, name: str) -> Any:
-        return getattr(torch, name)
-
-    @staticmethod
-    def arange(*ends: int, dtype: torch.dtype = torch.int64, **_: Any) -> Tensor:
-        start = ends[0] if len(ends) > 1 else 0
-        return (running().positions + start).to(dtype)
-
-
-def redirect(module: nn.Module, ops: Ops, counts_rows: bool) -> None:
-    """Gives an attention module's forward other globals, and leaves its class as it is.
-
-    Its rope becomes a kernel where that computes the same. If it `counts_rows`, as Llama 4's does,
-    it takes `arange(rows)` for its positions, and is given the real ones.
-    """
-    forward = unwrap(type(module).forward)
-    names: dict[str, Any] = {"torch": _TorchWithPositions()} if counts_rows else {}
-    # transformers' own decorators there only rename arguments. Another's may do more.
-    if forward.__module__.startswith("transformers.") and _ROPE in forward.__code__.co_names:
-        names[_ROPE] = fused.Rope(ops, forward.__globals__[_ROPE])
-    if names:
-        changed = types.FunctionType(
-            forward.__code__,
-            forward.__globals__ | names,
-            argdefs=forward.__defaults__,
-            closure=forward.__closure__,
-        )
-        changed.__kwdefaults__ = forward.__kwdefaults__
-        module.forward = types.MethodType(changed, module)
+        return in_dtype(x, self._ops.dtype)

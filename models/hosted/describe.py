@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from hocket.models.hosted.config import has_own_code
 from hocket.models.hosted.dataflow import BEFORE_LAYERS
 from hocket.models.hosted.experts import stacked_names
 from hocket.models.hosted.rope import max_positions
@@ -18,13 +19,15 @@ from hocket.models.weights.checkpoint import Checkpoint
 def describe_hosted(
     checkpoint: Checkpoint, stored_config: dict[str, Any], trust_remote_code: bool
 ) -> ModelInfo:
-    code = (checkpoint.name, checkpoint.commit) if trust_remote_code else None
-    digests = checkpoint.code_digests() if trust_remote_code else ()
-    spec = HostedSpec(config=json.dumps(stored_config), code=code, code_digests=digests)
+    spec = HostedSpec(config=json.dumps(stored_config))
+    if trust_remote_code and has_own_code(stored_config):
+        code = checkpoint.name, checkpoint.commit
+        spec = replace(spec, code=code, code_digests=checkpoint.code_digests())
     structure = Structure(Survey(spec))
-    limits = _limits(structure)
     module = structure.survey.module
     positions, reason = max_positions(module.config.get_text_config())
+    _check_positions(structure, positions)
+    limits = _limits(structure)
     head = module.get_output_embeddings()
     tied = head is not None and head.weight is module.get_input_embeddings().weight
     if reason:
@@ -46,11 +49,16 @@ def describe_hosted(
     )
 
 
-def _limits(structure: Structure) -> dict[str, str]:
+def _check_positions(structure: Structure, positions: int) -> None:
     survey = structure.survey
-    ids = survey.inputs["input_ids"]
-    if not survey.agrees({"input_ids": ids}):
+    if not survey.agrees({"input_ids": survey.inputs["input_ids"]}):
         raise NotImplementedError("it numbers its positions in a way of its own")
+    counting = survey.unmasked.counting_rows - structure.given_positions
+    if counting and survey.takes_rows_for_positions(counting, positions):
+        raise NotImplementedError("it counts its input's rows, instead of using `position_ids`")
+
+
+def _limits(structure: Structure) -> dict[str, str]:
     limits = {"kv_cache_dtype": "the scales of an fp8 pool are known only for native families"}
     if structure.layers_read_embeddings or not _takes_embeddings(structure):
         limits["prompt_embeds"] = "its layers need more of a token than its embedding"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
 from hocket.models.hosted.calls import running
+from hocket.models.hosted.linear import in_dtype
 from hocket.models.kernels.ops import Ops
 
 _SAMPLE_DIM = 16
@@ -102,11 +103,11 @@ def _turns_halves(function: Callable[..., Any], width: int) -> bool:
         return False
 
 
-def as_module(mlp: Any) -> Any:
+def as_module(mlp: Callable[[Tensor], Tensor], ops: Ops) -> Callable[[Tensor], Tensor]:
     """A forward of any leading shape, for a native `Mlp`."""
 
     def forward(x: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)
+        rows = in_dtype(x, ops.dtype).flatten(0, -2)
         return running().all_reduce(mlp(rows)).view_as(x)
 
     return forward

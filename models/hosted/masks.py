@@ -14,6 +14,7 @@ from hocket.models.caches import Paged
 OWN_MASK = "it makes an attention mask or bias of its own"
 
 _SAMPLED_POSITIONS = 4096
+_FAR = 1 << 30  # This row shows a window of any size, though the mask was not told of it.
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Mask:
         """The cache with the window that this mask has, judged by some of its rows."""
         size = self.size
         length = max(3 * size, _SAMPLED_POSITIONS)
-        rows = [0, 1, max(size - 1, 0), size, size + 1, 2 * size + size // 2, length - 1]
+        rows = [0, 1, max(size - 1, 0), size, size + 1, 2 * size + size // 2, length - 1, _FAR]
         keys = torch.arange(length)
         queries = torch.tensor(rows).unsqueeze(1)
         zero = torch.zeros((), dtype=torch.int64)

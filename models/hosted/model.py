@@ -9,9 +9,10 @@ from torch import Tensor
 from hocket.models.batch import Batch, Collectives
 from hocket.models.caches import Paged
 from hocket.models.hosted import stages
-from hocket.models.hosted.attention import PagedAttention, redirect
+from hocket.models.hosted.attention import PagedAttention
 from hocket.models.hosted.forward import Hook, HostedForward
 from hocket.models.hosted.placement import Placement
+from hocket.models.hosted.redirect import redirect
 from hocket.models.hosted.sharding import heads_held, shard
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.hosted.structure import HookCall, Structure
@@ -22,11 +23,15 @@ from hocket.models.weights.bindings import Weights
 
 
 class HostedModel:
-    def __init__(self, weights: Weights, info: ModelInfo, part: Partition, module: Any) -> None:
+    def __init__(
+        self, module: Any, info: ModelInfo, weights: Weights, part: Partition, max_len: int
+    ) -> None:
         """`module` is from `build_module`, and is changed."""
         assert isinstance(info.spec, HostedSpec)
         self._ops = weights.ops
         self._module = module
+        # A draft model is given the target's whole context, and may have a table of positions.
+        self._last_position = info.max_positions - 1 if max_len > info.max_positions else None
         structure = Structure(Survey(info.spec))
         sharding = shard(structure, part)
         self.capturable = not structure.survey.unmasked.reads_values
@@ -38,8 +43,7 @@ class HostedModel:
             for call in structure.hook_calls
         ]
         for name in {node.name for node in structure.trace.attentions}:
-            counts_rows = name in structure.survey.unmasked.counting_rows
-            redirect(module.get_submodule(name), self._ops, counts_rows)
+            redirect(module.get_submodule(name), self._ops, name in structure.given_positions)
         stages.gate(module, structure, part.size)
 
     async def embed(self, batch: Batch, collectives: Collectives) -> Tensor:
@@ -50,9 +54,11 @@ class HostedModel:
         inputs = {"input_ids": batch.ids.unsqueeze(0)}
         if batch.hidden is not None and not batch.layers.start:
             inputs = {"inputs_embeds": batch.hidden.unsqueeze(0)}
+        positions = batch.rope_positions.unsqueeze(0)
+        if self._last_position is not None:
+            positions = positions.clamp(max=self._last_position)
 
         def work() -> Tensor:
-            positions = batch.rope_positions.unsqueeze(0)
             try:
                 self._module.forward(**inputs, position_ids=positions, use_cache=False)
             except stages.Finished as finished:

@@ -21,6 +21,9 @@ from hocket.models.layers import Mlp, Vocabulary
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 
+# Some types make these fp32 in their constructors, and list them nowhere.
+_DECLARED_IN_FP32 = (r"\.expert_bias$", r"\.A_log$")
+
 
 class Placement:
     def __init__(
@@ -36,7 +39,7 @@ class Placement:
         self._weights = weights
         self._module = module
         self._structure = structure
-        self._shares = shares
+        self._shares = dict(shares)  # those that are still to be given to a layer
         self._part = part
         self._fp32 = _kept_in_fp32(module, weights.ops.dtype)
         # Each tensor's owners and attributes: a tied one has several.
@@ -48,6 +51,8 @@ class Placement:
         self._place_mlps()
         for tensor, places in self._places.items():
             self._place(tensor, places)
+        # Left whole, such a layer would read columns that this rank has not computed.
+        assert all(share.inputs is None for share in self._shares.values()), self._shares
         for name, buffer in list(module.named_non_persistent_buffers(remove_duplicate=False)):
             owner, _, attribute = name.rpartition(".")
             setattr(module.get_submodule(owner), attribute, buffer.to(weights.ops.device))
@@ -69,17 +74,24 @@ class Placement:
     def _place_mlps(self) -> None:
         for name in self._structure.gated_mlps():
             module = self._module.get_submodule(name)
-            width, hidden = module.up_proj.weight.shape
-            tied = any(len(self._places[tensor]) > 1 for tensor in module.parameters())
-            if tied or not all(
-                self._part.for_rank(r).columns(width) for r in range(self._part.size)
-            ):
+            if not self._may_fuse(name, module):
                 continue
+            width, hidden = module.up_proj.weight.shape
             weights = self._weights.only_if(self._holds(name))
             mlp = Mlp(weights, name, self._part, hidden, width, module.up_proj.bias is not None)
-            module.forward = fused.as_module(mlp)
+            module.forward = fused.as_module(mlp, self._weights.ops)
+            self._shares.pop(f"{name}.down_proj", None)
             for tensor in module.parameters():
                 del self._places[tensor]
+
+    def _may_fuse(self, name: str, mlp: Any) -> bool:
+        if any(len(self._places[tensor]) > 1 for tensor in mlp.parameters()):  # It is tied.
+            return False
+        opening = (self._shares.get(f"{name}.{each}") for each in ("gate_proj", "up_proj"))
+        if any(share and share.inputs is not None for share in opening):  # Its input is divided.
+            return False
+        parts = map(self._part.for_rank, range(self._part.size))
+        return all(part.columns(mlp.up_proj.out_features) for part in parts)
 
     def _place(self, tensor: Tensor, places: list[tuple[str, str]]) -> None:
         names = [owner for owner, _ in places]
@@ -93,7 +105,7 @@ class Placement:
             self._place_vocabulary(names, modules)
         elif hooked and len(modules) == 1 and not isinstance(modules[0], nn.Embedding):
             weights = self._weights.only_if(self._holds(names[0]))
-            share = self._shares.get(names[0], linear.Share())
+            share = self._shares.pop(names[0], linear.Share())
             product = linear.Linear(weights, names[0], modules[0], share)
             self._replace(names[0], product, linear.sides(modules[0])[0])
         else:
@@ -119,11 +131,12 @@ class Placement:
     def _replace(self, name: str, product: Callable[[Tensor], Tensor], outputs: int) -> None:
         """A later stage runs the code before the layers too, but only for what positions give."""
         module = self._module.get_submodule(name)
-        blank = self._weights.zeros()
+        blank = self._weights.zeros().fill_(torch.nan)
         if not self._holds(name):
             product = partial(_blank, blank, outputs, isinstance(module, nn.Embedding))
         linear.replace_product(module, product)
-        # The model's code may ask a weight for its dtype or its device.
+        # The model's code may ask a weight for its dtype or its device. Should it read the values,
+        # on a branch that the survey did not take, NaN fails the request where zeros would not.
         module.weight = nn.Parameter(blank.expand(module.weight.shape), requires_grad=False)
 
     def _place_parameter(self, tensor: Tensor, places: list[tuple[str, str]]) -> None:
@@ -139,7 +152,8 @@ class Placement:
         for owner, attribute in places:
             module = self._module.get_submodule(owner)
             if held and (form := self._norm_form(owner, module)):
-                norm = module.forward = fused.Norm(self._weights.ops, form, shape[0])
+                norm = fused.Norm(self._weights.ops, form, shape[0])
+                module.forward = norm
                 writes.append(norm.write)
             setattr(module, attribute, nn.Parameter(storage.expand(shape), requires_grad=False))
         self._weights.only_if(held).bind(name, shape, partial(_write_all, writes))
@@ -153,10 +167,10 @@ class Placement:
 
 def _kept_in_fp32(module: Any, dtype: torch.dtype) -> re.Pattern[str]:
     """The names that transformers keeps in fp32 beside weights of `dtype`."""
-    patterns = set(module._keep_in_fp32_modules_strict or ())
+    patterns = {*_DECLARED_IN_FP32, *(module._keep_in_fp32_modules_strict or ())}
     if dtype == torch.float16:
         patterns |= set(module._keep_in_fp32_modules or ())
-    return re.compile("|".join(patterns) or "(?!)")
+    return re.compile("|".join(patterns))
 
 
 def _write_all(writes: list[Callable[[Tensor], object]], tensor: Tensor) -> None:
@@ -164,8 +178,8 @@ def _write_all(writes: list[Callable[[Tensor], object]], tensor: Tensor) -> None
         write(tensor)
 
 
-def _blank(zero: Tensor, outputs: int, looks_up: bool, x: Tensor) -> Tensor:
-    return zero.new_zeros(*(x.shape if looks_up else x.shape[:-1]), outputs)
+def _blank(like: Tensor, outputs: int, looks_up: bool, x: Tensor) -> Tensor:
+    return like.new_zeros(*(x.shape if looks_up else x.shape[:-1]), outputs)
 
 
 def _embed(vocabulary: Vocabulary, ids: Tensor) -> Tensor:
@@ -173,7 +187,7 @@ def _embed(vocabulary: Vocabulary, ids: Tensor) -> Tensor:
 
 
 def _logits(vocabulary: Vocabulary, head: nn.Linear, x: Tensor) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    rows = x.reshape(-1, x.shape[-1]).to(head.weight.dtype).contiguous()
     logits = running().all_gather(vocabulary.logits(rows))[:, : head.out_features]
     if head.bias is not None:
         logits = logits + head.bias

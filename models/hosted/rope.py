@@ -9,12 +9,14 @@ from typing import Any
 
 from torch import nn
 
+_LENGTH_KEYS = ("max_position_embeddings", "max_target_positions")  # the second is Whisper's
 _WITHOUT_POSITIONS = 32768  # for a model whose config sets no limit, as a pure recurrence's
 
 
 def max_positions(config: Any) -> tuple[int, str | None]:
     """The count, and why it is less than the config says, if it is."""
-    count = getattr(config, "max_position_embeddings", None) or _WITHOUT_POSITIONS
+    declared = (getattr(config, key, None) for key in _LENGTH_KEYS)
+    count = next(filter(None, declared), _WITHOUT_POSITIONS)
     for rope in _ropes(config):
         original = rope.get("original_max_position_embeddings") or count
         if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:

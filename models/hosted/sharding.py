@@ -15,7 +15,7 @@ from hocket.models.caches import Paged, scaled
 from hocket.models.hosted.dataflow import Node, Wanted, needed
 from hocket.models.hosted.linear import Share
 from hocket.models.hosted.structure import HookCall, Structure, heads_of_scan
-from hocket.models.hosted.survey import ROWS
+from hocket.models.hosted.survey import ROWS, stored_tensors
 from hocket.models.partition import Partition
 
 
@@ -52,15 +52,15 @@ class _Planner:
         self._hooks = {call.node: call for call in structure.hook_calls}
         trace = structure.trace
         linears = [node for node in trace.nodes if node.kind == "linear"]
-        # A matrix that is used twice, under one name or tied to another, stays whole.
-        weights = {
-            node: structure.survey.module.get_submodule(node.name).weight for node in linears
-        }
-        uses = Counter(weights.values())
+        module = structure.survey.module
+        # A matrix that is called twice, or has two names, stays whole.
+        calls = Counter(node.name for node in linears)
+        names = Counter(tensor for _, _, tensor in stored_tensors(module))
         self._linears = {
             node
             for node in linears
-            if uses[weights[node]] == 1
+            if calls[node.name] == 1
+            and names[module.get_submodule(node.name).weight] == 1
             and node.name not in trace.weights_read
             # Code that reads values may call a layer on some steps and not on others.
             and not (structure.survey.unmasked.reads_values and len(node.inputs[0]) != ROWS)

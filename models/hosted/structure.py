@@ -10,6 +10,7 @@ from torch.nn.functional import silu
 
 from hocket.models.caches import CacheSpec, Paged, State, scaled
 from hocket.models.hosted.dataflow import BEFORE_LAYERS, Node, Wanted, mixes_rows, needed
+from hocket.models.hosted.redirect import calls_arange
 from hocket.models.hosted.survey import ROWS, UNHOOKED, Survey, hidden_of
 
 
@@ -27,7 +28,8 @@ class HookCall:
 class Structure:
     def __init__(self, survey: Survey) -> None:
         self.survey = survey
-        self.trace = trace = survey.trace
+        self.trace = survey.trace
+        trace = survey.trace
         count = len(survey.module.get_submodule(survey.layers_name))
         # A model that loops over its layers, or skips some, counts as a single one.
         self.layered = trace.layer_order == list(range(count))
@@ -54,6 +56,13 @@ class Structure:
             for source in node.sources
         )
         self.cuts = self._cuts() if self.layered else ()
+        # Attention modules that take `arange(rows)` for positions, and can be given the real ones.
+        self.given_positions = {
+            node.name
+            for node in trace.attentions
+            if node.name in survey.unmasked.counting_rows
+            and calls_arange(survey.module.get_submodule(node.name))
+        }
 
     def layers_of(self, name: str) -> set[int]:
         """In which a module runs, or else the nearest one around it that does.
@@ -148,14 +157,15 @@ class Structure:
         """An earlier call that stored this one's keys and values, as Gemma 4's last layers find."""
         ours = self.trace.attentions[node]
         for call in self.hook_calls:
-            if theirs := self.trace.attentions.get(call.node):
-                shared = ours.keys.is_set_to(theirs.keys) and ours.values.is_set_to(theirs.values)
-                if (
-                    shared
-                    and ours.mask is theirs.mask
-                    and ours.queries.shape == theirs.queries.shape
-                ):
-                    return call
+            theirs = self.trace.attentions.get(call.node)
+            if (
+                theirs is not None
+                and ours.keys.is_set_to(theirs.keys)
+                and ours.values.is_set_to(theirs.values)
+                and ours.mask is theirs.mask
+                and ours.queries.shape == theirs.queries.shape
+            ):
+                return call
         return None
 
     def _cuts(self) -> tuple[int, ...]:

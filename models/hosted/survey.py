@@ -3,6 +3,7 @@
 It costs little whatever the model's size, since no large matrix is multiplied.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -16,16 +17,17 @@ from torch.autograd.graph import saved_tensors_hooks
 from transformers import PreTrainedModel
 
 from hocket.models.hosted import attention, linear
-from hocket.models.hosted.build import build_module, choose_hooks
+from hocket.models.hosted.build import build_module, choose_hooks, unset_buffers
 from hocket.models.hosted.calls import AttentionArguments, answered_by
 from hocket.models.hosted.dataflow import BEFORE_LAYERS, Kind, Node, connect
+from hocket.models.hosted.failures import explained
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.hosted.watch import Watch, stand_in
 
 ROWS = 11  # unlike any count of heads or experts, so that an `arange` of the rows shows
 UNHOOKED = "its attention or recurrence does not go through transformers' interfaces"
 
-_NUMBERS = {"attention": "an attention", "convolution": "a convolution", "scan": "a recurrence"}
+_HOOK_NAMES = {"attention": "an attention", "convolution": "a convolution", "scan": "a recurrence"}
 
 
 @dataclass
@@ -58,18 +60,24 @@ class Survey:
     @torch.inference_mode(False)
     def __init__(self, spec: HostedSpec) -> None:
         self.module = build_module(spec)
-        if not self.module._can_set_attn_implementation():
+        if not _uses_the_interface(_text_model(self.module)):
             raise NotImplementedError(UNHOOKED)
         self.layers_name = _find_layers(self.module)
         self.trunk_names = _find_trunk(self.module, self.layers_name)
         self._recorder = _Recorder(self.module, self.layers_name)
-        ids = (
-            torch.arange(3, 3 + ROWS).unsqueeze(0) % self.module.config.get_text_config().vocab_size
-        )
+        vocab_size = self.module.config.get_text_config().vocab_size
+        ids = torch.arange(3, 3 + ROWS).unsqueeze(0) % vocab_size
         self.inputs = {"input_ids": ids, "position_ids": torch.arange(ROWS).unsqueeze(0)}
-        self.trace = self.run(self.inputs, attention.MASKED)
-        self.unmasked = self.run(self.inputs)  # as it will be served
+        with explained("its code fails in a dry run on a text"):
+            self.trace = self.run(self.inputs, attention.MASKED)
+            self.unmasked = self.run(self.inputs)  # as it will be served
         connect(self.trace.nodes)
+        for name in unset_buffers(self.module):
+            if self.trace.calls.get(name.rpartition(".")[0]):
+                raise NotImplementedError(
+                    f"its `_init_weights` leaves the buffer {name} unset, which transformers 5 "
+                    "does not allow"
+                )
 
     def run(self, inputs: dict[str, Tensor], hook: str = attention.UNMASKED) -> Trace:
         choose_hooks(self.module, hook)
@@ -84,6 +92,34 @@ class Survey:
         )
         return len(ours) == len(theirs) and all(map(_same, ours, theirs))
 
+    def takes_rows_for_positions(self, names: set[str], positions: int) -> bool:
+        """Whether it matters where these modules' `arange` of the rows starts.
+
+        No probe could show that, if it matters only after thousands of tokens.
+        """
+        self._recorder.first_rows = dict.fromkeys(names, max(positions - ROWS, 1))
+        try:
+            return not self.agrees(self.inputs)
+        except (IndexError, RuntimeError):  # They index the rows with it.
+            return False
+        finally:
+            self._recorder.first_rows = {}
+
+
+def _text_model(module: Any) -> Any:
+    """Without the towers of a multimodal one, which may attend as they like."""
+    decoder = module.get_decoder()
+    return decoder if isinstance(decoder, PreTrainedModel) else module
+
+
+def _uses_the_interface(module: Any) -> bool:
+    """transformers looks for `get_interface` in the source. Older code indexes the interface."""
+    source = sys.modules[type(module).__module__]
+    return module._can_set_attn_implementation() or (
+        not source.__name__.startswith("transformers.")
+        and hasattr(source, "ALL_ATTENTION_FUNCTIONS")
+    )
+
 
 def _same(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and torch.allclose(a, b, equal_nan=True)
@@ -91,8 +127,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 
 def _find_layers(module: Any) -> str:
     """The list of the text model's layers: the largest of the outermost."""
-    decoder = module.get_decoder()
-    inside = set(decoder.modules() if isinstance(decoder, PreTrainedModel) else module.modules())
+    inside = set(_text_model(module).modules())
     sizes = {
         name: (-name.count("."), sum(parameter.numel() for parameter in each.parameters()))
         for name, each in module.named_modules()
@@ -130,6 +165,7 @@ class _Recorder:
 
     def __init__(self, module: Any, layers_name: str) -> None:
         self.positions = torch.arange(ROWS)
+        self.first_rows: dict[str, int] = {}  # where a module's `arange` of the rows starts
         self._module = module
         self._watch = Watch(self)
         self._names = {each: name for name, each in module.named_modules()}
@@ -194,9 +230,12 @@ class _Recorder:
     def note_host_read(self) -> None:
         self._trace.reads_values = True
 
-    def note_arange(self, count: int) -> None:
-        if count == ROWS:
-            self._trace.counting_rows.add(self._stack[-1])
+    def note_arange(self, values: Tensor) -> Tensor:
+        if len(values) != ROWS:
+            return values
+        name = self._stack[-1]
+        self._trace.counting_rows.add(name)
+        return values + self.first_rows.get(name, 0)
 
     def opaque(self, inputs: list[Tensor], like: Tensor | None) -> Any:
         return self._record("other", inputs, None if like is None else like.shape)
@@ -216,7 +255,7 @@ class _Recorder:
     def _hook(self, kind: Kind, inputs: list[Tensor], shape: tuple[int, ...]) -> Tensor:
         if any(len(tensor) != ROWS for tensor in inputs):
             raise NotImplementedError(
-                f"it has {_NUMBERS[kind]} over something other than its tokens"
+                f"it has {_HOOK_NAMES[kind]} over something other than its tokens"
             )
         return self._record(kind, inputs, shape)
 
@@ -228,9 +267,9 @@ class _Recorder:
             self._trace.nodes.append(node)
             if shape is None:
                 return None
-            self._generator.manual_seed(
-                hash((*shape, len(self._trace.calls[name]), len(name))) % 2**32
-            )
+            # The same in every run and process, whatever came before: a str's hash would not be.
+            seed = hash((*shape, len(self._trace.calls[name]), len(name)))
+            self._generator.manual_seed(seed % 2**32)
             node.output = (torch.rand(shape, generator=self._generator) + 0.5).requires_grad_()
             return node.output.clone()
 

@@ -12,28 +12,60 @@ from torch.overrides import TorchFunctionMode
 
 # Each needs a tensor's values on the host, or copies from pageable memory: no graph can hold it.
 _HOST_READS = {
-    *("__bool__", "__float__", "__index__", "__int__", "allclose", "argwhere", "bincount", "cpu"),
-    *("equal", "item", "masked_select", "new_tensor", "nonzero", "numpy", "tensor", "tolist"),
-    *("unique", "unique_consecutive", "__contains__"),
+    "__bool__",
+    "__contains__",
+    "__float__",
+    "__index__",
+    "__int__",
+    "allclose",
+    "argwhere",
+    "bincount",
+    "cpu",
+    "equal",
+    "item",
+    "masked_select",
+    "new_tensor",
+    "nonzero",
+    "numpy",
+    "tensor",
+    "tolist",
+    "unique",
+    "unique_consecutive",
 }
 _PRODUCTS = {"__matmul__", "addmm", "baddbmm", "bmm", "einsum", "linear", "matmul", "mm"}
-# Where these are flat, their gradient hides what they depend on.
-_FLAT: tuple[str, ...] = (
+# Prefixes of functions that are flat somewhere. There, their gradient hides what they depend on.
+_FLAT = (
+    "ceil",
     "clamp",
     "clip",
-    "relu",
+    "floor",
+    "fmax",
+    "fmin",
     "hard",
-    "threshold",
+    "masked_fill",
     "maximum",
     "minimum",
+    "relu",
+    "round",
+    "sign",
+    "softshrink",
+    "threshold",
+    "trunc",
     "where",
-    "masked_fill",
 )
-_FLAT += ("ceil", "floor", "round", "sign", "trunc", "fmax", "fmin", "softshrink")
 # These take no more than a shape or a dtype from their tensor.
 _SHAPE_READS = {
-    *("__len__", "dim", "numel", "size", "stride", "is_contiguous", "is_floating_point"),
-    *("new_empty", "new_full", "new_ones", "new_zeros"),
+    "__len__",
+    "dim",
+    "is_contiguous",
+    "is_floating_point",
+    "new_empty",
+    "new_full",
+    "new_ones",
+    "new_zeros",
+    "numel",
+    "size",
+    "stride",
 }
 
 _STAND_IN_VALUES = 1 << 22
@@ -60,7 +92,8 @@ class Observer(Protocol):
 
     def note_host_read(self) -> None: ...
 
-    def note_arange(self, count: int) -> None: ...
+    def note_arange(self, values: Tensor) -> Tensor:
+        """What the model's code is to get in their place."""
 
     def opaque(self, inputs: list[Tensor], like: Tensor | None) -> Any:
         """Something that autograd cannot follow used `inputs`, and gave a result `like` this."""
@@ -104,9 +137,10 @@ class Watch(TorchFunctionMode):
         if hidden and isinstance(result, Tensor):
             result.add_(sum(hidden))
         if name == "arange":
-            self._observer.note_arange(len(result))
+            result = self._observer.note_arange(result)
         followed = all(tensor.requires_grad for tensor in _tensors(result))
-        if traced and (name in _HOST_READS or not followed):
+        # The gradient of `max` reaches only the greatest value.
+        if traced and (name in _HOST_READS or name in ("max", "min") or not followed):
             self._observer.opaque(traced, None)
         return result
 

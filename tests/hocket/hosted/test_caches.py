@@ -69,6 +69,17 @@ async def test_rejected_drafts_leave_no_trace(device, monkeypatch, all_drafts, m
     assert stats.split_steps > 0
 
 
+async def test_a_draft_model_outlives_its_table_of_positions(all_drafts):
+    model = checkpoint("gpt2")
+    settings = {
+        "speculative_model": checkpoint("gpt2", n_positions=32),
+        "num_speculative_tokens": 2,
+    }
+    async with running(model, **settings, **SMALL) as engine:
+        results = await engine.complete([prompt(28)], scored(12))
+    assert_exact(model, *results)
+
+
 @each_model("nemotron_h")
 async def test_preempted_sequences_are_rebuilt(device, model_type):
     model = checkpoint(model_type)

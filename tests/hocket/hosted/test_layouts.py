@@ -9,7 +9,7 @@ from hocket.models.weights.bindings import Weights
 from hocket.runtime.devices.device import CpuDevice
 from tests.support.comparison import SETTINGS, faults
 from tests.support.engines import cases, greedy, prompt, running
-from tests.support.tiny_models import MAIN_TYPES, checkpoint
+from tests.support.tiny_models import MAIN_TYPES, build, checkpoint
 
 # Ranks and stages. The models have two KV heads: three ranks are uneven, and four share each.
 LAYOUTS = [(2, 2), (3, 1), (4, 1)]
@@ -31,6 +31,43 @@ async def test_sharded_split_and_staged_models_agree_with_transformers(
     async with running(model, micro_batching="on", **layout, **SETTINGS) as engine:
         assert await faults(engine, model) == []
         assert (await engine.stats()).split_steps > 0
+
+
+# What published checkpoints set, and their types' default configs do not.
+PUBLISHED = {
+    "gemma4": {
+        "attention_k_eq_v": True,
+        "enable_moe_block": True,
+        "hidden_size_per_layer_input": 0,
+        "moe_intermediate_size": 24,
+        "num_experts": 8,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 0,
+        "top_k_experts": 2,
+        "use_bidirectional_attention": "vision",
+    },
+    "nemotron_h": {"moe_latent_size": 32},
+    "phi3": {
+        "original_max_position_embeddings": 128,
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.75,
+            "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+            "long_factor": [4.0] * 6,
+        },
+    },
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", PUBLISHED)
+async def test_the_options_of_published_checkpoints_are_exact_on_uneven_shards(
+    tmp_path, model_type
+):
+    model = build(model_type, str(tmp_path), **PUBLISHED[model_type])
+    async with running(model, tensor_parallel_size=3, **SETTINGS) as engine:
+        assert await faults(engine, model) == []
 
 
 @pytest.fixture

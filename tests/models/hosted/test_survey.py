@@ -4,11 +4,13 @@ import json
 
 import pytest
 import torch
+from transformers.masking_utils import sliding_window_causal_mask_function
 from transformers.models.llama import modeling_llama
 
 from hocket.models.caches import Paged, State
 from hocket.models.hosted.describe import describe_hosted
 from hocket.models.hosted.linear import Share
+from hocket.models.hosted.masks import make_mask
 from hocket.models.hosted.sharding import shard
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import Survey
@@ -109,6 +111,7 @@ def test_a_read_of_values_is_seen():
     [
         ("bloom", "does not go through"),
         ("deepseek_v32", "sparse attention"),
+        ("deepseek_v4", "compressed attention"),
         ("doge", "mask or bias of its own"),
         ("roberta", "numbers its positions"),
         ("zaya", "mixes tokens"),
@@ -128,6 +131,51 @@ def test_attention_that_does_more_than_it_tells_the_hook_is_refused(monkeypatch)
     monkeypatch.setattr(modeling_llama, "eager_attention_forward", sharper)
     with pytest.raises(NotImplementedError, match="more than a softmax"):
         info_of("llama")
+
+
+def test_rows_taken_for_positions_are_refused_though_only_far_ones_matter(monkeypatch):
+    forward = modeling_llama.LlamaModel.forward
+
+    def sharper_from_500(self, input_ids, inputs_embeds=None, **kwargs):
+        far = torch.arange(input_ids.shape[1]).unsqueeze(1) >= 500
+        return forward(self, inputs_embeds=self.embed_tokens(input_ids) * (1 + far), **kwargs)
+
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", sharper_from_500)
+    with pytest.raises(NotImplementedError, match="counts its input's rows"):
+        info_of("llama")
+
+
+def test_a_window_that_the_mask_is_not_told_of_is_not_taken_for_full_attention():
+    mask = make_mask(sliding_window_causal_mask_function(100_000))
+    with pytest.raises(NotImplementedError, match="neither causal"):
+        mask.fit(Paged(layer=0, heads=1, head_dim=8, query_heads=1))
+
+
+def test_a_table_of_positions_ends_the_context():
+    info = info_of("whisper", is_encoder_decoder=False, max_target_positions=448)
+    assert info.max_positions == 448
+
+
+def test_a_matrix_with_a_second_name_stays_whole(monkeypatch):
+    init = modeling_llama.LlamaAttention.__init__
+
+    def aliased(self, *args, **kwargs):
+        init(self, *args, **kwargs)
+        self.out = self.o_proj
+
+    monkeypatch.setattr(modeling_llama.LlamaAttention, "__init__", aliased)
+    sharding = sharding_of("llama")
+    assert sharding.summed and "model.layers.0.self_attn.o_proj" not in sharding.shares
+
+
+def test_a_maximum_hides_no_dependency(monkeypatch):
+    def forward(self, x):
+        gate = self.gate_proj(x)
+        return self.down_proj(self.up_proj(x) * gate / gate.max())
+
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", forward)
+    monkeypatch.setattr("hocket.models.hosted.structure.mixes_rows", lambda *_: False)
+    assert "model.layers.0.mlp.gate_proj" not in sharding_of("llama").shares
 
 
 def test_longrope_has_the_positions_in_which_its_angles_do_not_change():
