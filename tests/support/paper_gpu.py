@@ -148,7 +148,7 @@ def compile_instead(kernel, *args, **kwargs):
         if torch.is_tensor(given) and isinstance(following, int) and following == given.stride(0):
             args[index] = given.new_empty(given.shape)
     compile_for(90, kernel, *args, **kwargs)
-    log_launch(kernel)
+    log_launch(kernel, *args)
 
 
 @contextmanager
