@@ -34,7 +34,7 @@ class HostedModel:
         self._last_position = info.max_positions - 1 if max_len > info.max_positions else None
         structure = Structure(Survey(info.spec))
         sharding = shard(structure, part)
-        self.capturable = not structure.survey.unmasked.reads_values
+        self.capturable = structure.survey.capturable
         self._trunk_result = type(structure.trunk_result)
         placement = Placement(weights, module, structure, sharding.shares, part, info.headless)
         self._experts = placement.experts

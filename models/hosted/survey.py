@@ -53,6 +53,7 @@ class Trace:
     weights_read: set[str] = field(default_factory=set)  # matrices that the code reads itself
     counting_rows: set[str] = field(default_factory=set)
     reads_values: bool = False
+    computes_on_host: bool = False  # and so must copy to a GPU from pageable memory
     logits: Tensor | None = None
 
 
@@ -78,6 +79,10 @@ class Survey:
                     f"its `_init_weights` leaves the buffer {name} unset, which transformers 5 "
                     "does not allow"
                 )
+
+    @property
+    def capturable(self) -> bool:
+        return not (self.unmasked.reads_values or self.unmasked.computes_on_host)
 
     def run(self, inputs: dict[str, Tensor], hook: str = attention.UNMASKED) -> Trace:
         choose_hooks(self.module, hook)
@@ -229,6 +234,9 @@ class _Recorder:
 
     def note_host_read(self) -> None:
         self._trace.reads_values = True
+
+    def note_host_tensor(self) -> None:
+        self._trace.computes_on_host = True
 
     def note_arange(self, values: Tensor) -> Tensor:
         if len(values) != ROWS:

@@ -92,6 +92,8 @@ class Observer(Protocol):
 
     def note_host_read(self) -> None: ...
 
+    def note_host_tensor(self) -> None: ...
+
     def note_arange(self, values: Tensor) -> Tensor:
         """What the model's code is to get in their place."""
 
@@ -137,6 +139,8 @@ class Watch(TorchFunctionMode):
         if hidden and isinstance(result, Tensor):
             result.add_(sum(hidden))
         if name == "arange":
+            if kwargs.get("device") is None:
+                self._observer.note_host_tensor()
             result = self._observer.note_arange(result)
         followed = all(tensor.requires_grad for tensor in _tensors(result))
         # The gradient of `max` reaches only the greatest value.

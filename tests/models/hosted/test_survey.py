@@ -106,6 +106,11 @@ def test_a_read_of_values_is_seen():
     assert not structure_of("granitemoe").survey.unmasked.reads_values
 
 
+def test_angles_that_each_forward_computes_on_the_host_rule_out_graphs():
+    assert not structure_of("phimoe").survey.capturable
+    assert structure_of("llama4_text").survey.capturable
+
+
 @pytest.mark.parametrize(
     ("model_type", "reason"),
     [
