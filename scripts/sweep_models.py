@@ -34,7 +34,7 @@ from tests.support.tiny_configs import tiny_config  # noqa: E402
 
 PAGE = ROOT / "docs/models.md"
 TABLE = re.compile(r"(?<=<!-- sweep -->\n).*(?=<!-- end of sweep -->)", re.DOTALL)
-SECONDS_FOR_A_TYPE = 180
+SECONDS_FOR_A_TYPE = 900  # The first may have to compile every kernel.
 
 
 class Verdict(StrEnum):

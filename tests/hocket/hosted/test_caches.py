@@ -18,7 +18,7 @@ def each_model(*quick):
     return pytest.mark.parametrize("model_type", cases(MODELS, quick=quick))
 
 
-@each_model("gpt_oss", "qwen3_next")
+@each_model("qwen3_next")
 async def test_a_prefix_hit_goes_only_as_far_as_every_cache_can(device, model_type):
     model = checkpoint(model_type)
     stem = prompt(100)
@@ -50,7 +50,7 @@ async def test_a_prefix_whose_window_pages_were_taken_is_computed_again(device):
     ("model_type", "drafter"),
     cases(
         [(name, drafter) for name in MODELS for drafter in ("ngram", "model")],
-        quick=[("gpt_oss", "ngram"), ("nemotron_h", "model")],
+        quick=[("nemotron_h", "model")],
     ),
 )
 async def test_rejected_drafts_leave_no_trace(device, monkeypatch, all_drafts, model_type, drafter):
@@ -80,7 +80,7 @@ async def test_a_draft_model_outlives_its_table_of_positions(all_drafts):
     assert_exact(model, *results)
 
 
-@each_model("nemotron_h")
+@each_model("gpt_oss")
 async def test_preempted_sequences_are_rebuilt(device, model_type):
     model = checkpoint(model_type)
     settings = SMALL | {"kv_cache_tokens": 96, "max_model_len": 96}
@@ -129,7 +129,7 @@ async def test_caches_are_handed_to_a_replica_of_another_size(device, model_type
     assert_exact(model, *results)
 
 
-@each_model("qwen3_next")
+@each_model()
 async def test_a_stream_outlives_its_shard(device, model_type):
     model = checkpoint(model_type)
     async with running(model, device=device, **SMALL) as engine:

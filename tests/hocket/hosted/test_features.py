@@ -22,7 +22,7 @@ async def test_embeddings_and_prompt_embeddings(device, model_type):
 
 
 @pytest.mark.parametrize(
-    "model_type", cases(["qwen3_next", "gpt_oss", "gemma4", "nemotron_h"], quick=["qwen3_next"])
+    "model_type", cases(["qwen3_next", "gpt_oss", "gemma4", "nemotron_h"], quick=["gpt_oss"])
 )
 async def test_weights_are_updated_from_a_folder_and_from_a_trainers_tensors(device, model_type):
     old = checkpoint(model_type)

@@ -13,7 +13,7 @@ from tests.support.tiny_models import MAIN_TYPES, build, checkpoint
 
 # Ranks and stages. The models have two KV heads: three ranks are uneven, and four share each.
 LAYOUTS = [(2, 2), (3, 1), (4, 1)]
-QUICK = [("gemma4_text", 2, 2), ("nemotron_h", 3, 1)]
+QUICK = [("gpt_oss", 2, 2)]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def weights_written(monkeypatch):
     return written
 
 
-@pytest.mark.parametrize("model_type", cases(MAIN_TYPES, quick=["qwen3_5_moe_text"]))
+@pytest.mark.parametrize("model_type", cases(MAIN_TYPES, quick=["nemotron_h"]))
 async def test_weights_kv_and_state_are_divided(pools, weights_written, model_type):
     async def shares(**layout):
         """Each shard's weights, and the bytes of each of its pools."""
