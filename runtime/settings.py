@@ -145,8 +145,8 @@ def _check_cuts(config: EngineConfig, model: ModelInfo) -> None:
         _check_limit("pipeline_parallel_size", config, model, config.model)
     if stages > len(model.cuts) + 1:
         raise CheckpointError(
-            f"pipeline_parallel_size is {stages}, but the {model.num_layers} layers of "
-            f"{config.model} can be cut into at most {len(model.cuts) + 1} stage(s)"
+            f"pipeline_parallel_size is {stages}, but the layers of {config.model} "
+            f"can be cut into at most {len(model.cuts) + 1} stage(s)"
         )
     start, stop = config.micro_batching_layers or (0, model.num_layers)
     if not 0 <= start < stop <= model.num_layers:
