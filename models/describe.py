@@ -22,6 +22,8 @@ _HEAD = re.compile(
     r"^(head|output)\."
     r"|(^|\.|_)(lm_head|lm_loss|embed_out|unembed|output_projection|pred_layer|predictions)\."
 )
+# Native families that transformers has under another name.
+KNOWN_AS = {"kimi_k2": "deepseek_v3"}
 
 
 def describe(
@@ -36,15 +38,17 @@ def describe(
     """The keywords are `EngineConfig`'s, but for the last. No weights are read. This blocks."""
     config = read_config(checkpoint, hf_overrides)
     quantised = checkpoint.settings("hf_quant_config.json")
+    name = f"{checkpoint.name} with its hf_overrides" if hf_overrides else checkpoint.name
     try:
         _check_runnable(config, quantised)
         info = _native_info(config, model_impl, trust_remote_code)
         if info is None:
-            info = hosted_info(checkpoint, config, trust_remote_code, may_import_torch)
+            hosted = config if trust_remote_code else _as_transformers_knows(config)
+            info = hosted_info(checkpoint, hosted, trust_remote_code, may_import_torch)
     except NotImplementedError as error:
-        raise UnsupportedError(f"cannot run {checkpoint.name}: {error}") from None
+        raise UnsupportedError(f"cannot run {name}: {error}") from None
     except (ValueError, TypeError, AttributeError) as error:
-        raise CheckpointError(f"cannot run {checkpoint.name}: {error}") from error
+        raise CheckpointError(f"cannot run {name}: {error}") from error
     if _lacks_a_head(checkpoint, config, info):
         info = _without_head(info)
     return info if dtype == "auto" else msgspec.structs.replace(info, dtype=dtype)
@@ -97,6 +101,10 @@ def _native_info(config: Config, model_impl: str, trust_remote_code: bool) -> Mo
             f'model_impl="native" does not implement {lacking}; '
             'model_impl="auto" tries transformers\' code instead'
         ) from None
+
+
+def _as_transformers_knows(config: Config) -> Config:
+    return config | {"model_type": KNOWN_AS.get(config["model_type"], config["model_type"])}
 
 
 def _check_own_class(config: Config) -> None:

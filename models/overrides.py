@@ -35,6 +35,13 @@ def overridden(config: Config, overrides: Config) -> Config:
     return result
 
 
+def added_keys(config: Config, overrides: Config) -> list[str]:
+    """Those that the config lacks: one left to its default, or a mistake that changes nothing."""
+    text = config.get("text_config")
+    known = {*config, *_ROPE_KEYS, *(text if isinstance(text, dict) else ())}
+    return sorted(overrides.keys() - known)
+
+
 def _aimed_at_text(config: Config, overrides: Config) -> Config:
     """A key that only the text model has would do nothing at the top of a multimodal config."""
     only_text = {*_ROPE_KEYS, *config["text_config"].keys() - config.keys()}
@@ -62,7 +69,9 @@ def _with_rope(config: Config, overrides: Config) -> Config:
     if _is_by_layer_type(rope):  # The older spelling has no way to say this.
         return config | {"rope_parameters": rope, "rope_scaling": None}
     base = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    scaling = rope if rope.keys() - base.keys() else None
+    # Some types, such as GPT-NeoX, see these only inside the dict.
+    typed = "rope_type" in rope or "type" in rope
+    scaling = rope if typed else {"rope_type": "default"} | rope
     return config | base | {"rope_scaling": scaling}
 
 

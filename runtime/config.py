@@ -2,7 +2,7 @@
 
 import json
 import os
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
@@ -18,6 +18,11 @@ _CAPACITY = {
 
 def _about(text: str) -> Meta:
     return Meta(description=text)
+
+
+def _choices(annotated: Any) -> str | None:
+    kind = get_args(annotated)[0]
+    return f"choose from {', '.join(get_args(kind))}" if get_origin(kind) is Literal else None
 
 
 class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -111,7 +116,8 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 plain = os.fspath(value) if isinstance(value, os.PathLike) else value
                 msgspec.structs.force_setattr(self, field.name, msgspec.convert(plain, field.type))
             except msgspec.ValidationError as error:
-                raise ValueError(f"{field.name} cannot be {value!r}: {error}") from None
+                reason = _choices(field.type) or error
+                raise ValueError(f"{field.name} cannot be {value!r}: {reason}") from None
         try:
             json.dumps(self.hf_overrides)
         except (TypeError, ValueError) as error:

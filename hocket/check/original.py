@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 
+from hocket.models.describe import KNOWN_AS
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.model import ModelInfo
 from hocket.models.overrides import read_config
@@ -16,9 +17,6 @@ from hocket.models.weights.names import layer_of
 from hocket.models.weights.scratch import Scratch
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.devices.cgroups import available_memory
-
-# Native families that transformers has under another name.
-_KNOWN_AS = {"kimi_k2": "deepseek_v3"}
 
 
 class Original:
@@ -30,7 +28,7 @@ class Original:
         if not self._trust:
             self._stored = json.loads(json.dumps(self._stored), object_hook=without_code)
         model_type = self._stored["model_type"]
-        self._stored["model_type"] = _KNOWN_AS.get(model_type, model_type)
+        self._stored["model_type"] = KNOWN_AS.get(model_type, model_type)
         self.has_experts = any(layer.has_experts for layer in info.layers)
 
     def check_memory(self) -> None:

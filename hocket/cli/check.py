@@ -53,7 +53,8 @@ def _report(trial: Trial, reference: "Reference") -> bool:
     failure = trial.failure
     if trial.results:
         verdict = reference.judge(trial.results)
-        found, allowed = verdict.found, verdict.allowed
+        found = verdict.found
+        allowed = verdict.allowed
         figures = [f"{x:.2g}" for x in (found.median, allowed.median, found.worst, allowed.worst)]
         if not verdict.passed:
             failure = "a mismatch"

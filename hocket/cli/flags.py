@@ -48,6 +48,13 @@ def api_key(arguments: argparse.Namespace) -> str | None:
     return arguments.api_key or os.environ.get("HOCKET_API_KEY")
 
 
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
+
+
 def _parsing(kind: inspect.Type) -> dict[str, Any]:
     match kind:
         case inspect.UnionType(types=(inspect.IntType(), inspect.LiteralType())):
@@ -57,7 +64,7 @@ def _parsing(kind: inspect.Type) -> dict[str, Any]:
         case inspect.Metadata(type=inner):
             return _parsing(inner)
         case inspect.DictType():
-            return {"type": json.loads, "metavar": "JSON"}
+            return {"type": _json, "metavar": "JSON"}
         case inspect.UnionType(types=(first, *_)):
             return _parsing(first)
         case inspect.LiteralType():

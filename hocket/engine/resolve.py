@@ -12,7 +12,8 @@ from hocket.engine.request_settings import RequestSettings
 from hocket.engine.unsupported import Unsupported
 from hocket.models.describe import describe
 from hocket.models.model import ModelInfo
-from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.overrides import added_keys
+from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.runtime.config import EngineConfig, Role
 from hocket.runtime.settings import DraftModel, Settings, check_supported
 from hocket.text.files import NoTokenizerError, TokenizerFiles
@@ -36,6 +37,8 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
     logger.info("Reading %s", config.model)
     checkpoint = _open(config)
     other_tokenizer = open_tokenizer(config)
+    if added := added_keys(checkpoint.settings("config.json"), config.hf_overrides or {}):
+        logger.warning("hf_overrides sets %s, which config.json lacks", ", ".join(map(repr, added)))
     if config.engine == "vllm":
         check_settings(config)
         model = None
@@ -64,7 +67,11 @@ def open_tokenizer(config: EngineConfig) -> Checkpoint | None:
     revision = config.tokenizer_revision
     if revision is None and name == config.model:
         revision = config.revision
-    files = Checkpoint.open_tokenizer(name, revision)
+    try:
+        files = Checkpoint.open_tokenizer(name, revision)
+    except CheckpointError as error:
+        at = f" at revision {revision!r}" if revision else ""
+        raise CheckpointError(f"cannot open the tokenizer{at}: {error}") from error
     return files.pin_settings(code=config.trust_remote_code)
 
 
@@ -101,6 +108,13 @@ def _shard_settings(
     tokenizer = requests.tokenizer
     draft = _read_draft(config, model, tokenizer)
     vocab_size = tokenizer.size if tokenizer else None
+    if config.tokenizer and vocab_size and vocab_size > model.vocab_size:
+        logger.warning(
+            "The tokenizer %s has %d tokens, and the model only %d",
+            config.tokenizer,
+            vocab_size,
+            model.vocab_size,
+        )
     eos = frozenset(token for token in requests.generation.eos if token < (vocab_size or 0))
     return {
         role: msgspec.structs.replace(

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from hocket.models.native.families import read_spec
-from hocket.models.overrides import overridden
+from hocket.models.overrides import added_keys, overridden
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -99,3 +99,18 @@ def test_dtype_changes_in_either_spelling():
         for given in "dtype", "torch_dtype":
             config = overridden({"model_type": "llama", stored: "bfloat16"}, {given: "float16"})
             assert read_spec(config).dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"rope_theta": 7.0}, {"rope_parameters": {"rope_theta": 7.0}}]
+)
+def test_theta_reaches_a_type_that_has_its_own_name_for_it(overrides):
+    stored = {"model_type": "gpt_neox", "rotary_emb_base": 10000, "rotary_pct": 0.5}
+    rope = as_transformers_reads(overridden(stored, overrides)).rope_parameters
+    assert (rope["rope_theta"], rope["partial_rotary_factor"]) == (7.0, 0.5)
+
+
+def test_a_key_that_the_config_lacks_is_noticed():
+    stored = {"eos_token_id": 1, "text_config": {"sliding_window": 8}}
+    overrides = {"eos_token_id": 2, "sliding_window": 4, "rope_theta": 7.0, "sliding_widow": 4}
+    assert added_keys(stored, overrides) == ["sliding_widow"]
