@@ -73,17 +73,14 @@ class Linear:
     def __call__(self, x: Tensor) -> Tensor:
         """[..., inputs] -> [..., outputs]"""
         bias = self._module.bias
-        *leading, inputs = x.shape
-        rows = in_dtype(x, self._dtype).reshape(-1, inputs)
+        x = in_dtype(x, self._dtype)
         if (columns := self._share.inputs) is not None:
-            y = running().all_reduce(self._matrix.multiply(rows[:, columns.start : columns.stop]))
-            y = y if bias is None else y + bias
-        elif self._index is not None:
-            ours = self._matrix.multiply(rows, None if bias is None else bias[self._index])
-            y = ours.new_zeros(len(ours), self._width).index_copy_(1, self._index, ours)
-        else:
-            y = self._matrix.multiply(rows, bias)
-        return y.view(*leading, self._width)
+            y = running().all_reduce(self._matrix.multiply(x[..., columns.start : columns.stop]))
+            return y if bias is None else y + bias
+        if self._index is not None:
+            ours = self._matrix.multiply(x, None if bias is None else bias[self._index])
+            return ours.new_zeros(*x.shape[:-1], self._width).index_copy_(-1, self._index, ours)
+        return self._matrix.multiply(x, bias)
 
     def _write(self, rows: Tensor) -> None:
         self._matrix.write(0, rows.T.contiguous() if isinstance(self._module, Conv1D) else rows)

@@ -20,7 +20,7 @@ class Matrix(Protocol):
         """[n] -> [n, inputs]"""
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """[n, inputs] of any strides -> [n, outputs]"""
+        """[..., inputs] of any strides -> [..., outputs]"""
 
 
 class Stack(Protocol):

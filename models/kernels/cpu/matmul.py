@@ -5,6 +5,8 @@ processor multiplies bf16, the inputs of bf16 weights are rounded to bf16, howev
 are. A matrix is packed in panels of PANEL outputs, each of which is one sequential read.
 """
 
+import math
+
 import numba
 import numpy as np
 import torch
@@ -50,7 +52,13 @@ class PackedMatrix:
         return self._packed[index // PANEL, :, index % PANEL].flatten(1).float()
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        out = as_tensor(self.multiply_array(as_array(x)))
+        inputs = as_array(x)
+        if inputs.ndim == 2:
+            out = as_tensor(self.multiply_array(inputs))
+        else:
+            *leading, width = inputs.shape
+            rows = self.multiply_array(inputs.reshape(math.prod(leading), width))
+            out = as_tensor(rows.reshape(*leading, self._outputs))
         return out if bias is None else out.add_(bias)
 
     def multiply_array(self, inputs: ndarray) -> ndarray:

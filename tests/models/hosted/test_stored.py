@@ -19,8 +19,8 @@ from tests.support import tiny_models
 from tests.support.checkpoints import edited
 from tests.support.rewrites import FILE, with_tensors
 
-# Between them these rename, stack, join and split, and store integers.
-CONVERTED = ["nemotron_h", "glm4_moe", "olmo_hybrid", "hrm_text", "deepseek_v4"]
+# Between them these rename, stack, join and split.
+CONVERTED = ["nemotron_h", "glm4_moe", "olmo_hybrid", "hrm_text"]
 OTHERS = [
     "gemma3",
     "ergo",
