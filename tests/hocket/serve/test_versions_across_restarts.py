@@ -64,7 +64,7 @@ async def test_a_new_replica_keeps_the_named_tokenizer_across_an_update(llama, r
 async def test_a_shard_killed_with_staged_tensors_leaves_none(
     shared_ray, llama, retrained, monkeypatch
 ):
-    monkeypatch.setattr("hocket.models.weights.pieces.BUCKET_BYTES", 20_000)
+    monkeypatch.setattr("hocket.models.weights.buckets.BUCKET_BYTES", 20_000)
     staged = []
 
     def tensors(pid):

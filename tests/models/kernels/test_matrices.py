@@ -20,6 +20,7 @@ def assert_takes_any_shape_and_strides(ops, outputs, inputs):
     for x in whole[:3, :inputs], whole[:inputs].T, whole[:0, :inputs]:
         expected = plain(x) @ weight.T
         assert plain(matrix.multiply(x)).equal(expected)
+        assert plain(matrix.multiply(x.unsqueeze(0))).equal(expected.unsqueeze(0))
         order = torch.arange(len(x), device=ops.device)
         bounds = torch.tensor([0, len(x)], device=ops.device)
         assert plain(stack.multiply(x, order, bounds)).equal(expected)
