@@ -52,6 +52,11 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
         return min(counts, default=None)
 
 
+def weights_dtype(declared: object) -> str:
+    """`ModelInfo.dtype` for what a config declares, if anything."""
+    return str(declared) if declared in ("bfloat16", "float16") else "float32"
+
+
 class Model(Protocol):
     """One rank's part of a model. Every result is whole, and the same on all ranks."""
 

@@ -12,7 +12,7 @@ from hocket.models.hosted.rope import max_positions
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import Survey, stored_tensors
-from hocket.models.model import LayerInfo, ModelInfo
+from hocket.models.model import LayerInfo, ModelInfo, weights_dtype
 from hocket.models.weights.checkpoint import Checkpoint
 
 
@@ -99,5 +99,5 @@ def _layers(structure: Structure) -> tuple[LayerInfo, ...]:
 def _dtype(config: dict[str, Any]) -> str:
     for each in config, config.get("text_config") or {}:
         if dtype := each.get("dtype") or each.get("torch_dtype"):
-            return dtype if dtype in ("bfloat16", "float16") else "float32"
+            return weights_dtype(dtype)
     return "float32"

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from hocket.models.model import weights_dtype
 from hocket.models.native.spec import ModelSpec, Rope, Size
 
 _SILU = ("silu", "swish")
@@ -61,7 +62,6 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
         if self.per_layer_config:
             raise NotImplementedError("per_layer_config")
         rope = self._rope()
-        dtype = self.dtype or self.torch_dtype
         draft_layers = self.num_nextn_predict_layers
         if draft_layers is None:
             draft_layers = self.num_mtp_layers or 0
@@ -79,7 +79,7 @@ class DecoderConfig(msgspec.Struct, kw_only=True):
             "tie_word_embeddings": bool(self.tie_word_embeddings),
             "num_nextn_predict_layers": draft_layers,
             "rope": rope,
-            "dtype": dtype if dtype in ("bfloat16", "float16") else "float32",
+            "dtype": weights_dtype(self.dtype or self.torch_dtype),
         }
         return ModelSpec(**plain | self.differences())
 
