@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from hocket.models.batch import Batch
+from hocket.models.formats import Format
+from hocket.models.kernels.quantised import Quantised
 from hocket.models.kernels.recurrences import Recurrences
 
 
 class Matrix(Protocol):
     """A weight matrix [outputs, inputs], zero at first, in the layout that its device likes."""
 
-    def write(self, first: int, rows: Tensor) -> None:
-        """Overwrite rows in place, so that captured graphs stay valid."""
+    def write(self, first: int, rows: Tensor | Quantised) -> None:
+        """Overwrite rows in place, so that captured graphs stay valid. They have its format."""
 
     def rows(self, index: Tensor) -> Tensor:
         """[n] -> [n, inputs]"""
@@ -26,7 +28,7 @@ class Matrix(Protocol):
 class Stack(Protocol):
     """A matrix for each of a rank's experts."""
 
-    def write(self, expert: int, first: int, rows: Tensor) -> None: ...
+    def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None: ...
 
     def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
         """[n, inputs] -> [pairs, outputs], where each row of `x` serves `pairs / n` pairs in turn.
@@ -64,9 +66,12 @@ class Ops(Protocol):
     host_reads_are_free: bool  # if not, a step must never look at a tensor's values
     recurrences: Recurrences
 
-    def matrix(self, outputs: int, inputs: int) -> Matrix: ...
+    def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> Matrix:
+        """With a format it stays packed. In float32, products are exact on dequantised values."""
 
-    def stack(self, count: int, outputs: int, inputs: int) -> Stack: ...
+    def stack(
+        self, count: int, outputs: int, inputs: int, format: Format | None = None
+    ) -> Stack: ...
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised [layers, parts, pages, kv_heads, ...]: a page's layout is the device's own.

@@ -19,6 +19,7 @@ from hocket.models.kernels.cpu.progress import mark_progress
 from hocket.models.kernels.cpu.rows import SHARED_ROWS, aligned
 from hocket.models.kernels.cpu.threads import claim, for_each, stretches
 from hocket.models.kernels.cpu.tiles import HAS_AMX, HAS_BF16, PANEL, TILE, amx_product, product
+from hocket.models.kernels.quantised import Quantised
 
 _BLOCK = 96  # rows that stay in the L2 cache while the panels pass
 _AMX_ROWS = 5  # For fewer, the vector unit keeps up with the memory, and needs no setting up.
@@ -42,7 +43,9 @@ class PackedMatrix:
         bits = {torch.bfloat16: torch.uint32, torch.float16: torch.int16}.get(dtype, dtype)
         self._array = self._packed.view(bits).squeeze(3).numpy()
 
-    def write(self, first: int, rows: Tensor) -> None:
+    def write(self, first: int, rows: Tensor | Quantised) -> None:
+        if isinstance(rows, Quantised):
+            rows = rows.dequantise()
         index = torch.arange(first, first + len(rows))
         _, depth, _, packing = self._packed.shape
         stored = rows.to("cpu", self._packed.dtype).reshape(len(rows), depth, packing)
@@ -82,7 +85,7 @@ class PackedStack:
         self._outputs = outputs
         self._matrices = [PackedMatrix(outputs, inputs, dtype) for _ in range(count)]
 
-    def write(self, expert: int, first: int, rows: Tensor) -> None:
+    def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:
         self._matrices[expert].write(first, rows)
 
     def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:

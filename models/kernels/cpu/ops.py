@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hocket.models.batch import Batch
 from hocket.models.caches import PAGE_SIZE
+from hocket.models.formats import Format
 from hocket.models.kernels.cpu.arrays import as_array, as_tensor
 from hocket.models.kernels.cpu.attention import attend
 from hocket.models.kernels.cpu.latent import latent_attention
@@ -38,11 +39,13 @@ class CpuOps:
     def __init__(self, weights: torch.dtype) -> None:
         self._weights = weights
 
-    def matrix(self, outputs: int, inputs: int) -> PackedMatrix:
-        return PackedMatrix(outputs, inputs, self._weights)
+    def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> PackedMatrix:
+        return PackedMatrix(outputs, inputs, torch.float32 if format else self._weights)
 
-    def stack(self, count: int, outputs: int, inputs: int) -> PackedStack:
-        return PackedStack(count, outputs, inputs, self._weights)
+    def stack(
+        self, count: int, outputs: int, inputs: int, format: Format | None = None
+    ) -> PackedStack:
+        return PackedStack(count, outputs, inputs, torch.float32 if format else self._weights)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         layers, parts, _, kv_heads = leading
