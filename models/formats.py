@@ -45,3 +45,17 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
     def zero_point_step(self) -> float:
         """A zero point is a byte that spans the codes, so a 4-bit one counts sixteenths."""
         return 2**self.code_bits / 256
+
+
+def format_for(quantization: str, inputs: int, is_vocabulary: bool = False) -> Format:
+    """What "int8", "int4" or "fp8" means for a matrix whose whole width is `inputs`.
+
+    If the group does not divide that width, the caller pads the rows with zeros.
+    """
+    if quantization == "int4" and not is_vocabulary:
+        return Format(
+            code="uint4", group=64, scale_type="bfloat16", has_zero_points=True, rounds_inputs=True
+        )
+    code: Code = "e4m3" if quantization == "fp8" else "uint8"
+    group = 128 if inputs % 128 == 0 else 64
+    return Format(code=code, group=group, scale_type="bfloat16")
