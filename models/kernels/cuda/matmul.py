@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from hocket.models.kernels.cuda.experts import grouped_product
+from hocket.models.kernels.quantised import Quantised
 
 _EXPERT_ROWS = 64
 
@@ -14,8 +15,10 @@ class DenseMatrix:
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
 
-    def write(self, first: int, rows: Tensor) -> None:
-        self._weight[first : first + len(rows)].copy_(rows)
+    def write(self, first: int, rows: Tensor | Quantised) -> None:
+        self._weight[first : first + len(rows)].copy_(
+            rows.dequantise() if isinstance(rows, Quantised) else rows
+        )
 
     def rows(self, index: Tensor) -> Tensor:
         return embedding(index, self._weight)
@@ -28,8 +31,10 @@ class DenseStack:
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
 
-    def write(self, expert: int, first: int, rows: Tensor) -> None:
-        self._weight[expert, first : first + len(rows)].copy_(rows)
+    def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:
+        self._weight[expert, first : first + len(rows)].copy_(
+            rows.dequantise() if isinstance(rows, Quantised) else rows
+        )
 
     def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
         count, outputs, inputs = self._weight.shape

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hocket.models.batch import Batch
 from hocket.models.caches import PAGE_SIZE
+from hocket.models.formats import Format
 from hocket.models.kernels.cuda.attention import attend_singles, attend_tiles, merge_splits
 from hocket.models.kernels.cuda.cache import guard_cache
 from hocket.models.kernels.cuda.cards import (
@@ -49,10 +50,12 @@ class CudaOps:
         self.tile_rows = range(4, self._tile_height + 1)
         guard_cache()
 
-    def matrix(self, outputs: int, inputs: int) -> DenseMatrix:
+    def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> DenseMatrix:
         return DenseMatrix(torch.zeros(outputs, inputs, device=self.device, dtype=self.dtype))
 
-    def stack(self, count: int, outputs: int, inputs: int) -> DenseStack:
+    def stack(
+        self, count: int, outputs: int, inputs: int, format: Format | None = None
+    ) -> DenseStack:
         return DenseStack(torch.zeros(count, outputs, inputs, device=self.device, dtype=self.dtype))
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
