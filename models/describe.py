@@ -11,6 +11,7 @@ from hocket.models.model import ModelInfo
 from hocket.models.native.families import is_family_class, read_spec
 from hocket.models.native.spec import ModelSpec
 from hocket.models.overrides import Config, read_config
+from hocket.models.quantisation import Quantisation
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError, UnsupportedError
 
 # This matches the class in `architectures`, to which trainers add prefixes of their own.
@@ -33,6 +34,7 @@ def describe(
     hf_overrides: Config | None = None,
     trust_remote_code: bool = False,
     dtype: str = "auto",
+    quantization: str | None = None,
     may_import_torch: bool = False,
 ) -> ModelInfo:
     """The keywords are `EngineConfig`'s, but for the last. No weights are read. This blocks."""
@@ -51,6 +53,8 @@ def describe(
         raise CheckpointError(f"cannot run {name}: {error}") from error
     if _lacks_a_head(checkpoint, config, info):
         info = _without_head(info)
+    if quantization:
+        info = msgspec.structs.replace(info, quantisation=Quantisation(quantization, on_load=True))
     return info if dtype == "auto" else msgspec.structs.replace(info, dtype=dtype)
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Protocol
 import msgspec
 
 from hocket.models.caches import CacheSpec, Paged
+from hocket.models.quantisation import Quantisation
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -28,7 +29,7 @@ class LayerInfo(msgspec.Struct, frozen=True, kw_only=True):
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     spec: Spec
     model_type: str
-    dtype: str  # of the weights
+    dtype: str  # of the weights that are not quantised
     vocab_size: int
     hidden_size: int
     max_positions: int
@@ -40,10 +41,30 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     # Why it cannot work with a setting, by the setting's name.
     limits: dict[str, str] = {}
     needs_probe: bool = False  # its code is not ours, so each shard tests it before it serves
+    quantisation: Quantisation | None = None
 
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def layer_bits(self) -> float:
+        """About how many each parameter of a layer takes."""
+        if self.quantisation is None:
+            return self._plain_bits
+        return self.quantisation.bits(self.hidden_size)
+
+    @property
+    def vocabulary_bits(self) -> float:
+        """The same for the embedding and the head."""
+        if self.quantisation is None:
+            return self._plain_bits
+        format = self.quantisation.format_of("embed_tokens", self.hidden_size, is_vocabulary=True)
+        return format.bits if format else self._plain_bits
+
+    @property
+    def _plain_bits(self) -> int:
+        return 32 if self.dtype == "float32" else 16
 
     @property
     def max_ranks(self) -> int | None:
