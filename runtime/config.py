@@ -87,7 +87,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = 0.9
     kv_cache_tokens: Annotated[Count | None, _about("a fixed size for the KV pool")] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8_e4m3", "fp8_e5m2"], _about("auto: that of the activations")
+        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], _about("auto: that of the activations")
     ] = "auto"
     speculative_model: Annotated[
         str | None, _about("ngram, or a smaller model of the same vocabulary, to draft tokens")
@@ -122,6 +122,8 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             json.dumps(self.hf_overrides)
         except (TypeError, ValueError) as error:
             raise ValueError(f"hf_overrides must hold only JSON's values: {error}") from None
+        if self.kv_cache_dtype == "fp8":  # vLLM's short name
+            msgspec.structs.force_setattr(self, "kv_cache_dtype", "fp8_e4m3")
         if self.tokenizer == "":
             raise ValueError("tokenizer must not be empty")
         if self.num_speculative_tokens and not self.speculative_model:

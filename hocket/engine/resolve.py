@@ -14,6 +14,7 @@ from hocket.models.describe import describe
 from hocket.models.model import ModelInfo
 from hocket.models.overrides import added_keys
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
+from hocket.models.weights.names import kv_scale_kind
 from hocket.runtime.config import EngineConfig, Role
 from hocket.runtime.settings import DraftModel, Settings, check_supported
 from hocket.text.files import NoTokenizerError, TokenizerFiles
@@ -92,7 +93,7 @@ def read_version(config: EngineConfig, resolved: ResolvedConfig | None = None) -
 
 def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
     """This blocks."""
-    return describe(
+    model = describe(
         checkpoint,
         model_impl=config.model_impl,
         hf_overrides=config.hf_overrides,
@@ -100,6 +101,19 @@ def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
         dtype=config.dtype,
         may_import_torch=config.executor == "local",
     )
+    if config.kv_cache_dtype != "auto" and "kv_cache_dtype" in model.limits:
+        return _with_stored_kv_scales(config, checkpoint, model)
+    return model
+
+
+def _with_stored_kv_scales(
+    config: EngineConfig, checkpoint: Checkpoint, model: ModelInfo
+) -> ModelInfo:
+    """They allow an fp8 KV cache. The shards check that no layer lacks its own."""
+    if config.load_format == "dummy" or not any(map(kv_scale_kind, checkpoint.tensor_names())):
+        return model
+    limits = {name: why for name, why in model.limits.items() if name != "kv_cache_dtype"}
+    return msgspec.structs.replace(model, limits=limits)
 
 
 def _shard_settings(

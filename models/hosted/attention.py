@@ -12,8 +12,9 @@ from hocket.models.hosted.calls import AttentionArguments, running
 from hocket.models.hosted.eager import check_eager
 from hocket.models.hosted.linear import in_dtype
 from hocket.models.hosted.masks import OWN_MASK, make_mask
-from hocket.models.kernels.ops import Attending, Ops
+from hocket.models.kernels.ops import Attending
 from hocket.models.partition import Partition
+from hocket.models.weights.bindings import Weights
 
 UNMASKED = "hocket"  # With no mask hook under this name, transformers makes no masks.
 MASKED = "hocket_survey"
@@ -93,21 +94,36 @@ AttentionMaskInterface.register(MASKED, make_mask)
 class PagedAttention:
     """One call of the hook, on this rank's heads."""
 
-    def __init__(self, ops: Ops, index: int, cache: Paged, stores: bool, part: Partition) -> None:
-        """Unless it `stores`, it attends to the keys and values of an earlier call."""
-        self._ops = ops
+    def __init__(
+        self, weights: Weights, name: str, index: int, cache: Paged, stores: bool, part: Partition
+    ) -> None:
+        """Unless it `stores`, it attends to the keys and values of an earlier call.
+
+        `name` is that of the module which stores them.
+        """
+        self._ops = weights.ops
+        self._name = name
         self._index = index
         self._cache = cache
         self._stores = stores
         self._kv_heads = cache.held(part.rank, part.size)
         self.heads = cache.queries(part.rank, part.size)
+        self._stored_scales = weights.kv_scales
+        self._stored_scales.claim(name, cache.heads, required=True)
+        self._scales = weights.kv_scale_storage(2, len(self._kv_heads), cache.head_dim)
+
+    def fit_kv_scales(self) -> None:
+        """What transformers' code gives to attention has no known bound, so only stored ones do."""
+        stored = self._stored_scales.of(self._name, self._kv_heads)
+        assert self._scales is not None and stored is not None
+        self._scales.copy_(stored)
 
     def __call__(self, arguments: AttentionArguments, batch: Batch) -> Tensor:
         """[rows, this rank's heads, value_dim]"""
         if self._stores:
             keys = self._fitted(arguments.keys, self._kv_heads)
             values = self._fitted(arguments.values, self._kv_heads)
-            self._ops.store(keys, values, batch, self._index)
+            self._ops.store(keys, values, batch, self._index, self._scales)
         sinks = arguments.sinks
         attending = Attending(
             scale=arguments.scale,
@@ -117,7 +133,7 @@ class PagedAttention:
             sinks=None if sinks is None else sinks[self.heads.start : self.heads.stop].float(),
         )
         queries = self._fitted(arguments.queries, self.heads)
-        mixed = self._ops.attend(queries, batch, self._index, attending)
+        mixed = self._ops.attend(queries, batch, self._index, attending, self._scales)
         value_dim = arguments.values.shape[2]
         return mixed if value_dim == mixed.shape[2] else mixed[:, :, :value_dim]
 

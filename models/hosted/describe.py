@@ -59,7 +59,7 @@ def _check_positions(structure: Structure, positions: int) -> None:
 
 
 def _limits(structure: Structure) -> dict[str, str]:
-    limits = {"kv_cache_dtype": "the scales of an fp8 pool are known only for native families"}
+    limits = {"kv_cache_dtype": "only a native family can do without k_scale and v_scale"}
     if structure.layers_read_embeddings or not _takes_embeddings(structure):
         limits["prompt_embeds"] = "its layers need more of a token than its embedding"
     return limits

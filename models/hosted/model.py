@@ -39,7 +39,7 @@ class HostedModel:
         placement = Placement(weights, module, structure, sharding.shares, part, info.headless)
         self._experts = placement.experts
         self._hooks = [
-            self._hook(structure, call, part, call.node in sharding.summed)
+            self._hook(weights, structure, call, part, call.node in sharding.summed)
             for call in structure.hook_calls
         ]
         for name in {node.name for node in structure.trace.attentions}:
@@ -78,20 +78,27 @@ class HostedModel:
         return await forward.run(work)
 
     def fit_kv_scales(self, layers: range) -> None:
-        raise NotImplementedError("an fp8 pool is refused for hosted models")
+        for hook in self._hooks:
+            if hook.attention and hook.layer in layers:
+                hook.attention.fit_kv_scales()
 
     def _forward(self, batch: Batch | None, collectives: Collectives) -> HostedForward:
         first = batch.layers.start if batch else 0
         hooks = (hook for hook in self._hooks if hook.layer >= first)
         return HostedForward(self._ops, hooks, self._experts, batch, collectives)
 
-    def _hook(self, structure: Structure, call: HookCall, part: Partition, summed: bool) -> Hook:
+    def _hook(
+        self, weights: Weights, structure: Structure, call: HookCall, part: Partition, summed: bool
+    ) -> Hook:
         cache = structure.caches[call.index]
         groups = cache.held(part.rank, part.size)
         attention = None
         channels = None
         if isinstance(cache, Paged):
-            attention = PagedAttention(self._ops, call.index, cache, call.stores, part)
+            storing = next(each for each in structure.hook_calls if each.index == call.index)
+            weights = weights.only_if(call.layer in part.layers)
+            name = storing.node.name
+            attention = PagedAttention(weights, name, call.index, cache, call.stores, part)
         elif call.channels is not None and cache.heads > 1:
             # Even a lone rank keeps them in the order of the heads, which is how they move.
             channels = torch.as_tensor(heads_held(structure, call, part), device=self._ops.device)

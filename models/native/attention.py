@@ -31,7 +31,8 @@ class Attention:
         hidden = spec.hidden_size
         query_width = cache.query_heads * dim
         our_queries = channels(cache.queries(part.rank, part.size), dim)
-        our_kv = channels(cache.held(part.rank, part.size), dim)
+        self._kv_heads = cache.held(part.rank, part.size)
+        our_kv = channels(self._kv_heads, dim)
         projections = {
             f"{name}.q_proj": (query_width, our_queries),
             f"{name}.k_proj": (cache.heads * dim, our_kv),
@@ -51,10 +52,19 @@ class Attention:
             weights.bind(f"{name}.k_norm.weight", (dim,), norms[1].copy_)
         self._rotation = Rotation(cos_sin, norms, spec.rms_norm_eps)
         self._attending = Attending(dim**-0.5, cache.window, cache.chunked)
-        self._scales: Tensor | None = None
+        self._name = name
+        self._stored_scales = weights.kv_scales
+        self._stored_scales.claim(name, cache.heads)
+        self._scales = weights.kv_scale_storage(2, len(self._kv_heads), dim)
 
     def fit_kv_scales(self, gain: Tensor) -> None:
         """`gain` is the weight of the norm before this block."""
+        assert self._scales is not None
+        stored = self._stored_scales.of(self._name, self._kv_heads)
+        self._scales.copy_(fitted(self._bounds(gain)) if stored is None else stored)
+
+    def _bounds(self, gain: Tensor) -> Tensor:
+        """[2, kv_heads, dim] for keys and values."""
         cos_sin = self._rotation.cos_sin
         bounds = self._qkv.bounds(self._kv_outputs, normed_bounds(gain))
         bounds = bounds.view(2, -1, cos_sin.shape[1])
@@ -62,7 +72,7 @@ class Attention:
             bounds[0] = normed_bounds(self._rotation.norms[1])
         low, high = bounds[0].chunk(2, 1)
         bounds[0] = rotated_bounds(low, high, cos_sin)
-        self._scales = fitted(self._scales, bounds)
+        return bounds
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""

@@ -1,4 +1,5 @@
 """Scales that fit each channel of a layer's keys and values into an fp8, from the weights alone.
+They serve where the checkpoint stores none.
 
 An RMS norm's output has a known length, so whatever is projected from it has a bound. A channel is
 stored divided by its scale, a power of two that puts the bound in e4m3's top binade. Nothing is
@@ -27,8 +28,7 @@ def rotated_bounds(low: Tensor, high: Tensor, cos_sin: Tensor) -> Tensor:
     return torch.cat([pairs, pairs], -1)
 
 
-def fitted(scales: Tensor | None, bounds: Tensor) -> Tensor:
-    """The scales for `bounds`. Earlier ones are overwritten in place, so that graphs stay valid."""
+def fitted(bounds: Tensor) -> Tensor:
+    """The scales for `bounds`."""
     exponents = (bounds / _LARGEST).clamp(min=_LEAST_SCALE).log2().ceil()
-    fresh = (2**exponents).float()
-    return fresh if scales is None else scales.copy_(fresh)
+    return (2**exponents).float()

@@ -68,15 +68,25 @@ class LatentAttention:
         self._values_up = up[:, nope_dim:].mT
         size, columns = by_head(value_dim)
         self._out = RowLinear(weights, f"{name}.o_proj", (hidden, size), columns, spec.output_bias)
-        self._kv_scales: Tensor | None = None
+        self._name = name
+        self._all_heads = range(spec.num_attention_heads)
+        self._stored_scales = weights.kv_scales
+        self._stored_scales.claim(name, spec.num_attention_heads)
+        self._kv_scales = weights.kv_scale_storage(rank + spec.head_dim)
 
     def fit_kv_scales(self, gain: Tensor) -> None:
         """`gain` is the weight of the norm before this block."""
+        assert self._kv_scales is not None
+        stored = self._stored_scales.of(self._name, self._all_heads)
+        # As in vLLM, the latent takes the keys' scale. It serves all heads, so the largest.
+        self._kv_scales.copy_(fitted(self._bounds(gain)) if stored is None else stored[0].max())
+
+    def _bounds(self, gain: Tensor) -> Tensor:
+        """[rank + rotated]"""
         rank = self._latent.kv_lora_rank
         outputs = range(rank, rank + self._cos_sin.shape[1])
         low, high = self._pairs(self._kv_down.bounds(outputs, normed_bounds(gain)))
-        bounds = [normed_bounds(self._kv_norm), rotated_bounds(low, high, self._cos_sin)]
-        self._kv_scales = fitted(self._kv_scales, torch.cat(bounds))
+        return torch.cat([normed_bounds(self._kv_norm), rotated_bounds(low, high, self._cos_sin)])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hocket.models.kernels.ops import Matrix, Ops, Stack
 from hocket.models.weights.checkpoint import CheckpointError
+from hocket.models.weights.kv_scales import KvScales
 from hocket.models.weights.places import Block, Naming
 
 Part = range | tuple[range, ...]  # of one dimension; several ranges are joined in their order
@@ -95,13 +96,18 @@ class Weights:
     dtype: torch.dtype  # of the weights, which on a CPU is not that of the activations
     holds_head: bool
 
-    def __init__(self, ops: Ops) -> None:
+    def __init__(self, ops: Ops, fp8_kv: bool = False) -> None:
         self.ops = ops
+        self.kv_scales = KvScales(wanted=fp8_kv)
         self.bindings: dict[str, Binding] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # of other shards' tensors too
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, device=self.ops.device, dtype=dtype or self.ops.dtype)
+
+    def kv_scale_storage(self, *shape: int) -> Tensor | None:
+        """None unless the KV cache is in fp8. It is filled in place, so that graphs stay valid."""
+        return self.zeros(*shape, dtype=torch.float32) if self.kv_scales.wanted else None
 
     def matrix(self, outputs: int, inputs: int) -> Matrix:
         return self.ops.matrix(outputs, inputs)

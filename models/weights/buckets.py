@@ -11,6 +11,7 @@ from torch import Tensor
 from hocket.models.weights.bindings import Selection
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.models.weights.distributed import whole_tensor
+from hocket.models.weights.names import kv_scale_kind
 from hocket.models.weights.pieces import Piece
 from hocket.models.weights.places import Naming, Place, arrange, check_group
 
@@ -45,7 +46,8 @@ def _groups(
                 tensor = whole_tensor(name, given)
             case _:
                 raise CheckpointError("expected a checkpoint, or pairs of a name and a tensor")
-        for place in naming.places(name):
+        as_kv_scale = [Place(name, name)] if kv_scale_kind(name) else []
+        for place in naming.places(name) or as_kv_scale:
             group = waiting[place.target]
             # A generator may fill one buffer again for each tensor that it yields.
             keep = place.group_size > 1 and not isinstance(named, Collection)

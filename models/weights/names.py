@@ -18,6 +18,17 @@ _SPARE = re.compile(
     r"|^(model\.)?(\w*(vision|visual|image|video|audio|speech)\w*"
     r"|\w+_projector|connector|aligner)(\.|$)"
 )
+# What calibration stores for an fp8 KV cache, by its kind.
+_KV_SCALES = {
+    "k": re.compile(r"\.(k_scale|k_cache\.scale)$"),
+    "v": re.compile(r"\.(v_scale|v_cache\.scale)$"),
+    "kv": re.compile(r"\.kv_scale$"),
+    "k_output": re.compile(r"\.k_proj\.output_scale$"),
+    "v_output": re.compile(r"\.v_proj\.output_scale$"),
+    "zero_point": re.compile(r"\.([kv]_zero_point|[kv]_proj\.(output_zero_point|[kv]_bias))$"),
+    # Of queries and probabilities, which are never quantised.
+    "unused": re.compile(r"\.(q_scale|q\.scale|q_zero_point|prob_scale)$"),
+}
 
 
 def unwrapped(name: str) -> str:
@@ -39,4 +50,16 @@ def layer_of(name: str) -> int | None:
 
 def is_spare(name: str) -> bool:
     """Whether a tensor, if no layer uses it, is known to have no part in a text's results."""
-    return bool(_SPARE.search(text_name(name)))
+    return bool(_SPARE.search(text_name(name)) or kv_scale_kind(name))
+
+
+def kv_scale_kind(name: str) -> str | None:
+    """None unless the tensor is from the calibration of the text model's attention."""
+    if not name.endswith(("scale", "zero_point", "_bias")) or _SPARE.search(text_name(name)):
+        return None
+    return next((kind for kind, pattern in _KV_SCALES.items() if pattern.search(name)), None)
+
+
+def numbers_in(name: str) -> tuple[int, ...]:
+    """(3, 1) for `model.layers.3.self_attn.1.k_scale`."""
+    return tuple(int(part) for part in name.split(".") if part.isdecimal())

@@ -102,12 +102,14 @@ class Reader:
                 raise untied_error(alias, self._naming.ties[alias])
 
     def check_values(self, weights: Weights) -> None:
+        weights.kv_scales.check(self._stored)
         for target, cuts in self._cuts(weights):
             for cut in cuts:
                 weights.check_values(target, cut.name, cut.values)
 
     def write(self, weights: Weights, check_values: bool) -> None:
         """Checking here reads each file once, but an error leaves the weights half written."""
+        weights.kv_scales.write(self._stored)
         for target, cuts in self._cuts(weights):
             if check_values:
                 for cut in cuts:

@@ -14,6 +14,7 @@ from torch import Tensor
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.buckets import as_bytes
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
+from hocket.models.weights.names import kv_scale_kind
 from hocket.models.weights.pieces import Piece
 from hocket.models.weights.reader import Reader, open_tensors, untied_error
 from hocket.models.weights.scratch import Scratch, naming_the_disk
@@ -44,6 +45,7 @@ class Update:
         self._ties = weights.ties_to_check()
         self._checkpoint: Checkpoint | None = None
         self._spooled: dict[str, _Spooled] = {}
+        self._kv_scales: dict[str, Tensor] = {}
         self._scratch: Scratch | None = None
 
     def add(self, part: Checkpoint | list[Piece]) -> None:
@@ -57,6 +59,8 @@ class Update:
 
     def check(self) -> None:
         """A `state_dict` lists a tied head beside the embedding. It must be the same tensor."""
+        if self._kv_scales:
+            self._weights.kv_scales.check(self._kv_scales, partial=True)
         spooled = self._spooled
         for alias, name in self._ties.items():
             if alias not in spooled:
@@ -70,6 +74,8 @@ class Update:
         if self._checkpoint:
             with open_tensors(self._checkpoint) as stored:
                 Reader(stored, weights.naming).write(weights, check_values=False)
+        if self._kv_scales:
+            weights.kv_scales.write(self._kv_scales, partial=True)
         for name, binding in weights.bindings.items():
             if name in self._spooled:
                 binding.write(self._spooled[name].read())
@@ -89,6 +95,10 @@ class Update:
         weights = self._weights
         target = self._ties.get(piece.name, piece.name)
         if target not in weights.shapes:
+            if kv_scale_kind(target) and piece.data:
+                dtype = getattr(torch, piece.dtype)
+                self._kv_scales[target] = torch.frombuffer(bytearray(piece.data), dtype=dtype)
+                return
             if target in weights.naming.ties or weights.naming.may_be_unused(target):
                 return
             raise CheckpointError(f"the model has no tensor {piece.given_as}")

@@ -41,7 +41,7 @@ class LoadedModel:
         self.part = part
         self.layers = part.layers
         self.split_layers = range(*settings.config.micro_batching_layers or [info.num_layers])
-        self.weights = Weights(device.ops)
+        self.weights = Weights(device.ops, fp8_kv=settings.config.kv_cache_dtype != "auto")
         self.implementation = load_model(self.weights, info, part, settings.max_model_len, source)
         self.coordinator = Coordinator(group)
         self.graphs: Graphs | None = None
