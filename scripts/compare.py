@@ -1,204 +1,218 @@
 """Hocket beside vLLM, llama.cpp or another Hocket on the CPU, each behind its own OpenAI server.
 
-A core's speed varies by the minute. So all servers stay up and take turns at each workload, with
-the idle ones paused, and a ratio is the median of the turns' ratios. A peer is measured if its
-option is given, by default in the dtype that suits this processor best.
+They take paired turns at each workload. A peer is measured if its option is given, by default with
+the settings that suit this processor best. Tables go to standard output, and progress to error.
 
+    python scripts/compare.py --vllm VENV --llama-cpp DIR
+    python scripts/compare.py --vllm VENV --llama-cpp DIR --quantization int8 int4
     python scripts/compare.py --model-impl transformers native   # hosted beside native
     python scripts/compare.py --checkout DIR                     # this code beside other code
 """
 
 import argparse
-import ctypes.util
 import os
-import secrets
 import statistics
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
+import peers
 import tokenizers
 import uvloop
+from contenders import Contender, Contest, contenders
+from limits import Limits, kv_values, least_seconds
+from turns import (
+    Failures,
+    note,
+    print_header,
+    print_row,
+    resumed,
+    speed_ratio,
+    start_paused,
+    take_turns,
+    unwind_on_sigterm,
+)
 
-from hocket import SamplingParams
+from hocket import Client, SamplingParams, Stats
 from hocket.bench.measure import Measurement, measure, warm_up
 from hocket.bench.remote import openai_stream
-from hocket.bench.server import Server, memory, served
-from hocket.bench.workloads import (
-    HOST_MODEL,
-    SHORT_WORKLOADS,
-    WORKLOADS,
-    Workload,
-    write_host_model,
-)
+from hocket.bench.server import Server, memory
+from hocket.bench.workloads import SHORT_WORKLOADS, WORKLOADS, Workload, write_host_model
 from hocket.models.describe import describe
 from hocket.models.weights.checkpoint import Checkpoint
 
-Launch = tuple[list[str], dict[str, str]]
 Turns = dict[str, list[Measurement]]  # by server
 
-ROOT = Path(__file__).resolve().parents[1]
-CORES = sorted(os.sched_getaffinity(0))
-HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-LLAMA_SLOTS = 16
 
+class Match:
+    """The servers that hold one model's weights in about as many bits, all up at once."""
 
-@dataclass(frozen=True)
-class Contest:
-    """One model, and what it is timed on."""
+    def __init__(self, contest: Contest, failures: Failures) -> None:
+        self._contest = contest
+        self._failures = failures
+        self._contenders: dict[str, Contender] = {}
+        self._servers: dict[str, Server] = {}
+        self._limits: dict[str, Limits] = {}  # by workload
 
-    model: str
-    workloads: dict[str, Workload]
-    vocab_size: int
-    question: list[int] | None = None  # whose answer is Paris; None for random weights
+    def start(self, contender: Contender, stack: ExitStack) -> None:
+        with self._failures.survived(f"starting {contender.name}"):
+            server = start_paused(contender.name, contender.launch(), stack)
+            if self._contest.tokenizer:
+                with resumed(server):
+                    uvloop.run(self._check_answer(server.url))
+            self._contenders[contender.name] = contender
+            self._servers[contender.name] = server
+
+    def time_workloads(self, count: int) -> None:
+        ratios = [f"{name} / this" for name in self._hockets]
+        figures = ["Tokens/s", "First token, ms", "Between, ms", "Of the limit", *ratios]
+        print_header(["Workload", "Server"], figures)
+        before = Limits.measure()
+        for name in self._contest.workloads:
+            turns = self._take_turns(name, count)
+            after = Limits.measure()
+            self._limits[name] = before.best(after)
+            before = after
+            self._report(name, turns)
+
+    def report_limits(self) -> None:
+        rates = ["Read, GB/s", "fp32, GFLOP/s", "bf16, GFLOP/s", "int8, GOP/s (assumed)"]
+        print_header(["The limit for"], rates)
+        for name, limits in self._limits.items():
+            operations = limits.fp32_operations, limits.bf16_operations, limits.int8_operations
+            cells = [f"{rate / 1e9:,.0f}" if rate else "none" for rate in operations]
+            print_row(name, f"{limits.bytes_read / 1e9:.1f}", *cells)
+
+    def report_memory(self) -> None:
+        print_header(["Server"], ["Start-up, s", "PSS, GB", "Weights", "KV", "Besides those"])
+        for name, server in self._servers.items():
+            with self._failures.survived(f"the memory of {name}"):
+                total = memory(server.process, "pss")
+                weights = self._contenders[name].held_bytes()
+                kv = self._contenders[name].kv_bytes or self._hocket_kv_bytes(server)
+                parts = total, weights, kv, total - weights - kv
+                print_row(name, f"{server.startup_seconds:.1f}", *(f"{n / 1e9:.2f}" for n in parts))
 
     @property
-    def context(self) -> int:
-        longest = max(w.shared + w.tokens_in + w.tokens_out for w in self.workloads.values())
-        return (longest // 256 + 1) * 256
+    def _hockets(self) -> list[str]:
+        return [name for name, contender in self._contenders.items() if not contender.is_peer]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._contest.tokenizer.encode(text, add_special_tokens=False).ids
+
+    async def _check_answer(self, url: str) -> None:
+        question = self._contest.tokenizer.encode("The capital of France is").ids
+        async with openai_stream(url) as generate:
+            chunks = generate(question, SamplingParams(max_tokens=8, temperature=0))
+            text = "".join([chunk.text async for chunk in chunks])
+        if "Paris" not in text:
+            raise ValueError(f"it says that the capital of France is {text!r}")
+
+    def _take_turns(self, title: str, count: int) -> Turns:
+        workload = self._contest.workloads[title]
+
+        def trial(name: str, seed: int) -> Measurement:
+            result = uvloop.run(self._time(self._servers[name].url, workload, seed))
+            note(f"{title}, {name}: {result}")
+            return result
+
+        servers = {
+            name: server
+            for name, server in self._servers.items()
+            if self._contenders[name].runs(title)
+        }
+        return take_turns(title, servers, trial, count, self._failures)
+
+    async def _time(self, url: str, workload: Workload, seed: int) -> Measurement:
+        vocab_size = self._contest.info.vocab_size
+        encode = self._encode if workload.turns > 1 else None
+        async with openai_stream(url) as generate:
+            await warm_up(generate, workload, vocab_size)  # It also lets a resumed server catch up.
+            return await measure(generate, workload, workload.prompts(vocab_size, seed), encode)
+
+    def _report(self, title: str, turns: Turns) -> None:
+        """Medians. The ratios to the best peer are bold."""
+        seconds = {name: [run.seconds for run in runs] for name, runs in turns.items()}
+        medians = {name: statistics.median(times) for name, times in seconds.items()}
+        best_peer = min(turns.keys() - self._hockets, key=medians.get, default=None)
+        for name, runs in turns.items():
+            ratios = [
+                speed_ratio(seconds[ours], seconds[name]) if ours in turns and ours != name else ""
+                for ours in self._hockets
+            ]
+            if name == best_peer:
+                ratios = [ratio and f"**{ratio}**" for ratio in ratios]
+            rate = statistics.median(run.tokens_per_second for run in runs)
+            first = statistics.median(run.first_token_ms for run in runs)
+            between = statistics.median(run.between_tokens_ms for run in runs)
+            share = self._least_seconds(title, name) / medians[name]
+            cells = f"{rate:,.1f}", f"{first:,.0f}", f"{between:.1f}", f"{share:.0%}"
+            print_row(title, name, *cells, *ratios)
+
+    def _least_seconds(self, title: str, name: str) -> float:
+        return least_seconds(
+            self._contest.workloads[title],
+            self._contest.info,
+            self._contenders[name].weight_bytes(),
+            self._contest.quantization is not None,
+            self._limits[title],
+        )
+
+    def _hocket_kv_bytes(self, server: Server) -> int:
+        """A page of its pool takes memory only once it has been written."""
+
+        async def read_stats() -> Stats:
+            async with Client(server.url) as client:
+                return await client.stats()
+
+        with resumed(server):
+            stats = uvloop.run(read_stats())
+        written = stats.prompt_tokens - stats.cached_tokens + stats.completion_tokens
+        tokens = min(written, stats.kv_tokens_total)
+        return tokens * kv_values(self._contest.info) * peers.HOCKET_KV_ITEMSIZE
 
 
-def hocket(checkout: Path, contest: Contest, flags: list[str]) -> Launch:
-    """It runs in `checkout`, since Python and Ray's workers import from the current folder."""
-    command = [sys.executable, "-m", "hocket", "serve", contest.model, *flags]
-    return ["env", "--chdir", str(checkout), *command], {"PYTHONPATH": str(checkout)}
+def run(arguments: argparse.Namespace, contest: Contest, failures: Failures) -> None:
+    title = f"{Path(contest.model).name}, {contest.quantization or 'not quantised'}"
+    print(f"\n## {title}", flush=True)
+    with failures.survived(title), ExitStack() as stack:
+        match = Match(contest, failures)
+        for contender in contenders(arguments, contest):
+            match.start(contender, stack)
+        match.time_workloads(arguments.turns)
+        match.report_limits()
+        match.report_memory()
 
 
-def vllm(venv: Path, contest: Contest, dtype: str) -> Launch:
-    """With every core, and the allocator and OpenMP that its documentation asks for."""
-    entry = "vllm.entrypoints.launchers.api_server.entry"
-    command = [f"{venv}/bin/python", "-m", entry, "--model", contest.model, "--dtype", dtype]
-    preloads = [ctypes.util.find_library("tcmalloc_minimal"), *venv.glob("lib/libiomp5.so")]
-    if not preloads[0]:
-        raise SystemExit("vLLM is at its best only with tcmalloc: install libtcmalloc-minimal4")
-    return [*command, "--max-model-len", str(contest.context)], {
-        "VLLM_CPU_KVCACHE_SPACE": "2",
-        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
-        "LD_PRELOAD": ":".join(map(str, preloads)),
-        # It must report nothing, and listen on loopback only.
-        "VLLM_NO_USAGE_STATS": "1",
-        "DO_NOT_TRACK": "1",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-    }
+def host_model(cache: Path) -> str:
+    """Always at one path, by which vLLM finds what it has compiled before."""
+    folder = cache.absolute() / "host"
+    folder.mkdir(parents=True, exist_ok=True)
+    return write_host_model(str(folder))
 
 
-def llama_cpp(source: Path, contest: Contest, dtype: str, scratch: str) -> Launch:
-    gguf = f"{scratch}/{dtype}.gguf"
-    folder = Checkpoint.open(contest.model).path("config.json").parent
-    convert = [sys.executable, source / "convert_hf_to_gguf.py", folder, "--outtype", dtype]
-    subprocess.run([*convert, "--outfile", gguf], check=True, stderr=subprocess.DEVNULL)
-    flags = f"--offline -t {len(CORES)} -tb {len(CORES)} --cache-ram 0"
-    flags += f" -np {LLAMA_SLOTS} -c {LLAMA_SLOTS * contest.context}"
-    return [str(source / "build/bin/llama-server"), "-m", gguf, *flags.split()], {}
-
-
-def launches(
-    arguments: argparse.Namespace, contest: Contest, scratch: str
-) -> Iterator[tuple[str, Launch]]:
-    dummy = [] if contest.question else ["--load-format", "dummy"]
-    for impl in arguments.model_impl:
-        name = "Hocket" if impl == "auto" else f"Hocket, {impl}"
-        yield name, hocket(ROOT, contest, ["--model-impl", impl, *dummy])
-    for checkout in arguments.checkout:
-        yield f"Hocket in {checkout}", hocket(checkout.resolve(), contest, dummy)
-    for dtype in arguments.vllm_dtype if arguments.vllm else []:
-        command, environment = vllm(arguments.vllm, contest, dtype)
-        yield f"vLLM, {dtype}", ([*command, *dummy], environment)
-    for dtype in arguments.llama_cpp_dtype if arguments.llama_cpp and not dummy else []:
-        yield f"llama.cpp, {dtype}", llama_cpp(arguments.llama_cpp, contest, dtype, scratch)
-
-
-async def check_answer(url: str, question: list[int]) -> None:
-    async with openai_stream(url) as generate:
-        chunks = generate(question, SamplingParams(max_tokens=2, temperature=0))
-        text = "".join([chunk.text async for chunk in chunks])
-    if "Paris" not in text:
-        raise SystemExit(f"{url} says that the capital of France is {text!r}")
-
-
-async def take_turn(url: str, workload: Workload, vocab_size: int, seed: int) -> Measurement:
-    async with openai_stream(url) as generate:
-        await warm_up(generate, workload, vocab_size)  # It also lets a resumed server catch up.
-        return await measure(generate, workload, workload.prompts(vocab_size, seed))
-
-
-def time_in_turns(
-    servers: dict[str, Server], workload: Workload, vocab_size: int, count: int
-) -> Turns:
-    """In a turn all get the same prompts. Who goes first rotates."""
-    names = list(servers)
-    turns: Turns = {name: [] for name in names}
-    for turn in range(count):
-        seed = secrets.randbits(32)
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
-            servers[name].resume()
-            turns[name].append(uvloop.run(take_turn(servers[name].url, workload, vocab_size, seed)))
-            servers[name].pause()
-            print(name, turns[name][-1], file=sys.stderr, flush=True)
-    return turns
-
-
-def run(arguments: argparse.Namespace, contest: Contest) -> None:
-    with ExitStack() as stack:
-        scratch = stack.enter_context(tempfile.TemporaryDirectory())
-        servers = {}
-        for name, launch in launches(arguments, contest, scratch):
-            print(f"Starting {name}", file=sys.stderr, flush=True)
-            server = stack.enter_context(served(*launch))
-            servers[name] = server
-            stack.callback(server.resume)
-            if contest.question:
-                uvloop.run(check_answer(server.url, contest.question))
-            server.pause()
-        ratio = f"{next(iter(servers))} / this"
-        print(f"| Workload | Server | Tokens/s | First token, ms | Between, ms | {ratio} |")
-        print("|---|---|--:|--:|--:|--:|")
-        for name, workload in contest.workloads.items():
-            report(name, time_in_turns(servers, workload, contest.vocab_size, arguments.turns))
-        print("\n| Server | Start-up, s | Memory (PSS), GB |\n|---|--:|--:|")
-        for name, server in servers.items():
-            gigabytes = memory(server.process, "pss") / 1e9
-            print(f"| {name} | {server.startup_seconds:.0f} | {gigabytes:.1f} |", flush=True)
-
-
-def report(workload: str, turns: Turns) -> None:
-    """Medians, and the range of the turns' ratios: the first server's rate to each other's."""
-    ours = next(iter(turns.values()))
-    for name, runs in turns.items():
-        rate = statistics.median(run.tokens_per_second for run in runs)
-        first = statistics.median(run.first_token_ms for run in runs)
-        between = statistics.median(run.between_tokens_ms for run in runs)
-        ratio = "" if runs is ours else paired_ratio(ours, runs)
-        cells = f"{rate:,.1f} | {first:,.0f} | {between:.1f} | {ratio}"
-        print(f"| {workload} | {name} | {cells} |", flush=True)
-
-
-def paired_ratio(ours: list[Measurement], theirs: list[Measurement]) -> str:
-    pairs = zip(ours, theirs, strict=True)
-    ratios = [our.tokens_per_second / their.tokens_per_second for our, their in pairs]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--short", action="store_true", help="the workloads for a large model")
-    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")
+    parser.add_argument(
+        "--workload", action="extend", nargs="+", choices=WORKLOADS, help="default: all"
+    )
     parser.add_argument("--turns", type=int, default=3)
+    parser.add_argument(
+        "--quantization",
+        nargs="+",
+        choices=["none", *peers.GGUF_PEERS],
+        default=["none"],
+        help="a match for each; vLLM joins that of int8, on a W8A8 checkpoint",
+    )
     parser.add_argument(
         "--model-impl",
         nargs="+",
         choices=["auto", "native", "transformers"],
         default=["auto"],
-        help="a Hocket for each; ratios are the first one's",
+        help="a Hocket for each",
     )
     parser.add_argument(
         "--checkout",
@@ -208,34 +222,48 @@ def main() -> None:
         metavar="DIR",
         help="another Hocket's source, which runs at its defaults in this environment",
     )
-    parser.add_argument("--vllm", type=Path, metavar="VENV", help="as scripts/test-vllm makes")
-    parser.add_argument("--vllm-dtype", nargs="+", default=["bfloat16" if HAS_BF16 else "float32"])
-    parser.add_argument("--llama-cpp", type=Path, metavar="DIR", help="its source, built in build/")
-    parser.add_argument("--llama-cpp-dtype", nargs="+", default=["bf16" if HAS_BF16 else "f16"])
+    peers.add_vllm_option(parser)
+    parser.add_argument("--vllm-dtype", nargs="+", default=[peers.VLLM_DTYPE])
+    peers.add_llama_cpp_option(parser)
+    parser.add_argument("--llama-cpp-dtype", nargs="+", default=[peers.GGUF_DTYPE])
+    for peer in "vllm", "llama-cpp":
+        parser.add_argument(
+            f"--{peer}-flags",
+            action="append",
+            default=[],
+            metavar="FLAGS",
+            help=f"one more server with these, to look for better: --{peer}-flags='-a 1 -b 2'",
+        )
+    peers.add_cache_option(parser)
     arguments = parser.parse_args()
     for checkout in arguments.checkout:
         if not (checkout / "hocket/__main__.py").is_file():  # The installed one would run instead.
             parser.error(f"{checkout} is no checkout of Hocket")
-    offered = SHORT_WORKLOADS if arguments.short else WORKLOADS
-    if unknown := set(arguments.workload or []) - offered.keys():
+    if arguments.short and (unknown := set(arguments.workload or []) - SHORT_WORKLOADS.keys()):
         parser.error(f"--short has no workload {min(unknown)}")
-    workloads = {name: offered[name] for name in arguments.workload or offered}
+    return arguments
 
+
+def main() -> None:
+    arguments = parse_arguments()
+    unwind_on_sigterm()
+    failures = Failures()
+    offered = SHORT_WORKLOADS if arguments.short else WORKLOADS
+    workloads = {name: offered[name] for name in arguments.workload or offered}
     host = workloads.pop("host", None)
     if workloads:
-        checkpoint = Checkpoint.open(arguments.model)
-        checkpoint.download_weights()
-        tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint.path("tokenizer.json")))
-        question = tokenizer.encode("The capital of France is").ids
-        vocab_size = describe(checkpoint).vocab_size
         model = arguments.model
         if os.path.isdir(model):
             model = os.path.abspath(model)
-        run(arguments, Contest(model, workloads, vocab_size, question))
-    if host:
-        with tempfile.TemporaryDirectory() as folder:
-            model = write_host_model(folder)
-            run(arguments, Contest(model, {"host": host}, HOST_MODEL["vocab_size"]))
+        tokenizer = tokenizers.Tokenizer.from_file(str(peers.folder_of(model) / "tokenizer.json"))
+        info = describe(Checkpoint.open(model))
+        for choice in arguments.quantization:
+            quantization = None if choice == "none" else choice
+            run(arguments, Contest(model, info, workloads, tokenizer, quantization), failures)
+    if host and "none" in arguments.quantization:
+        model = host_model(arguments.cache)
+        run(arguments, Contest(model, describe(Checkpoint.open(model)), {"host": host}), failures)
+    failures.exit()
 
 
 if __name__ == "__main__":

@@ -23,6 +23,8 @@ HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 VLLM_DTYPE = "bfloat16" if HAS_BF16 else "float32"
 VLLM_KV_GIB = 2
+LLAMA_KV_ITEMSIZE = 2
+HOCKET_KV_ITEMSIZE = 4
 GGUF_DTYPE = "bf16" if HAS_BF16 else "f16"
 GGUF_PEERS = {"int8": "Q8_0", "int4": "Q4_0"}  # by Hocket's `quantization`
 

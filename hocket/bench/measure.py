@@ -4,7 +4,6 @@ import statistics
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from dataclasses import replace
 
 import msgspec
 
@@ -15,6 +14,7 @@ from hocket.params import SamplingParams
 from hocket.runtime.errors import EngineError
 
 Generate = Callable[[list[int], SamplingParams], AsyncIterator[Chunk]]
+Encode = Callable[[str], list[int]]
 
 
 class Measurement(msgspec.Struct):
@@ -25,29 +25,49 @@ class Measurement(msgspec.Struct):
 
 
 async def warm_up(generate: Generate, workload: Workload, vocab_size: int) -> None:
-    short = replace(workload, requests=workload.at_once, tokens_in=32, tokens_out=4, shared=0)
+    short = Workload(workload.at_once, workload.at_once, tokens_in=32, tokens_out=4)
     await measure(generate, short, short.prompts(vocab_size, seed=0))
 
 
-async def measure(generate: Generate, workload: Workload, prompts: list[list[int]]) -> Measurement:
+async def measure(
+    generate: Generate, workload: Workload, prompts: list[list[int]], encode: Encode | None = None
+) -> Measurement:
+    """A later turn's prompt holds the earlier replies: their token ids, or else their text.
+
+    Text needs `encode`. Without it, the random tokens of `prompts` stand for the replies.
+    """
     wanted = workload.tokens_out
     waiting = deque(prompts)
     params = SamplingParams(max_tokens=wanted, temperature=0, repetition_penalty=1, ignore_eos=True)
     firsts = []
     gaps = []
 
+    async def ask(prompt: list[int]) -> list[int]:
+        sent = time.perf_counter()
+        first = 0.0
+        tokens = 0
+        ids = []
+        texts = []
+        async for chunk in generate(prompt, params):
+            first = first or time.perf_counter()
+            tokens = chunk.usage.completion_tokens if chunk.usage else tokens
+            ids += chunk.token_ids
+            texts.append(chunk.text)
+        if tokens != wanted:
+            raise EngineError(f"a reply had {tokens} tokens, not {wanted}")
+        firsts.append(first - sent)
+        gaps.append((time.perf_counter() - first) / max(wanted - 1, 1))
+        if encode and not ids:
+            return encode("".join(texts))[:wanted]
+        return ids
+
     async def user() -> None:
         while waiting:
-            sent = time.perf_counter()
-            first = 0.0
-            tokens = 0
-            async for chunk in generate(waiting.popleft(), params):
-                first = first or time.perf_counter()
-                tokens = chunk.usage.completion_tokens if chunk.usage else tokens
-            if tokens != wanted:
-                raise EngineError(f"a reply had {tokens} tokens, not {wanted}")
-            firsts.append(first - sent)
-            gaps.append((time.perf_counter() - first) / max(wanted - 1, 1))
+            conversation = list(waiting.popleft())
+            for turn in range(workload.turns):
+                length = workload.prompt_length(turn)
+                reply = await ask(conversation[:length])
+                conversation[length : length + len(reply)] = reply
 
     start = time.perf_counter()
     await together(*(user() for _ in range(workload.at_once)))

@@ -10,10 +10,12 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import IO
 
 import psutil
 
 _START_SECONDS = 900
+_TAIL_BYTES = 12_000
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,10 @@ class Server:
     url: str
     process: psutil.Process
     startup_seconds: float
+    log: IO[bytes]
+
+    def log_tail(self) -> str:
+        return _tail(self.log)
 
     def pause(self) -> None:
         """An idle server's threads still spin and poll, which would slow the one being timed."""
@@ -44,15 +50,14 @@ def served(command: list[str], environment: dict[str, str] | None = None) -> Ite
     began = time.monotonic()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     environment = {**os.environ, "RAY_ADDRESS": "local", **(environment or {})}
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.TemporaryFile() as log:
         process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
         try:
             while not _healthy(url):
                 if process.poll() is not None or time.monotonic() > began + _START_SECONDS:
-                    log.seek(0)
-                    raise RuntimeError(f"{command} did not start:\n{log.read()[-4000:]}")
+                    raise RuntimeError(f"{command} did not start:\n{_tail(log)}")
                 time.sleep(0.2)
-            yield Server(url, process, time.monotonic() - began)
+            yield Server(url, process, time.monotonic() - began, log)
         finally:
             end_family(process.pid)
 
@@ -76,6 +81,12 @@ def memory(process: psutil.Process, kind: str = "rss") -> int:
         with suppress(psutil.NoSuchProcess):
             total += getattr(member.memory_full_info(), kind)
     return total
+
+
+def _tail(log: IO[bytes]) -> str:
+    """The server shares the file's offset, so this must not move it."""
+    start = max(os.fstat(log.fileno()).st_size - _TAIL_BYTES, 0)
+    return os.pread(log.fileno(), _TAIL_BYTES, start).decode(errors="replace")
 
 
 def _healthy(url: str) -> bool:

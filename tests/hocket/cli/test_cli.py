@@ -98,5 +98,5 @@ def test_bench_reports_each_workload(llama, capsys, monkeypatch):
         monkeypatch.setitem(WORKLOADS, name, Workload(4, 2, 8, 4))
     assert main(["bench", llama, "--executor", "local", "--device", "cpu", "--json"]) == 0
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
-    assert [row["workload"] for row in rows] == ["single", "chat", "prefill", "prefix", "host"]
+    assert [row["workload"] for row in rows] == list(WORKLOADS)
     assert all(row["tokens_per_second"] * row["seconds"] == pytest.approx(16) for row in rows)
