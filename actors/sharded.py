@@ -41,12 +41,14 @@ async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[
         context = sizes.pages * PAGE_SIZE
         if context < settings.max_model_len:
             logger.warning("The KV pool limits a prompt and its reply to %d tokens", context)
+        quantisation = settings.model.quantisation
         info = EngineInfo(
             device=settings.device,
             dtype=settings.dtype,
             max_model_len=min(settings.max_model_len, context),
             vocab_size=settings.model.vocab_size,
             hidden_size=settings.model.hidden_size,
+            quantization=quantisation.name if quantisation else None,
         )
         channel = await _connect(settings, placement, sizes, secret)
         async with serving(Replica(info, placement, channel, sizes.pages)) as replica:
@@ -76,7 +78,8 @@ async def _memories(placement: Placement) -> list[Memory]:
 async def _load(settings: Settings, placement: Placement) -> list[Budget]:
     shards = placement.shards
     locations = placement.locations
-    logger.info("Loading the model on %d %s shard(s)", len(shards), settings.device.upper())
+    device = settings.device.upper()
+    logger.info("Loading the model on %d %s shard(s), %s", len(shards), device, _held_as(settings))
     store = await shards[0].call("open_store", None, locations[0].host) if len(shards) > 1 else None
     size = settings.config.tensor_parallel_size
     if size > 1 and settings.device == "cpu":
@@ -85,6 +88,17 @@ async def _load(settings: Settings, placement: Placement) -> list[Budget]:
             await _join_mesh(shards[stage], locations[stage])
     loads = (shard.call("load", settings, i, locations[i], store) for i, shard in enumerate(shards))
     return await together(*loads)
+
+
+def _held_as(settings: Settings) -> str:
+    model = settings.model
+    if model.quantisation is None:
+        return f"in {settings.dtype}"
+    verb = "quantising it to" if model.quantisation.on_load else "quantised by"
+    return (
+        f"{verb} {model.quantisation.name}: about {model.layer_bits:.3g} bits a weight in its "
+        f"layers, and {model.vocabulary_bits:.3g} in its embedding"
+    )
 
 
 async def _join_mesh(shards: list[Actor], locations: list[ShardLocation]) -> None:

@@ -39,7 +39,7 @@ _GUESSED_PAGES = 1 << 14  # of its prefix cache, for routing
 _SAME_SETTINGS = (
     *("model", "revision", "dtype", "load_format", "logprobs_mode", "tensor_parallel_size"),
     *("enable_prefix_caching", "enforce_eager", "gpu_memory_utilization"),
-    *("pipeline_parallel_size", "kv_cache_dtype"),
+    *("pipeline_parallel_size", "kv_cache_dtype", "quantization"),
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
     *("trust_remote_code", "hf_overrides", "tokenizer", "tokenizer_revision"),
 )
@@ -59,6 +59,11 @@ _SAME_SAMPLING = (
 def check_settings(config: EngineConfig) -> None:
     if config.micro_batching == "on":
         raise ValueError('micro_batching="on" cannot be honoured with engine="vllm"')
+    if config.quantization in ("int8", "int4"):
+        raise ValueError(
+            f'quantization="{config.quantization}" cannot be honoured with engine="vllm": '
+            "give it a checkpoint that is quantised already"
+        )
     for name in _OWN_SETTINGS:
         if getattr(config, name):
             raise ValueError(f'{name} cannot be honoured with engine="vllm"')
@@ -117,6 +122,7 @@ class VllmActor:
             max_model_len=model.max_model_len,
             vocab_size=model.get_vocab_size(),
             hidden_size=model.get_hidden_size(),
+            quantization=model.quantization,
         )
         return await self._listener.open(location.host), info
 

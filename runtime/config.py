@@ -2,6 +2,7 @@
 
 import json
 import os
+from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import msgspec
@@ -9,6 +10,22 @@ from msgspec import Meta
 
 Count = Annotated[int, Meta(ge=1)]
 Role = Literal["both", "prefill", "decode"]
+Quantization = Literal[
+    # For 16-bit weights.
+    "int8",
+    "int4",
+    "fp8",
+    # The others only name what a checkpoint has, as in vLLM.
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "fbgemm_fp8",
+    "gptq",
+    "gptq_marlin",
+    "modelopt",
+    "modelopt_fp4",
+    "mxfp4",
+]
 
 _CAPACITY = {
     *("accelerator_type", "enforce_eager", "gpu_memory_utilization", "kv_cache_tokens"),
@@ -22,6 +39,8 @@ def _about(text: str) -> Meta:
 
 def _choices(annotated: Any) -> str | None:
     kind = get_args(annotated)[0]
+    if NoneType in get_args(kind):
+        kind = get_args(kind)[0]
     return f"choose from {', '.join(get_args(kind))}" if get_origin(kind) is Literal else None
 
 
@@ -108,6 +127,10 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = None
     tokenizer: Annotated[str | None, _about("hub id or folder of another tokenizer")] = None
     tokenizer_revision: Annotated[str | None, _about("its hub branch, tag or commit")] = None
+    quantization: Annotated[
+        Quantization | None,
+        _about("int8, int4 or fp8 quantises 16-bit weights; default: as the checkpoint has them"),
+    ] = None
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):

@@ -22,6 +22,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int
     vocab_size: int
     hidden_size: int
+    quantization: str | None = None  # the setting's, or the checkpoint's method
 
 
 class DraftModel(msgspec.Struct, frozen=True):

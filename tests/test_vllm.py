@@ -31,12 +31,15 @@ FLAGS = ["--engine", "vllm", "--dtype", "float32", "--max-model-len", "512", "--
 
 
 async def test_the_refusal_of_a_checkpoint_names_this_option(llama, tmp_path):
+    model = edited(llama, tmp_path, quantization_config={"quant_method": "bitsandbytes"})
     with pytest.raises(CheckpointError, match='engine="vllm"'):
-        async with running(edited(llama, tmp_path, quantization_config={"quant_method": "fp8"})):
+        async with running(model):
             pass
 
 
-@pytest.mark.parametrize("setting", [{"micro_batching": "on"}, {"kv_cache_tokens": 512}])
+@pytest.mark.parametrize(
+    "setting", [{"micro_batching": "on"}, {"kv_cache_tokens": 512}, {"quantization": "int4"}]
+)
 async def test_a_setting_that_it_cannot_honour_is_refused(llama, setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         async with running(llama, engine="vllm", **setting):

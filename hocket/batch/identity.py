@@ -33,8 +33,9 @@ SETTINGS = (
     "engine",
     "max_model_len",
 )
-# These are in a fingerprint only if one of them is set, so rows that have none keep their ids.
-OPTIONAL = ("hf_overrides", "trust_remote_code")
+# A fingerprint ends with the last of these groups in which a setting is given, so a new group
+# changes the id of no earlier row.
+_OPTIONAL = (("hf_overrides", "trust_remote_code"), ("quantization",))
 _PART_DIGITS = 3
 _ID = re.compile(r"batch_req_(\d+)_([0-9a-f_]+)_(\d+)")
 
@@ -85,7 +86,7 @@ class Identity:
         return f"{self._prefix}_{number}"
 
     def _check_format_1(self, stored_model: str) -> None:
-        newer = [name for name in OPTIONAL if self._settings[name]]
+        newer = [name for group in _OPTIONAL for name in group if self._settings[name]]
         if self._config.tokenizer:
             newer.append("tokenizer")
         if newer:
@@ -112,16 +113,20 @@ def _settings(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, object]
     settings = {name: getattr(config, name) for name in SETTINGS}
     if config.chat_template and os.path.isfile(config.chat_template):
         settings["chat_template"] = Path(config.chat_template).read_text("utf-8-sig")
+    quantization = config.quantization
     if config.engine == "hocket":  # vLLM chooses by rules of its own.
         model = describe_model(msgspec.structs.replace(config, dtype="auto"), checkpoint)
         if config.dtype == model.dtype:
             settings["dtype"] = "auto"
         if config.max_model_len == model.max_positions:
             settings["max_model_len"] = None
+        if model.quantisation and not model.quantisation.on_load:
+            quantization = None
     overrides = json.dumps(config.hf_overrides, sort_keys=True) if config.hf_overrides else None
     settings["hf_overrides"] = overrides
     code = checkpoint.code_digests() if config.trust_remote_code else ()
     settings["trust_remote_code"] = code or None  # Trust changes nothing where there is no code.
+    settings["quantization"] = quantization
     return settings
 
 
@@ -135,8 +140,8 @@ def _compare(stored: str, parts: dict[str, object]) -> None:
     if stored == _fingerprints(parts):
         return
     stored_parts = stored.partition("_")[2]
-    if len(stored_parts) < len(parts) * _PART_DIGITS:
-        stored_parts += _hash(None)[:_PART_DIGITS] * len(OPTIONAL)
+    while len(stored_parts) < len(parts) * _PART_DIGITS:
+        stored_parts += _hash(None)[:_PART_DIGITS]
     changed = [
         name
         for index, (name, value) in enumerate(parts.items())
@@ -146,8 +151,10 @@ def _compare(stored: str, parts: dict[str, object]) -> None:
 
 
 def _fingerprints(parts: dict[str, object]) -> str:
-    if not any(parts[name] for name in OPTIONAL):
-        parts = {name: value for name, value in parts.items() if name not in OPTIONAL}
+    for group in reversed(_OPTIONAL):
+        if any(parts[name] for name in group):
+            break
+        parts = {name: value for name, value in parts.items() if name not in group}
     hashes = [_hash(value) for value in parts.values()]
     return _hash(hashes) + "_" + "".join(digits[:_PART_DIGITS] for digits in hashes)
 

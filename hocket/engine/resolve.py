@@ -22,6 +22,14 @@ from hocket.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+# vLLM names some checkpoints' methods by its kernels for them.
+_METHODS = {
+    "awq_marlin": "awq",
+    "fbgemm_fp8": "fp8",
+    "gptq_marlin": "gptq",
+    "modelopt_fp4": "modelopt",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedConfig:
@@ -99,6 +107,7 @@ def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
         hf_overrides=config.hf_overrides,
         trust_remote_code=config.trust_remote_code,
         dtype=config.dtype,
+        quantization=_METHODS.get(config.quantization or "", config.quantization),
         may_import_torch=config.executor == "local",
     )
     if config.kv_cache_dtype != "auto" and "kv_cache_dtype" in model.limits:
@@ -148,7 +157,8 @@ def _read_draft(
     if name is None or name == "ngram":
         return None
     checkpoint = Checkpoint.open(name)
-    model = describe_model(msgspec.structs.replace(config, hf_overrides=None), checkpoint)
+    as_stored = msgspec.structs.replace(config, hf_overrides=None, quantization=None)
+    model = describe_model(as_stored, checkpoint)
     if model.vocab_size != target.vocab_size or _has_other_tokens(config, checkpoint, tokenizer):
         raise ValueError(f"speculative_model {name} has another vocabulary than {config.model}")
     if model.headless:

@@ -31,11 +31,24 @@ def check_weights_fit(settings: Settings, memories: list[Memory]) -> None:
     weights = _weight_bytes(settings)
     if shortage := _shortage(memories, weights, held=[0] * len(weights)):
         advice = "raise tensor_parallel_size or pipeline_parallel_size to use more devices"
-        if settings.dtype == "float32":
-            advice = f'set dtype="bfloat16", or {advice}'
+        if smaller := _smaller_weights(settings):
+            advice = f"set {' or '.join(smaller)}, or {advice}"
         if settings.replicas > 1:
             advice += ", or lower replicas"
         raise CheckpointError(f"the weights of {settings.config.model} need {shortage}; {advice}")
+
+
+def _smaller_weights(settings: Settings) -> list[str]:
+    """The settings that would shrink them."""
+    quantisation = settings.model.quantisation
+    smaller = []
+    if quantisation is None:
+        if settings.dtype == "float32":
+            smaller.append('dtype="bfloat16"')
+        smaller.append('quantization="int8"')
+    if quantisation is None or (quantisation.on_load and quantisation.name != "int4"):
+        smaller.append('quantization="int4"')
+    return smaller
 
 
 def size_pools(
@@ -103,28 +116,27 @@ def _weight_bytes(settings: Settings) -> list[int]:
     """On each shard, at least: what every rank holds whole counts as if they shared it out."""
     ranks = settings.config.tensor_parallel_size
     stages = settings.config.pipeline_parallel_size
-    itemsize = 4 if settings.dtype == "float32" else 2
     nbytes = []
     for stage in range(stages):
-        parameters = _parameters(settings.model, partition(settings.model, 0, ranks, stage, stages))
+        bits = _bits(settings.model, partition(settings.model, 0, ranks, stage, stages))
         if settings.draft and settings.max_drafts and stage == 0:
             draft = settings.draft.model
-            parameters += _parameters(draft, partition(draft, 0, ranks))
-        nbytes += [parameters * itemsize // ranks] * ranks
+            bits += _bits(draft, partition(draft, 0, ranks))
+        nbytes += [int(bits) // 8 // ranks] * ranks
     return nbytes
 
 
-def _parameters(info: ModelInfo, part: Partition) -> int:
+def _bits(info: ModelInfo, part: Partition) -> float:
     """Of a stage, on all its ranks."""
     has_embedding = part.layers.start == 0
     has_head = part.layers.stop == info.num_layers and not info.headless
-    vocabulary = info.vocab_size * info.hidden_size
-    parameters = sum(info.layers[layer].parameters for layer in part.layers)
+    vocabulary = info.vocab_size * info.hidden_size * info.vocabulary_bits
+    bits = sum(info.layers[layer].parameters for layer in part.layers) * info.layer_bits
     if has_embedding:
-        parameters += vocabulary
+        bits += vocabulary
     if has_head and not (has_embedding and info.tied):
-        parameters += vocabulary
-    return parameters
+        bits += vocabulary
+    return bits
 
 
 def _bytes(count: int) -> str:

@@ -31,6 +31,7 @@ CHANGES = {
     "engine": "vllm",
     "max_model_len": "64",
     "hf_overrides": '{"rope_theta": 5}',
+    "quantization": "int4",
 }
 
 
@@ -65,6 +66,13 @@ def test_results_made_with_overrides_resume_only_with_the_same(job, echo):
     assert job.run() == 1 and "(hf_overrides)" in job.err
     assert job.run(flags=["--hf-overrides", '{"rope_theta": 6}']) == 1
     assert job.run(flags=["--hf-overrides", '{"rms_norm_eps": 0.1, "rope_theta": 5}']) == 0
+
+
+def test_results_made_with_quantised_weights_resume_only_with_the_same(job, echo):
+    assert job.run(rows(3), flags=["--quantization", "int8"]) == 0
+    assert job.run() == 1 and "(quantization)" in job.err
+    assert job.run(flags=["--quantization", "fp8"]) == 1 and "(quantization)" in job.err
+    assert job.run(flags=["--quantization", "int8"]) == 0
 
 
 def test_trust_counts_only_where_there_is_code_to_run(job, echo, tmp_path):

@@ -44,6 +44,16 @@ def test_shards_needs_add_up_only_where_they_share_a_memory(llama):
         check_weights_fit(settings, [memory(int(0.95 * whole), neighbours=2)] * 2)
 
 
+def test_quantised_weights_count_as_they_are_packed(llama):
+    plain = 2 * reference.model(llama).num_parameters()
+    room = [memory(int(0.45 * plain))]
+    with pytest.raises(CheckpointError, match='set quantization="int8" or quantization="int4"'):
+        check_weights_fit(settings_for(llama, dtype="bfloat16"), room)
+    with pytest.raises(CheckpointError, match='set quantization="int4", or'):
+        check_weights_fit(settings_for(llama, quantization="int8"), room)
+    check_weights_fit(settings_for(llama, quantization="int4"), room)
+
+
 def test_other_replicas_count_once_whether_or_not_they_have_touched_their_pools(llama):
     settings = replace(settings_for(llama, kv_cache_tokens=16 * 400), replicas=2)
     page = 1 << 20
