@@ -24,7 +24,15 @@ _SETTINGS = {
     # A CPU shard's threads all wait whenever one of Ray's chores takes a core. Nobody reads these.
     "enable_metrics_collection": False,
     "task_events_report_interval_ms": 0,
+    "event_stats": False,
+    "gcs_pull_resource_loads_period_milliseconds": 60_000,
+    # And these chores are in no hurry.
+    "kill_idle_workers_interval_ms": 2000,
+    "memory_monitor_refresh_ms": 1000,
+    "object_manager_timer_freq_ms": 1000,
+    "raylet_check_gc_period_milliseconds": 5000,
     "raylet_report_resources_period_milliseconds": 500,
+    "report_worker_backlog_interval_ms": 10_000,
     "worker_niceness": 0,  # By default a shard yields to every other process.
     # On one machine a death is seen directly, so slowness need never be taken for one.
     "agent_register_timeout_ms": 1000 * _PATIENCE,
@@ -39,7 +47,10 @@ _SETTINGS = {
     "worker_fork_server_timeout_ms": 1000 * _PATIENCE,
     "worker_register_timeout_seconds": _PATIENCE,
 }
-_SERVE_SETTINGS = {
+# The same for the parts of Ray that are written in Python.
+_VARIABLES = {
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",
+    "RAY_LOG_MONITOR_MANY_FILES_THRESHOLD": "0",  # It then looks for new files twice a second.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_SERVE_DEPLOYMENT_ACTOR_HEALTH_CHECK_TIMEOUT_S": str(_PATIENCE),
@@ -67,7 +78,7 @@ def environment(folder: Path) -> dict[str, str]:
     return {
         **{name: os.environ.get(name, value) for name, value in defaults.items()},
         **{f"RAY_{name}": str(int(value)) for name, value in _SETTINGS.items()},
-        **_SERVE_SETTINGS,
+        **_VARIABLES,
         "HOME": str(folder),
         "RAY_TMPDIR": str(folder),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this selects loopback.
