@@ -137,6 +137,16 @@ class Ops(Protocol):
         [rows, heads, dim] -> [rows, heads, rank]
         """
 
+    def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
+        """In `rows` [n] of fp32 `logits` [rows, vocab], set what may not be sampled to -inf.
+
+        `cuts` [n, 3] holds top-k, top-p and the log of min-p, which apply in that order. Each is a
+        floor, so tied logits share one fate. A row's best `width` logits decide all its floors.
+        """
+
+    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+        """Each row's best tokens, best first: fp32 [rows, vocab] of any strides -> [rows, count]"""
+
     def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
         """Sample each row of fp32 `logits` [rows, vocab] -> [rows].
 

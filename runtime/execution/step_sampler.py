@@ -24,7 +24,7 @@ from hocket.runtime.sampling.sampler import Sampler
 from hocket.runtime.settings import Settings
 
 _SCORED_ROWS = 256  # prompt rows whose logits exist at one time
-_CPU_LOGITS = 4 << 20  # sampled at one time: sorting a large step's takes seconds, and a gigabyte
+_CPU_LOGITS = 4 << 20  # worked on at one time: larger copies would be fresh pages, and slow
 
 
 @dataclass(frozen=True, slots=True)
@@ -155,7 +155,8 @@ class StepSampler:
             logits = await model.logits(hidden[block])
             checksums[block] += logits.sum(1)
             wanted = dict.fromkeys(range(len(logits)), scoring.top)
-            results.scored.append(rank(logits.log_softmax(1), tokens[block], wanted))
+            logprobs = logits.log_softmax(1)
+            results.scored.append(rank(self._device.ops, logprobs, tokens[block], wanted))
             model.coordinator.on_progress()
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hocket.models.kernels.ops import Ops
 from hocket.runtime.messages import Logprob
 
 
@@ -26,8 +27,9 @@ class Ranking:
         return entries
 
 
-def rank(logprobs: Tensor, tokens: Tensor, wanted: dict[int, int]) -> Ranking:
+def rank(ops: Ops, logprobs: Tensor, tokens: Tensor, wanted: dict[int, int]) -> Ranking:
     """logprobs: [rows, vocab]; tokens: [rows]"""
-    best = logprobs.topk(min(max(wanted.values()), logprobs.shape[1])).indices
-    ids = torch.cat([tokens.unsqueeze(1), best], dim=1)
+    ids = tokens.unsqueeze(1)
+    if count := min(max(wanted.values()), logprobs.shape[1]):
+        ids = torch.cat([ids, ops.likeliest(logprobs, count)], dim=1)
     return Ranking(ids, logprobs.gather(1, ids), wanted)

@@ -5,7 +5,6 @@ carried from step to step: penalties are counted from the slot's tokens on the d
 """
 
 import math
-from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -41,7 +40,9 @@ class Sampler:
         self._slots = slots
         self._vocab = vocab_size
         self._processed = processed
-        self._bit_values = device.upload(1 << np.arange(8, dtype=np.uint8))
+        # For each byte of a mask, what to add to its eight tokens' logits.
+        allowed = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").reshape(256, 8)
+        self._bans = device.upload(np.where(allowed, 0, -np.inf).astype(np.float32))
         self._settings = np.zeros(slots.padding, _SETTINGS)
         # By slot: [n, 2] of a token and the position that an edit lasts until, and [n] to add.
         self._edits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
@@ -110,18 +111,14 @@ class Sampler:
             rows = self._upload(picked)
             penalties = self._upload(settings["penalties"][picked])
             history = self._slots.history(host_slots[picked], longest)
-            logits[rows] = penalise(logits[rows], history, positions[rows], penalties)
+            _penalise(logits, rows, history, positions, penalties)
         if masks:
-            rows = self._upload(masks.rows)
-            bits = self._upload(masks.bits)
-            banned = (bits.unsqueeze(2) & self._bit_values) == 0
-            logits[rows] = logits[rows].masked_fill_(banned.flatten(1)[:, : self._vocab], -math.inf)
+            self._mask(logits, masks)
         if (settings["temperature"] != 1).any():
             logits /= self._upload(settings["temperature"]).unsqueeze(1)
         if settings["cut"].any():
             picked = np.flatnonzero(settings["cut"])
-            rows = self._upload(picked)
-            logits[rows] = self._cut(logits[rows], settings["cuts"][picked])
+            self._cut(logits, picked, settings["cuts"][picked])
 
         noise_keys = self._upload(settings["noise_keys"])
         noise_keys[:, 2].add_(positions)
@@ -131,7 +128,8 @@ class Sampler:
         if logprobs is None:
             logprobs = logits[ranked_rows].log_softmax(1)
         counts = dict(zip(ranked.tolist(), settings["logprobs"][ranked].tolist(), strict=True))
-        return tokens, rank(logprobs[:, : self._vocab], tokens[ranked_rows], counts)
+        logprobs = logprobs[:, : self._vocab]
+        return tokens, rank(self._device.ops, logprobs, tokens[ranked_rows], counts)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return self._device.upload(array.copy())
@@ -150,54 +148,48 @@ class Sampler:
         amount = torch.where(positions[row] < until, self._upload(np.concatenate(amounts)), 0)
         logits.view(-1).index_add_(0, row * self._vocab + token, amount)
 
-    def _cut(self, logits: Tensor, cuts: np.ndarray) -> Tensor:
-        """Apply top-k, then top-p, then min-p. Each is a floor, so tied logits share one fate."""
-        top_k, top_p, log_min_p = self._upload(cuts).unsqueeze(2).unbind(1)
-        has_k = cuts[:, 0] < self._vocab
-        has_p = cuts[:, 1] < 1
-        # A full sort costs a CPU as much as the model does, so there a few tokens are tried first.
-        tries = self._device.ops.host_reads_are_free
-        open_ended = min(_WIDTHS[0], self._vocab) if tries else self._vocab
-        needs = np.select([has_k, has_p], [cuts[:, 0], open_ended], 0)
-        floor = logits.amax(1, keepdim=True) + log_min_p
-        limits = [*(width for width in _WIDTHS if width < self._vocab), self._vocab]
-        for limit, wider in zip_longest(limits, limits[1:], fillvalue=0):
-            group = np.flatnonzero((needs > 0) & (needs <= limit))
-            if not len(group):
-                continue
-            rows = self._index(group, len(logits))
-            found, sure = _floor(logits[rows], top_k[rows], top_p[rows], int(needs[group].max()))
-            floor[rows] = torch.maximum(floor[rows], found.where(sure, -math.inf))
-            needs[group] = np.where(sure.flatten().tolist(), 0, wider) if tries else 0
-        return logits.masked_fill_(logits < floor, -math.inf)
+    def _mask(self, logits: Tensor, masks: Masks) -> None:
+        bits = self._upload(masks.bits).int()
+        bans = self._bans.index_select(0, bits.flatten()).view(len(bits), -1)
+        logits.index_add_(0, self._upload(masks.rows), bans[:, : self._vocab])
+
+    def _cut(self, logits: Tensor, rows: np.ndarray, cuts: np.ndarray) -> None:
+        top_k, top_p, _ = cuts.T
+        widths = np.where((top_k < self._vocab) | (top_p < 1), top_k, 1)
+        groups = np.searchsorted(_WIDTHS, widths)
+        for group in set(groups.tolist()):
+            among = groups == group
+            width = int(widths[among].max())
+            self._device.ops.cut(
+                logits, self._upload(rows[among]), self._upload(cuts[among]), width
+            )
 
 
-def _floor(logits: Tensor, top_k: Tensor, top_p: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """The least logit that top-k and top-p keep, judged from the best `width`; and if sure."""
+def _penalise(
+    logits: Tensor, rows: Tensor, history: History, lengths: Tensor, penalties: Tensor
+) -> None:
+    """Repetition counts the prompt too, as in transformers; presence and frequency do not.
+
+    `history` and `penalties` [n, 4] are those of `rows` [n]; `lengths` are of all rows. Only logits
+    of the history's tokens are touched, and each occurrence of a token writes the same result.
+    """
+    presence, frequency, repetition, prompt_len = penalties[history.owners].unsqueeze(2).unbind(1)
     vocab = logits.shape[1]
-    best = logits.topk(width).values if width < vocab else logits.sort(descending=True).values
-    kth = best.gather(1, top_k.long().clamp(max=width) - 1)
-    k_floor = torch.where(top_k < vocab, kth, -math.inf)
-    mass = logits.masked_fill(logits < k_floor, -math.inf).logsumexp(1, keepdim=True)
-    short = ((best - mass).exp().cumsum(1) < top_p).sum(1, keepdim=True)
-    p_floor = torch.where(top_p < 1, best.gather(1, short.clamp(max=width - 1)), -math.inf)
-    return torch.maximum(k_floor, p_floor), (short < width) | (top_p >= 1) | (top_k < vocab)
-
-
-def penalise(logits: Tensor, history: History, lengths: Tensor, penalties: Tensor) -> Tensor:
-    """Repetition counts the prompt too, as in transformers; presence and frequency do not."""
-    presence, frequency, repetition, prompt_len = penalties.unsqueeze(2).unbind(1)
-    vocab = logits.shape[1]
-    rows = history.owners.unsqueeze(1)
-    real = (history.positions < lengths[rows]) & (history.tokens >= 0) & (history.tokens < vocab)
-    generated = real & (history.positions >= prompt_len[history.owners])
-    cells = (rows * vocab + history.tokens.clamp(0, vocab - 1)).flatten()
+    row = rows[history.owners].unsqueeze(1)
+    tokens = history.tokens.clamp(0, vocab - 1)
+    real = (history.positions < lengths[row]) & (history.tokens == tokens)
+    generated = real & (history.positions >= prompt_len)
+    cells = (row * vocab + tokens).flatten()
+    flat = logits.view(-1)
+    before = flat.gather(0, cells).view_as(tokens)
 
     def count(counted: Tensor) -> Tensor:
-        totals = logits.new_zeros(logits.numel())
-        return totals.scatter_add_(0, cells, counted.flatten().float()).view_as(logits)
+        """The cells serve as counters, until they get their new logits."""
+        flat.scatter_(0, cells, 0).scatter_add_(0, cells, counted.flatten().float())
+        return flat.gather(0, cells).view_as(tokens)
 
     seen = count(real) > 0
     counts = count(generated)
-    repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
-    return torch.where(seen, repeated, logits) - frequency * counts - presence * (counts > 0)
+    repeated = torch.where(before > 0, before / repetition, before * repetition)
+    after = torch.where(seen, repeated, before) - frequency * counts - presence * (counts > 0)
+    flat.scatter_(0, cells, after.flatten())

@@ -16,7 +16,7 @@ from hocket.models.kernels.cpu.latent import latent_attention
 from hocket.models.kernels.cpu.matmul import PackedMatrix, PackedStack
 from hocket.models.kernels.cpu.recurrences import CpuRecurrences
 from hocket.models.kernels.cpu.rows import add_norm, rms_norm, rotate, silu_mul
-from hocket.models.kernels.cpu.sampling import gumbel_argmax
+from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
 from hocket.models.kernels.cpu.store import rotate_store, store
 from hocket.models.kernels.ops import Attending, Rotation
 from hocket.models.kernels.recurrences import Recurrences
@@ -128,6 +128,12 @@ class CpuOps:
         return as_tensor(
             latent_attention(as_array(queries), as_array(latents), rank, scale, *paging)
         )
+
+    def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
+        cut(logits.numpy(), rows.numpy(), cuts.numpy())
+
+    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+        return torch.from_numpy(likeliest(as_array(logits), count))
 
     def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
         return torch.from_numpy(gumbel_argmax(logits.numpy(), random_keys.numpy()))

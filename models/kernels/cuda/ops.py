@@ -201,6 +201,22 @@ class CudaOps:
         _merge(partials, lses, torch.arange(rows, device=self.device), None, out)
         return out
 
+    def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
+        top_k, top_p, log_min_p = cuts.unsqueeze(2).unbind(1)
+        vocab = logits.shape[1]
+        picked = logits[rows]
+        best = picked.topk(width).values if width < vocab else picked.sort(descending=True).values
+        kth = best.gather(1, top_k.long().clamp(max=width) - 1)
+        k_floor = torch.where(top_k < vocab, kth, -torch.inf)
+        mass = picked.masked_fill(picked < k_floor, -torch.inf).logsumexp(1, keepdim=True)
+        short = ((best - mass).exp().cumsum(1) < top_p).sum(1, keepdim=True)
+        p_floor = torch.where(top_p < 1, best.gather(1, short.clamp(max=width - 1)), -torch.inf)
+        floor = k_floor.maximum(p_floor).maximum(best[:, :1] + log_min_p)
+        logits[rows] = picked.masked_fill_(picked < floor, -torch.inf)
+
+    def likeliest(self, logits: Tensor, count: int) -> Tensor:
+        return logits.topk(count).indices
+
     def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
         rows, vocab = logits.shape
         blocks = triton.cdiv(vocab, _VOCAB_BLOCK)

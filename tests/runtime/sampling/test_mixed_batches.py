@@ -87,7 +87,7 @@ def test_one_rows_sort_or_logprobs_are_not_done_for_all(costly):
     first, alone = sample(texts[:1], samplings[:1], logits[:1])
     rest, others = sample(texts[1:], samplings[1:], logits[1:])
     assert tokens == first + rest
-    assert together <= 1.4 * (alone + others)
+    assert together <= alone + others + 2 * logits.shape[1]  # Its own row may be copied.
 
 
 async def test_a_large_step_is_sampled_in_blocks_with_the_same_results(llama, monkeypatch):

@@ -33,7 +33,6 @@ def random_sampling(draw):
 @pytest.mark.parametrize("seed", range(12))
 def test_each_row_is_sampled_as_if_alone(device, seed):
     draw, opened = random.Random(seed), open_device(device, "float32", None)
-    opened.ops.host_reads_are_free &= seed % 3 > 0  # The GPU's way of cutting runs here too.
     torch.manual_seed(seed)
     logits, processed = torch.randn(ROWS, VOCAB + 9) * draw.choice([0.5, 3]), seed % 2
     logits[:, :8] += 4
