@@ -1,7 +1,7 @@
 """How each published format stores one matrix, written plainly and apart from Hocket's readers.
 
 `write` takes [outputs, inputs] in fp32 and gives tensors by the last part of their names. `read`
-gives back what those stand for. tests/models/weights/test_library_files.py holds both to files
+gives back what those stand for. tests/hocket/quantised/test_library_files.py holds both to files
 that the formats' own libraries wrote.
 """
 
