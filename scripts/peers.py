@@ -49,10 +49,14 @@ def add_cache_option(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def hocket(model: str, flags: Sequence[str] = (), checkout: Path = ROOT) -> Launch:
+def python(arguments: Sequence[str], checkout: Path = ROOT) -> Launch:
     """It runs in `checkout`, since Python and Ray's workers import from the current folder."""
-    command = [sys.executable, "-m", "hocket", "serve", model, *flags]
-    return Launch(["env", "--chdir", str(checkout), *command], {"PYTHONPATH": str(checkout)})
+    command = ["env", "--chdir", str(checkout), sys.executable, *arguments]
+    return Launch(command, {"PYTHONPATH": f"{checkout}:{checkout / 'scripts'}"})
+
+
+def hocket(model: str, flags: Sequence[str] = (), checkout: Path = ROOT) -> Launch:
+    return python(["-m", "hocket", "serve", model, *flags], checkout)
 
 
 def vllm(
