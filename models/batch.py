@@ -55,6 +55,9 @@ class Batch:
     layers: range = range(0)  # those to run
     # [rows, hidden]: what enters them, in place of embedded `ids`. Before layer 0, embeddings.
     hidden: Tensor | None = None
+    # [n], in order: if given, the only rows whose final hidden states are used. The others must
+    # still be cached, and be finite only if all that they cached is.
+    wanted: Tensor | None = None
     memo: dict[Any, Any] = field(default_factory=dict)  # what the device's ops derive once
 
     def __len__(self) -> int:

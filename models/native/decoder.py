@@ -26,6 +26,7 @@ class Layer:
         hidden = spec.hidden_size
         eps = spec.rms_norm_eps
         attention = LatentAttention if spec.latent else Attention
+        self._is_last = index == spec.num_hidden_layers - 1
         self._attention_norm = AddNorm(weights, f"{name}.input_layernorm", hidden, eps)
         self._attention = attention(weights, f"{name}.self_attn", spec, part, cos_sin, index)
         self._mlp_norm = AddNorm(weights, f"{name}.post_attention_layernorm", hidden, eps)
@@ -43,7 +44,11 @@ class Layer:
     ) -> Tensor:
         x = self._attention_norm(x, residual)
         x = await collectives.all_reduce(self._attention(x, batch))
-        return await collectives.all_reduce(self._mlp(self._mlp_norm(x, residual)))
+        x = self._mlp_norm(x, residual)
+        if self._is_last and batch.wanted is not None:  # No later layer reads the other rows.
+            wanted = await collectives.all_reduce(self._mlp(x[batch.wanted]))
+            return x.index_copy_(0, batch.wanted, wanted)
+        return await collectives.all_reduce(self._mlp(x))
 
 
 class Decoder:

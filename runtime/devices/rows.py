@@ -11,6 +11,7 @@ class Rows:
 
     slots: np.ndarray
     offsets: np.ndarray
+    wanted: np.ndarray | None = None  # as in `Batch`
 
     @classmethod
     def of(cls, slots: np.ndarray, counts: np.ndarray) -> "Rows":
@@ -25,17 +26,22 @@ class Rows:
         """The cut may fall inside a sequence. With 0 there is one "half"."""
         if not split:
             return [self]
-        first = Rows(self.slots[:split], self.offsets[:split])
-        second = Rows(self.slots[split:], self.offsets[split:])
-        return [first, second]
+        return [self._part(0, split), self._part(split, len(self))]
+
+    def _part(self, start: int, stop: int) -> "Rows":
+        wanted = self.wanted
+        if wanted is not None:
+            wanted = wanted[(wanted >= start) & (wanted < stop)] - start
+        return Rows(self.slots[start:stop], self.offsets[start:stop], wanted)
 
     def arrays(self, tile_rows: range | None) -> list[np.ndarray]:
-        """Slots, offsets, and `Batch`'s singles and tiles.
+        """Slots, offsets, and `Batch`'s singles, tiles and wanted rows: none of those means all.
 
         With no `tile_rows` all are singles, so the shapes depend on the count of rows alone.
         """
+        none = self.offsets[:0]
         if tile_rows is None or not self.offsets.any():  # The host must be quick for decoding.
-            return [self.slots, self.offsets, np.arange(self.slots.size), self.offsets[:0]]
+            return [self.slots, self.offsets, np.arange(self.slots.size), none, none]
         starts = np.ones(len(self), bool)
         starts[1:] = self.slots[1:] != self.slots[:-1]
         firsts = np.flatnonzero(starts)
@@ -50,7 +56,9 @@ class Rows:
         done = within_runs(pieces) * size
         lengths = np.minimum(np.repeat(counts, pieces) - done, size)
         tiles = np.stack([np.repeat(firsts, pieces) + done, lengths], axis=1)
-        return [self.slots, self.offsets, singles, tiles.ravel()]
+        # With its last row, a micro-batch that samples nothing still has some to compute.
+        wanted = none if self.wanted is None else np.union1d(self.wanted, [len(self) - 1])
+        return [self.slots, self.offsets, singles, tiles.ravel(), wanted]
 
 
 def within_runs(counts: np.ndarray) -> np.ndarray:

@@ -63,8 +63,9 @@ class Slots:
         self._most_computed[slots] += counts
 
     def advance(self, slots: np.ndarray, counts: np.ndarray) -> None:
-        on_device, added = self._device.upload(np.array([slots, counts]))
-        self.computed.index_add_(0, on_device, added)
+        added = np.zeros_like(self._admitted)
+        added[slots] = counts
+        self.computed.add_(self._device.upload(added))
 
     def history(self, host_slots: np.ndarray, longest: int, overlap: int = 0) -> History:
         """A block begins with the `overlap` tokens that come before it."""
@@ -90,7 +91,7 @@ class Slots:
         hidden: Tensor | None,
     ) -> Batch:
         """`arrays` are those of `Rows`, on the device."""
-        slots, offsets, singles, tiles = arrays
+        slots, offsets, singles, tiles, wanted = arrays
         positions = self.computed[slots] + offsets
         return Batch(
             ids=self.tokens[slots, positions].long().clamp_(min=0),
@@ -102,4 +103,5 @@ class Slots:
             caches=caches,
             layers=layers,
             hidden=hidden,
+            wanted=wanted if wanted.numel() else None,
         )

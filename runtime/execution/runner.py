@@ -250,6 +250,8 @@ class Runner:
             drafts[[each.run for each in step.drafts]] = [each.count for each in step.drafts]
             await self._draft(DraftPlan.of(step))
         sampled = None if pipe.after else self.sampler.select_rows(step, slots, counts, drafts)
+        if sampled and not step.scorings:
+            rows = Rows(rows.slots, rows.offsets, wanted=sampled.host_rows)
 
         entering = None
         if pipe.before:
@@ -258,13 +260,16 @@ class Runner:
             entering = await model.embed(rows, step.embeds)
         hidden = await model.forward(rows, step.split, entering)
         self.store.copy_blocks(step.snapshots)
-        self._slots.advance(slots, counts - drafts)
 
+        launched = None
         if sampled is None:
             await pipe.send(hidden)
-            return None
-        results = await self.sampler.finish(step, model, hidden, sampled)
-        return None if self._group.rank else Launched(step.number, results, self._device)
+        else:
+            results = await self.sampler.finish(step, model, hidden, sampled)
+            if self._group.rank == 0:
+                launched = Launched(step.number, results, self._device)
+        self._slots.advance(slots, counts - drafts)
+        return launched
 
     async def _draft(self, plan: DraftPlan) -> None:
         """The first stage needs the drafts as inputs, and the last one to check them."""

@@ -32,6 +32,7 @@ class SampledRows:
     """The rows of a step that get a token: a sequence's last known row, and its drafts."""
 
     host_slots: np.ndarray
+    host_rows: np.ndarray
     slots: Tensor
     rows: Tensor
     depths: Tensor  # how many drafts each follows
@@ -73,18 +74,22 @@ class StepSampler:
         masks = (
             self.grammars.start_masks(host_slots, on_device, positions) if self.grammars else None
         )
-        return SampledRows(host_slots, on_device, rows, depths, positions, masks)
+        return SampledRows(host_slots, host_rows, on_device, rows, depths, positions, masks)
 
     async def finish(
         self, step: Step, model: LoadedModel, hidden: Tensor, sampled: SampledRows
     ) -> Results:
+        # The head comes first: on a CPU it sweeps the caches, which the rest then warms only once.
+        logits = None
+        if step.sampled:
+            all_sampled = len(sampled.host_rows) == hidden.shape[0]
+            logits = await model.logits(hidden if all_sampled else hidden[sampled.rows])
         # Every row is checked, so that bad KV is found by the step that stores it.
         results = Results(torch.empty_like(sampled.slots), hidden.sum(1, dtype=torch.float32))
         for scoring in step.scorings:
             await self._score(model, hidden, scoring, results)
-        if not step.sampled:
+        if logits is None:
             return results
-        logits = await model.logits(hidden[sampled.rows])
         tokens = results.tokens
         if self._group.rank == 0:
             results.checksums.index_add_(0, sampled.rows, logits.sum(1))

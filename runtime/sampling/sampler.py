@@ -30,6 +30,7 @@ _SETTINGS = np.dtype(
         ("edited", bool),
         ("penalised", bool),
         ("cut", bool),
+        ("altered", bool),  # by any of those three, or by the temperature
     ]
 )
 
@@ -72,15 +73,16 @@ class Sampler:
         )
         log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
         cuts = (top_k, sampling.top_p, log_min_p) if random else (vocab, 1, -math.inf)
+        temperature = sampling.temperature if random else 1
+        stages = (bool(edits), penalties != (0, 0, 1), cuts != (vocab, 1, -math.inf))
         self._settings[admission.slot] = (
             (*sampling.key, 0 if noisy else -_NEVER),
-            sampling.temperature if random else 1,
+            temperature,
             (*penalties, admission.prompt_len),
             cuts,
             -1 if sampling.logprobs is None else sampling.logprobs,
-            bool(edits),
-            penalties != (0, 0, 1),
-            cuts != (vocab, 1, -math.inf),
+            *stages,
+            any(stages) or temperature != 1,
         )
 
     def sample(
@@ -98,12 +100,34 @@ class Sampler:
         `host_slots` holds the same slots as `slots`, on the host.
         """
         settings = self._settings[host_slots]
-        ranked = np.flatnonzero(settings["logprobs"] >= 0)
+        (ranked,) = (settings["logprobs"] >= 0).nonzero()
         wanted = not drafting and len(ranked) > 0
         ranked_rows = self._index(ranked, len(logits)) if wanted else None
         logprobs = logits[ranked_rows].log_softmax(1) if wanted and not self._processed else None
         logits = logits[:, : self._vocab].contiguous()
+        if masks or settings["altered"].any():
+            self._alter(logits, settings, host_slots, positions, longest, masks)
 
+        noise_keys = self._upload(settings["noise_keys"])
+        noise_keys[:, 2].add_(positions)
+        tokens = self._device.ops.gumbel_argmax(logits, noise_keys)
+        if not wanted:
+            return tokens, None
+        if logprobs is None:
+            logprobs = logits[ranked_rows].log_softmax(1)
+        counts = dict(zip(ranked.tolist(), settings["logprobs"][ranked].tolist(), strict=True))
+        logprobs = logprobs[:, : self._vocab]
+        return tokens, rank(self._device.ops, logprobs, tokens[ranked_rows], counts)
+
+    def _alter(
+        self,
+        logits: Tensor,
+        settings: np.ndarray,
+        host_slots: np.ndarray,
+        positions: Tensor,
+        longest: int,
+        masks: Masks | None,
+    ) -> None:
         if settings["edited"].any():
             self._edit(logits, host_slots, np.flatnonzero(settings["edited"]), positions)
         if settings["penalised"].any():
@@ -119,17 +143,6 @@ class Sampler:
         if settings["cut"].any():
             picked = np.flatnonzero(settings["cut"])
             self._cut(logits, picked, settings["cuts"][picked])
-
-        noise_keys = self._upload(settings["noise_keys"])
-        noise_keys[:, 2].add_(positions)
-        tokens = self._device.ops.gumbel_argmax(logits, noise_keys)
-        if not wanted:
-            return tokens, None
-        if logprobs is None:
-            logprobs = logits[ranked_rows].log_softmax(1)
-        counts = dict(zip(ranked.tolist(), settings["logprobs"][ranked].tolist(), strict=True))
-        logprobs = logprobs[:, : self._vocab]
-        return tokens, rank(self._device.ops, logprobs, tokens[ranked_rows], counts)
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return self._device.upload(array.copy())

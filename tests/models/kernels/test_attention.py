@@ -74,7 +74,7 @@ class Sequences:
             for slot in step if attending else []:
                 self.table[slot, : first_visible(attending, done[slot]) // PAGE_SIZE] = NAN_PAGE
             rows = Rows.of(np.array([*step]), np.array([*step.values()]))
-            slots, _, singles, tiles = map(upload, rows.arrays(self.ops.tile_rows))
+            slots, _, singles, tiles, _ = map(upload, rows.arrays(self.ops.tile_rows))
             positions = upload(done[rows.slots] + rows.offsets)
             spans = {slot: slice(done[slot], done[slot] + count) for slot, count in step.items()}
             batch = Batch(None, positions, positions, slots, singles, tiles.view(-1, 2), caches)

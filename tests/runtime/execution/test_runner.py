@@ -1,5 +1,6 @@
 import pytest
 
+from hocket.models.layers import Mlp
 from hocket.runtime.messages import Admission, Sampling, Scoring, Step
 from tests.support import reference
 from tests.support.engines import prompt
@@ -23,6 +24,25 @@ async def test_nine_new_tokens_after_32_cached_may_be_cut_anywhere(llama, device
     wanted = expected[range(32, 41), tokens[33:] + result.tokens].tolist()
     assert values([*result.scored, result.logprobs[0]]) == pytest.approx(wanted, abs=1e-4)
     assert result.tokens == [expected[40].argmax()]
+
+
+@pytest.mark.parametrize(("split", "last_layers_rows"), [(0, [3]), (4, [1, 3]), (11, [2, 2])])
+async def test_the_last_mlp_leaves_out_rows_that_are_not_sampled(
+    llama, device, monkeypatch, split, last_layers_rows
+):
+    runner = runner_for(llama, 3, device)
+    prompts = [prompt(7, 0), prompt(6, 1), prompt(9, 2)]
+    admissions = [Admission(slot, ids, 0, len(ids), SCORED) for slot, ids in enumerate(prompts)]
+    pages = [(0, slot, 0, slot + 1) for slot in range(3)]
+    rows = []
+    call = Mlp.__call__
+    monkeypatch.setattr(Mlp, "__call__", lambda mlp, x: rows.append(len(x)) or call(mlp, x))
+    first = await run(runner, Step(0, admissions, pages, [0, 1, 2], [7, 6, 5], [0, 1], split=split))
+    assert rows[-len(last_layers_rows) :] == last_layers_rows
+    second = await run(runner, Step(1, [], [], [2], [4], [0]))
+    best = [reference.logits(llama, ids)[-1].log_softmax(0).max().item() for ids in prompts]
+    entries = [*first.logprobs.values(), *second.logprobs.values()]
+    assert values(entries) == pytest.approx(best, abs=1e-4)
 
 
 @pytest.mark.parametrize(("rows", "split"), [(1, 0), (5, 0), (2, 1), (3, 1), (5, 2), (8, 4)])
