@@ -256,9 +256,9 @@ def main() -> None:
         if os.path.isdir(model):
             model = os.path.abspath(model)
         tokenizer = tokenizers.Tokenizer.from_file(str(peers.folder_of(model) / "tokenizer.json"))
-        info = describe(Checkpoint.open(model))
         for choice in arguments.quantization:
             quantization = None if choice == "none" else choice
+            info = describe(Checkpoint.open(model), quantization=quantization)
             run(arguments, Contest(model, info, workloads, tokenizer, quantization), failures)
     if host and "none" in arguments.quantization:
         model = host_model(arguments.cache)

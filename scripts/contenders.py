@@ -12,7 +12,6 @@ from limits import kv_values, layer_parameters, vocabulary_parameters
 from peers import Launch
 
 from hocket.bench.workloads import Workload
-from hocket.models.formats import format_for
 from hocket.models.model import ModelInfo
 
 _LLAMA_SLOTS = 16
@@ -76,12 +75,8 @@ class Hocket(Contender):
         return peers.hocket(self._contest.model, self._flags, self._checkout)
 
     def weight_bytes(self) -> float:
-        contest = self._contest
-        if not contest.quantization:
-            return contest.weight_bytes()
-        layers = format_for(contest.quantization, contest.info.hidden_size)
-        vocabulary = format_for(contest.quantization, contest.info.hidden_size, is_vocabulary=True)
-        return contest.weight_bytes(layers.bits, vocabulary.bits)
+        info = self._contest.info
+        return self._contest.weight_bytes(info.layer_bits, info.vocabulary_bits)
 
 
 class HocketOnW8A8(Contender):

@@ -62,13 +62,14 @@ def hocket(model: str, flags: Sequence[str] = (), checkout: Path = ROOT) -> Laun
 def vllm(
     venv: Path, model: str, context: int, dtype: str = VLLM_DTYPE, flags: Sequence[str] = ()
 ) -> Launch:
-    """With every core, and the allocator and OpenMP that its documentation asks for."""
+    """With every core, no logs, and the allocator and OpenMP that its documentation asks for."""
     tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
     if not tcmalloc:
         raise SystemExit("vLLM is at its best only with tcmalloc: install libtcmalloc-minimal4")
     preloads = [tcmalloc, *venv.glob("lib/libiomp5.so")]
     command = [f"{venv}/bin/python", "-m", "vllm.entrypoints.launchers.api_server.entry"]
-    command += ["--model", model, "--dtype", dtype, "--max-model-len", str(context), *flags]
+    command += ["--model", model, "--dtype", dtype, "--max-model-len", str(context)]
+    command += ["--disable-log-stats", "--disable-uvicorn-access-log", *flags]
     environment = {
         "VLLM_CPU_KVCACHE_SPACE": str(VLLM_KV_GIB),
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
@@ -90,7 +91,11 @@ def llama_tool(source: Path, name: str) -> str:
 def llama_server(
     source: Path, file: Path, slots: int, context: int, flags: Sequence[str] = ()
 ) -> Launch:
-    """Each slot holds `context` tokens."""
+    """Each slot holds `context` tokens.
+
+    Its defaults, with flash attention and f16 KV, were the fastest found: fp32 KV, one KV buffer,
+    other batch sizes, pinned threads and reading the file instead of mapping it gained nothing.
+    """
     threads = len(CORES)
     usual = f"--offline -t {threads} -tb {threads} --cache-ram 0 -np {slots} -c {slots * context}"
     return Launch([llama_tool(source, "llama-server"), "-m", str(file), *usual.split(), *flags], {})

@@ -4,6 +4,7 @@ All servers stay up, the idle ones paused. One that fails is named, and the othe
 """
 
 import secrets
+import shlex
 import signal
 import statistics
 import sys
@@ -46,7 +47,7 @@ def unwind_on_sigterm() -> None:
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    sys.stderr.write(f"{text}\n")
 
 
 def print_row(*cells: object) -> None:
@@ -61,7 +62,7 @@ def print_header(labels: Sequence[str], figures: Sequence[str]) -> None:
 
 def start_paused(name: str, launch: Launch, stack: ExitStack) -> Server:
     """It ends with `stack`."""
-    note(f"Starting {name}: {' '.join(launch.command)}")
+    note(f"Starting {name}: {shlex.join(launch.command)}")
     server = stack.enter_context(served(*launch))
     stack.callback(server.resume)
     server.pause()

@@ -1,6 +1,7 @@
 """Starts a server to measure, on loopback, and ends it."""
 
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -55,7 +56,7 @@ def served(command: list[str], environment: dict[str, str] | None = None) -> Ite
         try:
             while not _healthy(url):
                 if process.poll() is not None or time.monotonic() > began + _START_SECONDS:
-                    raise RuntimeError(f"{command} did not start:\n{_tail(log)}")
+                    raise RuntimeError(f"{shlex.join(command)} did not start:\n{_tail(log)}")
                 time.sleep(0.2)
             yield Server(url, process, time.monotonic() - began, log)
         finally:

@@ -82,7 +82,7 @@ class Bench:
             title = f"{name}, {size_name}"
             trial = partial(self._trial, feature, size)
             outcomes = take_turns(title, paired, trial, turns, self._failures)
-            for column, server in servers.items():  # Two share a server, so not a seed.
+            for column, server in servers.items():  # Each has its own prompts: two share a cache.
                 outcomes |= take_turns(title, {column: server}, trial, 1, self._failures)
             self._report(name, f"{size.requests} x {size.tokens_in}, {size.tokens_out}", outcomes)
 
