@@ -2,17 +2,20 @@
 
 import re
 from contextlib import suppress
-from typing import Any
+from typing import cast
 
 import msgspec
 
+from hocket.models.formats import ScaleType
 from hocket.models.inquiry import hosted_info
-from hocket.models.model import ModelInfo
+from hocket.models.model import ModelInfo, declared_dtype
 from hocket.models.native.families import is_family_class, read_spec
 from hocket.models.native.spec import ModelSpec
 from hocket.models.overrides import Config, read_config
-from hocket.models.quantisation import Quantisation
+from hocket.models.quantisation import ON_LOAD, Quantisation
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError, UnsupportedError
+from hocket.models.weights.formats.declared import declared_quantisation, without_declaration
+from hocket.models.weights.formats.parts import quantised_layers
 
 # This matches the class in `architectures`, to which trainers add prefixes of their own.
 _OTHER_TASK = re.compile(
@@ -39,10 +42,11 @@ def describe(
 ) -> ModelInfo:
     """The keywords are `EngineConfig`'s, but for the last. No weights are read. This blocks."""
     config = read_config(checkpoint, hf_overrides)
-    quantised = checkpoint.settings("hf_quant_config.json")
     name = f"{checkpoint.name} with its hf_overrides" if hf_overrides else checkpoint.name
     try:
-        _check_runnable(config, quantised)
+        quantisation = _quantisation(checkpoint, config, quantization)
+        config = without_declaration(config)
+        _check_runnable(config)
         info = _native_info(config, model_impl, trust_remote_code)
         if info is None:
             hosted = config if trust_remote_code else _as_transformers_knows(config)
@@ -53,16 +57,13 @@ def describe(
         raise CheckpointError(f"cannot run {name}: {error}") from error
     if _lacks_a_head(checkpoint, config, info):
         info = _without_head(info)
-    if quantization:
-        info = msgspec.structs.replace(info, quantisation=Quantisation(quantization, on_load=True))
+    info = msgspec.structs.replace(info, quantisation=quantisation)
     return info if dtype == "auto" else msgspec.structs.replace(info, dtype=dtype)
 
 
-def _check_runnable(config: Config, hf_quant_config: Config) -> None:
+def _check_runnable(config: Config) -> None:
     """Refuses what neither implementation runs."""
     text = config.get("text_config") or config
-    if method := _quantisation(config) or _quantisation(text) or _method(hf_quant_config):
-        raise NotImplementedError(f"quantisation ({method}) is not supported")
     if not isinstance(config.get("model_type"), str):
         raise ValueError("its config.json lacks 'model_type'")
     if _OTHER_TASK.search(_architecture(config)):
@@ -73,16 +74,28 @@ def _check_runnable(config: Config, hf_quant_config: Config) -> None:
         raise NotImplementedError("bidirectional attention is not supported")
 
 
-def _quantisation(config: Config) -> str | None:
-    return _method(config.get("quantization_config") or config.get("compression_config"))
+def _quantisation(checkpoint: Checkpoint, config: Config, asked: str | None) -> Quantisation | None:
+    declared = declared_quantisation(checkpoint, config, cast(ScaleType, declared_dtype(config)))
+    if declared and _may_be_quantised(checkpoint):
+        if asked and not declared.is_called(asked):
+            raise ValueError(
+                f"quantization={asked!r} conflicts with its own quantisation ({declared.name}): "
+                "leave the setting out, or use the 16-bit checkpoint"
+            )
+        return declared
+    if asked and asked not in ON_LOAD:
+        raise ValueError(
+            f"quantization={asked!r} is not its quantisation, and only {', '.join(ON_LOAD)} "
+            "can be applied while loading"
+        )
+    return Quantisation(asked, on_load=True) if asked else None
 
 
-def _method(declared: dict[str, Any] | None) -> str | None:
-    if not declared:
-        return None
-    details = declared.get("quantization") or declared  # as ModelOpt writes it
-    names = [declared.get("quant_method"), details.get("quant_algo")]
-    return " ".join(filter(None, names)) or ", ".join(declared)
+def _may_be_quantised(checkpoint: Checkpoint) -> bool:
+    """A model that was dequantised and saved often keeps the declaration in its config."""
+    with suppress(CheckpointError):  # Dummy weights need no files, and loading names a fault.
+        return bool(quantised_layers(checkpoint.tensor_names()))
+    return True
 
 
 def _architecture(config: Config) -> str:

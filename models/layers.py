@@ -1,12 +1,11 @@
 """Sharded layers. A "partial" result is this rank's term of a sum that the caller all-reduces."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
+from hocket.models.weights.matrices import Source, bind_matrix
 
 _ROWS_AT_ONCE = 256  # that are copied out of a matrix, when the KV pool has left little memory
 
@@ -18,15 +17,16 @@ class ColumnLinear:
         self, weights: Weights, inputs: int, parts: dict[str, tuple[int, range]], bias: bool
     ) -> None:
         outputs = sum(len(rows) for _, rows in parts.values())
-        self._matrix = weights.matrix(outputs, inputs)
         self._bias = weights.zeros(outputs) if bias else None
+        sources = []
         first = 0
         for name, (size, rows) in parts.items():
-            weights.bind(f"{name}.weight", (size, inputs), partial(self._matrix.write, first), rows)
+            sources.append(Source(f"{name}.weight", (size, inputs), (rows,), first))
             if self._bias is not None:
                 place = self._bias[first : first + len(rows)]
                 weights.bind(f"{name}.bias", (size,), place.copy_, rows)
             first += len(rows)
+        self._matrix = bind_matrix(weights, sources, outputs)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._matrix.multiply(x, self._bias)
@@ -45,9 +45,7 @@ class RowLinear:
     def __init__(
         self, weights: Weights, name: str, shape: tuple[int, int], columns: range, bias: bool
     ) -> None:
-        self._matrix = weights.matrix(shape[0], len(columns))
-        write = partial(self._matrix.write, 0)
-        weights.bind(f"{name}.weight", shape, write, range(shape[0]), columns)
+        self._matrix = bind_matrix(weights, [Source(f"{name}.weight", shape)], shape[0], columns)
         self._bias = weights.zeros(shape[0]) if bias and 0 in columns else None  # on one rank only
         if bias:
             write_bias = (lambda _: None) if self._bias is None else self._bias.copy_
@@ -95,9 +93,8 @@ class Vocabulary:
         self._first = part.rank * part.vocab_width
         self._width = part.vocab_width
         self._whole = len(part.vocab) == vocab_size
-        self._matrix = weights.matrix(part.vocab_width, hidden)
-        shape = (vocab_size, hidden)
-        weights.bind(f"{name}.weight", shape, partial(self._matrix.write, 0), part.vocab)
+        source = Source(f"{name}.weight", (vocab_size, hidden), (part.vocab,))
+        self._matrix = bind_matrix(weights, [source], part.vocab_width, is_vocabulary=True)
 
     def embed(self, ids: Tensor) -> Tensor:
         """[rows] -> partial [rows, hidden]"""

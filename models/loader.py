@@ -27,6 +27,7 @@ def load_model(
     """With no `source`, the weights are random. `info.dtype` is the one that they will have."""
     remove_abandoned()  # A shard that was killed on this node may have left staged tensors.
     weights.dtype = getattr(torch, info.dtype)
+    weights.quantisation = info.quantisation
     weights.holds_head = info.num_layers - 1 in part.layers
     weights.naming, build = _implementation(info)
     if source is None:
@@ -34,13 +35,16 @@ def load_model(
         randomise(weights)
         return model
     with open_tensors(source) as stored:
-        reader = Reader(stored, weights.naming)
+        reader = Reader(stored, weights.naming, info.quantisation)
         head = weights.naming.head
         # Fine-tunes often train the head and leave `tie_word_embeddings` set. The head wins.
         if weights.holds_head and head in weights.naming.ties and reader.differs(head):
             weights.naming, build = _implementation(info, may_tie=False)
-            reader = Reader(stored, weights.naming)
+            reader = Reader(stored, weights.naming, info.quantisation)
+        # After an update, the source of a quantised model may be plain. Its config decides then.
+        weights.stored = partial(reader.cuts, weights) if reader.is_quantised else None
         model = build(weights, part, max_len)
+        weights.stored = None
         reader.check_names(weights)
         reader.check_ties(weights.ties_to_check().keys() - {head})
         reader.write(weights, check_values=True)

@@ -1,6 +1,6 @@
 """`Model` and `ModelInfo`: all that the runtime knows of a model. `ModelInfo` needs no torch."""
 
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
 
@@ -76,6 +76,14 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
 def weights_dtype(declared: object) -> str:
     """`ModelInfo.dtype` for what a config declares, if anything."""
     return str(declared) if declared in ("bfloat16", "float16") else "float32"
+
+
+def declared_dtype(config: dict[str, Any]) -> str:
+    """The same from a whole config, which may be a multimodal model's."""
+    for each in config, config.get("text_config") or {}:
+        if dtype := each.get("dtype") or each.get("torch_dtype"):
+            return weights_dtype(dtype)
+    return "float32"
 
 
 class Model(Protocol):

@@ -7,6 +7,8 @@ from hocket.models.caches import share
 from hocket.models.model import ModelInfo
 
 _ALIGN = 8  # tensor cores want matrix sides in multiples of 16 bytes
+_GROUP_ALIGN = 128  # the usual group or block of a quantised matrix, or a multiple of it
+_LEAST_GROUPS = 8  # on a rank, so that one more or less leaves the shares nearly even
 
 
 @dataclass(frozen=True)
@@ -16,15 +18,18 @@ class Partition:
     layers: range
     vocab: range
     vocab_width: int  # `vocab`, padded so that every rank gathers logits of one shape
+    is_quantised: bool = False
 
     def for_rank(self, rank: int) -> "Partition":
         """Another rank's columns and experts."""
         return replace(self, rank=rank)
 
     def columns(self, width: int) -> range:
-        """Of an MLP."""
-        blocks = share(-(-width // _ALIGN), self.rank, self.size)
-        return range(min(blocks.start * _ALIGN, width), min(blocks.stop * _ALIGN, width))
+        """Of an MLP. A group that an edge cuts is held on both sides, and padded in every step."""
+        is_wide = width >= _LEAST_GROUPS * _GROUP_ALIGN * self.size
+        align = _GROUP_ALIGN if self.is_quantised and is_wide else _ALIGN
+        blocks = share(-(-width // align), self.rank, self.size)
+        return range(min(blocks.start * align, width), min(blocks.stop * align, width))
 
     def experts(self, count: int) -> range:
         return share(count, self.rank, self.size)
@@ -34,7 +39,8 @@ def partition(info: ModelInfo, rank: int, size: int, stage: int = 0, stages: int
     width = -(-info.vocab_size // (size * _ALIGN)) * _ALIGN
     vocab = range(info.vocab_size)[rank * width : (rank + 1) * width]
     edges = _stage_edges(info, stages)
-    return Partition(rank, size, range(edges[stage], edges[stage + 1]), vocab, width)
+    layers = range(edges[stage], edges[stage + 1])
+    return Partition(rank, size, layers, vocab, width, info.quantisation is not None)
 
 
 def _stage_edges(info: ModelInfo, stages: int) -> list[int]:

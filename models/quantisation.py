@@ -8,8 +8,10 @@ import re
 import msgspec
 
 from hocket.models.formats import GROUP_ALIGN, Code, Format, ScaleType, format_for
+from hocket.models.weights.names import text_name
 
-ON_LOAD = ("int8", "int4", "fp8")
+_CODES = {"int8": "uint8", "int4": "uint4", "fp8": "e4m3"}
+ON_LOAD = tuple(_CODES)
 
 _ROUTER = re.compile(r"(^|\.)(router|gate|\w*expert_gate)(\.|$)")
 _VOCABULARY = re.compile(r"(^|\.)(lm_head|embed_\w+|\w*embeddings?|wte)$")
@@ -26,6 +28,16 @@ class Scheme(msgspec.Struct, frozen=True, kw_only=True):
     has_row_scales: bool = False
     act_order: bool = False  # a group's inputs do not lie side by side
 
+    def __str__(self) -> str:
+        """All that it takes to read the tensors."""
+        if self.block_rows > 1:
+            return f"{self.code} in blocks of {self.block_rows} x {self.group}"
+        return f"{self.code} in groups of {self.group}" if self.group else self.code
+
+    @property
+    def code_bits(self) -> int:
+        return self.format(GROUP_ALIGN).code_bits
+
     def format(self, inputs: int) -> Format:
         whole_row = -(-inputs // GROUP_ALIGN) * GROUP_ALIGN
         return Format(
@@ -38,14 +50,18 @@ class Scheme(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Rule(msgspec.Struct, frozen=True):
-    """The layers that have one of these names, or whose names match `pattern` from the start."""
+    """The layers that are, or are in, one of `names`, and those that begin with `pattern`."""
 
     scheme: Scheme | None  # None leaves them out
     names: frozenset[str] = frozenset()
     pattern: str | None = None
 
     def covers(self, layer: str) -> bool:
-        return layer in self.names or bool(self.pattern and re.match(self.pattern, layer))
+        parts = text_name(layer).split(".")
+        around = (".".join(parts[: depth + 1]) for depth in range(len(parts)))
+        if not self.names.isdisjoint([*around, parts[-1]]):
+            return True
+        return bool(self.pattern and re.match(self.pattern, text_name(layer)))
 
 
 class Quantisation(msgspec.Struct, frozen=True):
@@ -66,6 +82,17 @@ class Quantisation(msgspec.Struct, frozen=True):
         if is_vocabulary or _VOCABULARY.search(layer) or _ROUTER.search(layer):
             return None
         return self.default
+
+    def schemes_to_try(self, layer: str) -> list[Scheme]:
+        """For a layer that is stored quantised: all of them, with its own first."""
+        schemes = self.schemes
+        own = self.scheme_of(layer) if len(schemes) > 1 else None
+        return sorted(schemes, key=lambda scheme: scheme != own)
+
+    def is_called(self, name: str) -> bool:
+        """Users give a checkpoint's method, or the kind of its codes."""
+        codes = {scheme.code for scheme in self.schemes}
+        return name == self.name.removesuffix("_v2") or _CODES.get(name) in codes
 
     def format_of(self, layer: str, inputs: int, is_vocabulary: bool = False) -> Format | None:
         """For a layer that does not come quantised: its weights are plain, or random."""

@@ -12,7 +12,7 @@ from hocket.models.hosted.rope import max_positions
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import Survey, stored_tensors
-from hocket.models.model import LayerInfo, ModelInfo, weights_dtype
+from hocket.models.model import LayerInfo, ModelInfo, declared_dtype
 from hocket.models.weights.checkpoint import Checkpoint
 
 
@@ -35,7 +35,7 @@ def describe_hosted(
     return ModelInfo(
         spec=replace(spec, resolved=module.config.to_json_string(use_diff=False)),
         model_type=stored_config["model_type"],
-        dtype=_dtype(stored_config),
+        dtype=declared_dtype(stored_config),
         vocab_size=structure.vocab_size,
         hidden_size=structure.hidden_size,
         max_positions=positions,
@@ -94,10 +94,3 @@ def _layers(structure: Structure) -> tuple[LayerInfo, ...]:
         LayerInfo(parameters=count, active_parameters=used)
         for count, used in zip(counts, active, strict=True)
     )
-
-
-def _dtype(config: dict[str, Any]) -> str:
-    for each in config, config.get("text_config") or {}:
-        if dtype := each.get("dtype") or each.get("torch_dtype"):
-            return weights_dtype(dtype)
-    return "float32"

@@ -15,6 +15,7 @@ from hocket.models.hosted.linear import in_dtype
 from hocket.models.kernels.ops import Stack
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
+from hocket.models.weights.matrices import SectionedStack, Source, bind_stack
 
 NAME = "hocket"
 
@@ -94,13 +95,9 @@ class Experts:
             results = module._apply_post_expert_norm(results, experts)
         return combine(results, shares)
 
-    def _bind(self, weights: Weights, name: str, attribute: str) -> Stack:
-        shape = tuple(getattr(self._module, attribute).shape)
-        outputs, inputs = reversed(shape[1:]) if self._module.is_transposed else shape[1:]
-        stack = weights.stack(len(self._held), outputs, inputs)
-        weights.bind(f"{name}.{attribute}", shape, partial(self._write, stack), self._held)
-        return stack
-
-    def _write(self, stack: Stack, matrices: Tensor) -> None:
-        for expert, matrix in enumerate(matrices):
-            stack.write(expert, 0, matrix.T.contiguous() if self._module.is_transposed else matrix)
+    def _bind(self, weights: Weights, name: str, attribute: str) -> Stack | SectionedStack:
+        transposed = self._module.is_transposed
+        stack = getattr(self._module, attribute)
+        shape = tuple((stack.mT if transposed else stack).shape)
+        source = Source(f"{name}.{attribute}", shape, (self._held,), transposed=transposed)
+        return bind_stack(weights, [source], len(self._held), *shape[1:])

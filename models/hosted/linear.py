@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hocket.models.hosted.calls import running
 from hocket.models.weights.bindings import Weights
+from hocket.models.weights.matrices import Source, bind_matrix
 
 _KINDS = (nn.Linear, Conv1D, nn.Embedding)
 
@@ -61,14 +62,17 @@ class Linear:
         self._share = share
         self._width, inputs = sides(module)
         outputs = share.outputs or (range(self._width),)
-        columns = range(inputs) if share.inputs is None else share.inputs
-        self._matrix = weights.matrix(sum(map(len, outputs)), len(columns))
+        source = Source(
+            f"{name}.weight",
+            (self._width, inputs),
+            (outputs,),
+            transposed=isinstance(module, Conv1D),
+        )
+        self._matrix = bind_matrix(weights, [source], sum(map(len, outputs)), share.inputs)
         self._index = None
         if share.outputs:
             index = torch.cat([torch.arange(run.start, run.stop) for run in outputs])
             self._index = index.to(weights.ops.device)
-        part = (columns, outputs) if isinstance(module, Conv1D) else (outputs, columns)
-        weights.bind(f"{name}.weight", tuple(module.weight.shape), self._write, *part)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[..., inputs] -> [..., outputs]"""
@@ -81,9 +85,6 @@ class Linear:
             ours = self._matrix.multiply(x, None if bias is None else bias[self._index])
             return ours.new_zeros(*x.shape[:-1], self._width).index_copy_(-1, self._index, ours)
         return self._matrix.multiply(x, bias)
-
-    def _write(self, rows: Tensor) -> None:
-        self._matrix.write(0, rows.T.contiguous() if isinstance(self._module, Conv1D) else rows)
 
 
 def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,6 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from hocket.models.weights.checkpoint import CheckpointError
+from hocket.models.weights.formats.packed import Packed
 from hocket.models.weights.names import is_spare, layer_of, text_name, unwrapped
 from hocket.models.weights.places import Place, Slot
 
@@ -148,6 +149,8 @@ class HostedNaming:
         self, place: Place, converter: Any, patterns: list[str], number: int, *stored: Tensor
     ) -> Tensor:
         """What is no view of the stored tensors is left to transformers, which reads them whole."""
+        if any(isinstance(tensor, Packed) for tensor in stored):
+            raise CheckpointError(f"{place.name} is quantised, so it cannot become {place.target}")
         tensors = {pattern: [tensor] for pattern, tensor in zip(patterns, stored, strict=True)}
         try:
             for operation in converter.operations:

@@ -1,7 +1,6 @@
 """A mixture of experts. Every rank routes every token, and computes the experts that it holds."""
 
 import math
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from hocket.models.layers import Mlp
 from hocket.models.native.spec import Mixture, ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
+from hocket.models.weights.matrices import Source, bind_stack
 
 
 class Router:
@@ -56,20 +56,22 @@ class Experts:
         hidden = spec.hidden_size
         width = mixture.moe_intermediate_size
         self._router = Router(weights, f"{name}.gate", hidden, mixture)
-        self._dispatch = Dispatch(mixture.num_experts, part, weights.ops.device)
+        count = mixture.num_experts
+        self._dispatch = Dispatch(count, part, weights.ops.device)
         held = self._dispatch.held
-        self._gate_up = weights.stack(len(held), 2 * width, hidden)
-        self._down = weights.stack(len(held), hidden, width)
-        places = {
-            "gate_proj": (self._gate_up, 0, (width, hidden)),
-            "up_proj": (self._gate_up, width, (width, hidden)),
-            "down_proj": (self._down, 0, (hidden, width)),
-        }
-        for expert in range(mixture.num_experts):
-            for kind, (stack, first, shape) in places.items():
-                write = partial(stack.write, expert - held.start, first)
-                tensor = f"{name}.experts.{expert}.{kind}.weight"
-                weights.only_if(expert in held).bind(tensor, shape, write)
+
+        def sources(projection: str, shape: tuple[int, int], first: int = 0) -> list[Source]:
+            names = [f"{name}.experts.{each}.{projection}.weight" for each in range(count)]
+            for each in names:
+                weights.expect(each, shape)
+            return [
+                Source(names[each], shape, first=first, expert=each - held.start) for each in held
+            ]
+
+        gate_up = sources("gate_proj", (width, hidden)) + sources("up_proj", (width, hidden), width)
+        down = sources("down_proj", (hidden, width))
+        self._gate_up = bind_stack(weights, gate_up, len(held), 2 * width, hidden)
+        self._down = bind_stack(weights, down, len(held), hidden, width)
         self._shared = None
         if shared := mixture.n_shared_experts * width:
             self._shared = Mlp(weights, f"{name}.shared_experts", part, hidden, shared, bias=False)

@@ -78,5 +78,5 @@ class NativeNaming:
             raise CheckpointError(f"{name} has shape {tuple(stack.shape)}, not {shape}")
         if matrix == "down_proj":
             return stack[expert]
-        gate, up = stack[expert].chunk(2)
+        gate, up = stack[expert].split([width, width])
         return gate if matrix == "gate_proj" else up

@@ -9,8 +9,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from hocket.models.formats import Format
 from hocket.models.kernels.ops import Matrix, Ops, Stack
+from hocket.models.quantisation import Quantisation
 from hocket.models.weights.checkpoint import CheckpointError
+from hocket.models.weights.formats.packed import Packed
 from hocket.models.weights.kv_scales import KvScales
 from hocket.models.weights.places import Block, Naming
 
@@ -44,16 +47,17 @@ class Selection:
             yield Block(block.name, start, block.values[tuple(index for _, index in box)])
 
     def join(self, cuts: Sequence[Block]) -> Tensor:
-        """The smaller tensor, from cuts that fill it."""
+        """The smaller tensor, from cuts that fill it. Quantised ones are dequantised."""
         if not cuts:
             return torch.empty(self.shape)
+        plain = [_plain(cut.values) for cut in cuts]
         if len(cuts) == 1:
-            return cuts[0].values.contiguous()
-        dtype = reduce(torch.promote_types, (cut.values.dtype for cut in cuts))
-        joined = cuts[0].values.new_empty(self.shape, dtype=dtype)
-        for cut in cuts:
-            sides = zip(cut.start, cut.values.shape, strict=True)
-            joined[tuple(slice(first, first + size) for first, size in sides)] = cut.values
+            return plain[0].contiguous()
+        dtype = reduce(torch.promote_types, (values.dtype for values in plain))
+        joined = plain[0].new_empty(self.shape, dtype=dtype)
+        for cut, values in zip(cuts, plain, strict=True):
+            sides = zip(cut.start, values.shape, strict=True)
+            joined[tuple(slice(first, first + size) for first, size in sides)] = values
         return joined
 
     def gather(self, blocks: Iterable[Block]) -> Tensor:
@@ -67,6 +71,10 @@ class Selection:
             run = Selection(((range(index.start, index.stop),), *others))
             if 0 not in run.shape:
                 yield first, run.gather([block])
+
+
+def _plain(values: Tensor | Packed) -> Tensor:
+    return values.dequantise() if isinstance(values, Packed) else values
 
 
 def _overlaps(ranges: Sequence[range], start: int, size: int) -> list[tuple[int, slice]]:
@@ -84,8 +92,12 @@ def _overlaps(ranges: Sequence[range], start: int, size: int) -> list[tuple[int,
 
 @dataclass(frozen=True)
 class Binding:
+    """Its functions are given cuts that fill what is held, as they are stored."""
+
     held: Selection
-    write: Callable[[Tensor], object]  # is given exactly what is held, in the stored dtype
+    write: Callable[[Sequence[Block]], object]
+    check: Callable[[Sequence[Block]], object] = lambda _: None  # whether `write` can take them
+    transposed: bool = False  # it is a matrix, which the model has as [inputs, outputs]
 
 
 class Weights:
@@ -95,6 +107,9 @@ class Weights:
     naming: Naming
     dtype: torch.dtype  # of the weights, which on a CPU is not that of the activations
     holds_head: bool
+    quantisation: Quantisation | None = None
+    # While it is built from quantised tensors: `Reader.cuts`, which shows each matrix its format.
+    stored: Callable[[str, Selection, bool], list[Block]] | None = None
 
     def __init__(self, ops: Ops, fp8_kv: bool = False) -> None:
         self.ops = ops
@@ -109,22 +124,30 @@ class Weights:
         """None unless the KV cache is in fp8. It is filled in place, so that graphs stay valid."""
         return self.zeros(*shape, dtype=torch.float32) if self.kv_scales.wanted else None
 
-    def matrix(self, outputs: int, inputs: int) -> Matrix:
-        return self.ops.matrix(outputs, inputs)
+    def matrix(self, outputs: int, inputs: int, format: Format | None) -> Matrix:
+        return self.ops.matrix(outputs, inputs, format)
 
-    def stack(self, count: int, outputs: int, inputs: int) -> Stack:
-        return self.ops.stack(count, outputs, inputs)
+    def stack(self, count: int, outputs: int, inputs: int, format: Format | None) -> Stack:
+        return self.ops.stack(count, outputs, inputs, format)
 
     def only_if(self, held: bool) -> "Weights":
         """A layer that another shard holds is built for its tensors' names and shapes alone."""
         return self if held else _Elsewhere(self)
 
+    def expect(self, name: str, shape: Sequence[int]) -> None:
+        """The model has this tensor, whichever shard holds it."""
+        self.shapes[name] = tuple(shape)
+
     def bind(
         self, name: str, shape: Sequence[int], write: Callable[[Tensor], object], *part: Part
     ) -> None:
-        """`part` gives this rank's ranges in the leading dimensions; it holds the others whole."""
-        self.shapes[name] = tuple(shape)
-        self.bindings[name] = Binding(Selection.of(shape, *part), write)
+        """`part` gives this rank's ranges in the leading dimensions; it holds the others whole.
+
+        `write` is given exactly that, as plain numbers. Matrices are bound in matrices.py.
+        """
+        self.expect(name, shape)
+        held = Selection.of(shape, *part)
+        self.bindings[name] = Binding(held, lambda cuts: write(held.join(cuts)))
 
     def ties_to_check(self) -> dict[str, str]:
         """Only the last stage knows whether a stored head has undone its tie."""
@@ -139,13 +162,19 @@ class Weights:
         if shape != self.shapes[target]:
             raise CheckpointError(f"{name} has shape {shape}, not {self.shapes[target]}")
 
-    def check_values(self, target: str, name: str, values: Tensor) -> None:
+    def check_values(self, target: str, name: str, values: Tensor | Packed) -> None:
+        if isinstance(values, Packed):
+            values.check_values()
+            return
         buffer = self.naming.buffers.get(target)
         if buffer is not None and not buffer.is_floating_point():
             return
         if not values.is_floating_point() or values.element_size() == 1:
             dtype = str(values.dtype).removeprefix("torch.")
-            raise CheckpointError(f"{name} is {dtype}: quantisation is not supported")
+            raise CheckpointError(
+                f"{name} is {dtype}, but comes with no scales of a quantisation that the "
+                "checkpoint declares"
+            )
         extremes = torch.stack(values.aminmax())  # A NaN anywhere shows in both.
         if not extremes.isfinite().all():
             raise CheckpointError(f"{name} holds NaN or infinite values")
@@ -167,8 +196,8 @@ class _Elsewhere(Weights):
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, device="meta")
 
-    def matrix(self, outputs: int, inputs: int) -> Matrix:
-        return super().matrix(0, 2)
+    def matrix(self, outputs: int, inputs: int, format: Format | None) -> Matrix:
+        return super().matrix(0, 2, None)
 
-    def stack(self, count: int, outputs: int, inputs: int) -> Stack:
-        return super().stack(0, 0, 2)
+    def stack(self, count: int, outputs: int, inputs: int, format: Format | None) -> Stack:
+        return super().stack(0, 0, 2, None)

@@ -15,7 +15,7 @@ _DEVIATION = 0.02
 
 def randomise(weights: Weights) -> None:
     for name, binding in weights.bindings.items():
-        binding.write(binding.held.gather(_blocks(weights, name)))
+        binding.write([cut for block in _blocks(weights, name) for cut in binding.held.cut(block)])
 
 
 def _blocks(weights: Weights, name: str) -> Iterator[Block]:

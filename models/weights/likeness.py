@@ -8,6 +8,7 @@ import msgspec
 
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.model import ModelInfo
+from hocket.models.quantisation import Quantisation
 
 # Settings that say how a model was saved, trained or sampled from, and not what it computes.
 _MAY_DIFFER = re.compile(
@@ -21,7 +22,23 @@ def difference(ours: ModelInfo, theirs: ModelInfo) -> str | None:
     """The first setting in which they differ, as "rms_norm_eps 0.1, not 1e-06"."""
     if type(theirs.spec) is not type(ours.spec):
         return f"a config for another implementation ({theirs.model_type}) than the engine's"
+    if not _takes(ours.quantisation, theirs.quantisation):
+        return f"{_described(theirs.quantisation)}, not {_described(ours.quantisation)}"
     return _difference(_settings(ours), _settings(theirs), "")
+
+
+def _takes(ours: Quantisation | None, theirs: Quantisation | None) -> bool:
+    """Plain weights can be quantised to any format. Quantised ones must be in the model's own."""
+    return theirs is None or theirs.on_load or _described(theirs) == _described(ours)
+
+
+def _described(quantisation: Quantisation | None) -> str:
+    if quantisation is None:
+        return "plain weights"
+    if quantisation.on_load:
+        return f"plain weights for quantization={quantisation.name!r}"
+    schemes = sorted(set(map(str, quantisation.schemes)))
+    return f"quantisation {quantisation.name} ({'; '.join(schemes)})"
 
 
 def _settings(info: ModelInfo) -> dict[str, Any]:

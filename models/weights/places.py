@@ -7,11 +7,12 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from hocket.models.weights.checkpoint import CheckpointError
+from hocket.models.weights.formats.packed import Packed
 
 _EXPERT = re.compile(r"(?<=experts\.)\d+")
 
@@ -32,7 +33,7 @@ class Place:
 
     name: str  # as it is stored
     target: str  # the model's name for it
-    view: Callable[..., Tensor] | None = None  # picks or rearranges what belongs there
+    view: Callable[..., Any] | None = None  # picks or rearranges what belongs there
     expert: Slot | None = None  # where the target is a stack of experts that are stored apart
     joined: Slot = _ALONE  # among those that are given to `view`, or else joined along `dim`
     dim: int = 0
@@ -63,7 +64,7 @@ class Block:
 
     name: str  # of the stored tensor that it is from
     start: tuple[int, ...]
-    values: Tensor
+    values: Tensor | Packed
 
 
 def check_group(places: Sequence[Place], origin: str) -> None:
@@ -89,7 +90,7 @@ def check_group(places: Sequence[Place], origin: str) -> None:
 
 
 def arrange(
-    places: Sequence[Place], stored: Mapping[str, Tensor]
+    places: Sequence[Place], stored: Mapping[str, Tensor | Packed]
 ) -> tuple[tuple[int, ...], list[Block]]:
     """The shape of one target, and its blocks. `places` may leave whole experts out."""
     experts: dict[Slot | None, list[Place]] = defaultdict(list)
@@ -114,7 +115,7 @@ def arrange(
 
 
 def _join(
-    parts: Sequence[Place], stored: Mapping[str, Tensor]
+    parts: Sequence[Place], stored: Mapping[str, Tensor | Packed]
 ) -> tuple[tuple[int, ...], list[Block]]:
     views = [stored[part.name] for part in parts]
     if parts[0].view:

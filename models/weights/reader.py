@@ -4,30 +4,33 @@ Names are checked on every shard, against the list of all tensors. A shape and i
 checked by the shards that read them.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hocket.models.quantisation import Quantisation
 from hocket.models.weights.bindings import Selection, Weights
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
+from hocket.models.weights.formats.tensors import LogicalTensors
 from hocket.models.weights.names import is_spare
 from hocket.models.weights.places import Block, Naming, Place, arrange, check_group
 
 _NAMED = 5  # tensors, in one message
+_MAPPED_VALUES = 1 << 25  # that are read before the files are let go of
 
 
 class StoredTensors(Mapping[str, Tensor]):
     """Views of files that are mapped into memory. A file is fetched when it is first asked for."""
 
-    def __init__(self, checkpoint: Checkpoint, stack: ExitStack) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self.origin = checkpoint.name
         self._checkpoint = checkpoint
-        self._stack = stack
         self._files = checkpoint.tensor_files()
         self._opened: dict[str, Any] = {}
 
@@ -44,8 +47,12 @@ class StoredTensors(Mapping[str, Tensor]):
                 self._opened[file] = self._open(file)
             return self._opened[file].get_tensor(name)
 
+    def release(self) -> None:
+        """Pages that were read count as this process's memory until the last view is gone."""
+        self._opened.clear()
+
     def _open(self, file: str) -> Any:
-        opened = self._stack.enter_context(self._checkpoint.open_file(file, "pt"))
+        opened = self._checkpoint.open_file(file, "pt")
         for name in opened.keys():  # noqa: SIM118
             if name not in self._files and not is_spare(name):
                 raise CheckpointError(f"{file} of {self.origin} has {name}, which its index lacks")
@@ -55,24 +62,35 @@ class StoredTensors(Mapping[str, Tensor]):
 @contextmanager
 def open_tensors(checkpoint: Checkpoint) -> Iterator[StoredTensors]:
     """What was read may be trusted only once this has ended without an error."""
-    with checkpoint.unchanged(), ExitStack() as stack:
-        yield StoredTensors(checkpoint, stack)
+    with checkpoint.unchanged():
+        stored = StoredTensors(checkpoint)
+        try:
+            yield stored
+        finally:
+            stored.release()
 
 
 class Reader:
     """Stored tensors under the names of one model."""
 
-    def __init__(self, stored: StoredTensors, naming: Naming) -> None:
+    def __init__(
+        self, stored: StoredTensors, naming: Naming, quantisation: Quantisation | None = None
+    ) -> None:
         self._stored = stored
+        self._tensors = LogicalTensors(stored, quantisation)
         self._naming = naming
         places = defaultdict(list)
-        for name in sorted(stored):
+        for name in sorted(self._tensors):
             for place in naming.places(name):
                 places[place.target].append(place)
         self._places: dict[str, list[Place]] = dict(places)
         for alias, name in naming.ties.items():  # A shared tensor may be saved under any name.
             if name not in self._places and alias in self._places:
                 self._places[name] = self._places.pop(alias)
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self._tensors.layers)
 
     def differs(self, alias: str) -> bool:
         """Whether a tied tensor is stored twice, with different values. All ranks agree on it."""
@@ -84,11 +102,10 @@ class Reader:
         """That every tensor of the model is stored once, and that no other is."""
         origin = self._stored.origin
         for target in weights.shapes:
-            if target not in self._places:
-                raise CheckpointError(f"{origin} lacks the tensor {target}")
-            check_group(self._places[target], origin)
+            self._places_of(target)
         left = self._places.keys() - weights.shapes.keys() - self._naming.ties.keys()
         left = {target for target in left if not self._naming.may_be_unused(target)}
+        left = {target for target in left if not self._is_idle_bias(weights, target)}
         if unused := sorted({place.name for target in left for place in self._places[target]}):
             more = f" and {len(unused) - _NAMED} more" if len(unused) > _NAMED else ""
             raise CheckpointError(
@@ -106,6 +123,7 @@ class Reader:
         for target, cuts in self._cuts(weights):
             for cut in cuts:
                 weights.check_values(target, cut.name, cut.values)
+            weights.bindings[target].check(cuts)
 
     def write(self, weights: Weights, check_values: bool) -> None:
         """Checking here reads each file once, but an error leaves the weights half written."""
@@ -114,32 +132,65 @@ class Reader:
             if check_values:
                 for cut in cuts:
                     weights.check_values(target, cut.name, cut.values)
-            binding = weights.bindings[target]
-            binding.write(binding.held.join(cuts))
+            weights.bindings[target].write(cuts)
+
+    def cuts(self, weights: Weights, target: str, held: Selection, transposed: bool) -> list[Block]:
+        """Views of what is held of one of the model's tensors."""
+        places = [
+            place
+            for place in self._places_of(target)
+            if place.expert is None or held.has_row(place.expert.number)
+        ]
+        if not places:
+            return []
+        shape, blocks = self._arrange(places, transposed)
+        name = places[0].name
+        if places[0].group_size > 1:
+            name = f"{target}, which is made of {name} and others,"
+        weights.check_shape(target, name, shape)
+        return [cut for block in blocks for cut in held.cut(block)]
 
     def _cuts(self, weights: Weights) -> Iterator[tuple[str, list[Block]]]:
         """For each binding, what it holds."""
+        mapped = 0
         for target, binding in weights.bindings.items():
-            held = binding.held
-            places = [
-                place
-                for place in self._places[target]
-                if place.expert is None or held.has_row(place.expert.number)
-            ]
-            blocks: list[Block] = []
-            if places:
-                shape, blocks = arrange(places, self._stored)
-                name = places[0].name
-                if places[0].group_size > 1:
-                    name = f"{target}, which is made of {name} and others,"
-                weights.check_shape(target, name, shape)
-            cuts = [cut for block in blocks for cut in held.cut(block)]
-            yield target, [replace(cut, values=cut.values.contiguous()) for cut in cuts]
+            cuts = self.cuts(weights, target, binding.held, binding.transposed)
+            yield target, list(map(_contiguous, cuts))
+            mapped += math.prod(binding.held.shape)
+            if mapped > _MAPPED_VALUES:
+                self._stored.release()
+                mapped = 0
+
+    def _places_of(self, target: str) -> list[Place]:
+        if target not in self._places:
+            raise CheckpointError(f"{self._stored.origin} lacks the tensor {target}")
+        check_group(self._places[target], self._stored.origin)
+        return self._places[target]
+
+    def _arrange(
+        self, places: list[Place], transposed: bool
+    ) -> tuple[tuple[int, ...], list[Block]]:
+        tensors = {place.name: self._tensors.get(place.name, transposed) for place in places}
+        return arrange(places, tensors)
 
     def _whole(self, target: str) -> Tensor:
-        check_group(self._places[target], self._stored.origin)
-        shape, blocks = arrange(self._places[target], self._stored)
+        shape, blocks = self._arrange(self._places_of(target), transposed=False)
         return Selection.of(shape).gather(blocks)
+
+    def _is_idle_bias(self, weights: Weights, target: str) -> bool:
+        """AutoGPTQ stores zeros for layers that have no bias. Those who hold the layer look."""
+        name = self._places[target][0].name
+        if "qweight" not in self._tensors.layers.get(_weight_beside(name), ()):
+            return False
+        return _weight_beside(target) not in weights.bindings or not self._stored[name].any()
+
+
+def _weight_beside(bias: str) -> str:
+    return bias.removesuffix(".bias") + ".weight"
+
+
+def _contiguous(cut: Block) -> Block:
+    return replace(cut, values=cut.values.contiguous()) if isinstance(cut.values, Tensor) else cut
 
 
 def untied_error(alias: str, name: str) -> CheckpointError:

@@ -16,6 +16,7 @@ from hocket.models.weights.buckets import as_bytes
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.models.weights.names import kv_scale_kind
 from hocket.models.weights.pieces import Piece
+from hocket.models.weights.places import Block
 from hocket.models.weights.reader import Reader, open_tensors, untied_error
 from hocket.models.weights.scratch import Scratch, naming_the_disk
 
@@ -73,12 +74,14 @@ class Update:
         weights = self._weights
         if self._checkpoint:
             with open_tensors(self._checkpoint) as stored:
-                Reader(stored, weights.naming).write(weights, check_values=False)
+                reader = Reader(stored, weights.naming, weights.quantisation)
+                reader.write(weights, check_values=False)
         if self._kv_scales:
             weights.kv_scales.write(self._kv_scales, partial=True)
         for name, binding in weights.bindings.items():
             if name in self._spooled:
-                binding.write(self._spooled[name].read())
+                values = self._spooled[name].read()
+                binding.write([Block(name, (0,) * values.ndim, values)])
 
     def close(self) -> None:
         if self._scratch:
@@ -86,7 +89,7 @@ class Update:
 
     def _check_files(self, checkpoint: Checkpoint) -> None:
         with open_tensors(checkpoint) as stored:
-            reader = Reader(stored, self._weights.naming)
+            reader = Reader(stored, self._weights.naming, self._weights.quantisation)
             reader.check_names(self._weights)
             reader.check_values(self._weights)
             reader.check_ties(self._ties)

@@ -29,8 +29,8 @@ BEYOND_NATIVE = [
 BEYOND_BOTH = [
     ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
     ({"architectures": ["LlamaForRewardModel"]}, "LlamaForRewardModel"),
-    ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-    ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, "fp8"),
+    ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+    ({"text_config": {"quantization_config": {"quant_method": "aqlm"}}}, "aqlm"),
     ({"is_causal": False}, "bidirectional"),
 ]
 BROKEN = [
@@ -90,8 +90,8 @@ async def test_overrides_give_the_results_of_an_edited_config(llama, tmp_path, m
 @pytest.mark.parametrize("model_impl", ["auto", "transformers"])
 def test_a_format_declared_only_beside_the_config_is_refused(llama, tmp_path, model_impl):
     beside = Path(edited(llama, tmp_path), "hf_quant_config.json")
-    beside.write_text('{"quantization": {"quant_algo": "NVFP4"}}')
-    with pytest.raises(CheckpointError, match=r"quantisation \(NVFP4\)"):
+    beside.write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(CheckpointError, match=r"quantisation \(.*W4A8_AWQ\)"):
         described(tmp_path, model_impl=model_impl)
 
 

@@ -1,11 +1,12 @@
 """Hosted models are exact when sharded, split and in stages, and each shard holds only its part."""
 
 import itertools
+import math
 from collections import Counter
 
 import pytest
 
-from hocket.models.weights.bindings import Weights
+from hocket.models.weights.reader import Reader
 from hocket.runtime.devices.device import CpuDevice
 from tests.support.comparison import SETTINGS, faults
 from tests.support.engines import cases, greedy, prompt, running
@@ -74,16 +75,14 @@ async def test_the_options_of_published_checkpoints_are_exact_on_uneven_shards(
 def weights_written(monkeypatch):
     """How many values each shard has loaded."""
     written = Counter()
-    bind = Weights.bind
+    write = Reader.write
 
-    def counting(weights, name, shape, write, *part, **options):
-        def counted(tensor):
-            written[weights] += tensor.numel()
-            return write(tensor)
+    def counting(reader, weights, **options):
+        for binding in weights.bindings.values():
+            written[weights] += math.prod(binding.held.shape)
+        write(reader, weights, **options)
 
-        bind(weights, name, shape, counted, *part, **options)
-
-    monkeypatch.setattr(Weights, "bind", counting)
+    monkeypatch.setattr(Reader, "write", counting)
     return written
 
 

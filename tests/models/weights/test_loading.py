@@ -1,3 +1,4 @@
+import math
 import shutil
 from pathlib import Path
 
@@ -5,8 +6,8 @@ import pytest
 import torch
 
 from hocket import CheckpointError, InvalidRequestError
-from hocket.models.weights import bindings as weights
 from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.reader import Reader
 from tests.support import tiny_models
 from tests.support.checkpoints import LLAMA3_ROPE, edited
 from tests.support.engines import cases, greedy, prompt, running
@@ -94,16 +95,16 @@ async def test_a_window_that_never_slides_is_exact(tiny, tmp_path):
 
 
 async def test_each_rank_reads_only_its_slice(tiny, monkeypatch):
-    read, bind = {}, weights.Weights.bind
+    write = Reader.write
+    read = {}
 
-    def recording(self, name, shape, write, *part):
-        def record(tensor):
-            read.setdefault(name, []).append(tensor.numel() / torch.Size(shape).numel())
-            write(tensor)
+    def recording(reader, weights, **options):
+        for name, binding in weights.bindings.items():
+            share = math.prod(binding.held.shape) / math.prod(weights.shapes[name])
+            read.setdefault(name, []).append(share)
+        write(reader, weights, **options)
 
-        bind(self, name, shape, record, *part)
-
-    monkeypatch.setattr(weights.Weights, "bind", recording)
+    monkeypatch.setattr(Reader, "write", recording)
     await one(tiny("qwen2"), tensor_parallel_size=2)
     shares = [shares for name, shares in read.items() if "norm" not in name]
     assert len(shares) == 22

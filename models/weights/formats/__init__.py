@@ -1,0 +1,1 @@
+"""Published quantised checkpoints: what their configs declare, and how their tensors are read."""

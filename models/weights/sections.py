@@ -1,0 +1,139 @@
+"""A section is rows of a matrix, or of a run of experts, that share a format: one device matrix."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import msgspec
+import torch
+from torch import Tensor
+
+from hocket.models.formats import Format
+from hocket.models.kernels.quantised import MIDDLE, Quantised
+from hocket.models.weights.checkpoint import CheckpointError
+from hocket.models.weights.columns import Adjacent, Reordered
+from hocket.models.weights.formats.packed import Packed, as_slice, padded
+from hocket.models.weights.quantise import quantise
+
+_WEIGHTS_AT_ONCE = 1 << 21  # that are unpacked or quantised, so that no tensor is copied whole
+
+
+class Layout(NamedTuple):
+    format: Format | None = None  # of whole rows
+    act_order: bool = False
+
+    @classmethod
+    def of(cls, rows: Tensor | Packed) -> "Layout":
+        if isinstance(rows, Tensor):
+            return cls()
+        matrix, _ = rows.matrix()
+        return cls(matrix.format, matrix.order is not None)
+
+    def __str__(self) -> str:
+        format = self.format
+        assert format is not None
+        traits = [f"{format.code} in groups of {format.group}", f"{format.scale_type} scales"]
+        if format.has_zero_points:
+            traits.append("zero points")
+        if self.act_order:
+            traits.append("act-order")
+        return ", ".join(traits)
+
+
+@dataclass(frozen=True)
+class Extent:
+    experts: range  # of this rank's; a lone matrix counts as one
+    rows: range
+    layout: Layout
+
+
+class Section:
+    """`store` is set once the device's storage exists. Rows and experts count from its first."""
+
+    store: Callable[[int, int, Tensor | Quantised], None]
+
+    def __init__(self, extent: Extent, inputs: int, ours: range, device: torch.device) -> None:
+        self.experts = extent.experts
+        self.rows = extent.rows
+        self.layout = extent.layout
+        self.columns: Adjacent | Reordered | None = None
+        if format := extent.layout.format:
+            self.columns = Adjacent(format, ours)
+            if extent.layout.act_order:
+                self.columns = Reordered(format, inputs, ours, len(extent.experts), device)
+        self.format = self.columns.format if self.columns else None
+        self.width = self.columns.width if self.columns else len(ours)
+        self._ours = ours
+        self._device = device
+
+    def check(self, rows: Packed) -> None:
+        """Whether it can hold these codes as they are. To quantise them again would lose more."""
+        ours = self.layout
+        theirs = Layout.of(rows)
+        if ours.format is None:
+            return
+        assert theirs.format is not None
+        widened = msgspec.structs.replace(
+            theirs.format,
+            scale_type="float32"
+            if ours.format.scale_type == "float32"
+            else theirs.format.scale_type,
+            has_zero_points=ours.format.has_zero_points or theirs.format.has_zero_points,
+        )
+        if widened != ours.format or (theirs.act_order and not ours.act_order):
+            raise CheckpointError(f"{rows.name} is ({theirs}), but the model holds it as ({ours})")
+        if ours.act_order and rows.shape[0] != len(self.rows):
+            raise CheckpointError(f"{rows.name} has an act-order of its own, but is fused")
+
+    def write(self, expert: int, first: int, rows: Tensor | Packed) -> None:
+        """`rows` are whole, or else just this rank's columns of a matrix that is not quantised."""
+        if self.columns is None:
+            plain = rows.dequantise() if isinstance(rows, Packed) else rows
+            if plain.shape[1] > len(self._ours):
+                plain = plain[:, as_slice(self._ours)]
+            self.store(expert, first, plain.contiguous())
+            return
+        runs = (
+            self._unpacked(expert, rows)
+            if isinstance(rows, Packed)
+            else self._quantised(expert, rows)
+        )
+        for run in runs:
+            self.store(expert, first, self.columns.cut(run, expert))
+            first += len(run)
+
+    def _unpacked(self, expert: int, packed: Packed) -> Iterator[Quantised]:
+        assert self.columns is not None
+        assert self.layout.format is not None
+        matrix, rows = packed.matrix()
+        if isinstance(self.columns, Reordered):
+            self.columns.reorder(expert, matrix.order)
+        for run in row_runs(rows, matrix.shape[1]):
+            yield _widened(matrix.quantised(run, self.columns.groups), self.layout.format)
+
+    def _quantised(self, expert: int, rows: Tensor) -> Iterator[Quantised]:
+        """From whole groups, so that every sharding gets the same weights."""
+        assert self.columns is not None
+        format = self.layout.format
+        assert format is not None
+        groups = self.columns.groups
+        index: slice | Tensor = slice(groups.start * format.group, groups.stop * format.group)
+        if isinstance(self.columns, Reordered):
+            index = self.columns.orders[expert]
+        for run in row_runs(range(len(rows)), rows.shape[1]):
+            values = rows[as_slice(run), index].to(self._device)
+            yield quantise(padded(values, len(groups) * format.group), format)
+
+
+def row_runs(rows: range, inputs: int) -> Iterator[range]:
+    step = max(_WEIGHTS_AT_ONCE // inputs // 64, 1) * 64
+    return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
+def _widened(rows: Quantised, format: Format) -> Quantised:
+    """Nothing is lost: see `Section.check`."""
+    zero_points = rows.zero_points
+    if format.has_zero_points and zero_points is None:
+        zero_points = torch.full(rows.scales.shape, MIDDLE, dtype=torch.uint8)
+    scales = rows.scales.to(getattr(torch, format.scale_type))
+    return replace(rows, format=format, scales=scales, zero_points=zero_points)
