@@ -90,6 +90,10 @@ def _overlaps(ranges: Sequence[range], start: int, size: int) -> list[tuple[int,
     return overlaps
 
 
+# Cuts that fill a selection of the tensor with this name, which may be a transposed matrix.
+Read = Callable[[str, Selection, bool], list[Block]]
+
+
 @dataclass(frozen=True)
 class Binding:
     """Its functions are given cuts that fill what is held, as they are stored."""
@@ -98,6 +102,8 @@ class Binding:
     write: Callable[[Sequence[Block]], object]
     check: Callable[[Sequence[Block]], object] = lambda _: None  # whether `write` can take them
     transposed: bool = False  # it is a matrix, which the model has as [inputs, outputs]
+    # Before `write`, if every tensor is about to be written from a checkpoint, which it may read.
+    prepare: Callable[[Read], object] = lambda _: None
 
 
 class Weights:
@@ -109,7 +115,7 @@ class Weights:
     holds_head: bool
     quantisation: Quantisation | None = None
     # While it is built from quantised tensors: `Reader.cuts`, which shows each matrix its format.
-    stored: Callable[[str, Selection, bool], list[Block]] | None = None
+    stored: Read | None = None
 
     def __init__(self, ops: Ops, fp8_kv: bool = False) -> None:
         self.ops = ops

@@ -8,9 +8,12 @@ overflows.
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
+
+from hocket.models.kernels.ops import Ops
 
 _SAMPLED_ROWS = 256  # of each tensor, or up to twice as many
 _LOG_RANGE = (-6.0, 2.0)  # that one weight counts for, in octaves from its row's mean
@@ -18,14 +21,44 @@ _CHANCE = 8.0  # octaves: over five standard deviations of one weight's logarith
 _MOST_HALVINGS = 4  # A large weight in a scaled column costs the rest of its group these bits.
 
 
-def column_scales(tensors: Sequence[Tensor]) -> Tensor | None:
-    """For tensors [rows, inputs] that meet the same input: [inputs] in fp32, or None if all are 1.
+class _Product(Protocol):
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
+    def rows(self, index: Tensor) -> Tensor: ...
+
+
+class ScaledMatrix:
+    """Multiplies and looks up as a `Matrix` does, given one that holds `weights / scales`.
+
+    The scales come from whole tensors, so that every sharding gets the same. An update of named
+    tensors keeps them, since a rank sees only its own parts of those, and perhaps not all.
+    """
+
+    def __init__(self, matrix: _Product, ops: Ops, inputs: int, ours: range | None) -> None:
+        self._matrix = matrix
+        self._ours = slice(None) if ours is None else slice(ours.start, ours.stop)
+        self.scales = torch.ones(inputs, device=ops.device)
+        self._multipliers = self.scales[self._ours].to(ops.dtype, copy=True)
+
+    def fit(self, tensors: Sequence[Tensor]) -> None:
+        """In place, so that captured graphs stay valid. All rows must then be written."""
+        self.scales.copy_(column_scales(tensors))
+        self._multipliers.copy_(self.scales[self._ours])
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self._matrix.multiply(x * self._multipliers, bias)
+
+    def rows(self, index: Tensor) -> Tensor:
+        return self._matrix.rows(index) * self._multipliers
+
+
+def column_scales(tensors: Sequence[Tensor]) -> Tensor:
+    """For tensors [rows, inputs] that meet the same input: [inputs] in fp32.
 
     Only a sample of rows is read. Each tensor has the same say, whatever its height.
     """
     octaves = torch.stack([_octaves_below_median(rows) for rows in tensors]).mean(0)
-    halvings = octaves.round().clamp_max(_MOST_HALVINGS)
-    return 0.5**halvings if halvings.any() else None
+    return 0.5 ** octaves.round().clamp_max(_MOST_HALVINGS)
 
 
 def _octaves_below_median(rows: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ its inputs must be moved into whole groups.
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import groupby
 from typing import TypeVar
@@ -16,8 +16,9 @@ from torch import Tensor
 
 from hocket.models.kernels.ops import Matrix, Stack
 from hocket.models.kernels.quantised import Quantised
-from hocket.models.weights.bindings import Binding, Part, Selection, Weights
+from hocket.models.weights.bindings import Binding, Part, Read, Selection, Weights
 from hocket.models.weights.checkpoint import CheckpointError
+from hocket.models.weights.column_scales import ScaledMatrix
 from hocket.models.weights.formats.packed import Packed, as_slice
 from hocket.models.weights.places import Block
 from hocket.models.weights.sections import Extent, Layout, Section
@@ -46,6 +47,12 @@ class Source:
         *leading, _ = Selection.of(self.shape, *self.part).ranges
         return Selection(self.turned([*leading, (columns,)]))
 
+    def whole(self, read: Read) -> Tensor:
+        """All ranks' parts of a lone matrix, [outputs, inputs]."""
+        everything = Selection.of(self.turned(self.shape))
+        values = everything.join(read(self.name, everything, self.transposed))
+        return values.T if self.transposed else values
+
     def runs(self, held: Selection, cuts: Sequence[Block]) -> Iterator[_Run]:
         width = self.turned(held.shape)[-1]
         if partial_rows := [cut for cut in cuts if self.turned(cut.values.shape)[-1] < width]:
@@ -68,13 +75,25 @@ def bind_matrix(
     outputs: int,
     columns: range | None = None,
     is_vocabulary: bool = False,
-) -> "Matrix | SectionedMatrix":
+) -> "Matrix | SectionedMatrix | ScaledMatrix":
     """[outputs, columns]. Rows beyond the sources' stay zero."""
     sections = _sections(weights, sources, 1, outputs, columns, is_vocabulary)
     matrices = [weights.matrix(len(each.rows), each.width, each.format) for each in sections]
     for section, matrix in zip(sections, matrices, strict=True):
         section.store = partial(_store, matrix)
-    return matrices[0] if _is_simple(sections) else SectionedMatrix(sections, matrices)
+    joined = matrices[0] if _is_simple(sections) else SectionedMatrix(sections, matrices)
+    if not _takes_column_scales(weights, sections):
+        return joined
+    scaled = ScaledMatrix(joined, weights.ops, sources[0].shape[-1], columns)
+    for section in sections:
+        section.column_scales = scaled.scales
+    # The first source is written first, so the scales are ready for them all.
+    first = sources[0].name
+    weights.bindings[first] = replace(
+        weights.bindings[first],
+        prepare=lambda read: scaled.fit([source.whole(read) for source in sources]),
+    )
+    return scaled
 
 
 def bind_stack(
@@ -143,6 +162,12 @@ def _side_by_side(results: list[Tensor]) -> Tensor:
 def _is_simple(sections: list[Section]) -> bool:
     columns = sections[0].columns
     return len(sections) == 1 and not (columns and columns.moves_inputs)
+
+
+def _takes_column_scales(weights: Weights, sections: list[Section]) -> bool:
+    """Eight bits are near enough without them, and a checkpoint's own codes stay as they are."""
+    on_load = weights.quantisation is not None and weights.quantisation.on_load
+    return on_load and all(each.format and each.format.code_bits == 4 for each in sections)
 
 
 def _store(matrix: Matrix, expert: int, first: int, rows: Tensor | Quantised) -> None:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -132,7 +133,9 @@ class Reader:
             if check_values:
                 for cut in cuts:
                     weights.check_values(target, cut.name, cut.values)
-            weights.bindings[target].write(cuts)
+            binding = weights.bindings[target]
+            binding.prepare(partial(self.cuts, weights))
+            binding.write(cuts)
 
     def cuts(self, weights: Weights, target: str, held: Selection, transposed: bool) -> list[Block]:
         """Views of what is held of one of the model's tensors."""

@@ -63,6 +63,7 @@ class Section:
                 self.columns = Reordered(format, inputs, ours, len(extent.experts), device)
         self.format = self.columns.format if self.columns else None
         self.width = self.columns.width if self.columns else len(ours)
+        self.column_scales: Tensor | None = None  # [inputs], taken out of plain rows
         self._ours = ours
         self._device = device
 
@@ -122,6 +123,8 @@ class Section:
             index = self.columns.orders[expert]
         for run in row_runs(range(len(rows)), rows.shape[1]):
             values = rows[as_slice(run), index].to(self._device)
+            if self.column_scales is not None:
+                values = values / self.column_scales[index]
             yield quantise(padded(values, len(groups) * format.group), format)
 
 

@@ -30,7 +30,7 @@ def test_small_weights_that_meet_large_inputs_are_not_rounded_away():
 
 @pytest.mark.parametrize("rows", [1, 8, 32, 64, 1000])
 def test_chance_scales_nothing(rows):
-    assert column_scales([normal(rows)]) is None
+    assert (column_scales([normal(rows)]) == 1).all()
 
 
 def test_zeros_scale_nothing():
@@ -38,8 +38,8 @@ def test_zeros_scale_nothing():
     weights[:290, 0] = 0
     weights[:, 1] = 0
     weights[7] = 0
-    assert column_scales([weights]) is None
-    assert column_scales([torch.zeros(4, 8)]) is None
+    assert (column_scales([weights]) == 1).all()
+    assert (column_scales([torch.zeros(4, 8)]) == 1).all()
 
 
 def test_fused_tensors_have_the_same_say():
