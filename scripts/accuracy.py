@@ -1,64 +1,210 @@
-"""How far Hocket at its default dtype, and transformers in bf16, are from transformers in fp32.
+"""How far Hocket, and its peers, are from transformers in fp32 on real text.
 
-The text is Python's help topics. Each token's logprob is compared, given the text before it.
+The text is Python's help topics, in passages of 512 tokens. Unquantised, the peer is transformers
+in bf16. Quantised, it is llama.cpp, which scores only the second half of a passage, so all do then.
 """
 
 import argparse
+import math
+import struct
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
+import numpy as np
+import peers
 import torch
 import transformers
 import uvloop
+from safetensors import safe_open
+from torch import Tensor
 
 from hocket import Engine, EngineConfig, SamplingParams
+from hocket.models.formats import format_for
+from hocket.runtime.execution import step_sampler
 
-Scores = tuple[torch.Tensor, torch.Tensor]  # of each position: the logprob, and the likeliest token
+PASSAGE = 512
+# llama-perplexity stores a logit that is further than this below the best as if it were not.
+LLAMA_FLOOR = 16
+
+
+class Text(NamedTuple):
+    text: str
+    passages: Tensor  # [passages, PASSAGE] of tokens
+    first: int  # the position in each whose prediction is the first that counts
+
+
+class Run(NamedTuple):
+    label: str
+    bits: float  # for each weight
+    logprobs: Tensor  # [predictions, vocab]
+
+
+def read_text(name: str, passages: int, first: int) -> Text:
+    text = " ".join(topics.values())[:200_000]
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"]
+    return Text(text, torch.tensor(ids[: passages * PASSAGE]).view(-1, PASSAGE), first)
 
 
 @torch.inference_mode()
-def by_transformers(name: str, dtype: str, passages: torch.Tensor) -> Scores:
+def by_transformers(name: str, dtype: torch.dtype, text: Text) -> Tensor:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
-    logprobs = []
-    best = []
-    for ids in passages:
-        rows = model(ids[None]).logits[0, :-1].float().log_softmax(1)
-        logprobs.append(rows.gather(1, ids[1:, None]).flatten())
-        best.append(rows.argmax(1))
-    return torch.cat(logprobs), torch.cat(best)
+    counted = torch.arange(text.first, PASSAGE - 1)
+    logits = [model(ids[None], logits_to_keep=counted).logits[0] for ids in text.passages]
+    return torch.cat(logits).float().log_softmax(1)
 
 
-async def by_hocket(name: str, passages: torch.Tensor) -> Scores:
+async def by_hocket(name: str, quantization: str | None, text: Text) -> Tensor:
+    """A request gets only the likeliest tokens, so whole rows are kept as they are ranked."""
     params = SamplingParams(max_tokens=1, prompt_logprobs=1)
-    async with Engine(EngineConfig(name, executor="local")) as engine:
-        results = await engine.complete(passages.tolist(), params)
-    entries = [entry for result in results for entry in result.prompt_logprobs[1:]]
-    best = [max(entry.top, key=entry.top.get) for entry in entries]
-    return torch.tensor([entry.logprob for entry in entries]), torch.tensor(best)
+    rank = step_sampler.rank
+    blocks = []
+
+    def keep(ops: Any, logprobs: Tensor, *rest: Any) -> Any:
+        blocks.append(logprobs.to("cpu", copy=True))
+        return rank(ops, logprobs, *rest)
+
+    passages = []
+    config = EngineConfig(name, executor="local", quantization=quantization, max_model_len=1024)
+    with patch.object(step_sampler, "rank", keep):
+        async with Engine(config) as engine:
+            for ids in text.passages.tolist():
+                await engine.complete([ids], params)
+                passages.append(torch.cat(blocks)[text.first :])
+                blocks.clear()
+    return torch.cat(passages)
+
+
+def by_llama_cpp(source: Path, gguf: Path, text: Text) -> Tensor:
+    with tempfile.TemporaryDirectory() as scratch:
+        text_file = Path(scratch, "text")
+        text_file.write_text(text.text)
+        logits_file = Path(scratch, "logits")
+        command = [peers.llama_tool(source, "llama-perplexity"), "--offline", "--no-escape"]
+        command += ["-m", str(gguf), "-f", str(text_file), "--kl-divergence-base", str(logits_file)]
+        command += ["-c", str(PASSAGE), "--chunks", str(len(text.passages))]
+        command += ["-t", str(torch.get_num_threads()), "--no-warmup"]
+        done = subprocess.run(command, capture_output=True, text=True)
+        if done.returncode:
+            sys.exit(f"llama-perplexity failed:\n{done.stderr[-4000:]}")
+        return read_llama_logprobs(logits_file, text)
+
+
+def read_llama_logprobs(path: Path, text: Text) -> Tensor:
+    """After the tokens, each prediction has a step, a least logprob, and 16-bit counts of steps."""
+    header = struct.Struct("8s3i")
+    with path.open("rb") as file:
+        _, _, vocab, _ = header.unpack(file.read(header.size))
+        tokens = np.fromfile(file, np.int32, text.passages.numel())
+        if tokens.tolist() != text.passages.flatten().tolist():
+            sys.exit("llama.cpp splits the text into other tokens than transformers does")
+        row = np.dtype([("step", "f4"), ("least", "f4"), ("steps", "u2", vocab + vocab % 2)])
+        rows = np.fromfile(file, row)
+    return torch.from_numpy(
+        rows["steps"][:, :vocab] * rows["step"][:, None] + rows["least"][:, None]
+    )
+
+
+def stored_shapes(name: str) -> dict[str, list[int]]:
+    shapes = {}
+    for path in peers.folder_of(name).glob("*.safetensors"):
+        with safe_open(path, "pt") as file:
+            shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
+    return shapes
+
+
+def hocket_bits(shapes: dict[str, list[int]], quantization: str) -> float:
+    """For each weight of a dense model. Vectors, and the scales of columns, count as fp32."""
+    bits = 0.0
+    for name, shape in shapes.items():
+        inputs = shape[-1]
+        bits += 32 * inputs
+        if len(shape) > 1:
+            format = format_for(quantization, inputs, "embed" in name or "lm_head" in name)
+            padded = inputs + -inputs % format.group
+            bits += format.bits * math.prod(shape[:-1]) * padded
+    return bits / sum(map(math.prod, shapes.values()))
+
+
+def gguf_bits(source: Path, path: Path) -> float:
+    """For each weight. The file's tokenizer does not count."""
+    sys.path.append(str(source / "gguf-py"))
+    from gguf import GGUFReader
+
+    tensors = GGUFReader(path).tensors
+    return 8 * sum(each.n_bytes for each in tensors) / sum(each.n_elements for each in tensors)
+
+
+def runs(arguments: argparse.Namespace, text: Text) -> Iterator[Run]:
+    name = arguments.model
+    if not arguments.quantization:
+        yield Run("transformers, bf16", 16, by_transformers(name, torch.bfloat16, text))
+        yield Run("Hocket", 16, uvloop.run(by_hocket(name, None, text)))
+    for quantization in arguments.quantization:
+        bits = hocket_bits(stored_shapes(name), quantization)
+        yield Run(f"Hocket, {quantization}", bits, uvloop.run(by_hocket(name, quantization, text)))
+        source = arguments.llama_cpp
+        kind = peers.GGUF_PEERS.get(quantization)
+        if source and kind:
+            gguf = peers.gguf(source, name, kind, arguments.cache)
+            yield Run(
+                f"llama.cpp, {kind}", gguf_bits(source, gguf), by_llama_cpp(source, gguf, text)
+            )
+
+
+def floored(logprobs: Tensor) -> Tensor:
+    """What llama.cpp's file would hold of them."""
+    return logprobs.maximum(logprobs.amax(1, keepdim=True) - LLAMA_FLOOR)
+
+
+def table_row(run: Run, exact: Tensor, text: Text) -> str:
+    """The errors are of the logprobs of the text's own tokens."""
+    logprobs = run.logprobs[:, : exact.shape[1]]
+    if text.first:
+        logprobs = floored(logprobs).log_softmax(1)
+        exact = floored(exact).log_softmax(1)
+    divergences = (exact.exp() * (exact - logprobs)).sum(1)
+    tokens = text.passages[:, text.first + 1 :].reshape(-1, 1)
+    of_tokens = logprobs.gather(1, tokens)
+    errors = (of_tokens - exact.gather(1, tokens)).abs()
+    cells = [
+        run.label,
+        f"{run.bits:.3f}",
+        f"{divergences.mean():.3g} ± {divergences.std() / len(divergences) ** 0.5:.1g}",
+        f"{errors.mean():.2g}",
+        f"{errors.max():.2g}",
+        f"{(logprobs.argmax(1) == exact.argmax(1)).float().mean():.1%}",
+        f"{(-of_tokens.mean()).exp():.3f}",
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--passages", type=int, default=8, help="of 512 tokens each")
+    parser.add_argument("--passages", type=int, default=8, help=f"of {PASSAGE} tokens each")
+    parser.add_argument("--quantization", nargs="+", choices=["int8", "int4", "fp8"], default=[])
+    peers.add_llama_cpp_option(parser)
+    peers.add_cache_option(parser)
     arguments = parser.parse_args()
-    name = arguments.model
-    ids = transformers.AutoTokenizer.from_pretrained(name)(" ".join(topics.values())[:200_000])
-    passages = torch.tensor(ids["input_ids"][: arguments.passages * 512]).view(-1, 512)
+    if arguments.llama_cpp and not arguments.quantization:
+        parser.error("--llama-cpp compares quantised weights, so it needs --quantization")
+    first = PASSAGE // 2 if arguments.llama_cpp else 0
+    text = read_text(arguments.model, arguments.passages, first)
+    exact = by_transformers(arguments.model, torch.float32, text)
 
-    exact = by_transformers(name, "float32", passages)
-    runs = {
-        "transformers, fp32": exact,
-        "transformers, bf16": by_transformers(name, "bfloat16", passages),
-        "Hocket": uvloop.run(by_hocket(name, passages)),
-    }
-    print("| | Mean error | Worst error | Same likeliest token | Perplexity |")
-    print("|---|--:|--:|--:|--:|")
-    for label, (logprobs, best) in runs.items():
-        errors = (logprobs - exact[0]).abs()
-        same = (best == exact[1]).float().mean()
-        perplexity = (-logprobs.mean()).exp()
-        cells = f"{errors.mean():.2g} | {errors.max():.2g} | {same:.1%} | {perplexity:.3f}"
-        print(f"| {label} | {cells} |")
+    print(
+        "| | Bits a weight | KL divergence | Mean error | Worst error | Same likeliest token "
+        "| Perplexity |\n|---|--:|--:|--:|--:|--:|--:|"
+    )
+    print(table_row(Run("transformers, fp32", 32, exact), exact, text), flush=True)
+    for run in runs(arguments, text):
+        print(table_row(run, exact, text), flush=True)
 
 
 if __name__ == "__main__":
