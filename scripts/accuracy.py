@@ -74,9 +74,9 @@ async def by_hocket(name: str, quantization: str | None, text: Text) -> Tensor:
     with patch.object(step_sampler, "rank", keep):
         async with Engine(config) as engine:
             for ids in text.passages.tolist():
+                blocks.clear()  # also of the warm-up's
                 await engine.complete([ids], params)
                 passages.append(torch.cat(blocks)[text.first :])
-                blocks.clear()
     return torch.cat(passages)
 
 
