@@ -38,6 +38,7 @@ class Tokenizer:
         self.adds_bos = self.encode_now("")[:1] == [self.bos_id]
         self._anchor = backend.encode("a", add_special_tokens=False).ids
         self._anchor_chars = len(self.decode(self._anchor))
+        self._token_texts: dict[int, str] = {}
 
     def lower_cased(self) -> Self:
         """A copy that lowers a text's case before anything else, unless it does so later."""
@@ -67,7 +68,13 @@ class Tokenizer:
 
     def continuation(self, ids: Sequence[int], first: bool = False) -> str:
         """The text that `ids` add to a reply: after a whole character, or at a text's start."""
-        return self._text([token for token in ids if token not in self.hidden], first)
+        alone = len(ids) == 1 and not first  # Nearly every token of a reply is decoded so.
+        if alone and ids[0] in self._token_texts:
+            return self._token_texts[ids[0]]
+        text = self._text([token for token in ids if token not in self.hidden], first)
+        if alone:
+            self._token_texts[ids[0]] = text
+        return text
 
     def _text(self, ids: list[int], first: bool) -> str:
         """SentencePiece drops a text's first space, so later ids go behind a plain token."""
