@@ -2,6 +2,7 @@
 
 The text is Python's help topics, in passages of 512 tokens. Unquantised, the peer is transformers
 in bf16. Quantised, it is llama.cpp, which scores only the second half of a passage, so all do then.
+The errors are of the logprobs of the text's own tokens, and ± is a standard error.
 """
 
 import argparse
@@ -36,19 +37,24 @@ LLAMA_FLOOR = 16
 class Text(NamedTuple):
     text: str
     passages: Tensor  # [passages, PASSAGE] of tokens
-    first: int  # the position in each whose prediction is the first that counts
+    as_llama_cpp: bool  # whether every run is scored as llama-perplexity scores
+
+    @property
+    def first(self) -> int:
+        """The position in each passage whose prediction is the first that counts."""
+        return PASSAGE // 2 if self.as_llama_cpp else 0
 
 
 class Run(NamedTuple):
     label: str
-    bits: float  # for each weight
+    bits: float | None  # for each weight, if quantised
     logprobs: Tensor  # [predictions, vocab]
 
 
-def read_text(name: str, passages: int, first: int) -> Text:
+def read_text(name: str, passages: int, as_llama_cpp: bool) -> Text:
     text = " ".join(topics.values())[:200_000]
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False)["input_ids"]
-    return Text(text, torch.tensor(ids[: passages * PASSAGE]).view(-1, PASSAGE), first)
+    return Text(text, torch.tensor(ids[: passages * PASSAGE]).view(-1, PASSAGE), as_llama_cpp)
 
 
 @torch.inference_mode()
@@ -143,8 +149,8 @@ def gguf_bits(source: Path, path: Path) -> float:
 def runs(arguments: argparse.Namespace, text: Text) -> Iterator[Run]:
     name = arguments.model
     if not arguments.quantization:
-        yield Run("transformers, bf16", 16, by_transformers(name, torch.bfloat16, text))
-        yield Run("Hocket", 16, uvloop.run(by_hocket(name, None, text)))
+        yield Run("transformers, bf16", None, by_transformers(name, torch.bfloat16, text))
+        yield Run("Hocket", None, uvloop.run(by_hocket(name, None, text)))
     for quantization in arguments.quantization:
         bits = hocket_bits(stored_shapes(name), quantization)
         yield Run(f"Hocket, {quantization}", bits, uvloop.run(by_hocket(name, quantization, text)))
@@ -159,27 +165,35 @@ def runs(arguments: argparse.Namespace, text: Text) -> Iterator[Run]:
 
 def floored(logprobs: Tensor) -> Tensor:
     """What llama.cpp's file would hold of them."""
-    return logprobs.maximum(logprobs.amax(1, keepdim=True) - LLAMA_FLOOR)
+    return logprobs.maximum(logprobs.amax(1, keepdim=True) - LLAMA_FLOOR).log_softmax(1)
+
+
+def compare(logprobs: Tensor, exact: Tensor, tokens: Tensor) -> Tensor:
+    """For each prediction: KL divergence, same likeliest token, the token's logprob, its error."""
+    divergences = (exact.exp() * (exact - logprobs)).sum(1)
+    same = logprobs.argmax(1) == exact.argmax(1)
+    index = torch.arange(len(tokens)), tokens
+    return torch.stack([divergences, same, logprobs[index], (logprobs[index] - exact[index]).abs()])
 
 
 def table_row(run: Run, exact: Tensor, text: Text) -> str:
-    """The errors are of the logprobs of the text's own tokens."""
-    logprobs = run.logprobs[:, : exact.shape[1]]
-    if text.first:
-        logprobs = floored(logprobs).log_softmax(1)
-        exact = floored(exact).log_softmax(1)
-    divergences = (exact.exp() * (exact - logprobs)).sum(1)
-    tokens = text.passages[:, text.first + 1 :].reshape(-1, 1)
-    of_tokens = logprobs.gather(1, tokens)
-    errors = (of_tokens - exact.gather(1, tokens)).abs()
+    tokens = text.passages[:, text.first + 1 :]
+    by_passage = (*tokens.shape, -1)
+    ours = run.logprobs[:, : exact.shape[1]].view(by_passage)
+    theirs = exact.view(by_passage)
+    if text.as_llama_cpp:
+        compared = map(compare, map(floored, ours), map(floored, theirs), tokens)
+    else:
+        compared = map(compare, ours, theirs, tokens)
+    divergences, same, logprobs, errors = torch.cat(list(compared), 1)
     cells = [
         run.label,
-        f"{run.bits:.3f}",
+        "" if run.bits is None else f"{run.bits:.3f}",
         f"{divergences.mean():.3g} ± {divergences.std() / len(divergences) ** 0.5:.1g}",
         f"{errors.mean():.2g}",
         f"{errors.max():.2g}",
-        f"{(logprobs.argmax(1) == exact.argmax(1)).float().mean():.1%}",
-        f"{(-of_tokens.mean()).exp():.3f}",
+        f"{same.mean():.1%}",
+        f"{(-logprobs.mean()).exp():.3f}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -194,15 +208,14 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.llama_cpp and not arguments.quantization:
         parser.error("--llama-cpp compares quantised weights, so it needs --quantization")
-    first = PASSAGE // 2 if arguments.llama_cpp else 0
-    text = read_text(arguments.model, arguments.passages, first)
+    text = read_text(arguments.model, arguments.passages, bool(arguments.llama_cpp))
     exact = by_transformers(arguments.model, torch.float32, text)
 
     print(
         "| | Bits a weight | KL divergence | Mean error | Worst error | Same likeliest token "
         "| Perplexity |\n|---|--:|--:|--:|--:|--:|--:|"
     )
-    print(table_row(Run("transformers, fp32", 32, exact), exact, text), flush=True)
+    print(table_row(Run("transformers, fp32", None, exact), exact, text), flush=True)
     for run in runs(arguments, text):
         print(table_row(run, exact, text), flush=True)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from hocket.models.formats import Format
 from hocket.models.kernels.quantised import E2M1, Quantised
 
-_CPU_WEIGHTS_AT_ONCE = 1 << 18  # so that every pass finds them in the cache
+_CPU_WEIGHTS_AT_ONCE = 1 << 19  # so that every pass finds them in the cache
 _LARGEST_VALUE = {"e4m3": 448.0, "e2m1": 6.0}
 _LARGEST_GROUP_SCALE = 256.0  # under a row's scale, which leaves an e4m3 scale room to round up
 _SPANS = (
@@ -83,8 +83,9 @@ def _fit_integers(groups: Tensor, format: Format) -> tuple[Tensor, Tensor]:
         scales = high / last - low / last  # The difference itself could overflow.
         zero_points = (-low / _nonzero(scales)).round_().clamp_max_(last)
     else:
-        scales = torch.maximum(high, -low) / (last // 2)
-        zero_points = torch.full_like(scales, last // 2 + 1)
+        middle = 2 ** (format.code_bits - 1)
+        scales = torch.maximum(high / (last - middle), -low / middle)
+        zero_points = torch.full_like(scales, middle)
     if format.code_bits == 4:
         scales *= _best_stretch(groups / _nonzero(scales), zero_points, format)
     return scales, zero_points

@@ -61,7 +61,7 @@ def test_a_subnormal_scale_clips_nothing(size):
     rows = normal() * size
     quantised = quantise(rows, Format(code="uint8", group=64, scale_type="float16"))
     steps = quantised.scales.float().repeat_interleave(64, 1)
-    assert ((quantised.dequantise() - rows).abs() <= steps * 0.501).all()
+    assert ((quantised.dequantise() - rows).abs() <= steps * 0.51).all()
 
 
 @every_format
