@@ -24,7 +24,7 @@ from hocket.runtime.sampling.sampler import Sampler
 from hocket.runtime.settings import Settings
 
 _SCORED_ROWS = 256  # prompt rows whose logits exist at one time
-_CPU_LOGITS = 4 << 20  # worked on at one time: larger copies would be fresh pages, and slow
+_CPU_LOGITS = 4 << 20  # at one time: a copy of more would be given fresh pages, which is slow
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,19 +117,24 @@ class StepSampler:
         await self._group.broadcast(tokens)
         return tokens
 
+    def _blocks(self, logits: Tensor) -> list[slice]:
+        """The rows that are worked on at one time."""
+        rows, vocab = logits.shape
+        size = max(1, _CPU_LOGITS // vocab) if self._device.ops.host_reads_are_free else rows
+        return [slice(first, first + size) for first in range(0, rows, size)]
+
     def _sample(
         self, logits: Tensor, sampled: SampledRows, longest: int, masks: Masks | None
     ) -> tuple[Tensor, list[Ranking]]:
-        if logits.numel() <= _CPU_LOGITS or not self._device.ops.host_reads_are_free:
+        blocks = self._blocks(logits)
+        if len(blocks) == 1:
             tokens, ranking = self._sampler.sample(
                 logits, sampled.host_slots, sampled.slots, sampled.positions, longest, masks
             )
             return tokens, [ranking] if ranking else []
         tokens = torch.empty_like(sampled.slots)
         rankings = []
-        size = max(1, _CPU_LOGITS // logits.shape[1])
-        for first in range(0, len(logits), size):
-            block = slice(first, first + size)
+        for block in blocks:
             tokens[block], ranking = self._sampler.sample(
                 logits[block],
                 sampled.host_slots[block],
@@ -139,7 +144,7 @@ class StepSampler:
                 _masks_within(masks, block) if masks else None,
             )
             if ranking:
-                wanted = {first + row: count for row, count in ranking.wanted.items()}
+                wanted = {block.start + row: count for row, count in ranking.wanted.items()}
                 rankings.append(Ranking(ranking.ids, ranking.values, wanted))
             self._device.mark()
         return tokens, rankings
@@ -159,9 +164,10 @@ class StepSampler:
             block = slice(first, first + _SCORED_ROWS)
             logits = await model.logits(hidden[block])
             checksums[block] += logits.sum(1)
-            wanted = dict.fromkeys(range(len(logits)), scoring.top)
-            logprobs = logits.log_softmax(1)
-            results.scored.append(rank(self._device.ops, logprobs, tokens[block], wanted))
+            for part in self._blocks(logits):
+                logprobs = logits[part].log_softmax(1)
+                wanted = dict.fromkeys(range(len(logprobs)), scoring.top)
+                results.scored.append(rank(self._device.ops, logprobs, tokens[block][part], wanted))
             model.coordinator.on_progress()
 
 

@@ -98,6 +98,7 @@ async def test_a_large_step_is_sampled_in_blocks_with_the_same_results(llama, mo
             top_p=0.9,
             frequency_penalty=0.5,
             logprobs=row if row % 3 else None,
+            prompt_logprobs=1,
             regex="[a-f]{9}" if row in (1, 4) else None,
         )
         for row in range(7)
@@ -109,7 +110,9 @@ async def test_a_large_step_is_sampled_in_blocks_with_the_same_results(llama, mo
         results = await engine.complete(prompts, params)
     for ours, theirs in zip(results, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
-        for a, b in zip(ours.logprobs or [], theirs.logprobs or [], strict=True):
+        entries = [[*each.prompt_logprobs[1:], *(each.logprobs or [])] for each in (ours, theirs)]
+        for a, b in zip(*entries, strict=True):
+            assert a.logprob == pytest.approx(b.logprob, abs=1e-4)
             assert a.top == pytest.approx(b.top, abs=1e-4)
 
 
