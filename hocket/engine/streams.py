@@ -14,11 +14,6 @@ from hocket.runtime.messages import Abort, Output, Prefilled, Request
 from hocket.text.detokenizer import Detokenizer
 from hocket.text.tokenizer import Tokenizer
 
-# A chunk costs a server and its client several times what a token does. Beyond this rate over all
-# streams, tokens share chunks.
-_CHUNKS_A_SECOND = 10_000
-_LONGEST_HOLD = 0.02  # seconds
-
 
 class _Stream:
     """What a caller has not read yet. A slow reader gets fewer, larger chunks and stalls nobody."""
@@ -29,30 +24,6 @@ class _Stream:
         self.changed = asyncio.Event()
         self.error: Exception | None = None
         self.began = time.monotonic()
-
-
-class _Pacer:
-    """Wakes readers in rounds. A round that wakes many holds the next one back for a moment."""
-
-    def __init__(self) -> None:
-        self.ready: dict[_Stream, None] = {}  # for the next round
-        self._due = 0.0
-        self._timer: asyncio.TimerHandle | None = None
-
-    def wake_when_due(self, now: float) -> None:
-        if now >= self._due:
-            self._wake()
-        elif self.ready and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(self._due - now, self._wake)
-
-    def _wake(self) -> None:
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        self._due = time.monotonic() + min(len(self.ready) / _CHUNKS_A_SECOND, _LONGEST_HOLD)
-        for stream in self.ready:
-            stream.changed.set()
-        self.ready.clear()
 
 
 class _Choice:
@@ -77,6 +48,7 @@ class _Choice:
             chunk = Chunk(index=self._index, weights_version=self.stream.weights_version)
             chunk.logprobs = None if job.sampling.logprobs is None else []
             self.stream.unread[self._index] = chunk
+            self.stream.changed.set()
         if output.prefilled:
             self._start(chunk, output.prefilled)
             stats.prompt_tokens += len(job.prompt)
@@ -121,7 +93,6 @@ class Streams:
         self._history = history
         self._ids = itertools.count()
         self._choices: dict[int, _Choice] = {}
-        self._pacer = _Pacer()
         self._closed = False
         self._quiet = asyncio.Event()
         self._admitting = asyncio.Event()
@@ -179,16 +150,9 @@ class Streams:
         now = time.monotonic()
         for output in outputs:
             choice = self._choices.get(output.id)
-            if choice is None:
-                continue
-            ended = choice.take(output, self.stats, now)
-            if ended or output.prefilled:  # A first or last token is never held.
-                choice.stream.changed.set()
-            else:
-                self._pacer.ready[choice.stream] = None
-            if ended:  # Only this side can see a stop string.
+            if choice and choice.take(output, self.stats, now):
+                # Only this side can see a stop string.
                 self._forget(output.id, abort=not output.finish_reason)
-        self._pacer.wake_when_due(now)
 
     def reject(self, request_id: int, error: Exception) -> None:
         if choice := self._choices.get(request_id):
