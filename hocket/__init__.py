@@ -1,18 +1,25 @@
-"""Hocket: an LLM inference runtime of asyncio actors on Ray."""
+"""Hocket: an LLM inference runtime of asyncio actors on Ray.
 
-from hocket.client import Client
-from hocket.engine import Engine
-from hocket.models.weights.checkpoint import CheckpointError
-from hocket.outputs import Chunk, Result, ShardInfo, Stats, Usage
-from hocket.params import SamplingParams
-from hocket.runtime.config import EngineConfig
-from hocket.runtime.errors import (
-    EngineError,
-    FatalRequestError,
-    InvalidRequestError,
-    OverloadedError,
-)
-from hocket.runtime.messages import Logprob
+Each name is imported when it is first used, since every actor's process imports this package.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hocket.client import Client
+    from hocket.engine import Engine
+    from hocket.models.weights.checkpoint import CheckpointError
+    from hocket.outputs import Chunk, Result, ShardInfo, Stats, Usage
+    from hocket.params import SamplingParams
+    from hocket.runtime.config import EngineConfig
+    from hocket.runtime.errors import (
+        EngineError,
+        FatalRequestError,
+        InvalidRequestError,
+        OverloadedError,
+    )
+    from hocket.runtime.messages import Logprob
 
 __all__ = [
     "CheckpointError",
@@ -31,3 +38,28 @@ __all__ = [
     "Stats",
     "Usage",
 ]
+
+# The lightest come first.
+_MODULES = (
+    "runtime.errors",
+    "runtime.config",
+    "runtime.messages",
+    "params",
+    "outputs",
+    "models.weights.checkpoint",
+    "engine",
+    "client",
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for path in _MODULES:
+            module = importlib.import_module(f"{__name__}.{path}")
+            if hasattr(module, name):
+                return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,6 +1,8 @@
 """Runs a replica's actors as Ray actors in one placement group."""
 
 import asyncio
+import gc
+import importlib
 import math
 import os
 from collections.abc import AsyncIterator
@@ -42,7 +44,12 @@ class _Located:
 
 
 class RayShard(Shard, _Located):
-    pass
+    def __init__(self, secret: bytes) -> None:
+        super().__init__(secret)
+        gc.disable()  # It would walk torch's objects many times, and free none.
+        importlib.import_module("hocket.runtime.execution.runner")
+        gc.freeze()
+        gc.enable()
 
 
 class RayVllm(VllmActor, _Located):

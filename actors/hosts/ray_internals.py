@@ -31,6 +31,14 @@ AGENT_PORTS = (
     "runtime_env_agent_port",
 )
 
+_CONTROLLER = "SERVE_CONTROLLER_ACTOR"
+_POLL_SECONDS = 0.1
+_PRESTARTED_WORKERS = 4  # enough for a server's actors, where Ray would start one for each core
+# A raylet must have a dashboard agent, and ends with it. This one takes no time and no memory.
+_IDLE_AGENT = subprocess.list2cmdline(
+    [sys.executable, "-I", "-S", "-c", "import signal; signal.pause()"]
+)
+
 HEAD_NODE = constants.HEAD_NODE_RESOURCE_NAME
 
 recorded_address = utils.read_ray_address
@@ -111,12 +119,19 @@ class Launcher:
         self._environment = environment
         self._spawned = spawned
         self._patience = patience
+        self._has_dashboard = False
         self._essential: dict[str, subprocess.Popen[bytes]] = {}
 
     def start(self, settings: dict[str, Any], ports: dict[str, int], **options: Any) -> None:
         settings = settings | {"AUTH_MODE": "token"}
         _configure(settings, self._environment["RAY_AUTH_TOKEN_PATH"])
+        self._has_dashboard = options["include_dashboard"]
+        # Ray would start an autoscaler and the dashboard's server regardless, and wait for them.
+        unused = {"start_monitor": _start_nothing}
+        if not self._has_dashboard:
+            unused["start_api_server"] = _start_nothing
         with (
+            _replaced(node.Node, **unused),
             _replaced(
                 ray_constants,
                 ENABLE_RAY_CLUSTER=False,
@@ -150,12 +165,22 @@ class Launcher:
         options["env"] = options["env"] | self._environment
         options["env"].pop("RAY_AUTH_TOKEN", None)  # It would outrank the token's file.
         options["stdin"] = options["stdin"] or subprocess.DEVNULL
+        command = [self._lighter(part) for part in command]
         process = subprocess.Popen(command, start_new_session=True, **options)
         self._spawned(process.pid)
         name = os.path.basename(command[0])
         if name in ("gcs_server", "raylet"):
             self._essential[name] = process
         return process
+
+    def _lighter(self, argument: str) -> str:
+        """Of the raylet, without the processes that would only cost time and memory."""
+        flag, _, value = str(argument).partition("=")
+        if flag == "--dashboard_agent_command" and not self._has_dashboard:
+            return f"{flag}={_IDLE_AGENT}"
+        if flag == "--num_prestart_python_workers":
+            return f"{flag}={min(int(value), _PRESTARTED_WORKERS)}"
+        return argument
 
     def _read_port(self, read: Any, *where: Any, timeout_ms: int) -> Any:
         return self._keep_trying(partial(read, *where, timeout_ms=500))
@@ -171,6 +196,10 @@ class Launcher:
                     raise ChildProcessError(f"Ray's {name} ended as it started") from None
                 time.sleep(0.05)
         raise TimeoutError(f"Ray did not start within {self._patience} seconds")
+
+
+def _start_nothing(*arguments: Any, **options: Any) -> None:
+    pass
 
 
 def _start_raylet(start: Any, ports: dict[str, int], *arguments: Any, **options: Any) -> Any:
@@ -220,7 +249,7 @@ def _replaced(module: Any, **values: Any) -> Iterator[None]:
 def serve_is_running() -> bool:
     """Importing Serve would take a second."""
     try:
-        ray.get_actor("SERVE_CONTROLLER_ACTOR", namespace="serve")
+        ray.get_actor(_CONTROLLER, namespace="serve")
     except ValueError:
         return False
     return True
@@ -235,6 +264,30 @@ def begin_deleting(application: str) -> None:
     from ray import serve
 
     serve.delete(application, _blocking=False)
+
+
+@contextmanager
+def serve_polling_often() -> Iterator[None]:
+    """Each stage of a deployment waits for the controller's next turn, and then for the client's."""
+    from ray.serve._private import client
+
+    controller = ray.get_actor(_CONTROLLER, namespace="serve")
+    usual = controller.__ray_call__.remote(_set_control_interval, _POLL_SECONDS)
+    try:
+        with _replaced(client, CLIENT_POLLING_INTERVAL_S=_POLL_SECONDS):
+            yield
+    finally:
+        controller.__ray_call__.remote(_set_control_interval, usual)
+
+
+def _set_control_interval(_: object, seconds: float) -> float:
+    """Runs in the controller. Returns the interval that it had."""
+    from ray.serve._private import controller
+
+    module: Any = controller
+    usual = module.CONTROL_LOOP_INTERVAL_S
+    module.CONTROL_LOOP_INTERVAL_S = seconds
+    return usual
 
 
 def mute_worker_logs() -> None:

@@ -22,6 +22,7 @@ from hocket.runtime.config import EngineConfig
 from hocket.serve.fleet_client import FleetClient, at_first_commit
 from hocket.serve.ingress import Ingress
 from hocket.serve.keys import KeySources, read_keys
+from hocket.serve.progress import LogTarget, sending_log
 from hocket.serve.routes import Routes
 
 _FOLLOW_SECONDS = 2
@@ -34,6 +35,7 @@ class Command:
     host: str
     port: int
     pid: int
+    log: LogTarget
 
 
 @serve.ingress()
@@ -47,7 +49,8 @@ class Hocket:
         self._engine = Engine(await at_first_commit(config))
         self._fleet = FleetClient(self._engine)
         self._following = None
-        await self._engine.__aenter__()
+        async with sending_log(command.log if command else None):
+            await self._engine.__aenter__()
         await self._fleet.join()
         self._following = asyncio.create_task(self._fleet.follow())
         if command:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import ray
 from ray import serve
@@ -18,6 +18,7 @@ from hocket.runtime.errors import EngineError
 from hocket.serve.app import application
 from hocket.serve.deployment import Command
 from hocket.serve.keys import KeySources
+from hocket.serve.progress import LogTarget
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,9 @@ _TRIES = 3  # of Serve's controller to start, and of a replica to come back
 
 
 class Standalone:
-    def __init__(self, config: EngineConfig, keys: KeySources, host: str, port: int) -> None:
+    def __init__(
+        self, config: EngineConfig, keys: KeySources, host: str, port: int, log: LogTarget
+    ) -> None:
         self._node = ray.get_runtime_context().get_node_id()
         self._name = f"hocket-{self._node[:8]}-{port}"
         options = {
@@ -34,12 +37,12 @@ class Standalone:
             "logging_config": {"log_level": "WARNING"},
             "ray_actor_options": {"num_cpus": 0, "label_selector": {"ray.io/node-id": self._node}},
         }
-        self._app = application(config, keys, options, Command(host, port, os.getpid()))
+        self._app = application(config, keys, options, Command(host, port, os.getpid(), log))
         self._owns_serve = False
         self._deployed = False
 
     async def start(self) -> None:
-        logger.info("Starting Ray Serve and loading the model")
+        logger.info("Starting Ray Serve")
         # Serve's own processes keep quiet: a failed start is reported below, once.
         logging.getLogger("ray.serve").disabled = True
         if not await off_loop(ray_internals.serve_is_running):
@@ -47,7 +50,7 @@ class Standalone:
             await off_loop(_start_serve)
         self._deployed = True
         try:
-            await off_loop(lambda: serve.run(self._app, name=self._name, route_prefix=None))
+            await off_loop(self._run)
         except RuntimeError as error:
             report = _report(await off_loop(self._status))
             raise EngineError(_cause(f"{error}\n{report}")) from error
@@ -67,6 +70,10 @@ class Standalone:
                 await asyncio.sleep(0.1)
         if self._owns_serve:
             await off_loop(_shut_down_if_unused)
+
+    def _run(self) -> None:
+        with ray_internals.serve_polling_often() if self._owns_serve else nullcontext():
+            serve.run(self._app, name=self._name, route_prefix=None)
 
     def _status(self) -> ApplicationStatusOverview | None:
         try:

@@ -38,7 +38,7 @@ def stop_for_a_while(name, seconds, known):
 async def test_a_slow_start_is_waited_out_and_a_dead_raylet_ends_the_server(llama, tmp_path):
     # Ray's own limits are 15 seconds for the agent, and 30 for the node.
     known = set(family(os.getpid()))
-    brake = threading.Thread(target=stop_for_a_while, args=("dashboard/agent.py", 32, known))
+    brake = threading.Thread(target=stop_for_a_while, args=("runtime_env/agent/main.py", 32, known))
     brake.start()
     log = tmp_path / "log"
     with serving(llama, log, "--device", "cpu", "--api-key", KEY, status=1) as (process, url):
