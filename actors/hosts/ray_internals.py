@@ -32,6 +32,7 @@ AGENT_PORTS = (
 )
 
 _CONTROLLER = "SERVE_CONTROLLER_ACTOR"
+_NO_PORT = -1  # what an agent reports for a service that it lacks
 _POLL_SECONDS = 0.1
 _PRESTARTED_WORKERS = 4  # enough for a server's actors, where Ray would start one for each core
 # A raylet must have a dashboard agent, and ends with it. This one takes no time and no memory.
@@ -130,6 +131,7 @@ class Launcher:
         unused = {"start_monitor": _start_nothing}
         if not self._has_dashboard:
             unused["start_api_server"] = _start_nothing
+            ports = ports | {"metrics_agent_port": _NO_PORT}
         with (
             _replaced(node.Node, **unused),
             _replaced(
@@ -206,7 +208,7 @@ def _start_raylet(start: Any, ports: dict[str, int], *arguments: Any, **options:
     """A raylet reads its agents' ports from files, and dies if they take 15 seconds to come."""
     call = inspect.signature(start).bind(*arguments, **options)
     for name, port in ports.items():
-        call.arguments[name] = port
+        call.arguments[name] = max(port, 0)
         _core.persist_port(call.arguments["session_dir"], call.arguments["node_id"], name, port)
     return start(*call.args, **call.kwargs)
 
@@ -268,7 +270,7 @@ def begin_deleting(application: str) -> None:
 
 @contextmanager
 def serve_polling_often() -> Iterator[None]:
-    """Each stage of a deployment waits for the controller's next turn, and then for the client's."""
+    """Each stage of a deployment waits for the controller's next turn, then the client's."""
     from ray.serve._private import client
 
     controller = ray.get_actor(_CONTROLLER, namespace="serve")

@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import importlib
 import os
 import signal
 import sys
@@ -12,7 +11,7 @@ from contextlib import AsyncExitStack, ExitStack, contextmanager
 from types import FrameType
 from typing import NoReturn
 
-from hocket.actors.tasks import cancel, off_loop, together
+from hocket.actors.tasks import cancel, off_loop
 from hocket.cli.flags import engine_config
 from hocket.cli.terminal import note, progress
 from hocket.engine.resolve import resolve_config
@@ -29,6 +28,7 @@ async def serve(arguments: argparse.Namespace) -> None:
     from hocket.serve.ingress import bind
     from hocket.serve.keys import KeySource, read_keys
     from hocket.serve.progress import receiving_log
+    from hocket.serve.standalone import Standalone
 
     def abort(status: int) -> NoReturn:
         """Any orderly way out may wait on Ray."""
@@ -60,17 +60,14 @@ async def serve(arguments: argparse.Namespace) -> None:
         stack.enter_context(_signals(abort))
         with progress():
             resolved = await off_loop(resolve_config, config)  # A mistake shows here, and at once.
-            _, standalone = await together(
-                stack.enter_async_context(Cluster.connected()),
-                off_loop(importlib.import_module, "hocket.serve.standalone"),
-            )
+            await stack.enter_async_context(Cluster.connected())
             stack.push_async_callback(cancel, asyncio.create_task(guard()))
             # The shards will be on this machine, where their own downloads would show no progress.
             if Cluster.private and resolved.model and config.load_format != "dummy":
                 await off_loop(resolved.checkpoint.download_weights, resolved.model.num_layers)
             del resolved  # Its tokenizer is large, and only the replica needs one.
             async with receiving_log() as log:
-                server = standalone.Standalone(config, keys, host, port, log)
+                server = Standalone(config, keys, host, port, log)
                 stack.push_async_callback(server.close)
                 await server.start()
         note(f"Serving {config.name} at http://{f'[{host}]' if ':' in host else host}:{port}")

@@ -52,6 +52,9 @@ class Fleet:
         self._tokenizer: tuple[str | None, str] | None = None  # its commit and fingerprint
         self._updating = asyncio.Lock()
 
+    async def expect(self, replica: Any) -> None:
+        """Reading a first replica's handle imports Serve. That is best done while it loads."""
+
     async def first_commit(self) -> str | None:
         return self._first_commit
 

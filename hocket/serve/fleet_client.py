@@ -26,11 +26,13 @@ logger = logging.getLogger("ray.serve")
 async def at_first_commit(config: EngineConfig) -> EngineConfig:
     """A hub's branches may have moved since the deployment's first replica read them."""
     fleet: Any = await asyncio.to_thread(serve.get_deployment_actor, FLEET)
-    return msgspec.structs.replace(
+    pinned = msgspec.structs.replace(
         config,
         revision=await fleet.first_commit.remote() or config.revision,
         tokenizer_revision=await fleet.tokenizer_commit.remote() or config.tokenizer_revision,
     )
+    fleet.expect.remote(ray.get_runtime_context().current_actor)
+    return pinned
 
 
 class FleetClient:
