@@ -5,6 +5,7 @@ import gc
 import importlib
 import math
 import os
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -23,8 +24,11 @@ from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
 from hocket.actors.tasks import together
 from hocket.actors.vllm import VllmActor
+from hocket.runtime.cache.memory import Memory
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
+
+_SHARD_CODE = "hocket.runtime.execution.runner"
 
 
 class _Located:
@@ -44,12 +48,13 @@ class _Located:
 
 
 class RayShard(Shard, _Located):
-    def __init__(self, secret: bytes) -> None:
-        super().__init__(secret)
-        gc.disable()  # It would walk torch's objects many times, and free none.
-        importlib.import_module("hocket.runtime.execution.runner")
-        gc.freeze()
-        gc.enable()
+    async def memory(self, location: ShardLocation) -> Memory:
+        if _SHARD_CODE not in sys.modules:
+            gc.disable()  # It would walk torch's objects many times, and free none.
+            importlib.import_module(_SHARD_CODE)
+            gc.freeze()
+            gc.enable()
+        return await super().memory(location)
 
 
 class RayVllm(VllmActor, _Located):

@@ -159,3 +159,9 @@ def test_a_key_on_the_command_line_is_taken_off_it(server):
 def test_a_port_in_use_is_one_message(server, llama, capsys):
     assert main(["serve", llama, "--port", server.url.rpartition(":")[2]]) == 1
     assert capsys.readouterr().err.startswith("hocket: cannot listen on 127.0.0.1")
+
+
+def test_the_command_shows_the_stages_of_its_replicas_start(server):
+    log = server.log.read_text()
+    assert log.index("Loading the model on 1 CPU shard(s)") < log.index("Serving")
+    assert log.count("Preparing a KV pool") == 1
