@@ -53,6 +53,8 @@ def verdict(folder: Path, model_impl: str) -> tuple[str, str]:
     caches = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
     billions = sum(layer.parameters for layer in info.layers) / 1e9
     details = f"{info.model_type}: {billions:.1f}B in {info.num_layers} layers; caches: {caches}"
+    if info.quantisation:
+        details += f"; {info.quantisation.name}, {info.layer_bits:.2f} bits"
     return "native" if isinstance(info.spec, ModelSpec) else "hosted", details
 
 

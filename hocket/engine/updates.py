@@ -182,7 +182,7 @@ def _buckets(info: ModelInfo, named: Iterable[tuple[str, Any]]) -> Iterator[list
     from hocket.models.loader import naming_of
     from hocket.models.weights.buckets import buckets
 
-    yield from buckets(named, naming_of(info))
+    yield from buckets(named, naming_of(info), info.quantisation)
 
 
 def _pin_like(

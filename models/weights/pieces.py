@@ -2,6 +2,9 @@
 
 import msgspec
 
+# The `dtype` of a tensor that comes quantised. Its rows are the bytes of a file of all its parts.
+SAFETENSORS = "safetensors"
+
 
 class Piece(msgspec.Struct):
     name: str  # the model's own

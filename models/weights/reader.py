@@ -60,6 +60,15 @@ class StoredTensors(Mapping[str, Tensor]):
         return opened
 
 
+class SentTensors(dict[str, Tensor]):
+    """In place of `StoredTensors`, for some that an update has sent by name."""
+
+    origin = "the update"
+
+    def release(self) -> None:
+        pass
+
+
 @contextmanager
 def open_tensors(checkpoint: Checkpoint) -> Iterator[StoredTensors]:
     """What was read may be trusted only once this has ended without an error."""
@@ -75,7 +84,10 @@ class Reader:
     """Stored tensors under the names of one model."""
 
     def __init__(
-        self, stored: StoredTensors, naming: Naming, quantisation: Quantisation | None = None
+        self,
+        stored: StoredTensors | SentTensors,
+        naming: Naming,
+        quantisation: Quantisation | None = None,
     ) -> None:
         self._stored = stored
         self._tensors = LogicalTensors(stored, quantisation)

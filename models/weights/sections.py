@@ -12,6 +12,7 @@ from hocket.models.formats import Format
 from hocket.models.kernels.quantised import MIDDLE, Quantised
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.models.weights.columns import Adjacent, Reordered
+from hocket.models.weights.formats.layer import ceil_div
 from hocket.models.weights.formats.packed import Packed, as_slice, padded
 from hocket.models.weights.quantise import quantise
 
@@ -117,7 +118,9 @@ class Section:
         assert self.columns is not None
         format = self.layout.format
         assert format is not None
-        groups = self.columns.groups
+        ours = self.columns.groups
+        # A row's scale depends on all of its groups.
+        groups = range(ceil_div(rows.shape[1], format.group)) if format.has_row_scales else ours
         index: slice | Tensor = slice(groups.start * format.group, groups.stop * format.group)
         if isinstance(self.columns, Reordered):
             index = self.columns.orders[expert]
@@ -125,12 +128,19 @@ class Section:
             values = rows[as_slice(run), index].to(self._device)
             if self.column_scales is not None:
                 values = values / self.column_scales[index]
-            yield quantise(padded(values, len(groups) * format.group), format)
+            quantised = quantise(padded(values, len(groups) * format.group), format)
+            yield quantised if groups == ours else _only(quantised, ours)
 
 
 def row_runs(rows: range, inputs: int) -> Iterator[range]:
     step = max(_WEIGHTS_AT_ONCE // inputs // 64, 1) * 64
     return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
+def _only(rows: Quantised, groups: range) -> Quantised:
+    assert rows.zero_points is None
+    codes = rows.codes.unflatten(1, (-1, rows.format.group))[:, as_slice(groups)].flatten(1)
+    return replace(rows, codes=codes, scales=rows.scales[:, as_slice(groups)].contiguous())
 
 
 def _widened(rows: Quantised, format: Format) -> Quantised:

@@ -32,7 +32,7 @@ def quantised_layers(names: Iterable[str]) -> dict[str, dict[str, str]]:
     """By the name that each one's plain tensor would have, its stored names by their roles."""
     stored = set(names)
     layers: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in stored:
+    for name in sorted(stored):
         if part := part_of(name):
             plain, role = part
             layers[plain][role] = name
