@@ -16,6 +16,8 @@ from hocket.runtime.devices.device import CpuDevice
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import ARCHITECTURES
 from tests.support.engines import cases, greedy, prompt, running, whole
+from tests.support.quantised import NATIVE, quantised
+from tests.support.quantised_formats import GENERAL_FORMATS
 from tests.support.tiny_models import checkpoint
 
 BYTES = checkpoints.byte_level()
@@ -128,8 +130,11 @@ def random_settings(draw, draft_model):
     }
 
 
-async def compare_at_random(model, draw, settings, embeds=True):
-    """Twelve users with random parameters, of whom some leave early, and three long replies."""
+async def compare_at_random(model, draw, settings, embeds=True, served=None):
+    """Twelve users with random parameters, of whom some leave early, and three long replies.
+
+    `served` is a quantised checkpoint to run instead, of which `model` is the dequantised twin.
+    """
 
     async def user(ids, params, patience=0):
         given = ids
@@ -153,7 +158,7 @@ async def compare_at_random(model, draw, settings, embeds=True):
         ignore_eos=True,
         logit_bias=dict.fromkeys(range(2, 6), 6),
     )
-    async with running(model, **settings) as engine:
+    async with running(served or model, **settings) as engine:
         users = [user(ids, random_params(draw), draw.choice([0, 0, 1, 4])) for ids in prompts]
         await asyncio.gather(*users, user(prompt(3), long_reply))
         stats = await engine.stats()
@@ -187,6 +192,17 @@ async def test_random_features_on_windows_and_recurrent_state(
     if not is_plain:
         settings["micro_batching_layers"] = None
     await compare_at_random(checkpoint(model_type), draw, settings | {"device": device}, is_plain)
+
+
+@pytest.mark.parametrize("seed", cases(range(RANDOM_ENGINES // 4), quick=[]))
+async def test_random_features_on_quantised_checkpoints(device, monkeypatch, random_drafts, seed):
+    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    draw = random.Random(f"quantised {seed}")
+    model_type = draw.choice([*NATIVE, "gpt_oss", "phi3", "qwen3_next"])
+    format = "mxfp4" if model_type == "gpt_oss" else draw.choice(GENERAL_FORMATS)
+    folder, twin = quantised(model_type, format)
+    settings = random_settings(draw, quantised(model_type, draw.choice(GENERAL_FORMATS)).folder)
+    await compare_at_random(twin, draw, settings | {"device": device}, served=folder)
 
 
 async def test_sixteen_requests_of_128_tokens_share_a_pool_of_512(llama, device):

@@ -29,9 +29,25 @@ def distance(folder, result, among=slice(None)):
     return torch.stack(errors).nan_to_num(torch.inf).max().item()
 
 
+def mean_distance(folder, results):
+    """The mean error of the prompts' logprobs, for results that are meant only to be close."""
+    errors = []
+    for result in results:
+        expected = reference.logits(folder, result.prompt_token_ids).log_softmax(1)
+        for row, entry in zip(expected[:-1], result.prompt_logprobs[1:], strict=True):
+            errors.append(abs(entry.logprob - row[entry.token_id]))
+    return torch.stack(errors).nan_to_num(torch.inf).mean().item()
+
+
 def assert_exact(folder, *results, among=slice(None)):
     distances = [distance(folder, result, among) for result in results]
     assert max(distances) <= TOLERANCE, distances
+
+
+async def scored_replies(engine):
+    """A prompt in chunks and a short one beside it, with the logprobs of all their tokens."""
+    everything = scored(4, prompt_logprobs=_ALTERNATIVES)
+    return await engine.complete([prompt(50), prompt(3)], everything)
 
 
 async def faults(engine, folder):

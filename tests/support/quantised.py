@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import tiny_models
-from tests.support.quantised_formats import CONFIG, FORMATS
+from tests.support.quantised_formats import CONFIG, FORMATS, STACKS
 from tests.support.rewrites import FILE
 
 # Groups of 32 divide these widths, and two or three ranks cut them inside a group.
@@ -38,6 +38,11 @@ HOSTED = {
     "qwen3_next": _EXPERTS | _DELTA_RULE | {"intermediate_size": 160},
 }
 _SIZES = NATIVE | HOSTED
+_PARTS = [
+    *["qweight", "qzeros", "scales", "g_idx", "blocks"],
+    *["weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"],
+    *["weight_scale", "weight_scale_inv", "weight_scale_2", "weight_global_scale"],
+]
 _NOT_LINEAR = r"embed"
 USUALLY_LEFT_OUT = r"lm_head|\.gate$|router|shared_expert_gate|visual|vision"
 
@@ -64,17 +69,17 @@ def original(model_type, **options):
 
 
 @functools.cache
-def quantised(model_type, format, left_out=USUALLY_LEFT_OUT, **options):
-    return convert(original(model_type, **options), format, left_out)
+def quantised(model_type, format, left_out=USUALLY_LEFT_OUT, seed=0, **changes):
+    return convert(original(model_type, seed=seed, **changes), format, left_out, seed)
 
 
-def convert(source, format, left_out=USUALLY_LEFT_OUT):
+def convert(source, format, left_out=USUALLY_LEFT_OUT, seed=0):
     """Any checkpoint in one file, less the modules in whose names the pattern `left_out` is found.
 
     A matrix whose shape does not suit the format is left out too.
     """
     published = FORMATS[format]
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     stored = {}
     patterns = {}
     skipped = []
@@ -82,7 +87,7 @@ def convert(source, format, left_out=USUALLY_LEFT_OUT):
         module = name.removesuffix(".weight")
         is_linear = weight.dim() == 2 and module != name and not re.search(_NOT_LINEAR, name)
         pattern = published.pattern_of(module)
-        if pattern is None or not (is_linear or format == "mxfp4"):
+        if pattern is None or not (is_linear or pattern == STACKS):
             continue
         scheme = published.schemes[pattern]
         if re.search(left_out, module) or not scheme.fits(*weight.shape[-2:]):
@@ -90,7 +95,7 @@ def convert(source, format, left_out=USUALLY_LEFT_OUT):
             continue
         patterns[module] = pattern
         for part, tensor in scheme.write(weight.float()).items():
-            stored[_prefix(name) + part] = tensor.contiguous()
+            stored[_stored_name(name, part)] = tensor.contiguous()
     return assemble(source, format, stored, published.declare(patterns, skipped))
 
 
@@ -117,12 +122,15 @@ def assemble(source, format, quantised_tensors, declarations):
 
 def parts_of(name, tensors):
     """Those of the quantised `tensors` that stand for the matrix `name`, by their last parts."""
-    prefix = _prefix(name)
-    return {key.removeprefix(prefix): tensors[key] for key in tensors if key.startswith(prefix)}
+    names = {part: _stored_name(name, part) for part in _PARTS}
+    return {part: tensors[stored] for part, stored in names.items() if stored in tensors}
 
 
-def _prefix(name):
-    return name.removesuffix("weight") if name.endswith(".weight") else f"{name}_"
+def _stored_name(name, part):
+    """A stack is a parameter and no module, so its parts cannot be its children."""
+    if name.endswith(".weight"):
+        return name.removesuffix("weight") + part
+    return {"weight": name, "weight_scale_inv": f"{name}_scale_inv"}.get(part, f"{name}_{part}")
 
 
 def _with_dtype(config, dtype):

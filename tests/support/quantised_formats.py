@@ -16,12 +16,14 @@ from tests.support.quantised_schemes import (
     Gptq,
     Mxfp4,
     Nvfp4,
+    Stacked,
 )
 
 ALL = ".*"
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 BLOCK = (32, 32)
+STACKS = r".*experts\.(gate_up|down)_proj$"
 
 
 @dataclass(frozen=True)
@@ -218,6 +220,12 @@ def _modelopt(algorithms, files=(CONFIG, MODELOPT_CONFIG)):
     return Published(schemes, declare)
 
 
+def _with_stacks(published):
+    """For types that store all of a layer's experts in one tensor, as gpt-oss and Llama 4 do."""
+    stacks = {STACKS: Stacked(published.schemes[ALL])}
+    return Published(stacks | published.schemes, published.declare)
+
+
 def _declare_mxfp4(quantised, left_out):
     kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens"]
     return {CONFIG: {"quant_method": "mxfp4", "modules_to_not_convert": [*kept, "lm_head"]}}
@@ -260,7 +268,11 @@ FORMATS = {
     "modelopt_nvfp4": _modelopt({ALL: "NVFP4"}),
     "modelopt_nvfp4_own_file": _modelopt({ALL: "NVFP4"}, [MODELOPT_CONFIG]),
     "modelopt_mixed": _modelopt({".*(attn|in_proj|out_proj)": "FP8", ALL: "W4A16_NVFP4"}),
-    "mxfp4": Published({r".*experts\.(gate_up|down)_proj$": GptOssExperts()}, _declare_mxfp4),
 }
-# These suit any model. The other is gpt-oss's alone.
-GENERAL_FORMATS = [name for name in FORMATS if name != "mxfp4"]
+GENERAL_FORMATS = list(FORMATS)  # They suit any model.
+FORMATS |= {
+    "mxfp4": Published({STACKS: GptOssExperts()}, _declare_mxfp4),
+    "fp8_block_stacks": _with_stacks(FORMATS["fp8_block"]),
+    "modelopt_fp8_stacks": _with_stacks(FORMATS["modelopt_fp8"]),
+    "modelopt_nvfp4_stacks": _with_stacks(FORMATS["modelopt_nvfp4"]),
+}

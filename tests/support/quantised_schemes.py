@@ -262,6 +262,30 @@ class Nvfp4(Scheme):
 
 
 @dataclass(frozen=True)
+class Stacked(Scheme):
+    """A stack [experts, inputs, outputs], with every part in that same order."""
+
+    matrix: Scheme
+
+    def fits(self, inputs, outputs):
+        return self.matrix.fits(outputs, inputs)
+
+    def write(self, weight):
+        tensors = self.matrix.write(weight.mT.flatten(0, 1))
+        return {
+            name: tensor.unflatten(0, (len(weight), -1)).mT if tensor.dim() == 2 else tensor
+            for name, tensor in tensors.items()
+        }
+
+    def read(self, tensors):
+        rows = {
+            name: tensor.mT.flatten(0, 1) if tensor.dim() == 3 else tensor
+            for name, tensor in tensors.items()
+        }
+        return self.matrix.read(rows).unflatten(0, (len(tensors["weight"]), -1)).mT
+
+
+@dataclass(frozen=True)
 class Awq(Scheme):
     """The GEMM version: inputs first, and eight outputs interleaved in a word."""
 
