@@ -71,9 +71,9 @@ class Section:
     def check(self, rows: Packed) -> None:
         """Whether it can hold these codes as they are. To quantise them again would lose more."""
         ours = self.layout
-        theirs = Layout.of(rows)
         if ours.format is None:
             return
+        theirs = Layout.of(rows)
         assert theirs.format is not None
         widened = msgspec.structs.replace(
             theirs.format,

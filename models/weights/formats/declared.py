@@ -221,7 +221,7 @@ def _compressed_scheme(weights: Config, dtype: ScaleType) -> Scheme:
             group=group,
             block_rows=block_rows,
             has_zero_points=not weights.get("symmetric", True),
-            act_order=weights.get("actorder") in (True, "group", "dynamic"),
+            act_order=bool(group) and weights.get("actorder") in (True, "group", "dynamic"),
         )
     _require(weights, "symmetric", True)
     _require(weights, "num_bits", 4, 8)

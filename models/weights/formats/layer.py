@@ -86,7 +86,7 @@ class Layer:
 
     def order(self, role: str, inputs: int) -> Tensor | None:
         """From the group of each column: see `StoredMatrix.order`."""
-        if role not in self.tensors:
+        if role not in self.tensors and not self.scheme.act_order:
             return None
         groups = self.take(role, (torch.int32, torch.int64), inputs).long()
         in_order = torch.arange(inputs) // (self.scheme.group or inputs)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from hocket.models.quantisation import Quantisation
@@ -48,10 +49,9 @@ class LogicalTensors:
             return self._stored[name]
         assert self._quantisation is not None
         names = self.layers[name]
-        layer = _StoredLayer(name, names, self._stored, self._quantisation)
+        layer = _StoredLayer(name, names, self._stored, self._quantisation, transposed)
         packed = Packed.of(names[layer.role], layer.read, layer.shape())
-        # Only codes that lie as a plain weight's values would are in the model's own orientation.
-        return packed.transpose(-1, -2) if transposed and not layer.is_unpacked else packed
+        return packed.transpose(-1, -2) if transposed else packed
 
 
 class _StoredLayer:
@@ -63,6 +63,7 @@ class _StoredLayer:
         names: dict[str, str],
         stored: Mapping[str, Tensor],
         quantisation: Quantisation,
+        transposed: bool,
     ) -> None:
         self._names = names
         self._tensors = {role: stored[each] for role, each in names.items()}
@@ -71,7 +72,8 @@ class _StoredLayer:
         self.role, self._read = _format(names, quantisation.name)
         self._codes = self._tensors[self.role]
         self._is_stack = self._codes.ndim == (4 if self.role == "blocks" else 3)
-        self.is_unpacked = self.role == "weight" and self._codes.is_signed()
+        # Under the plain weight's own name, codes lie as its values would.
+        self._is_turned = transposed and self.role == "weight"
 
     def shape(self) -> tuple[int, ...]:
         if not self._is_stack:
@@ -81,9 +83,9 @@ class _StoredLayer:
     def read(self, expert: int, turned: bool) -> StoredMatrix:
         if (expert, turned) not in self._matrices:
             tensors = {role: self._of_expert(role, expert) for role in self._tensors}
-            if turned and not self.is_unpacked:
+            if turned and self._codes.dtype not in (torch.int8, torch.float8_e4m3fn):
                 raise CheckpointError(f"{self._names[self.role]} is packed along its outputs")
-            if turned:
+            if turned != self._is_turned:
                 tensors = {
                     role: each.T if each.ndim == 2 else each for role, each in tensors.items()
                 }

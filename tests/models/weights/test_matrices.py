@@ -168,6 +168,7 @@ def test_random_weights_take_the_declared_format_and_then_a_checkpoint():
         ("awq", "qzeros", lambda t: None, "without its qzeros"),
         ("awq", "qweight", lambda t: t.float(), "qweight is float32"),
         ("gptq_desc_act", "g_idx", lambda t: t * 0, "g_idx does not make groups"),
+        ("gptq_desc_act", "g_idx", lambda t: None, "without its g_idx"),
         ("gptq_desc_act", "bias", lambda t: torch.ones(4), "bias"),
         ("modelopt_nvfp4", "weight_scale", with_nan, "weight_scale holds NaN"),
         ("modelopt_nvfp4", "pre_quant_scale", lambda t: torch.ones(160), "pre_quant_scale"),
