@@ -52,7 +52,15 @@ def served(command: list[str], environment: dict[str, str] | None = None) -> Ite
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     environment = {**os.environ, "RAY_ADDRESS": "local", **(environment or {})}
     with tempfile.TemporaryFile() as log:
-        process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+        # A group with a paused member is hung up on when its shell exits, so it gets its own.
+        process = psutil.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        )
         try:
             while not _healthy(url):
                 if process.poll() is not None or time.monotonic() > began + _START_SECONDS:
