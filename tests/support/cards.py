@@ -17,17 +17,19 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from hocket.models.batch import Batch, Cache
+from hocket.models.formats import Format
 from hocket.models.kernels.cuda.cards import Card
 from hocket.models.kernels.cuda.ops import CudaOps
 from hocket.models.kernels.ops import Attending, Rotation
 
+OPTIONS = ["num_warps", "num_stages", "maxnreg"]
 compiled = {}
 
 
 def compile_for(arch, kernel, *args, grid, warmup, **kwargs):
     """Takes the arguments of `JITFunction.run`."""
     assert all(isinstance(size, int) and size > 0 for size in grid)
-    options = {name: kwargs.pop(name) for name in ("num_warps", "num_stages") if name in kwargs}
+    options = {name: kwargs.pop(name) for name in OPTIONS if name in kwargs}
     given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
     constants = {
         p.name: given[p.name] for p in kernel.params if p.is_constexpr or given[p.name] is None
@@ -60,6 +62,14 @@ def needs(binary):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     shared = binary.metadata.shared
     return {"kernel": binary.name, "shared": shared, "registers": registers, "spilled": stack}
+
+
+def waits_in_loop(binary):
+    """Instructions of the first loop that read global memory directly, or write shared memory."""
+    loop = re.search(
+        r"(\$L__BB\w+):[^\n]*Loop Header.*?bra(?:\.uni)?\s+\1;", binary.asm["ptx"], re.S
+    )
+    return len(re.findall(r"ld\.global|st\.shared|stmatrix", loop[0])) if loop else None
 
 
 def empty(ops, *shape, dtype=None):
@@ -128,13 +138,28 @@ def others(ops, hidden):
     ops.gumbel_argmax(logits, empty(ops, 8, 3, dtype=torch.int64))
 
 
+def quantised(ops, format, outputs, inputs, experts=0):
+    """`format` has the fields of a `Format`. One product compiles those of every other size."""
+    x = empty(ops, 8, inputs)
+    index = empty(ops, 16, dtype=torch.int64)
+    if experts:
+        stack = ops.stack(experts, outputs, inputs, Format(**format))
+        stack.multiply(x, index, empty(ops, experts + 1, dtype=torch.int64))
+    else:
+        matrix = ops.matrix(outputs, inputs, Format(**format))
+        matrix.multiply(x, empty(ops, outputs))
+        matrix.rows(index)
+
+
 def report(case):
     arch, dtype, operation, *sizes = case
     ops = CudaOps(torch.device("meta"), getattr(torch, dtype))
     ops.card = Card(divmod(arch, 10))
 
     def run(*args, **kwargs):
-        print(json.dumps({"case": case} | needs(compile_for(arch, *args, **kwargs))), flush=True)
+        binary = compile_for(arch, *args, **kwargs)
+        found = needs(binary) | {"waits_in_loop": waits_in_loop(binary)}
+        print(json.dumps({"case": case} | found), flush=True)
 
     with patch.object(JITFunction, "run", run):
         globals()[operation](ops, *sizes)

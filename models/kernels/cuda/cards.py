@@ -35,6 +35,14 @@ class Card:
     def shared_bytes(self) -> int:
         return _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB) << 10
 
+    @property
+    def neighbours(self) -> int:
+        """Adjacent inputs that Triton gives one thread, of weights that it unpacks for a product.
+
+        Another number would only be slower.
+        """
+        return 2 if self.capability == (9, 0) else 4
+
     def attention_tile(
         self, rows: int, dim: int, dtype: torch.dtype, pool: torch.dtype, plain: bool = True
     ) -> dict[str, int]:

@@ -5,8 +5,7 @@ import triton
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
-from hocket.models.kernels.cuda.experts import grouped_product
-from hocket.models.kernels.quantised import Quantised
+from hocket.models.kernels.cuda.experts import grouped_product, tiles_for
 
 _EXPERT_ROWS = 64
 
@@ -15,10 +14,8 @@ class DenseMatrix:
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
 
-    def write(self, first: int, rows: Tensor | Quantised) -> None:
-        self._weight[first : first + len(rows)].copy_(
-            rows.dequantise() if isinstance(rows, Quantised) else rows
-        )
+    def write(self, first: int, rows: Tensor) -> None:
+        self._weight[first : first + len(rows)].copy_(rows)
 
     def rows(self, index: Tensor) -> Tensor:
         return embedding(index, self._weight)
@@ -31,10 +28,8 @@ class DenseStack:
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
 
-    def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:
-        self._weight[expert, first : first + len(rows)].copy_(
-            rows.dequantise() if isinstance(rows, Quantised) else rows
-        )
+    def write(self, expert: int, first: int, rows: Tensor) -> None:
+        self._weight[expert, first : first + len(rows)].copy_(rows)
 
     def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
         count, outputs, inputs = self._weight.shape
@@ -42,8 +37,7 @@ class DenseStack:
         out = x.new_zeros(pairs, outputs)
         if not count or not out.numel():
             return out
-        # The host cannot know the experts' shares, so it launches as many tiles as any could need.
-        tiles = min(pairs, pairs // _EXPERT_ROWS + count)
+        tiles = tiles_for(pairs, count, _EXPERT_ROWS)
         side = 64 if x.dtype == torch.float32 else 128
         grouped_product[(tiles * triton.cdiv(outputs, side),)](
             x.contiguous(),
@@ -53,7 +47,6 @@ class DenseStack:
             bounds,
             fan=pairs // len(x),
             COUNT=count,
-            LANES=triton.next_power_of_2(count),
             OUTPUTS=outputs,
             INPUTS=inputs,
             ROWS=_EXPERT_ROWS,

@@ -24,10 +24,11 @@ from hocket.models.kernels.cuda.cards import (
 )
 from hocket.models.kernels.cuda.latent import attend_latents, store_latents
 from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack
+from hocket.models.kernels.cuda.quantised import Packed, QuantisedMatrix, QuantisedStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
 from hocket.models.kernels.cuda.rows import gumbel_max, rms_norm, rotate, silu_mul
 from hocket.models.kernels.cuda.store import rotate_store, store
-from hocket.models.kernels.ops import Attending, Rotation
+from hocket.models.kernels.ops import Attending, Matrix, Rotation, Stack
 from hocket.models.kernels.recurrences import Recurrences
 from hocket.models.weights.checkpoint import UnsupportedError
 
@@ -50,13 +51,18 @@ class CudaOps:
         self.tile_rows = range(4, self._tile_height + 1)
         guard_cache()
 
-    def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> DenseMatrix:
+    def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> Matrix:
+        if format:
+            return QuantisedMatrix(self._packed(1, outputs, inputs, format))
         return DenseMatrix(torch.zeros(outputs, inputs, device=self.device, dtype=self.dtype))
 
-    def stack(
-        self, count: int, outputs: int, inputs: int, format: Format | None = None
-    ) -> DenseStack:
+    def stack(self, count: int, outputs: int, inputs: int, format: Format | None = None) -> Stack:
+        if format:
+            return QuantisedStack(self._packed(count, outputs, inputs, format))
         return DenseStack(torch.zeros(count, outputs, inputs, device=self.device, dtype=self.dtype))
+
+    def _packed(self, count: int, outputs: int, inputs: int, format: Format) -> Packed:
+        return Packed(count, outputs, inputs, format, self.card, self.device, self.dtype)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         if dtype == torch.float8_e4m3fn and self.card.capability < (8, 9):

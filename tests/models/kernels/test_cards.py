@@ -51,6 +51,7 @@ def assert_fit(cases):
     kernels = compile_cases(cases)
     assert all(any(kernel["case"] == case for kernel in kernels) for case in cases)
     assert [k for k in kernels if k["spilled"] or k["shared"] > SHARED_BYTES[k["case"][0]]] == []
+    return kernels
 
 
 def test_the_widest_heads_fit_the_smallest_card():
@@ -93,6 +94,28 @@ def test_every_kernel_fits(arch):
         ["float32", "others", 16384],
     ]
     assert_fit([[arch, *case] for case in cases])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_quantised_products_fit_and_unpack_in_registers(arch):
+    """A small change to `unpack` can make Triton pass every weight through shared memory."""
+    int4 = {"code": "uint4", "group": 64, "scale_type": "bfloat16", "has_zero_points": True}
+    fp8 = {"code": "e4m3", "group": 4096, "scale_type": "float32"}
+    mxfp4 = {"code": "e2m1", "group": 32, "scale_type": "float8_e8m0fnu"}
+    nvfp4 = {"code": "e2m1", "group": 16, "scale_type": "float8_e4m3fn", "has_row_scales": True}
+    cases = [
+        ["bfloat16", int4, 4096, 14336],
+        ["bfloat16", fp8, 6144, 4096],
+        ["bfloat16", mxfp4, 5760, 2880, 32],  # gpt-oss
+        ["float16", nvfp4, 1000, 1040],
+        ["float32", int4, 576, 576],
+    ]
+    kernels = assert_fit([[arch, dtype, "quantised", *sizes] for dtype, *sizes in cases])
+    products = [
+        k for k in kernels if k["kernel"] == "packed_product" and "float32" not in k["case"]
+    ]
+    assert {kernel["waits_in_loop"] for kernel in products} == {0}
 
 
 @pytest.mark.parametrize("cut", ["__grp__k.json", "k.json", "k.cubin"])

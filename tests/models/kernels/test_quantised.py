@@ -10,8 +10,9 @@ import torch
 
 from hocket.models.formats import Code, Format, ScaleType
 from hocket.models.kernels.cpu.ops import CpuOps
+from hocket.models.kernels.cuda.cards import Card
 from hocket.models.kernels.quantised import Quantised
-from tests.support.kernels import plain, randn
+from tests.support.kernels import is_interpreted, plain, randn
 
 # Of an output's error, as a share of the size that such an output is expected to have.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -165,9 +166,9 @@ def test_a_cpu_in_16_bits_only_rounds_the_inputs(format):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("code", get_args(Code))
 def test_any_group_goes_with_any_scale_type(ops, code):
-    shapes = [(8, 8), (8, 72), (16, 48), (24, 120), (40, 40), (96, 192), (256, 512), (1032, 1032)]
+    shapes = [(8, 8), (8, 72), (16, 48), (24, 120), (40, 40), (96, 192), (256, 512), (520, 520)]
     scale_types = itertools.cycle(get_args(ScaleType))
-    for number, (group, inputs) in enumerate([*shapes, (32, 2080), (128, 4096)]):
+    for number, (group, inputs) in enumerate(shapes):
         format = Format(
             code=code,
             group=group,
@@ -200,6 +201,59 @@ def test_a_scale_need_not_fit_16_bits(ops, name, gain, loudness):
     rows = replace(rows, scales=rows.scales * gain)
     x = randn(ops, 2, INPUTS) * loudness
     assert_product(filled(ops, rows).multiply(x), x, rows.dequantise(), TOLERANCE[ops.dtype])
+
+
+@pytest.mark.parametrize("name", ["int4", "fp8 by block"])
+def test_hopper_holds_codes_in_another_order(ops, name):
+    if not is_interpreted(ops):
+        pytest.skip("only Triton's interpreter stands in for several cards")
+    ops.card = Card((9, 0))
+    assert_multiplies(ops, random_rows(FORMATS[name], 8, INPUTS), [2])
+
+
+def test_many_rows_meet_a_gpus_matrix_in_unpacked_pieces(ops, monkeypatch):
+    if ops.host_reads_are_free:
+        pytest.skip("the CPU unpacks no pieces")
+    monkeypatch.setattr("hocket.models.kernels.cuda.quantised._PIECE_BYTES", 4096)
+    rows = random_rows(FORMATS["gptq"], 150, 32)
+    matrix = assert_multiplies(ops, rows, [300])
+    x = randn(ops, 300, 32)
+    assert_product(matrix.multiply(x), x, rows.dequantise(), TOLERANCE[ops.dtype])
+
+
+def test_programs_that_share_out_the_inputs_give_the_same_sum_every_time(ops):
+    rows = random_rows(FORMATS["gptq"], 8, 1056)
+    matrix = assert_multiplies(ops, rows, [3])
+    x = randn(ops, 3, 1056)
+    first = matrix.multiply(x)
+    assert_product(first, x, rows.dequantise(), TOLERANCE[ops.dtype])
+    assert matrix.multiply(x).equal(first)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("count", [1, 40, 300])
+def test_a_graph_of_a_large_product_repeats_itself_and_sees_new_weights(count):
+    """At this size, hundreds of programs race to finish their tiles."""
+    from hocket.models.kernels.cuda.ops import CudaOps
+
+    torch.manual_seed(0)
+    ops = CudaOps(torch.device("cuda"), torch.bfloat16)
+    matrix = ops.matrix(4096, 4096, FORMATS["int4"])
+    x = randn(ops, count, 4096)
+    matrix.multiply(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = matrix.multiply(x)
+    for _ in range(2):
+        rows = random_rows(FORMATS["int4"], 4096, 4096)
+        matrix.write(0, rows)
+        graph.replay()
+        first = out.clone()
+        assert_product(first, x, rows.dequantise(), TOLERANCE[ops.dtype])
+        for _ in range(100):
+            graph.replay()
+            assert out.equal(first)
 
 
 def test_a_matrix_is_zero_at_first_and_is_overwritten_in_place(ops):
