@@ -1,18 +1,24 @@
-"""Loads a checkpoint as a user of transformers would, with none of Hocket's hooks."""
+"""Loads a checkpoint as a user of transformers would, with none of Hocket's hooks.
+
+Quantised weights are given to it dequantised, so it needs no format's library.
+"""
 
 import json
 import shutil
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
+from hocket.check.dequantised import dequantised_tensors
 from hocket.models.describe import KNOWN_AS
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.model import ModelInfo
 from hocket.models.overrides import read_config
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.code import without_code
+from hocket.models.weights.formats.declared import without_declaration
 from hocket.models.weights.names import layer_of
 from hocket.models.weights.scratch import Scratch
 from hocket.runtime.config import EngineConfig
@@ -22,21 +28,23 @@ from hocket.runtime.devices.cgroups import available_memory
 class Original:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, info: ModelInfo) -> None:
         self._checkpoint = checkpoint
+        self._info = info
         # The checkpoint's code is the reference only where it is the code that Hocket runs.
         self._trust = isinstance(info.spec, HostedSpec) and info.spec.code is not None
-        self._stored = read_config(checkpoint, config.hf_overrides)
+        self._stored = without_declaration(read_config(checkpoint, config.hf_overrides))
         if not self._trust:
             self._stored = json.loads(json.dumps(self._stored), object_hook=without_code)
         model_type = self._stored["model_type"]
         self._stored["model_type"] = KNOWN_AS.get(model_type, model_type)
         self.has_experts = any(layer.has_experts for layer in info.layers)
+        # Such products may round their inputs to 8 bits, unless they are in float32.
+        quantisation = info.quantisation
+        format = quantisation.format_of("", info.hidden_size) if quantisation else None
+        self.rounds_inputs = format is not None and format.rounds_inputs
 
     def check_memory(self) -> None:
         """The reference holds the whole model in fp32. This blocks."""
-        config = self._read_config()
-        with torch.device("meta"):
-            model = self._auto_class(config).from_config(config, trust_remote_code=self._trust)
-        needed = 4 * model.num_parameters()
+        needed = 4 * self._without_weights().num_parameters()
         free = available_memory()
         if needed > free:
             raise ValueError(
@@ -48,12 +56,21 @@ class Original:
     def load(self, dtype: str) -> Any:
         """This blocks."""
         transformers.logging.disable_progress_bar()
-        config = self._read_config()
-        model, loading = self._auto_class(config).from_pretrained(
-            self._checkpoint.name,
-            revision=self._checkpoint.commit,
+        if self._info.quantisation:
+            empty = self._without_weights()
+            config = empty.config
+            tensors = dequantised_tensors(self._checkpoint, self._info)
+            load = partial(type(empty).from_pretrained, None, state_dict=tensors)
+        else:
+            config = self._read_config()
+            load = partial(
+                self._auto_class(config).from_pretrained,
+                self._checkpoint.name,
+                revision=self._checkpoint.commit,
+                trust_remote_code=self._trust,
+            )
+        model, loading = load(
             config=config,
-            trust_remote_code=self._trust,
             dtype=dtype,
             attn_implementation="eager",  # The others may leave out a soft cap or a sink.
             experts_implementation="eager",  # The others take only aligned sizes.
@@ -66,6 +83,11 @@ class Original:
                 "tensors have other names, so there is no reference to check against"
             )
         return model
+
+    def _without_weights(self) -> Any:
+        config = self._read_config()
+        with torch.device("meta"):
+            return self._auto_class(config).from_config(config, trust_remote_code=self._trust)
 
     def _read_config(self) -> Any:
         """From a file, since keywords do not reach every key: rope's are converted on reading."""

@@ -13,6 +13,7 @@ import torch
 import transformers
 from torch import Tensor
 from transformers.masking_utils import sdpa_mask
+from transformers.pytorch_utils import Conv1D
 
 from hocket.check.original import Original
 from hocket.outputs import Result
@@ -24,6 +25,7 @@ _MEDIAN_ALLOWANCE = 2  # times the yardstick's
 _WORST_ALLOWANCE = 4
 # In a narrow dtype, a rounding now and then sends a token to other experts, in any implementation.
 _ROUTED_QUANTILE = 0.9
+_INPUTS_TO_A_SCALE = 128
 _FP8_BITS = {"fp8_e4m3": 4, "fp8_e5m2": 3}  # of a significand
 
 
@@ -64,6 +66,10 @@ class Reference:
         bits = _FP8_BITS.get(kv_cache_dtype)
         if dtype != "float32" or bits:
             model = original.load(dtype)
+            if original.rounds_inputs and dtype != "float32":
+                for module in model.modules():
+                    if isinstance(module, torch.nn.Linear | Conv1D):
+                        module.register_forward_pre_hook(_round_input)
             if bits:
                 rounded = partial(_attend_to_rounded, bits)
                 transformers.AttentionInterface.register("rounded", rounded)
@@ -111,6 +117,16 @@ def _attend_to_rounded(
 
     attend = transformers.AttentionInterface()["sdpa"]
     return attend(module, query, rounded(key), rounded(value), *args, **kwargs)
+
+
+def _round_input(module: Any, inputs: tuple[Tensor]) -> Tensor:
+    """To 8-bit integers, with a scale for each run of a row."""
+    (x,) = inputs
+    runs = []
+    for run in x.float().split(_INPUTS_TO_A_SCALE, -1):
+        scale = run.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        runs.append((run / scale).round() * scale)
+    return torch.cat(runs, -1).to(x.dtype)
 
 
 def _tokens(result: Result) -> Tokens:

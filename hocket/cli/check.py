@@ -40,7 +40,10 @@ async def check(arguments: argparse.Namespace) -> int:
     note("Running transformers")
     reference = await off_loop(Reference, original, dtype, config.kv_cache_dtype, results)
 
-    show(f"Logprobs in {dtype}, against transformers' in float32\n")
+    title = f"Logprobs in {dtype}, against transformers' in float32"
+    if quantisation := resolved.model.quantisation:
+        title += f", on the dequantised values of the {quantisation.name} weights"
+    show(f"{title}\n")
     show(
         _ROW.format("path", "graphs", "median error", "allowed", "worst error", "allowed", "result")
     )

@@ -104,6 +104,8 @@ class Binding:
     transposed: bool = False  # it is a matrix, which the model has as [inputs, outputs]
     # Before `write`, if every tensor is about to be written from a checkpoint, which it may read.
     prepare: Callable[[Read], object] = lambda _: None
+    # Changes plain cuts, in place, to the values that quantising them gives.
+    round: Callable[[Sequence[Block]], object] = lambda _: None
 
 
 class Weights:

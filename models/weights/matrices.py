@@ -202,6 +202,7 @@ def _sections(
             write=partial(_write, sections, source, held),
             check=partial(_check, sections, source, held),
             transposed=source.transposed,
+            round=partial(_round, sections, source, held),
         )
     return sections
 
@@ -257,6 +258,12 @@ def _by_section(
 def _write(sections: list[Section], source: Source, held: Selection, cuts: Sequence[Block]) -> None:
     for section, run in _by_section(sections, source, held, cuts):
         section.write(*run)
+
+
+def _round(sections: list[Section], source: Source, held: Selection, cuts: Sequence[Block]) -> None:
+    for section, (expert, _, rows) in _by_section(sections, source, held, cuts):
+        assert isinstance(rows, Tensor)
+        section.round(expert, rows)
 
 
 def _check(sections: list[Section], source: Source, held: Selection, cuts: Sequence[Block]) -> None:

@@ -104,6 +104,15 @@ class Section:
             self.store(expert, first, self.columns.cut(run, expert))
             first += len(run)
 
+    def round(self, expert: int, rows: Tensor) -> None:
+        """In place, to the values that `write` would hold. For a rank that has every column."""
+        if self.columns is None:
+            return
+        values = torch.cat([run.dequantise() for run in self._quantised(expert, rows)])
+        rows.copy_(values[:, : rows.shape[1]])
+        if self.column_scales is not None:
+            rows.mul_(self.column_scales)
+
     def _unpacked(self, expert: int, packed: Packed) -> Iterator[Quantised]:
         assert self.columns is not None
         assert self.layout.format is not None

@@ -9,6 +9,9 @@ from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.execution.loaded_model import LoadedModel
 from tests.support import own_code, tiny_models
 from tests.support.checkpoints import edited
+from tests.support.engines import cases
+from tests.support.quantised import original as plain_model
+from tests.support.quantised import quantised
 from tests.support.rewrites import with_tensors
 
 PASSED = dict.fromkeys(["whole", "cached", "chunked", "split"], "ok")
@@ -45,6 +48,41 @@ def test_hosted_multimodal_and_windowed_models_pass(tmp_path, capsys, model_type
         tiny_models.checkpoint(model_type), tmp_path, "tokenizer_config.json", **generic
     )
     assert check(capsys, folder, f"--device cpu {flags}") == (0, PASSED)
+
+
+QUANTISED = [
+    ("llama", "awq"),
+    ("llama", "gptq_desc_act"),
+    ("llama", "modelopt_nvfp4_own_file"),
+    ("mixtral", "fp8_block"),
+    ("gpt2", "gptq_desc_act"),
+    ("gpt_oss", "mxfp4"),
+]
+ON_LOAD = [
+    ("llama", "int4 --dtype float32 --tensor-parallel-size 2"),
+    ("llama", "int4 --dtype bfloat16"),
+    ("llama", "int8 --dtype bfloat16"),
+    ("deepseek_v3", "int4"),
+    ("gpt2", "fp8"),
+    ("gpt_oss", "int4"),
+]
+
+
+@pytest.mark.parametrize(("model_type", "format"), cases(QUANTISED, quick=QUANTISED[:1]))
+def test_a_quantised_checkpoint_is_compared_on_its_dequantised_values(capsys, model_type, format):
+    folder, _ = quantised(model_type, format)
+    assert (
+        main(["check", folder, "--executor", "local", "--device", "cpu", "--dtype", "float32"]) == 0
+    )
+    assert "on the dequantised values" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("model_type", "flags"), cases(ON_LOAD, quick=ON_LOAD[:1]))
+def test_so_are_weights_that_are_quantised_while_loading(capsys, model_type, flags):
+    assert check(capsys, plain_model(model_type), f"--device cpu --quantization {flags}") == (
+        0,
+        PASSED,
+    )
 
 
 def test_the_reference_has_the_overrides_too(tiny, tmp_path, capsys):
