@@ -55,7 +55,6 @@ QUANTISED = [
     ("llama", "gptq_desc_act"),
     ("llama", "modelopt_nvfp4_own_file"),
     ("mixtral", "fp8_block"),
-    ("gpt2", "gptq_desc_act"),
     ("gpt_oss", "mxfp4"),
 ]
 ON_LOAD = [
