@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -78,6 +78,8 @@ class RayActor:
             return await getattr(self.handle, method).remote(*args)
         except RayTaskError as error:
             raise error.cause from error
+        except OutOfMemoryError as error:
+            raise EngineError(f"{self._name} died: its node ran low on memory") from error
         except RayError as error:
             raise EngineError(f"{self._name} died") from error
 
