@@ -1,4 +1,4 @@
-"""The GPU benchmarks: bf16, random weights in real shapes. `scripts/gpu-check` runs each row."""
+"""The GPU benchmarks: random weights in real shapes. `scripts/gpu-check` runs each row."""
 
 import argparse
 import asyncio
@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -18,8 +19,11 @@ import uvloop
 from hocket import Engine, EngineConfig, SamplingParams
 from hocket.bench.measure import measure, warm_up
 from hocket.bench.workloads import Workload, write_config
+from hocket.models.formats import Format, format_for
+from hocket.models.weights.quantise import quantise
 from hocket.runtime.comms import collectives
 from hocket.runtime.comms.events import StreamEvent
+from hocket.runtime.devices.device import open_device
 from hocket.runtime.execution.runner import Runner
 
 Config = dict[str, Any]
@@ -57,7 +61,18 @@ DELTA_NET_REHEARSAL = shape("qwen3_5_text", 512, 32, 32, 4, 2, 1, 16) | {
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
 }
-ROWS = ["llama-8b", "llama-1b", "hosted", "recurrent", "link", "qwen", "qwen-transformers"]
+ROWS = [
+    "llama-8b",
+    "quantised",
+    "packed",
+    "llama-1b",
+    "hosted",
+    "recurrent",
+    "link",
+    "qwen",
+    "qwen-transformers",
+]
+QUANTISED_AIMS = {"fp8": 1.5, "int4": 2.0}  # one stream, as a multiple of bf16's speed
 
 # An all-reduce of 4,096 tokens of hidden size 8,192 over 8 H100s, as TokenWeave measured it.
 LINK_SECONDS_PER_TOKEN = 348e-6 / 4096
@@ -156,6 +171,58 @@ class Bench:
             seconds = (await self.run(engine, Workload(8, 8, 1024, 1))).seconds
         share = 2 * layer_weights(LLAMA_8B) * 8192 / seconds / rate
         self.figure(f"Llama-3.1-8B, prefill of 8 x 1,024: {share:.0%} of the multiply rate")
+
+    async def quantised(self) -> None:
+        async def speed(quantization: str | None) -> float:
+            settings = {"quantization": quantization, "max_num_seqs": 1, "kv_cache_tokens": 4096}
+            async with self.engine(LLAMA_8B, **settings) as engine:
+                run = await self.run(engine, Workload(1, 1, 32, 128))
+            return 1000 / run.between_tokens_ms
+
+        plain = await speed(None)
+        for name, aim in QUANTISED_AIMS.items():
+            rate = await speed(name)
+            ratio = f"{rate / plain:.2f}x bf16 (aim {aim}x)"
+            self.figure(f"Llama-3.1-8B in {name}, one stream: {rate:.0f} tokens/s, {ratio}")
+
+    async def packed(self) -> None:
+        """Llama-8B's products alone, beside cuBLAS. This shows which of them misses an aim."""
+        shapes = [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)]
+        for outputs, inputs in shapes if self.gpu else [(64, 128)]:
+            plain = self.product_seconds(outputs, inputs, None)
+            for name in QUANTISED_AIMS:
+                seconds = self.product_seconds(outputs, inputs, format_for(name, inputs))
+                gains = [f"{plain[rows] / seconds[rows]:.2f}x at {rows}" for rows in plain]
+                title = f"{outputs} x {inputs} in {name}, against bf16"
+                self.figure(f"{title}: {', '.join(gains)} rows")
+
+    def product_seconds(self, outputs: int, inputs: int, format: Format | None) -> dict[int, float]:
+        """By the count of rows. Matrices take turns, so that none stays in the cache."""
+        ops = open_device("cuda:0" if self.gpu else "cpu", "bfloat16", threads=None).ops
+        weight = torch.randn(outputs, inputs, device=self.device) * 0.02
+        written = quantise(weight, format) if format else weight
+        matrices = [ops.matrix(outputs, inputs, format) for _ in range(16)]
+        for matrix in matrices:
+            matrix.write(0, written)
+
+        def multiply(x: torch.Tensor) -> None:
+            for matrix in matrices:
+                matrix.multiply(x)
+
+        seconds = {}
+        for rows in (1, 16, 64, 256, 512, 4096) if self.gpu else (1, 16):
+            x = torch.randn(rows, inputs, device=self.device, dtype=ops.dtype)
+            seconds[rows] = self.timed(self.captured(partial(multiply, x))) / len(matrices)
+        return seconds
+
+    def captured(self, work: Callable[[], object]) -> Callable[[], object]:
+        if not self.gpu:
+            return work
+        work()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        return graph.replay
 
     async def llama_1b(self) -> None:
         bandwidth, _ = self.limits()
