@@ -100,12 +100,13 @@ class Match:
         return self._contest.tokenizer.encode(text, add_special_tokens=False).ids
 
     async def _check_answer(self, url: str) -> None:
-        question = self._contest.tokenizer.encode("The capital of France is").ids
+        """Even a small model in 4 bits can count."""
+        question = self._contest.tokenizer.encode("1, 2, 3, 4, 5,").ids
         async with openai_stream(url) as generate:
             chunks = generate(question, SamplingParams(max_tokens=8, temperature=0))
             text = "".join([chunk.text async for chunk in chunks])
-        if "Paris" not in text:
-            raise ValueError(f"it says that the capital of France is {text!r}")
+        if "6, 7" not in text:
+            raise ValueError(f"it counts on from 5 with {text!r}")
 
     def _take_turns(self, title: str, count: int) -> Turns:
         workload = self._contest.workloads[title]
