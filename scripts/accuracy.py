@@ -125,7 +125,7 @@ def stored_shapes(name: str) -> dict[str, list[int]]:
 
 
 def hocket_bits(shapes: dict[str, list[int]], quantization: str) -> float:
-    """For each weight of a dense model. Vectors, and the scales of columns, count as fp32."""
+    """For each weight of a model like Llama. Vectors, and the scales of columns, count as fp32."""
     bits = 0.0
     for name, shape in shapes.items():
         inputs = shape[-1]
