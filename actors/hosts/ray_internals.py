@@ -274,7 +274,7 @@ def serve_polling_often() -> Iterator[None]:
     from ray.serve._private import client
 
     controller = ray.get_actor(_CONTROLLER, namespace="serve")
-    usual = controller.__ray_call__.remote(_set_control_interval, _POLL_SECONDS)
+    usual: Any = controller.__ray_call__.remote(_set_control_interval, _POLL_SECONDS)
     try:
         with _replaced(client, CLIENT_POLLING_INTERVAL_S=_POLL_SECONDS):
             yield
