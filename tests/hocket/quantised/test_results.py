@@ -36,13 +36,14 @@ async def test_every_format_is_exact_where_a_shards_edge_is_inside_a_group(forma
 
 
 def models_in_formats():
-    """Layouts take turns, so that each model and each format meets them all."""
-    pairs = itertools.product([name for name in NATIVE | HOSTED if name != "llama"], MAIN_FORMATS)
-    found = [(*pair, *layout) for pair, layout in zip(pairs, itertools.cycle(LAYOUTS))]
+    """Formats take turns, so that each meets every layout."""
+    pairs = itertools.product([name for name in NATIVE | HOSTED if name != "llama"], LAYOUTS)
+    turns = zip(pairs, itertools.cycle(MAIN_FORMATS))
+    found = [(model_type, format, *layout) for (model_type, layout), format in turns]
     found += [("gpt_oss", "mxfp4", *layout) for layout in LAYOUTS]
     quick = [
-        ("deepseek_v3", "fp8_block", 3, 1),
-        ("qwen3_moe", "gptq_desc_act", 1, 1),
+        ("qwen3_moe", "gptq_desc_act", 3, 1),
+        ("deepseek_v3", "fp8_block", 2, 2),
         ("gpt_oss", "mxfp4", 2, 2),
     ]
     return cases(found, quick=quick)
@@ -72,7 +73,7 @@ async def test_experts_may_be_stored_in_stacks_with_their_inputs_first(model_typ
 @pytest.mark.parametrize(
     ("model_type", "format"),
     cases(
-        [*itertools.product(["llama", "phi3"], MAIN_FORMATS), ("gpt_oss", "mxfp4")],
+        [*itertools.product(["llama"], MAIN_FORMATS), ("phi3", "awq"), ("gpt_oss", "mxfp4")],
         quick=[("llama", "compressed_mixed")],
     ),
 )

@@ -44,10 +44,24 @@ async def test_a_checkpoint_of_the_same_format_is_exact(device, monkeypatch, mod
 
 
 @pytest.mark.exhaustive
-async def test_a_replica_that_starts_again_gets_the_new_weights():
+@pytest.mark.parametrize(
+    ("model_type", "format"),
+    [("llama", "compressed_mixed"), ("qwen3_moe", "gptq_desc_act"), ("gpt_oss", "mxfp4")],
+)
+async def test_quantised_tensors_may_come_by_name(model_type, format):
+    old = quantised(model_type, format)
+    new = quantised(model_type, format, seed=1)
+    async with running(old.folder, tensor_parallel_size=3, **SETTINGS) as engine:
+        await engine.update_weights(load_file(Path(new.folder, FILE)))
+        assert_exact(new.twin, *await scored_replies(engine))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("by_name", [False, True])
+async def test_a_replica_that_starts_again_gets_the_new_weights(by_name):
     new = quantised("llama", "awq", seed=1)
     async with running(quantised("llama", "awq").folder) as engine:
-        await engine.update_weights(new.folder)
+        await engine.update_weights(load_file(Path(new.folder, FILE)) if by_name else new.folder)
         result = await across_a_kill(engine, engine.generate(prompt(9), scored(60)))
     assert_exact(new.twin, result)
 
