@@ -117,7 +117,7 @@ def _pieces(places: list[Place], tensors: dict[str, Tensor]) -> Iterator[Piece]:
     if not shape or not math.prod(shape):
         yield _piece(target, given_as, shape, 0, Selection.of(shape).gather(blocks))
         return
-    row_bytes = math.prod(shape[1:]) * blocks[0].values.element_size()
+    row_bytes = math.prod(shape[1:]) * tensors[places[0].name].element_size()
     step = max(1, BUCKET_BYTES // row_bytes)
     for first in range(0, shape[0], step):
         rows = Selection.of(shape, range(first, min(first + step, shape[0])))

@@ -89,7 +89,7 @@ def _declaration(checkpoint: Checkpoint, config: Config) -> Config:
     for file, method in _FILES.items():
         if not any(found) and (settings := checkpoint.settings(file)):
             found.append({"quant_method": method} | settings)
-    declared = next(filter(None, found), {})
+    declared: object = next(filter(None, found), {})
     if not isinstance(declared, dict):
         raise ValueError(f"its quantisation config is {declared!r}, not a dict")
     return declared | (declared.get("quantization") or {})  # as ModelOpt nests it

@@ -37,7 +37,7 @@ class LogicalTensors:
         if quantisation and not quantisation.on_load:
             self.layers = quantised_layers(stored)
             self._names -= {name for parts in self.layers.values() for name in parts.values()}
-            self._names -= set(filter(scales_activations, stored))
+            self._names -= {name for name in stored if scales_activations(name)}
             self._names |= self.layers.keys()
 
     def __iter__(self) -> Iterator[str]:

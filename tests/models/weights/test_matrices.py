@@ -18,10 +18,11 @@ from hocket.models.weights.bindings import Weights
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.update import Update
 from tests.support.checkpoints import edited
-from tests.support.quantised import original, quantised
+from tests.support.quantised import convert, original, quantised
 from tests.support.rewrites import FILE
 
 DOWN = "model.layers.0.mlp.down_proj"
+CONV = "transformer.h.0.mlp.c_fc.weight"
 
 
 class PlainMatrix:
@@ -204,6 +205,15 @@ def test_an_order_that_the_model_has_no_room_for_is_refused():
     shards = Shards(quantised("llama", "gptq").folder)
     with pytest.raises(CheckpointError, match=r"act-order\), but the model holds it"):
         shards.update(quantised("llama", "gptq_desc_act").folder)
+
+
+@pytest.mark.exhaustive
+def test_a_transposed_layer_is_quantised_along_its_inputs(tmp_path):
+    """GPT-2's `Conv1D` has [inputs, outputs], but GPTQ stores it as it does any other layer."""
+    linear = changed(original("gpt2"), tmp_path / "linear", CONV, lambda t: t.T.contiguous())
+    pair = convert(linear, "gptq", left_out=rf"^(?!{CONV.removesuffix('.weight')}$)")
+    (held,) = [each for each in Shards(pair.folder).weights[0].ops.matrices if each.format]
+    torch.testing.assert_close(held.values, tensors(pair.twin)[CONV])
 
 
 def test_a_wide_mlp_is_divided_between_groups():
