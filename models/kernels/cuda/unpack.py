@@ -104,7 +104,8 @@ def _placed_codes(
     if FORMAT.code_bits == 4:
         pairs = tl.join(pairs, pairs >> 4)
     pairs = pairs.reshape(BLOCKS, SIDE, WORDS, CODES // NEIGHBOURS, NEIGHBOURS // 2)
-    pairs = _place(pairs.permute(1, 0, 3, 2, 4), FORMAT.code, HALF)
+    CODE: tl.constexpr = FORMAT.code  # Triton 3.6 passes on no bare string.
+    pairs = _place(pairs.permute(1, 0, 3, 2, 4), CODE, HALF)
     placed = tl.join(_low_half(pairs, HALF), _low_half(pairs >> 16, HALF))
     return placed.reshape(SIDE, BLOCKS * WORDS * CODES)
 
@@ -121,15 +122,15 @@ def _load_field(
 
 
 @triton.jit
-def _widened(words: tl.tensor, SCALE_TYPE: tl.constexpr) -> tl.tensor:
+def _widened(words: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     """The scale at the bottom of each word, in fp32. It needs no fp8 type, which sm_80 lacks."""
-    if SCALE_TYPE == "float32":
+    if FORMAT.scale_type == "float32":
         scale = words.to(tl.float32, bitcast=True)
-    elif SCALE_TYPE == "bfloat16":
+    elif FORMAT.scale_type == "bfloat16":
         scale = (words << 16).to(tl.float32, bitcast=True)
-    elif SCALE_TYPE == "float16":
+    elif FORMAT.scale_type == "float16":
         scale = _low_half(words, tl.float16).to(tl.float32)
-    elif SCALE_TYPE == "float8_e8m0fnu":
+    elif FORMAT.scale_type == "float8_e8m0fnu":
         scale = ((words & 0xFF) << 23).to(tl.float32, bitcast=True)
     else:
         placed = _low_half(_place(words, "e4m3", tl.float16), tl.float16)
@@ -193,7 +194,7 @@ def unpack(
         offset = tl.full([], -_MIDDLE / _divisor("uint8") if FORMAT.is_integer else 0.0, HALF)
     values = _fma(placed, tl.full([], _gain(FORMAT.code, HALF), HALF), offset)  # exact
 
-    scale = _widened(_load_field(scales, groups, outputs, inside, HELD), FORMAT.scale_type)
+    scale = _widened(_load_field(scales, groups, outputs, inside, HELD), FORMAT)
     scale *= _divisor(FORMAT.code)
     if row_scales is not None:
         scale *= tl.load(row_scales + outputs)
