@@ -159,7 +159,7 @@ class Match:
         )
 
     def _hocket_kv_bytes(self, server: Server) -> int:
-        """A page of its pool takes memory only once it has been written."""
+        """Beyond what it touches at the start, its pool takes memory only as it is written."""
 
         async def read_stats() -> Stats:
             async with Client(server.url) as client:
@@ -168,8 +168,9 @@ class Match:
         with resumed(server):
             stats = uvloop.run(read_stats())
         written = stats.prompt_tokens - stats.cached_tokens + stats.completion_tokens
-        tokens = min(written, stats.kv_tokens_total)
-        return tokens * kv_values(self._contest.info) * peers.HOCKET_KV_ITEMSIZE
+        token_bytes = kv_values(self._contest.info) * peers.HOCKET_KV_ITEMSIZE
+        touched = max(written * token_bytes, peers.HOCKET_KV_TOUCHED_BYTES)
+        return min(touched, stats.kv_tokens_total * token_bytes)
 
 
 def run(arguments: argparse.Namespace, contest: Contest, failures: Failures) -> None:

@@ -21,10 +21,12 @@ ROOT = Path(__file__).resolve().parents[1]
 CORES = sorted(os.sched_getaffinity(0))
 HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
+# As in models/kernels/cpu/ops.py, which would import torch and so lower the servers' PSS.
+HOCKET_KV_ITEMSIZE = 4
+HOCKET_KV_TOUCHED_BYTES = 512 << 20
 VLLM_DTYPE = "bfloat16" if HAS_BF16 else "float32"
 VLLM_KV_GIB = 2
 LLAMA_KV_ITEMSIZE = 2
-HOCKET_KV_ITEMSIZE = 4
 GGUF_DTYPE = "bf16" if HAS_BF16 else "f16"
 GGUF_PEERS = {"int8": "Q8_0", "int4": "Q4_0"}  # by Hocket's `quantization`
 

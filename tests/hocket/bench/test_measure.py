@@ -40,9 +40,7 @@ async def test_random_tokens_stand_for_a_reply_whose_tokens_are_unknown():
 
 
 def test_a_workload_too_long_for_the_model_is_skipped_unless_asked_for(llama, capsys, monkeypatch):
-    for name in WORKLOADS.keys() - {"agent"}:
-        monkeypatch.delitem(WORKLOADS, name)
-    monkeypatch.setitem(WORKLOADS, "short", AGENT)
+    monkeypatch.setattr("hocket.cli.bench.WORKLOADS", {"agent": WORKLOADS["agent"], "short": AGENT})
     command = ["bench", llama, "--executor", "local", "--device", "cpu", "--max-model-len", "64"]
 
     assert main([*command, "--json"]) == 0
