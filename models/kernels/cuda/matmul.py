@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from hocket.models.kernels.cuda.experts import grouped_product, tiles_for
+from hocket.models.kernels.quantised import Quantised
 
 _EXPERT_ROWS = 64
 
@@ -14,7 +15,8 @@ class DenseMatrix:
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
 
-    def write(self, first: int, rows: Tensor) -> None:
+    def write(self, first: int, rows: Tensor | Quantised) -> None:
+        assert isinstance(rows, Tensor)
         self._weight[first : first + len(rows)].copy_(rows)
 
     def rows(self, index: Tensor) -> Tensor:
@@ -28,7 +30,8 @@ class DenseStack:
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
 
-    def write(self, expert: int, first: int, rows: Tensor) -> None:
+    def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:
+        assert isinstance(rows, Tensor)
         self._weight[expert, first : first + len(rows)].copy_(rows)
 
     def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:

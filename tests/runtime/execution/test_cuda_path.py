@@ -70,6 +70,14 @@ def test_a_hosted_models_kernels_compile_before_serving_and_its_drafts_replay(mo
     assert report["drafts"].count("replay") == 1
 
 
+@pytest.mark.exhaustive
+def test_quantised_products_compile_before_serving_and_never_wait_for_the_gpu(tiny):
+    report = on_paper(str(tiny("mixtral")), "bfloat16", quantization="int4", max_num_seqs=2)
+    assert_compiled_before_serving(report)
+    assert {"packed_product", "packed_rows"} <= report["shared memory"].keys()
+    assert report["decode"][0] == "replay"
+
+
 def test_one_half_computes_while_the_others_all_reduce_is_on_the_wire(report):
     send = ["communication waits for compute", "allreduce on communication"]
     attention = [f"{name} on compute" for name in ["rms_norm", "rotate_store", "attend_tiles"]]
