@@ -94,7 +94,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = None
     overlap_scheduling: Annotated[bool, _about("launch a step before the last has ended")] = True
     enable_prefix_caching: Annotated[bool, _about("reuse the KV of shared prefixes")] = True
-    enforce_eager: Annotated[bool, _about("use no CUDA graphs")] = False
+    enforce_eager: Annotated[bool, _about("run decode steps without captured graphs")] = False
     max_model_len: Annotated[Count | None, _about("most tokens of a prompt and its reply")] = None
     max_num_seqs: Annotated[Count, _about("most sequences that run at once")] = 256
     max_waiting_seqs: Annotated[
@@ -106,7 +106,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = 0.9
     kv_cache_tokens: Annotated[Count | None, _about("a fixed size for the KV pool")] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], _about("auto: that of the activations")
+        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], _about("auto: that of the weights")
     ] = "auto"
     speculative_model: Annotated[
         str | None, _about("ngram, or a smaller model of the same vocabulary, to draft tokens")

@@ -62,6 +62,7 @@ class Ops(Protocol):
 
     device: torch.device
     dtype: torch.dtype  # of activations
+    kv_dtype: torch.dtype  # of keys and values, unless they are in fp8
     tile_rows: range  # shorter runs attend as singles; longer ones are cut into several tiles
     host_reads_are_free: bool  # if not, a step must never look at a tensor's values
     recurrences: Recurrences

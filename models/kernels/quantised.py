@@ -24,7 +24,7 @@ class Quantised:
 
     def dequantise(self) -> Tensor:
         """[rows, inputs] in fp32."""
-        values = self._values().unflatten(1, (-1, self.format.group))
+        values = code_values(self.format, self.codes).unflatten(1, (-1, self.format.group))
         if self.format.is_integer:
             zero_points = MIDDLE if self.zero_points is None else self.zero_points.unsqueeze(2)
             values = values - zero_points * self.format.zero_point_step
@@ -33,9 +33,11 @@ class Quantised:
             scales = scales * self.row_scales.unsqueeze(1)
         return (values * scales.unsqueeze(2)).flatten(1)
 
-    def _values(self) -> Tensor:
-        if self.format.code == "e4m3":
-            return self.codes.view(torch.float8_e4m3fn).float()
-        if self.format.code == "e2m1":
-            return torch.tensor(E2M1, device=self.codes.device)[self.codes.int()]
-        return self.codes.float()
+
+def code_values(format: Format, codes: Tensor) -> Tensor:
+    """In fp32, before any zero point."""
+    if format.code == "e4m3":
+        return codes.view(torch.float8_e4m3fn).float()
+    if format.code == "e2m1":
+        return torch.tensor(E2M1, device=codes.device)[codes.int()]
+    return codes.float()

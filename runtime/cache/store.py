@@ -53,7 +53,7 @@ class CacheStore:
         self.groups = groups
         self.pools: list[Pool] = []
         self._device = device
-        self._kv_dtype = _FP8.get(kv_cache_dtype, device.ops.dtype)
+        self._kv_dtype = _FP8.get(kv_cache_dtype, device.ops.kv_dtype)
 
         # The tables lie in one tensor, so that one upload fills them all.
         rows = slots + 1  # the last is the padding slot's

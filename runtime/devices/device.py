@@ -3,7 +3,7 @@
 import ctypes
 import gc
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -25,7 +25,7 @@ _MALLOC = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 class Device(Protocol):
     ops: Ops
-    graphs_pay: bool
+    graph_sizes: Sequence[int]  # rising counts of rows, for which a decode step gains from a graph
     patience: float  # seconds for which a forward may keep the event loop to itself
 
     @contextmanager
@@ -52,13 +52,15 @@ class Device(Protocol):
 
 
 class CpuDevice:
-    graphs_pay = False
+    graph_sizes: Sequence[int] = range(1, 17)  # Padding would cost as much as real rows do.
     patience = 0.01
 
     def __init__(self, dtype: torch.dtype) -> None:
         from hocket.models.kernels.cpu.ops import CpuOps
+        from hocket.models.kernels.cpu.recording import Pool
 
         self.ops: Ops = CpuOps(dtype)
+        self._graph_pool = Pool()
         self._working = False
         self._marked = False
 
@@ -78,7 +80,9 @@ class CpuDevice:
         return tensors, Done()
 
     def capture(self, work: Work) -> Work:
-        return work
+        from hocket.runtime.devices.cpu_graph import CpuGraph
+
+        return CpuGraph(work, self._graph_pool, self.patience)
 
     def kv_bytes(self, one_sequence: int, utilization: float) -> int:
         return min(max(_CPU_KV_BYTES, one_sequence), available_memory() // 2)
@@ -99,7 +103,14 @@ class CpuDevice:
 class CudaDevice:
     """Pinned buffers come from torch's host allocator, which reuses one only after its copy."""
 
-    graphs_pay = True
+    graph_sizes: Sequence[int] = (
+        1,
+        2,
+        4,
+        *range(8, 128, 8),
+        *range(128, 256, 16),
+        *range(256, 513, 32),
+    )
     patience = 0.001  # The last step's tokens arrive while this one is being launched.
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

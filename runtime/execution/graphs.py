@@ -15,9 +15,6 @@ from hocket.runtime.execution.layout import Span, lay_out
 # Given a step's packed buffer, its spans, and the hidden states that enter the first layer.
 Run = Callable[[Tensor, list[Span], Tensor | None], Awaitable[Tensor]]
 
-_SIZES = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, 513, 32)]
-MAX_ROWS = 2 * _SIZES[-1]
-
 
 @dataclass(frozen=True, slots=True)
 class _Graph:
@@ -42,7 +39,7 @@ class Graphs:
         split_layers: range,
         entering: Tensor | None,
     ) -> None:
-        """`entering` is the static input of a later stage, [MAX_ROWS, hidden]."""
+        """`entering` is the static input of a later stage, with rows for two of the largest size."""
         self._device = device
         self._padding_slot = padding_slot
         self._drafts = drafts
@@ -53,8 +50,8 @@ class Graphs:
 
     def capture(self, run: Run, whole: int, split: int) -> None:
         """For steps of up to `whole` rows, and split ones of up to `split`."""
-        shapes = {(1, _padded(rows)) for rows in range(1, whole + 1)}
-        shapes |= {(2, _padded(-(-rows // 2))) for rows in range(2, split + 1)}
+        shapes = {(1, self._padded(rows)) for rows in range(1, whole + 1)}
+        shapes |= {(2, self._padded(-(-rows // 2))) for rows in range(2, split + 1)}
         nothing = Rows(np.zeros(0, np.int64), np.zeros(0, np.int64))
         # The largest come first, since all share one pool.
         for halves, size in sorted(shapes, key=_total_rows, reverse=True):
@@ -69,7 +66,7 @@ class Graphs:
     async def replay(self, rows: Rows, split: int, entering: Tensor | None) -> Tensor | None:
         """Hidden states, valid until the next replay; None if no graph fits."""
         halves = 2 if split else 1
-        size = _padded(max(split, len(rows) - split))
+        size = self._padded(max(split, len(rows) - split))
         graph = self._graphs.get((halves, size))
         # A draft model starts a row before the last token.
         if graph is None or abs(rows.offsets).max() > self._drafts:
@@ -84,6 +81,11 @@ class Graphs:
         packed, _ = self._lay_out(rows, real, halves, size)
         graph.buffer.copy_(self._device.upload(packed))
         return (await graph.replay())[real]
+
+    def _padded(self, rows: int) -> int:
+        """The graph size for `rows`, or 0 if they are too many to gain from one."""
+        sizes = self._device.graph_sizes
+        return sizes[bisect_left(sizes, rows)] if rows <= sizes[-1] else 0
 
     def _lay_out(
         self, rows: Rows, real: slice, halves: int, size: int
@@ -100,8 +102,3 @@ def _total_rows(shape: tuple[int, int]) -> tuple[int, int]:
     """Ties are broken, since every rank must capture in one order."""
     halves, size = shape
     return halves * size, halves
-
-
-def _padded(rows: int) -> int:
-    """The graph size for `rows`, or 0 if they are too many to gain from one."""
-    return _SIZES[bisect_left(_SIZES, rows)] if rows <= _SIZES[-1] else 0

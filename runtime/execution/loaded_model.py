@@ -18,7 +18,7 @@ from hocket.runtime.devices.device import Device
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.devices.slots import Slots
 from hocket.runtime.execution.coordinator import Coordinator
-from hocket.runtime.execution.graphs import MAX_ROWS, Graphs
+from hocket.runtime.execution.graphs import Graphs
 from hocket.runtime.execution.layout import Span, lay_out, overlap
 from hocket.runtime.settings import Settings
 
@@ -64,7 +64,7 @@ class LoadedModel:
             self._settings.max_drafts,
             self.layers,
             self.split_layers,
-            self.zeros(MAX_ROWS) if self.layers.start else None,
+            self.zeros(2 * self._device.graph_sizes[-1]) if self.layers.start else None,
         )
         self.graphs.capture(self._run, whole, split if self.splits(self.layers) else 0)
 

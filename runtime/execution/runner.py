@@ -137,11 +137,7 @@ class Runner:
         settings = self._settings
         with self._device.scope():
             self.store.allocate(sizes.blocks)
-            if (
-                self._device.graphs_pay
-                and self._group.capturable
-                and not settings.config.enforce_eager
-            ):
+            if self._group.capturable and not settings.config.enforce_eager:
                 for model in self.models:
                     self._capture(model)
         if self._hands_off:

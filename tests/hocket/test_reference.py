@@ -12,7 +12,7 @@ import torch
 
 from hocket import Result, SamplingParams
 from hocket.runtime.comms import mesh
-from hocket.runtime.devices.device import CpuDevice
+from hocket.runtime.devices.device import CpuDevice, CudaDevice
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import ARCHITECTURES
 from tests.support.engines import cases, greedy, prompt, running, whole
@@ -172,7 +172,7 @@ async def compare_at_random(model, draw, settings, embeds=True, served=None):
 async def test_random_features_with_a_tiny_pool_and_aborts(
     tiny, device, monkeypatch, random_drafts, seed
 ):
-    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    monkeypatch.setattr(CpuDevice, "graph_sizes", CudaDevice.graph_sizes)
     draw = random.Random(seed)
     name = draw.choice(ARCHITECTURES)
     settings = random_settings(draw, tiny(name, 0.005))
@@ -183,7 +183,7 @@ async def test_random_features_with_a_tiny_pool_and_aborts(
 async def test_random_features_on_windows_and_recurrent_state(
     device, monkeypatch, random_drafts, seed
 ):
-    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    monkeypatch.setattr(CpuDevice, "graph_sizes", CudaDevice.graph_sizes)
     draw = random.Random(seed)
     model_type = HOSTED[seed % len(HOSTED)]
     settings = random_settings(draw, checkpoint(model_type, noise=0.005))

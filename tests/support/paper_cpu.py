@@ -19,7 +19,7 @@ from hocket.models.kernels.cpu import tiles
 _I32 = ir.IntType(32)
 _I64 = ir.IntType(64)
 _TILE_OPS = ["tilezero", "tileloadd64", "tileloaddt164", "tdpbf16ps", "tilestored64"]
-_real_call = tiles._call
+_real_call = tiles.call
 _units = {}  # by thread
 
 
@@ -73,7 +73,7 @@ def _call(builder, name, *args, result=None):
 binding.add_symbol("paper_tile_op", ctypes.cast(_tile_op, ctypes.c_void_p).value)
 numba.config.CACHE_DIR = str(Path(__file__).parent / "__pycache__")
 compilation._EDITION += compilation._digest(Path(__file__).read_bytes())
-tiles._call = _call
+tiles.call = _call
 tiles.PANEL = 32
 tiles.TILE = 8
 tiles.HAS_BF16 = True

@@ -7,7 +7,7 @@ from hocket.engine.resolve import describe_model
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.comms.collectives import Group
-from hocket.runtime.devices.device import open_device
+from hocket.runtime.devices.device import CudaDevice, open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.settings import Settings
 
@@ -21,7 +21,8 @@ def settings_for(model, device="cpu", role="both", **settings):
 
 def runner_for(model, pages, device="cpu", graphs=False, **settings):
     opened = open_device("cuda:0" if device == "cuda" else device, "float32", None)
-    opened.graphs_pay = graphs
+    opened.graph_sizes = CudaDevice.graph_sizes
+    settings = {"enforce_eager": not graphs} | settings
     runner = Runner(settings_for(model, device, **settings), opened, Group())
     prepare(runner, pages)
     return runner

@@ -4,14 +4,18 @@
 change in place, but not its shape or its storage.
 """
 
-import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
 _KEPT = "hocket_array"
-# NumPy has no fp8. Kernels tell the two kinds apart by these types.
-_BITS = {torch.float8_e4m3fn: torch.uint8, torch.float8_e5m2: torch.int8}
+# Numba has no floats under 32 bits. Kernels tell them apart by these types.
+_BITS = {
+    torch.bfloat16: torch.uint16,
+    torch.float16: torch.int16,
+    torch.float8_e4m3fn: torch.uint8,
+    torch.float8_e5m2: torch.int8,
+}
 
 
 def as_array(tensor: Tensor) -> ndarray:
@@ -19,10 +23,10 @@ def as_array(tensor: Tensor) -> ndarray:
     array: ndarray | None = tensor.__dict__.get(_KEPT)
     if array is not None:
         return array
+    if not tensor.is_contiguous():
+        return as_array(tensor.contiguous())  # torch's copy is recorded, and NumPy's would not be.
     bits = _BITS.get(tensor.dtype)
     array = tensor.numpy() if bits is None else tensor.view(bits).numpy()
-    if not array.flags.c_contiguous:
-        return np.ascontiguousarray(array)
     tensor.__dict__[_KEPT] = array
     return array
 

@@ -31,10 +31,10 @@ def attend(
     positions: ndarray,
     runs: ndarray,
     threads: int,
-) -> ndarray:
+    out: ndarray,
+) -> None:
     """[rows, heads, dim] -> the same. runs: [n, 2], first row and length; sinks may be empty."""
     kv_heads = pool.shape[2]
-    out = np.empty_like(queries)
     cursors = stretches(len(runs) * kv_heads, threads)
     for thread in numba.prange(threads):
         item = claim(cursors, thread)
@@ -50,7 +50,6 @@ def attend(
             )
             _scatter_results(mixed, kv_head, kv_heads, scales, out[first:stop])
             item = claim(cursors, thread)
-    return out
 
 
 @kernel(**JIT)

@@ -21,13 +21,13 @@ _VECTOR = 16  # lanes of each product here, and so the heads that share one read
 def latent_attention(
     queries: ndarray,
     latents: ndarray,
-    rank: int,
     scale: float,
     pool: ndarray,
     table: ndarray,
     slots: ndarray,
     positions: ndarray,
-) -> ndarray:
+    out: ndarray,
+) -> None:
     """queries: [rows, heads, dim]; latents: [rows, dim] -> [rows, heads, rank]"""
     rows, heads, dim = queries.shape
     for row in range(rows):
@@ -35,7 +35,6 @@ def latent_attention(
         stored = pool[0, page, 0, positions[row] % PAGE_SIZE]
         for i in range(len(stored)):  # Spare lanes are multiplied too, and junk there may be slow.
             stored[i] = encoded(latents[row, min(i, dim - 1)], pool.dtype)
-    out = np.empty((rows, heads, rank), float32)
     teams = -(-heads // _VECTOR)
     for item in numba.prange(rows * teams):
         team, row = divmod(int64(item), rows)
@@ -43,12 +42,11 @@ def latent_attention(
         context = _gather(pool, table[slots[row]], positions[row] + 1)
         _attend(queries[row, ours], context, float32(scale), out[row, ours])
         mark_progress()
-    return out
 
 
 @kernel(**JIT)
 def _gather(pool: ndarray, pages: ndarray, length: int) -> ndarray:
-    """A sequence's latents, [length, lanes]. A product with 1 widens an fp8."""
+    """A sequence's latents, [length, lanes]. A product with 1 widens them."""
     lanes = pool.shape[4]
     context = np.empty((length, lanes), float32)
     one = np.ones(1, float32), 0, 0

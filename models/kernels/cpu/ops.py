@@ -10,10 +10,14 @@ from torch import Tensor
 from hocket.models.batch import Batch
 from hocket.models.caches import PAGE_SIZE
 from hocket.models.formats import Format
+from hocket.models.kernels.cpu.arena import Arena
 from hocket.models.kernels.cpu.arrays import as_array, as_tensor
 from hocket.models.kernels.cpu.attention import attend
 from hocket.models.kernels.cpu.latent import latent_attention
-from hocket.models.kernels.cpu.matmul import PackedMatrix, PackedStack
+from hocket.models.kernels.cpu.matmul import DensePanels
+from hocket.models.kernels.cpu.matrices import PackedMatrix, PackedStack, Panels
+from hocket.models.kernels.cpu.quantised import QuantisedPanels
+from hocket.models.kernels.cpu.recording import buffer, launch
 from hocket.models.kernels.cpu.recurrences import CpuRecurrences
 from hocket.models.kernels.cpu.rows import add_norm, rms_norm, rotate, silu_mul
 from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
@@ -38,14 +42,22 @@ class CpuOps:
 
     def __init__(self, weights: torch.dtype) -> None:
         self._weights = weights
+        self._arena = Arena()
+        self.kv_dtype = weights
 
     def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> PackedMatrix:
-        return PackedMatrix(outputs, inputs, torch.float32 if format else self._weights)
+        return PackedMatrix(self._panels(1, outputs, inputs, format))
 
     def stack(
         self, count: int, outputs: int, inputs: int, format: Format | None = None
     ) -> PackedStack:
-        return PackedStack(count, outputs, inputs, torch.float32 if format else self._weights)
+        return PackedStack(self._panels(count, outputs, inputs, format))
+
+    def _panels(self, count: int, outputs: int, inputs: int, format: Format | None) -> Panels:
+        if format is None:
+            return DensePanels(self._arena, count, outputs, inputs, self._weights)
+        exact = self._weights == torch.float32
+        return QuantisedPanels(self._arena, count, outputs, inputs, format, exact)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         layers, parts, _, kv_heads = leading
@@ -58,22 +70,32 @@ class CpuOps:
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         array = as_array(x)
-        normed = rms_norm(array.reshape(-1, array.shape[-1]), as_array(weight), float(eps))
-        return as_tensor(normed.reshape(array.shape))
+        rows = array.reshape(-1, array.shape[-1])
+        out = buffer(*rows.shape)
+        launch(rms_norm, rows, as_array(weight), float(eps), out)
+        return as_tensor(out.reshape(array.shape))
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return as_tensor(add_norm(as_array(x), as_array(residual), as_array(weight), eps))
+        out = buffer(*x.shape)
+        launch(add_norm, as_array(x), as_array(residual), as_array(weight), eps, out)
+        return as_tensor(out)
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
-        return as_tensor(silu_mul(as_array(gate_up)))
+        rows, width = gate_up.shape
+        out = buffer(rows, width // 2)
+        launch(silu_mul, as_array(gate_up), out)
+        return as_tensor(out)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return as_tensor(rotate(as_array(x), as_array(cos), as_array(sin)))
+        out = buffer(*x.shape)
+        launch(rotate, as_array(x), as_array(cos), as_array(sin), out)
+        return as_tensor(out)
 
     def store(
         self, keys: Tensor, values: Tensor, batch: Batch, cache: int, scales: Tensor | None = None
     ) -> None:
-        store(
+        launch(
+            store,
             as_array(keys),
             as_array(values),
             _NO_SCALES if scales is None else as_array(scales),
@@ -88,7 +110,12 @@ class CpuOps:
         cache: int,
         scales: Tensor | None = None,
     ) -> Tensor:
-        queries = rotate_store(
+        rows, width = qkv.shape
+        dim = rotation.cos_sin.shape[1]
+        kv_heads = batch.caches[cache].pool.shape[2]
+        queries = buffer(rows, width // dim - 2 * kv_heads, dim)
+        launch(
+            rotate_store,
             as_array(qkv),
             as_array(rotation.cos_sin),
             _NO_NORMS if rotation.norms is None else as_array(rotation.norms),
@@ -96,6 +123,7 @@ class CpuOps:
             as_array(batch.rope_positions),
             _NO_SCALES if scales is None else as_array(scales),
             *_paging(batch, cache),
+            queries,
         )
         return as_tensor(queries)
 
@@ -107,7 +135,9 @@ class CpuOps:
         attending: Attending,
         scales: Tensor | None = None,
     ) -> Tensor:
-        out = attend(
+        out = buffer(*queries.shape)
+        launch(
+            attend,
             as_array(queries),
             float(attending.scale),
             attending.window,
@@ -118,6 +148,7 @@ class CpuOps:
             *_paging(batch, cache),
             _runs(batch),
             torch.get_num_threads(),
+            out,
         )
         return as_tensor(out)
 
@@ -125,9 +156,9 @@ class CpuOps:
         self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, cache: int
     ) -> Tensor:
         paging = _paging(batch, cache)
-        return as_tensor(
-            latent_attention(as_array(queries), as_array(latents), rank, scale, *paging)
-        )
+        out = buffer(*queries.shape[:2], rank)
+        launch(latent_attention, as_array(queries), as_array(latents), scale, *paging, out)
+        return as_tensor(out)
 
     def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
         cut(logits.numpy(), rows.numpy(), cuts.numpy())
@@ -151,7 +182,7 @@ def _paging(batch: Batch, cache: int) -> tuple[ndarray, ndarray, ndarray, ndarra
 
 
 def _runs(batch: Batch) -> ndarray:
-    """[n, 2]: the first row and length of each tile, then of each single."""
+    """[n, 2]: the first row and length of each tile, then of each single. A graph keeps these."""
     runs: ndarray | None = batch.memo.get(_runs)
     if runs is None:
         tiles = len(batch.tiles)

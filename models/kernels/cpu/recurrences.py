@@ -7,7 +7,9 @@ from numpy import float32, ndarray
 from torch import Tensor
 
 from hocket.models.batch import Batch
+from hocket.models.kernels.cpu.arrays import as_array, as_tensor
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.recording import buffer, launch
 from hocket.models.kernels.cpu.rows import exp
 from hocket.models.kernels.cpu.threads import claim, stretches
 
@@ -21,18 +23,22 @@ class CpuRecurrences:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, batch: Batch, cache: int
     ) -> Tensor:
         channels, width = weight.shape
-        pool = batch.caches[cache].pool.numpy()
-        out = _convolve(
+        pool = as_array(batch.caches[cache].pool)
+        out = buffer(*x.shape)
+        launch(
+            _convolve,
             _dense(x),
             _dense(weight),
             _NO_BIAS if bias is None else _dense(bias),
             silu,
             pool.reshape(len(pool), channels, width - 1),
-            batch.caches[cache].table.numpy(),
-            _runs(batch),
+            as_array(batch.caches[cache].table),
+            as_array(batch.slots),
+            as_array(batch.positions),
             torch.get_num_threads(),
+            out,
         )
-        return torch.from_numpy(out)
+        return as_tensor(out)
 
     def scan(
         self,
@@ -45,38 +51,43 @@ class CpuRecurrences:
         cache: int,
     ) -> Tensor:
         rows, heads, value_dim = values.shape
-        pool = batch.caches[cache].pool.numpy()
-        out = _scan(
+        pool = as_array(batch.caches[cache].pool)
+        out = buffer(*values.shape)
+        launch(
+            _scan,
             _dense(queries),
             _dense(keys),
             _dense(values),
             _dense(log_decay).reshape(rows, heads, -1),
             _NO_BETA if beta is None else _dense(beta),
             pool.reshape(len(pool), heads, value_dim, keys.shape[2]),
-            batch.caches[cache].table.numpy(),
-            _runs(batch),
+            as_array(batch.caches[cache].table),
+            as_array(batch.slots),
+            as_array(batch.positions),
             torch.get_num_threads(),
+            out,
         )
-        return torch.from_numpy(out)
+        return as_tensor(out)
 
 
 def _dense(tensor: Tensor) -> ndarray:
     """One type and layout, so that each kernel compiles once and its loops vectorise."""
-    return np.ascontiguousarray(tensor.float().numpy())
+    return as_array(tensor.float())
 
 
-def _runs(batch: Batch) -> ndarray:
+@kernel(**JIT)
+def _runs(slots: ndarray, positions: ndarray) -> ndarray:
     """[runs, 4]: the first row, the row after the last, the slot and the first position."""
-    if _runs not in batch.memo:
-        slots = batch.slots.numpy()
-        positions = batch.positions.numpy()
-        starts = np.ones(len(slots), bool)
-        starts[1:] = (slots[1:] != slots[:-1]) | (positions[1:] != positions[:-1] + 1)
-        firsts = np.flatnonzero(starts)
-        stops = np.append(firsts[1:], len(slots))
-        batch.memo[_runs] = np.stack([firsts, stops, slots[firsts], positions[firsts]], axis=1)
-    runs: ndarray = batch.memo[_runs]
-    return runs
+    runs = np.empty((len(slots), 4), np.int64)
+    count = 0
+    for row in range(len(slots)):
+        if not row or slots[row] != slots[row - 1] or positions[row] != positions[row - 1] + 1:
+            runs[count, 0] = row
+            runs[count, 2] = slots[row]
+            runs[count, 3] = positions[row]
+            count += 1
+        runs[count - 1, 1] = row + 1
+    return runs[:count]
 
 
 @kernel(parallel=True, **JIT)
@@ -87,10 +98,12 @@ def _convolve(
     silu: bool,
     pool: ndarray,
     table: ndarray,
-    runs: ndarray,
+    slots: ndarray,
+    positions: ndarray,
     threads: int,
-) -> ndarray:
-    out = np.empty_like(x)
+    out: ndarray,
+) -> None:
+    runs = _runs(slots, positions)
     taps = _transposed(weight)
     pieces = -(-len(weight) // _CHANNELS)
     cursors = stretches(len(runs) * pieces, threads)
@@ -101,7 +114,6 @@ def _convolve(
             run, piece = divmod(item, pieces)
             _convolve_run(x, taps, bias, silu, pool, table, runs[run], piece, before, out)
             item = claim(cursors, thread)
-    return out
 
 
 @kernel(**JIT)
@@ -168,10 +180,12 @@ def _scan(
     beta: ndarray,
     pool: ndarray,
     table: ndarray,
-    runs: ndarray,
+    slots: ndarray,
+    positions: ndarray,
     threads: int,
-) -> ndarray:
-    out = np.empty_like(values)
+    out: ndarray,
+) -> None:
+    runs = _runs(slots, positions)
     heads = values.shape[1]
     cursors = stretches(len(runs) * heads, threads)
     for thread in numba.prange(threads):
@@ -184,7 +198,6 @@ def _scan(
                 queries, keys, values, log_decay, beta, pool, table, runs[run], head, decay, out
             )
             item = claim(cursors, thread)
-    return out
 
 
 @kernel(**INNER)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numba.core import types
-from numpy import float32, ndarray
+from numpy import float32, ndarray, uint32
 
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.threads import for_each
@@ -46,6 +46,14 @@ def exp(x: Any) -> Any:
 
 
 @kernel(**INNER)
+def nearest_bf16(x: float32) -> uint32:
+    """Its bits. A tie goes to the even one."""
+    bits = float32(x).view(uint32)
+    nearest = uint32(bits + uint32(0x7FFF) + (bits >> uint32(16) & uint32(1)))
+    return uint32(nearest >> uint32(16) if x == x else uint32(0x7FC0))
+
+
+@kernel(**INNER)
 def largest(values: ndarray) -> float32:
     """Floats order as their bits do, once the negative ones are flipped; integers vectorise."""
     bits = values.view(np.int32)
@@ -71,10 +79,8 @@ def _rms_norm_row(row: int, x: ndarray, weight: ndarray, eps: float, out: ndarra
 
 
 @kernel(parallel=True, **JIT)
-def rms_norm(x: ndarray, weight: ndarray, eps: float) -> ndarray:
-    out = np.empty_like(x)
+def rms_norm(x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
     for_each(_rms_norm_row, len(x), SHARED_ROWS, (x, weight, eps, out))
-    return out
 
 
 @kernel(**INNER)
@@ -87,10 +93,8 @@ def _add_norm_row(
 
 
 @kernel(parallel=True, **JIT)
-def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float) -> ndarray:
-    out = np.empty_like(x)
+def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
     for_each(_add_norm_row, len(x), SHARED_ROWS, (x, residual, weight, eps, out))
-    return out
 
 
 @kernel(**INNER)
@@ -103,10 +107,8 @@ def _silu_mul_row(row: int, gate_up: ndarray, out: ndarray) -> None:
 
 
 @kernel(parallel=True, **JIT)
-def silu_mul(gate_up: ndarray) -> ndarray:
-    out = np.empty((len(gate_up), gate_up.shape[1] // 2), float32)
+def silu_mul(gate_up: ndarray, out: ndarray) -> None:
     for_each(_silu_mul_row, len(out), SHARED_ROWS, (gate_up, out))
-    return out
 
 
 @kernel(**INNER)
@@ -124,7 +126,5 @@ def _rotate_row(row: int, x: ndarray, cos: ndarray, sin: ndarray, out: ndarray) 
 
 
 @kernel(parallel=True, **JIT)
-def rotate(x: ndarray, cos: ndarray, sin: ndarray) -> ndarray:
-    out = np.empty_like(x)
+def rotate(x: ndarray, cos: ndarray, sin: ndarray, out: ndarray) -> None:
     for_each(_rotate_row, len(x), SHARED_ROWS, (x, cos, sin, out))
-    return out

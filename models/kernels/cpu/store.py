@@ -1,6 +1,6 @@
 """Numba kernels that put keys and values in their pages.
 
-pool: [2, pages, kv_heads, PAGE_SIZE, lanes], in fp32 or in fp8 as `tiles` spells it. A page's keys
+pool: [2, pages, kv_heads, PAGE_SIZE, lanes], in any float type, as `arrays` spells it. A page's keys
 lie transposed, as [lanes, PAGE_SIZE], so that its positions are the lanes of one vector.
 scales: [2, kv_heads, dim], or empty.
 """
@@ -14,32 +14,38 @@ from numpy import float32, ndarray, uint64
 
 from hocket.models.caches import PAGE_SIZE
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
-from hocket.models.kernels.cpu.rows import norm
+from hocket.models.kernels.cpu.rows import nearest_bf16, norm
 from hocket.models.kernels.cpu.threads import for_each
 
 _SHARED_HEADS = 8  # Each waits for the memory, so few are worth sharing among threads.
 # Bits of mantissa, the exponent's bias, the largest value, and what a minus adds.
-_FP8 = {types.uint8: (3, 7, 448.0, 128), types.int8: (2, 15, 57344.0, -128)}
+_SATURATING = {
+    types.int16: (10, 15, 65504.0, -32768),
+    types.uint8: (3, 7, 448.0, 128),
+    types.int8: (2, 15, 57344.0, -128),
+}
 
 
 def encoded(value: Any, dtype: Any) -> Any:
-    """What a pool of `dtype` holds for `value`: itself, or the bits of the nearest fp8."""
+    """What a pool of `dtype` holds for `value`: itself, or the bits of the nearest it has."""
     raise NotImplementedError("for compiled code only")
 
 
 @overload(encoded, strict=False, jit_options=JIT)
 def _encoder(value: Any, dtype: Any) -> Any:
-    if dtype.dtype not in _FP8:
+    if dtype.dtype == types.uint16:
+        return lambda value, dtype: nearest_bf16(value)
+    if dtype.dtype not in _SATURATING:
         return lambda value, dtype: value
-    mantissa, bias, largest, minus = _FP8[dtype.dtype]
+    mantissa, bias, largest, minus = _SATURATING[dtype.dtype]
 
-    def nearest_fp8(value: Any, dtype: Any) -> Any:
+    def nearest(value: Any, dtype: Any) -> Any:
         size = float32(abs(value) if abs(value) < largest else largest)
         exponent = max(int(float32(size).view(np.int32) >> 23) - 127, 1 - bias)
         steps = np.rint(size * np.int32((127 + mantissa - exponent) << 23).view(float32))
         return float32(((exponent + bias - 1) << mantissa) + steps + (minus if value < 0 else 0))
 
-    return nearest_fp8
+    return nearest
 
 
 @kernel(**INNER)
@@ -155,13 +161,11 @@ def rotate_store(
     table: ndarray,
     slots: ndarray,
     positions: ndarray,
-) -> ndarray:
+    queries: ndarray,
+) -> None:
     """[rows, (heads + 2 * kv_heads) * dim] -> [rows, heads, dim]. norms: [2, dim], or [2, 0]."""
-    rows = len(qkv)
-    dim = cos_sin.shape[1]
+    rows, heads, dim = queries.shape
     kv_heads = pool.shape[2]
-    heads = qkv.shape[1] // dim - 2 * kv_heads
-    queries = np.empty((rows, heads, dim), float32)
     operands = (
         qkv.reshape(rows, heads + 2 * kv_heads, dim),
         cos_sin,
@@ -176,4 +180,3 @@ def rotate_store(
         queries,
     )
     for_each(_rotate_store_item, rows * kv_heads, _SHARED_HEADS, operands)
-    return queries

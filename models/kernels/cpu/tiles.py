@@ -2,12 +2,13 @@
 
 An operand is a tuple: a C-contiguous array, the flat index where it starts, and its row stride.
 Weights have two more parts: how many elements further on to prefetch, and the row stride of those
-prefetches. They may come as two operands, which then lie side by side.
-NumPy has no bf16, so bf16 comes as uint32, two consecutive inputs in each; fp16 comes as int16,
-and fp8 as uint8 (e4m3) or int8 (e5m2). Where both sides are bf16, the processor's own bf16 products
-multiply them; otherwise the weights are widened to fp32 in registers. Sums are always fp32.
+prefetches. They may come as two or four operands, which then lie side by side.
+Narrow floats come as the integers of `arrays`, or bf16 as uint32, two consecutive inputs in each.
+Where both sides are such pairs, the processor's own bf16 products multiply them; otherwise the
+weights are widened to fp32 in registers. Sums are always fp32.
 """
 
+from copy import copy
 from typing import Any
 
 import numba
@@ -20,11 +21,16 @@ from numba.extending import intrinsic
 from hocket.models.kernels.cpu.compile import target_features
 
 _FEATURES = target_features()
-# A panel is two vectors wide, and a tile as tall as leaves enough registers over.
-PANEL = 32 if "+avx512f" in _FEATURES else 16
-TILE = 8 if PANEL == 32 else 6
-HAS_BF16 = "+avx512bf16" in _FEATURES and PANEL == 32
+LANES = 16 if "+avx512f" in _FEATURES else 8  # floats in a vector
+# A tile is a panel wide, and as tall as leaves enough registers over. FEW_ROWS may meet two panels.
+PANEL = 2 * LANES
+PAIR = 2 * PANEL
+TILE = 8 if LANES == 16 else 6
+FEW_ROWS = 2
+HAS_BF16 = "+avx512bf16" in _FEATURES and LANES == 16
 HAS_AMX = HAS_BF16 and "+amx-bf16" in _FEATURES and torch.cpu._init_amx()
+HAS_INTEGERS = ("+avx512bw" if LANES == 16 else "+avx2") in _FEATURES
+HAS_VNNI = "+avx512vnni" in _FEATURES and LANES == 16
 
 _I8 = ir.IntType(8)
 _I32 = ir.IntType(32)
@@ -42,7 +48,7 @@ class _Bfloat(ir.Type):
 _BF16 = _Bfloat()
 
 
-class _Operand:
+class Operand:
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         array, start, self.stride, *self._prefetching = cgutils.unpack_tuple(builder, value)
         self.dtype = kind[0].dtype
@@ -54,23 +60,40 @@ class _Operand:
         offset = self._builder.add(self._builder.mul(_index(row), self.stride), _index(column))
         return self._builder.bitcast(self._builder.gep(self._start, [offset]), cgutils.voidptr_t)
 
+    def from_column(self, column: Any) -> "Operand":
+        moved = copy(self)
+        moved._start = self._builder.gep(self._start, [column])
+        return moved
+
     def prefetch(self, row: Any, size: int) -> None:
-        """The hardware's own prefetcher stops at the end of each memory page."""
+        """The hardware's own prefetcher does not always lead by enough."""
         builder = self._builder
         distance, stride = self._prefetching
         address = self.at(0, builder.add(builder.mul(row, stride), distance))
         for line in range(0, size, 64):
             ahead = builder.gep(address, [_I64(line)])
-            _call(builder, "llvm.prefetch.p0", ahead, _I32(0), _I32(3), _I32(1))
+            call(builder, "llvm.prefetch.p0", ahead, _I32(0), _I32(3), _I32(1))
+
+
+def _side_by_side(context: Any, builder: Any, kind: Any, value: Any) -> list[Operand]:
+    """One operand, or a tuple of them."""
+    if not isinstance(kind[0], BaseTuple):
+        return [Operand(context, builder, kind, value)]
+    parts = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+    return [Operand(context, builder, *part) for part in parts]
 
 
 def _index(value: Any) -> Any:
     return _I64(value) if isinstance(value, int) else value
 
 
-def _call(builder: Any, name: str, *args: Any, result: Any = None) -> Any:
+def call(builder: Any, name: str, *args: Any, result: Any = None) -> Any:
     kind = ir.FunctionType(result or ir.VoidType(), [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+def multiply_add(builder: Any, x: Any, y: Any, added: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{x.type.count}f32", x, y, added, result=x.type)
 
 
 def _widen(builder: Any, address: Any, dtype: Any, width: int, odd: int) -> Any:
@@ -82,6 +105,10 @@ def _widen(builder: Any, address: Any, dtype: Any, width: int, odd: int) -> Any:
         if odd:
             return builder.bitcast(builder.and_(pairs, words(-1 << 16)), floats)
         return builder.bitcast(builder.shl(pairs, words(16)), floats)
+    if dtype == types.uint16:
+        words = ir.VectorType(_I32, width)
+        halves = builder.load(address, typ=ir.VectorType(ir.IntType(16), width), align=2)
+        return builder.bitcast(builder.shl(builder.zext(halves, words), words(16)), floats)
     if dtype.bitwidth == 8:  # An e5m2 is the top half of an fp16.
         shorts = ir.VectorType(ir.IntType(16), width)
         bits = builder.sext(builder.load(address, typ=ir.VectorType(_I8, width), align=1), shorts)
@@ -95,7 +122,7 @@ def _widen(builder: Any, address: Any, dtype: Any, width: int, odd: int) -> Any:
     return builder.fpext(builder.load(address, typ=ir.VectorType(element, width), align=2), floats)
 
 
-def _spread(builder: Any, address: Any, element: Any, lanes: int) -> Any:
+def spread(builder: Any, address: Any, element: Any, lanes: int) -> Any:
     """The 32 bits at `address`, in every lane."""
     empty = ir.VectorType(element, lanes)(None)
     first = builder.insert_element(empty, builder.load(address, typ=element), _I32(0))
@@ -103,7 +130,7 @@ def _spread(builder: Any, address: Any, element: Any, lanes: int) -> Any:
 
 
 def _add_widened(
-    builder: Any, sums: list[Any], left: _Operand, rights: list[_Operand], step: Any, lanes: int
+    builder: Any, sums: list[Any], left: Operand, rights: list[Operand], step: Any, lanes: int
 ) -> None:
     """One row of stored weights times fp32 inputs."""
     dtype = rights[0].dtype
@@ -113,28 +140,25 @@ def _add_widened(
         parts = [_widen(builder, r.at(step), dtype, lanes // len(rights), odd) for r in rights]
         weights = _joined(builder, parts)
         for row, total in enumerate(sums):
-            inputs = _spread(builder, left.at(row, column), _F32, lanes)
-            terms = inputs, weights, builder.load(total)
-            added = _call(builder, f"llvm.fmuladd.v{lanes}f32", *terms, result=weights.type)
-            builder.store(added, total)
+            inputs = spread(builder, left.at(row, column), _F32, lanes)
+            builder.store(multiply_add(builder, inputs, weights, builder.load(total)), total)
 
 
 def _add_pairs(
-    builder: Any, sums: list[Any], left: _Operand, rights: list[_Operand], step: Any, lanes: int
+    builder: Any, sums: list[Any], left: Operand, rights: list[Operand], step: Any, lanes: int
 ) -> None:
     """One row of bf16 weights times bf16 inputs: an instruction takes two inputs in 16 lanes."""
-    (right,) = rights
     pairs = ir.VectorType(_BF16, 32)
     firsts = range(0, lanes, 16)
-    weights = [builder.load(right.at(step, first), typ=pairs, align=4) for first in firsts]
+    weights = [builder.load(right.at(step), typ=pairs, align=4) for right in rights]
     for row, total in enumerate(sums):
-        inputs = builder.bitcast(_spread(builder, left.at(row, step), _I32, 16), pairs)
+        inputs = builder.bitcast(spread(builder, left.at(row, step), _I32, 16), pairs)
         before = builder.load(total)
         parts = []
         for first, ours in zip(firsts, weights, strict=True):
             part = builder.shuffle_vector(before, before, _indices(range(first, first + 16)))
             name = "llvm.x86.avx512bf16.dpbf16ps.512"
-            parts.append(_call(builder, name, part, inputs, ours, result=part.type))
+            parts.append(call(builder, name, part, inputs, ours, result=part.type))
         builder.store(_joined(builder, parts), total)
 
 
@@ -143,14 +167,16 @@ def _indices(lanes: range) -> Any:
 
 
 def _joined(builder: Any, parts: list[Any]) -> Any:
-    """One vector, or two side by side."""
+    """One, two or four vectors side by side."""
     if len(parts) == 1:
         return parts[0]
-    return builder.shuffle_vector(*parts, _indices(range(2 * parts[0].type.count)))
+    low = _joined(builder, parts[: len(parts) // 2])
+    high = _joined(builder, parts[len(parts) // 2 :])
+    return builder.shuffle_vector(low, high, _indices(range(2 * low.type.count)))
 
 
 def _sum_products(
-    builder: Any, rows: range, lanes: int, operands: list[_Operand], depth: Any, add: Any
+    builder: Any, rows: range, lanes: int, operands: list[Operand], depth: Any, add: Any
 ) -> None:
     """A tile whose sums stay in registers."""
     left, *rights, target = operands
@@ -172,13 +198,11 @@ def _sum_products(
 @intrinsic(prefer_literal=True)
 def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any, add: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        _, _, left, right, target, _, _ = zip(signature.args, args, strict=True)
-        rights = [right]
-        kind, value = right
-        if isinstance(kind[0], BaseTuple):  # two operands side by side
-            rights = list(zip(kind, cgutils.unpack_tuple(builder, value), strict=True))
-        operands = [_Operand(context, builder, *typed) for typed in [left, *rights, target]]
-        for rows in range(1, TILE + 1):
+        left = Operand(context, builder, signature.args[2], args[2])
+        rights = _side_by_side(context, builder, signature.args[3], args[3])
+        target = Operand(context, builder, signature.args[4], args[4])
+        operands = [left, *rights, target]
+        for rows in range(1, (FEW_ROWS if width.literal_value > PANEL else TILE) + 1):
             with builder.if_then(builder.icmp_signed("==", args[0], _I64(rows))):
                 _sum_products(builder, range(rows), width.literal_value, operands, *args[5:])
 
@@ -187,11 +211,27 @@ def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any,
 
 @numba.njit(inline="always")
 def product(rows: int, width: int, x: Any, w: Any, out: Any, depth: int, add: bool) -> None:
-    """out[:rows, :width] = x[:rows] @ w[:depth, :width], or `+=`. `width` must be a constant."""
+    """out[:rows, :width] = x[:rows] @ w[:depth, :width], or `+=`. `width` must be a constant.
+
+    Only FEW_ROWS may be wider than a panel.
+    """
     for row in range(0, rows, TILE):
         left = x[0], x[1] + row * x[2], x[2]
         target = out[0], out[1] + row * out[2], out[2]
         _tile(min(rows - row, TILE), width, left, w, target, depth, add)
+
+
+@intrinsic
+def widen(_: Any, source: Any, target: Any) -> Any:
+    """LANES numbers to fp32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        given = Operand(context, builder, source, args[0])
+        floats = _widen(builder, given.at(0), given.dtype, LANES, 0)
+        address = Operand(context, builder, target, args[1]).at(0)
+        builder.store(floats, builder.bitcast(address, floats.type.as_pointer()), align=4)
+
+    return types.void(source, target), emit
 
 
 @intrinsic(prefer_literal=True)
@@ -203,15 +243,15 @@ def amx_product(_: Any, halves: Any, x: Any, w: Any, out: Any, blocks: Any, dept
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        left = _Operand(context, builder, signature.args[1], args[1])
-        right = _Operand(context, builder, signature.args[2], args[2])
-        target = _Operand(context, builder, signature.args[3], args[3])
+        left = Operand(context, builder, signature.args[1], args[1])
+        rights = _side_by_side(context, builder, signature.args[2], args[2])
+        target = Operand(context, builder, signature.args[3], args[3])
 
         def run(name: str, *operands: Any) -> None:
             given = (_I8(each) if isinstance(each, int) else each for each in operands)
-            _call(builder, f"llvm.x86.{name}", *given)
+            call(builder, f"llvm.x86.{name}", *given)
 
-        def move(name: str, tile: int, operand: _Operand, row: Any, column: Any) -> None:
+        def move(name: str, tile: int, operand: Operand, row: Any, column: Any) -> None:
             run(name, tile, operand.at(row, column), builder.mul(operand.stride, _I64(4)))
 
         shapes = bytes([1] + [0] * 15 + [64, 0] * 8 + [0] * 16 + [16] * 8 + [0] * 8)
@@ -223,9 +263,9 @@ def amx_product(_: Any, halves: Any, x: Any, w: Any, out: Any, blocks: Any, dept
                 run("tilezero", tile)
             with cgutils.for_range(builder, args[5]) as step:
                 pair = builder.mul(step.index, _I64(16))
-                right.prefetch(pair, 2048)
-                for side in range(2):
-                    move("tileloadd64", 6 + side, right, pair, 16 * side)
+                for side, right in enumerate(rights):
+                    right.prefetch(pair, 1024)
+                    move("tileloadd64", 6 + side, right, pair, 0)
                 for half, row in enumerate(rows):
                     move("tileloaddt164", 4 + half, left, row, pair)
                     for side in range(2):

@@ -46,6 +46,7 @@ class CudaOps:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.kv_dtype = dtype
         self.card = Card.of(device)
         self._tile_height = 32 if dtype == torch.float32 else 64
         self.tile_rows = range(4, self._tile_height + 1)

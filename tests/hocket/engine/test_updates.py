@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from hocket import InvalidRequestError, OverloadedError
 from hocket.models.weights import buckets
 from hocket.models.weights.update import Update
-from hocket.runtime.devices.device import CpuDevice
+from hocket.runtime.devices.device import CpuDevice, CudaDevice
 from tests.support import checkpoints, reference, tiny_models
 from tests.support.checkpoints import edited
 from tests.support.engines import cases, greedy, kill, prompt, running, stats_when, whole
@@ -23,7 +23,7 @@ async def ask(engine, max_tokens=6):
 async def test_open_requests_finish_on_the_old_weights_and_no_old_kv_is_reused(
     llama, retrained, device, monkeypatch, shards, stages
 ):
-    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    monkeypatch.setattr(CpuDevice, "graph_sizes", CudaDevice.graph_sizes)
     sizes = {"tensor_parallel_size": shards, "pipeline_parallel_size": stages, "max_num_seqs": 6}
     async with running(llama, device=device, **sizes) as engine:
         old = [asyncio.create_task(ask(engine, 60)) for _ in range(8)]

@@ -3,7 +3,7 @@
 import pytest
 
 from hocket.models.caches import PAGE_SIZE
-from hocket.runtime.devices.device import CpuDevice
+from hocket.runtime.devices.device import CpuDevice, CudaDevice
 from tests.support.comparison import assert_exact, scored
 from tests.support.engines import across_a_kill, cases, greedy, prompt, running, whole
 from tests.support.tiny_configs import WINDOW
@@ -54,7 +54,7 @@ async def test_a_prefix_whose_window_pages_were_taken_is_computed_again(device):
     ),
 )
 async def test_rejected_drafts_leave_no_trace(device, monkeypatch, all_drafts, model_type, drafter):
-    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    monkeypatch.setattr(CpuDevice, "graph_sizes", CudaDevice.graph_sizes)
     model = checkpoint(model_type)
     draft = checkpoint(model_type, noise=0.01) if drafter == "model" else drafter
     # Among so few tokens n-grams always match, and are often wrong. Replies cross a window's edge.
@@ -93,7 +93,7 @@ async def test_preempted_sequences_are_rebuilt(device, model_type):
 @each_model("qwen3_next")
 async def test_a_reused_slot_and_padding_rows_inherit_nothing(device, monkeypatch, model_type):
     """Each stop token wastes the overlapped row after it, and three rows are padded to four."""
-    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    monkeypatch.setattr(CpuDevice, "graph_sizes", CudaDevice.graph_sizes)
     model = checkpoint(model_type)
     prompts = [prompt(length, seed) for seed in range(2) for length in (30, 1, 2, 17)]
     async with running(model, device=device, **SMALL) as engine:

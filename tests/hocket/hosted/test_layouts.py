@@ -7,7 +7,6 @@ from collections import Counter
 import pytest
 
 from hocket.models.weights.reader import Reader
-from hocket.runtime.devices.device import CpuDevice
 from tests.support.comparison import SETTINGS, faults
 from tests.support.engines import cases, greedy, prompt, running
 from tests.support.tiny_models import MAIN_TYPES, build, checkpoint
@@ -24,9 +23,8 @@ QUICK = [("gpt_oss", 2, 2)]
     ),
 )
 async def test_sharded_split_and_staged_models_agree_with_transformers(
-    device, monkeypatch, model_type, ranks, stages
+    device, model_type, ranks, stages
 ):
-    monkeypatch.setattr(CpuDevice, "graphs_pay", ranks == 2)
     model = checkpoint(model_type)
     layout = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages, "device": device}
     async with running(model, micro_batching="on", **layout, **SETTINGS) as engine:

@@ -71,8 +71,7 @@ async def test_state_survives_a_capture_padding_rejected_drafts_and_a_split_in_a
 
 
 def test_a_model_that_reads_values_on_the_host_gets_no_graphs(llama, caplog):
-    runner = runner_for(llama, 1)
-    runner._device.graphs_pay = True
+    runner = runner_for(llama, 1, graphs=True)
     runner.model.implementation.capturable = False
     with caplog.at_level(logging.WARNING):
         prepare(runner, 1)

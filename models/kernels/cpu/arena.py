@@ -1,0 +1,38 @@
+"""Memory that a step reads again and again, side by side in huge pages.
+
+A small model's matrices are each less than a huge page. In ordinary pages they read a third slower.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hocket.models.kernels.cpu.rows import aligned
+
+_CHUNK = 16 << 20  # floats. Only those that are handed out are ever touched.
+_LINE = 16  # floats in a cache line
+
+
+class Arena:
+    """A chunk is freed with the last of the arrays that lie in it."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.float32)
+
+    def floats(self, count: int) -> np.ndarray:
+        """Uninitialised, from the start of a cache line."""
+        size = (count // _LINE + 1) * _LINE
+        if size > _CHUNK // 4:
+            return aligned(1, count)[0]
+        if size > len(self._free):
+            self._free = aligned(1, _CHUNK)[0]
+        taken = self._free[:count]
+        self._free = self._free[size:]
+        return taken
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        memory = torch.from_numpy(self.floats(count * dtype.itemsize // 4 + 1))
+        return memory.view(dtype)[:count].view(shape).zero_()

@@ -1,0 +1,181 @@
+"""The CPU's products with quantised weights: one with integer inputs, and one with fp32.
+
+Each of a row's `groups` is so many `runs` of inputs. `scaling` is what `widen_scales` takes, and
+`factors` what it gives. `sums` are a block's results for a pair of panels, [rows, PAIR].
+"""
+
+from typing import Any
+
+import numba
+from numpy import ndarray, uint32
+
+from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.integer_tiles import TALLEST, integer_product
+from hocket.models.kernels.cpu.scales import widen_scales
+from hocket.models.kernels.cpu.strips import BLOCK, STRIPS, for_each_block, pair_operands, panel_operands, tile_rows
+from hocket.models.kernels.cpu.tiles import FEW_ROWS, LANES, PAIR, PANEL, product, widen
+
+_SUMS = BLOCK * PAIR
+_CHUNK = 512  # inputs whose weights are dequantised at a time
+
+
+@kernel(parallel=True, **JIT)
+def integer_matmul(
+    records: ndarray,
+    bounds: ndarray,
+    out: ndarray,
+    threads: int,
+    strips: ndarray,
+    groups: int,
+    runs: int,
+    arithmetic: int,
+    *scaling: Any,
+) -> None:
+    """`records` come from `round_inputs`."""
+    room = _SUMS + 2 * groups * PAIR
+    operands = (strips, groups, runs, arithmetic) + scaling  # noqa: RUF005
+    for_each_block(_times_pair_in_integers, records, bounds, out, room, threads, operands)
+
+
+@kernel(**INNER)
+def _times_pair_in_integers(
+    records: ndarray,
+    pair: int,
+    out: ndarray,
+    column: int,
+    scratch: ndarray,
+    strips: ndarray,
+    groups: int,
+    runs: int,
+    arithmetic: int,
+    *scaling: Any,
+) -> None:
+    rows, stride = records.shape
+    sums = scratch[: rows * PAIR]  # Rows of `out` lie far apart, and would evict each other.
+    sums[:] = 0
+    factors = scratch[_SUMS:]
+    widen_scales(pair, factors, *scaling)
+    counts = groups, runs, strips.shape[2] // max(groups * runs, 1)
+    tiles = -(-rows // TALLEST)
+    for side in range(1 if rows <= FEW_ROWS else 2):
+        for tile in range(tiles):
+            first, height = tile_rows(tile, tiles, rows)
+            left = records, first * stride, stride
+            scales = factors, side * PANEL, 0
+            zeros = factors, groups * PAIR + side * PANEL, 0
+            target = sums, first * PAIR + side * PANEL, PAIR
+            right = panel_operands(strips, pair, side, tile, tiles, rows)
+            beside = panel_operands(strips, pair, 1, tile, tiles, rows)
+            operands = left, scales, zeros, target, right[0], right[1], beside[0], beside[1]
+            integer_product(arithmetic, height, operands, counts)
+    for row in range(rows):
+        for first in range(0, PAIR, LANES):
+            widen((sums, row * PAIR + first, 0), (out, row * out.shape[1] + column + first, 0))
+
+
+@kernel(parallel=True, **JIT)
+def fp32_matmul(
+    x: ndarray,
+    bounds: ndarray,
+    out: ndarray,
+    threads: int,
+    strips: ndarray,
+    groups: int,
+    shifts: ndarray,
+    values: ndarray,
+    *scaling: Any,
+) -> None:
+    """Exact on the dequantised weights. `strips` hold the bytes of fp8 codes, or else words.
+
+    In a word, a code lies at its input's place in `shifts`, and stands for its entry in `values`.
+    """
+    room = _CHUNK * PAIR + 2 * groups * PAIR
+    operands = (strips, groups, shifts, values) + scaling  # noqa: RUF005
+    for_each_block(_times_pair_in_fp32, x, bounds, out, room, threads, operands)
+
+
+@kernel(**INNER)
+def _times_pair_in_fp32(
+    x: ndarray,
+    pair: int,
+    out: ndarray,
+    column: int,
+    scratch: ndarray,
+    strips: ndarray,
+    groups: int,
+    shifts: ndarray,
+    values: ndarray,
+    *scaling: Any,
+) -> None:
+    rows, inputs = x.shape
+    width = out.shape[1]
+    group = inputs // max(groups, 1)
+    factors = scratch[_CHUNK * PAIR :]
+    widen_scales(pair, factors, *scaling)
+    out[:, column : column + PAIR] = 0
+    if strips.itemsize == 1 and rows <= FEW_ROWS:
+        _few_rows_times_fp8(x, pair, out, column, scratch, strips, groups, factors)
+        return
+    for first in range(0, inputs, _CHUNK):
+        depth = min(_CHUNK, inputs - first)
+        _dequantise(strips, pair, first, depth, group, shifts, values, factors, scratch)
+        for side in range(2):
+            right = scratch, side * PANEL, PAIR, 0, 0
+            target = out, column + side * PANEL, width
+            product(rows, PANEL, (x, first, inputs), right, target, depth, True)
+
+
+@numba.njit(inline="always")
+def _few_rows_times_fp8(
+    x: ndarray,
+    pair: int,
+    out: ndarray,
+    column: int,
+    terms: ndarray,
+    strips: ndarray,
+    groups: int,
+    scales: ndarray,
+) -> None:
+    """Bound by reading, so the codes are widened in registers, and a group's sums are scaled."""
+    rows, inputs = x.shape
+    depth = inputs // max(groups, 1)
+    for group in range(groups):
+        first = group * depth
+        right = pair_operands(strips, pair, first)
+        product(rows, PAIR, (x, first, inputs), right, (terms, 0, PAIR), depth, False)
+        factors = scales[group * PAIR :]
+        for row in range(rows):
+            source = terms[row * PAIR :]
+            target = out[row, column:]
+            for i in range(PAIR):
+                target[i] += source[i] * factors[i]
+
+
+@kernel(**INNER)
+def _dequantise(
+    strips: ndarray,
+    pair: int,
+    first: int,
+    depth: int,
+    group: int,
+    shifts: ndarray,
+    values: ndarray,
+    factors: ndarray,
+    weights: ndarray,
+) -> None:
+    """The pair's weights for `depth` inputs from `first` on, [depth, PAIR]."""
+    mask = uint32(len(values) - 1)
+    for row in range(depth):
+        word, field = divmod(first + row, len(shifts))
+        target = weights[row * PAIR :]
+        for strip in range(STRIPS):
+            codes = strips[strip, pair, word]
+            if strips.itemsize == 1:
+                widen((codes, 0, 0), (target, strip * LANES, 0))
+            else:
+                for lane in range(LANES):
+                    target[strip * LANES + lane] = values[codes[lane] >> shifts[field] & mask]
+        scales = factors[(first + row) // group * PAIR :]
+        zeros = scales[len(factors) // 2 :]
+        for i in range(PAIR):
+            target[i] = (target[i] - zeros[i]) * scales[i]
