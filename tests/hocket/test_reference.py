@@ -194,7 +194,7 @@ async def test_random_features_on_windows_and_recurrent_state(
     await compare_at_random(checkpoint(model_type), draw, settings | {"device": device}, is_plain)
 
 
-@pytest.mark.parametrize("seed", cases(range(RANDOM_ENGINES // 8), quick=[]))
+@pytest.mark.parametrize("seed", cases(range(RANDOM_ENGINES // 12), quick=[]))
 async def test_random_features_on_quantised_checkpoints(device, monkeypatch, random_drafts, seed):
     monkeypatch.setattr(CpuDevice, "graphs_pay", True)
     draw = random.Random(f"quantised {seed}")

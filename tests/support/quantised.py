@@ -28,7 +28,7 @@ NATIVE = {
     "qwen3_moe": _DENSE | _EXPERTS | {"num_experts": 5, "mlp_only_layers": [0]},
     "deepseek_v3": _DENSE | _EXPERTS | _LATENT,
 }
-HOSTED = {
+_HOSTED = {
     "gemma3_text": _DENSE,
     "glm4_moe": _DENSE | _EXPERTS,
     "gpt_oss": {"num_hidden_layers": 2, "intermediate_size": 96, "num_local_experts": 4},
@@ -37,7 +37,7 @@ HOSTED = {
     "qwen3_5_moe": _EXPERTS | _DELTA_RULE,
     "qwen3_next": _EXPERTS | _DELTA_RULE | {"intermediate_size": 160},
 }
-_SIZES = NATIVE | HOSTED
+_SIZES = NATIVE | _HOSTED
 _PARTS = [
     *["qweight", "qzeros", "scales", "g_idx", "blocks"],
     *["weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"],

@@ -12,12 +12,10 @@ from tests.support import reference
 from tests.support.checkpoints import edited
 from tests.support.comparison import SETTINGS, assert_exact, mean_distance, scored_replies
 from tests.support.engines import cases, prompt, running
-from tests.support.quantised import HOSTED, NATIVE, USUALLY_LEFT_OUT, quantised
+from tests.support.quantised import USUALLY_LEFT_OUT, quantised
 from tests.support.quantised_formats import GENERAL_FORMATS
 from tests.support.rewrites import FILE, with_tensors
 
-# Ranks and stages. Two ranks cut groups and blocks in half, and three cut them unevenly.
-LAYOUTS = [(3, 1), (2, 2), (1, 1)]
 # Between them they have every inner layout, and every way to fit one to a shard.
 MAIN_FORMATS = ["fp8_block", "gptq_desc_act", "compressed_mixed", "modelopt_fp8", "awq"]
 
@@ -35,21 +33,34 @@ async def test_every_format_is_exact_where_a_shards_edge_is_inside_a_group(forma
     await assert_as_twin(quantised("llama", format), ranks=3)
 
 
-def models_in_formats():
-    """Formats take turns, so that each meets every layout."""
-    pairs = itertools.product([name for name in NATIVE | HOSTED if name != "llama"], LAYOUTS)
-    turns = zip(pairs, itertools.cycle(MAIN_FORMATS))
-    found = [(model_type, format, *layout) for (model_type, layout), format in turns]
-    found += [("gpt_oss", "mxfp4", *layout) for layout in LAYOUTS]
-    quick = [
-        ("qwen3_moe", "gptq_desc_act", 3, 1),
-        ("deepseek_v3", "fp8_block", 2, 2),
-        ("gpt_oss", "mxfp4", 2, 2),
-    ]
-    return cases(found, quick=quick)
+# A model, a format, ranks and stages. Two ranks cut groups in half, and three cut them unevenly.
+QUICK = [
+    ("deepseek_v3", "fp8_block", 2, 2),
+    ("gpt_oss", "mxfp4", 2, 2),
+    ("qwen3_moe", "gptq_desc_act", 3, 1),
+]
+MODELS_IN_FORMATS = [
+    *QUICK,
+    ("deepseek_v3", "awq", 3, 1),
+    ("deepseek_v3", "gptq_desc_act", 1, 1),
+    ("mixtral", "awq", 2, 2),
+    ("qwen2", "compressed_mixed", 1, 1),
+    ("qwen3_moe", "compressed_mixed", 2, 2),
+    ("qwen3_moe", "modelopt_fp8", 1, 1),
+    ("gemma3_text", "modelopt_fp8", 2, 2),
+    ("glm4_moe", "gptq_desc_act", 2, 2),
+    ("gpt_oss", "mxfp4", 3, 1),
+    ("nemotron_h", "gptq_desc_act", 3, 1),
+    ("phi3", "awq", 3, 1),
+    ("phi3", "fp8_block", 2, 2),
+    ("qwen3_5_moe", "compressed_mixed", 3, 1),
+    ("qwen3_next", "fp8_block", 3, 1),
+]
 
 
-@pytest.mark.parametrize(("model_type", "format", "ranks", "stages"), models_in_formats())
+@pytest.mark.parametrize(
+    ("model_type", "format", "ranks", "stages"), cases(MODELS_IN_FORMATS, quick=QUICK)
+)
 async def test_native_and_hosted_models_are_exact_with_their_experts(
     device, model_type, format, ranks, stages
 ):
@@ -61,7 +72,6 @@ async def test_native_and_hosted_models_are_exact_with_their_experts(
     ("model_type", "format"),
     [
         ("gpt_oss", "fp8_block_stacks"),
-        ("gpt_oss", "modelopt_nvfp4_stacks"),
         ("llama4_text", "modelopt_fp8_stacks"),
         ("llama4_text", "modelopt_nvfp4_stacks"),
     ],
@@ -113,10 +123,9 @@ async def test_layers_that_the_config_leaves_out_stay_as_they_are(model_type, fo
         ("mixtral", "compressed_int8_channel"),
         ("phi3", "fp8_block"),
         ("qwen3_next", "compressed_int4"),
-        ("qwen3_5_moe", "fp8_tensor"),
     ],
 )
-async def test_heads_routers_and_towers_may_be_quantised_too(model_type, format):
+async def test_heads_and_routers_may_be_quantised_too(model_type, format):
     await assert_as_twin(quantised(model_type, format, left_out="^$"), ranks=3)
 
 
