@@ -196,7 +196,7 @@ async def test_random_features_on_windows_and_recurrent_state(
 
 @pytest.mark.parametrize("seed", cases(range(RANDOM_ENGINES // 12), quick=[]))
 async def test_random_features_on_quantised_checkpoints(device, monkeypatch, random_drafts, seed):
-    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+    monkeypatch.setattr(CpuDevice, "graph_sizes", CudaDevice.graph_sizes)
     draw = random.Random(f"quantised {seed}")
     model_type = draw.choice([*NATIVE, "gpt_oss", "phi3", "qwen3_next"])
     format = "mxfp4" if model_type == "gpt_oss" else draw.choice(GENERAL_FORMATS)

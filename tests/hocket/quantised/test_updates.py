@@ -6,7 +6,6 @@ import pytest
 from safetensors.torch import load_file
 
 from hocket import InvalidRequestError
-from hocket.runtime.devices.device import CpuDevice
 from tests.support import reference
 from tests.support.checkpoints import edited
 from tests.support.comparison import SETTINGS, assert_exact, mean_distance, scored, scored_replies
@@ -33,8 +32,7 @@ DOWN = "model.layers.1.mlp.down_proj"
         quick=[("llama", "gptq_desc_act")],
     ),
 )
-async def test_a_checkpoint_of_the_same_format_is_exact(device, monkeypatch, model_type, format):
-    monkeypatch.setattr(CpuDevice, "graphs_pay", True)
+async def test_a_checkpoint_of_the_same_format_is_exact(device, model_type, format):
     old = quantised(model_type, format)
     new = quantised(model_type, format, seed=1)
     async with running(old.folder, tensor_parallel_size=2, device=device, **SETTINGS) as engine:
