@@ -22,7 +22,7 @@ CORES = sorted(os.sched_getaffinity(0))
 HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 # As in models/kernels/cpu/ops.py, which would import torch and so lower the servers' PSS.
-HOCKET_KV_ITEMSIZE = 4
+HOCKET_KV_ITEMSIZE = 2
 HOCKET_KV_TOUCHED_BYTES = 512 << 20
 VLLM_DTYPE = "bfloat16" if HAS_BF16 else "float32"
 VLLM_KV_GIB = 2

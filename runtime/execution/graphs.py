@@ -39,7 +39,7 @@ class Graphs:
         split_layers: range,
         entering: Tensor | None,
     ) -> None:
-        """`entering` is the static input of a later stage, with rows for two of the largest size."""
+        """`entering` is a later stage's static input, with rows for two of the largest size."""
         self._device = device
         self._padding_slot = padding_slot
         self._drafts = drafts

@@ -17,7 +17,15 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from hocket.models.kernels.cpu import tiles
-from hocket.models.kernels.cpu.tiles import FEW_ROWS, HAS_VNNI, LANES, PAIR, Operand, multiply_add, spread
+from hocket.models.kernels.cpu.tiles import (
+    FEW_ROWS,
+    HAS_VNNI,
+    LANES,
+    PAIR,
+    Operand,
+    multiply_add,
+    spread,
+)
 from hocket.models.kernels.quantised import E2M1
 
 SCALE = 0  # of the run's integers, in fp32
@@ -103,9 +111,7 @@ class _Tile:
         for (row, _), total in self._sums.items():
             start = _WORDS(None)
             if self._arithmetic.centre:
-                start = builder.bitcast(
-                    spread(builder, notes.at(row, START), _I32, LANES), _SHORTS
-                )
+                start = builder.bitcast(spread(builder, notes.at(row, START), _I32, LANES), _SHORTS)
             builder.store(start, total)
 
     def _add_word(self, rows: list[Any], column: Any, strips: list[Operand], step: Any) -> None:

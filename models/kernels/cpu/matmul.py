@@ -12,11 +12,20 @@ from numpy import int64, ndarray, uint32
 from torch import Tensor
 
 from hocket.models.kernels.cpu.arena import Arena
-from hocket.models.kernels.cpu.strips import STRIPS, for_each_block, pair_operands, pairs_for, panel_operands, read_outputs, tile_rows, write_outputs
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.progress import mark_progress
 from hocket.models.kernels.cpu.recording import buffer, launch
 from hocket.models.kernels.cpu.rows import SHARED_ROWS, nearest_bf16
+from hocket.models.kernels.cpu.strips import (
+    STRIPS,
+    for_each_block,
+    pair_operands,
+    pairs_for,
+    panel_operands,
+    read_outputs,
+    tile_rows,
+    write_outputs,
+)
 from hocket.models.kernels.cpu.threads import for_each
 from hocket.models.kernels.cpu.tiles import (
     FEW_ROWS,

@@ -14,13 +14,13 @@ from torch import Tensor
 from hocket.models.formats import GROUP_ALIGN, Format
 from hocket.models.kernels.cpu.arena import Arena
 from hocket.models.kernels.cpu.arrays import as_array
-from hocket.models.kernels.cpu.strips import STRIPS, pairs_for, read_outputs, write_outputs
 from hocket.models.kernels.cpu.compile import JIT, kernel
 from hocket.models.kernels.cpu.integer_inputs import round_inputs
 from hocket.models.kernels.cpu.integer_tiles import ARITHMETICS, E2M1_ZERO, NOTES, Arithmetic
 from hocket.models.kernels.cpu.quantised_matmul import fp32_matmul, integer_matmul
 from hocket.models.kernels.cpu.recording import buffer, launch
 from hocket.models.kernels.cpu.scales import SCALE_TYPES
+from hocket.models.kernels.cpu.strips import STRIPS, pairs_for, read_outputs, write_outputs
 from hocket.models.kernels.cpu.tiles import HAS_INTEGERS, LANES, PAIR
 from hocket.models.kernels.quantised import MIDDLE, Quantised, code_values
 
@@ -102,7 +102,7 @@ class QuantisedPanels:
         return out
 
     def _zero_offset(self) -> float:
-        """What is added to a stored zero point, or stands for one, as the product sees the codes."""
+        """What is added to a stored zero point, or stands for one, as products see the codes."""
         format = self._format
         offset = 0.0
         if format.is_integer and not format.has_zero_points:

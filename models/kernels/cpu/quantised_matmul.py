@@ -12,7 +12,14 @@ from numpy import ndarray, uint32
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.integer_tiles import TALLEST, integer_product
 from hocket.models.kernels.cpu.scales import widen_scales
-from hocket.models.kernels.cpu.strips import BLOCK, STRIPS, for_each_block, pair_operands, panel_operands, tile_rows
+from hocket.models.kernels.cpu.strips import (
+    BLOCK,
+    STRIPS,
+    for_each_block,
+    pair_operands,
+    panel_operands,
+    tile_rows,
+)
 from hocket.models.kernels.cpu.tiles import FEW_ROWS, LANES, PAIR, PANEL, product, widen
 
 _SUMS = BLOCK * PAIR

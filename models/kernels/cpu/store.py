@@ -1,7 +1,7 @@
 """Numba kernels that put keys and values in their pages.
 
-pool: [2, pages, kv_heads, PAGE_SIZE, lanes], in any float type, as `arrays` spells it. A page's keys
-lie transposed, as [lanes, PAGE_SIZE], so that its positions are the lanes of one vector.
+pool: [2, pages, kv_heads, PAGE_SIZE, lanes], in any float type, as `arrays` spells it. A page's
+keys lie transposed, as [lanes, PAGE_SIZE], so that its positions are the lanes of one vector.
 scales: [2, kv_heads, dim], or empty.
 """
 
