@@ -1,4 +1,4 @@
-"""A processor with bf16 products, on any other: `pytest -p tests.support.paper_cpu`.
+"""AVX-512's bf16 and integer products, on AVX2: `pytest -p tests.support.paper_cpu`.
 
 The kernels are the product's own. Only the instructions are replaced, by what Intel's manual says
 that they compute. With PAPER_CPU=amx it has a tile unit too, which is very slow.
@@ -19,6 +19,10 @@ from hocket.models.kernels.cpu import tiles
 _I32 = ir.IntType(32)
 _I64 = ir.IntType(64)
 _TILE_OPS = ["tilezero", "tileloadd64", "tileloaddt164", "tdpbf16ps", "tilestored64"]
+_HALF_WIDTH = {
+    "avx512.pmaddw.d.512": "avx2.pmadd.wd",
+    "avx512.pshuf.b.512": "avx2.pshuf.b",
+}
 _real_call = tiles.call
 _units = {}  # by thread
 
@@ -29,6 +33,28 @@ def _dot(builder, sums, a, b):
         halves = [keep(builder.bitcast(x, words), words([bits] * 16)) for x in (a, b)]
         terms = [builder.bitcast(half, sums.type) for half in halves]
         sums = _real_call(builder, "llvm.fma.v16f32", *terms, sums, result=sums.type)
+    return sums
+
+
+def _lanes(builder, low, high, places):
+    return builder.shuffle_vector(low, high, ir.VectorType(_I32, len(places))([*places]))
+
+
+def _by_halves(builder, name, args, result):
+    count = args[0].type.count
+    half = ir.VectorType(result.element, result.count // 2)
+    parts = [
+        _real_call(builder, name, *(_lanes(builder, x, x, places) for x in args), result=half)
+        for places in (range(count // 2), range(count // 2, count))
+    ]
+    return _lanes(builder, *parts, range(result.count))
+
+
+def _dot_of_bytes(builder, sums, unsigned, signed):
+    for shift in 0, 8, 16, 24:
+        a = builder.lshr(builder.shl(unsigned, sums.type(shift)), sums.type(24))
+        b = builder.ashr(builder.shl(signed, sums.type(shift)), sums.type(24))
+        sums = builder.add(sums, builder.mul(a, b))
     return sums
 
 
@@ -59,6 +85,10 @@ def _call(builder, name, *args, result=None):
     instruction = name.removeprefix("llvm.x86.")
     if instruction == "avx512bf16.dpbf16ps.512":
         return _dot(builder, *args)
+    if instruction == "avx512.vpdpbusd.512":
+        return _dot_of_bytes(builder, *(builder.bitcast(arg, result) for arg in args))
+    if instruction in _HALF_WIDTH:
+        return _by_halves(builder, f"llvm.x86.{_HALF_WIDTH[instruction]}", args, result)
     if instruction in _TILE_OPS:
         numbers = [
             (builder.ptrtoint if arg.type.is_pointer else builder.zext)(arg, _I64) for arg in args
@@ -74,7 +104,11 @@ binding.add_symbol("paper_tile_op", ctypes.cast(_tile_op, ctypes.c_void_p).value
 numba.config.CACHE_DIR = str(Path(__file__).parent / "__pycache__")
 compilation._EDITION += compilation._digest(Path(__file__).read_bytes())
 tiles.call = _call
+tiles.LANES = 16
 tiles.PANEL = 32
+tiles.PAIR = 64
 tiles.TILE = 8
 tiles.HAS_BF16 = True
+tiles.HAS_INTEGERS = True
+tiles.HAS_VNNI = True
 tiles.HAS_AMX = os.environ.get("PAPER_CPU") == "amx"

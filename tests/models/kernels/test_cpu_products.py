@@ -15,14 +15,19 @@ pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="names x8
 _ASSEMBLY = """
 import numba, torch
 torch.cpu._init_amx = lambda: True
-from hocket.models.kernels.cpu import matmul
-pairs = numba.uint32[:, ::1]
-packed = numba.uint32[:, :, ::1]
+from hocket.models.kernels.cpu import matmul, quantised_matmul
 count = numba.int64
+floats = numba.float32[:, ::1]
+pairs = numba.uint32[:, ::1]
+strips = numba.uint32[:, :, :, ::1]
+octets = numba.uint8[:, ::1]
+place = count, floats, count, numba.float32[::1], strips
+scaling = numba.types.Tuple([octets, count, floats, octets, numba.float64, numba.float64])
 assert matmul.HAS_BF16
 for kernel, types in [
-    (matmul._times_panel, (pairs, packed, count, numba.float32[:, ::1])),
-    (matmul._amx_matmul, (pairs, count, packed)),
+    (matmul._times_pair, (pairs, *place)),
+    (matmul._amx_matmul, (pairs, count[::1], strips, floats)),
+    (quantised_matmul._times_pair_in_integers, (floats, *place, count, count, count, scaling)),
 ]:
     kernel.compile(types)
     print(kernel.inspect_asm(types))
@@ -57,8 +62,8 @@ def test_inputs_round_to_bf16_as_in_torch():
     all_ones = torch.tensor([-1, 0x7FFFFFFF], dtype=torch.int32).view(torch.float32)
     odd = torch.tensor([torch.inf, -torch.inf, torch.nan, 3.4e38, 0.0, -0.0])
     x = torch.cat([ties, all_ones, odd, torch.randn(100)]).repeat(50, 1)
-    pairs = torch.from_numpy(matmul._rounded(x.numpy()))
-    rounded = pairs.view(torch.bfloat16)[:50, : x.shape[1]]
+    rounded = torch.empty_like(x, dtype=torch.bfloat16)
+    matmul._round(x.numpy(), rounded.view(torch.uint16).numpy())
     torch.testing.assert_close(rounded, x.bfloat16(), atol=0, rtol=0, equal_nan=True)
 
 
@@ -71,24 +76,30 @@ def run(*arguments, **environment):
 
 @pytest.mark.exhaustive
 def test_products_and_attention_are_right_with_avx2_alone():
-    chosen = "test_products_use or (numba and test_attention)"
+    chosen = "test_products_use or test_a_cpu_in_16_bits or (numba and test_attention)"
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     run("-m", "pytest", "-q", os.path.dirname(__file__), "-k", chosen, **older)
 
 
-@pytest.mark.parametrize("unit", ["vector", pytest.param("amx", marks=pytest.mark.exhaustive)])
-def test_products_are_right_with_simulated_bf16_instructions(unit):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("unit", ["vector", "amx"])
+def test_products_are_right_with_simulated_instructions(unit):
     chosen = "test_products_use and dtype2"
-    plugin = "tests.support.paper_cpu"
-    run("-m", "pytest", "-q", "-p", plugin, __file__, "-k", chosen, PAPER_CPU=unit)
+    if unit == "vector":
+        chosen = f"({chosen}) or test_a_cpu_in_16_bits"
+    plugin = ["-p", "tests.support.paper_cpu"]
+    run("-m", "pytest", "-q", *plugin, os.path.dirname(__file__), "-k", chosen, PAPER_CPU=unit)
 
 
 @pytest.mark.exhaustive
-def test_bf16_products_compile_to_their_instructions_and_keep_their_sums_in_registers(tmp_path):
-    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512bf16,+amx-tile,+amx-bf16"
+def test_products_compile_to_their_instructions_and_keep_their_sums_in_registers(tmp_path):
+    features = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512vnni,+avx512bf16"
+    features += ",+amx-tile,+amx-bf16"
     newer = {"NUMBA_CPU_NAME": "sapphirerapids", "NUMBA_CPU_FEATURES": features}
     assembly = run("-c", _ASSEMBLY, NUMBA_CACHE_DIR=str(tmp_path), **newer)
     assert "tdpbf16ps" in assembly
-    loops = [block for block in assembly.split("\n.LBB") if "vdpbf16ps" in block]
-    assert max(loop.count("vdpbf16ps") for loop in loops) >= 16
-    assert not [line for loop in loops for line in loop.split("\n") if "rsp), %zmm" in line]
+    for instruction in "vdpbf16ps", "vpdpbusd":
+        loops = [block for block in assembly.split("\n.LBB") if instruction in block]
+        assert max(loop.count(instruction) for loop in loops) >= 16
+        lines = [line for loop in loops for line in loop.partition("\tj")[0].split("\n")]
+        assert not [line for line in lines if "rsp), %zmm" in line]
