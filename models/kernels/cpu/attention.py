@@ -1,16 +1,21 @@
-"""The Numba kernel for attention over a pool, which is laid out as `store` describes."""
+"""The Numba kernel for attention over a pool, which is laid out as `store` describes.
+
+Where the processor multiplies bf16, queries and weights are rounded to meet a bf16 pool.
+"""
 
 from typing import Any
 
 import numba
 import numpy as np
-from numpy import float32, int64, ndarray
+from numba.core import types
+from numba.extending import overload
+from numpy import float32, int64, ndarray, uint32
 
 from hocket.models.caches import PAGE_SIZE
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
-from hocket.models.kernels.cpu.rows import aligned, exp, largest
+from hocket.models.kernels.cpu.rows import aligned, exp, largest, nearest_bf16
 from hocket.models.kernels.cpu.threads import claim, stretches
-from hocket.models.kernels.cpu.tiles import PANEL, product
+from hocket.models.kernels.cpu.tiles import HAS_BF16, PANEL, product
 
 NO_SINK = float32(-np.inf)
 _AHEAD = 2  # pages by which prefetches lead
@@ -117,7 +122,7 @@ def _attend_run(
     starts = _page_starts(pool, pages[first_page : first_page + count], kv_head)
 
     scores = aligned(rows * group, -(-length // PANEL) * PANEL)
-    _score(queries, pool, starts, dim, scores)
+    _score(as_inputs(queries.reshape(-1, dim), pool), pool, starts, scores)
     totals = np.empty(len(scores), float32)
     for line in range(len(scores)):
         row, member = divmod(line, group)
@@ -128,8 +133,36 @@ def _attend_run(
         sink = sinks[kv_head * group + member] if len(sinks) else NO_SINK
         totals[line] = softmax(scores[line], first, stop, sink)
     sums = aligned(len(scores), pool.shape[4])
-    _mix(scores, pool, starts[count:], earliest - origin, length, sums)
+    _mix(scores, as_inputs(scores, pool), pool, starts[count:], earliest - origin, length, sums)
     return sums, totals
+
+
+def as_inputs(x: Any, pool: Any) -> Any:
+    """`x` as the inputs of products with `pool`: itself, or rounded to pairs of bf16."""
+    raise NotImplementedError("for compiled code only")
+
+
+@overload(as_inputs, strict=False, jit_options=JIT)
+def _input_maker(x: Any, pool: Any) -> Any:
+    if HAS_BF16 and pool.dtype == types.uint16:
+        return lambda x, pool: _round_to_pairs(x)
+    return lambda x, pool: x
+
+
+@kernel(**JIT)
+def _round_to_pairs(x: ndarray) -> ndarray:
+    """Rounds `x` in place too. An odd row ends in a zero, as an odd key does."""
+    height, width = x.shape
+    pairs = aligned(height, -(-width // 2)).view(uint32)
+    halves = pairs.view(np.uint16)
+    bits = x.view(uint32)
+    for row in range(height):
+        halves[row, -1] = 0
+        for i in range(width):
+            nearest = nearest_bf16(x[row, i])
+            halves[row, i] = nearest
+            bits[row, i] = nearest << uint32(16)
+    return pairs
 
 
 @kernel(**INNER)
@@ -155,11 +188,12 @@ def _page_starts(pool: ndarray, pages: ndarray, kv_head: int) -> ndarray:
 
 
 @kernel(**INNER)
-def _score(queries: ndarray, pool: ndarray, starts: ndarray, dim: int, scores: ndarray) -> None:
+def _score(queries: ndarray, pool: ndarray, starts: ndarray, scores: ndarray) -> None:
     height, width = scores.shape
+    depth = queries.shape[1]
     for column in range(0, width, PANEL):
         keys = _keys(pool, starts, column), _keys(pool, starts, column + PANEL // 2)
-        product(height, PANEL, (queries, 0, dim), keys, (scores, column, width), dim, False)
+        product(height, PANEL, (queries, 0, depth), keys, (scores, column, width), depth, False)
 
 
 @numba.njit(inline="always")
@@ -196,17 +230,36 @@ def softmax(scores: ndarray, first: int, stop: int, sink: float32) -> float32:
 
 @kernel(**INNER)
 def _mix(
-    weights: ndarray, pool: ndarray, starts: ndarray, first: int, stop: int, sums: ndarray
+    weights: ndarray,
+    inputs: ndarray,
+    pool: ndarray,
+    starts: ndarray,
+    first: int,
+    stop: int,
+    sums: ndarray,
 ) -> None:
-    """Over the columns from `first`, which is in the first page, to `stop`."""
-    height, width = weights.shape
-    lanes = sums.shape[1]
+    """Over the columns from `first`, which is in the first page, to `stop`.
+
+    `inputs` are the weights from `as_inputs`. Only whole pages take them: in another, one of a
+    pair's values may be junk.
+    """
+    width = weights.shape[1]
+    per_page = PAGE_SIZE * inputs.shape[1] // width
     for page in range(len(starts) - _AHEAD):
         column = max(page * PAGE_SIZE, first)
         depth = min((page + 1) * PAGE_SIZE, stop) - column
-        start = starts[page] + column % PAGE_SIZE * lanes
-        ahead = starts[page + _AHEAD] - starts[page]
-        left = weights, column, width
-        for lane in range(0, lanes, PANEL):
-            values = pool, start + lane, lanes, ahead, lanes
-            product(height, PANEL, left, values, (sums, lane, lanes), depth, page > 0)
+        start = starts[page] + column % PAGE_SIZE * pool.shape[4]
+        values = pool, start, starts[page + _AHEAD] - starts[page]
+        if depth == PAGE_SIZE:
+            _mix_page((inputs, page * per_page, inputs.shape[1]), values, per_page, sums, page > 0)
+        else:
+            _mix_page((weights, column, width), values, depth, sums, page > 0)
+
+
+@kernel(**INNER)
+def _mix_page(weights: Any, values: Any, depth: int, sums: ndarray, add: bool) -> None:
+    pool, start, ahead = values
+    height, lanes = sums.shape
+    for lane in range(0, lanes, PANEL):
+        right = pool, start + lane, lanes, ahead, lanes
+        product(height, PANEL, weights, right, (sums, lane, lanes), depth, add)

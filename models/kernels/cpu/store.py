@@ -63,6 +63,8 @@ def _store_head(
     offset = position % PAGE_SIZE
     keys = pool[0, page, head].reshape(-1, PAGE_SIZE)
     values = pool[1, page, head]
+    if len(key) % 2:  # Products may take a key's channels in pairs.
+        keys[len(key), offset] = 0
     if len(scales):
         for i in range(len(key)):
             keys[i, offset] = encoded(key[i] / scales[0, head, i], pool.dtype)

@@ -4,10 +4,11 @@ An operand is a tuple: a C-contiguous array, the flat index where it starts, and
 Weights have two more parts: how many elements further on to prefetch, and the row stride of those
 prefetches. They may come as two or four operands, which then lie side by side.
 Narrow floats come as the integers of `arrays`, or bf16 as uint32, two consecutive inputs in each.
-Where both sides are such pairs, the processor's own bf16 products multiply them; otherwise the
-weights are widened to fp32 in registers. Sums are always fp32.
+Inputs that come as such pairs meet bf16 weights in the processor's own products, and the depth
+counts pairs. For fp32 inputs, the weights are widened in registers. Sums are always fp32.
 """
 
+from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
@@ -134,6 +135,8 @@ def _add_widened(
 ) -> None:
     """One row of stored weights times fp32 inputs."""
     dtype = rights[0].dtype
+    for right in rights:
+        right.prefetch(step, lanes // len(rights) * dtype.bitwidth // 8)
     packing = 2 if dtype == types.uint32 else 1
     for odd in range(packing):
         column = builder.add(builder.mul(step, _I64(packing)), _I64(odd))
@@ -144,13 +147,29 @@ def _add_widened(
             builder.store(multiply_add(builder, inputs, weights, builder.load(total)), total)
 
 
+def _paired(builder: Any, right: Operand, step: Any, width: int) -> list[Any]:
+    """For each 16 of `width` columns, the weights of two consecutive inputs side by side."""
+    if right.dtype == types.uint32:
+        right.prefetch(step, 4 * width)
+        return [builder.load(right.at(step), typ=ir.VectorType(_I32, width), align=4)]
+    rows = []
+    for odd in range(2):
+        row = builder.add(builder.add(step, step), _I64(odd))
+        right.prefetch(row, 2 * width)
+        rows.append(builder.load(right.at(row), typ=ir.VectorType(ir.IntType(16), width), align=2))
+    woven = [lane + odd * width for lane in range(width) for odd in range(2)]
+    parts = (woven[first : first + 32] for first in range(0, len(woven), 32))
+    return [builder.shuffle_vector(*rows, _indices(part)) for part in parts]
+
+
 def _add_pairs(
     builder: Any, sums: list[Any], left: Operand, rights: list[Operand], step: Any, lanes: int
 ) -> None:
-    """One row of bf16 weights times bf16 inputs: an instruction takes two inputs in 16 lanes."""
+    """bf16 weights times one pair of bf16 inputs, which an instruction does in 16 lanes."""
     pairs = ir.VectorType(_BF16, 32)
     firsts = range(0, lanes, 16)
-    weights = [builder.load(right.at(step), typ=pairs, align=4) for right in rights]
+    loaded = (_paired(builder, right, step, lanes // len(rights)) for right in rights)
+    weights = [builder.bitcast(vector, pairs) for vectors in loaded for vector in vectors]
     for row, total in enumerate(sums):
         inputs = builder.bitcast(spread(builder, left.at(row, step), _I32, 16), pairs)
         before = builder.load(total)
@@ -162,7 +181,7 @@ def _add_pairs(
         builder.store(_joined(builder, parts), total)
 
 
-def _indices(lanes: range) -> Any:
+def _indices(lanes: Sequence[int]) -> Any:
     return ir.VectorType(_I32, len(lanes))([*lanes])
 
 
@@ -187,8 +206,6 @@ def _sum_products(
         for row in rows:
             builder.store(builder.load(target.at(row), typ=floats, align=4), sums[row])
     with cgutils.for_range(builder, depth) as loop:
-        for right in rights:
-            right.prefetch(loop.index, lanes // len(rights) * right.dtype.bitwidth // 8)
         add_step(builder, sums, left, rights, loop.index, lanes)
     for row in rows:
         address = builder.bitcast(target.at(row), floats.as_pointer())

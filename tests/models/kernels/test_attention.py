@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from hocket.models.batch import Batch, Cache
 from hocket.models.caches import PAGE_SIZE, Paged, pages_for
+from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.kernels.ops import Attending, Rotation
 from hocket.runtime.devices.rows import Rows
 from tests.support.kernels import EPS, assert_close, is_interpreted, plain, randn, rms_norm
@@ -20,10 +21,11 @@ FEW_STEPS = [{0: 37}, {0: 6, 1: 1}, {0: 1}]
 NAN_PAGE = 0
 
 
-@pytest.fixture(autouse=True)
-def few_splits(ops, monkeypatch):
+@pytest.fixture
+def ops(ops, monkeypatch):
     if is_interpreted(ops):  # It takes long for each program.
         monkeypatch.setattr("hocket.models.kernels.cuda.ops._MAX_SPLITS", 2)
+    return ops
 
 
 def first_visible(attending, position):
@@ -120,6 +122,21 @@ def test_sinks_take_weight_and_a_soft_cap_bounds_the_scores(ops, window):
 @pytest.mark.parametrize("dim", [1, 5, 80, 512])
 def test_a_head_has_any_size(ops, dim):
     assert_attends(ops, Attending(dim**-0.5), heads=1, dim=dim)
+
+
+@pytest.mark.parametrize(("dim", "window"), [(5, 0), (64, 0), (80, 35)])
+def test_a_cpu_attends_to_a_bf16_pool_with_no_more_than_its_rounding(dim, window):
+    torch.manual_seed(0)
+    ops = CpuOps(torch.bfloat16)
+    attending = Attending(0.125, window)
+    sequences = Sequences(ops, STEPS, 1, dim, torch.bfloat16)
+    qkv = [whole.bfloat16().float() for whole in sequences.randn(5, dim)]
+    expected = [attention_of(*whole.split([3, 1, 1], 1), attending) for whole in qkv]
+    for batch, pick in sequences.run(attending):
+        queries, keys, values = pick(qkv).split([3, 1, 1], 1)
+        ops.store(keys, values, batch, 1)
+        actual = ops.attend(queries, batch, 1, attending)
+        torch.testing.assert_close(actual, pick(expected), atol=5e-3, rtol=0)
 
 
 def test_more_heads_than_a_tile_has_may_share_a_kv_head(ops):

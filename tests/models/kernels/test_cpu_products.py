@@ -76,7 +76,7 @@ def run(*arguments, **environment):
 
 @pytest.mark.exhaustive
 def test_products_and_attention_are_right_with_avx2_alone():
-    chosen = "test_products_use or test_a_cpu_in_16_bits or (numba and test_attention)"
+    chosen = "test_products_use or test_a_cpu_ or (numba and test_attention)"
     older = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
     run("-m", "pytest", "-q", os.path.dirname(__file__), "-k", chosen, **older)
 
@@ -86,7 +86,7 @@ def test_products_and_attention_are_right_with_avx2_alone():
 def test_products_are_right_with_simulated_instructions(unit):
     chosen = "test_products_use and dtype2"
     if unit == "vector":
-        chosen = f"({chosen}) or test_a_cpu_in_16_bits"
+        chosen = f"({chosen}) or test_a_cpu_"
     plugin = ["-p", "tests.support.paper_cpu"]
     run("-m", "pytest", "-q", *plugin, os.path.dirname(__file__), "-k", chosen, PAPER_CPU=unit)
 
