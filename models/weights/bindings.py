@@ -101,6 +101,9 @@ class Binding:
     held: Selection
     write: Callable[[Sequence[Block]], object]
     check: Callable[[Sequence[Block]], object] = lambda _: None  # whether `write` can take them
+    # For a checkpoint's cuts, and whether it has any quantised tensor: that a replica which starts
+    # from it would hold the values that `write` leaves.
+    check_rounding: Callable[[Sequence[Block], bool], object] = lambda *_: None
     transposed: bool = False  # it is a matrix, which the model has as [inputs, outputs]
     # Before `write`, if every tensor is about to be written from a checkpoint, which it may read.
     prepare: Callable[[Read], object] = lambda _: None

@@ -71,7 +71,7 @@ class Reordered:
             group = math.gcd(format.group, _SHARDED_GROUP)
             self.format = replace(format, group=group)
             self.width = (len(ours) + len(self.groups) * (group - 1)) // group * group
-        self.orders = torch.empty(experts, inputs, dtype=torch.int64)  # see `StoredMatrix.order`
+        self._inputs = inputs
         self._whole_group = format.group
         self._ours = ours
         # For each of our inputs, its column on the device.
@@ -82,9 +82,10 @@ class Reordered:
             self.reorder(expert, None)
 
     def reorder(self, expert: int, order: Tensor | None) -> None:
-        """In place, so that captured graphs stay valid."""
-        self.orders[expert] = torch.arange(self.orders.shape[1]) if order is None else order
-        positions, inputs = self.orders[expert].argsort()[as_slice(self._ours)].sort()
+        """To a `StoredMatrix.order`. In place, so that captured graphs stay valid."""
+        if order is None:
+            order = torch.arange(self._inputs)
+        positions, inputs = order.argsort()[as_slice(self._ours)].sort()
         groups = positions // self._whole_group
         spare = -groups.bincount(minlength=len(self.groups)) % self.format.group
         places = torch.arange(len(positions)) + (spare.cumsum(0) - spare)[groups]
@@ -92,7 +93,7 @@ class Reordered:
         self._sources[expert].zero_().index_copy_(0, places, positions)
 
     def cut(self, whole: Quantised, expert: int) -> Quantised:
-        if len(self._ours) == self.orders.shape[1]:
+        if len(self._ours) == self._inputs:
             return whole
         sources = self._sources[expert]
         groups = sources[:: self.format.group] // self._whole_group

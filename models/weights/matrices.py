@@ -5,7 +5,7 @@ its inputs must be moved into whole groups.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import groupby
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hocket.models.kernels.ops import Matrix, Stack
 from hocket.models.kernels.quantised import Quantised
+from hocket.models.quantisation import Quantisation
 from hocket.models.weights.bindings import Binding, Part, Read, Selection, Weights
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.models.weights.column_scales import ScaledMatrix
@@ -197,10 +198,12 @@ def _sections(
     wanted = range(inputs) if any(section.format for section in sections) else columns
     for source in sources:
         held = source.held(wanted)
+        declared = partial(_declared_layout, weights.quantisation, source, is_vocabulary)
         weights.bindings[source.name] = Binding(
             held,
             write=partial(_write, sections, source, held),
             check=partial(_check, sections, source, held),
+            check_rounding=partial(_check_rounding, sections, source, held, declared),
             transposed=source.transposed,
             round=partial(_round, sections, source, held),
         )
@@ -218,13 +221,21 @@ def _layouts(
         for expert, first, rows in source.runs(held, cuts):
             yield expert, first, Layout.of(rows)
     elif 0 not in held.shape:
-        assert weights.quantisation is not None
-        layer = source.name.removesuffix(".weight")
-        scheme = weights.quantisation.scheme_of(layer, is_vocabulary)
-        format = weights.quantisation.format_of(layer, inputs, is_vocabulary)
-        layout = Layout(format, bool(scheme and scheme.act_order))
+        layout = _declared_layout(weights.quantisation, source, is_vocabulary)
         for number in range(held.shape[0] if len(held.shape) == 3 else 1):
             yield source.expert + number, source.first, layout
+
+
+def _declared_layout(
+    quantisation: Quantisation | None, source: Source, is_vocabulary: bool
+) -> Layout:
+    """For a model that is built from plain or random weights."""
+    if quantisation is None:
+        return Layout()
+    layer = source.name.removesuffix(".weight")
+    scheme = quantisation.scheme_of(layer, is_vocabulary)
+    format = quantisation.format_of(layer, source.shape[-1], is_vocabulary)
+    return Layout(format, bool(scheme and scheme.act_order))
 
 
 def _extents(starts: list[tuple[int, int, Layout]], outputs: int) -> list[Extent]:
@@ -261,12 +272,30 @@ def _write(sections: list[Section], source: Source, held: Selection, cuts: Seque
 
 
 def _round(sections: list[Section], source: Source, held: Selection, cuts: Sequence[Block]) -> None:
-    for section, (expert, _, rows) in _by_section(sections, source, held, cuts):
+    for section, (_, _, rows) in _by_section(sections, source, held, cuts):
         assert isinstance(rows, Tensor)
-        section.round(expert, rows)
+        section.round(rows)
 
 
 def _check(sections: list[Section], source: Source, held: Selection, cuts: Sequence[Block]) -> None:
     for section, (_, _, rows) in _by_section(sections, source, held, cuts):
         if isinstance(rows, Packed):
             section.check(rows)
+
+
+def _check_rounding(
+    sections: list[Section],
+    source: Source,
+    held: Selection,
+    declared: Callable[[], Layout],
+    cuts: Sequence[Block],
+    is_quantised: bool,
+) -> None:
+    """A quantised checkpoint's plain layers are loaded as they are; a plain one's as declared."""
+    fresh = Layout() if is_quantised else declared()
+    for section, (_, _, rows) in _by_section(sections, source, held, cuts):
+        if isinstance(rows, Tensor) and fresh.rounding != section.layout.rounding:
+            raise CheckpointError(
+                f"the model holds {source.name} as ({section.layout}), but a replica that starts "
+                f"from this checkpoint would hold it as ({fresh}): send named tensors instead"
+            )

@@ -136,7 +136,9 @@ class Reader:
         for target, cuts in self._cuts(weights):
             for cut in cuts:
                 weights.check_values(target, cut.name, cut.values)
-            weights.bindings[target].check(cuts)
+            binding = weights.bindings[target]
+            binding.check(cuts)
+            binding.check_rounding(cuts, self.is_quantised)
 
     def write(self, weights: Weights, check_values: bool) -> None:
         """Checking here reads each file once, but an error leaves the weights half written."""

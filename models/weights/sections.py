@@ -13,7 +13,7 @@ from hocket.models.kernels.quantised import MIDDLE, Quantised
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.models.weights.columns import Adjacent, Reordered
 from hocket.models.weights.formats.layer import ceil_div
-from hocket.models.weights.formats.packed import Packed, as_slice, padded
+from hocket.models.weights.formats.packed import Packed, StoredMatrix, as_slice, padded
 from hocket.models.weights.quantise import quantise
 
 _WEIGHTS_AT_ONCE = 1 << 21  # that are unpacked or quantised, so that no tensor is copied whole
@@ -30,9 +30,20 @@ class Layout(NamedTuple):
         matrix, _ = rows.matrix()
         return cls(matrix.format, matrix.order is not None)
 
+    @property
+    def rounding(self) -> Format | None:
+        """What plain weights are rounded to.
+
+        A config does not say whether scales are in float32 or bfloat16, so both round alike.
+        """
+        if self.format and self.format.scale_type == "float32":
+            return msgspec.structs.replace(self.format, scale_type="bfloat16")
+        return self.format
+
     def __str__(self) -> str:
         format = self.format
-        assert format is not None
+        if format is None:
+            return "plain weights"
         traits = [f"{format.code} in groups of {format.group}", f"{format.scale_type} scales"]
         if format.has_zero_points:
             traits.append("zero points")
@@ -95,44 +106,43 @@ class Section:
                 plain = plain[:, as_slice(self._ours)]
             self.store(expert, first, plain.contiguous())
             return
-        runs = (
-            self._unpacked(expert, rows)
-            if isinstance(rows, Packed)
-            else self._quantised(expert, rows)
-        )
+        assert self.layout.format is not None
+        if isinstance(rows, Packed):
+            matrix, span = rows.matrix()
+            order = matrix.order
+            runs = self._unpacked(matrix, span)
+        else:
+            order = None  # The order of earlier weights is unknown to a replica that starts later.
+            runs = self._quantised(rows)
+        if isinstance(self.columns, Reordered):
+            self.columns.reorder(expert, order)
         for run in runs:
-            self.store(expert, first, self.columns.cut(run, expert))
+            self.store(expert, first, self.columns.cut(_widened(run, self.layout.format), expert))
             first += len(run)
 
-    def round(self, expert: int, rows: Tensor) -> None:
+    def round(self, rows: Tensor) -> None:
         """In place, to the values that `write` would hold. For a rank that has every column."""
         if self.columns is None:
             return
-        values = torch.cat([run.dequantise() for run in self._quantised(expert, rows)])
+        values = torch.cat([run.dequantise() for run in self._quantised(rows)])
         rows.copy_(values[:, : rows.shape[1]])
         if self.column_scales is not None:
             rows.mul_(self.column_scales)
 
-    def _unpacked(self, expert: int, packed: Packed) -> Iterator[Quantised]:
+    def _unpacked(self, matrix: StoredMatrix, rows: range) -> Iterator[Quantised]:
         assert self.columns is not None
-        assert self.layout.format is not None
-        matrix, rows = packed.matrix()
-        if isinstance(self.columns, Reordered):
-            self.columns.reorder(expert, matrix.order)
         for run in row_runs(rows, matrix.shape[1]):
-            yield _widened(matrix.quantised(run, self.columns.groups), self.layout.format)
+            yield matrix.quantised(run, self.columns.groups)
 
-    def _quantised(self, expert: int, rows: Tensor) -> Iterator[Quantised]:
+    def _quantised(self, rows: Tensor) -> Iterator[Quantised]:
         """From whole groups, so that every sharding gets the same weights."""
         assert self.columns is not None
-        format = self.layout.format
+        format = self.layout.rounding
         assert format is not None
         ours = self.columns.groups
         # A row's scale depends on all of its groups.
         groups = range(ceil_div(rows.shape[1], format.group)) if format.has_row_scales else ours
-        index: slice | Tensor = slice(groups.start * format.group, groups.stop * format.group)
-        if isinstance(self.columns, Reordered):
-            index = self.columns.orders[expert]
+        index = slice(groups.start * format.group, groups.stop * format.group)
         for run in row_runs(range(len(rows)), rows.shape[1]):
             values = rows[as_slice(run), index].to(self._device)
             if self.column_scales is not None:

@@ -53,9 +53,10 @@ class PlainOps(CpuOps):
 
 
 class Shards:
-    def __init__(self, folder, ranks=1, dummy=False, **settings):
-        checkpoint = Checkpoint.open(str(folder))
-        self.info = describe(checkpoint, **settings)
+    def __init__(self, folder, ranks=1, dummy=False, source=None, **settings):
+        """A replica that starts after an update has a `source` other than its model's folder."""
+        self.info = describe(Checkpoint.open(str(folder)), **settings)
+        checkpoint = Checkpoint.open(str(source or folder))
         self.parts = [partition(self.info, rank, ranks) for rank in range(ranks)]
         self.weights = [Weights(PlainOps()) for _ in range(ranks)]
         self.models = [
@@ -131,6 +132,36 @@ def test_plain_weights_are_quantised_alike_under_every_sharding(format):
     assert whole.down().equal(divided.down())
     error = (whole.down() - new[f"{DOWN}.weight"]).norm() / whole.down().norm()
     assert 0 < error < 0.15
+
+
+@pytest.mark.parametrize("format", ["gptq_desc_act", "fp8_block", "fp8_block_128"])
+def test_a_replica_that_starts_from_plain_weights_holds_what_the_others_do(format):
+    first = quantised("llama", format).folder
+    plain = original("llama", seed=1)
+    running = Shards(first, 2)
+    running.update(plain)
+    assert running.down().equal(Shards(first, 2, source=plain).down())
+
+
+def test_plain_tensors_do_not_depend_on_the_order_that_they_replace():
+    first = quantised("llama", "gptq_desc_act").folder
+    plain = {f"{DOWN}.weight": tensors(original("llama", seed=1))[f"{DOWN}.weight"]}
+    running = Shards(first)
+    running.update(tensors(quantised("llama", "gptq_desc_act", seed=1).folder))
+    running.update(plain)
+    replacement = Shards(first)
+    replacement.update(plain)
+    assert running.down().equal(replacement.down())
+
+
+def test_a_checkpoint_that_a_new_replica_would_round_otherwise_is_refused(tmp_path):
+    whole = quantised("llama", "awq").folder
+    partly = quantised("llama", "awq", left_out="lm_head|down_proj").folder
+    with pytest.raises(CheckpointError, match=rf"{DOWN}.*would hold it as \(plain"):
+        Shards(whole).update(partly)
+    silent = edited(partly, tmp_path, quantization_config={"quant_method": "awq", "group_size": 32})
+    with pytest.raises(CheckpointError, match=rf"{DOWN}.*would hold it as \(uint4"):
+        Shards(silent).update(original("llama", seed=1))
 
 
 def test_quantising_on_load_takes_few_rows_at_a_time(monkeypatch):
