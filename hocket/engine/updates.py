@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
+import msgspec
+
 from hocket.actors.replica import Replica
 from hocket.actors.supervision.history import Change, Version
 from hocket.actors.supervision.supervisor import ManagedReplica
@@ -189,7 +191,8 @@ def _pin_like(
     config: EngineConfig, info: ModelInfo, model: str, revision: str | None, fingerprint: str | None
 ) -> Checkpoint:
     checkpoint = Checkpoint.open(model, revision).pin_settings(code=config.trust_remote_code)
-    if found := difference(info, describe_model(config, checkpoint)):
+    as_stored = describe_model(msgspec.structs.replace(config, quantization=None), checkpoint)
+    if found := difference(info, as_stored):
         raise CheckpointError(f"{model} has {found}")
     checkpoint = checkpoint.pin_weights()
     if fingerprint not in (None, checkpoint.fingerprint):

@@ -29,7 +29,7 @@ def difference(ours: ModelInfo, theirs: ModelInfo) -> str | None:
 
 def _takes(ours: Quantisation | None, theirs: Quantisation | None) -> bool:
     """Plain weights can be quantised to any format. Quantised ones must be in the model's own."""
-    return theirs is None or theirs.on_load or _described(theirs) == _described(ours)
+    return theirs is None or _described(theirs) == _described(ours)
 
 
 def _described(quantisation: Quantisation | None) -> str:

@@ -79,6 +79,12 @@ async def test_plain_weights_are_quantised_to_the_models_format_alike_on_any_sha
 
 
 @pytest.mark.exhaustive
+async def test_naming_the_checkpoints_method_does_not_bar_plain_weights():
+    async with running(quantised("llama", "awq").folder, quantization="awq") as engine:
+        assert await engine.update_weights(original("llama", seed=1)) == 1
+
+
+@pytest.mark.exhaustive
 async def test_a_plain_tensor_leaves_the_quantised_ones_alone(tmp_path):
     folder, twin = quantised("llama", "awq")
     change = {"model.norm.weight": -reference.model(twin).model.norm.weight.detach()}
