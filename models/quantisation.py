@@ -4,6 +4,7 @@ Nothing here needs torch.
 """
 
 import re
+from itertools import combinations
 
 import msgspec
 
@@ -50,7 +51,7 @@ class Scheme(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Rule(msgspec.Struct, frozen=True):
-    """The layers that are, or are in, one of `names`, and those that begin with `pattern`."""
+    """The layers that have one of `names` in their path, and those that begin with `pattern`."""
 
     scheme: Scheme | None  # None leaves them out
     names: frozenset[str] = frozenset()
@@ -58,8 +59,8 @@ class Rule(msgspec.Struct, frozen=True):
 
     def covers(self, layer: str) -> bool:
         parts = text_name(layer).split(".")
-        around = (".".join(parts[: depth + 1]) for depth in range(len(parts)))
-        if not self.names.isdisjoint([*around, parts[-1]]):
+        spans = combinations(range(len(parts) + 1), 2)
+        if any(".".join(parts[start:stop]) in self.names for start, stop in spans):
             return True
         return bool(self.pattern and re.match(self.pattern, text_name(layer)))
 

@@ -86,6 +86,14 @@ def test_the_config_says_which_random_weights_are_quantised(described):
     assert quantisation.format_of("model.layers.21.mlp.up_proj", 64).code == "e2m1"
 
 
+def test_a_config_may_leave_out_a_kind_of_block_in_every_layer(described):
+    left_out = {"modules_to_not_convert": ["self_attn", "mlp.shared_expert"]}
+    quantisation = described(AWQ | left_out).quantisation
+    assert not quantisation.format_of("model.layers.1.self_attn.q_proj", 64)
+    assert not quantisation.format_of("model.layers.1.mlp.shared_expert.up_proj", 64)
+    assert quantisation.format_of("model.layers.1.mlp.experts.0.up_proj", 64)
+
+
 def test_an_update_is_plain_or_in_the_same_format(described):
     ours = described(GPTQ)
     assert difference(ours, described(None)) is None
