@@ -12,7 +12,7 @@ from hocket.models.weights.checkpoint import CheckpointError
 from hocket.models.weights.formats.packed import Codes, check_finite
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_SCALE_TYPES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e8m0fnu, torch.uint8)
+_SCALE_TYPES = (*FLOATS, torch.float8_e4m3fn, torch.float8_e8m0fnu)
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,8 @@ class Layer:
     def groups(self, inputs: int) -> int:
         return ceil_div(inputs, self.scheme.group or inputs)
 
-    def scales(
-        self, role: str, dtypes: Sequence[torch.dtype] = _SCALE_TYPES, *shape: int
-    ) -> Tensor:
+    def scales(self, role: str, dtypes: Sequence[torch.dtype], *shape: int) -> Tensor:
+        """Bare bytes are powers of two."""
         scales = self.take(role, dtypes, *shape)
         if scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
@@ -63,7 +62,8 @@ class Layer:
 
     def scale_grid(self, role: str, outputs: int, inputs: int) -> tuple[Tensor, int]:
         """The scales as [blocks of rows, groups], and the rows in a block."""
-        scales = self.scales(role)
+        may_be_bytes = self.scheme.code == "e4m3" or self.scheme.scale_type == "float8_e8m0fnu"
+        scales = self.scales(role, (*_SCALE_TYPES, torch.uint8) if may_be_bytes else _SCALE_TYPES)
         if self.scheme.group is None and scales.numel() == 1:
             return scales.view(1, 1), outputs
         grid = (ceil_div(outputs, self.scheme.block_rows), self.groups(inputs))

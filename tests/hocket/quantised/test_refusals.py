@@ -87,6 +87,7 @@ def with_nan(tensor):
         ("compressed_int4_asymmetric", "weight_zero_point", None),
         ("compressed_int4_actorder", "weight_g_idx", None),
         ("compressed_nvfp4", "weight_global_scale", torch.zeros_like),
+        ("compressed_nvfp4", "weight_scale", lambda scales: scales.view(torch.uint8)),
         ("modelopt_nvfp4", "weight_scale_2", None),
         ("modelopt_nvfp4", "weight_scale", with_nan),
         ("awq", "qzeros", None),
