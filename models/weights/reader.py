@@ -18,6 +18,7 @@ from torch import Tensor
 from hocket.models.quantisation import Quantisation
 from hocket.models.weights.bindings import Selection, Weights
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
+from hocket.models.weights.formats.parts import part_of
 from hocket.models.weights.formats.tensors import LogicalTensors
 from hocket.models.weights.names import is_spare
 from hocket.models.weights.places import Block, Naming, Place, arrange, check_group
@@ -180,9 +181,20 @@ class Reader:
 
     def _places_of(self, target: str) -> list[Place]:
         if target not in self._places:
-            raise CheckpointError(f"{self._stored.origin} lacks the tensor {target}")
+            raise self._lack(target)
         check_group(self._places[target], self._stored.origin)
         return self._places[target]
+
+    def _lack(self, target: str) -> CheckpointError:
+        message = f"{self._stored.origin} lacks the tensor {target}"
+        for other, places in self._places.items():
+            part = part_of(other)
+            if part and part[0] == target:
+                return CheckpointError(
+                    f"{message}. It has {places[0].name} of a quantised layer, but that layer's "
+                    "codes are missing, or no config declares their format"
+                )
+        return CheckpointError(message)
 
     def _arrange(
         self, places: list[Place], transposed: bool

@@ -228,7 +228,7 @@ def test_gptqs_zeros_for_a_missing_bias_are_spare(tmp_path):
 
 def test_quantised_tensors_that_no_config_declares_are_refused(tmp_path):
     folder = edited(quantised("llama", "awq").folder, tmp_path, quantization_config=None)
-    with pytest.raises(CheckpointError, match="lacks the tensor"):
+    with pytest.raises(CheckpointError, match=r"\.qweight .* no config declares"):
         Shards(folder)
 
 
