@@ -24,7 +24,7 @@ from hocket.models.kernels.cuda.cards import (
 )
 from hocket.models.kernels.cuda.latent import attend_latents, store_latents
 from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack
-from hocket.models.kernels.cuda.quantised import Packed, QuantisedMatrix, QuantisedStack
+from hocket.models.kernels.cuda.quantised import PackedMatrices, QuantisedMatrix, QuantisedStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
 from hocket.models.kernels.cuda.rows import gumbel_max, rms_norm, rotate, silu_mul
 from hocket.models.kernels.cuda.store import rotate_store, store
@@ -62,8 +62,8 @@ class CudaOps:
             return QuantisedStack(self._packed(count, outputs, inputs, format))
         return DenseStack(torch.zeros(count, outputs, inputs, device=self.device, dtype=self.dtype))
 
-    def _packed(self, count: int, outputs: int, inputs: int, format: Format) -> Packed:
-        return Packed(count, outputs, inputs, format, self.card, self.device, self.dtype)
+    def _packed(self, count: int, outputs: int, inputs: int, format: Format) -> PackedMatrices:
+        return PackedMatrices(count, outputs, inputs, format, self.card, self.device, self.dtype)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         if dtype == torch.float8_e4m3fn and self.card.capability < (8, 9):

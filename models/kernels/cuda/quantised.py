@@ -12,7 +12,7 @@ from hocket.models.formats import Format
 from hocket.models.kernels.cuda.cards import Card
 from hocket.models.kernels.cuda.experts import tiles_for
 from hocket.models.kernels.cuda.packed_kernels import packed_product, packed_rows
-from hocket.models.kernels.cuda.unpack import WORDS, Layout, blocks_for, pack
+from hocket.models.kernels.cuda.unpack import WORDS, WordLayout, blocks_for, pack
 from hocket.models.kernels.quantised import Quantised
 
 _PROGRAMS = 512  # enough to keep a large GPU's memory busy: fewer tiles share out their inputs
@@ -55,7 +55,7 @@ def _tiles(format: Format, dtype: torch.dtype) -> list[_Tile]:
     ]
 
 
-class Packed:
+class PackedMatrices:
     """`count` matrices [outputs, inputs], one below the other, as `unpack` reads them."""
 
     def __init__(
@@ -74,7 +74,7 @@ class Packed:
         self._dtype = dtype
         self._stride = triton.cdiv(outputs, _ALIGN) * _ALIGN
         held = count * self._stride
-        self._layout = Layout(format, inputs, held, card.neighbours)
+        self._layout = WordLayout(format, inputs, held, card.neighbours)
         blocks = blocks_for(inputs, format)
         groups = inputs // format.group
         scale_type = torch.uint8 if format.scale_bits == 8 else getattr(torch, format.scale_type)
@@ -166,7 +166,7 @@ class Packed:
 
 
 class QuantisedMatrix:
-    def __init__(self, packed: Packed) -> None:
+    def __init__(self, packed: PackedMatrices) -> None:
         self._packed = packed
 
     def write(self, first: int, rows: Tensor | Quantised) -> None:
@@ -207,7 +207,7 @@ class QuantisedMatrix:
 
 
 class QuantisedStack:
-    def __init__(self, packed: Packed) -> None:
+    def __init__(self, packed: PackedMatrices) -> None:
         self._packed = packed
 
     def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:

@@ -25,7 +25,7 @@ _IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @dataclass(frozen=True)
-class Layout:
+class WordLayout:
     format: Format
     inputs: int
     held: int  # outputs, padding included
@@ -37,7 +37,7 @@ def blocks_for(inputs: int, format: Format) -> int:
     return -(-inputs * format.code_bits // (32 * WORDS.value))
 
 
-def pack(codes: Tensor, layout: Layout) -> Tensor:
+def pack(codes: Tensor, layout: WordLayout) -> Tensor:
     """[rows, inputs] in uint8 -> [blocks, rows, WORDS] in int32"""
     rows, inputs = codes.shape
     format = layout.format
