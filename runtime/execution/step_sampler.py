@@ -171,6 +171,8 @@ class StepSampler:
             model.coordinator.on_progress()
 
 
-def _masks_within(masks: Masks, block: slice) -> Masks:
+def _masks_within(masks: Masks, block: slice) -> Masks | None:
     inside = (masks.rows >= block.start) & (masks.rows < block.stop)
+    if not inside.any():
+        return None
     return Masks(masks.rows[inside] - block.start, masks.bits[inside], {})

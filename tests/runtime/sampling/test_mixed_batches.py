@@ -108,6 +108,7 @@ async def test_a_large_step_is_sampled_in_blocks_with_the_same_results(llama, mo
         expected = await engine.complete(prompts, params)
         monkeypatch.setattr("hocket.runtime.execution.step_sampler._CPU_LOGITS", 2 * 258)
         results = await engine.complete(prompts, params)
+        assert (await engine.stats()).migrations == 0  # A new replica would hide a crash.
     for ours, theirs in zip(results, expected, strict=True):
         assert ours.token_ids == theirs.token_ids
         entries = [[*each.prompt_logprobs[1:], *(each.logprobs or [])] for each in (ours, theirs)]
