@@ -106,7 +106,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = 0.9
     kv_cache_tokens: Annotated[Count | None, _about("a fixed size for the KV pool")] = None
     kv_cache_dtype: Annotated[
-        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], _about("auto: that of the weights")
+        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], _about("auto: as dtype")
     ] = "auto"
     speculative_model: Annotated[
         str | None, _about("ngram, or a smaller model of the same vocabulary, to draft tokens")

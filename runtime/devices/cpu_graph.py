@@ -1,4 +1,4 @@
-"""A CPU's graph. Recording costs no more than a step, so the first step of its size does that."""
+"""A CPU's graph. The first step of its size records it, so that the start need not wait for all."""
 
 import asyncio
 import time

@@ -61,7 +61,7 @@ async def choose_split(runner: Runner, settings: Settings) -> SplitPolicy:
     prefill_rows = {min(rows, _most_rows(settings)) for rows in _PREFILL_ROWS[settings.device]}
     decode = await _gains(runner, settings, decode_rows, run=1)
     prefill = await _gains(runner, settings, prefill_rows)
-    if settings.device == "cpu":  # With no graphs, steps of both kinds lie on one curve.
+    if settings.device == "cpu":  # Its ranks have no graphs, so both kinds lie on one curve.
         prefill = decode = tuple(sorted(dict(decode + prefill).items()))
     return SplitPolicy(prefill, decode, position_cost, bool(model.graphs))
 
