@@ -32,6 +32,15 @@ def store_for(info, draft=None):
     return CacheStore(open_device("cpu", "float32", None), groups, slots=3, max_len=40)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_a_cpus_kv_is_in_the_weights_type_and_its_state_in_fp32(info, dtype):
+    groups = cache_groups(info, None, DRAFTS)
+    store = CacheStore(open_device("cpu", dtype, None), groups, slots=3, max_len=40)
+    caches = store.add(info, partition(info, 0, 1), DRAFTS)
+    assert caches[0].pool.dtype == getattr(torch, dtype)
+    assert caches[1].pool.dtype == torch.float32
+
+
 def test_each_cache_has_this_ranks_heads_and_its_groups_blocks_and_table(info):
     store = store_for(info)
     caches = store.add(info, partition(info, 1, 2), DRAFTS)
