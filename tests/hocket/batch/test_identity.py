@@ -123,6 +123,22 @@ def test_files_that_change_between_the_check_and_the_load_are_refused(job, echo,
     assert job.output.read_bytes() == kept
 
 
+@pytest.mark.parametrize(
+    ("overrides", "stored"),
+    [
+        (None, "0_dcf82504b3e650ae_560261718718443737a4081c81c81ce57737"),
+        ({"rope_theta": 5}, "0_bc78eed4acf584fe_560261718718443737a4081c81c81ce57737ddd737"),
+    ],
+)
+def test_ids_of_format_2_from_before_quantization_still_match(tmp_path, overrides, stored):
+    model = str(fixed_checkpoint(tmp_path / "model"))
+    settings = {"served_model_name": "fixed", "hf_overrides": overrides}
+    identity.Identity(EngineConfig(model, **settings), "0").check(2, stored)
+    quantised = EngineConfig(model, quantization="int8", **settings)
+    with pytest.raises(identity.ChangedError, match=r"\(quantization\)"):
+        identity.Identity(quantised, "0").check(2, stored)
+
+
 def test_a_result_file_of_format_1_resumes_and_goes_on_in_format_2(job, tmp_path):
     """Release 0.1.0 wrote the stored rows, with this checkpoint and these flags."""
     flags = ["--served-model-name", "fixed", "--chat-template", "{{ messages }}"]
