@@ -23,7 +23,7 @@ _MIN_NOISE = -3.0
 
 
 @kernel(**INNER)
-def _weigh(logits: ndarray, weights: ndarray, floor: float32) -> tuple[float32, int]:
+def _weigh(logits: ndarray, weights: ndarray, floor: float32) -> tuple[float32, np.int32]:
     """The weight and the count of the tokens that reach `floor`."""
     weight = float32(0)
     count = np.int32(0)
@@ -162,7 +162,7 @@ def _sample_row(row: int, all_logits: ndarray, random_keys: ndarray, tokens: nda
     tops = np.empty(-(-len(logits) // _BLOCK), float32)
     for block in range(len(tops)):
         tops[block] = largest(logits[block * _BLOCK : (block + 1) * _BLOCK])
-    first = np.argmax(tops) * _BLOCK
+    first = int(np.argmax(tops)) * _BLOCK
     tokens[row] = first + np.argmax(logits[first : first + _BLOCK])
     key0, key1, position = random_keys[row]
     if position < 0:
