@@ -15,10 +15,10 @@ from hocket.models.caches import PAGE_SIZE
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.rows import aligned, exp, largest, nearest_bf16
 from hocket.models.kernels.cpu.threads import claim, stretches
-from hocket.models.kernels.cpu.tiles import HAS_BF16, PANEL, product
+from hocket.models.kernels.cpu.tiles import HAS_BF16, PAGES_AHEAD, PANEL, product
 
 NO_SINK = float32(-np.inf)
-_AHEAD = 2  # pages by which prefetches lead
+_PAGES_AT_ONCE = 8  # of values, which stay in the L1 cache while the tiles pass
 
 
 @kernel(parallel=True, **JIT)
@@ -179,7 +179,7 @@ def _page_starts(pool: ndarray, pages: ndarray, kv_head: int) -> ndarray:
     _, pool_pages, kv_heads, _, lanes = pool.shape
     size = PAGE_SIZE * lanes
     count = len(pages)
-    starts = np.empty(2 * count + _AHEAD, int64)
+    starts = np.empty(2 * count + PAGES_AHEAD, int64)
     for page in range(count):
         starts[page] = (pages[page] * kv_heads + kv_head) * size
         starts[count + page] = starts[page] + pool_pages * kv_heads * size
@@ -200,7 +200,7 @@ def _score(queries: ndarray, pool: ndarray, starts: ndarray, scores: ndarray) ->
 def _keys(pool: ndarray, starts: ndarray, column: int) -> Any:
     """From `column` on. Past the last page they are junk, which the softmax never sees."""
     page = column // PAGE_SIZE
-    ahead = starts[page + _AHEAD] - starts[page]
+    ahead = starts[page + PAGES_AHEAD] - starts[page]
     return pool, starts[page] + column % PAGE_SIZE, PAGE_SIZE, ahead, PAGE_SIZE
 
 
@@ -243,23 +243,35 @@ def _mix(
     `inputs` are the weights from `as_inputs`. Only whole pages take them: in another, one of a
     pair's values may be junk.
     """
-    width = weights.shape[1]
-    per_page = PAGE_SIZE * inputs.shape[1] // width
-    for page in range(len(starts) - _AHEAD):
-        column = max(page * PAGE_SIZE, first)
-        depth = min((page + 1) * PAGE_SIZE, stop) - column
-        start = starts[page] + column % PAGE_SIZE * pool.shape[4]
-        values = pool, start, starts[page + _AHEAD] - starts[page]
-        if depth == PAGE_SIZE:
-            _mix_page((inputs, page * per_page, inputs.shape[1]), values, per_page, sums, page > 0)
+    per_page = PAGE_SIZE * inputs.shape[1] // weights.shape[1]
+    column = first
+    while column < stop:
+        page, offset = divmod(column, PAGE_SIZE)
+        whole = 0 if offset else min((stop - column) // PAGE_SIZE, _PAGES_AT_ONCE)
+        pages = starts[page : page + max(whole, 1) + PAGES_AHEAD]
+        add = column > first
+        if whole:
+            _mix_pages(inputs, page * per_page, pool, pages, offset, per_page, sums, add)
+            column += whole * PAGE_SIZE
         else:
-            _mix_page((weights, column, width), values, depth, sums, page > 0)
+            depth = min(PAGE_SIZE - offset, stop - column)
+            _mix_pages(weights, column, pool, pages, offset, depth, sums, add)
+            column += depth
 
 
 @kernel(**INNER)
-def _mix_page(weights: Any, values: Any, depth: int, sums: ndarray, add: bool) -> None:
-    pool, start, ahead = values
+def _mix_pages(
+    weights: ndarray,
+    column: int,
+    pool: ndarray,
+    pages: ndarray,
+    offset: int,
+    depth: int,
+    sums: ndarray,
+    add: bool,
+) -> None:
     height, lanes = sums.shape
+    left = weights, column, weights.shape[1]
     for lane in range(0, lanes, PANEL):
-        right = pool, start + lane, lanes, ahead, lanes
-        product(height, PANEL, weights, right, (sums, lane, lanes), depth, add)
+        values = pool, offset * lanes + lane, lanes, 0, 0
+        product(height, PANEL, left, values, (sums, lane, lanes), depth, add, pages)

@@ -19,7 +19,7 @@ from hocket.models.kernels.cpu.matrices import PackedMatrix, PackedStack, Panels
 from hocket.models.kernels.cpu.quantised import QuantisedPanels
 from hocket.models.kernels.cpu.recording import buffer, launch
 from hocket.models.kernels.cpu.recurrences import CpuRecurrences
-from hocket.models.kernels.cpu.rows import add_norm, rms_norm, rotate, silu_mul
+from hocket.models.kernels.cpu.rows import add_norm, aligned, rms_norm, rotate, silu_mul
 from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
 from hocket.models.kernels.cpu.store import rotate_store, store
 from hocket.models.kernels.ops import Attending, Rotation
@@ -62,7 +62,8 @@ class CpuOps:
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         layers, parts, _, kv_heads = leading
         row_bytes = -(-dim // _LANES) * _LANES * dtype.itemsize
-        pool = np.empty((*leading, PAGE_SIZE, row_bytes), np.uint8)  # NumPy asks for huge pages.
+        shape = (*leading, PAGE_SIZE, row_bytes)
+        pool = aligned(1, math.prod(shape) // 4).view(np.uint8).reshape(shape)
         # A page's first use costs more than attending to it. A large pool's rest stays untouched.
         page_bytes = math.prod([layers, parts, kv_heads, PAGE_SIZE, row_bytes])
         pool[:, :, : _TOUCHED_BYTES // max(page_bytes, 1)] = 0

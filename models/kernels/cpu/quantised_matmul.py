@@ -24,6 +24,7 @@ from hocket.models.kernels.cpu.tiles import FEW_ROWS, LANES, PAIR, PANEL, produc
 
 _SUMS = BLOCK * PAIR
 _CHUNK = 512  # inputs whose weights are dequantised at a time
+_WIDENED_ROWS = 32  # For more, it pays to dequantise fp8 codes once, and not for each tile.
 
 
 @kernel(parallel=True, **JIT)
@@ -120,7 +121,7 @@ def _times_pair_in_fp32(
     factors = scratch[_CHUNK * PAIR :]
     widen_scales(pair, factors, *scaling)
     out[:, column : column + PAIR] = 0
-    if strips.itemsize == 1 and rows <= FEW_ROWS:
+    if strips.itemsize == 1 and rows <= _WIDENED_ROWS:
         _few_rows_times_fp8(x, pair, out, column, scratch, strips, groups, factors)
         return
     for first in range(0, inputs, _CHUNK):
@@ -143,13 +144,19 @@ def _few_rows_times_fp8(
     groups: int,
     scales: ndarray,
 ) -> None:
-    """Bound by reading, so the codes are widened in registers, and a group's sums are scaled."""
+    """The codes are widened in registers, and a group's sums are scaled."""
     rows, inputs = x.shape
     depth = inputs // max(groups, 1)
     for group in range(groups):
         first = group * depth
-        right = pair_operands(strips, pair, first)
-        product(rows, PAIR, (x, first, inputs), right, (terms, 0, PAIR), depth, False)
+        left = x, first, inputs
+        both = pair_operands(strips, pair, first)
+        if rows <= FEW_ROWS:
+            product(rows, PAIR, left, both, (terms, 0, PAIR), depth, False)
+        else:
+            for side in range(2):
+                right = both[2 * side], both[2 * side + 1]
+                product(rows, PANEL, left, right, (terms, side * PANEL, PAIR), depth, False)
         factors = scales[group * PAIR :]
         for row in range(rows):
             source = terms[row * PAIR :]

@@ -8,7 +8,8 @@ Inputs that come as such pairs meet bf16 weights in the processor's own products
 counts pairs. For fp32 inputs, the weights are widened in registers. Sums are always fp32.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
@@ -28,6 +29,7 @@ PANEL = 2 * LANES
 PAIR = 2 * PANEL
 TILE = 8 if LANES == 16 else 6
 FEW_ROWS = 2
+PAGES_AHEAD = 4  # by which prefetches lead
 HAS_BF16 = "+avx512bf16" in _FEATURES and LANES == 16
 HAS_AMX = HAS_BF16 and "+amx-bf16" in _FEATURES and torch.cpu._init_amx()
 HAS_INTEGERS = ("+avx512bw" if LANES == 16 else "+avx2") in _FEATURES
@@ -64,6 +66,12 @@ class Operand:
     def from_column(self, column: Any) -> "Operand":
         moved = copy(self)
         moved._start = self._builder.gep(self._start, [column])
+        return moved
+
+    def on_page(self, start: Any, later_start: Any) -> "Operand":
+        """Moved on by `start`, and prefetching the same place of a later page."""
+        moved = self.from_column(start)
+        moved._prefetching = [self._builder.sub(later_start, start), self.stride]
         return moved
 
     def prefetch(self, row: Any, size: int) -> None:
@@ -194,48 +202,76 @@ def _joined(builder: Any, parts: list[Any]) -> Any:
     return builder.shuffle_vector(low, high, _indices(range(2 * low.type.count)))
 
 
+@contextmanager
+def _each_page(
+    builder: Any, starts: Any, left: Operand, rights: list[Operand], depth: Any
+) -> Iterator[tuple[Operand, list[Operand]]]:
+    """The operands for each page in turn. Without `starts`, they are all on one."""
+    if starts is None:
+        yield left, rights
+        return
+    with cgutils.for_range(builder, builder.sub(starts.nitems, _I64(PAGES_AHEAD))) as page:
+        address = builder.gep(starts.data, [page.index])
+        start = builder.load(address)
+        later_start = builder.load(builder.gep(address, [_I64(PAGES_AHEAD)]))
+        inputs = left.from_column(builder.mul(page.index, depth))
+        yield inputs, [right.on_page(start, later_start) for right in rights]
+
+
 def _sum_products(
-    builder: Any, rows: range, lanes: int, operands: list[Operand], depth: Any, add: Any
+    builder: Any, rows: int, lanes: int, operands: list[Operand], depth: Any, add: Any, starts: Any
 ) -> None:
     """A tile whose sums stay in registers."""
     left, *rights, target = operands
     floats = ir.VectorType(_F32, lanes)
     add_step = _add_pairs if left.dtype == types.uint32 else _add_widened
-    sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in rows]
+    sums = [cgutils.alloca_once_value(builder, floats(None)) for _ in range(rows)]
     with builder.if_then(add):
-        for row in rows:
-            builder.store(builder.load(target.at(row), typ=floats, align=4), sums[row])
-    with cgutils.for_range(builder, depth) as loop:
-        add_step(builder, sums, left, rights, loop.index, lanes)
-    for row in rows:
+        for row, total in enumerate(sums):
+            builder.store(builder.load(target.at(row), typ=floats, align=4), total)
+    with (
+        _each_page(builder, starts, left, rights, depth) as (inputs, weights),
+        cgutils.for_range(builder, depth) as step,
+    ):
+        add_step(builder, sums, inputs, weights, step.index, lanes)
+    for row, total in enumerate(sums):
         address = builder.bitcast(target.at(row), floats.as_pointer())
-        builder.store(builder.load(sums[row]), address, align=4)
+        builder.store(builder.load(total), address, align=4)
 
 
 @intrinsic(prefer_literal=True)
-def _tile(_: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any, add: Any) -> Any:
+def _tile(
+    _: Any, height: Any, width: Any, x: Any, w: Any, out: Any, depth: Any, add: Any, pages: Any
+) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         left = Operand(context, builder, signature.args[2], args[2])
         rights = _side_by_side(context, builder, signature.args[3], args[3])
         target = Operand(context, builder, signature.args[4], args[4])
         operands = [left, *rights, target]
-        for rows in range(1, (FEW_ROWS if width.literal_value > PANEL else TILE) + 1):
+        lanes = width.literal_value
+        starts = None
+        if pages != types.none:
+            starts = context.make_array(pages)(context, builder, args[7])
+        for rows in range(1, (FEW_ROWS if lanes > PANEL else TILE) + 1):
             with builder.if_then(builder.icmp_signed("==", args[0], _I64(rows))):
-                _sum_products(builder, range(rows), width.literal_value, operands, *args[5:])
+                _sum_products(builder, rows, lanes, operands, args[5], args[6], starts)
 
-    return types.void(types.int64, width, x, w, out, types.int64, types.boolean), emit
+    return types.void(types.int64, width, x, w, out, types.int64, types.boolean, pages), emit
 
 
 @numba.njit(inline="always")
-def product(rows: int, width: int, x: Any, w: Any, out: Any, depth: int, add: bool) -> None:
+def product(
+    rows: int, width: int, x: Any, w: Any, out: Any, depth: int, add: bool, pages: Any = None
+) -> None:
     """out[:rows, :width] = x[:rows] @ w[:depth, :width], or `+=`. `width` must be a constant.
 
-    Only FEW_ROWS may be wider than a panel.
+    Only FEW_ROWS may be wider than a panel. With `pages`, `w` has `depth` rows from each of these
+    flat indices, but for the last PAGES_AHEAD, which are only prefetched.
     """
     for row in range(0, rows, TILE):
         left = x[0], x[1] + row * x[2], x[2]
         target = out[0], out[1] + row * out[2], out[2]
-        _tile(min(rows - row, TILE), width, left, w, target, depth, add)
+        _tile(min(rows - row, TILE), width, left, w, target, depth, add, pages)
 
 
 @intrinsic
