@@ -166,7 +166,10 @@ class Checkpoint(msgspec.Struct, frozen=True):
         try:
             yield
         except (SafetensorError, SafetensorsParsingError) as error:
-            raise CheckpointError(f"{file} of {self.name}: {error}") from error
+            hint = ""
+            if "deserializing header" in str(error):
+                hint = " is cut short or damaged, so download or copy it again"
+            raise CheckpointError(f"{file} of {self.name}{hint}: {error}") from error
         except OSError as error:
             if self.commit is None:
                 raise

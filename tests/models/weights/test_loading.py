@@ -66,6 +66,14 @@ async def test_a_file_cut_short_is_named(llama, tmp_path, file):
         await one(str(tmp_path))
 
 
+@pytest.mark.parametrize("end", [0, 100, -1])
+def test_an_unfinished_download_is_told_as_such(llama, tmp_path, end):
+    path = Path(edited(llama, tmp_path), "model.safetensors")
+    path.write_bytes(path.read_bytes()[:end])
+    with pytest.raises(CheckpointError, match="is cut short or damaged"):
+        Checkpoint.open(str(tmp_path)).tensor_files()
+
+
 def test_an_empty_name_is_not_the_working_folder(llama, monkeypatch):
     monkeypatch.chdir(llama)
     with pytest.raises(CheckpointError, match="neither a folder nor"):
