@@ -32,6 +32,12 @@ def test_a_sound_machine_passes(llama, device, capsys, flags):
     assert check(capsys, llama, f"--device {device} {flags}") == (0, PASSED)
 
 
+def test_a_cpus_graphs_are_checked_too(llama, capsys):
+    assert main(["check", llama, "--executor", "local", "--device", "cpu"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert {row[0]: row[6] for row in rows if row[1] == "on"} == PASSED
+
+
 @pytest.mark.parametrize(
     ("model_type", "flags"),
     [
