@@ -80,6 +80,7 @@ async def _load(settings: Settings, placement: Placement) -> list[Budget]:
     locations = placement.locations
     device = settings.device.upper()
     logger.info("Loading the model on %d %s shard(s), %s", len(shards), device, _held_as(settings))
+    logger.info("A first start also compiles kernels, for a minute or two")
     store = await shards[0].call("open_store", None, locations[0].host) if len(shards) > 1 else None
     size = settings.config.tensor_parallel_size
     if size > 1 and settings.device == "cpu":

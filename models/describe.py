@@ -85,7 +85,7 @@ def _quantisation(checkpoint: Checkpoint, config: Config, asked: str | None) -> 
         return declared
     if asked and asked not in ON_LOAD:
         raise ValueError(
-            f"quantization={asked!r} is not its quantisation, and only {', '.join(ON_LOAD)} "
+            f"quantization={asked!r}: it is not quantised, and only {', '.join(ON_LOAD)} "
             "can be applied while loading"
         )
     return Quantisation(asked, on_load=True) if asked else None

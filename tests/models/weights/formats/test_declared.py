@@ -69,7 +69,7 @@ def test_the_setting_may_name_a_checkpoints_own_quantisation_but_no_other(descri
         assert described(declared, quantization=name) == described(declared)
     with pytest.raises(CheckpointError, match=r"'int8' conflicts with .*\(awq\)"):
         described(AWQ, quantization="int8")
-    with pytest.raises(CheckpointError, match="'awq' is not its quantisation"):
+    with pytest.raises(CheckpointError, match="'awq': it is not quantised"):
         described(None, quantization="awq")
 
 
