@@ -89,6 +89,9 @@ class Ops(Protocol):
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """[rows, 2 * width] -> [rows, width]"""
 
+    def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:
+        """[..., width] of any strides, times [width]"""
+
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Rope by given angles: [rows, heads, dim] of any strides -> the same shape.
 

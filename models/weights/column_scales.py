@@ -36,6 +36,7 @@ class ScaledMatrix:
 
     def __init__(self, matrix: _Product, ops: Ops, inputs: int, ours: range | None) -> None:
         self._matrix = matrix
+        self._ops = ops
         self._ours = slice(None) if ours is None else slice(ours.start, ours.stop)
         self.scales = torch.ones(inputs, device=ops.device)
         self._multipliers = self.scales[self._ours].to(ops.dtype, copy=True)
@@ -46,7 +47,7 @@ class ScaledMatrix:
         self._multipliers.copy_(self.scales[self._ours])
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._matrix.multiply(x * self._multipliers, bias)
+        return self._matrix.multiply(self._ops.scale_columns(x, self._multipliers), bias)
 
     def rows(self, index: Tensor) -> Tensor:
         return self._matrix.rows(index) * self._multipliers

@@ -36,6 +36,7 @@ from hocket.models.kernels.cpu.tiles import (
     PANEL,
     TILE,
     amx_product,
+    fetch_to_write,
     product,
 )
 
@@ -120,6 +121,7 @@ def _times_pair(
             left = x, first * stride, stride
             right = panel_operands(strips, pair, side, tile, tiles, rows)
             target = out, first * width + column + side * PANEL, width
+            fetch_to_write(height, target)
             product(height, PANEL, left, right, target, depth, False)
 
 

@@ -19,7 +19,14 @@ from hocket.models.kernels.cpu.matrices import PackedMatrix, PackedStack, Panels
 from hocket.models.kernels.cpu.quantised import QuantisedPanels
 from hocket.models.kernels.cpu.recording import buffer, launch
 from hocket.models.kernels.cpu.recurrences import CpuRecurrences
-from hocket.models.kernels.cpu.rows import add_norm, aligned, rms_norm, rotate, silu_mul
+from hocket.models.kernels.cpu.rows import (
+    add_norm,
+    aligned,
+    rms_norm,
+    rotate,
+    scale_columns,
+    silu_mul,
+)
 from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
 from hocket.models.kernels.cpu.store import rotate_store, store
 from hocket.models.kernels.ops import Attending, Rotation
@@ -86,6 +93,13 @@ class CpuOps:
         out = buffer(rows, width // 2)
         launch(silu_mul, as_array(gate_up), out)
         return as_tensor(out)
+
+    def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:
+        array = as_array(x)
+        rows = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+        out = buffer(*rows.shape)
+        launch(scale_columns, rows, as_array(scales), out)
+        return as_tensor(out.reshape(array.shape))
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         out = buffer(*x.shape)

@@ -20,7 +20,15 @@ from hocket.models.kernels.cpu.strips import (
     panel_operands,
     tile_rows,
 )
-from hocket.models.kernels.cpu.tiles import FEW_ROWS, LANES, PAIR, PANEL, product, widen
+from hocket.models.kernels.cpu.tiles import (
+    FEW_ROWS,
+    LANES,
+    PAIR,
+    PANEL,
+    fetch_to_write,
+    product,
+    widen,
+)
 
 _SUMS = BLOCK * PAIR
 _CHUNK = 512  # inputs whose weights are dequantised at a time
@@ -59,6 +67,7 @@ def _times_pair_in_integers(
     *scaling: Any,
 ) -> None:
     rows, stride = records.shape
+    width = out.shape[1]
     sums = scratch[: rows * PAIR]  # Rows of `out` lie far apart, and would evict each other.
     sums[:] = 0
     factors = scratch[_SUMS:]
@@ -75,10 +84,11 @@ def _times_pair_in_integers(
             right = panel_operands(strips, pair, side, tile, tiles, rows)
             beside = panel_operands(strips, pair, 1, tile, tiles, rows)
             operands = left, scales, zeros, target, right[0], right[1], beside[0], beside[1]
+            fetch_to_write(height, (out, first * width + column + side * PANEL, width))
             integer_product(arithmetic, height, operands, counts)
     for row in range(rows):
         for first in range(0, PAIR, LANES):
-            widen((sums, row * PAIR + first, 0), (out, row * out.shape[1] + column + first, 0))
+            widen((sums, row * PAIR + first, 0), (out, row * width + column + first, 0))
 
 
 @kernel(parallel=True, **JIT)

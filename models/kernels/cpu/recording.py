@@ -19,14 +19,15 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hocket.models.kernels.cpu.arena import Arena
-from hocket.models.kernels.cpu.rows import aligned
+from hocket.models.kernels.cpu.arena import Arena, Spares, power_of_two
 
 Call = Callable[[], object]
 
 
 class _Thread(local):
-    recording: "Recording | None" = None
+    def __init__(self) -> None:
+        self.recording: Recording | None = None
+        self.spares = Spares()
 
 
 _thread = _Thread()
@@ -43,7 +44,7 @@ def buffer(*shape: int) -> ndarray:
     """Uninitialised floats for a kernel's result, which start on a cache line."""
     size = math.prod(shape)
     recording = _thread.recording
-    return (recording.reserve(size) if recording else aligned(1, size)).reshape(shape)
+    return (recording.reserve(size) if recording else _thread.spares.floats(size)).reshape(shape)
 
 
 class Pool:
@@ -55,7 +56,7 @@ class Pool:
 
     def nth(self, number: int, size: int) -> ndarray:
         if number not in self._buffers or len(self._buffers[number]) < size:
-            self._buffers[number] = self._arena.floats(1 << max(size - 1, 0).bit_length())
+            self._buffers[number] = self._arena.floats(power_of_two(size))
         return self._buffers[number][:size]
 
 

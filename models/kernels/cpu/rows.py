@@ -112,6 +112,17 @@ def silu_mul(gate_up: ndarray, out: ndarray) -> None:
 
 
 @kernel(**INNER)
+def _scale_row(row: int, x: ndarray, scales: ndarray, out: ndarray) -> None:
+    for i in range(len(scales)):
+        out[row, i] = x[row, i] * scales[i]
+
+
+@kernel(parallel=True, **JIT)
+def scale_columns(x: ndarray, scales: ndarray, out: ndarray) -> None:
+    for_each(_scale_row, len(x), SHARED_ROWS, (x, scales, out))
+
+
+@kernel(**INNER)
 def _rotate_row(row: int, x: ndarray, cos: ndarray, sin: ndarray, out: ndarray) -> None:
     half = cos.shape[1] // 2
     for head in range(x.shape[1]):

@@ -7,6 +7,7 @@ scales: [2, kv_heads, dim], or empty.
 
 from typing import Any
 
+import numba
 import numpy as np
 from numba.core import types
 from numba.extending import overload
@@ -61,18 +62,24 @@ def _store_head(
     """key, value: [dim]; pages: the sequence's row of the table."""
     page = pages[position // PAGE_SIZE]
     offset = position % PAGE_SIZE
-    keys = pool[0, page, head].reshape(-1, PAGE_SIZE)
-    values = pool[1, page, head]
+    keys = pool[0, page, head].reshape(-1)[offset:]
+    line = pool[1, page, head, offset]
+    _encode(key, scales, 0, head, line)  # A vector at a time, where the value will lie.
+    for i in range(len(key)):
+        keys[uint64(i * PAGE_SIZE)] = line[i]
     if len(key) % 2:  # Products may take a key's channels in pairs.
-        keys[len(key), offset] = 0
+        keys[len(key) * PAGE_SIZE] = 0
+    _encode(value, scales, 1, head, line)
+
+
+@numba.njit(inline="always")
+def _encode(x: ndarray, scales: ndarray, part: int, head: int, out: ndarray) -> None:
     if len(scales):
-        for i in range(len(key)):
-            keys[i, offset] = encoded(key[i] / scales[0, head, i], pool.dtype)
-            values[offset, i] = encoded(value[i] / scales[1, head, i], pool.dtype)
+        for i in range(len(x)):
+            out[i] = encoded(x[i] / scales[part, head, i], out.dtype)
     else:
-        for i in range(len(key)):
-            keys[i, offset] = encoded(key[i], pool.dtype)
-            values[offset, i] = encoded(value[i], pool.dtype)
+        for i in range(len(x)):
+            out[i] = encoded(x[i], out.dtype)
 
 
 @kernel(**INNER)
@@ -145,9 +152,9 @@ def _rotate_store_item(
     angles = cos_sin[rope_positions[row]]
     for head in range(kv_head * group, (kv_head + 1) * group):
         _rotate(qkv[row, head], angles, norms[0], eps, queries[row, head])
-    key = qkv[row, heads + kv_head]
+    key = qkv[row, kv_head * group]  # This query is spent. In place, the loop would not vectorise.
     value = qkv[row, heads + kv_heads + kv_head]
-    _rotate(key, angles, norms[1], eps, key)
+    _rotate(qkv[row, heads + kv_head], angles, norms[1], eps, key)
     _store_head(key, value, scales, pool, table[slots[row]], positions[row], kv_head)
 
 

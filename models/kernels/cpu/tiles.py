@@ -275,6 +275,20 @@ def product(
 
 
 @intrinsic
+def fetch_to_write(_: Any, rows: Any, out: Any) -> Any:
+    """So many rows of a panel. A store would fetch its line too, but only after the sums."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        target = Operand(context, builder, out, args[1])
+        with cgutils.for_range(builder, args[0]) as row:
+            for column in range(0, PANEL, 16):
+                address = target.at(row.index, column)
+                call(builder, "llvm.prefetch.p0", address, _I32(1), _I32(3), _I32(1))
+
+    return types.void(types.int64, out), emit
+
+
+@intrinsic
 def widen(_: Any, source: Any, target: Any) -> Any:
     """LANES numbers to fp32."""
 

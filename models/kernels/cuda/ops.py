@@ -90,6 +90,9 @@ class CudaOps:
         silu_mul[(rows, triton.cdiv(width, _SILU_BLOCK))](gate_up, out, width, _SILU_BLOCK)
         return out
 
+    def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:
+        return x * scales
+
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         rows, heads, dim = x.shape
         out = x.new_empty(x.shape)
