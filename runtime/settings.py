@@ -81,10 +81,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def max_step_tokens(self) -> int:
-        """A pipeline's steps are smaller, since its stages idle while they fill and drain."""
-        usual = 8192 if self.device == "cuda" else 1024
+        """A CPU's steps are small, so that their activations stay in its caches.
+
+        A pipeline's are smaller, since its stages idle while they fill and drain.
+        """
         if self.config.pipeline_parallel_size > 1:
-            usual //= 4
+            usual = 2048 if self.device == "cuda" else 256
+        else:
+            usual = 8192 if self.device == "cuda" else 512
         return self.config.max_num_batched_tokens or usual
 
     @property
