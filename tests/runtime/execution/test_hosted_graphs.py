@@ -4,10 +4,11 @@ import logging
 
 import pytest
 
+from hocket.models.native.decoder import Decoder
 from hocket.runtime.messages import REJECTED, Admission, Drafting, Sampling, Step
 from tests.support import reference, tiny_models
 from tests.support.engines import prompt
-from tests.support.runners import prepare, run, runner_for
+from tests.support.runners import run, runner_for
 
 paper = pytest.importorskip("tests.support.paper_gpu")
 
@@ -70,10 +71,9 @@ async def test_state_survives_a_capture_padding_rejected_drafts_and_a_split_in_a
     assert rejected
 
 
-def test_a_model_that_reads_values_on_the_host_gets_no_graphs(llama, caplog):
-    runner = runner_for(llama, 1, graphs=True)
-    runner.model.implementation.capturable = False
+def test_a_model_that_reads_values_on_the_host_gets_no_graphs(llama, caplog, monkeypatch):
+    monkeypatch.setattr(Decoder, "capturable", False)
     with caplog.at_level(logging.WARNING):
-        prepare(runner, 1)
+        runner = runner_for(llama, 1, graphs=True)
     assert runner.model.graphs is None
     assert "without graphs" in caplog.text
