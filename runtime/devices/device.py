@@ -85,7 +85,8 @@ class CpuDevice:
         return CpuGraph(work, self._graph_pool, self.patience)
 
     def kv_bytes(self, one_sequence: int, utilization: float) -> int:
-        return min(max(_CPU_KV_BYTES, one_sequence), available_memory() // 2)
+        wanted = one_sequence * 5 // 4  # The rest holds other sequences' windows and states.
+        return min(max(_CPU_KV_BYTES, wanted), available_memory() // 2)
 
     def mark(self) -> None:
         self._marked = True
