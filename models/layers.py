@@ -1,8 +1,11 @@
 """Sharded layers. A "partial" result is this rank's term of a sum that the caller all-reduces."""
 
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
+from hocket.models.kernels.ops import SILU, Activation
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.matrices import Source, bind_matrix
@@ -55,20 +58,41 @@ class RowLinear:
         return self._matrix.multiply(x, self._bias)
 
 
+@dataclass(frozen=True)
+class MlpForm:
+    """down(activation(gate(x)) * up(x)), with the names of the three projections."""
+
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+    activation: Activation = SILU
+
+
+USUAL_MLP = MlpForm()
+
+
 class Mlp:
-    """A gated MLP with SiLU: [rows, hidden] -> partial [rows, hidden]."""
+    """A gated MLP: [rows, hidden] -> partial [rows, hidden]."""
 
     def __init__(
-        self, weights: Weights, name: str, part: Partition, hidden: int, width: int, bias: bool
+        self,
+        weights: Weights,
+        name: str,
+        part: Partition,
+        hidden: int,
+        width: int,
+        bias: bool,
+        form: MlpForm = USUAL_MLP,
     ) -> None:
         ours = part.columns(width)
-        parts = {f"{name}.gate_proj": (width, ours), f"{name}.up_proj": (width, ours)}
+        parts = {f"{name}.{form.gate}": (width, ours), f"{name}.{form.up}": (width, ours)}
         self._ops = weights.ops
+        self._activation = form.activation
         self._gate_up = ColumnLinear(weights, hidden, parts, bias)
-        self._down = RowLinear(weights, f"{name}.down_proj", (hidden, width), ours, bias)
+        self._down = RowLinear(weights, f"{name}.{form.down}", (hidden, width), ours, bias)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._ops.silu_mul(self._gate_up(x)))
+        return self._down(self._ops.gate(self._gate_up(x), self._activation))
 
 
 class AddNorm:

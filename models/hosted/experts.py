@@ -75,7 +75,7 @@ class Experts:
         self._up_bias = f"{up}_bias"
         self._activate = module._apply_gate if module.has_gate else module.act_fn
         if _is_silu_gated(module):
-            self._activate = self._ops.silu_mul
+            self._activate = self._ops.gate
         self._up = self._bind(weights, name, up)
         self._down = self._bind(weights, name, down)
 

@@ -1,4 +1,4 @@
-"""Norms, ropes and gated MLPs that compute just what a fused kernel does, and so give way to it.
+"""Norms and ropes that compute just what a fused kernel does, and so give way to it.
 
 A module is judged by what it computes, never by its name alone.
 """
@@ -12,8 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
-from hocket.models.hosted.calls import running
-from hocket.models.hosted.linear import in_dtype
 from hocket.models.kernels.ops import Ops
 
 _SAMPLE_DIM = 16
@@ -101,13 +99,3 @@ def _turns_halves(function: Callable[..., Any], width: int) -> bool:
         return torch.allclose(result, torch.cat([turned, rest], -1), atol=1e-6)
     except (RuntimeError, TypeError, ValueError, IndexError):  # It takes other shapes.
         return False
-
-
-def as_module(mlp: Callable[[Tensor], Tensor], ops: Ops) -> Callable[[Tensor], Tensor]:
-    """A forward of any leading shape, for a native `Mlp`."""
-
-    def forward(x: Tensor) -> Tensor:
-        rows = in_dtype(x, ops.dtype).flatten(0, -2)
-        return running().all_reduce(mlp(rows)).view_as(x)
-
-    return forward

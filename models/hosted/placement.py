@@ -15,9 +15,10 @@ from hocket.models.hosted import fused, linear
 from hocket.models.hosted.calls import running
 from hocket.models.hosted.dataflow import BEFORE_LAYERS
 from hocket.models.hosted.experts import Experts, stacked_names
+from hocket.models.hosted.mlps import as_module, gated_mlps
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import stored_tensors
-from hocket.models.layers import Mlp, Vocabulary
+from hocket.models.layers import Mlp, MlpForm, Vocabulary
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 
@@ -72,26 +73,27 @@ class Placement:
                 del self._places[getattr(module, attribute)]
 
     def _place_mlps(self) -> None:
-        for name in self._structure.gated_mlps():
+        for name, form in gated_mlps(self._structure.survey).items():
             module = self._module.get_submodule(name)
-            if not self._may_fuse(name, module):
+            if not self._may_fuse(name, module, form):
                 continue
-            width, hidden = module.up_proj.weight.shape
+            up = getattr(module, form.up)
+            width, hidden = up.weight.shape
             weights = self._weights.only_if(self._holds(name))
-            mlp = Mlp(weights, name, self._part, hidden, width, module.up_proj.bias is not None)
-            module.forward = fused.as_module(mlp, self._weights.ops)
-            self._shares.pop(f"{name}.down_proj", None)
+            mlp = Mlp(weights, name, self._part, hidden, width, up.bias is not None, form)
+            module.forward = as_module(mlp, self._weights.ops)
+            self._shares.pop(f"{name}.{form.down}", None)
             for tensor in module.parameters():
                 del self._places[tensor]
 
-    def _may_fuse(self, name: str, mlp: Any) -> bool:
+    def _may_fuse(self, name: str, mlp: Any, form: MlpForm) -> bool:
         if any(len(self._places[tensor]) > 1 for tensor in mlp.parameters()):  # It is tied.
             return False
-        opening = (self._shares.get(f"{name}.{each}") for each in ("gate_proj", "up_proj"))
+        opening = (self._shares.get(f"{name}.{each}") for each in (form.gate, form.up))
         if any(share and share.inputs is not None for share in opening):  # Its input is divided.
             return False
         parts = map(self._part.for_rank, range(self._part.size))
-        return all(part.columns(mlp.up_proj.out_features) for part in parts)
+        return all(part.columns(getattr(mlp, form.up).out_features) for part in parts)
 
     def _place(self, tensor: Tensor, places: list[tuple[str, str]]) -> None:
         names = [owner for owner, _ in places]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from hocket.models.hosted.calls import running
+from hocket.models.hosted.mlps import gated_mlps
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import first_of, hidden_of, with_hidden
 
@@ -25,7 +26,7 @@ def gate(module: Any, structure: Structure, ranks: int) -> None:
     trunk.forward = partial(_run_trunk, trunk.forward)
     if not structure.layered:
         return
-    blocks = [*structure.gated_mlps(), *structure.trace.experts]
+    blocks = [*gated_mlps(survey), *structure.trace.experts]
     reducing = {layer for name in blocks for layer in structure.layers_of(name)}
     for index, layer in enumerate(module.get_submodule(survey.layers_name)):
         result = survey.trace.calls[f"{survey.layers_name}.{index}"][0].result

@@ -1,12 +1,9 @@
 """What a survey shows of a model: its caches, where it can be cut, and what each layer uses."""
 
-from copy import copy
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 from hocket.models.caches import CacheSpec, Paged, State, scaled
 from hocket.models.hosted.dataflow import BEFORE_LAYERS, Node, Wanted, mixes_rows, needed
@@ -85,30 +82,6 @@ class Structure:
     def is_head(self, name: str) -> bool:
         return not f"{name}.".startswith(f"{self.trunk_name}.")
 
-    def gated_mlps(self) -> list[str]:
-        """The modules that compute `down_proj(silu(gate_proj(x)) * up_proj(x))`, and no more."""
-        names = [name.rpartition(".")[0] for name in self.trace.calls if name.endswith(".up_proj")]
-        return [name for name in names if self._is_gated_mlp(name)]
-
-    def _is_gated_mlp(self, name: str) -> bool:
-        module = self.survey.module.get_submodule(name)
-        names = [name, *(f"{name}.{part}_proj" for part in ("gate", "up", "down"))]
-        calls = [self.trace.calls.get(each, []) for each in names]
-        if any(len(each) != 1 or len(each[0].args) != 1 or each[0].kwargs for each in calls):
-            return False
-        parts = [self.survey.module.get_submodule(each) for each in names[1:]]
-        biases = sum(part.bias is not None for part in parts if type(part) is torch.nn.Linear)
-        plain = all(type(part) is torch.nn.Linear for part in parts)
-        if not plain or biases not in (0, 3) or len(module.state_dict()) != 3 + biases:
-            return False
-        if self.trace.weights_read.intersection(names):
-            return False
-        (whole,), (gate,), (up,), (down,) = calls
-        wired = whole.args[0] is gate.args[0] is up.args[0] and whole.result is down.result
-        if not wired or whole.result.shape != whole.args[0].shape:
-            return False
-        return _gates_by_silu(module, whole.args[0].shape, parts[0].out_features)
-
     def _find_trunk(self) -> str:
         for name in self.survey.trunk_names:
             calls = self.trace.calls.get(name)
@@ -180,20 +153,6 @@ class Structure:
             if hidden_of(call.args, call.kwargs).shape != shape:
                 cuts.remove(layer)
         return tuple(sorted(cuts))
-
-
-def _gates_by_silu(module: torch.nn.Module, shape: torch.Size, width: int) -> bool:
-    """Runs the module's own forward, with values wide enough to meet any clamp."""
-    gate = torch.linspace(-300, 300, shape[:-1].numel() * width).view(*shape[:-1], width)
-    gate[..., ::2] /= 100
-    up = gate.flip(-1)
-    trial = copy(module)
-    trial.__dict__.update(
-        gate_proj=lambda _: gate.clone(), up_proj=lambda _: up.clone(), down_proj=lambda x: x
-    )
-    for name, child in module.named_children():  # Its activation, without the survey's record.
-        trial.__dict__.setdefault(name, partial(type(child).forward, child))
-    return torch.allclose(type(module).forward(trial, torch.zeros(shape)), silu(gate) * up)
 
 
 def _channels_by_group(convolution: Node) -> Tensor:

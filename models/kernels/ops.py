@@ -1,5 +1,6 @@
 """The contract between models and devices. Nothing else in a layer depends on the device."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -35,6 +36,21 @@ class Stack(Protocol):
 
         Expert i takes the pairs `order[bounds[i] : bounds[i + 1]]`. The others come out as zero.
         """
+
+
+@dataclass(frozen=True)
+class Activation:
+    """x * sigmoid(linear * x + cubic * x**3)"""
+
+    linear: float
+    cubic: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return x * torch.sigmoid(self.linear * x + self.cubic * x**3)
+
+
+SILU = Activation(1.0, 0.0)
+GELU_TANH = Activation(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
 
 
 @dataclass(frozen=True)
@@ -86,8 +102,8 @@ class Ops(Protocol):
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Add `x` to `residual` in place, and return the sum's RMS norm. Both [rows, hidden]."""
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
-        """[rows, 2 * width] -> [rows, width]"""
+    def gate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
+        """[rows, 2 * width] -> [rows, width]: the first half, activated, times the second."""
 
     def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:
         """[..., width] of any strides, times [width]"""

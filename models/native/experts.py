@@ -80,6 +80,6 @@ class Experts:
         """[rows, hidden] -> partial [rows, hidden]"""
         chosen, shares = self._router(x)
         order, bounds = self._dispatch(chosen)
-        inner = self._ops.silu_mul(self._gate_up.multiply(x, order, bounds))
+        inner = self._ops.gate(self._gate_up.multiply(x, order, bounds))
         mixed = combine(self._down.multiply(inner, order, bounds), shares)
         return mixed + self._shared(x) if self._shared else mixed

@@ -144,8 +144,8 @@ def test_a_wrong_token_fails_though_its_logprob_is_right(llama, capsys, monkeypa
 
 
 def test_a_faulty_kernel_fails_in_bf16_too(llama, capsys, monkeypatch):
-    silu_mul = CpuOps.silu_mul
-    monkeypatch.setattr(CpuOps, "silu_mul", lambda ops, x: silu_mul(ops, x) * 0.9)
+    gate = CpuOps.gate
+    monkeypatch.setattr(CpuOps, "gate", lambda *args: gate(*args) * 0.9)
     assert check(capsys, llama, "--device cpu --dtype bfloat16")[0] == 1
 
 

@@ -20,7 +20,7 @@ from hocket.models.batch import Batch, Cache
 from hocket.models.formats import Format
 from hocket.models.kernels.cuda.cards import Card
 from hocket.models.kernels.cuda.ops import CudaOps
-from hocket.models.kernels.ops import Attending, Rotation
+from hocket.models.kernels.ops import GELU_TANH, Attending, Rotation
 
 OPTIONS = ["num_warps", "num_stages", "maxnreg"]
 compiled = {}
@@ -130,7 +130,8 @@ def others(ops, hidden):
     x = empty(ops, 8, hidden)
     ops.add_norm(x, x, x[0], 1e-6)
     ops.rms_norm(x, empty(ops, hidden, dtype=torch.float32), 1e-6)
-    ops.silu_mul(x)
+    ops.gate(x)
+    ops.gate(x, GELU_TANH)
     ops.rotate(empty(ops, 8, 4, 256), x[:, :64], x[:, :64])
     order = empty(ops, 16, dtype=torch.int64)
     ops.stack(256, 4096, hidden).multiply(x, order, empty(ops, 257, dtype=torch.int64))

@@ -1,4 +1,4 @@
-"""Memory that a step reads again and again, side by side in huge pages.
+"""Memory that steps use again and again: weights in huge pages, and spare buffers.
 
 A small model's matrices are each less than a huge page. In ordinary pages they read a third slower.
 """

@@ -22,14 +22,14 @@ from hocket.models.kernels.cpu.recurrences import CpuRecurrences
 from hocket.models.kernels.cpu.rows import (
     add_norm,
     aligned,
+    gate,
     rms_norm,
     rotate,
     scale_columns,
-    silu_mul,
 )
 from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
 from hocket.models.kernels.cpu.store import rotate_store, store
-from hocket.models.kernels.ops import Attending, Rotation
+from hocket.models.kernels.ops import SILU, Activation, Attending, Rotation
 from hocket.models.kernels.recurrences import Recurrences
 
 _LANES = 32  # the widest panel, so that a page is laid out alike on every processor
@@ -88,10 +88,10 @@ class CpuOps:
         launch(add_norm, as_array(x), as_array(residual), as_array(weight), eps, out)
         return as_tensor(out)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
         rows, width = gate_up.shape
         out = buffer(rows, width // 2)
-        launch(silu_mul, as_array(gate_up), out)
+        launch(gate, as_array(gate_up), activation.linear, activation.cubic, out)
         return as_tensor(out)
 
     def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:

@@ -98,17 +98,19 @@ def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: nd
 
 
 @kernel(**INNER)
-def _silu_mul_row(row: int, gate_up: ndarray, out: ndarray) -> None:
+def _gate_row(row: int, gate_up: ndarray, linear: float, cubic: float, out: ndarray) -> None:
     width = out.shape[1]
-    gate = gate_up[row, :width]
+    gates = gate_up[row, :width]
     up = gate_up[row, width:]
     for i in range(width):
-        out[row, i] = gate[i] * up[i] / (float32(1) + exp(-gate[i]))
+        x = gates[i]
+        odds = exp(-x * (float32(linear) + float32(cubic) * x * x))
+        out[row, i] = x * up[i] / (float32(1) + odds)
 
 
 @kernel(parallel=True, **JIT)
-def silu_mul(gate_up: ndarray, out: ndarray) -> None:
-    for_each(_silu_mul_row, len(out), SHARED_ROWS, (gate_up, out))
+def gate(gate_up: ndarray, linear: float, cubic: float, out: ndarray) -> None:
+    for_each(_gate_row, len(out), SHARED_ROWS, (gate_up, linear, cubic, out))
 
 
 @kernel(**INNER)

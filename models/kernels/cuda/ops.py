@@ -26,16 +26,16 @@ from hocket.models.kernels.cuda.latent import attend_latents, store_latents
 from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack
 from hocket.models.kernels.cuda.quantised import PackedMatrices, QuantisedMatrix, QuantisedStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
-from hocket.models.kernels.cuda.rows import gumbel_max, rms_norm, rotate, silu_mul
+from hocket.models.kernels.cuda.rows import gate, gumbel_max, rms_norm, rotate
 from hocket.models.kernels.cuda.store import rotate_store, store
-from hocket.models.kernels.ops import Attending, Matrix, Rotation, Stack
+from hocket.models.kernels.ops import SILU, Activation, Attending, Matrix, Rotation, Stack
 from hocket.models.kernels.recurrences import Recurrences
 from hocket.models.weights.checkpoint import UnsupportedError
 
 _PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
 _MAX_SPLITS = 32
 _TEAM = 16  # heads that share one reading of a context
-_SILU_BLOCK = 1024
+_GATE_BLOCK = 1024
 _VOCAB_BLOCK = 2048
 
 
@@ -83,11 +83,12 @@ class CudaOps:
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _normed(x, residual, weight, eps)
 
-    def silu_mul(self, gate_up: Tensor) -> Tensor:
+    def gate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
         rows = len(gate_up)
         width = gate_up.shape[1] // 2
         out = gate_up.new_empty(rows, width)
-        silu_mul[(rows, triton.cdiv(width, _SILU_BLOCK))](gate_up, out, width, _SILU_BLOCK)
+        grid = rows, triton.cdiv(width, _GATE_BLOCK)
+        gate[grid](gate_up, out, activation.linear, activation.cubic, width, _GATE_BLOCK)
         return out
 
     def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:

@@ -31,13 +31,21 @@ def rms_norm(
 
 
 @triton.jit
-def silu_mul(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def gate(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
+    x = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
     up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    activated = x * tl.sigmoid(x * (LINEAR + CUBIC * x * x))
+    tl.store(out + row * WIDTH + columns, activated * up, inside)
 
 
 @triton.jit

@@ -11,9 +11,12 @@ from hocket.models.caches import Paged, State
 from hocket.models.hosted.describe import describe_hosted
 from hocket.models.hosted.linear import Share
 from hocket.models.hosted.masks import make_mask
+from hocket.models.hosted.mlps import gated_mlps
 from hocket.models.hosted.sharding import shard
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import Survey
+from hocket.models.kernels.ops import GELU_TANH
+from hocket.models.layers import MlpForm
 from hocket.models.partition import partition
 from hocket.models.weights.checkpoint import Checkpoint
 from tests.support.tiny_configs import tiny_config
@@ -90,15 +93,22 @@ def test_a_relu_hides_no_dependency(monkeypatch):
     assert "model.layers.0.mlp.gate_proj" not in sharding_of("llama").shares
 
 
-def test_only_a_plain_silu_gate_is_fused(monkeypatch):
-    assert structure_of("llama").gated_mlps()
-    assert not structure_of("llama", hidden_act="gelu").gated_mlps()
+def mlp_forms(model_type, **changes):
+    return set(gated_mlps(Survey(info_of(model_type, **changes).spec)).values())
+
+
+def test_only_a_gate_that_a_kernel_computes_is_fused(monkeypatch):
+    assert mlp_forms("llama") == {MlpForm()}
+    assert mlp_forms("gemma3_text") == {MlpForm(activation=GELU_TANH)}
+    assert mlp_forms("lfm2") == {MlpForm("w1", "w3", "w2")}
+    for activation in "gelu", "quick_gelu", "relu":
+        assert not mlp_forms("llama", hidden_act=activation)
 
     def clamped(self, x):
         return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x))
 
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", clamped)
-    assert not structure_of("llama").gated_mlps()
+    assert not mlp_forms("llama")
 
 
 def test_a_read_of_values_is_seen():

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from torch.nn.functional import gelu, silu
 
+from hocket.models.kernels.ops import GELU_TANH
 from tests.support.kernels import EPS, assert_close, is_interpreted, plain, randn, rms_norm
 
 
@@ -52,9 +54,10 @@ def test_rotate_turns_the_first_channels_half_against_half(ops, dim, width):
         assert_close(ops, ops.rotate(x, cos, sin), torch.cat([turned, rest], -1))
 
 
-def test_silu_mul(ops):
+def test_gate(ops):
     for rows in row_counts(ops):
         x = randn(ops, rows, 2 * 1100)
         x[0, :4] = torch.tensor([-10.0, 10.0, -80.0, 200.0])
         gate, up = plain(x).chunk(2, 1)
-        assert_close(ops, ops.silu_mul(x), torch.nn.functional.silu(gate) * up)
+        assert_close(ops, ops.gate(x), silu(gate) * up)
+        assert_close(ops, ops.gate(x, GELU_TANH), gelu(gate, approximate="tanh") * up)

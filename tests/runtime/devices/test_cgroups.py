@@ -84,7 +84,7 @@ def test_one_thread_stays_one_once_numba_has_started(threads):
         from hocket.runtime.devices.device import open_device
         torch.set_num_threads({3 if threads else 1})
         ops = open_device("cpu", "float32", {threads}).ops
-        ops.silu_mul(torch.ones(100, 8))
+        ops.gate(torch.ones(100, 8))
         assert torch.get_num_threads() == numba.get_num_threads() == 1
     """
     environment = os.environ | {"NUMBA_NUM_THREADS": "4"}
