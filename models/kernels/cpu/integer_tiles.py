@@ -91,7 +91,7 @@ class _Tile:
     def emit(self, operands: list[Operand], groups: Any, runs: Any, words: Any) -> None:
         """Each of `groups` has so many `runs`, each of so many `words` of codes."""
         builder = self._builder
-        x, scales, zeros, out, *strips = operands
+        x, scales, zeros, out, later_scales, later_zeros, *strips = operands
         integers = builder.mul(words, _I64(self._fields))
         record = builder.add(integers, _I64(NOTES))
         with cgutils.for_range(builder, groups) as group, cgutils.for_range(builder, runs) as each:
@@ -99,6 +99,8 @@ class _Tile:
             inputs = x.from_column(builder.mul(run, record))
             notes = inputs.from_column(integers)
             rows = [self._pinned(inputs.at(row), "r") for row in self._rows]
+            later_scales.prefetch(group.index, 2 * PAIR)
+            later_zeros.prefetch(group.index, PAIR)
             self._start(notes)
             with cgutils.for_range(builder, words) as word:
                 step = builder.add(builder.mul(run, words), word.index)
@@ -193,7 +195,8 @@ class _Tile:
 def integer_product(_: Any, kind: Any, height: Any, operands: Any, counts: Any) -> Any:
     """Adds to `height` rows of `out`, by `ARITHMETICS[kind]`.
 
-    operands: x, scales, zero points, out, and four strips, of which taller tiles take two.
+    operands: x, scales, zero points, out, the next pair's stored scales and zero points, which are
+    only prefetched, and four strips, of which taller tiles take two.
     counts: as `_Tile.emit` takes them.
     """
 

@@ -11,7 +11,7 @@ from numpy import ndarray, uint32
 
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.integer_tiles import TALLEST, integer_product
-from hocket.models.kernels.cpu.scales import widen_scales
+from hocket.models.kernels.cpu.scales import stored_operands, widen_scales
 from hocket.models.kernels.cpu.strips import (
     BLOCK,
     STRIPS,
@@ -72,6 +72,7 @@ def _times_pair_in_integers(
     sums[:] = 0
     factors = scratch[_SUMS:]
     widen_scales(pair, factors, *scaling)
+    later = stored_operands(pair + 1, groups, *scaling)
     counts = groups, runs, strips.shape[2] // max(groups * runs, 1)
     tiles = -(-rows // TALLEST)
     for side in range(1 if rows <= FEW_ROWS else 2):
@@ -83,7 +84,7 @@ def _times_pair_in_integers(
             target = sums, first * PAIR + side * PANEL, PAIR
             right = panel_operands(strips, pair, side, tile, tiles, rows)
             beside = panel_operands(strips, pair, 1, tile, tiles, rows)
-            operands = left, scales, zeros, target, right[0], right[1], beside[0], beside[1]
+            operands = (left, scales, zeros, target) + later + right + beside  # noqa: RUF005
             fetch_to_write(height, (out, first * width + column + side * PANEL, width))
             integer_product(arithmetic, height, operands, counts)
     for row in range(rows):

@@ -58,6 +58,19 @@ def widen_scales(
         zeros[:] = float32(offset)
 
 
+@kernel(**INNER)
+def stored_operands(pair: int, groups: int, *scaling: Any) -> Any:
+    """The pair's stored scales and zero points, to prefetch. Each group is a row."""
+    stored, _, _, zero_points, _, _ = scaling
+    return _by_group(stored, pair, groups), _by_group(zero_points, pair, groups)
+
+
+@numba.njit(inline="always")
+def _by_group(stored: ndarray, pair: int, groups: int) -> Any:
+    size = stored.shape[1]
+    return stored, pair * size, 0, 0, size // max(groups, 1)
+
+
 @numba.njit(inline="always")
 def _widen_all(scales: Any, out: ndarray) -> None:
     for first in range(0, len(scales), LANES):

@@ -21,7 +21,7 @@ from hocket.models.kernels.cpu.tiles import FEW_ROWS, LANES, PAIR, TILE
 STRIPS = PAIR // LANES
 BLOCK = 96  # rows that stay in the L2 cache while the panels pass
 _AHEAD = 4096  # bytes by which prefetches lead
-_AHEAD_OF_FEW = 512
+_AHEAD_OF_FEW = 1024
 
 
 def pairs_for(outputs: int) -> int:
