@@ -262,7 +262,7 @@ def _require(settings: Config, key: str, *allowed: Any) -> None:
 
 def _integer_code(bits: int) -> Code:
     if bits not in (4, 8):
-        raise NotImplementedError(f"{bits} bits")
+        raise NotImplementedError(f"{bits!r} bits")
     return "uint4" if bits == 4 else "uint8"
 
 

@@ -34,6 +34,7 @@ def described(tmp_path):
     [
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
         (GPTQ | {"bits": 3}, "gptq with 3 bits"),
+        (GPTQ | {"bits": "4"}, "gptq with '4' bits"),
         (GPTQ | {"checkpoint_format": "marlin"}, "checkpoint_format=marlin"),
         (GPTQ | {"dynamic": {"+:.*q_proj": {"bits": 2}}}, "2 bits"),
         (GPTQ | {"group_size": 12}, "groups of 12"),
