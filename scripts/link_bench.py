@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
 
+import numpy as np
 import uvloop
 
 from hocket import Engine, EngineConfig, Result, SamplingParams
@@ -29,6 +30,7 @@ ADDRESSES = "10.213.0.1", "10.213.0.2"
 MODES = "off", "on", "auto"
 LINKS = "1gbit", "unshaped"
 DECODE_STEPS = 4
+LOGPROB_TOLERANCE = 0.15  # In bf16 a near tie may go either way, so tokens are not compared.
 
 
 def run(*command: str) -> None:
@@ -70,16 +72,19 @@ def cluster() -> Iterator[tuple[list[str], dict[str, str]]]:
         yield nodes, environment | {"RAY_ADDRESS": f"{ADDRESSES[0]}:6379"}
 
 
-async def timed(engine: Engine, kind: str, rows: int, seed: int) -> tuple[float, list[int]]:
-    """Seconds for one prompt of `rows` tokens, or a few steps of `rows` sequences; and tokens."""
+async def timed(engine: Engine, kind: str, rows: int, seed: int) -> tuple[float, list[float]]:
+    """Seconds for one prompt of `rows` tokens, or a few steps of `rows` sequences.
+
+    With them comes the logprob of each reply's first token.
+    """
     ids = random.Random(f"{rows} {seed}").choices(range(1000, 40_000), k=rows)
     prompts = [ids] if kind == "prefill" else [[token] for token in ids]
     tokens = 1 if kind == "prefill" else DECODE_STEPS
-    params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
+    params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=0)
     jobs = [await engine.validator.completion(prompt, params) for prompt in prompts]
     began = time.perf_counter()
     result = await Result.collect(engine.run(jobs))
-    return time.perf_counter() - began, [choice.token_ids[0] for choice in result.choices]
+    return time.perf_counter() - began, [choice.logprobs[0].logprob for choice in result.choices]
 
 
 async def measure(arguments: argparse.Namespace) -> None:
@@ -97,11 +102,10 @@ async def measure(arguments: argparse.Namespace) -> None:
             for repeat in range(arguments.repeats):
                 outputs = []
                 for mode in MODES[repeat % 3 :] + MODES[: repeat % 3]:
-                    took, tokens = await timed(engines[mode], kind, rows, repeat)
+                    took, logprobs = await timed(engines[mode], kind, rows, repeat)
                     seconds[mode].append(took)
-                    outputs.append(tokens)
-                agreeing = sum(len(set(column)) == 1 for column in zip(*outputs, strict=True))
-                if agreeing < 0.9 * len(outputs[0]):
+                    outputs.append(logprobs)
+                if np.ptp(outputs, axis=0).max() > LOGPROB_TOLERANCE:
                     raise SystemExit(f"The modes disagree: {outputs}")
             after = await engines["auto"].stats()
             row = {"link": arguments.inside, "kind": kind, "rows": rows}

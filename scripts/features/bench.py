@@ -92,8 +92,7 @@ class Bench:
         launches = {}
         for feature in features:
             if self._vllm and feature.vllm_flags is not None:
-                dtype = self._setup.vllm_dtype
-                launch = peers.vllm(self._vllm, model, CONTEXT, dtype, feature.vllm_flags)
+                launch = peers.vllm(self._vllm, model, CONTEXT, flags=feature.vllm_flags)
                 launches[_vllm_name(feature)] = launch
         settings = {"max_model_len": CONTEXT} | self._setup.settings
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]

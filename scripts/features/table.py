@@ -6,8 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import peers
-
 from features.jobs import Reply
 from hocket import SamplingParams
 
@@ -19,7 +17,6 @@ class Setup:
     name: str
     model: str | dict[str, Any]  # a hub id, or a config for random weights
     settings: dict[str, Any] = field(default_factory=dict)
-    vllm_dtype: str = peers.VLLM_DTYPE
 
 
 class Size(NamedTuple):
@@ -89,8 +86,7 @@ SMOL = Setup("SmolLM2-135M", SMALL_MODEL)
 GRANITE = Setup("granite-3.1-1b-a400m", "ibm-granite/granite-3.1-1b-a400m-instruct")
 GEMMA = Setup("Gemma-3-270M's shape, random weights", _GEMMA_3_270M)
 LFM2 = Setup("LFM2-350M's shape, random weights", _LFM2_350M)
-# On a CPU, vLLM has the gated delta rule only in bf16.
-QWEN = Setup("8 layers of Qwen3.5-0.8B's, random weights", _QWEN_3_5_CUT, vllm_dtype="bfloat16")
+QWEN = Setup("8 layers of Qwen3.5-0.8B's, random weights", _QWEN_3_5_CUT)
 
 TRIP = {
     "type": "object",
@@ -170,7 +166,8 @@ FEATURES = {
     "experts": Feature(GRANITE, Size(1, 24, 8), Size(10, 24, 8)),
     "window": Feature(GEMMA, Size(1, 160, 4), Size(1, 1600, 40)),
     "hybrid": Feature(LFM2, Size(1, 48, 8), Size(10, 48, 8)),
-    "delta-rule": Feature(QWEN, Size(1, 96, 8), Size(10, 96, 8), by_default=False),
+    # vLLM's Qwen3.5 imports torchvision, which its environment lacks.
+    "delta-rule": Feature(QWEN, Size(1, 96, 8), Size(10, 96, 8), vllm_flags=None, by_default=False),
     "ngram": Feature(
         _smol_with("ngram drafts", speculative_model="ngram"),
         Size(1, 32, 20),
