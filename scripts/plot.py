@@ -25,7 +25,10 @@ def split(text: str) -> None:
         panel.axhline(1, color="grey", linewidth=0.8)
         panel.set_xscale("log", base=2)
         panel.xaxis.set_major_formatter("{x:g}")
-        panel.set(title="1 Gbit/s" if link == "1gbit" else "Unshaped", xlabel="Tokens in a step")
+        panel.set(
+            title="1 Gbit/s" if link == "1gbit" else "Unshaped",
+            xlabel="Prompt tokens, or decoding sequences",
+        )
     panels[0].set_ylabel('Speed-up over "off"')
     panels[1].legend(frameon=False, fontsize=8)
 
