@@ -44,7 +44,7 @@ class HostedModel:
         ]
         for name in {node.name for node in structure.trace.attentions}:
             redirect(module.get_submodule(name), self._ops, name in structure.given_positions)
-        stages.gate(module, structure, part.size)
+        stages.gate(module, structure, placement.mlps, part.size)
 
     async def embed(self, batch: Batch, collectives: Collectives) -> Tensor:
         work = partial(self._module.get_input_embeddings(), batch.ids)

@@ -37,6 +37,7 @@ class Placement:
         headless: bool,
     ) -> None:
         self.experts: dict[nn.Module, Experts] = {}
+        self.mlps = gated_mlps(structure.survey)
         self._weights = weights
         self._module = module
         self._structure = structure
@@ -73,7 +74,7 @@ class Placement:
                 del self._places[getattr(module, attribute)]
 
     def _place_mlps(self) -> None:
-        for name, form in gated_mlps(self._structure.survey).items():
+        for name, form in self.mlps.items():
             module = self._module.get_submodule(name)
             if not self._may_fuse(name, module, form):
                 continue

@@ -1,13 +1,12 @@
 """Runs only some of a model's layers, though its own forward loops over them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from hocket.models.hosted.calls import running
-from hocket.models.hosted.mlps import gated_mlps
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import first_of, hidden_of, with_hidden
 
@@ -19,14 +18,14 @@ class Finished(BaseException):
         self.hidden = hidden
 
 
-def gate(module: Any, structure: Structure, ranks: int) -> None:
+def gate(module: Any, structure: Structure, mlps: Iterable[str], ranks: int) -> None:
     """A lone rank's layer may have no collective, and then ends in one, so that other tasks run."""
     survey = structure.survey
     trunk = module.get_submodule(structure.trunk_name)
     trunk.forward = partial(_run_trunk, trunk.forward)
     if not structure.layered:
         return
-    blocks = [*gated_mlps(survey), *structure.trace.experts]
+    blocks = [*mlps, *structure.trace.experts]
     reducing = {layer for name in blocks for layer in structure.layers_of(name)}
     for index, layer in enumerate(module.get_submodule(survey.layers_name)):
         result = survey.trace.calls[f"{survey.layers_name}.{index}"][0].result
