@@ -1,6 +1,7 @@
 """`Ops` for the CPU, compiled by Numba on first use and cached on disk. Activations are fp32."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -77,11 +78,7 @@ class CpuOps:
         return torch.from_numpy(pool).view(dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        array = as_array(x)
-        rows = array.reshape(-1, array.shape[-1])
-        out = buffer(*rows.shape)
-        launch(rms_norm, rows, as_array(weight), float(eps), out)
-        return as_tensor(out.reshape(array.shape))
+        return _by_rows(rms_norm, x, as_array(weight), float(eps))
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = buffer(*x.shape)
@@ -95,11 +92,7 @@ class CpuOps:
         return as_tensor(out)
 
     def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:
-        array = as_array(x)
-        rows = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
-        out = buffer(*rows.shape)
-        launch(scale_columns, rows, as_array(scales), out)
-        return as_tensor(out.reshape(array.shape))
+        return _by_rows(scale_columns, x, as_array(scales))
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         out = buffer(*x.shape)
@@ -183,6 +176,15 @@ class CpuOps:
 
     def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
         return torch.from_numpy(gumbel_argmax(logits.numpy(), random_keys.numpy()))
+
+
+def _by_rows(kernel: Callable[..., None], x: Tensor, *operands: object) -> Tensor:
+    """[..., width] -> the same shape, by a kernel that takes [rows, width]."""
+    array = as_array(x)
+    rows = array.reshape(math.prod(array.shape[:-1]), array.shape[-1])
+    out = buffer(*rows.shape)
+    launch(kernel, rows, *operands, out)
+    return as_tensor(out.reshape(array.shape))
 
 
 def _paging(batch: Batch, cache: int) -> tuple[ndarray, ndarray, ndarray, ndarray]:
