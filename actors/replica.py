@@ -10,6 +10,7 @@ from typing import Any
 from hocket.actors.channel import Channel
 from hocket.actors.hosts.host import Placement
 from hocket.actors.tasks import cancel, off_loop
+from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import Counters, CountersQuery, Report
 from hocket.runtime.settings import EngineInfo
@@ -17,12 +18,18 @@ from hocket.runtime.settings import EngineInfo
 
 class Replica:
     def __init__(
-        self, info: EngineInfo, placement: Placement, channel: Channel[Report], pages: int
+        self,
+        config: EngineConfig,
+        info: EngineInfo,
+        placement: Placement,
+        channel: Channel[Report],
+        pages: int,
     ) -> None:
+        self.config = config  # for its role
         self.info = info
         self.placement = placement
         self.channel = channel
-        self.pages = pages
+        self.pages = pages  # of each attention rank
         self.actors: dict[asyncio.Future[Any], str] = {}  # each one's `serve`, and its name
         self.last_counters = Counters()
         self._queries: deque[asyncio.Future[None]] = deque()

@@ -1,6 +1,7 @@
-"""The scheduler actor: joins the scheduler's state machine to the engine and the shards."""
+"""The scheduler actor: joins each attention rank's scheduler to the engine and the shards."""
 
 import asyncio
+from dataclasses import dataclass, field
 
 from hocket.actors.channel import Address, Channel, Listener
 from hocket.actors.tasks import together
@@ -19,43 +20,61 @@ from hocket.runtime.messages import (
     StepResult,
 )
 from hocket.runtime.scheduling.limits import Limits
+from hocket.runtime.scheduling.ranks import plan_steps, settling, total_counters
 from hocket.runtime.scheduling.scheduler import Scheduler
+from hocket.runtime.scheduling.split import SplitPolicy
 from hocket.runtime.trace import Span, Spans, host_mark
+
+
+@dataclass
+class _Rank:
+    """An attention rank, and its shards in every stage."""
+
+    scheduler: Scheduler
+    shards: list[Channel[Answer]] = field(default_factory=list)
+    moved: dict[int, list[bool]] = field(default_factory=dict)  # by transfer: the answers so far
+
+    def send(self, order: Order) -> None:
+        for shard in self.shards:
+            shard.send(order)
 
 
 class SchedulerActor:
     """Its life is `listen`, `serve`, `close`."""
 
-    _scheduler: Scheduler
+    _split: SplitPolicy
     _spans: Spans | None
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
         self._listener = Listener(secret)
-        self._shards: list[Channel[Answer]] = []
-        self._heartbeats: list[Channel[Answer]] = []
+        self._ranks: list[_Rank] = []
+        self._schedulers: list[Scheduler] = []
+        self._channels: dict[Channel[Answer], _Rank] = {}  # of steps and of heartbeats
         self._engine: Channel[Command] | None = None
         self._changed = asyncio.Event()
         self._queries = 0
         self._pongs = 0
-        self._moved: dict[int, list[bool]] = {}
 
     async def listen(
-        self, limits: Limits, shards: list[tuple[Address, Address]], host: str, traced: bool
+        self, limits: Limits, shards: list[tuple[int, Address, Address]], host: str, traced: bool
     ) -> Address:
-        self._scheduler = Scheduler(limits)
+        """Given each shard's attention rank, and the addresses of its steps and its heartbeat."""
+        self._schedulers = [Scheduler(limits) for _ in range(limits.attention_ranks)]
+        self._ranks = [_Rank(scheduler) for scheduler in self._schedulers]
+        self._split = limits.split
         self._spans = Spans() if traced else None
-        for rank, (steps, heartbeat) in enumerate(shards):
-            name = f"shard {rank}"
-            self._shards.append(await Channel.connect(steps, self._secret, Answer, name))
-            self._heartbeats.append(await Channel.connect(heartbeat, self._secret, Answer, name))
+        for index, (number, steps, heartbeat) in enumerate(shards):
+            rank = self._ranks[number]
+            rank.shards.append(await self._connect(steps, rank, index))
+            await self._connect(heartbeat, rank, index)
         return await self._listener.open(host)
 
     async def serve(self) -> None:
         """This ends only by raising."""
         engine = self._engine = await self._listener.accept(Command, "the engine")
         answers = [
-            self._receive_answers(shard, engine) for shard in self._shards + self._heartbeats
+            self._receive_answers(shard, rank, engine) for shard, rank in self._channels.items()
         ]
         await together(self._receive_commands(engine), self._plan(engine), *answers)
 
@@ -64,49 +83,58 @@ class SchedulerActor:
 
     async def close(self) -> None:
         self._listener.close()
-        for channel in filter(None, [self._engine, *self._shards, *self._heartbeats]):
+        for channel in filter(None, [self._engine, *self._channels]):
             channel.close()
+
+    async def _connect(self, address: Address, rank: _Rank, index: int) -> Channel[Answer]:
+        channel: Channel[Answer]
+        channel = await Channel.connect(address, self._secret, Answer, f"shard {index}")
+        self._channels[channel] = rank
+        return channel
 
     async def _receive_commands(self, engine: Channel[Command]) -> None:
         while True:
             match await engine.receive():
                 case Request() as request:
-                    self._scheduler.add(request)
+                    self._schedulers[request.rank].add(request)
                 case Abort(request_id):
-                    self._scheduler.end(request_id)
+                    for scheduler in self._schedulers:
+                        scheduler.end(request_id)
                 case Move() as move:
-                    self._broadcast(self._scheduler.move(move))
+                    rank = next(rank for rank in self._ranks if move.id in rank.scheduler)
+                    rank.send(rank.scheduler.move(move))
                 case CancelMove(request_id):
-                    self._scheduler.cancel_move(request_id)
+                    for scheduler in self._schedulers:
+                        scheduler.cancel_move(request_id)
                 case Ping() as ping:
-                    if not self._scheduler.stepping:  # If it is, only progress proves it alive.
-                        self._broadcast(ping)
+                    # While steps are in flight, only progress proves the replica alive.
+                    if not any(scheduler.stepping for scheduler in self._schedulers):
+                        for rank in self._ranks:
+                            rank.send(ping)
                 case _:
                     self._queries += 1
             self._changed.set()
 
-    def _broadcast(self, order: Order) -> None:
-        for shard in self._shards:
-            shard.send(order)
-
-    async def _receive_answers(self, shard: Channel[Answer], engine: Channel[Command]) -> None:
+    async def _receive_answers(
+        self, shard: Channel[Answer], rank: _Rank, engine: Channel[Command]
+    ) -> None:
+        scheduler = rank.scheduler
         while True:
             match await shard.receive():
                 case StepResult() as result:
                     began = host_mark()
-                    engine.send(self._scheduler.commit(result))
+                    engine.send(scheduler.commit(result))
                     if self._spans:
                         self._spans.add("scheduler", f"commit {result.number}", began, host_mark())
                 case Compiled() as answer:
-                    self._scheduler.compiled(answer)
+                    scheduler.compiled(answer)
                 case Moved(number, whole):
-                    self._moved.setdefault(number, []).append(whole)
-                    if len(self._moved[number]) == len(self._shards):
-                        arrived = self._scheduler.moved(number, all(self._moved.pop(number)))
-                        engine.send(arrived or [])
+                    rank.moved.setdefault(number, []).append(whole)
+                    if len(rank.moved[number]) == len(rank.shards):
+                        engine.send(scheduler.moved(number, all(rank.moved.pop(number))) or [])
                 case Ping():
                     self._pongs += 1
-                    if self._pongs % len(self._shards) == 0:
+                    if self._pongs % (len(rank.shards) * len(self._ranks)) == 0:
                         engine.send([])
                 case Busy():
                     engine.send([])
@@ -118,19 +146,21 @@ class SchedulerActor:
             await self._changed.wait()
             self._changed.clear()
             began = host_mark()
-            while step := self._scheduler.plan():
-                self._broadcast(step)
+            while steps := plan_steps(self._schedulers, self._split):
+                for rank, step in zip(self._ranks, steps, strict=True):
+                    rank.send(step)
                 if self._spans:
                     ended = host_mark()
-                    self._spans.add("scheduler", f"plan {step.number}", began, ended)
+                    self._spans.add("scheduler", f"plan {steps[0].number}", began, ended)
                     began = ended
-            for order in self._scheduler.orders:
-                self._broadcast(order)
-            for report in self._scheduler.reports:
-                engine.send(report)
-            self._scheduler.orders.clear()
-            self._scheduler.reports.clear()
+            for rank in self._ranks:
+                for order in rank.scheduler.orders:
+                    rank.send(order)
+                for report in rank.scheduler.reports:
+                    engine.send(report)
+                rank.scheduler.orders.clear()
+                rank.scheduler.reports.clear()
             # To a caller whose last stream has ended the engine is idle, so it must look idle.
-            while self._queries and not self._scheduler.settling:
+            while self._queries and not settling(self._schedulers):
                 self._queries -= 1
-                engine.send(self._scheduler.counters())
+                engine.send(total_counters(self._schedulers))

@@ -19,6 +19,7 @@ from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.pieces import Piece
 from hocket.runtime.cache.memory import Memory
 from hocket.runtime.cache.sizes import Budget, PoolSizes
+from hocket.runtime.config import EngineConfig
 from hocket.runtime.messages import Compile, Compiled, Discard, Order, Step, StepResult, Transfer
 from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import SplitPolicy
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
     from hocket.models.weights.update import Update
     from hocket.runtime.comms.collectives import Group
+    from hocket.runtime.comms.groups import Groups
     from hocket.runtime.devices.device import Device
     from hocket.runtime.execution.runner import Runner
 
@@ -45,7 +47,8 @@ class Shard:
     _settings: Settings
     _location: ShardLocation
     _stage: int
-    _rank: int  # within its stage
+    _attention_rank: int
+    _rank: int  # among that one's shards in its stage
 
     def __init__(self, secret: bytes, copier: Copier | None = None) -> None:
         self._listener = Listener(secret)
@@ -87,26 +90,39 @@ class Shard:
         self, settings: Settings, index: int, location: ShardLocation, store: Address | None
     ) -> Budget:
         """Join the other shards, read the weights and test them. Returns the room for the pools."""
-        from hocket.runtime.comms.collectives import join_group, set_nccl_variables
-        from hocket.runtime.comms.mesh import MeshGroup
-        from hocket.runtime.comms.pipe import Pipe
+        from hocket.runtime.comms.collectives import set_nccl_variables
         from hocket.runtime.devices.device import open_device
         from hocket.runtime.execution.runner import Runner
 
         config = settings.config
-        stage, rank = divmod(index, config.tensor_parallel_size)
         self._settings = settings
         self._location = location
-        self._stage = stage
-        self._rank = rank
+        self._stage, self._attention_rank, self._rank = config.place_of(index)
         self._transfers = Transfers(2 * config.stuck_timeout)
         if location.nccl:  # Only a shard with a process of its own uses NCCL.
-            concurrent = settings.role != "both" or config.pipeline_parallel_size > 1
+            concurrent = settings.role != "both" or config.shards > config.tensor_parallel_size
             set_nccl_variables(timedelta(seconds=2 * config.stuck_timeout), concurrent)
         threads = location.threads and min(location.threads, settings.useful_threads)
         device = self._device = open_device(
             location.device, settings.dtype, threads, location.neighbours
         )
+        self._runner = await off_loop(Runner, settings, device, await self._join_groups(store))
+        await self._runner.probe()
+        await self._runner.warm_up()
+        return self._runner.budget(location.neighbours)
+
+    async def _join_groups(self, store: Address | None) -> "Groups":
+        from hocket.runtime.comms.collectives import join_group
+        from hocket.runtime.comms.groups import Groups
+        from hocket.runtime.comms.mesh import MeshGroup
+        from hocket.runtime.comms.pipe import Pipe
+
+        config = self._settings.config
+        location = self._location
+        stage = self._stage
+        width = config.tensor_parallel_size
+        first = self._attention_rank * width
+        ours = first + self._rank  # within the stage
 
         async def join(name: str, place: int, size: int) -> "Group":
             nccl = location.device if location.nccl else None
@@ -115,18 +131,20 @@ class Shard:
             )
             return self._groups[-1]
 
-        group = await join(f"stage {stage}", rank, config.tensor_parallel_size)
+        async def join_in_stage(members: range) -> "Group":
+            group = await join(f"stage {stage} {members}", members.index(ours), len(members))
+            sockets = self._mesh.peers
+            peers = {place: sockets[each] for place, each in enumerate(members) if each in sockets}
+            return MeshGroup(group, peers) if peers else group
+
+        tensor = await join_in_stage(range(first, first + width))
+        exchange = await join_in_stage(range(self._rank, config.stage_shards, width))
         pipe = Pipe(stage)
         if stage:
-            pipe.before = await join(f"pipe {stage} {rank}", 1, 2)
+            pipe.before = await join(f"pipe {stage} {ours}", 1, 2)
         if stage + 1 < config.pipeline_parallel_size:
-            pipe.after = await join(f"pipe {stage + 1} {rank}", 0, 2)
-        if self._mesh.peers:
-            group = MeshGroup(group, self._mesh.peers)
-        self._runner = await off_loop(Runner, settings, device, group, pipe)
-        await self._runner.probe()
-        await self._runner.warm_up()
-        return self._runner.budget(location.neighbours)
+            pipe.after = await join(f"pipe {stage + 1} {ours}", 0, 2)
+        return Groups(tensor, exchange, pipe)
 
     async def listen(
         self, sizes: PoolSizes
@@ -148,7 +166,7 @@ class Shard:
         return self._spans.read()
 
     async def forward(self, step: Step) -> StepResult | None:
-        """Launch a step in its turn. Only rank 0 of the last stage has a result.
+        """Launch a step in its turn. In the last stage, each rank's first shard has a result.
 
         The copy actor sends it to the scheduler. With no scheduler, it is returned instead.
         """
@@ -189,10 +207,8 @@ class Shard:
             # The copier starts first, so that it is serving when the first step comes.
             await together(self._copier.serve(channel.send), receive())
 
-    async def link(
-        self, number: int, store: Address, sizes: tuple[int, int], sending: bool
-    ) -> None:
-        """Meet the shards of another replica, while steps go on. `sizes` has the sender's first."""
+    async def link(self, number: int, store: Address, other: EngineConfig, sending: bool) -> None:
+        """Meet the shards of another replica, which has the `other` config, while steps go on."""
         from hocket.runtime.cache.transfer import Link
         from hocket.runtime.comms.collectives import join_group
 
@@ -201,13 +217,18 @@ class Shard:
         nccl = self._location.device if self._location.nccl else None
         timeout = timedelta(seconds=2 * config.stuck_timeout)
 
-        def join(name: str, side: int) -> "Group":
-            return join_group(store, side, 2, host, nccl, f"{self._stage} {name}", timeout)
+        def sender_first(ours: int, theirs: int) -> tuple[int, int]:
+            return (ours, theirs) if sending else (theirs, ours)
 
-        # Each stage meets the same one over there.
-        senders, receivers = (size // config.pipeline_parallel_size for size in sizes)
+        def join(peer: int, pair: str) -> "Group":
+            # Each stage meets the same one over there.
+            name = f"{self._stage} {sender_first(self._attention_rank, peer)} {pair}"
+            return join_group(store, 0 if sending else 1, 2, host, nccl, name, timeout)
+
+        sizes = sender_first(config.tensor_parallel_size, other.tensor_parallel_size)
         pools = self._runner.target_pools
-        link = await off_loop(Link, pools, (senders, receivers), sending, self._rank, join)
+        peers = other.data_parallel_size
+        link = await off_loop(Link, pools, sizes, sending, self._rank, peers, join)
         await self._transfers.add(number, link)
 
     async def unlink(self, number: int) -> None:

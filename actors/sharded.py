@@ -51,7 +51,8 @@ async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[
             quantization=quantisation.name if quantisation else None,
         )
         channel = await _connect(settings, placement, sizes, secret)
-        async with serving(Replica(info, placement, channel, sizes.pages)) as replica:
+        replica = Replica(settings.config, info, placement, channel, sizes.pages)
+        async with serving(replica):
             try:
                 yield replica
             finally:
@@ -82,7 +83,7 @@ async def _load(settings: Settings, placement: Placement) -> list[Budget]:
     logger.info("Loading the model on %d %s shard(s), %s", len(shards), device, _held_as(settings))
     logger.info("A first start also compiles kernels, for a minute or two")
     store = await shards[0].call("open_store", None, locations[0].host) if len(shards) > 1 else None
-    size = settings.config.tensor_parallel_size
+    size = settings.config.stage_shards
     if size > 1 and settings.device == "cpu":
         for first in range(0, len(shards), size):
             stage = slice(first, first + size)
@@ -112,10 +113,12 @@ async def _join_mesh(shards: list[Actor], locations: list[ShardLocation]) -> Non
 async def _connect(
     settings: Settings, placement: Placement, sizes: PoolSizes, secret: bytes
 ) -> Channel[Report]:
-    logger.info("Preparing a KV pool of %d tokens", sizes.pages * PAGE_SIZE)
     config = settings.config
+    each = " on each attention rank" if config.data_parallel_size > 1 else ""
+    logger.info("Preparing a KV pool of %d tokens%s", sizes.pages * PAGE_SIZE, each)
     calls = (shard.call("listen", sizes) for shard in placement.shards)
-    shards, splits, (drafts, *_) = zip(*await together(*calls), strict=True)
+    addresses, splits, (drafts, *_) = zip(*await together(*calls), strict=True)
+    shards = [(config.place_of(index)[1], *pair) for index, pair in enumerate(addresses)]
     # Of the stages that split any layer, the last: the first has the dense layers, if any has.
     policy = next((each for each in reversed(splits) if each.prefill), splits[-1])
     if config.micro_batching == "auto" and policy.prefill:
@@ -127,6 +130,7 @@ async def _connect(
         step_tokens=settings.max_step_tokens,
         steps_in_flight=settings.steps_in_flight,
         stages=config.pipeline_parallel_size,
+        attention_ranks=config.data_parallel_size,
         split=policy,
         drafts=drafts,
         prefill_only=settings.role == "prefill",

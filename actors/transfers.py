@@ -61,7 +61,7 @@ class Transfers:
                 return False
             link = self.links[number]
             try:
-                await self._move_blocks(runner, link, transfer.pages)
+                await self._move_blocks(runner, link, transfer)
             except Exception as error:
                 logger.warning("A KV transfer failed: %r", error)
                 # Closing it ends a kernel that still waits here, and tells the other end.
@@ -70,7 +70,7 @@ class Transfers:
                 return False
         return True
 
-    async def _move_blocks(self, runner: "Runner", link: "Link", blocks: list[list[int]]) -> None:
+    async def _move_blocks(self, runner: "Runner", link: "Link", transfer: Transfer) -> None:
         clock = asyncio.get_running_loop().time
         async with asyncio.timeout(self._timeout) as limit:
-            await runner.transfer(link, blocks, lambda: limit.reschedule(clock() + self._timeout))
+            await runner.transfer(link, transfer, lambda: limit.reschedule(clock() + self._timeout))

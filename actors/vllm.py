@@ -64,6 +64,8 @@ def check_settings(config: EngineConfig) -> None:
             f'quantization="{config.quantization}" cannot be honoured with engine="vllm": '
             "give it a checkpoint that is quantised already"
         )
+    if config.data_parallel_size > 1:
+        raise ValueError('data_parallel_size cannot be honoured with engine="vllm": set replicas')
     for name in _OWN_SETTINGS:
         if getattr(config, name):
             raise ValueError(f'{name} cannot be honoured with engine="vllm"')
@@ -77,7 +79,7 @@ async def start_vllm(config: EngineConfig, replicas: int) -> AsyncIterator[Repli
         logger.info("Starting vLLM")
         address, info = await placement.scheduler.call("listen", config, placement.locations[0])
         channel: Channel[Report] = await Channel.connect(address, secret, Report, "vLLM")
-        async with serving(Replica(info, placement, channel, _GUESSED_PAGES)) as replica:
+        async with serving(Replica(config, info, placement, channel, _GUESSED_PAGES)) as replica:
             yield replica
 
 

@@ -1,6 +1,6 @@
 """What a model's forward is given: one micro-batch, and its way to the other ranks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 class Collectives(Protocol):
-    """Among the ranks that share a layer. The other micro-batch may run during each."""
+    """The other micro-batch may run during each.
+
+    The first two are among the shards that run the same rows, and the others among attention ranks.
+    """
 
     async def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of all ranks' `x`, which is contiguous and is overwritten."""
@@ -16,8 +19,11 @@ class Collectives(Protocol):
     async def all_gather(self, x: Tensor) -> Tensor:
         """[rows, width] -> [rows, ranks * width]"""
 
-    async def all_to_all(self, x: Tensor) -> Tensor:
-        """[ranks * rows, width] -> the same: part i goes to rank i, and comes from rank i."""
+    async def gather_rows(self, x: Tensor, rank_rows: Sequence[int]) -> Tensor:
+        """Contiguous [rows, width] -> [sum(rank_rows), width]"""
+
+    async def all_to_all(self, x: Tensor, rank_rows: Sequence[int]) -> Tensor:
+        """Contiguous [sum(rank_rows), width] -> [ranks * rows, width]: our part of each rank's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +64,8 @@ class Batch:
     # [n], in order: if given, the only rows whose final hidden states are used. The others must
     # still be cached, and be finite only if all that they cached is.
     wanted: Tensor | None = None
+    rank_rows: Sequence[int] = ()  # of each attention rank; if empty, all have as many as this one
+    padding_slot: int = -1
     memo: dict[Any, Any] = field(default_factory=dict)  # what the device's ops derive once
 
     def __len__(self) -> int:

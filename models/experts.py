@@ -1,9 +1,12 @@
-"""How the tokens that a router has sent to experts reach those of one rank, and come back."""
+"""How the tokens that a router has sent to experts reach those of one shard, and come back."""
 
 import torch
 from torch import Tensor
 
+from hocket.models.batch import Batch, Collectives
 from hocket.models.partition import Partition
+
+_NO_EXPERT = -1
 
 
 class Dispatch:
@@ -21,3 +24,53 @@ def combine(results: Tensor, shares: Tensor) -> Tensor:
     """[rows * chosen, hidden] and [rows, chosen] -> [rows, hidden]"""
     by_row = results.reshape(*shares.shape, -1)
     return (shares.to(results.dtype).unsqueeze(1) @ by_row).squeeze(1)
+
+
+class Exchange:
+    """Brings every attention rank's rows to this shard's experts, and takes their results back.
+
+    All rows go to all ranks, so no size depends on the routing, and no token can be dropped.
+    With one attention rank it does nothing.
+    """
+
+    def __init__(self, ranks: int, batch: Batch, collectives: Collectives) -> None:
+        self._ranks = ranks
+        self._batch = batch
+        self._collectives = collectives
+
+    async def send(
+        self, x: Tensor, chosen: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """[rows, hidden], and [rows, chosen] twice -> the same for all ranks' rows."""
+        if self._ranks == 1:
+            return x, chosen, shares
+        batch = self._batch
+        if len(x) == len(batch):  # Padding rows are alike, and would crowd a few experts.
+            padding = batch.slots == batch.padding_slot
+            chosen = chosen.masked_fill(padding.unsqueeze(1), _NO_EXPERT)
+        parts = x, chosen, shares
+        as_bytes = [part.flatten().view(torch.uint8).view(len(x), -1) for part in parts]
+        rank_rows = self._rank_rows(len(x), len(batch))
+        gathered = await self._collectives.gather_rows(torch.cat(as_bytes, 1), rank_rows)
+        columns = gathered.split([part.shape[1] for part in as_bytes], 1)
+        x, chosen, shares = (
+            each.contiguous().view(part.dtype) for each, part in zip(columns, parts, strict=True)
+        )
+        return x, chosen, shares
+
+    async def collect(self, mixed: Tensor) -> Tensor:
+        """What our experts gave all ranks' rows -> what all ranks' experts gave our rows."""
+        if self._ranks == 1:
+            return mixed
+        rank_rows = self._rank_rows(len(mixed), sum(self._batch_rows()))
+        terms = await self._collectives.all_to_all(mixed.contiguous(), rank_rows)
+        return terms.view(self._ranks, -1, mixed.shape[1]).sum(0)
+
+    def _batch_rows(self) -> list[int]:
+        return list(self._batch.rank_rows or [len(self._batch)] * self._ranks)
+
+    def _rank_rows(self, rows: int, tokens: int) -> list[int]:
+        """Where a model gives its experts so many `rows` for so many `tokens`."""
+        if rows % tokens:
+            raise NotImplementedError("data_parallel_size needs all its rows to reach the experts")
+        return [count * rows // tokens for count in self._batch_rows()]

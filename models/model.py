@@ -20,6 +20,7 @@ class Spec(msgspec.Struct, frozen=True):
 class LayerInfo(msgspec.Struct, frozen=True, kw_only=True):
     parameters: int
     active_parameters: int  # those that one token is multiplied by
+    expert_parameters: int = 0  # those of routed experts
 
     @property
     def has_experts(self) -> bool:
@@ -46,6 +47,10 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.has_experts for layer in self.layers)
 
     @property
     def layer_bits(self) -> float:

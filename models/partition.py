@@ -1,4 +1,4 @@
-"""Which layers each pipeline stage holds, and which part of them each tensor-parallel rank."""
+"""Which layers each pipeline stage holds, and which part of them each of its shards."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -13,12 +13,16 @@ _LEAST_GROUPS = 8  # on a rank, so that one more or less leaves the shares nearl
 
 @dataclass(frozen=True)
 class Partition:
+    """Experts are spread over a stage's shards, and all else over those of one attention rank."""
+
     rank: int
     size: int
     layers: range
     vocab: range
     vocab_width: int  # `vocab`, padded so that every rank gathers logits of one shape
     is_quantised: bool = False
+    attention_rank: int = 0
+    attention_ranks: int = 1
 
     def for_rank(self, rank: int) -> "Partition":
         """Another rank's columns and experts."""
@@ -32,15 +36,27 @@ class Partition:
         return range(min(blocks.start * align, width), min(blocks.stop * align, width))
 
     def experts(self, count: int) -> range:
-        return share(count, self.rank, self.size)
+        shard = self.attention_rank * self.size + self.rank
+        return share(count, shard, self.attention_ranks * self.size)
 
 
-def partition(info: ModelInfo, rank: int, size: int, stage: int = 0, stages: int = 1) -> Partition:
+def partition(
+    info: ModelInfo,
+    rank: int,
+    size: int,
+    stage: int = 0,
+    stages: int = 1,
+    attention_rank: int = 0,
+    attention_ranks: int = 1,
+) -> Partition:
     width = -(-info.vocab_size // (size * _ALIGN)) * _ALIGN
     vocab = range(info.vocab_size)[rank * width : (rank + 1) * width]
     edges = _stage_edges(info, stages)
     layers = range(edges[stage], edges[stage + 1])
-    return Partition(rank, size, layers, vocab, width, info.quantisation is not None)
+    is_quantised = info.quantisation is not None
+    return Partition(
+        rank, size, layers, vocab, width, is_quantised, attention_rank, attention_ranks
+    )
 
 
 def _stage_edges(info: ModelInfo, stages: int) -> list[int]:

@@ -31,6 +31,7 @@ _CAPACITY = {
     *("accelerator_type", "enforce_eager", "gpu_memory_utilization", "kv_cache_tokens"),
     *("max_num_batched_tokens", "max_num_seqs", "micro_batching", "overlap_scheduling"),
 }
+_PREFILL_ONLY = ("prefill_overrides", "prefill_tensor_parallel_size", "prefill_data_parallel_size")
 
 
 def _about(text: str) -> Meta:
@@ -131,6 +132,10 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         Quantization | None,
         _about("int8, int4 or fp8 quantises 16-bit weights; default: as the checkpoint has them"),
     ] = None
+    data_parallel_size: Annotated[
+        Count, _about("attention ranks that share the experts; for a dense model, replicas")
+    ] = 1
+    prefill_data_parallel_size: Annotated[Count | None, _about("default: as decode")] = None
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):
@@ -155,11 +160,9 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError("prefill_replicas and decode_replicas must be set together")
         if self.prefill_replicas and self.replicas not in (1, "auto"):
             raise ValueError("prefill_replicas and decode_replicas take the place of replicas")
-        if self.prefill_tensor_parallel_size or self.prefill_overrides:
+        if given := [name for name in _PREFILL_ONLY if getattr(self, name)]:
             if not self.prefill_replicas:
-                raise ValueError(
-                    "prefill_overrides and prefill_tensor_parallel_size need prefill_replicas"
-                )
+                raise ValueError(f"{given[0]} needs prefill_replicas")
             if unknown := (self.prefill_overrides or {}).keys() - _CAPACITY:
                 raise ValueError(
                     f"prefill_overrides may set {sorted(_CAPACITY)}, not {min(unknown)}"
@@ -169,13 +172,25 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def for_role(self, role: Role) -> Self:
         if role != "prefill":
             return self
-        changes = {"prefill_tensor_parallel_size": None, "prefill_overrides": None}
+        given: dict[str, Any] = msgspec.structs.asdict(self) | dict.fromkeys(_PREFILL_ONLY)
+        given |= self.prefill_overrides or {}
         size = self.prefill_tensor_parallel_size or self.tensor_parallel_size
-        given: dict[str, Any] = (
-            msgspec.structs.asdict(self) | changes | (self.prefill_overrides or {})
-        )
         given["tensor_parallel_size"] = size
+        given["data_parallel_size"] = self.prefill_data_parallel_size or self.data_parallel_size
         return type(self)(**given)
+
+    def without_attention_ranks(self) -> Self:
+        """A dense model's ranks have nothing to exchange, so each is a replica."""
+        ranks = self.data_parallel_size
+        multiplied = self.replicas != "auto" and not self.prefill_replicas
+        return msgspec.structs.replace(
+            self,
+            replicas=self.replicas * ranks if multiplied else self.replicas,
+            prefill_replicas=self.prefill_replicas * (self.prefill_data_parallel_size or ranks),
+            decode_replicas=self.decode_replicas * ranks,
+            data_parallel_size=1,
+            prefill_data_parallel_size=None,
+        )
 
     @property
     def roles(self) -> dict[Role, int | Literal["auto"]]:
@@ -186,7 +201,21 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def shards(self) -> int:
         """Of one replica."""
-        return self.tensor_parallel_size * self.pipeline_parallel_size
+        return self.stage_shards * self.pipeline_parallel_size
+
+    @property
+    def stage_shards(self) -> int:
+        return self.data_parallel_size * self.tensor_parallel_size
+
+    def place_of(self, shard: int) -> tuple[int, int, int]:
+        """A shard's stage, its attention rank, and its place among that rank's shards."""
+        stage, within = divmod(shard, self.stage_shards)
+        return stage, *divmod(within, self.tensor_parallel_size)
+
+    @property
+    def running_seqs(self) -> int:
+        """The most that one replica runs at once."""
+        return self.max_num_seqs * self.data_parallel_size
 
     @property
     def name(self) -> str:

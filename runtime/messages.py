@@ -58,6 +58,7 @@ class Request(Struct, array_like=True, tag=True):
     incoming: bool = False  # its KV will be moved here
     grammar: str | None = None  # in llguidance's Lark syntax
     embeds: bytes = b""  # fp32 rows in place of `prompt`, which then has a negative hash of each
+    rank: int = 0  # the attention rank that takes it
 
 
 class Abort(Struct, array_like=True, tag=True):
@@ -78,6 +79,7 @@ class Move(Struct, array_like=True, tag=True):
     id: int
     link: int
     first_page: int
+    peer: int = 0  # the attention rank at the other end
 
 
 class CancelMove(Struct, array_like=True, tag=True):
@@ -194,6 +196,20 @@ class Scoring(Struct, array_like=True):
     top: int | None
 
 
+class RankRows(Struct, array_like=True):
+    """What all attention ranks run in a step. Each pads its rows to its own counts here."""
+
+    micro_batches: list[list[int]]  # for each, every rank's rows: at least one
+    decoding: bool  # so on every rank, the step fits a graph
+
+    def totals(self) -> list[int]:
+        return [sum(counts) for counts in zip(*self.micro_batches, strict=True)]
+
+    def most(self, split: bool) -> int:
+        """In one micro-batch of any rank, over layers that are `split` or are not."""
+        return max(map(max, self.micro_batches)) if split else max(self.totals())
+
+
 class Step(Struct, array_like=True, tag=True):
     """Compute the next `counts[i]` tokens of `slots[i]`. Shards know where each slot stands.
 
@@ -215,6 +231,7 @@ class Step(Struct, array_like=True, tag=True):
     # Group, source block and target block: state to copy before the forward, and after it.
     restores: list[tuple[int, int, int]] = []
     snapshots: list[tuple[int, int, int]] = []
+    ranks: RankRows | None = None  # without it, every attention rank runs a step of this shape
 
 
 class StepResult(Struct, array_like=True, tag=True):
@@ -247,6 +264,7 @@ class Transfer(Struct, array_like=True, tag=True):
     number: int
     link: int
     pages: list[list[int]]  # the blocks of each group, but for those of a draft model alone
+    peer: int = 0  # as in `Move`
 
 
 class Moved(Struct, array_like=True, tag=True):

@@ -115,7 +115,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def may_split(self) -> bool:
         """One shard has no collective to hide, so "auto" leaves its steps whole."""
         mode = self.config.micro_batching
-        return mode == "on" or (mode == "auto" and self.config.tensor_parallel_size > 1)
+        return mode == "on" or (mode == "auto" and self.config.stage_shards > 1)
 
     @property
     def useful_threads(self) -> int:

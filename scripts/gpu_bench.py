@@ -17,12 +17,14 @@ import torch
 import uvloop
 
 from hocket import Engine, EngineConfig, SamplingParams
+from hocket.actors.shard import Shard
 from hocket.bench.measure import measure, warm_up
 from hocket.bench.workloads import Workload, write_config
 from hocket.models.formats import Format, format_for
 from hocket.models.weights.quantise import quantise
 from hocket.runtime.comms import collectives
 from hocket.runtime.comms.events import StreamEvent
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import open_device
 from hocket.runtime.execution.runner import Runner
 
@@ -311,7 +313,7 @@ class Bench:
 
         async def prefill(group: collectives.Group, split: str) -> float:
             settings = {"enforce_eager": True, "kv_cache_tokens": 16384, "max_num_seqs": 8}
-            with patch.object(collectives, "join_group", return_value=group):
+            with patch.object(Shard, "_join_groups", return_value=Groups(group)):
                 async with self.engine(EIGHTH_OF_70B, micro_batching=split, **settings) as engine:
                     return (await self.run(engine, Workload(8, 8, 1024, 1))).seconds
 

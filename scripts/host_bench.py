@@ -21,12 +21,14 @@ from hocket.models.describe import describe
 from hocket.models.native.decoder import Decoder
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.cache.sizes import PoolSizes
-from hocket.runtime.comms.collectives import Group
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Request, Step, StepResult
 from hocket.runtime.scheduling.limits import Limits
+from hocket.runtime.scheduling.ranks import plan_steps
 from hocket.runtime.scheduling.scheduler import Scheduler
+from hocket.runtime.scheduling.split import SplitPolicy
 from hocket.runtime.settings import Settings
 
 STEPS = 320
@@ -38,7 +40,7 @@ async def no_model(self: Decoder, batch: Batch, collectives: Collectives) -> tor
 
 async def step_costs(settings: Settings, batch: int, context: int) -> list[float]:
     """Mean milliseconds in the scheduler and in the shard."""
-    runner = Runner(settings, open_device("cpu", "float32", 1), Group())
+    runner = Runner(settings, open_device("cpu", "float32", 1), Groups())
     pages = batch * pages_for(context + STEPS + 16)
     scheduler = Scheduler(Limits(pools=PoolSizes(pages, batch, (pages,)), step_tokens=1 << 30))
     for index in range(batch):
@@ -47,7 +49,7 @@ async def step_costs(settings: Settings, batch: int, context: int) -> list[float
     costs = []
     for _ in range(STEPS - 1):
         t0 = time.perf_counter()
-        sent = encode(scheduler.plan())
+        sent = encode(plan_steps([scheduler], SplitPolicy())[0])
         t1 = time.perf_counter()
         answer = encode((await runner.launch(decode(sent, type=Step))).result())
         t2 = time.perf_counter()

@@ -2,6 +2,7 @@
 
 Each node is a network namespace with its own half of the cores, one address and no default route.
 A veth pair joins them: held to 1 Gbit/s, then unshaped. Modes are measured in interleaved turns.
+With --data-parallel the nodes are attention ranks, and each gets the stated rows.
 Ray warns that it finds no route to the outside; that is as intended.
 """
 
@@ -16,6 +17,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import uvloop
@@ -72,13 +74,20 @@ def cluster() -> Iterator[tuple[list[str], dict[str, str]]]:
         yield nodes, environment | {"RAY_ADDRESS": f"{ADDRESSES[0]}:6379"}
 
 
+def configured(arguments: argparse.Namespace, **settings: Any) -> EngineConfig:
+    layout = "data_parallel_size" if arguments.data_parallel else "tensor_parallel_size"
+    return EngineConfig(arguments.model, **{layout: 2} | settings)
+
+
 async def timed(engine: Engine, kind: str, rows: int, seed: int) -> tuple[float, list[float]]:
-    """Seconds for one prompt of `rows` tokens, or a few steps of `rows` sequences.
+    """Seconds for a prompt of `rows` tokens on each rank, or a few steps of `rows` sequences.
 
     With them comes the logprob of each reply's first token.
     """
-    ids = random.Random(f"{rows} {seed}").choices(range(1000, 40_000), k=rows)
-    prompts = [ids] if kind == "prefill" else [[token] for token in ids]
+    total = rows * engine.config.data_parallel_size
+    ids = random.Random(f"{rows} {seed}").choices(range(1000, 40_000), k=total)
+    length = rows if kind == "prefill" else 1
+    prompts = [ids[first : first + length] for first in range(0, total, length)]
     tokens = 1 if kind == "prefill" else DECODE_STEPS
     params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=0)
     jobs = [await engine.validator.completion(prompt, params) for prompt in prompts]
@@ -92,7 +101,7 @@ async def measure(arguments: argparse.Namespace) -> None:
     async with AsyncExitStack() as stack:
         engines = {}
         for mode in MODES:
-            config = EngineConfig(arguments.model, tensor_parallel_size=2, micro_batching=mode)
+            config = configured(arguments, micro_batching=mode)
             engines[mode] = await stack.enter_async_context(Engine(config))
             await timed(engines[mode], "prefill", 64, -1)
         sizes = [("decode", rows) for rows in arguments.decode]
@@ -119,14 +128,14 @@ async def measure(arguments: argparse.Namespace) -> None:
 
 
 async def trace(arguments: argparse.Namespace) -> None:
-    config = EngineConfig(arguments.model, tensor_parallel_size=2, trace=arguments.trace)
-    async with Engine(config) as engine:
+    async with Engine(configured(arguments, trace=arguments.trace)) as engine:
         await timed(engine, "prefill", 512, 0)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data-parallel", action="store_true", help="for a model with experts")
     parser.add_argument("--links", nargs="+", choices=LINKS, default=LINKS)
     parser.add_argument("--decode", nargs="*", type=int, default=[2, 8, 32])
     parser.add_argument("--prefill", nargs="*", type=int, default=[16, 64, 256, 512, 1024])

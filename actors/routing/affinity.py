@@ -1,4 +1,4 @@
-"""Chooses a replica by its load, and by the prefixes that it has been sent."""
+"""Chooses a replica's attention rank by its load, and by the prefixes that it has been sent."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -8,20 +8,17 @@ from hocket.models.caches import PAGE_SIZE
 from hocket.runtime.config import Role
 from hocket.runtime.messages import Report, Request
 
-_SLACK = 4  # requests by which a replica may always be busier than the idlest, for a hit
+_SLACK = 4  # requests by which a rank may always be busier than the idlest, for a hit
 
 
 @dataclass(eq=False)
-class Endpoint:
-    """A serving replica, as the router knows it."""
+class AttentionRank:
+    """What takes a request: it has its own sequences, and its own prefix cache."""
 
-    role: Role
-    channel: Channel[Report]
+    endpoint: "Endpoint"
+    number: int
     pages: int  # how many its prefix cache can hold
     requests: set[int] = field(default_factory=set)
-    links: dict["Endpoint", int] = field(default_factory=dict)  # over which KV can come to it
-    draining: bool = False
-    suspicion: int = 0  # the weight of its requests that have seen a replica fail
     sent: int = 0
     # A guess at its cache: hashes of the prompt pages that it was sent, oldest first.
     prefixes: OrderedDict[int, None] = field(default_factory=OrderedDict)
@@ -37,23 +34,44 @@ class Endpoint:
             self.prefixes.popitem(last=False)
 
 
-def choose(endpoints: list[Endpoint], request: Request) -> Endpoint:
+class Endpoint:
+    """A serving replica, as the router knows it."""
+
+    def __init__(self, role: Role, channel: Channel[Report], pages: int, ranks: int = 1) -> None:
+        self.role = role
+        self.channel = channel
+        self.ranks = [AttentionRank(self, number, pages) for number in range(ranks)]
+        self.requests: dict[int, AttentionRank] = {}
+        self.links: dict[Endpoint, int] = {}  # over which KV can come to it
+        self.draining = False
+        self.suspicion = 0  # the weight of its requests that have seen a replica fail
+
+    def add(self, request_id: int, rank: AttentionRank) -> None:
+        self.requests[request_id] = rank
+        rank.requests.add(request_id)
+
+    def remove(self, request_id: int) -> None:
+        self.requests.pop(request_id).requests.remove(request_id)
+
+
+def choose(endpoints: list[Endpoint], request: Request) -> AttentionRank:
     """The longest hit among those that are not much busier than the idlest, then the least load."""
-    if len(endpoints) == 1:
-        return endpoints[0]
+    ranks = [rank for endpoint in endpoints for rank in endpoint.ranks]
+    if len(ranks) == 1:
+        return ranks[0]
     hashes = _page_hashes(request)
-    least_load = min(len(endpoint.requests) for endpoint in endpoints)
+    least_load = min(len(rank.requests) for rank in ranks)
     most_load = least_load + max(_SLACK, least_load // 2)
 
-    def score(endpoint: Endpoint) -> tuple[int, int, int]:
-        hit = endpoint.hit(hashes)
-        load = len(endpoint.requests)
-        # Every chat shares a few opening tokens. They must not draw all chats to one replica.
+    def score(rank: AttentionRank) -> tuple[int, int, int, int]:
+        hit = rank.hit(hashes)
+        load = len(rank.requests)
+        # Every chat shares a few opening tokens. They must not draw all chats to one rank.
         if load > most_load or 4 * hit < len(hashes):
             hit = 0
-        return hit, -load, -endpoint.sent
+        return hit, -load, -len(rank.endpoint.requests), -rank.sent
 
-    best = max(endpoints, key=score)
+    best = max(ranks, key=score)
     best.remember(hashes)
     best.sent += 1
     return best

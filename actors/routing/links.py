@@ -56,13 +56,12 @@ class Links:
         sender = self._replicas[source]
         receiver = self._replicas[target]
         number = self._open[source, target] = next(self._numbers)
-        sizes = len(sender.placement.shards), len(receiver.placement.shards)
         try:
             async with asyncio.timeout(self._timeout):
                 store = await sender.placement.shards[0].call("open_store", number)
                 await together(
-                    sender.on_shards("link", number, store, sizes, True),
-                    receiver.on_shards("link", number, store, sizes, False),
+                    sender.on_shards("link", number, store, receiver.config, True),
+                    receiver.on_shards("link", number, store, sender.config, False),
                 )
         except (EngineError, RuntimeError, OSError) as error:
             logger.warning("Two replicas could not be linked: %r", error)

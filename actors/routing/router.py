@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import msgspec
+from msgspec.structs import replace
 
 from hocket.actors.routing.affinity import Endpoint, choose
 from hocket.runtime.errors import EngineError, FatalRequestError, InvalidRequestError
@@ -203,15 +203,16 @@ class RequestRouter:
             self._pending[request.id] = route
             return
         self._pending.pop(request.id, None)
-        endpoint = route.endpoint = choose(choices, request)
-        endpoint.requests.add(request.id)
+        rank = choose(choices, request)
+        endpoint = route.endpoint = rank.endpoint
+        endpoint.add(request.id, rank)
         endpoint.suspicion += weight
         if route.source not in endpoint.links:
             self._release_source(route)
-        if route.generated:
-            incoming = route.source is not None
-            request = msgspec.structs.replace(request, generated=route.generated, incoming=incoming)
-        endpoint.channel.send(request)
+        incoming = route.source is not None
+        endpoint.channel.send(
+            replace(request, generated=route.generated, incoming=incoming, rank=rank.number)
+        )
 
     def dispatch_pending(self) -> None:
         for route in list(self._pending.values()):
@@ -230,13 +231,13 @@ class RequestRouter:
         link = endpoint.links[source]
         route.source = None
         route.link = (source, link)
-        source.requests.remove(request_id)
-        for side in source, endpoint:
-            side.channel.send(Move(request_id, link, first_page))
+        for side, other in (source, endpoint), (endpoint, source):
+            side.channel.send(Move(request_id, link, first_page, other.requests[request_id].number))
+        source.remove(request_id)
 
     def _release_source(self, route: _Route) -> None:
         if route.source:
-            route.source.requests.remove(route.request.id)
+            route.source.remove(route.request.id)
             route.source.channel.send(Abort(route.request.id))
             route.source = None
 
@@ -248,7 +249,7 @@ class RequestRouter:
         if not abort:
             self._failures_in_a_row = 0
         if route.endpoint:
-            route.endpoint.requests.remove(request_id)
+            route.endpoint.remove(request_id)
             route.endpoint.suspicion -= _SUSPICION[route.strikes]
             if abort:
                 route.endpoint.channel.send(Abort(request_id))

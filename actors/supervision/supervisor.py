@@ -182,7 +182,7 @@ class Supervisor:
     ) -> None:
         """Ends only by raising. The requests move on before the replica is torn down."""
         pages = replica.pages if self._config.enable_prefix_caching else 0
-        endpoint = Endpoint(managed.role, replica.channel, pages)
+        endpoint = Endpoint(managed.role, replica.channel, pages, replica.config.data_parallel_size)
         watchdog = Watchdog(replica, self._config.stuck_timeout)
         cause: BaseException = EngineError("the replica was closed")
         try:

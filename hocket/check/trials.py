@@ -69,9 +69,9 @@ class Trials:
                     yield trial
 
     def _why_no_graphs(self) -> str | None:
-        if self._device != "cuda" and self._config.tensor_parallel_size > 1:
-            return "a CPU has no graphs with tensor parallelism"
-        if self._config.executor == "local" and self._config.tensor_parallel_size > 1:
+        if self._device != "cuda" and self._config.stage_shards > 1:
+            return "a CPU has no graphs with tensor or data parallelism"
+        if self._config.executor == "local" and self._config.stage_shards > 1:
             return "the local executor's collectives cannot be captured"
         return "enforce_eager is set" if self._config.enforce_eager else None
 

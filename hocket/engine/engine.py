@@ -29,7 +29,6 @@ class Engine:
 
     def __init__(self, config: EngineConfig) -> None:
         self.config = config
-        self._slots = {role: config.for_role(role).max_num_seqs for role in config.roles}
         self._lifecycle = Lifecycle(config)
         self._updater = Updater(self._lifecycle)
 
@@ -68,8 +67,9 @@ class Engine:
     @property
     def capacity(self) -> int:
         """How many sequences can run at once."""
-        replicas = self._lifecycle.running.supervisor.managed.values()
-        return sum(self._slots[managed.role] for managed in replicas)
+        running = self._lifecycle.running
+        replicas = running.supervisor.managed.values()
+        return sum(running.resolved.running_seqs[managed.role] for managed in replicas)
 
     @property
     def validator(self) -> Validator:

@@ -104,6 +104,7 @@ def _read_model(config: EngineConfig) -> tuple[ResolvedConfig, Version]:
 @asynccontextmanager
 async def _run(config: EngineConfig) -> AsyncIterator[Running]:
     (resolved, first), host = await asyncio.gather(off_loop(_read_model, config), load_host(config))
+    config = resolved.config
     async with host.connected():
         roles = [
             role

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import msgspec
@@ -33,12 +34,17 @@ _METHODS = {
 
 @dataclass(frozen=True, kw_only=True)
 class ResolvedConfig:
+    config: EngineConfig  # as it applies to this model
     checkpoint: Checkpoint
     other_tokenizer: Checkpoint | None  # the files of `config.tokenizer`
     request_settings: RequestSettings
     model: ModelInfo | None  # None where vLLM reads the model
     unsupported: Unsupported
     settings: dict[Role, Settings]
+
+    @cached_property
+    def running_seqs(self) -> dict[Role, int]:
+        return {role: self.config.for_role(role).running_seqs for role in self.config.roles}
 
 
 def resolve_config(config: EngineConfig) -> ResolvedConfig:
@@ -55,10 +61,13 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
         if config.trace:
             Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
         model = describe_model(config, checkpoint)
+        if not model.has_experts:
+            config = config.without_attention_ranks()
     request_settings = RequestSettings(config, checkpoint, other_tokenizer)
     if other_tokenizer:
         other_tokenizer.verify_settings()  # What was read is what was pinned.
     return ResolvedConfig(
+        config=config,
         checkpoint=checkpoint,
         other_tokenizer=other_tokenizer,
         request_settings=request_settings,

@@ -71,8 +71,8 @@ def deployment_options(config: EngineConfig, given: dict[str, Any]) -> dict[str,
     """Serve's own defaults suit small models: 5 requests a replica, scaling at 2, a 20 s drain."""
     # With "auto", how many replicas there will be is not known yet.
     counts = [8 if count == "auto" else count for count in config.roles.values()]
-    running = counts[-1] * config.max_num_seqs
-    most = sum(counts) * config.max_num_seqs + config.max_waiting_seqs
+    running = counts[-1] * config.running_seqs
+    most = sum(counts) * config.running_seqs + config.max_waiting_seqs
     options = {
         "name": "Hocket",
         # The engine's queue fills first, and it answers 429 itself.

@@ -79,18 +79,22 @@ def _takes_embeddings(structure: Structure) -> bool:
 def _layers(structure: Structure) -> tuple[LayerInfo, ...]:
     counts = [0] * structure.num_layers
     active = [0] * structure.num_layers
+    routed = [0] * structure.num_layers
     module = structure.survey.module
     for owner, attribute, tensor in stored_tensors(module):
         if structure.is_tower(owner) or structure.is_head(owner):
             continue
         used = tensor.numel()
+        of_experts = 0
         chosen = structure.trace.experts.get(owner)
         if chosen and attribute in stacked_names(module.get_submodule(owner)):
+            of_experts = used
             used = used * chosen // len(tensor)
         for layer in structure.layers_of(owner) - {BEFORE_LAYERS}:
             counts[layer] += tensor.numel()
             active[layer] += used
+            routed[layer] += of_experts
     return tuple(
-        LayerInfo(parameters=count, active_parameters=used)
-        for count, used in zip(counts, active, strict=True)
+        LayerInfo(parameters=count, active_parameters=used, expert_parameters=of_experts)
+        for count, used, of_experts in zip(counts, active, routed, strict=True)
     )

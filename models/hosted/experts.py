@@ -1,4 +1,4 @@
-"""The experts hook. Every rank routes every token, and computes the experts that it holds."""
+"""The experts hook. Every shard routes its tokens, and computes the experts that it holds."""
 
 from functools import partial
 from types import MethodType
@@ -68,6 +68,7 @@ class Experts:
     def __init__(self, weights: Weights, name: str, module: Any, part: Partition) -> None:
         self._ops = weights.ops
         self._module = module
+        self.attention_ranks = part.attention_ranks
         up, down = stacked_names(module)
         count = len(getattr(module, down))
         self._dispatch = Dispatch(count, part, self._ops.device)

@@ -5,18 +5,21 @@ It runs in a greenlet. At a collective that switches out, and the coroutine arou
 
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 from hocket.models.batch import Batch, Collectives
 from hocket.models.caches import scaled
+from hocket.models.experts import Exchange
 from hocket.models.hosted.attention import PagedAttention
 from hocket.models.hosted.calls import AttentionArguments, answered_by
 from hocket.models.hosted.experts import Experts
 from hocket.models.hosted.linear import widened
 from hocket.models.kernels.ops import Ops
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,10 @@ class HostedForward:
         return self._summed(hook, widened(mixed, heads, count))
 
     def experts(self, module: nn.Module, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        return self.all_reduce(self._experts[module](x, chosen, shares))
+        experts = self._experts[module]
+        exchange = Exchange(experts.attention_ranks, self.batch, self._collectives)
+        mixed = experts(*_wait(exchange.send(x, chosen, shares)))
+        return self.all_reduce(_wait(exchange.collect(mixed)))
 
     def _next(self, kind: str) -> Hook:
         hook = next(self._hooks, None)
@@ -124,5 +130,5 @@ def _sliced(x: Tensor, heads: range) -> Tensor:
     return x[:, heads.start : heads.stop]
 
 
-def _wait(work: Awaitable[Tensor]) -> Tensor:
+def _wait(work: Awaitable[T]) -> T:
     return getcurrent().parent.switch(work)

@@ -46,8 +46,13 @@ class Layer:
         x = await collectives.all_reduce(self._attention(x, batch))
         x = self._mlp_norm(x, residual)
         if self._is_last and batch.wanted is not None:  # No later layer reads the other rows.
-            wanted = await collectives.all_reduce(self._mlp(x[batch.wanted]))
+            wanted = await self._feed_forward(x[batch.wanted], batch, collectives)
             return x.index_copy_(0, batch.wanted, wanted)
+        return await self._feed_forward(x, batch, collectives)
+
+    async def _feed_forward(self, x: Tensor, batch: Batch, collectives: Collectives) -> Tensor:
+        if isinstance(self._mlp, Experts):
+            return await collectives.all_reduce(await self._mlp(x, batch, collectives))
         return await collectives.all_reduce(self._mlp(x))
 
 

@@ -1,11 +1,12 @@
-"""A mixture of experts. Every rank routes every token, and computes the experts that it holds."""
+"""A mixture of experts. Every shard routes its tokens, and computes the experts that it holds."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from hocket.models.experts import Dispatch, combine
+from hocket.models.batch import Batch, Collectives
+from hocket.models.experts import Dispatch, Exchange, combine
 from hocket.models.layers import Mlp
 from hocket.models.native.spec import Mixture, ModelSpec
 from hocket.models.partition import Partition
@@ -52,6 +53,7 @@ class Experts:
     def __init__(self, weights: Weights, name: str, spec: ModelSpec, part: Partition) -> None:
         assert spec.mixture is not None
         self._ops = weights.ops
+        self._attention_ranks = part.attention_ranks
         mixture = spec.mixture
         hidden = spec.hidden_size
         width = mixture.moe_intermediate_size
@@ -76,10 +78,11 @@ class Experts:
         if shared := mixture.n_shared_experts * width:
             self._shared = Mlp(weights, f"{name}.shared_experts", part, hidden, shared, bias=False)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    async def __call__(self, x: Tensor, batch: Batch, collectives: Collectives) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""
-        chosen, shares = self._router(x)
+        exchange = Exchange(self._attention_ranks, batch, collectives)
+        rows, chosen, shares = await exchange.send(x, *self._router(x))
         order, bounds = self._dispatch(chosen)
-        inner = self._ops.gate(self._gate_up.multiply(x, order, bounds))
-        mixed = combine(self._down.multiply(inner, order, bounds), shares)
+        inner = self._ops.gate(self._gate_up.multiply(rows, order, bounds))
+        mixed = await exchange.collect(combine(self._down.multiply(inner, order, bounds), shares))
         return mixed + self._shared(x) if self._shared else mixed

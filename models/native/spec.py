@@ -108,13 +108,16 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
         attention = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
         width = self.intermediate_size
         active = width
+        routed = 0
         if self.mixture and self.has_experts(layer):
             each = self.mixture.moe_intermediate_size
-            width = each * (self.mixture.num_experts + self.mixture.n_shared_experts)
+            routed = each * self.mixture.num_experts
+            width = routed + each * self.mixture.n_shared_experts
             active = each * (self.mixture.num_experts_per_tok + self.mixture.n_shared_experts)
         return LayerInfo(
             parameters=(attention + 3 * width) * self.hidden_size,
             active_parameters=(attention + 3 * active) * self.hidden_size,
+            expert_parameters=3 * routed * self.hidden_size,
         )
 
     def info(self) -> ModelInfo:

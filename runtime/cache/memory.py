@@ -30,7 +30,10 @@ def check_weights_fit(settings: Settings, memories: list[Memory]) -> None:
     """`memories` has each shard's, before any has loaded."""
     weights = _weight_bytes(settings)
     if shortage := _shortage(memories, weights, held=[0] * len(weights)):
-        advice = "raise tensor_parallel_size or pipeline_parallel_size to use more devices"
+        sizes = "tensor_parallel_size or pipeline_parallel_size"
+        if settings.model.has_experts:
+            sizes = f"data_parallel_size, {sizes}"
+        advice = f"raise {sizes} to use more devices"
         if smaller := _smaller_weights(settings):
             advice = f"set {' or '.join(smaller)}, or {advice}"
         if settings.replicas > 1:
@@ -114,15 +117,20 @@ def _shortage(memories: list[Memory], needs: list[int], held: list[int]) -> str 
 
 def _weight_bytes(settings: Settings) -> list[int]:
     """On each shard, at least: what every rank holds whole counts as if they shared it out."""
-    ranks = settings.config.tensor_parallel_size
-    stages = settings.config.pipeline_parallel_size
+    config = settings.config
+    ranks = config.tensor_parallel_size
+    stages = config.pipeline_parallel_size
+    model = settings.model
     nbytes = []
     for stage in range(stages):
-        bits = _bits(settings.model, partition(settings.model, 0, ranks, stage, stages))
+        part = partition(model, 0, ranks, stage, stages)
+        experts = sum(model.layers[layer].expert_parameters for layer in part.layers)
+        elsewhere = experts - experts // config.data_parallel_size
+        bits = _bits(model, part) - elsewhere * model.layer_bits
         if settings.draft and settings.max_drafts and stage == 0:
             draft = settings.draft.model
             bits += _bits(draft, partition(draft, 0, ranks))
-        nbytes += [int(bits) // 8 // ranks] * ranks
+        nbytes += [int(bits) // 8 // ranks] * config.stage_shards
     return nbytes
 
 

@@ -168,7 +168,10 @@ class _PoolRoutes:
 
 
 class Link:
-    """One rank's end. Each pair of ranks is a group of two, in which the sender broadcasts."""
+    """One shard's end, which reaches every attention rank of the other replica.
+
+    Each pair of shards is a group of two, in which the sender broadcasts.
+    """
 
     def __init__(
         self,
@@ -176,22 +179,28 @@ class Link:
         sizes: tuple[int, int],
         sending: bool,
         rank: int,
-        join: Callable[[str, int], Group],
+        peers: int,
+        join: Callable[[int, str], Group],
     ) -> None:
-        """This blocks until the other ends have come. All ranks meet their peers in one order."""
+        """`sizes` are the shards of an attention rank, the sender's first. `rank` is among those.
+
+        This blocks until the other ends have come. All shards meet their `peers` in one order.
+        """
         side = 0 if sending else 1
         self._move_piece = _send if sending else _receive
         self._routes = [_PoolRoutes(pool, sizes, side, rank) for pool in pools]
-        self._groups: dict[tuple[int, int], Group] = {}
+        self._groups: list[dict[tuple[int, int], Group]] = [{} for _ in range(peers)]
+        pairs = sorted({pair for each in self._routes for pair in each.heads})
         try:
-            for pair in sorted({pair for each in self._routes for pair in each.heads}):
-                self._groups[pair] = join(str(pair), side)
+            for peer, groups in enumerate(self._groups):
+                for pair in pairs:
+                    groups[pair] = join(peer, str(pair))
         except BaseException:
             self.close()
             raise
 
     async def move(
-        self, buffers: Buffers, blocks: list[list[int]], moved: Callable[[], None]
+        self, buffers: Buffers, peer: int, blocks: list[list[int]], moved: Callable[[], None]
     ) -> None:
         """`blocks` are by group. `moved` is called after each piece.
 
@@ -201,7 +210,7 @@ class Link:
         await buffers.settled()
         for pool_routes in self._routes:
             for pieces in pool_routes.pieces(blocks):
-                for pair, group in self._groups.items():
+                for pair, group in self._groups[peer].items():
                     if pair in pieces:
                         await self._move_piece(buffers, group, pieces[pair])
                     else:  # Its ends keep in step, or one would time out waiting for the other.
@@ -209,7 +218,7 @@ class Link:
                     moved()
 
     def close(self) -> None:
-        close_together(list(self._groups.values()))
+        close_together([group for groups in self._groups for group in groups.values()])
 
 
 async def _send(buffers: Buffers, group: Group, piece: _Piece) -> None:

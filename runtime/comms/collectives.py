@@ -53,8 +53,12 @@ class Group:
         """[rows, width] -> [rows, size * width], and the event after which that may be read."""
         return x, Done()
 
-    def all_to_all(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
-        """[size * rows, width] -> the same, with part i from rank i; and likewise the event."""
+    def gather_rows(self, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Awaitable[None]]:
+        """[counts[rank], width] -> [sum(counts), width], and likewise the event."""
+        return x, Done()
+
+    def all_to_all(self, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Awaitable[None]]:
+        """[sum(counts), width] -> [size * counts[rank], width]: rank i gets every rank's part i."""
         return x, Done()
 
     def broadcast(self, x: Tensor) -> Awaitable[None]:
@@ -71,6 +75,9 @@ class Group:
 
     def close(self) -> None:
         pass
+
+
+ALONE = Group()
 
 
 class _Peers(Group):
@@ -95,12 +102,16 @@ class _Peers(Group):
         event = self._start(self._backend.allgather, options, [parts], [x])
         return gathered, FollowedEvent(event, lambda: torch.cat(parts, 1, out=gathered))
 
-    def all_to_all(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
-        received = torch.empty_like(x)
-        equal_parts: list[int] = []
-        arguments = received, x, equal_parts, equal_parts
-        event = self._start(self._backend.alltoall_base, dist.AllToAllOptions(), *arguments)
-        return received, event
+    def all_to_all(self, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Awaitable[None]]:
+        return self._swap(x, counts, [counts[self.rank]] * self.size)
+
+    def _swap(
+        self, x: Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> tuple[Tensor, Awaitable[None]]:
+        """Given the rows that go to each rank, and that come from each."""
+        out = x.new_empty(sum(received), x.shape[1])
+        arguments = out, x, list(received), list(sent)
+        return out, self._start(self._backend.alltoall_base, dist.AllToAllOptions(), *arguments)
 
     def close(self) -> None:
         del self._backend
@@ -120,6 +131,10 @@ class GlooGroup(_Peers):
 
     def _start(self, collective: Collective, options: Any, *tensors: Any) -> Awaitable[None]:
         return FutureEvent(collective(*tensors, options).get_future())
+
+    def gather_rows(self, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Awaitable[None]]:
+        """Its own all-gather takes only parts of one size."""
+        return self._swap(x.repeat(self.size, 1), [len(x)] * self.size, counts)
 
 
 class NcclGroup(_Peers):
@@ -143,6 +158,12 @@ class NcclGroup(_Peers):
             if work := collective(*tensors, options):
                 work.wait()
         return StreamEvent(self._stream)
+
+    def gather_rows(self, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Awaitable[None]]:
+        gathered = x.new_empty(sum(counts), x.shape[1])
+        parts = list(gathered.split(list(counts)))
+        options = torch._C._distributed_c10d.AllgatherOptions()
+        return gathered, self._start(self._backend.allgather, options, [parts], [x])
 
     def connect(self) -> None:
         """NCCL connects at its first collective, which blocks."""
@@ -240,7 +261,7 @@ def join_group(
 ) -> Group:
     """Groups with different names can meet at one store. A link is one between two replicas."""
     if store is None or size == 1:
-        return Group()
+        return ALONE
     timeout = link_timeout or _TIMEOUT
     client = dist.PrefixStore(name, dist.TCPStore(*store, is_master=False, timeout=timeout))
     if not nccl_device:

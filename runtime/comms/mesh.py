@@ -7,7 +7,7 @@ Every rank sends to every other at once, and reads when the event is awaited. Ev
 the order in which they were started, so messages need no labels.
 """
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -68,17 +68,23 @@ class MeshGroup(Group):
 
         return torch.from_numpy(gathered), ReadEvent(join)
 
-    def all_to_all(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
-        """At any size: no ring would send fewer bytes."""
-        parts = np.split(x.numpy(), self.size)
+    def gather_rows(self, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Awaitable[None]]:
+        """At any size, like `all_to_all`: no ring would send fewer bytes."""
+        return self._join_rows(self._send(x), sum(counts))
+
+    def all_to_all(self, x: Tensor, counts: Sequence[int]) -> tuple[Tensor, Awaitable[None]]:
+        parts = np.split(x.numpy(), np.cumsum(counts[:-1]))
         for rank, peer in self._peers.items():
             peer.send(parts[rank].tobytes())
-        received = torch.empty_like(x)
+        return self._join_rows(parts[self.rank], self.size * counts[self.rank])
+
+    def _join_rows(self, ours: np.ndarray, rows: int) -> tuple[Tensor, Awaitable[None]]:
+        joined = np.empty((rows, ours.shape[1]), ours.dtype)
 
         async def join() -> None:
-            np.concatenate(await self._parts(parts[self.rank]), out=received.numpy())
+            np.concatenate(await self._parts(ours), out=joined)
 
-        return received, ReadEvent(join)
+        return torch.from_numpy(joined), ReadEvent(join)
 
     def _is_direct(self, x: Tensor) -> bool:
         return self.size == 2 or x.nbytes * len(self._peers) <= _SMALL_BYTES
@@ -90,7 +96,9 @@ class MeshGroup(Group):
         return ours
 
     async def _read(self, rank: int, like: np.ndarray) -> np.ndarray:
-        return np.frombuffer(await self._peers[rank].receive(), like.dtype).reshape(like.shape)
+        """It may have another number of rows."""
+        data = await self._peers[rank].receive()
+        return np.frombuffer(data, like.dtype).reshape(-1, *like.shape[1:])
 
     async def _parts(self, ours: np.ndarray) -> list[np.ndarray]:
         return [ours if r == self.rank else await self._read(r, ours) for r in range(self.size)]

@@ -22,6 +22,11 @@ class Rows:
     def __len__(self) -> int:
         return len(self.slots)
 
+    def padded(self, count: int, padding_slot: int) -> "Rows":
+        spare = 0, count - len(self)
+        slots = np.pad(self.slots, spare, constant_values=padding_slot)
+        return Rows(slots, np.pad(self.offsets, spare))
+
     def halves(self, split: int) -> list["Rows"]:
         """The cut may fall inside a sequence. With 0 there is one "half"."""
         if not split:

@@ -4,7 +4,7 @@ A sampled token is written to its sequence's slot, and the next step reads it fr
 step can be launched before the host knows the token, and no placeholder ever stands in for it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -89,6 +89,7 @@ class Slots:
         caches: Mapping[int, Cache],
         layers: range,
         hidden: Tensor | None,
+        rank_rows: Sequence[int] = (),
     ) -> Batch:
         """`arrays` are those of `Rows`, on the device."""
         slots, offsets, singles, tiles, wanted = arrays
@@ -104,4 +105,6 @@ class Slots:
             layers=layers,
             hidden=hidden,
             wanted=wanted if wanted.numel() else None,
+            rank_rows=rank_rows,
+            padding_slot=self.padding,
         )

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from hocket.models.batch import Collectives
 from hocket.runtime.comms.collectives import Group
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.scopes import resume, suspend
 
 Input = TypeVar("Input", bound=Sized)
@@ -28,41 +29,49 @@ _PASS = object()
 class TurnTaking:
     """`Collectives` under a coordinator: each starts, passes the turn, and then waits.
 
+    With several attention ranks, only their exchanges pass it. A turn that ended at an all-reduce
+    too would leave just the router to hide an exchange behind.
     Their frames keep the tensors alive until the compute stream has waited for the collective.
     """
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, groups: Groups) -> None:
+        self._tensor = groups.tensor
+        self._exchange = groups.exchange
 
     async def all_reduce(self, x: Tensor) -> Tensor:
-        await self._wait("all-reduce", self._group.all_reduce(x))
+        await self._wait("all-reduce", self._tensor, self._tensor.all_reduce(x))
         return x
 
     async def all_gather(self, x: Tensor) -> Tensor:
         x = x.contiguous()
-        gathered, event = self._group.all_gather(x)
-        await self._wait("all-gather", event)
+        gathered, event = self._tensor.all_gather(x)
+        await self._wait("all-gather", self._tensor, event)
         return gathered
 
-    async def all_to_all(self, x: Tensor) -> Tensor:
-        x = x.contiguous()
-        received, event = self._group.all_to_all(x)
-        await self._wait("all-to-all", event)
+    async def gather_rows(self, x: Tensor, rank_rows: Sequence[int]) -> Tensor:
+        gathered, event = self._exchange.gather_rows(x, rank_rows)
+        await self._wait("to the experts", self._exchange, event)
+        return gathered
+
+    async def all_to_all(self, x: Tensor, rank_rows: Sequence[int]) -> Tensor:
+        received, event = self._exchange.all_to_all(x, rank_rows)
+        await self._wait("from the experts", self._exchange, event)
         return received
 
     @types.coroutine
-    def _wait(self, name: str, event: Awaitable[None]) -> Generator[Any, None, None]:
-        yield _PASS
+    def _wait(self, name: str, group: Group, event: Awaitable[None]) -> Generator[Any, None, None]:
+        if group is self._exchange or self._exchange.size == 1:
+            yield _PASS
         yield from event.__await__()
 
 
 class Coordinator:
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, groups: Groups) -> None:
+        self._groups = groups
         self.on_progress: Callable[[], None] = lambda: None
 
     def _half(self, index: int, call: ModelCall[Input], x: Input) -> Coroutine[Any, Any, Tensor]:
-        return call(x, TurnTaking(self._group))
+        return call(x, TurnTaking(self._groups))
 
     @types.coroutine
     def run(

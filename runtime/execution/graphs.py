@@ -11,6 +11,7 @@ from torch import Tensor
 from hocket.runtime.devices.device import Device, Work
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.execution.layout import Span, lay_out
+from hocket.runtime.messages import RankRows
 
 # Given a step's packed buffer, its spans, and the hidden states that enter the first layer.
 Run = Callable[[Tensor, list[Span], Tensor | None], Awaitable[Tensor]]
@@ -63,10 +64,17 @@ class Graphs:
             replay = self._device.capture(partial(run, buffer, spans, entering))
             self._graphs[halves, size] = _Graph(buffer, replay)
 
-    async def replay(self, rows: Rows, split: int, entering: Tensor | None) -> Tensor | None:
-        """Hidden states, valid until the next replay; None if no graph fits."""
+    async def replay(
+        self, rows: Rows, split: int, entering: Tensor | None, ranks: RankRows | None
+    ) -> Tensor | None:
+        """Hidden states, valid until the next replay; None if no graph fits.
+
+        Every attention rank replays the graph that the busiest needs, or none of them does.
+        """
+        if ranks and not ranks.decoding:
+            return None
         halves = 2 if split else 1
-        size = self._padded(max(split, len(rows) - split))
+        size = self._padded(ranks.most(bool(split)) if ranks else max(split, len(rows) - split))
         graph = self._graphs.get((halves, size))
         # A draft model starts a row before the last token.
         if graph is None or abs(rows.offsets).max() > self._drafts:

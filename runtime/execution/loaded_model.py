@@ -13,13 +13,14 @@ from hocket.models.model import ModelInfo
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.checkpoint import Checkpoint
-from hocket.runtime.comms.collectives import Group
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import Device
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.devices.slots import Slots
 from hocket.runtime.execution.coordinator import Coordinator
 from hocket.runtime.execution.graphs import Graphs
 from hocket.runtime.execution.layout import Span, lay_out, overlap
+from hocket.runtime.messages import RankRows
 from hocket.runtime.settings import Settings
 
 
@@ -33,7 +34,7 @@ class LoadedModel:
         source: Checkpoint | None,
         part: Partition,
         device: Device,
-        group: Group,
+        groups: Groups,
         slots: Slots,
         caches: Mapping[int, Cache],
     ) -> None:
@@ -43,7 +44,8 @@ class LoadedModel:
         self.split_layers = range(*settings.config.micro_batching_layers or [info.num_layers])
         self.weights = Weights(device.ops, fp8_kv=settings.config.kv_cache_dtype != "auto")
         self.implementation = load_model(self.weights, info, part, settings.max_model_len, source)
-        self.coordinator = Coordinator(group)
+        self.groups = groups
+        self.coordinator = Coordinator(groups)
         self.graphs: Graphs | None = None
         self._settings = settings
         self._device = device
@@ -92,15 +94,17 @@ class LoadedModel:
         split: int = 0,
         entering: Tensor | None = None,
         layers: range | None = None,
+        ranks: RankRows | None = None,
     ) -> Tensor:
         """What leaves `layers`, [rows, hidden]. They are by default all of this stage's."""
         device = self._device
         layers = layers or self.layers
         if self.graphs and layers == self.layers:
-            hidden = await self.graphs.replay(rows, split if self.splits(layers) else 0, entering)
+            cut = split if self.splits(layers) else 0
+            hidden = await self.graphs.replay(rows, cut, entering, ranks)
             if hidden is not None:
                 return hidden
-        packed, spans = lay_out(rows, split, layers, self.split_layers, device.ops.tile_rows)
+        packed, spans = lay_out(rows, split, layers, self.split_layers, device.ops.tile_rows, ranks)
         return await self._run(device.upload(packed), spans, entering, device.patience)
 
     async def logits(self, hidden: Tensor) -> Tensor:

@@ -17,7 +17,6 @@ from hocket.models.caches import pages_for
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.runtime.cache.groups import cache_groups
 from hocket.runtime.cache.store import CacheStore
-from hocket.runtime.comms.collectives import Group
 from hocket.runtime.devices.device import Device, read
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.devices.slots import Slots
@@ -51,16 +50,14 @@ class Probe:
     _caches: dict[int, Cache]
     _hidden: Tensor | None  # [2, tokens, hidden]: what enters a later stage, by slot
 
-    def __init__(
-        self, settings: Settings, device: Device, group: Group, model: LoadedModel
-    ) -> None:
+    def __init__(self, settings: Settings, device: Device, model: LoadedModel) -> None:
         self._settings = settings
         self._device = device
-        self._group = group
+        self._groups = model.groups
         self._model = model
         self._tokens = min(_TOKENS, settings.max_model_len)
         self._in_fp32 = settings.dtype == "float32" and settings.config.kv_cache_dtype == "auto"
-        self._has_experts = any(layer.has_experts for layer in model.info.layers)
+        self._has_experts = model.info.has_experts
 
     async def check(self, name: str) -> None:
         """Needs the device's scope."""
@@ -120,7 +117,7 @@ class Probe:
         layers = self._model.layers
         prompt = range(self._tokens)
 
-        if self._group.size > 1:
+        if self._groups.stage_size > 1:
             yield "from one shard to another", await self._mean_of_ranks(reference)
 
         self._clear_caches()
@@ -211,8 +208,8 @@ class Probe:
 
     async def _mean_of_ranks(self, values: Tensor) -> Tensor:
         total = values.to(torch.float32, copy=True)
-        await self._group.all_reduce(total)
-        return total / self._group.size
+        await self._groups.sum_over_stage(total)
+        return total / self._groups.stage_size
 
     async def _on_all_ranks(self, values: Tensor) -> np.ndarray:
         """Their mean on the host, so that every rank goes by the same numbers."""

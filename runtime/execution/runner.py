@@ -16,8 +16,7 @@ from hocket.models.weights.update import Update
 from hocket.runtime.cache.sizes import Budget, PoolSizes, Sizing
 from hocket.runtime.cache.store import CacheStore
 from hocket.runtime.cache.transfer import Buffers, Link, reserved_bytes
-from hocket.runtime.comms.collectives import Group
-from hocket.runtime.comms.pipe import Pipe
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import Device, read, release_memory
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.devices.scopes import within
@@ -29,7 +28,7 @@ from hocket.runtime.execution.probe import Probe
 from hocket.runtime.execution.step_sampler import StepSampler
 from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
 from hocket.runtime.execution.warm_up import costliest_steps
-from hocket.runtime.messages import Step
+from hocket.runtime.messages import Step, Transfer
 from hocket.runtime.sampling.drafts import Drafter, DraftPlan, NgramDrafter
 from hocket.runtime.settings import Settings
 
@@ -39,14 +38,13 @@ logger = logging.getLogger(__name__)
 class Runner:
     _buffers: Buffers  # only where caches are handed off
 
-    def __init__(
-        self, settings: Settings, device: Device, group: Group, pipe: Pipe | None = None
-    ) -> None:
+    def __init__(self, settings: Settings, device: Device, groups: Groups) -> None:
         """Load the weights. This blocks, and may run on any thread."""
         self._settings = settings
         self._device = device
-        self._group = group
-        self._pipe = pipe or Pipe()
+        self._groups = groups
+        self._group = groups.tensor
+        self._pipe = groups.pipe
         self._sizing = Sizing.of(settings)
         self._timeline: Timeline | None = None
         self._hands_off = settings.role != "both"
@@ -60,7 +58,8 @@ class Runner:
                 settings.max_model_len,
                 config.kv_cache_dtype,
             )
-            self.sampler = StepSampler(settings, device, group, self._slots, not self._pipe.after)
+            last_stage = not self._pipe.after
+            self.sampler = StepSampler(settings, device, self._group, self._slots, last_stage)
             self.model = self._load_target()
             self.models = [self.model]  # and a draft model, which only the first stage has
             self.target_pools = list(self.store.pools)  # A draft model's are never handed off.
@@ -68,9 +67,16 @@ class Runner:
 
     def _load_target(self) -> LoadedModel:
         settings = self._settings
-        group = self._group
-        stages = settings.config.pipeline_parallel_size
-        part = partition(settings.model, group.rank, group.size, self._pipe.stage, stages)
+        groups = self._groups
+        part = partition(
+            settings.model,
+            groups.tensor.rank,
+            groups.tensor.size,
+            self._pipe.stage,
+            settings.config.pipeline_parallel_size,
+            groups.exchange.rank,
+            groups.exchange.size,
+        )
         caches = self.store.add(settings.model, part, settings.max_drafts)
         return LoadedModel(
             settings,
@@ -78,7 +84,7 @@ class Runner:
             settings.weights,
             part,
             self._device,
-            group,
+            groups,
             self._slots,
             caches,
         )
@@ -96,7 +102,7 @@ class Runner:
             draft.weights,
             part,
             self._device,
-            self._group,
+            Groups(self._group),  # Each attention rank drafts by itself.
             self._slots,
             caches,
         )
@@ -109,7 +115,7 @@ class Runner:
         for model in self.models:
             if model.info.needs_probe:
                 name = config.model if model is self.model else str(config.speculative_model)
-                probe = Probe(self._settings, self._device, self._group, model)
+                probe = Probe(self._settings, self._device, model)
                 await within(self._device.scope, probe.check(name))
                 del probe
                 release_memory()  # Or a GPU would count the probe's caches as taken.
@@ -137,8 +143,8 @@ class Runner:
         settings = self._settings
         with self._device.scope():
             self.store.allocate(sizes.blocks)
-            if self._group.capturable and not settings.config.enforce_eager:
-                for model in self.models:
+            for model in self.models:
+                if model.groups.capturable and not settings.config.enforce_eager:
                     self._capture(model)
         if self._hands_off:
             longest = min(sizes.pages, pages_for(settings.max_model_len))
@@ -189,7 +195,7 @@ class Runner:
         """From now on, steps are recorded. A graph's replay shows as one span, its step's."""
         with self._device.scope():
             self._timeline = Timeline(self._settings.device == "cuda")
-        self.model.coordinator = TracedCoordinator(self._group, self._timeline)
+        self.model.coordinator = TracedCoordinator(self._groups, self._timeline)
         return self._timeline
 
     def write_weights(self, update: Update) -> None:
@@ -203,13 +209,11 @@ class Runner:
         for model in self.models:
             model.coordinator.on_progress = report
 
-    async def transfer(
-        self, link: Link, blocks: list[list[int]], moved: Callable[[], None]
-    ) -> None:
-        await link.move(self._buffers, blocks, moved)
+    async def transfer(self, link: Link, transfer: Transfer, moved: Callable[[], None]) -> None:
+        await link.move(self._buffers, transfer.peer, transfer.pages, moved)
 
     async def launch(self, step: Step) -> Launched | None:
-        """Only rank 0 of the last stage has results."""
+        """Of an attention rank's shards, only the first of the last stage has results."""
         work = self._launch_traced(step, self._timeline) if self._timeline else self._launch(step)
         return await within(self._device.scope, work)
 
@@ -224,15 +228,15 @@ class Runner:
 
     async def _sum(self, values: np.ndarray) -> list[float]:
         total = self._device.upload(values.copy())
-        await self._group.all_reduce(total)
+        await self._groups.sum_over_stage(total)
         (copy,) = await read(self._device, total)
         return copy.tolist()
 
     async def _launch(self, step: Step) -> Launched | None:
         pipe = self._pipe
         model = self.model
-        slots = np.array(step.slots)
-        counts = np.array(step.counts)
+        slots = np.array(step.slots, np.int64)
+        counts = np.array(step.counts, np.int64)
         rows = Rows.of(slots, counts)
         self._slots.update(step)
         self._slots.expect(slots, counts)
@@ -246,7 +250,10 @@ class Runner:
             drafts[[each.run for each in step.drafts]] = [each.count for each in step.drafts]
             await self._draft(DraftPlan.of(step))
         sampled = None if pipe.after else self.sampler.select_rows(step, slots, counts, drafts)
-        if sampled and not step.scorings:
+        real_rows = len(rows)
+        if step.ranks:
+            rows = rows.padded(step.ranks.totals()[self._groups.exchange.rank], self._slots.padding)
+        elif sampled and not step.scorings and self._groups.exchange.size == 1:
             rows = Rows(rows.slots, rows.offsets, wanted=sampled.host_rows)
 
         entering = None
@@ -254,14 +261,14 @@ class Runner:
             entering = await pipe.receive(model.zeros(len(rows)))
         elif step.embeds:
             entering = await model.embed(rows, step.embeds)
-        hidden = await model.forward(rows, step.split, entering)
+        hidden = await model.forward(rows, step.split, entering, ranks=step.ranks)
         self.store.copy_blocks(step.snapshots)
 
         launched = None
         if sampled is None:
             await pipe.send(hidden)
         else:
-            results = await self.sampler.finish(step, model, hidden, sampled)
+            results = await self.sampler.finish(step, model, hidden[:real_rows], sampled)
             if self._group.rank == 0:
                 launched = Launched(step.number, results, self._device)
         self._slots.advance(slots, counts - drafts)

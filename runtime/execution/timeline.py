@@ -16,6 +16,7 @@ from hocket.runtime.comms.events import (
     ReadEvent,
     StreamEvent,
 )
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.execution.coordinator import Coordinator, Input, ModelCall, TurnTaking
 from hocket.runtime.trace import Mark, Spans, host_mark
 
@@ -59,30 +60,30 @@ def _timed_event(stream: torch.cuda.Stream | None) -> torch.cuda.Event:
 
 
 class TracedCoordinator(Coordinator):
-    def __init__(self, group: Group, timeline: Timeline) -> None:
-        super().__init__(group)
+    def __init__(self, groups: Groups, timeline: Timeline) -> None:
+        super().__init__(groups)
         self._timeline = timeline
 
     async def _half(self, index: int, call: ModelCall[Input], x: Input) -> Tensor:
-        return await call(x, _TracedTurns(self._group, self._timeline, "AB"[index], len(x)))
+        return await call(x, _TracedTurns(self._groups, self._timeline, "AB"[index], len(x)))
 
 
 class _TracedTurns(TurnTaking):
     """Records one micro-batch's collectives, and its work up to each."""
 
-    def __init__(self, group: Group, timeline: Timeline, half: str, rows: int) -> None:
-        super().__init__(group)
+    def __init__(self, groups: Groups, timeline: Timeline, half: str, rows: int) -> None:
+        super().__init__(groups)
         self._timeline = timeline
         self._half = half
         self._rows = rows
         self._resumed = timeline.now()
 
     @types.coroutine
-    def _wait(self, name: str, event: Awaitable[None]) -> Generator[Any, None, None]:
+    def _wait(self, name: str, group: Group, event: Awaitable[None]) -> Generator[Any, None, None]:
         timeline = self._timeline
         paused = timeline.now()
         timeline.add(f"micro-batch {self._half}", f"{self._rows} rows", self._resumed, paused)
-        if self._group.size > 1:
+        if group.size > 1:
             timeline.add(f"collectives {self._half}", name, paused, timeline.end_of(event))
-        yield from super()._wait(name, event)
+        yield from super()._wait(name, group, event)
         self._resumed = timeline.now()

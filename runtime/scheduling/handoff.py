@@ -46,7 +46,7 @@ class Handoffs:
             self._table.set_status(sequence, Status.RECEIVING)
         position = len(sequence.tokens) - 1
         blocks = self._cache.blocks_to_move(sequence.lease, move.first_page, position)
-        return Transfer(number, move.link, blocks)
+        return Transfer(number, move.link, blocks, move.peer)
 
     def finish(self, number: int, whole: bool) -> Arrived | None:
         sequence = self._transfers.pop(number)

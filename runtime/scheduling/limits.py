@@ -19,5 +19,6 @@ class Limits:
     split: SplitPolicy = field(default_factory=SplitPolicy)
     drafts: DraftPolicy | None = None
     stages: int = 1
+    attention_ranks: int = 1  # all else holds for each of them
     prefix_caching: bool = True
     prefill_only: bool = False  # after one token, a sequence waits for its KV to be moved

@@ -31,6 +31,13 @@ class PlannedStep:
         self._scored: list[Sequence] = []
         self._tokenless: list[Sequence] = []
 
+    @property
+    def decoding(self) -> bool:
+        """Whether each run is one token and its drafts."""
+        step = self.step
+        drafts = sum(drafting.count for drafting in step.drafts)
+        return self.rows == len(step.counts) + drafts and not step.embeds
+
     def admit(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         admission = Admission(

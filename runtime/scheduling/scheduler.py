@@ -1,4 +1,4 @@
-"""Takes requests, plans steps and commits their results. It has no clock, and does no I/O.
+"""Takes an attention rank's requests, fills its steps and commits them. It has no clock or I/O.
 
 A step may be planned before the last is committed.
 """
@@ -65,6 +65,9 @@ class Scheduler:
         self._table.set_status(sequence, Status.COMPILING)
         self.orders.append(Compile(sequence.grammar, request.grammar))
 
+    def __contains__(self, request_id: int) -> bool:
+        return request_id in self._table.by_id
+
     def compiled(self, answer: Compiled) -> None:
         request_id = self._grammars.get(answer.number)
         if request_id is None:
@@ -107,9 +110,12 @@ class Scheduler:
     # Status
 
     @property
-    def settling(self) -> bool:
-        """Nothing is left to do, but steps or transfers in flight still hold blocks."""
-        return (self.stepping or self._handoffs.in_flight) and not self._table.by_id
+    def has_requests(self) -> bool:
+        return bool(self._table.by_id)
+
+    @property
+    def transferring(self) -> bool:
+        return self._handoffs.in_flight
 
     @property
     def stepping(self) -> bool:
@@ -128,22 +134,22 @@ class Scheduler:
 
     # Steps
 
-    def plan(self) -> Step | None:
-        """The next step, or None if there is none before another request or commit."""
-        if len(self._in_flight) == self._limits.steps_in_flight:
-            return None
+    @property
+    def can_plan(self) -> bool:
+        return len(self._in_flight) < self._limits.steps_in_flight
+
+    def fill(self) -> PlannedStep:
+        """The next step. Unless it has no rows, `launch` must follow."""
         planned = PlannedStep(self._counters.steps)
         self.reports += self._planner.fill(planned)
-        if not planned.rows:
-            return None
-        step = planned.step
-        drafts = sum(drafting.count for drafting in step.drafts)
-        step.split = self._limits.split.cut(planned.starts, step.counts, drafts)
-        if step.split:
-            self._counters.split_steps += 1
+        return planned
+
+    def launch(self, planned: PlannedStep) -> Step:
         self._counters.steps += 1
+        if planned.step.split:
+            self._counters.split_steps += 1
         self._in_flight.append(planned)
-        return step
+        return planned.step
 
     def commit(self, result: StepResult) -> list[Output]:
         """Take the result of the oldest step in flight."""

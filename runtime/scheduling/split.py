@@ -32,12 +32,11 @@ class SplitPolicy:
         many, high = gains[above]
         return low + (high - low) * math.log(rows / few, many / few) > WORTHWHILE
 
-    def cut(self, starts: list[int], counts: list[int], drafts: int = 0) -> int:
-        """Rows in the first half, or 0 for a whole step. Run i has `counts[i]` from `starts[i]`."""
+    def cut(self, starts: list[int], counts: list[int], decoding: bool) -> int:
+        """Rows in the first half: at least one. Run i has `counts[i]` from `starts[i]`."""
         rows = sum(counts)
-        decoding = rows == len(counts) + drafts
-        if not self.pays(rows, decoding):
-            return 0
+        if rows < 2:
+            return 1
         if decoding and self.graphs:
             return rows // 2
         totals = [0.0, *accumulate(map(self._cost, starts, counts))]

@@ -7,11 +7,7 @@ from hocket.models.native.decoder import Layer
 from hocket.runtime.execution import calibration
 from tests.support import reference
 from tests.support.checkpoints import ARCHITECTURES, edited
-from tests.support.engines import across_a_kill, greedy, managed_replica, prompt, running, whole
-
-
-def runners(engine, role="both"):
-    return [shard.actor._runner for shard in managed_replica(engine, role).replica.placement.shards]
+from tests.support.engines import across_a_kill, greedy, prompt, runners, running, whole
 
 
 @pytest.mark.parametrize(

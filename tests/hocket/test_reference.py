@@ -1,58 +1,25 @@
 """No feature, alone or with others, may change a token."""
 
-import asyncio
 import itertools
-import math
 import os
 import random
-from contextlib import aclosing
 
 import pytest
-import torch
 
 from hocket import Result, SamplingParams
 from hocket.runtime.comms import mesh
 from hocket.runtime.devices.device import CpuDevice, CudaDevice
-from tests.support import checkpoints, reference
+from tests.support import reference
 from tests.support.checkpoints import ARCHITECTURES
 from tests.support.engines import cases, greedy, prompt, running, whole
 from tests.support.quantised import NATIVE, quantised
 from tests.support.quantised_formats import GENERAL_FORMATS
+from tests.support.random_features import assert_sampled, compare_at_random, random_settings
 from tests.support.tiny_models import checkpoint
 
-BYTES = checkpoints.byte_level()
-WORDS = "[a-f]{3,}!"
 RANDOM_ENGINES = int(os.environ.get("RANDOM_ENGINES", 48))
 HOSTED = ["qwen3_next", "gpt_oss", "nemotron_h", "gemma4_text", "llama4_text", "lfm2"]
 SEEDED = SamplingParams(max_tokens=30, seed=7, top_p=0.95, frequency_penalty=0.4, ignore_eos=True)
-
-
-async def assert_sampled(engine, model, ids, params, result, ended=True):
-    """Each token of each choice is what transformers' logits give after the tokens before it."""
-    job = await engine.validator.completion(ids, params)
-    assert len(result.choices) == job.n or not ended
-    for choice in result.choices:
-        sampling = job.request(0, choice.index).sampling
-        tokens = choice.token_ids
-        rows = reference.logits(model, job.prompt + tokens)[len(job.prompt) - 1 :]
-        for count, token in enumerate(tokens):
-            row = rows[count]
-            if job.grammar:
-                row = row.where(_allowed(tokens[:count], sampling.stop_ids), -math.inf)
-            assert token == reference.sample(row, sampling, job.prompt, tokens[:count])
-        assert len(tokens) <= job.max_tokens
-        assert not sampling.stop_ids & set(tokens[:-1])
-        if ended:
-            assert len(tokens) == job.max_tokens or tokens[-1] in sampling.stop_ids
-
-
-def _allowed(tokens, stop_ids):
-    """What `WORDS` permits, worked out without llguidance."""
-    text, allowed = "".join(map(BYTES.id_to_token, tokens)), torch.zeros(258, dtype=torch.bool)
-    letters = "" if text.endswith("!") else "abcdef" + "!" * (len(text) >= 3)
-    allowed[[BYTES.token_to_id(letter) for letter in letters]] = True
-    allowed[list(stop_ids)] = text.endswith("!")
-    return allowed
 
 
 def layouts():
@@ -88,84 +55,6 @@ async def test_chunked_cached_and_preempted_requests_agree_with_transformers(
     assert results[1].usage.cached_tokens == 32
     assert stats.preemptions > 0
     assert (stats.split_steps > 0) == (split == "on")
-
-
-def random_params(draw):
-    regex = draw.choice([None, None, WORDS])
-    return SamplingParams(
-        max_tokens=draw.choice([1, 2, 3, 12, 24]),
-        min_tokens=draw.choice([None, 1]),
-        temperature=draw.choice([0, 0.8, 1.3]),
-        top_k=draw.choice([None, 20]),
-        top_p=draw.choice([None, 0.8]),
-        min_p=draw.choice([None, 0.1]),
-        seed=draw.randrange(99),
-        n=draw.choice([1, 1, 2]),
-        stop_token_ids=draw.sample(range(100 if regex else 0, 258), 8),
-        regex=regex,
-        presence_penalty=draw.choice([None, 1]),
-        frequency_penalty=draw.choice([None, 1]),
-        repetition_penalty=draw.choice([None, 1.5]),
-        logit_bias=draw.choice([None, {9: 4, 10: -100}]),
-        cache_salt=draw.choice([None, "A"]),
-    )
-
-
-def random_settings(draw, draft_model):
-    pools = draw.choice([0, 0, 1])
-    return {
-        "tensor_parallel_size": draw.choice([1, 1, 2, 3]),
-        "pipeline_parallel_size": draw.choice([1, 1, 2]),
-        "prefill_replicas": pools,
-        "decode_replicas": pools,
-        "speculative_model": draw.choice([None, "ngram", draft_model]),
-        "micro_batching": draw.choice(["on", "off"]),
-        "micro_batching_layers": draw.choice([None, (0, 1), (1, 2)]),
-        "overlap_scheduling": draw.random() < 0.75,
-        "enable_prefix_caching": draw.random() < 0.75,
-        "enforce_eager": draw.random() < 0.25,
-        "max_num_seqs": draw.choice([3, 8]),
-        "max_num_batched_tokens": draw.choice([7, 64]),
-        "kv_cache_tokens": draw.choice([96, 160]),
-    }
-
-
-async def compare_at_random(model, draw, settings, embeds=True, served=None):
-    """Twelve users with random parameters, of whom some leave early, and three long replies.
-
-    `served` is a quantised checkpoint to run instead, of which `model` is the dequantised twin.
-    """
-
-    async def user(ids, params, patience=0):
-        given = ids
-        if embeds and params.seed % 3 == 0 and not params.repetition_penalty:
-            given = reference.embeds(model, ids)
-        chunks = []
-        async with aclosing(engine.generate(given, params)) as stream:
-            async for chunk in stream:
-                chunks.append(chunk)
-                if len(chunks) == patience:
-                    break
-        await assert_sampled(engine, model, ids, params, Result.of(chunks), ended=not patience)
-
-    stem = prompt(50)
-    prompts = [stem[: draw.randrange(50)] + prompt(3, seed) for seed in range(12)]
-    # Three of these outgrow the pool, and their few tokens repeat, so that n-grams match.
-    long_reply = SamplingParams(
-        max_tokens=settings["kv_cache_tokens"] // 2,
-        seed=1,
-        n=3,
-        ignore_eos=True,
-        logit_bias=dict.fromkeys(range(2, 6), 6),
-    )
-    async with running(served or model, **settings) as engine:
-        users = [user(ids, random_params(draw), draw.choice([0, 0, 1, 4])) for ids in prompts]
-        await asyncio.gather(*users, user(prompt(3), long_reply))
-        stats = await engine.stats()
-    assert stats.preemptions > 0
-    assert (stats.split_steps > 0) == (settings["micro_batching"] == "on")
-    assert (stats.draft_tokens > 0) == bool(settings["speculative_model"])
-    assert (stats.handoffs > 0) == bool(settings["prefill_replicas"])
 
 
 @pytest.mark.parametrize("seed", cases(range(RANDOM_ENGINES), quick=range(min(RANDOM_ENGINES, 16))))

@@ -72,6 +72,10 @@ def managed_replica(engine, role):
     )
 
 
+def runners(engine, role="both"):
+    return [shard.actor._runner for shard in managed_replica(engine, role).replica.placement.shards]
+
+
 def kill(engine, role="both", rank=0):
     managed_replica(engine, role).replica.placement.shards[rank].actor._channel.close()
 

@@ -21,9 +21,10 @@ from triton.runtime.jit import JITFunction
 
 from hocket.models.kernels.cuda.cards import Card
 from hocket.runtime.comms import collectives
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import CudaDevice
 from hocket.runtime.execution.runner import Runner
-from hocket.runtime.messages import Admission, Drafting, Sampling, Scoring, Step
+from hocket.runtime.messages import Admission, Drafting, RankRows, Sampling, Scoring, Step
 from hocket.runtime.settings import DraftModel
 from tests.support.cards import compile_for, compiled
 from tests.support.runners import prepare, settings_for
@@ -176,6 +177,10 @@ def paper_gpu(launch=log_launch):
     pinned.clear()
 
 
+def group_of(size):
+    return collectives.NcclGroup(None, 0, size, None) if size > 1 else collectives.ALONE
+
+
 async def report_steps(model, dtype, ranks=2, **extras):
     """Of rank 0, inside `paper_gpu`: what it logs as it prepares, and in each kind of step."""
     extras = {"load_format": "dummy", "micro_batching": "on", "dtype": dtype} | extras
@@ -184,8 +189,8 @@ async def report_steps(model, dtype, ranks=2, **extras):
         settings = replace(settings, draft=DraftModel(settings.model, None))
     device = CudaDevice(torch.device("meta"), getattr(torch, dtype))
     device.ops.card = Card((9, 0))
-    group = collectives.NcclGroup(None, 0, ranks, None) if ranks > 1 else collectives.Group()
-    runner = Runner(settings, device, group)
+    attention_ranks = settings.config.data_parallel_size
+    runner = Runner(settings, device, Groups(group_of(ranks), group_of(attention_ranks)))
     everything = Sampling((1, 2), 0.7, 40, 0.9, 0.1, 1, 1, 1.1, {5: 1}, 4, frozenset([1]), 3)
     admissions = [Admission(0, [1] * 90, 0, 90, everything), Admission(1, [1], 0, 1, Sampling())]
     prefill = Step(
@@ -210,6 +215,9 @@ async def report_steps(model, dtype, ranks=2, **extras):
         steps["drafts"] = replace(decode, counts=[4, 2], longest=96, split=3, drafts=drafts)
         if "prompt_embeds" not in settings.model.limits:
             steps["embeds"] = replace(prefill, embeds=[(2, bytes(8 * settings.model.hidden_size))])
+    if attention_ranks > 1:
+        steps["idle"] = Step(2, split=1, ranks=RankRows([[1, 1], [1, 1]], decoding=True))
+        steps["uneven"] = replace(prefill, ranks=RankRows([[45, 1], [46, 1]], decoding=False))
     report = {}
     with NoLiterals(), NoSync():
         await runner.warm_up()

@@ -6,7 +6,7 @@ from hocket import EngineConfig
 from hocket.engine.resolve import describe_model
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.cache.sizes import PoolSizes
-from hocket.runtime.comms.collectives import Group
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import CudaDevice, open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.settings import Settings
@@ -23,7 +23,7 @@ def runner_for(model, pages, device="cpu", graphs=False, **settings):
     opened = open_device("cuda:0" if device == "cuda" else device, "float32", None)
     opened.graph_sizes = CudaDevice.graph_sizes
     settings = {"enforce_eager": not graphs} | settings
-    runner = Runner(settings_for(model, device, **settings), opened, Group())
+    runner = Runner(settings_for(model, device, **settings), opened, Groups())
     prepare(runner, pages)
     return runner
 

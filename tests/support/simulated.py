@@ -13,6 +13,7 @@ from hocket.runtime.cache.groups import FULL, CacheGroup
 from hocket.runtime.cache.sizes import PoolSizes
 from hocket.runtime.messages import REJECTED, Compile, Compiled, Logprob, StepResult
 from hocket.runtime.scheduling.limits import Limits
+from hocket.runtime.scheduling.ranks import plan_steps
 from hocket.runtime.scheduling.scheduler import Scheduler
 
 VOCAB = 40
@@ -213,6 +214,11 @@ def assert_idle(scheduler):
         nodes += node.children.values()
 
 
+def plan(scheduler):
+    """The next step of a replica with one attention rank, if it has one."""
+    return next(iter(plan_steps([scheduler], scheduler._limits.split)), None)
+
+
 class Bench:
     """One scheduler with its device."""
 
@@ -229,7 +235,7 @@ class Bench:
             if isinstance(order, Compile):
                 self.scheduler.compiled(Compiled(order.number, ""))
         self.scheduler.orders.clear()
-        while step := self.scheduler.plan():
+        while step := plan(self.scheduler):
             rows = sum(step.counts)
             assert min(step.counts) > 0 and 0 <= step.split < rows <= self.limits.step_tokens
             self.device.launch(step)

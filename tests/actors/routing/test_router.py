@@ -20,6 +20,7 @@ from tests.support.simulated import (
     assert_idle,
     expected_tokens,
     limits_for,
+    plan,
 )
 
 
@@ -97,7 +98,7 @@ class World:
     def turn(self):
         node = self.draw.choice(self.nodes)
         self.draw.choice([self.obey, self.report, self.compute, self.transfer])(node)
-        while step := node.scheduler.plan():
+        while step := plan(node.scheduler):
             node.device.launch(step)
         node.outbox += node.scheduler.reports
         node.scheduler.reports.clear()
@@ -278,13 +279,14 @@ def test_a_replica_may_answer_a_ping_while_others_are_still_starting():
     assert router.endpoints == [endpoint]
 
 
-def test_a_prefix_stays_with_its_replica_until_that_is_much_busier():
-    endpoints = [Endpoint("both", None, 100) for _ in range(3)]
+@pytest.mark.parametrize(("replicas", "ranks"), [(3, 1), (1, 3)])
+def test_a_prefix_stays_with_its_rank_until_that_is_much_busier(replicas, ranks):
+    endpoints = [Endpoint("both", None, 100, ranks) for _ in range(replicas)]
 
     def send(request_id, prefix):
-        endpoint = choose(endpoints, Request(request_id, [prefix] * 64 + [request_id], 1))
-        endpoint.requests.add(request_id)
-        return endpoints.index(endpoint)
+        rank = choose(endpoints, Request(request_id, [prefix] * 64 + [request_id], 1))
+        rank.endpoint.add(request_id, rank)
+        return endpoints.index(rank.endpoint) * ranks + rank.number
 
     assert [send(index, index % 3) for index in range(9)] == [0, 1, 2] * 3
     assert max(Counter(send(index, 0) for index in range(9, 69)).values()) < 30

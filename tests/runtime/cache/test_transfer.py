@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -16,6 +17,7 @@ from hocket.runtime.cache import transfer
 from hocket.runtime.cache.store import Pool
 from hocket.runtime.cache.transfer import Buffers, Link
 from hocket.runtime.comms import collectives
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Transfer
@@ -57,8 +59,10 @@ class End:
 
     def start(self, link, pages):
         """The first page's number serves for the state too."""
-        runner = SimpleNamespace(transfer=lambda link, *args: link.move(self.buffers, *args))
         blocks = [list(pages), list(pages)[:1]]
+        runner = SimpleNamespace(
+            transfer=lambda to, _, moved: to.move(self.buffers, 0, blocks, moved)
+        )
         self.transfers.start(runner, Transfer(0, link, blocks), self.answers.put_nowait)
 
     def holds(self, tensors):
@@ -89,14 +93,16 @@ class Replicas:
         number = len(self.stores)
         self.stores.append(store := collectives.open_store("127.0.0.1"))
 
-        def join(name, side):
+        def join(side, peer, name):
             address = "127.0.0.1", store.port
             timeout = timedelta(seconds=60)
             return collectives.join_group(address, side, 2, "127.0.0.1", None, name, timeout)
 
         async def add(end, sending, rank):
             sizes = len(senders), len(receivers)
-            link = await off_loop(Link, end.pools, sizes, sending, rank, join)
+            link = await off_loop(
+                Link, end.pools, sizes, sending, rank, 1, partial(join, int(not sending))
+            )
             await end.transfers.add(number, link)
 
         sides = (senders, True), (receivers, False)
@@ -187,8 +193,8 @@ async def test_the_time_out_is_for_a_piece_and_a_link_that_misses_it_is_closed()
     now = [0]
     closed = []
 
-    async def move(link, seconds, moved):
-        for each in seconds:
+    async def move(link, order, moved):
+        for each in order.pages:
             now[0] += each
             await asyncio.sleep(0.01)
             moved()
@@ -222,7 +228,7 @@ async def test_the_time_out_is_for_a_piece_and_a_link_that_misses_it_is_closed()
 def test_the_pool_and_the_buffers_fit_the_budget_together(llama, monkeypatch, role):
     device = open_device("cpu", "float32", None)
     monkeypatch.setattr(device, "kv_bytes", lambda *_: 40 * HEAD_BYTES)
-    runner = Runner(settings_for(llama, role=role), device, collectives.Group())
+    runner = Runner(settings_for(llama, role=role), device, Groups())
     budget = runner.budget(1)
     pages = budget.nbytes // budget.block_bytes[0]
     prepare(runner, pages)

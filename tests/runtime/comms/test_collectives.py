@@ -8,6 +8,7 @@ import torch
 
 from hocket.actors.tasks import off_loop
 from hocket.runtime.comms import collectives, mesh
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.execution.coordinator import Coordinator
 from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
 
@@ -41,37 +42,61 @@ def meshed(groups):
     ]
 
 
-@pytest.mark.parametrize("traced", [False, True])
-@pytest.mark.parametrize("wire", ["gloo", "mesh", "mesh with large tensors"])
-async def test_every_collective_passes_the_turn_and_gives_its_result(
-    gloo, monkeypatch, wire, traced
-):
-    groups = gloo if wire == "gloo" else meshed(gloo)
-    if "large" in wire:
+@pytest.fixture(params=["gloo", "mesh", "mesh with large tensors"])
+def groups(request, gloo, monkeypatch):
+    if "large" in request.param:
         monkeypatch.setattr(mesh, "_SMALL_BYTES", 0)
-    inputs = [torch.randn(RANKS, RANKS * rows, 8) for rows in (1, 2)]
+    return gloo if request.param == "gloo" else meshed(gloo)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+async def test_a_ranks_collectives_pass_the_turn_and_give_their_results(groups, traced):
+    inputs = [torch.randn(RANKS, rows, 8) for rows in (3, 6)]
     turns = [[] for _ in groups]
     timeline = Timeline(on_gpu=False)
 
     async def on_rank(rank):
         async def forward(x, collectives):
-            results = []
-            for name in "all_gather", "all_to_all", "all_reduce":
-                turns[rank].append(len(x))
-                # Only an all-reduce needs a contiguous tensor.
-                given = x.clone() if name == "all_reduce" else x.T.contiguous().T
-                results.append(await getattr(collectives, name)(given))
-            return results
+            turns[rank].append(len(x))
+            gathered = await collectives.all_gather(x.T.contiguous().T)  # of any strides
+            turns[rank].append(len(x))
+            return gathered, await collectives.all_reduce(x.clone())
 
-        group = groups[rank]
-        coordinator = TracedCoordinator(group, timeline) if traced else Coordinator(group)
+        ours = Groups(groups[rank])
+        coordinator = TracedCoordinator(ours, timeline) if traced else Coordinator(ours)
         return await coordinator.run(forward, [half[rank] for half in inputs])
 
     for rank, halves in enumerate(await asyncio.gather(*map(on_rank, range(RANKS)))):
-        assert turns[rank] == [3, 6] * 3
-        for x, (gathered, exchanged, total) in zip(inputs, halves, strict=True):
+        assert turns[rank] == [3, 6] * 2
+        for x, (gathered, total) in zip(inputs, halves, strict=True):
             assert gathered.equal(torch.cat(list(x), dim=1))
-            assert exchanged.equal(torch.cat([theirs.chunk(RANKS)[rank] for theirs in x]))
             assert total.allclose(x.sum(0), atol=1e-5)
     names = {name for lane, name, *_ in timeline.read() if lane == "collectives B"}
-    assert names == ({"all-gather", "all-to-all", "all-reduce"} if traced else set())
+    assert names == ({"all-gather", "all-reduce"} if traced else set())
+
+
+async def test_among_attention_ranks_only_exchanges_pass_the_turn_and_halves_have_own_counts(
+    groups,
+):
+    counts = {"A": [1, 5, 2], "B": [4, 1, 1]}
+    rows = {half: torch.randn(sum(each), 8) for half, each in counts.items()}
+
+    async def on_rank(rank):
+        turns = []
+
+        async def forward(half, collectives):
+            ours = rows[half].split(counts[half])[rank]
+            turns.append(half)
+            await collectives.all_reduce(ours)
+            turns.append(half)
+            gathered = await collectives.gather_rows(ours, counts[half])
+            turns.append(half)
+            assert gathered.equal(rows[half])
+            terms = await collectives.all_to_all(gathered + rank, counts[half])
+            turns.append(half)
+            assert terms.equal(torch.cat([ours + other for other in range(RANKS)]))
+
+        await Coordinator(Groups(exchange=groups[rank])).run(forward, "AB")
+        return "".join(turns)
+
+    assert await asyncio.gather(*map(on_rank, range(RANKS))) == ["AABBABAB"] * RANKS

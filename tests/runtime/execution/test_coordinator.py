@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from hocket.runtime.comms.collectives import Group
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.scopes import run_now, within
 from hocket.runtime.execution.coordinator import Coordinator
 
@@ -41,7 +42,7 @@ def model(log, fail_at=None):
 
 async def test_halves_alternate_in_a_fixed_order_on_one_thread():
     log, threads = [], threading.active_count()
-    assert await Coordinator(Wire(log)).run(model(log), ["A", "B"]) == ["A", "B"]
+    assert await Coordinator(Groups(Wire(log))).run(model(log), ["A", "B"]) == ["A", "B"]
     assert log == [
         "send A0",
         "send B0",
@@ -58,7 +59,7 @@ async def test_halves_alternate_in_a_fixed_order_on_one_thread():
 async def test_an_exception_in_one_half_closes_the_other_and_surfaces():
     log = []
     with pytest.raises(ArithmeticError, match="B1"):
-        await Coordinator(Wire(log)).run(model(log, "B1"), ["A", "B"])
+        await Coordinator(Groups(Wire(log))).run(model(log, "B1"), ["A", "B"])
     assert log[-1] == "closed A"
 
 
@@ -68,7 +69,7 @@ async def test_a_cancellation_reaches_the_handlers_of_both_halves(waiting_for):
     group, patience = (Wire(log), 99) if waiting_for == "the wire" else (Group(), 0)
 
     async def step():
-        await Coordinator(group).run(model(log), ["A", "B"], patience)
+        await Coordinator(Groups(group)).run(model(log), ["A", "B"], patience)
 
     task = asyncio.ensure_future(within(torch.inference_mode, step()))
     for _ in range(2):
@@ -95,7 +96,7 @@ async def test_a_half_may_handle_the_failure_of_what_it_awaits_and_go_on():
             return await collectives.all_reduce(handled)
 
     async def step():
-        return await Coordinator(Group()).run(forward, ["A", "B"])
+        return await Coordinator(Groups()).run(forward, ["A", "B"])
 
     assert await within(torch.inference_mode, step()) == ["A", "B"]
 
@@ -109,7 +110,7 @@ async def test_a_long_step_lets_other_tasks_run_outside_its_scope():
             inside.append(torch.is_inference_mode_enabled())
 
     async def step():
-        await Coordinator(Group()).run(forward, ["A"], patience=0)
+        await Coordinator(Groups()).run(forward, ["A"], patience=0)
 
     async def other():
         for _ in range(4):
@@ -122,6 +123,6 @@ async def test_a_long_step_lets_other_tasks_run_outside_its_scope():
 
 
 def test_a_split_step_runs_without_a_loop_unless_it_waits_on_the_host():
-    assert run_now(Coordinator(Group()).run(model([]), ["A", "B"])) == ["A", "B"]
+    assert run_now(Coordinator(Groups()).run(model([]), ["A", "B"])) == ["A", "B"]
     with pytest.raises(RuntimeError, match="waited on the host"):
         run_now(asyncio.sleep(0))

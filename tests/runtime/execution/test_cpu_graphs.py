@@ -5,7 +5,7 @@ import pytest
 
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.update import Update
-from hocket.runtime.comms.collectives import Group
+from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import open_device
 from hocket.runtime.execution.runner import Runner
 from hocket.runtime.messages import Admission, Sampling, Step
@@ -21,7 +21,7 @@ PAGES = 4  # of each slot, in each group
 
 def cpu_runner(folder, **settings):
     resolved = settings_for(folder, max_num_seqs=len(SLOTS), max_model_len=64, **settings)
-    runner = Runner(resolved, open_device("cpu", resolved.dtype, None), Group())
+    runner = Runner(resolved, open_device("cpu", resolved.dtype, None), Groups())
     prepare(runner, len(SLOTS) * PAGES)
     return runner
 

@@ -7,7 +7,7 @@ import pytest
 
 from hocket.runtime.messages import Compiled, Request, Sampling
 from hocket.runtime.scheduling.speculation import DraftPolicy
-from tests.support.simulated import POISON, Bench, expected_tokens
+from tests.support.simulated import POISON, Bench, expected_tokens, plan
 
 
 def test_a_failure_leaves_the_pages_of_earlier_steps_in_the_cache():
@@ -47,20 +47,20 @@ def test_an_abort_at_any_step_ends_the_request_and_spares_its_neighbour(turns):
 def test_pages_stay_held_until_the_last_step_that_uses_them_is_committed():
     bench = Bench(pages=2, prefix_caching=False)
     bench.scheduler.add(Request(0, [1] * 20, 8))
-    bench.device.launch(bench.scheduler.plan())
+    bench.device.launch(plan(bench.scheduler))
     bench.scheduler.end(0)
     bench.scheduler.add(Request(1, [2] * 20, 8))
-    assert bench.scheduler.plan() is None
+    assert plan(bench.scheduler) is None
     assert bench.scheduler.commit(bench.device.finish()) == []
-    assert bench.scheduler.plan().counts == [20]
+    assert plan(bench.scheduler).counts == [20]
 
 
 def test_a_step_is_planned_before_the_last_ones_token_is_known():
     scheduler = Bench().scheduler
     scheduler.add(Request(0, [1, 2, 3], 8))
-    first, second = scheduler.plan(), scheduler.plan()
+    first, second = plan(scheduler), plan(scheduler)
     assert (first.counts, second.counts, second.admissions, second.sampled) == ([3], [1], [], [0])
-    assert scheduler.plan() is None
+    assert plan(scheduler) is None
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 3])
@@ -124,7 +124,7 @@ def test_a_grammar_that_is_still_compiling_holds_up_nobody():
     scheduler = Bench().scheduler
     scheduler.add(Request(0, [1] * 3, 8, grammar="slow"))
     scheduler.add(Request(1, [1] * 5, 8))
-    assert scheduler.plan().counts == [5]
+    assert plan(scheduler).counts == [5]
     scheduler.compiled(Compiled(scheduler.orders[0].number, "too large"))
     assert [(report.id, report.message) for report in scheduler.reports] == [(0, "too large")]
     assert scheduler.counters().waiting == 0

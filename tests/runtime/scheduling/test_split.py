@@ -12,13 +12,12 @@ def test_a_step_is_split_only_where_the_measurements_say_that_it_pays():
     policy = SplitPolicy(prefill=((16, 0.7), (256, 1.3), (1024, 1.4)), decode=((8, 1.2), (32, 0.9)))
     assert [policy.pays(rows, False) for rows in (2, 64, 80, 256, 9000)] == [0, 0, 1, 1, 1]
     assert [policy.pays(rows, True) for rows in (1, 2, 8, 32, 99)] == [0, 1, 1, 0, 0]
-    assert SplitPolicy().cut([0], [1000]) == 0
+    assert not SplitPolicy().pays(1000, False)
 
 
 @pytest.mark.parametrize(
     ("starts", "counts", "cut"),
     [
-        ([0], [1], 0),
         ([0], [2], 1),
         ([9000, 0], [1, 1], 1),
         ([0, 9000], [1, 1], 1),
@@ -29,11 +28,12 @@ def test_a_step_is_split_only_where_the_measurements_say_that_it_pays():
     ],
 )
 def test_halves_cost_alike_and_none_is_empty(starts, counts, cut):
-    assert SplitPolicy(ALWAYS, ALWAYS, position_cost=0.01).cut(starts, counts) == cut
+    assert SplitPolicy(ALWAYS, ALWAYS, position_cost=0.01).cut(starts, counts, False) == cut
 
 
 def test_a_graphs_halves_have_equally_many_rows():
-    assert SplitPolicy(ALWAYS, ALWAYS, 0.01, graphs=True).cut([900] + [0] * 8, [1] * 9) == 4
+    policy = SplitPolicy(ALWAYS, ALWAYS, 0.01, graphs=True)
+    assert policy.cut([900] + [0] * 8, [1] * 9, decoding=True) == 4
 
 
 @pytest.mark.parametrize("break_even", [20, 200, 9999])
