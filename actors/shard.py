@@ -15,6 +15,7 @@ from hocket.actors.mailbox import Mailbox
 from hocket.actors.supervision.heartbeat import beating
 from hocket.actors.tasks import off_loop, together
 from hocket.actors.transfers import Transfers
+from hocket.models.channels import Channels
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.pieces import Piece
 from hocket.runtime.cache.memory import Memory
@@ -27,6 +28,7 @@ from hocket.runtime.settings import Settings
 from hocket.runtime.trace import Span, Spans
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch.distributed import TCPStore
 
     from hocket.models.weights.update import Update
@@ -145,6 +147,13 @@ class Shard:
         if stage + 1 < config.pipeline_parallel_size:
             pipe.after = await join(f"pipe {stage + 1} {ours}", 0, 2)
         return Groups(tensor, exchange, pipe)
+
+    async def measure_channels(self, text: list[int]) -> "dict[int, np.ndarray]":
+        """Between `load` and `listen`, on all shards at once."""
+        return await self._runner.measure_channels(text)
+
+    async def use_channels(self, channels: Channels) -> None:
+        self._runner.use_channels(channels)
 
     async def listen(
         self, sizes: PoolSizes

@@ -11,6 +11,7 @@ import msgspec
 from hocket.actors.channel import Channel
 from hocket.actors.hosts.host import Actor, Placement, ShardLocation, load_host
 from hocket.actors.replica import Replica, serving
+from hocket.actors.sparsity import SharedChannels
 from hocket.actors.tasks import off_loop, together
 from hocket.models.caches import PAGE_SIZE
 from hocket.runtime.cache.memory import Memory, check_weights_fit, size_pools
@@ -24,9 +25,10 @@ logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[Replica]:
-    """`promised` is the length of sequence that the engine already accepts, if it serves."""
-    secret = secrets.token_bytes(32)
+async def loaded_shards(
+    settings: Settings, secret: bytes
+) -> AsyncIterator[tuple[Settings, Placement, list[Budget]]]:
+    """Shards that have their weights and no pools yet, with the settings that they were given."""
     host = await load_host(settings.config)
     async with host.place(settings.config, secret, settings.replicas) as placement:
         locations = placement.locations
@@ -36,8 +38,19 @@ async def start_sharded(settings: Settings, promised: int = 0) -> AsyncIterator[
             for model in settings, settings.draft:
                 if model and model.weights:
                     await off_loop(model.weights.download_weights, model.model.num_layers)
-        budgets = await _load(settings, placement)
+        yield settings, placement, await _load(settings, placement)
+
+
+@asynccontextmanager
+async def start_sharded(
+    settings: Settings, channels: SharedChannels, promised: int = 0
+) -> AsyncIterator[Replica]:
+    """`promised` is the length of sequence that the engine already accepts, if it serves."""
+    secret = secrets.token_bytes(32)
+    async with loaded_shards(settings, secret) as (settings, placement, budgets):
         sizes = size_pools(settings, budgets, await _memories(placement), promised)
+        if settings.sparse_replies:
+            await channels.give_to(placement.shards, settings)
         context = sizes.pages * PAGE_SIZE
         if context < settings.max_model_len:
             logger.warning("The KV pool limits a prompt and its reply to %d tokens", context)
@@ -135,6 +148,7 @@ async def _connect(
         drafts=drafts,
         prefill_only=settings.role == "prefill",
         prefix_caching=config.enable_prefix_caching,
+        sparse_replies=settings.sparse_replies,
     )
     host = placement.locations[0].host
     address = await placement.scheduler.call("listen", limits, shards, host, bool(settings.trace))

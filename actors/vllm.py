@@ -44,6 +44,7 @@ _SAME_SETTINGS = (
     *("trust_remote_code", "hf_overrides", "tokenizer", "tokenizer_revision"),
 )
 _OWN_SETTINGS = (
+    "double_sparsity",
     "kv_cache_tokens",
     "micro_batching_layers",
     "prefill_replicas",

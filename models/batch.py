@@ -30,8 +30,8 @@ class Collectives(Protocol):
 class Cache:
     """This rank's heads of one declared cache.
 
-    Paged: `pool` is one layer of `Ops.kv_pool`, and position p lies in page `table[slot, p // 16]`.
-    Entries for pages that a window has left behind are stale, and must not be read.
+    Paged: `pool` is one layer of `Ops.kv_pool` or `Ops.label_pool`. Position p lies in page
+    `table[slot, p // 16]`. Entries that a window has left behind are stale, and must not be read.
 
     State: `pool` is [blocks, heads, values] in fp32. With `ring = table.shape[1]`, the state after
     n tokens lies in block `table[slot, n % ring]`. A run of rows reads the state before its first,
@@ -41,6 +41,7 @@ class Cache:
 
     pool: Tensor
     table: Tensor  # int32
+    sparse: bool = False  # its tokens are read one by one, and a device may lay them out for that
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,8 @@ class Batch:
     wanted: Tensor | None = None
     rank_rows: Sequence[int] = ()  # of each attention rank; if empty, all have as many as this one
     padding_slot: int = -1
-    memo: dict[Any, Any] = field(default_factory=dict)  # what the device's ops derive once
+    prompt_lengths: Tensor | None = None  # [slots]
+    memo: dict[Any, Any] = field(default_factory=dict)  # what layers and ops derive once
 
     def __len__(self) -> int:
         return len(self.ids)

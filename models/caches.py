@@ -19,6 +19,7 @@ class Paged(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     parts: int = 2
     window: int = 0  # a token sees so many, itself included; 0 is all
     chunked: bool = False  # it sees only those since the last multiple of `window`
+    chosen: int = 0  # if not 0, a token may attend to only so many, which labels pick
 
     def first_visible(self, position: int) -> int:
         """The earliest position that the token at `position` attends to."""
@@ -49,6 +50,15 @@ class Paged(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         return range(held.start * group + part.start, held.start * group + part.stop)
 
 
+class Labels(Paged, frozen=True, kw_only=True):
+    """A short vector for each head of each token, by which sparse attention scores the context.
+
+    They have the window of the cache that they label, so both lie in the same pages.
+    """
+
+    parts: int = 1
+
+
 class State(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """A recurrence's memory: `values` fp32 numbers for each head, whatever the sequence's length.
 
@@ -64,7 +74,7 @@ class State(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         return share(self.heads, rank, size) if size <= self.heads else range(self.heads)
 
 
-CacheSpec = Paged | State
+CacheSpec = Paged | Labels | State
 
 
 def pages_for(tokens: int) -> int:

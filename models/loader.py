@@ -11,6 +11,7 @@ from hocket.models.native.decoder import Decoder
 from hocket.models.native.spec import ModelSpec
 from hocket.models.native.stored import NativeNaming
 from hocket.models.partition import Partition
+from hocket.models.sparsity import DoubleSparsity
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.dummy import randomise
@@ -62,7 +63,7 @@ def _implementation(info: ModelInfo, may_tie: bool = True) -> tuple[Naming, _Bui
     if isinstance(info.spec, ModelSpec):
         tied = may_tie and info.spec.tie_word_embeddings
         spec = msgspec.structs.replace(info.spec, dtype=info.dtype, tie_word_embeddings=tied)
-        return NativeNaming(spec), partial(_build_native, spec)
+        return NativeNaming(spec), partial(_build_native, spec, info)
 
     # These import transformers' modelling code, which would cost a native shard seconds.
     from hocket.models.hosted.build import build_module
@@ -75,5 +76,7 @@ def _implementation(info: ModelInfo, may_tie: bool = True) -> tuple[Naming, _Bui
     return HostedNaming(module), partial(HostedModel, module, info)
 
 
-def _build_native(spec: ModelSpec, weights: Weights, part: Partition, max_len: int) -> Model:
-    return Decoder(weights, spec, part, max_len)
+def _build_native(
+    spec: ModelSpec, info: ModelInfo, weights: Weights, part: Partition, max_len: int
+) -> Model:
+    return Decoder(weights, spec, part, max_len, DoubleSparsity(weights.ops, info, part))

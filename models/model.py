@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from hocket.models.batch import Batch, Collectives
+    from hocket.models.sparsity import DoubleSparsity
 
 
 class Spec(msgspec.Struct, frozen=True):
@@ -37,7 +38,7 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     headless: bool  # it has no output head, and can only embed
     tied: bool  # its head is its embedding
     layers: tuple[LayerInfo, ...]
-    caches: tuple[CacheSpec, ...]  # in the order of their use
+    caches: tuple[CacheSpec, ...]  # in the order of their use, and then any labels
     cuts: tuple[int, ...]  # layers before which one [rows, hidden] tensor is all that passes
     # Why it cannot work with a setting, by the setting's name.
     limits: dict[str, str] = {}
@@ -95,6 +96,7 @@ class Model(Protocol):
     """One rank's part of a model. Every result is whole, and the same on all ranks."""
 
     capturable: bool  # whether a decode step reads no tensor's values on the host
+    sparsity: "DoubleSparsity"
 
     async def embed(self, batch: "Batch", collectives: "Collectives") -> "Tensor":
         """The embeddings of `batch.ids`, [rows, hidden], as a prompt's embeddings are given."""

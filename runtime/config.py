@@ -45,6 +45,24 @@ def _choices(annotated: Any) -> str | None:
     return f"choose from {', '.join(get_args(kind))}" if get_origin(kind) is Literal else None
 
 
+class Sparsity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The keys of `double_sparsity`."""
+
+    channels: Count = 16  # of a key, that make its label
+    tokens: Count = 256  # that each token of a reply attends to
+    channel_file: Annotated[str, Meta(min_length=1)] | None = None
+
+    @classmethod
+    def read(cls, given: dict[str, Any]) -> Self:
+        if isinstance(file := given.get("channel_file"), os.PathLike):
+            given = given | {"channel_file": os.fspath(file)}
+        try:
+            return msgspec.convert(given, cls)
+        except msgspec.ValidationError as error:
+            keys = ", ".join(cls.__struct_fields__)
+            raise ValueError(f"double_sparsity, whose keys are {keys}: {error}") from None
+
+
 class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How to load and run a model. A setting left at None is chosen from model and device."""
 
@@ -136,6 +154,10 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         Count, _about("attention ranks that share the experts; for a dense model, replicas")
     ] = 1
     prefill_data_parallel_size: Annotated[Count | None, _about("default: as decode")] = None
+    double_sparsity: Annotated[
+        dict[str, Any] | None,
+        _about('approximate attention for replies, as JSON: {"channels": 16, "tokens": 256}'),
+    ] = None
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):
@@ -150,6 +172,9 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             json.dumps(self.hf_overrides)
         except (TypeError, ValueError) as error:
             raise ValueError(f"hf_overrides must hold only JSON's values: {error}") from None
+        if self.double_sparsity is not None:
+            whole = msgspec.structs.asdict(Sparsity.read(self.double_sparsity))
+            msgspec.structs.force_setattr(self, "double_sparsity", whole)
         if self.kv_cache_dtype == "fp8":  # vLLM's short name
             msgspec.structs.force_setattr(self, "kv_cache_dtype", "fp8_e4m3")
         if self.tokenizer == "":
@@ -216,6 +241,10 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def running_seqs(self) -> int:
         """The most that one replica runs at once."""
         return self.max_num_seqs * self.data_parallel_size
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        return Sparsity.read(self.double_sparsity) if self.double_sparsity else None
 
     @property
     def name(self) -> str:

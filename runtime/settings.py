@@ -4,6 +4,8 @@ from typing import Self
 
 import msgspec
 
+from hocket.models.caches import Labels
+from hocket.models.channels import has_keys, labelled, with_labels
 from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.runtime.config import EngineConfig, Role
@@ -64,6 +66,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             )
         check_supported(config, model, config.model)
         _check_cuts(config, model)
+        if sparsity := config.sparsity:
+            _check_has_keys(config, model)
+            model = with_labels(model, sparsity.channels, sparsity.tokens, length)
         if config.load_format != "dummy":
             checkpoint.weight_files()
         return cls(
@@ -118,6 +123,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         return mode == "on" or (mode == "auto" and self.config.stage_shards > 1)
 
     @property
+    def sparse_replies(self) -> bool:
+        """Whether double sparsity applies to any layer."""
+        return bool(labelled(self.model))
+
+    @property
     def useful_threads(self) -> int:
         """With less work than this each, CPU threads only spin, and starve the other actors."""
         weights = max(layer.active_parameters for layer in self.model.layers)
@@ -141,6 +151,16 @@ def _check_limit(setting: str, config: EngineConfig, model: ModelInfo, name: str
     if reason := model.limits.get(setting):
         value = getattr(config, setting)
         raise CheckpointError(f"{setting} cannot be {value!r} for {name}: {reason}")
+
+
+def _check_has_keys(config: EngineConfig, model: ModelInfo) -> None:
+    if any(map(has_keys, model.caches)):
+        return
+    if any(isinstance(cache, Labels) for cache in model.caches):
+        reason = "its own indexer chooses the tokens already"
+    else:
+        reason = "it has no layer of ordinary attention, only latents or recurrent state"
+    raise CheckpointError(f"double_sparsity cannot be used with {config.model}: {reason}")
 
 
 def _check_cuts(config: EngineConfig, model: ModelInfo) -> None:

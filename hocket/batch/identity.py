@@ -16,6 +16,7 @@ from pathlib import Path
 import msgspec
 
 from hocket.batch import format_1
+from hocket.engine.channel_file import read_channel_file
 from hocket.engine.resolve import describe_model, read_version
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig
@@ -35,7 +36,7 @@ SETTINGS = (
 )
 # A fingerprint ends with the last of these groups in which a setting is given, so a new group
 # changes the id of no earlier row.
-_OPTIONAL = (("hf_overrides", "trust_remote_code"), ("quantization",))
+_OPTIONAL = (("hf_overrides", "trust_remote_code"), ("quantization",), ("double_sparsity",))
 _PART_DIGITS = 3
 _ID = re.compile(r"batch_req_(\d+)_([0-9a-f_]+)_(\d+)")
 
@@ -127,7 +128,16 @@ def _settings(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, object]
     code = checkpoint.code_digests() if config.trust_remote_code else ()
     settings["trust_remote_code"] = code or None  # Trust changes nothing where there is no code.
     settings["quantization"] = quantization
+    settings["double_sparsity"] = _sparsity(config)
     return settings
+
+
+def _sparsity(config: EngineConfig) -> object:
+    sparsity = config.sparsity
+    if sparsity is None:
+        return None
+    path = sparsity.channel_file
+    return sparsity.channels, sparsity.tokens, path and read_channel_file(path).channels
 
 
 def _kind(file: str) -> str:

@@ -45,6 +45,8 @@ class Trial:
 def check_settings(config: EngineConfig) -> None:
     if config.load_format == "dummy":
         raise ValueError("check needs real weights: transformers cannot load dummy ones")
+    if config.double_sparsity:
+        raise ValueError("check compares exact results, and double_sparsity is approximate")
     if config.engine == "vllm":
         raise ValueError('check tests Hocket\'s own engine, not engine="vllm"')
 

@@ -9,7 +9,7 @@ import sys
 import uvloop
 
 from hocket.bench.workloads import WORKLOADS
-from hocket.cli import batch, bench, check, serve, text
+from hocket.cli import batch, bench, calibrate, check, serve, text
 from hocket.cli.flags import add_engine_flags
 from hocket.cli.terminal import note, results_only
 from hocket.runtime.errors import EngineError, OverloadedError
@@ -50,6 +50,18 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("-o", "--output", required=True, help="the same; a second run resumes it")
 
     command("check", check.check, "Compare this machine's results with transformers'.", url=False)
+
+    about = "Write a channel file for double sparsity."
+    sub = command("calibrate", calibrate.calibrate, about, url=False)
+    sub.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
+    sub.add_argument("--text", metavar="FILE", help="in UTF-8; default: Python's help topics")
+    sub.add_argument(
+        "--tokens",
+        type=int,
+        default=8192,
+        metavar="N",
+        help="the most to read; default: %(default)s",
+    )
 
     sub = command("bench", bench.bench, "Measure speed on the standard workloads.")
     sub.add_argument("--workload", action="append", choices=WORKLOADS, help="default: all")

@@ -15,13 +15,16 @@ import msgspec
 from hocket.actors.hosts.host import load_host
 from hocket.actors.replica import Replica
 from hocket.actors.sharded import start_sharded
+from hocket.actors.sparsity import SharedChannels
 from hocket.actors.supervision.history import History, Version
 from hocket.actors.supervision.supervisor import Supervisor
 from hocket.actors.tasks import off_loop, to_the_end, together
 from hocket.actors.vllm import start_vllm
+from hocket.engine.channel_file import read_channels
 from hocket.engine.resolve import ResolvedConfig, read_version, resolve_config
 from hocket.engine.streams import Streams
 from hocket.engine.validation import Validator
+from hocket.models.channels import Channels
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.scratch import remove_abandoned
 from hocket.runtime.config import EngineConfig, Role
@@ -45,8 +48,9 @@ class Running:
 class _ReplicaStarter:
     """Starts an engine's replicas, and lets none serve whose files changed as it read them."""
 
-    def __init__(self, config: EngineConfig, resolved: ResolvedConfig, replicas: int) -> None:
-        self._config = config
+    def __init__(self, resolved: ResolvedConfig, channels: Channels | None, replicas: int) -> None:
+        self._config = resolved.config
+        self._channels = SharedChannels(channels)
         self._resolved = resolved
         self._replicas = replicas
         self.promised = 0  # the engine's max_model_len, once its first replicas are up
@@ -86,7 +90,7 @@ class _ReplicaStarter:
         settings = msgspec.structs.replace(
             self._resolved.settings[role], weights=weights, replicas=self._replicas, trace=trace
         )
-        return start_sharded(settings, self.promised)
+        return start_sharded(settings, self._channels, self.promised)
 
 
 def _refuse_if_changed(weights: Checkpoint) -> None:
@@ -95,15 +99,17 @@ def _refuse_if_changed(weights: Checkpoint) -> None:
         pass
 
 
-def _read_model(config: EngineConfig) -> tuple[ResolvedConfig, Version]:
+def _read_model(config: EngineConfig) -> tuple[ResolvedConfig, Version, Channels | None]:
     remove_abandoned()
     resolved = resolve_config(config)
-    return resolved, read_version(config, resolved)
+    first = read_version(config, resolved)
+    return resolved, first, read_channels(resolved, first)
 
 
 @asynccontextmanager
 async def _run(config: EngineConfig) -> AsyncIterator[Running]:
-    (resolved, first), host = await asyncio.gather(off_loop(_read_model, config), load_host(config))
+    read, host = await asyncio.gather(off_loop(_read_model, config), load_host(config))
+    resolved, first, channels = read
     config = resolved.config
     async with host.connected():
         roles = [
@@ -111,7 +117,7 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             for role, count in config.roles.items()
             for _ in range(host.room(config) if count == "auto" else count)
         ]
-        starter = _ReplicaStarter(config, resolved, len(roles))
+        starter = _ReplicaStarter(resolved, channels, len(roles))
         supervisor = Supervisor(config, starter, History(first))
         try:
             await together(*map(supervisor.add, roles))

@@ -15,7 +15,7 @@ from hocket.serve.deployment import Command, Hocket
 from hocket.serve.fleet import FLEET, Fleet
 from hocket.serve.keys import KeySource, KeySources
 
-_JSON_SETTINGS = ("hf_overrides", "prefill_overrides")
+_JSON_SETTINGS = ("double_sparsity", "hf_overrides", "prefill_overrides")
 _SPARE_REQUESTS = 64
 _FLEET_CALLS = 1_000_000  # questions must never crowd out the answers that they wait for
 

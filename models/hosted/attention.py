@@ -14,6 +14,7 @@ from hocket.models.hosted.linear import in_dtype
 from hocket.models.hosted.masks import OWN_MASK, make_mask
 from hocket.models.kernels.ops import Attending
 from hocket.models.partition import Partition
+from hocket.models.sparsity import DoubleSparsity
 from hocket.models.weights.bindings import Weights
 
 UNMASKED = "hocket"  # With no mask hook under this name, transformers makes no masks.
@@ -95,7 +96,14 @@ class PagedAttention:
     """One call of the hook, on this rank's heads."""
 
     def __init__(
-        self, weights: Weights, name: str, index: int, cache: Paged, stores: bool, part: Partition
+        self,
+        weights: Weights,
+        name: str,
+        index: int,
+        cache: Paged,
+        stores: bool,
+        part: Partition,
+        sparsity: DoubleSparsity,
     ) -> None:
         """Unless it `stores`, it attends to the keys and values of an earlier call.
 
@@ -106,6 +114,7 @@ class PagedAttention:
         self._index = index
         self._cache = cache
         self._stores = stores
+        self._sparsity = sparsity if index in sparsity else None
         self._kv_heads = cache.held(part.rank, part.size)
         self.heads = cache.queries(part.rank, part.size)
         self._stored_scales = weights.kv_scales
@@ -124,6 +133,8 @@ class PagedAttention:
             keys = self._fitted(arguments.keys, self._kv_heads)
             values = self._fitted(arguments.values, self._kv_heads)
             self._ops.store(keys, values, batch, self._index, self._scales)
+            if self._sparsity:
+                self._sparsity.store(keys, batch, self._index)
         sinks = arguments.sinks
         attending = Attending(
             scale=arguments.scale,
@@ -133,7 +144,8 @@ class PagedAttention:
             sinks=None if sinks is None else sinks[self.heads.start : self.heads.stop].float(),
         )
         queries = self._fitted(arguments.queries, self.heads)
-        mixed = self._ops.attend(queries, batch, self._index, attending, self._scales)
+        chosen = self._sparsity.choose(queries, batch, self._index) if self._sparsity else None
+        mixed = self._ops.attend(queries, batch, self._index, attending, self._scales, chosen)
         value_dim = arguments.values.shape[2]
         return mixed if value_dim == mixed.shape[2] else mixed[:, :, :value_dim]
 

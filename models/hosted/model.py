@@ -19,6 +19,7 @@ from hocket.models.hosted.structure import HookCall, Structure
 from hocket.models.hosted.survey import Survey
 from hocket.models.model import ModelInfo
 from hocket.models.partition import Partition
+from hocket.models.sparsity import DoubleSparsity
 from hocket.models.weights.bindings import Weights
 
 
@@ -30,6 +31,7 @@ class HostedModel:
         assert isinstance(info.spec, HostedSpec)
         self._ops = weights.ops
         self._module = module
+        self.sparsity = DoubleSparsity(weights.ops, info, part)
         # A draft model is given the target's whole context, and may have a table of positions.
         self._last_position = info.max_positions - 1 if max_len > info.max_positions else None
         structure = Structure(Survey(info.spec))
@@ -98,7 +100,9 @@ class HostedModel:
             storing = next(each for each in structure.hook_calls if each.index == call.index)
             weights = weights.only_if(call.layer in part.layers)
             name = storing.node.name
-            attention = PagedAttention(weights, name, call.index, cache, call.stores, part)
+            attention = PagedAttention(
+                weights, name, call.index, cache, call.stores, part, self.sparsity
+            )
         elif call.channels is not None and cache.heads > 1:
             # Even a lone rank keeps them in the order of the heads, which is how they move.
             channels = torch.as_tensor(heads_held(structure, call, part), device=self._ops.device)

@@ -73,6 +73,21 @@ class Attending:
     sinks: Tensor | None = None  # [heads] in fp32: one more logit in each softmax, with no value
 
 
+EVERY_TOKEN = -1  # as a row's first chosen position: it attends to all that it sees
+
+
+@dataclass(frozen=True)
+class Choosing:
+    """Which of the tokens that a row sees it attends to: `count` in all, by their scores."""
+
+    count: int
+    first: int = 0  # so many of the earliest are always among them
+    last: int = 0  # and of the latest
+    window: int = 0  # this and `chunked` are the cache's own
+    chunked: bool = False
+    replies_only: bool = False  # a prompt's rows attend to all, and the others are all singles
+
+
 class Ops(Protocol):
     """Activations are in `dtype`. They are contiguous, unless an operation takes any strides."""
 
@@ -95,6 +110,9 @@ class Ops(Protocol):
 
         The parts are keys and values, or latents alone. What an fp8 cannot hold is saturated.
         """
+
+    def label_pool(self, leading: tuple[int, int, int, int], dim: int) -> Tensor:
+        """The same for labels, which are one part, in `kv_dtype`."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """[..., width] of any strides -> the same shape. `weight` [width] may be in fp32."""
@@ -130,9 +148,23 @@ class Ops(Protocol):
         cache: int,
         scales: Tensor | None = None,
     ) -> Tensor:
-        """Rotate queries and keys, `store` keys and values, and return the queries.
+        """Rotate queries and keys, `store` keys and values, and return the queries. Not if sparse.
 
         [rows, (heads + 2 * kv_heads) * dim], which may be overwritten -> [rows, heads, dim]
+        """
+
+    def store_labels(self, labels: Tensor, batch: Batch, cache: int) -> None:
+        """[rows, label_heads, dim] of any strides"""
+
+    def choose(
+        self, queries: Tensor, gates: Tensor | None, batch: Batch, cache: int, choosing: Choosing
+    ) -> Tensor:
+        """[rows, heads, dim] of any strides -> rising positions in int32, [n, label_heads, count].
+
+        The n are `batch.singles` if `replies_only`, and else all rows. Their labels are stored.
+        A token's score is the best product of its label with that label head's queries. With
+        `gates`, [rows, heads] in fp32, it is the gated sum of the positive products instead.
+        Of tied tokens, the earlier win. A row that needs no choice gets EVERY_TOKEN.
         """
 
     def attend(
@@ -142,19 +174,28 @@ class Ops(Protocol):
         cache: int,
         attending: Attending,
         scales: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         """[rows, heads, dim] of any strides -> the same shape. Each row's own KV is stored already.
 
         `scales` are those of `store`. Queries and results are multiplied by them, so reading the
         context costs no more. Pages behind the rows' windows are not read.
+        A sparse cache needs `chosen`: what `choose` gave the singles.
         """
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, cache: int
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rank: int,
+        scale: float,
+        batch: Batch,
+        cache: int,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         """Store `latents` [rows, dim] and attend. They are the keys; `[:rank]` of them, the values.
 
-        [rows, heads, dim] -> [rows, heads, rank]
+        [rows, heads, dim] -> [rows, heads, rank]. `chosen` is what `choose` gave all rows.
         """
 
     def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:

@@ -8,6 +8,7 @@ from hocket.models.layers import ColumnLinear, RowLinear
 from hocket.models.native.kv_scales import fitted, normed_bounds, rotated_bounds
 from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
+from hocket.models.sparsity import DoubleSparsity
 from hocket.models.weights.bindings import Weights
 
 
@@ -25,6 +26,7 @@ class Attention:
         part: Partition,
         cos_sin: Tensor,
         layer: int,
+        sparsity: DoubleSparsity,
     ) -> None:
         cache = spec.cache(layer)
         dim = cache.head_dim
@@ -40,6 +42,7 @@ class Attention:
         }
         self._ops = weights.ops
         self._cache = layer
+        self._sparsity = sparsity if layer in sparsity else None
         self._qkv = ColumnLinear(weights, hidden, projections, spec.qkv_bias)
         self._kv_outputs = range(len(our_queries), len(our_queries) + 2 * len(our_kv))
         self._out = RowLinear(
@@ -77,6 +80,30 @@ class Attention:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""
         qkv = self._qkv(x)
-        queries = self._ops.rotate_store(qkv, self._rotation, batch, self._cache, self._scales)
-        mixed = self._ops.attend(queries, batch, self._cache, self._attending, self._scales)
+        ops = self._ops
+        cache = self._cache
+        chosen = None
+        if self._sparsity is None:
+            queries = ops.rotate_store(qkv, self._rotation, batch, cache, self._scales)
+        else:  # Labels need the rotated keys, which the fused kernel only stores.
+            queries, keys, values = self._rotated(qkv, batch)
+            ops.store(keys, values, batch, cache, self._scales)
+            self._sparsity.store(keys, batch, cache)
+            chosen = self._sparsity.choose(queries, batch, cache)
+        mixed = ops.attend(queries, batch, cache, self._attending, self._scales, chosen)
         return self._out(mixed.flatten(1))
+
+    def _rotated(self, qkv: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, each [rows, its heads, dim]."""
+        rotation = self._rotation
+        if Attention not in batch.memo:
+            angles = rotation.cos_sin[batch.rope_positions].chunk(2, 1)
+            batch.memo[Attention] = [half.repeat(1, 2) for half in angles]
+        cos, sin = batch.memo[Attention]
+        kv_heads = len(self._kv_heads)
+        by_head = qkv.view(len(qkv), -1, cos.shape[1])
+        queries, keys, values = by_head.tensor_split([-2 * kv_heads, -kv_heads], 1)
+        if rotation.norms is not None:
+            queries = self._ops.rms_norm(queries, rotation.norms[0], rotation.eps)
+            keys = self._ops.rms_norm(keys, rotation.norms[1], rotation.eps)
+        return self._ops.rotate(queries, cos, sin), self._ops.rotate(keys, cos, sin), values

@@ -4,6 +4,8 @@ The forward is written once. Whether another micro-batch runs during an `await`,
 for only some of its layers, are not its concern.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -15,17 +17,24 @@ from hocket.models.native.latent import LatentAttention
 from hocket.models.native.rope import cos_sin_table
 from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
+from hocket.models.sparsity import DoubleSparsity
 from hocket.models.weights.bindings import Weights
 
 
 class Layer:
     def __init__(
-        self, weights: Weights, index: int, spec: ModelSpec, part: Partition, cos_sin: Tensor
+        self,
+        weights: Weights,
+        index: int,
+        spec: ModelSpec,
+        part: Partition,
+        cos_sin: Tensor,
+        sparsity: DoubleSparsity,
     ) -> None:
         name = f"model.layers.{index}"
         hidden = spec.hidden_size
         eps = spec.rms_norm_eps
-        attention = LatentAttention if spec.latent else Attention
+        attention = LatentAttention if spec.latent else partial(Attention, sparsity=sparsity)
         self._is_last = index == spec.num_hidden_layers - 1
         self._attention_norm = AddNorm(weights, f"{name}.input_layernorm", hidden, eps)
         self._attention = attention(weights, f"{name}.self_attn", spec, part, cos_sin, index)
@@ -59,7 +68,15 @@ class Layer:
 class Decoder:
     capturable = True
 
-    def __init__(self, weights: Weights, spec: ModelSpec, part: Partition, max_len: int) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        spec: ModelSpec,
+        part: Partition,
+        max_len: int,
+        sparsity: DoubleSparsity,
+    ) -> None:
+        self.sparsity = sparsity
         cos_sin = cos_sin_table(spec, max_len).to(weights.ops.device)
         is_first = 0 in part.layers
         is_last = spec.num_hidden_layers - 1 in part.layers
@@ -71,7 +88,7 @@ class Decoder:
         self._vocab_size = spec.vocab_size
         self._embedding = vocabulary("model.embed_tokens", is_first or (is_last and tied))
         self._layers = [
-            Layer(weights.only_if(index in part.layers), index, spec, part, cos_sin)
+            Layer(weights.only_if(index in part.layers), index, spec, part, cos_sin, sparsity)
             for index in range(spec.num_hidden_layers)
         ]
         self._norm = AddNorm(

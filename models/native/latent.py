@@ -9,7 +9,9 @@ from torch import Tensor
 from hocket.models.batch import Batch
 from hocket.models.layers import ColumnLinear, RowLinear
 from hocket.models.native.attention import channels
+from hocket.models.native.indexer import Indexer
 from hocket.models.native.kv_scales import fitted, normed_bounds, rotated_bounds
+from hocket.models.native.rope import pairs, rotated
 from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
@@ -32,6 +34,7 @@ class LatentAttention:
         self._cache = layer
         self._cos_sin = cos_sin
         self._latent = spec.latent
+        self._interleaved = spec.latent.rope_interleave
         hidden = spec.hidden_size
         rank = spec.latent.kv_lora_rank
         q_rank = spec.latent.q_lora_rank
@@ -68,6 +71,10 @@ class LatentAttention:
         self._values_up = up[:, nope_dim:].mT
         size, columns = by_head(value_dim)
         self._out = RowLinear(weights, f"{name}.o_proj", (hidden, size), columns, spec.output_bias)
+        self._indexer = None
+        for cache, labels in spec.labels().items():
+            if labels.layer == layer:
+                self._indexer = Indexer(weights, f"{name}.indexer", spec, cache)
         self._name = name
         self._all_heads = range(spec.num_attention_heads)
         self._stored_scales = weights.kv_scales
@@ -85,32 +92,33 @@ class LatentAttention:
         """[rank + rotated]"""
         rank = self._latent.kv_lora_rank
         outputs = range(rank, rank + self._cos_sin.shape[1])
-        low, high = self._pairs(self._kv_down.bounds(outputs, normed_bounds(gain)))
+        low, high = pairs(self._kv_down.bounds(outputs, normed_bounds(gain)), self._interleaved)
         return torch.cat([normed_bounds(self._kv_norm), rotated_bounds(low, high, self._cos_sin)])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""
         angles = self._cos_sin[batch.rope_positions]
-        mixed = self._attend(self._queries(x, angles), self._latents(x, angles), batch)
+        compressed = self._ops.rms_norm(self._q_down(x), self._q_norm, _EPS) if self._q_down else x
+        if self._indexer:  # Its choice also serves the layers after it that have none.
+            batch.memo[Indexer] = self._indexer(x, compressed, angles, batch)
+        mixed = self._attend(self._queries(compressed, angles), self._latents(x, angles), batch)
         values = mixed.transpose(0, 1) @ self._values_up
         return self._out(values.transpose(0, 1).flatten(1))
 
     def _queries(self, x: Tensor, angles: Tensor) -> Tensor:
         """[rows, heads, rank + rotated], to be multiplied by the latents themselves."""
-        if self._q_down:
-            x = self._ops.rms_norm(self._q_down(x), self._q_norm, _EPS)
         by_head = self._q(x).view(len(x), len(self._keys_up), -1).transpose(0, 1)
         nope_dim = self._latent.qk_nope_head_dim
         absorbed = by_head[..., :nope_dim] @ self._keys_up
-        rotated = self._rotated(by_head[..., nope_dim:], angles)
-        return torch.cat([absorbed.transpose(0, 1), rotated.transpose(0, 1)], 2).contiguous()
+        turned = rotated(by_head[..., nope_dim:], angles, self._interleaved)
+        return torch.cat([absorbed.transpose(0, 1), turned.transpose(0, 1)], 2).contiguous()
 
     def _latents(self, x: Tensor, angles: Tensor) -> Tensor:
         """[rows, rank + rotated]"""
         rank = self._latent.kv_lora_rank
         kv = self._kv_down(x)
         normed = self._ops.rms_norm(kv[:, :rank], self._kv_norm, _EPS)
-        return torch.cat([normed, self._rotated(kv[:, rank:], angles)], 1)
+        return torch.cat([normed, rotated(kv[:, rank:], angles, self._interleaved)], 1)
 
     def _attend(self, queries: Tensor, latents: Tensor, batch: Batch) -> Tensor:
         rank = self._latent.kv_lora_rank
@@ -118,14 +126,8 @@ class LatentAttention:
         if scales is not None:
             queries.mul_(scales)
             latents.div_(scales)
-        mixed = self._ops.latent_attention(queries, latents, rank, self._scale, batch, self._cache)
+        chosen = batch.memo.get(Indexer)
+        mixed = self._ops.latent_attention(
+            queries, latents, rank, self._scale, batch, self._cache, chosen
+        )
         return mixed if scales is None else mixed.mul_(scales[:rank])
-
-    def _pairs(self, x: Tensor) -> tuple[Tensor, ...]:
-        """The first and the second of each two channels that rotate together."""
-        return (x[..., ::2], x[..., 1::2]) if self._latent.rope_interleave else x.chunk(2, -1)
-
-    def _rotated(self, x: Tensor, angles: Tensor) -> Tensor:
-        cos, sin = angles.chunk(2, 1)
-        low, high = self._pairs(x)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)

@@ -1,4 +1,4 @@
-"""The table of rotary angles, computed in fp32 as transformers computes them."""
+"""Rotary angles, computed in fp32 as transformers computes them, and a plain rotation by them."""
 
 import math
 
@@ -28,6 +28,18 @@ def cos_sin_table(spec: ModelSpec, positions: int) -> Tensor:
         scale = _yarn_scale(rope)
     angles = torch.outer(torch.arange(positions).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+
+def pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
+    """The first and the second of each two channels that rotate together."""
+    return (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+
+
+def rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """By rows of the table. The result has all the pairs' first channels, and then their second."""
+    cos, sin = angles.chunk(2, -1)
+    low, high = pairs(x, interleaved)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
 
 def _yarn_scale(rope: Rope) -> float:

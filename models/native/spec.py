@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from hocket.models.caches import Paged
+from hocket.models.caches import Labels, Paged
 from hocket.models.model import LayerInfo, ModelInfo, Spec
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -59,6 +59,16 @@ class Latent(msgspec.Struct, frozen=True):
     rope_interleave: bool
 
 
+class Index(msgspec.Struct, frozen=True):
+    """A learned choice of the latents that a token attends to."""
+
+    layers: tuple[int, ...]  # that have an indexer; each of the others keeps the last one's choice
+    index_n_heads: Size
+    index_head_dim: Size
+    index_topk: Size
+    rope_interleave: bool
+
+
 class ModelSpec(Spec, frozen=True, kw_only=True):
     """Fields keep config.json's names where it has one."""
 
@@ -83,6 +93,7 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
     windows: dict[int, Size] = msgspec.field(default_factory=dict)  # of the layers that slide
     mixture: Mixture | None = None
     latent: Latent | None = None
+    index: Index | None = None
     num_nextn_predict_layers: int = 0  # stored after the last layer, to draft tokens
 
     def __post_init__(self) -> None:
@@ -102,7 +113,18 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
             query_heads=self.num_attention_heads,
             parts=1 if self.latent else 2,
             window=self.windows.get(layer, 0),
+            chosen=self.index.index_topk if self.index else 0,
         )
+
+    def labels(self) -> dict[int, Labels]:
+        """The indexers' caches, by their index in `ModelInfo.caches`."""
+        if self.index is None:
+            return {}
+        dim = self.index.index_head_dim
+        return {
+            index: Labels(layer=layer, heads=1, head_dim=dim, query_heads=self.num_attention_heads)
+            for index, layer in enumerate(self.index.layers, self.num_hidden_layers)
+        }
 
     def layer_info(self, layer: int) -> LayerInfo:
         attention = 2 * (self.num_attention_heads + self.num_key_value_heads) * self.head_dim
@@ -132,6 +154,6 @@ class ModelSpec(Spec, frozen=True, kw_only=True):
             headless=self.headless,
             tied=self.tie_word_embeddings,
             layers=tuple(map(self.layer_info, layers)),
-            caches=tuple(map(self.cache, layers)),
-            cuts=tuple(layers[1:]),
+            caches=(*map(self.cache, layers), *self.labels().values()),
+            cuts=tuple((self.index.layers if self.index else layers)[1:]),
         )

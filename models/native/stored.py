@@ -19,7 +19,8 @@ _MIXTRAL = {
     ".w2.": ".down_proj.",
 }
 _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)")
-_DEEPSEEK_DRAFT_LAYER = 61  # Transformers skips it by its number, whatever the config says.
+# Transformers skips these by their numbers, whatever the config says.
+_DRAFT_LAYER = {"deepseek_v3": 61, "deepseek_v32": 61, "glm_moe_dsa": 78}
 
 
 class NativeNaming:
@@ -62,7 +63,7 @@ class NativeNaming:
         spec = self._spec
         if layer is None or layer < spec.num_hidden_layers:
             return False
-        if spec.model_type == "deepseek_v3" and layer == _DEEPSEEK_DRAFT_LAYER:
+        if layer == _DRAFT_LAYER.get(spec.model_type):
             return True
         return layer < spec.num_hidden_layers + spec.num_nextn_predict_layers
 

@@ -11,7 +11,7 @@ from hocket.models.caches import PAGE_SIZE, pages_for
 from hocket.runtime.cache.groups import PADDING_BLOCK, CacheGroup
 from hocket.runtime.cache.hits import Hit, HitFinder
 from hocket.runtime.cache.pool import BlockPool
-from hocket.runtime.cache.tree import Node, PrefixTree
+from hocket.runtime.cache.tree import Node, PrefixTree, Scope
 
 _UNBOUNDED = sys.maxsize  # the capacity of a model that has only state
 
@@ -19,7 +19,7 @@ _UNBOUNDED = sys.maxsize  # the capacity of a model that has only state
 class Lease(msgspec.Struct):
     """What one sequence holds."""
 
-    salt: str | None = None
+    scope: Scope = Scope()
     # For each group: its pages by their number in the sequence, or its ring of states.
     tables: list[list[int]] = []
     first_held: list[int] = []  # a window has left the earlier ones
@@ -56,11 +56,15 @@ class StateCopy(msgspec.Struct, frozen=True):
 
 class CacheManager:
     def __init__(
-        self, groups: tuple[CacheGroup, ...], blocks: tuple[int, ...], prefix_caching: bool = True
+        self,
+        groups: tuple[CacheGroup, ...],
+        blocks: tuple[int, ...],
+        prefix_caching: bool = True,
+        sparse_replies: bool = False,
     ) -> None:
         self._groups = groups
         self._pools = [BlockPool(number, size) for number, size in enumerate(blocks)]
-        self._tree = PrefixTree()
+        self._tree = PrefixTree(sparse_replies)
         self._hits = HitFinder(groups)
         self._prefix_caching = prefix_caching
         self._paged = [number for number, group in enumerate(groups) if group.kind != "state"]
@@ -78,18 +82,18 @@ class CacheManager:
 
     # Admission
 
-    def find_hit(self, salt: str | None, tokens: list[int], reusable: int, step: int) -> Hit:
+    def find_hit(self, scope: Scope, tokens: list[int], reusable: int, step: int) -> Hit:
         """For a sequence that starts in `step`, and may skip up to `reusable` of its tokens."""
-        path = self._tree.find(salt, tokens, (len(tokens) - 1) // PAGE_SIZE)
+        path = self._tree.find(scope, tokens, (len(tokens) - 1) // PAGE_SIZE)
         return self._hits.for_prefill(path, len(tokens), reusable, step)
 
-    def find_transfer_hit(self, salt: str | None, tokens: list[int]) -> Hit:
+    def find_transfer_hit(self, scope: Scope, tokens: list[int]) -> Hit:
         """For a sequence that receives what it lacks of all its tokens but the last."""
         position = len(tokens) - 1
-        path = self._tree.find(salt, tokens, position // PAGE_SIZE)
+        path = self._tree.find(scope, tokens, position // PAGE_SIZE)
         return self._hits.for_transfer(path, position)
 
-    def lease(self, salt: str | None, hit: Hit, length: int) -> Lease | None:
+    def lease(self, scope: Scope, hit: Hit, length: int) -> Lease | None:
         """Blocks for a sequence of `length` tokens, or None if a pool has too few.
 
         A full group gives all its pages at once, so that no prefill stalls half way. A window
@@ -99,7 +103,7 @@ class CacheManager:
         for pool, (_, shared, fresh) in zip(self._pools, needs, strict=True):
             if not pool.can_give(shared, fresh):
                 return None
-        lease = Lease(salt, path=hit.path, hit_pages=len(hit.path))
+        lease = Lease(scope, path=hit.path, hit_pages=len(hit.path))
         lease.likely_hits = hit.likely_hits
         lease.snapshot_positions = hit.snapshot_positions
         self._tree.pin(lease.path)
@@ -193,7 +197,7 @@ class CacheManager:
         if not self._prefix_caching:
             return
         for index in range(len(lease.path), length // PAGE_SIZE):
-            node = self._tree.extend(lease.path, lease.salt, tokens)
+            node = self._tree.extend(lease.path, lease.scope, tokens)
             for number in self._shared_paged:
                 if number in node.blocks:
                     lease.has_duplicates = True

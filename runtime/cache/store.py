@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hocket.models.batch import Cache
-from hocket.models.caches import CacheSpec, Paged, pages_for
+from hocket.models.caches import CacheSpec, Labels, Paged, pages_for
 from hocket.models.model import ModelInfo
 from hocket.models.partition import Partition
 from hocket.runtime.cache.groups import PADDING_BLOCK, CacheGroup, group_number
@@ -119,9 +119,13 @@ class CacheStore:
     def _resize(self, pool: Pool, blocks: int) -> None:
         ops = self._device.ops
         spec = pool.spec
+        sparse = isinstance(spec, Paged) and spec.chosen > 0
         if isinstance(spec, Paged):
             leading = len(pool.indices), spec.parts, 1 + blocks, pool.heads
-            pool.tensor = ops.kv_pool(leading, spec.head_dim, self._kv_dtype)
+            if isinstance(spec, Labels):
+                pool.tensor = ops.label_pool(leading, spec.head_dim)
+            else:
+                pool.tensor = ops.kv_pool(leading, spec.head_dim, self._kv_dtype)
             layers = pool.tensor
         else:
             shape = len(pool.indices), 1, 1 + blocks, pool.heads, spec.values
@@ -130,4 +134,4 @@ class CacheStore:
         # Warm-up and calibration read it as their context.
         pool.tensor[:, :, PADDING_BLOCK].view(torch.uint8).zero_()
         for index, layer in zip(pool.indices, layers, strict=True):
-            pool.caches[index] = Cache(layer, self._tables[pool.group])
+            pool.caches[index] = Cache(layer, self._tables[pool.group], sparse)

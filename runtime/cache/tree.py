@@ -1,6 +1,7 @@
 """The radix tree in which a prefix finds its blocks again. One edge is one full page of tokens."""
 
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import msgspec
 
@@ -39,28 +40,37 @@ class Node(msgspec.Struct, eq=False):
             node = parent
 
 
+class Scope(NamedTuple):
+    """What a sequence's pages may depend on, beside its tokens."""
+
+    salt: str | None = None
+    prompt_len: int = 0
+
+
 class PrefixTree:
     """A path is the nodes of a sequence's first pages, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, sparse_replies: bool = False) -> None:
+        """With `sparse_replies`, a token's KV in a reply is not what it would be in a prompt."""
         self.root = Node(None, None)
+        self._sparse_replies = sparse_replies
 
-    def find(self, salt: str | None, tokens: list[int], pages: int) -> list[Node]:
+    def find(self, scope: Scope, tokens: list[int], pages: int) -> list[Node]:
         """The path of as many of the first `pages` pages as the tree has."""
         path = []
         node = self.root
         for index in range(pages):
-            child = node.children.get(_key(salt, tokens, index))
+            child = node.children.get(self._key(scope, tokens, index))
             if child is None:
                 break
             path.append(child)
             node = child
         return path
 
-    def extend(self, path: list[Node], salt: str | None, tokens: list[int]) -> Node:
+    def extend(self, path: list[Node], scope: Scope, tokens: list[int]) -> Node:
         """Add the next page to a pinned path. The pin moves along."""
         parent = path[-1] if path else self.root
-        key = _key(salt, tokens, len(path))
+        key = self._key(scope, tokens, len(path))
         node = parent.children.get(key)
         if node is None:
             node = parent.children[key] = Node(parent, key)
@@ -79,7 +89,9 @@ class PrefixTree:
             path[-1].pins -= 1
             path[-1].prune()
 
-
-def _key(salt: str | None, tokens: list[int], index: int) -> Hashable:
-    page = tuple(tokens[index * PAGE_SIZE : (index + 1) * PAGE_SIZE])
-    return page if index else (salt, page)
+    def _key(self, scope: Scope, tokens: list[int], index: int) -> Hashable:
+        end = (index + 1) * PAGE_SIZE
+        key: Hashable = tuple(tokens[end - PAGE_SIZE : end])
+        if self._sparse_replies and end > scope.prompt_len:
+            key = scope.prompt_len, key
+        return key if index else (scope.salt, key)

@@ -12,6 +12,7 @@ class Rows:
     slots: np.ndarray
     offsets: np.ndarray
     wanted: np.ndarray | None = None  # as in `Batch`
+    alone: np.ndarray | None = None  # flags the rows, at the ends of runs, that must be singles
 
     @classmethod
     def of(cls, slots: np.ndarray, counts: np.ndarray) -> "Rows":
@@ -25,7 +26,8 @@ class Rows:
     def padded(self, count: int, padding_slot: int) -> "Rows":
         spare = 0, count - len(self)
         slots = np.pad(self.slots, spare, constant_values=padding_slot)
-        return Rows(slots, np.pad(self.offsets, spare))
+        alone = None if self.alone is None else np.pad(self.alone, spare)
+        return Rows(slots, np.pad(self.offsets, spare), alone=alone)
 
     def halves(self, split: int) -> list["Rows"]:
         """The cut may fall inside a sequence. With 0 there is one "half"."""
@@ -37,7 +39,8 @@ class Rows:
         wanted = self.wanted
         if wanted is not None:
             wanted = wanted[(wanted >= start) & (wanted < stop)] - start
-        return Rows(self.slots[start:stop], self.offsets[start:stop], wanted)
+        alone = None if self.alone is None else self.alone[start:stop]
+        return Rows(self.slots[start:stop], self.offsets[start:stop], wanted, alone)
 
     def arrays(self, tile_rows: range | None) -> list[np.ndarray]:
         """Slots, offsets, and `Batch`'s singles, tiles and wanted rows: none of those means all.
@@ -49,7 +52,7 @@ class Rows:
             return [self.slots, self.offsets, np.arange(self.slots.size), none, none]
         starts = np.ones(len(self), bool)
         starts[1:] = self.slots[1:] != self.slots[:-1]
-        firsts = np.flatnonzero(starts)
+        firsts = np.flatnonzero(starts if self.alone is None else starts | self.alone)
         counts = np.diff(firsts, append=len(self))
         tiled = counts >= tile_rows.start
         singles = np.flatnonzero(np.repeat(~tiled, counts))

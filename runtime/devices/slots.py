@@ -37,6 +37,8 @@ class Slots:
         self.padding = count  # an extra slot that stays at position 0 of the padding block
         self.tokens = torch.zeros(count + 1, max_len, dtype=torch.int32, device=device.ops.device)
         self.computed = self.tokens.new_zeros(count + 1, dtype=torch.int64)
+        self._prompt_lengths = torch.zeros_like(self.computed)
+        self._host_prompt_lengths = np.zeros(count + 1, np.int64)
         # Only the device knows a sequence's length. The host counts every draft as accepted.
         self._admitted = np.zeros(count + 1, np.int64)
         self._most_computed = np.zeros(count + 1, np.int64)
@@ -50,13 +52,21 @@ class Slots:
             self.tokens[admission.slot, : len(tokens)].copy_(tokens)
             self._admitted[admission.slot] = len(tokens)
             self._most_computed[admission.slot] = admission.computed
+            self._host_prompt_lengths[admission.slot] = admission.prompt_len
         if step.admissions:
-            slots, computed = upload(np.array([(a.slot, a.computed) for a in step.admissions])).T
+            table = [(each.slot, each.computed, each.prompt_len) for each in step.admissions]
+            slots, computed, prompt_lengths = upload(np.array(table)).T
             self.computed[slots] = computed
+            self._prompt_lengths[slots] = prompt_lengths
         if step.tokens:
             slots, positions, tokens = upload(np.array(step.tokens)).T
             self.tokens[slots, positions] = tokens.int()
             self.computed.scatter_reduce_(0, slots, positions, "amax")
+
+    def in_reply(self, rows: Rows) -> np.ndarray:
+        """Which of the next step's rows lie past their prompts. Up to there the host is exact."""
+        positions = self._most_computed[rows.slots] + rows.offsets
+        return positions >= self._host_prompt_lengths[rows.slots]
 
     def expect(self, slots: np.ndarray, counts: np.ndarray) -> None:
         """A step is about to compute so many more rows of these slots."""
@@ -107,4 +117,5 @@ class Slots:
             wanted=wanted if wanted.numel() else None,
             rank_rows=rank_rows,
             padding_slot=self.padding,
+            prompt_lengths=self._prompt_lengths,
         )

@@ -68,7 +68,7 @@ async def choose_split(runner: Runner, settings: Settings) -> SplitPolicy:
 
 def _position_cost(info: ModelInfo) -> float:
     """Of attending to one position, where a row's products cost 1."""
-    full = [cache for cache in info.caches if isinstance(cache, Paged) and not cache.window]
+    full = [cache for cache in info.caches if type(cache) is Paged and not cache.window]
     attention = sum(2 * cache.query_heads * cache.head_dim for cache in full)
     # Attention's kernels reach about half the rate of a plain product.
     return 2 * attention / sum(layer.active_parameters for layer in info.layers)

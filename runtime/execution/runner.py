@@ -6,11 +6,13 @@ The host waits for a GPU only where a grammar needs the last step's tokens.
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from hocket.models.caches import pages_for
+from hocket.models.channels import Channels
 from hocket.models.partition import partition
 from hocket.models.weights.update import Update
 from hocket.runtime.cache.sizes import Budget, PoolSizes, Sizing
@@ -24,6 +26,7 @@ from hocket.runtime.devices.slots import Slots
 from hocket.runtime.execution.draft_model import ModelDrafter
 from hocket.runtime.execution.launched import Launched
 from hocket.runtime.execution.loaded_model import LoadedModel
+from hocket.runtime.execution.passage import Passage
 from hocket.runtime.execution.probe import Probe
 from hocket.runtime.execution.step_sampler import StepSampler
 from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
@@ -48,6 +51,7 @@ class Runner:
         self._sizing = Sizing.of(settings)
         self._timeline: Timeline | None = None
         self._hands_off = settings.role != "both"
+        self._sparse_replies = settings.sparse_replies
         config = settings.config
         with device.scope():
             self._slots = Slots(device, config.max_num_seqs, settings.max_model_len)
@@ -127,6 +131,26 @@ class Runner:
             if launched := await self.launch(step):
                 await launched.arrived
         self._slots.assume_longest = False
+
+    async def measure_channels(self, text: list[int]) -> dict[int, np.ndarray]:
+        """The moments of this shard's queries and keys over a text. Only before `prepare`."""
+        sparsity = self.model.implementation.sparsity
+        passage = Passage(self.store.groups, text, self._settings.max_step_tokens)
+        moments: dict[int, torch.Tensor] = {}
+        sparsity.moments = moments
+        with self._device.scope():
+            self.store.allocate(passage.blocks)
+        for step in passage.steps():
+            await self.launch(step)
+        sparsity.moments = None
+        with self._device.scope():
+            self.store.assign(passage.no_pages())
+        copies = await within(self._device.scope, read(self._device, *moments.values()))
+        return {index: copy.numpy() for index, copy in zip(moments, copies, strict=True)}
+
+    def use_channels(self, channels: Channels) -> None:
+        with self._device.scope():
+            self.model.implementation.sparsity.use(channels)
 
     def budget(self, neighbours: int) -> Budget:
         """What the pools may take, when `neighbours` shards share this memory."""
@@ -239,6 +263,8 @@ class Runner:
         counts = np.array(step.counts, np.int64)
         rows = Rows.of(slots, counts)
         self._slots.update(step)
+        if self._sparse_replies:
+            rows = replace(rows, alone=self._slots.in_reply(rows))
         self._slots.expect(slots, counts)
         self.store.assign(step.pages)
         self.store.copy_blocks(step.restores)
@@ -254,7 +280,7 @@ class Runner:
         if step.ranks:
             rows = rows.padded(step.ranks.totals()[self._groups.exchange.rank], self._slots.padding)
         elif sampled and not step.scorings and self._groups.exchange.size == 1:
-            rows = Rows(rows.slots, rows.offsets, wanted=sampled.host_rows)
+            rows = replace(rows, wanted=sampled.host_rows)
 
         entering = None
         if pipe.before:

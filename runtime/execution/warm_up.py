@@ -12,10 +12,18 @@ _EVERY_STAGE = Sampling(
 
 def costliest_steps(settings: Settings) -> list[Step]:
     steps = [_mixed(settings), _drafting(settings)]
+    if settings.sparse_replies:  # The others' rows count as replies, which are never in tiles.
+        steps.append(_prompts(_mixed(settings)))
     if settings.device == "cpu" and settings.config.pipeline_parallel_size > 1:
         # Few rows have a product of their own. Only the last stage's logits would compile it.
         steps.append(_one_row())
     return [step for step in steps if step.slots]
+
+
+def _prompts(step: Step) -> Step:
+    for admission in step.admissions:
+        admission.prompt_len = len(admission.tokens)
+    return step
 
 
 def _one_row() -> Step:

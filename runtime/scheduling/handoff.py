@@ -31,7 +31,7 @@ class Handoffs:
         in_transit = [*table.having(Status.RESERVED), *table.having(Status.RECEIVING)]
         if sum(len(other.tokens) for other in in_transit) >= self._max_tokens:
             return None
-        hit = self._cache.find_transfer_hit(sequence.request.cache_salt, sequence.tokens)
+        hit = self._cache.find_transfer_hit(sequence.scope, sequence.tokens)
         if not table.allocate(sequence, hit):
             return None
         table.set_status(sequence, Status.RESERVED)

@@ -21,4 +21,5 @@ class Limits:
     stages: int = 1
     attention_ranks: int = 1  # all else holds for each of them
     prefix_caching: bool = True
+    sparse_replies: bool = False
     prefill_only: bool = False  # after one token, a sequence waits for its KV to be moved

@@ -87,8 +87,8 @@ class Planner:
 
     def _admit(self, sequence: Sequence, planned: PlannedStep) -> bool:
         """Start it, unless one step's wait gives it a longer hit. False if the queue must wait."""
-        salt = sequence.request.cache_salt
-        hit = self._cache.find_hit(salt, sequence.tokens, sequence.reusable, planned.step.number)
+        number = planned.step.number
+        hit = self._cache.find_hit(sequence.scope, sequence.tokens, sequence.reusable, number)
         if hit.grows_next_step:  # Others may pass it, if there is room for more than scraps.
             return self._budget - planned.rows >= PAGE_SIZE
         if not self._table.allocate(sequence, hit):

@@ -39,7 +39,9 @@ from hocket.runtime.scheduling.table import SequenceTable
 class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._cache = CacheManager(limits.groups, limits.pools.blocks, limits.prefix_caching)
+        self._cache = CacheManager(
+            limits.groups, limits.pools.blocks, limits.prefix_caching, limits.sparse_replies
+        )
         self._table = SequenceTable(self._cache, limits.pools.sequences)
         self._handoffs = Handoffs(self._table, self._cache, limits.step_tokens)
         self._speculator = Speculator(limits.drafts) if limits.drafts else None

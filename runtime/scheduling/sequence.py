@@ -5,6 +5,7 @@ from enum import StrEnum, auto
 from msgspec.structs import replace
 
 from hocket.runtime.cache.manager import Lease
+from hocket.runtime.cache.tree import Scope
 from hocket.runtime.messages import FinishReason, Logprob, Output, Prefilled, Request
 from hocket.runtime.scheduling.acceptance import Acceptance
 
@@ -47,6 +48,7 @@ class Sequence:
         self.status = Status.NEW
         self.tokens = request.prompt + request.generated
         self.prompt_len = len(request.prompt)
+        self.scope = Scope(request.cache_salt, self.prompt_len)
         self.known = len(self.tokens)
         self.computed = 0
         self.max_len = self.prompt_len + request.max_tokens

@@ -52,7 +52,7 @@ class SequenceTable:
 
     def allocate(self, sequence: Sequence, hit: Hit) -> bool:
         """Give a waiting sequence a free slot, and blocks. False if there are too few of those."""
-        lease = self._cache.lease(sequence.request.cache_salt, hit, len(sequence.tokens))
+        lease = self._cache.lease(sequence.scope, hit, len(sequence.tokens))
         if lease is None:
             return False
         sequence.lease = lease

@@ -13,7 +13,7 @@ from hocket.runtime.devices.device import CpuDevice, CudaDevice
 from hocket.runtime.execution.graphs import Graphs
 from hocket.runtime.execution.runner import Runner
 from tests.support import reference
-from tests.support.checkpoints import edited
+from tests.support.checkpoints import INDEXED, edited
 from tests.support.comparison import SETTINGS, assert_exact, faults, scored, scored_replies
 from tests.support.engines import across_a_kill, cases, greedy, prompt, runners, running, whole
 from tests.support.quantised import quantised
@@ -21,7 +21,7 @@ from tests.support.random_features import compare_at_random, random_settings
 from tests.support.rewrites import with_tensors
 from tests.support.tiny_models import checkpoint
 
-NATIVE = ["qwen3_moe", "mixtral", "deepseek"]
+NATIVE = ["qwen3_moe", "mixtral", "deepseek", *INDEXED]
 HOSTED = ["granitemoe", "gpt_oss", "glm4_moe", "nemotron_h", "qwen3_next", "llama4_text"]
 
 
@@ -49,7 +49,12 @@ def steps(monkeypatch):
     ("name", "ranks", "split"),
     cases(
         [(name, n, split) for name in NATIVE + HOSTED for n in (2, 4) for split in ("on", "off")],
-        quick=[("qwen3_moe", 2, "on"), ("mixtral", 4, "off"), ("granitemoe", 2, "on")],
+        quick=[
+            ("qwen3_moe", 2, "on"),
+            ("mixtral", 4, "off"),
+            ("glm5", 2, "on"),
+            ("granitemoe", 2, "on"),
+        ],
     ),
 )
 async def test_attention_ranks_agree_with_transformers(model_named, device, name, ranks, split):
@@ -214,7 +219,7 @@ async def test_all_ranks_replay_one_graph_whatever_their_own_rows(
     assert ((2, 5) if split == "on" else (1, 5)) in replayed
 
 
-@pytest.mark.parametrize("seed", cases(range(18), quick=range(2)))
+@pytest.mark.parametrize("seed", cases(range(22), quick=range(2)))
 async def test_random_features_on_attention_ranks(
     tiny, model_named, device, random_drafts, padded_as_graphs, seed
 ):

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -20,7 +21,7 @@ from hocket.models.batch import Batch, Cache
 from hocket.models.formats import Format
 from hocket.models.kernels.cuda.cards import Card
 from hocket.models.kernels.cuda.ops import CudaOps
-from hocket.models.kernels.ops import GELU_TANH, Attending, Rotation
+from hocket.models.kernels.ops import GELU_TANH, Attending, Choosing, Rotation
 
 OPTIONS = ["num_warps", "num_stages", "maxnreg"]
 compiled = {}
@@ -124,6 +125,25 @@ def latent(ops, rank, pool=None):
     dim = rank + 64
     queries = empty(ops, 8, 32, dim)
     ops.latent_attention(queries, empty(ops, 8, dim), rank, 0.1, batch(ops, pool, 1, 1, dim), 0)
+
+
+def sparse(ops, dim, group, width, pool=None):
+    step = batch(ops, pool, 2, 2, dim)
+    step.caches[1] = Cache(ops.label_pool((1, 1, 2, 2), width)[0], step.caches[0].table)
+    step = replace(step, prompt_lengths=step.slots)
+    ops.store_labels(empty(ops, 8, 2, width), step, 1)
+    choosing = Choosing(256, 4, 64, replies_only=True)
+    chosen = ops.choose(empty(ops, 8, 2 * group, width), None, step, 1, choosing)
+    scales = empty(ops, 2, 2, dim, dtype=torch.float32) if pool else None
+    ops.attend(empty(ops, 8, 2 * group, dim), step, 0, Attending(0.1), scales, chosen)
+
+
+def indexed(ops, index_heads, pool=None):
+    step = batch(ops, pool, 1, 1, 576)
+    step.caches[1] = Cache(ops.label_pool((1, 1, 2, 1), 128)[0], step.caches[0].table)
+    gates = empty(ops, 8, index_heads, dtype=torch.float32)
+    chosen = ops.choose(empty(ops, 8, index_heads, 128), gates, step, 1, Choosing(2048))
+    ops.latent_attention(empty(ops, 8, 32, 576), empty(ops, 8, 576), 512, 0.1, step, 0, chosen)
 
 
 def others(ops, hidden):

@@ -59,6 +59,9 @@ _DEEPSEEK = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 10,
 }
+# With fewer heads, many scores would be exactly zero, and transformers breaks ties in no set way.
+_INDEXED = _DEEPSEEK | {"index_n_heads": 32, "index_head_dim": 14, "index_topk": 12}
+INDEXED = ["deepseek_v32", "glm5"]
 VARIANTS = {
     # SmolLM2's heads, which two shards do not divide.
     "llama": (
@@ -93,6 +96,16 @@ VARIANTS = {
         _DEEPSEEK
         | {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True}
         | {"norm_topk_prob": False, "n_shared_experts": 2},
+    ),
+    "deepseek_v32": (
+        "deepseek_v32",
+        _INDEXED | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+    "glm5": (
+        "glm_moe_dsa",
+        _INDEXED
+        | {"num_hidden_layers": 4, "indexer_types": ["full", "full", "full", "shared"]}
+        | {"mlp_layer_types": ["dense", "sparse", "dense", "sparse"]},
     ),
     "deep": ("llama", {"num_hidden_layers": 4}),
     "spare_rows": ("llama", {"vocab_size": 1000}),

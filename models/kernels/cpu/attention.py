@@ -16,6 +16,8 @@ from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.rows import aligned, exp, largest, nearest_bf16
 from hocket.models.kernels.cpu.threads import claim, stretches
 from hocket.models.kernels.cpu.tiles import HAS_BF16, PAGES_AHEAD, PANEL, product
+from hocket.models.kernels.cpu.tokens import AT_ONCE, read_keys, token_starts
+from hocket.models.kernels.ops import EVERY_TOKEN
 
 NO_SINK = float32(-np.inf)
 _PAGES_AT_ONCE = 8  # of values, which stay in the L1 cache while the tiles pass
@@ -30,6 +32,7 @@ def attend(
     soft_cap: float,
     sinks: ndarray,
     scales: ndarray,
+    chosen: ndarray | None,
     pool: ndarray,
     table: ndarray,
     slots: ndarray,
@@ -38,7 +41,11 @@ def attend(
     threads: int,
     out: ndarray,
 ) -> None:
-    """[rows, heads, dim] -> the same. runs: [n, 2], first row and length; sinks may be empty."""
+    """[rows, heads, dim] -> the same. runs: [n, 2], first row and length.
+
+    `sinks` may be empty. `chosen` is for the last runs. It is None for a dense cache, whose kernel
+    is then compiled without the code for single tokens.
+    """
     kv_heads = pool.shape[2]
     cursors = stretches(len(runs) * kv_heads, threads)
     for thread in numba.prange(threads):
@@ -50,8 +57,19 @@ def attend(
             grouped = _gather_queries(queries[first:stop], kv_head, kv_heads, scale, scales)
             pages = table[slots[first]]
             position = positions[first]
+            left = len(runs) - run
             mixed = _attend_run(
-                grouped, position, window, chunked, soft_cap, sinks, pool, pages, kv_head
+                grouped,
+                position,
+                window,
+                chunked,
+                soft_cap,
+                sinks,
+                chosen,
+                left,
+                pool,
+                pages,
+                kv_head,
             )
             _scatter_results(mixed, kv_head, kv_heads, scales, out[first:stop])
             item = claim(cursors, thread)
@@ -105,6 +123,8 @@ def _attend_run(
     chunked: bool,
     soft_cap: float,
     sinks: ndarray,
+    chosen: ndarray | None,
+    runs_left: int,
     pool: ndarray,
     pages: ndarray,
     kv_head: int,
@@ -113,27 +133,66 @@ def _attend_run(
 
     Returns the weighted sums of values, [rows * group, lanes], and each one's total weight.
     """
+    if chosen is not None:
+        single = len(chosen) - runs_left
+        if single >= 0 and chosen[single, kv_head, 0] != EVERY_TOKEN:
+            tokens = chosen[single, kv_head]
+            return _attend_chosen(queries[0], soft_cap, sinks, tokens, pool, pages, kv_head)
     rows, group, dim = queries.shape
-    earliest = _first_visible(position, window, chunked)
+    earliest = first_visible(position, window, chunked)
     first_page = earliest // PAGE_SIZE
     origin = first_page * PAGE_SIZE  # the position of the first column of scores
     length = position + rows - origin
     count = -(-length // PAGE_SIZE)
-    starts = _page_starts(pool, pages[first_page : first_page + count], kv_head)
+    starts = page_starts(pool, pages[first_page : first_page + count], kv_head)
 
     scores = aligned(rows * group, -(-length // PANEL) * PANEL)
-    _score(as_inputs(queries.reshape(-1, dim), pool), pool, starts, scores)
+    inputs = as_inputs(queries.reshape(-1, dim), pool)
+    if chosen is not None:
+        seen = np.arange(origin, origin + length)
+        _score_tokens(inputs, pool, token_starts(pool, pages, kv_head, seen), 0, scores)
+    else:
+        score(inputs, pool, starts, scores)
     totals = np.empty(len(scores), float32)
     for line in range(len(scores)):
         row, member = divmod(line, group)
         if soft_cap:
             _cap(scores[line], float32(soft_cap))
-        first = _first_visible(position + row, window, chunked) - origin
+        first = first_visible(position + row, window, chunked) - origin
         stop = position + row + 1 - origin
         sink = sinks[kv_head * group + member] if len(sinks) else NO_SINK
         totals[line] = softmax(scores[line], first, stop, sink)
     sums = aligned(len(scores), pool.shape[4])
     _mix(scores, as_inputs(scores, pool), pool, starts[count:], earliest - origin, length, sums)
+    return sums, totals
+
+
+@kernel(**JIT)
+def _attend_chosen(
+    queries: ndarray,
+    soft_cap: float,
+    sinks: ndarray,
+    tokens: ndarray,
+    pool: ndarray,
+    pages: ndarray,
+    kv_head: int,
+) -> Any:
+    """One row's queries, [group, dim], over these positions. It returns as `_attend_run`."""
+    group = len(queries)
+    count = len(tokens)
+    starts = token_starts(pool, pages, kv_head, tokens)
+    values = pool.size // 2
+    scores = aligned(group, -(-count // PANEL) * PANEL)
+    _score_tokens(as_inputs(queries, pool), pool, starts, values, scores)
+    totals = np.empty(group, float32)
+    for member in range(group):
+        if soft_cap:
+            _cap(scores[member], float32(soft_cap))
+        sink = sinks[kv_head * group + member] if len(sinks) else NO_SINK
+        totals[member] = softmax(scores[member], 0, count, sink)
+    sums = aligned(group, pool.shape[4])
+    as_pages = starts[: count + PAGES_AHEAD] + values  # of one position each
+    _mix_pages(scores, 0, pool, as_pages, 0, 1, sums, False)
     return sums, totals
 
 
@@ -166,7 +225,7 @@ def _round_to_pairs(x: ndarray) -> ndarray:
 
 
 @kernel(**INNER)
-def _first_visible(position: int, window: int, chunked: bool) -> int:
+def first_visible(position: int, window: int, chunked: bool) -> int:
     """`Paged.first_visible`, compiled."""
     if not window:
         return 0
@@ -174,26 +233,53 @@ def _first_visible(position: int, window: int, chunked: bool) -> int:
 
 
 @kernel(**JIT)
-def _page_starts(pool: ndarray, pages: ndarray, kv_head: int) -> ndarray:
-    """Flat indices of each page's keys, then of its values, then the last again for prefetches."""
-    _, pool_pages, kv_heads, _, lanes = pool.shape
+def page_starts(pool: ndarray, pages: ndarray, kv_head: int) -> ndarray:
+    """Flat indices of each page's keys, then of its values, then the last again for prefetches.
+
+    A last panel may reach one entry past the keys. So in a pool of one part, those come twice.
+    """
+    parts, pool_pages, kv_heads, _, lanes = pool.shape
     size = PAGE_SIZE * lanes
     count = len(pages)
     starts = np.empty(2 * count + PAGES_AHEAD, int64)
     for page in range(count):
         starts[page] = (pages[page] * kv_heads + kv_head) * size
-        starts[count + page] = starts[page] + pool_pages * kv_heads * size
+        starts[count + page] = starts[page] + (parts - 1) * pool_pages * kv_heads * size
     starts[2 * count :] = starts[2 * count - 1]
     return starts
 
 
 @kernel(**INNER)
-def _score(queries: ndarray, pool: ndarray, starts: ndarray, scores: ndarray) -> None:
+def score(queries: ndarray, pool: ndarray, starts: ndarray, scores: ndarray) -> None:
+    """Against the transposed keys of the pages at `starts`."""
+    _score_columns(queries, pool, starts, scores, 0, scores.shape[1])
+
+
+@kernel(**INNER)
+def _score_columns(
+    queries: ndarray, pool: ndarray, starts: ndarray, scores: ndarray, first: int, count: int
+) -> None:
     height, width = scores.shape
     depth = queries.shape[1]
-    for column in range(0, width, PANEL):
+    for column in range(0, count, PANEL):
         keys = _keys(pool, starts, column), _keys(pool, starts, column + PANEL // 2)
-        product(height, PANEL, (queries, 0, depth), keys, (scores, column, width), depth, False)
+        target = scores, first + column, width
+        product(height, PANEL, (queries, 0, depth), keys, target, depth, False)
+
+
+@kernel(**JIT)
+def _score_tokens(
+    queries: ndarray, pool: ndarray, starts: ndarray, values: int, scores: ndarray
+) -> None:
+    """Against a sparse cache's keys. The arguments are those of `read_keys`."""
+    lanes = pool.shape[4]
+    width = scores.shape[1]
+    floats = aligned(1, AT_ONCE * lanes * pool.itemsize // 4)
+    keys = floats.view(pool.dtype).reshape(1, -1, 1, PAGE_SIZE, lanes)
+    pages = np.arange(keys.shape[1] + PAGES_AHEAD) % keys.shape[1] * PAGE_SIZE * lanes
+    for first in range(0, width, AT_ONCE):
+        read_keys(pool, starts, first, values, keys)
+        _score_columns(queries, keys, pages, scores, first, min(AT_ONCE, width - first))
 
 
 @numba.njit(inline="always")

@@ -13,6 +13,7 @@ from hocket.models.kernels.cpu.compile import JIT, kernel
 from hocket.models.kernels.cpu.progress import mark_progress
 from hocket.models.kernels.cpu.store import encoded
 from hocket.models.kernels.cpu.tiles import product
+from hocket.models.kernels.ops import EVERY_TOKEN
 
 _VECTOR = 16  # lanes of each product here, and so the heads that share one reading of a context
 
@@ -22,13 +23,14 @@ def latent_attention(
     queries: ndarray,
     latents: ndarray,
     scale: float,
+    chosen: ndarray,
     pool: ndarray,
     table: ndarray,
     slots: ndarray,
     positions: ndarray,
     out: ndarray,
 ) -> None:
-    """queries: [rows, heads, dim]; latents: [rows, dim] -> [rows, heads, rank]"""
+    """[rows, heads, dim] and [rows, dim] -> [rows, heads, rank]. `chosen` may be empty."""
     rows, heads, dim = queries.shape
     for row in range(rows):
         page = table[slots[row], positions[row] // PAGE_SIZE]
@@ -39,22 +41,26 @@ def latent_attention(
     for item in numba.prange(rows * teams):
         team, row = divmod(int64(item), rows)
         ours = slice(team * _VECTOR, (team + 1) * _VECTOR)
-        context = _gather(pool, table[slots[row]], positions[row] + 1)
+        if len(chosen) and chosen[row, 0, 0] != EVERY_TOKEN:
+            seen = chosen[row, 0].astype(int64)
+        else:
+            seen = np.arange(positions[row] + 1)
+        context = _gather(pool, table[slots[row]], seen)
         _attend(queries[row, ours], context, float32(scale), out[row, ours])
         mark_progress()
 
 
 @kernel(**JIT)
-def _gather(pool: ndarray, pages: ndarray, length: int) -> ndarray:
-    """A sequence's latents, [length, lanes]. A product with 1 widens them."""
+def _gather(pool: ndarray, pages: ndarray, seen: ndarray) -> ndarray:
+    """A sequence's latents at these positions, [len(seen), lanes]. A product with 1 widens them."""
     lanes = pool.shape[4]
-    context = np.empty((length, lanes), float32)
+    context = np.empty((len(seen), lanes), float32)
     one = np.ones(1, float32), 0, 0
-    for position in range(length):
+    for index, position in enumerate(seen):
         start = (pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE) * lanes
         for lane in range(0, lanes, _VECTOR):
             source = pool, start + lane, 0, lanes, 0
-            target = context, position * lanes + lane, 0
+            target = context, index * lanes + lane, 0
             product(1, _VECTOR, one, source, target, 1, False)
     return context
 

@@ -14,6 +14,7 @@ from hocket.models.formats import Format
 from hocket.models.kernels.cpu.arena import Arena
 from hocket.models.kernels.cpu.arrays import as_array, as_tensor
 from hocket.models.kernels.cpu.attention import attend
+from hocket.models.kernels.cpu.labels import choose, store_labels
 from hocket.models.kernels.cpu.latent import latent_attention
 from hocket.models.kernels.cpu.matmul import DensePanels
 from hocket.models.kernels.cpu.matrices import PackedMatrix, PackedStack, Panels
@@ -30,7 +31,7 @@ from hocket.models.kernels.cpu.rows import (
 )
 from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
 from hocket.models.kernels.cpu.store import rotate_store, store
-from hocket.models.kernels.ops import SILU, Activation, Attending, Rotation
+from hocket.models.kernels.ops import SILU, Activation, Attending, Choosing, Rotation
 from hocket.models.kernels.recurrences import Recurrences
 
 _LANES = 32  # the widest panel, so that a page is laid out alike on every processor
@@ -39,6 +40,9 @@ _TOUCHED_BYTES = 512 << 20
 _NO_NORMS = np.zeros((2, 0), np.float32)
 _NO_SCALES = np.zeros((0, 0, 0), np.float32)
 _NO_SINKS = np.zeros(0, np.float32)
+_NO_GATES = np.zeros((0, 0), np.float32)
+_NO_LENGTHS = np.zeros(0, np.int64)
+_NONE_CHOSEN = np.zeros((0, 0, 0), np.int32)
 
 
 class CpuOps:
@@ -68,14 +72,10 @@ class CpuOps:
         return QuantisedPanels(self._arena, count, outputs, inputs, format, exact)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
-        layers, parts, _, kv_heads = leading
-        row_bytes = -(-dim // _LANES) * _LANES * dtype.itemsize
-        shape = (*leading, PAGE_SIZE, row_bytes)
-        pool = aligned(1, math.prod(shape) // 4).view(np.uint8).reshape(shape)
-        # A page's first use costs more than attending to it. A large pool's rest stays untouched.
-        page_bytes = math.prod([layers, parts, kv_heads, PAGE_SIZE, row_bytes])
-        pool[:, :, : _TOUCHED_BYTES // max(page_bytes, 1)] = 0
-        return torch.from_numpy(pool).view(dtype)
+        return _pool(leading, -(-dim // _LANES) * _LANES, dtype)
+
+    def label_pool(self, leading: tuple[int, int, int, int], dim: int) -> Tensor:
+        return _pool(leading, dim + dim % 2, self.kv_dtype)  # Products may take channels in pairs.
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _by_rows(rms_norm, x, as_array(weight), float(eps))
@@ -107,6 +107,7 @@ class CpuOps:
             as_array(keys),
             as_array(values),
             _NO_SCALES if scales is None else as_array(scales),
+            batch.caches[cache].sparse,
             *_paging(batch, cache),
         )
 
@@ -135,6 +136,36 @@ class CpuOps:
         )
         return as_tensor(queries)
 
+    def store_labels(self, labels: Tensor, batch: Batch, cache: int) -> None:
+        launch(store_labels, as_array(labels), *_paging(batch, cache))
+
+    def choose(
+        self, queries: Tensor, gates: Tensor | None, batch: Batch, cache: int, choosing: Choosing
+    ) -> Tensor:
+        rows = np.arange(len(queries))
+        prompt_lengths = _NO_LENGTHS
+        if choosing.replies_only:
+            assert batch.prompt_lengths is not None
+            rows = as_array(batch.singles)
+            prompt_lengths = as_array(batch.prompt_lengths)
+        heads = batch.caches[cache].pool.shape[2]
+        out = buffer(len(rows), heads, choosing.count).view(np.int32)
+        launch(
+            choose,
+            as_array(queries),
+            _NO_GATES if gates is None else as_array(gates),
+            rows,
+            prompt_lengths,
+            choosing.first,
+            choosing.last,
+            choosing.window,
+            choosing.chunked,
+            *_paging(batch, cache),
+            torch.get_num_threads(),
+            out,
+        )
+        return as_tensor(out)
+
     def attend(
         self,
         queries: Tensor,
@@ -142,6 +173,7 @@ class CpuOps:
         cache: int,
         attending: Attending,
         scales: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         out = buffer(*queries.shape)
         launch(
@@ -153,6 +185,7 @@ class CpuOps:
             float(attending.soft_cap),
             _NO_SINKS if attending.sinks is None else as_array(attending.sinks),
             _NO_SCALES if scales is None else as_array(scales),
+            None if chosen is None else as_array(chosen),
             *_paging(batch, cache),
             _runs(batch),
             torch.get_num_threads(),
@@ -161,11 +194,25 @@ class CpuOps:
         return as_tensor(out)
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, cache: int
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rank: int,
+        scale: float,
+        batch: Batch,
+        cache: int,
+        chosen: Tensor | None = None,
     ) -> Tensor:
-        paging = _paging(batch, cache)
         out = buffer(*queries.shape[:2], rank)
-        launch(latent_attention, as_array(queries), as_array(latents), scale, *paging, out)
+        launch(
+            latent_attention,
+            as_array(queries),
+            as_array(latents),
+            scale,
+            _NONE_CHOSEN if chosen is None else as_array(chosen),
+            *_paging(batch, cache),
+            out,
+        )
         return as_tensor(out)
 
     def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
@@ -176,6 +223,17 @@ class CpuOps:
 
     def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
         return torch.from_numpy(gumbel_argmax(logits.numpy(), random_keys.numpy()))
+
+
+def _pool(leading: tuple[int, int, int, int], lanes: int, dtype: torch.dtype) -> Tensor:
+    layers, parts, _, heads = leading
+    row_bytes = lanes * dtype.itemsize
+    shape = (*leading, PAGE_SIZE, row_bytes)
+    pool = aligned(1, math.prod(shape) // 4).view(np.uint8).reshape(shape)
+    # A page's first use costs more than attending to it. A large pool's rest stays untouched.
+    page_bytes = math.prod([layers, parts, heads, PAGE_SIZE, row_bytes])
+    pool[:, :, : _TOUCHED_BYTES // max(page_bytes, 1)] = 0
+    return torch.from_numpy(pool).view(dtype)
 
 
 def _by_rows(kernel: Callable[..., None], x: Tensor, *operands: object) -> Tensor:

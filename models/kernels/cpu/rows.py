@@ -54,13 +54,19 @@ def nearest_bf16(x: float32) -> uint32:
 
 
 @kernel(**INNER)
+def ordered(bits: np.int32) -> np.int32:
+    """Floats order as their bits do, once the negative ones are flipped. Twice undoes it."""
+    return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
+
+
+@kernel(**INNER)
 def largest(values: ndarray) -> float32:
-    """Floats order as their bits do, once the negative ones are flipped; integers vectorise."""
+    """By their bits, since integers vectorise."""
     bits = values.view(np.int32)
     best = np.int32(-(2**31))
     for i in range(len(values)):
-        best = max(best, np.int32(bits[i] ^ (bits[i] >> 31 & 0x7FFFFFFF)))
-    return np.int32(best ^ (best >> 31 & 0x7FFFFFFF)).view(float32)
+        best = max(best, ordered(bits[i]))
+    return np.int32(ordered(best)).view(float32)
 
 
 @kernel(**INNER)

@@ -2,6 +2,7 @@
 
 pool: [2, pages, kv_heads, PAGE_SIZE, lanes], in any float type, as `arrays` spells it. A page's
 keys lie transposed, as [lanes, PAGE_SIZE], so that its positions are the lanes of one vector.
+A `sparse` cache's lie in rows, as values do.
 scales: [2, kv_heads, dim], or empty.
 """
 
@@ -58,17 +59,19 @@ def _store_head(
     pages: ndarray,
     position: int,
     head: int,
+    sparse: bool,
 ) -> None:
     """key, value: [dim]; pages: the sequence's row of the table."""
     page = pages[position // PAGE_SIZE]
     offset = position % PAGE_SIZE
-    keys = pool[0, page, head].reshape(-1)[offset:]
+    stride = 1 if sparse else PAGE_SIZE
+    keys = pool[0, page, head].reshape(-1)[offset * pool.shape[4] if sparse else offset :]
     line = pool[1, page, head, offset]
     _encode(key, scales, 0, head, line)  # A vector at a time, where the value will lie.
     for i in range(len(key)):
-        keys[uint64(i * PAGE_SIZE)] = line[i]
+        keys[uint64(i * stride)] = line[i]
     if len(key) % 2:  # Products may take a key's channels in pairs.
-        keys[len(key) * PAGE_SIZE] = 0
+        keys[len(key) * stride] = 0
     _encode(value, scales, 1, head, line)
 
 
@@ -88,6 +91,7 @@ def _store_item(
     keys: ndarray,
     values: ndarray,
     scales: ndarray,
+    sparse: bool,
     pool: ndarray,
     table: ndarray,
     slots: ndarray,
@@ -95,7 +99,8 @@ def _store_item(
 ) -> None:
     row, head = divmod(item, keys.shape[1])
     pages = table[slots[row]]
-    _store_head(keys[row, head], values[row, head], scales, pool, pages, positions[row], head)
+    position = positions[row]
+    _store_head(keys[row, head], values[row, head], scales, pool, pages, position, head, sparse)
 
 
 @kernel(parallel=True, **JIT)
@@ -103,6 +108,7 @@ def store(
     keys: ndarray,
     values: ndarray,
     scales: ndarray,
+    sparse: bool,
     pool: ndarray,
     table: ndarray,
     slots: ndarray,
@@ -110,7 +116,7 @@ def store(
 ) -> None:
     """keys, values: [rows, kv_heads, dim]"""
     rows, kv_heads, _ = keys.shape
-    operands = keys, values, scales, pool, table, slots, positions
+    operands = keys, values, scales, sparse, pool, table, slots, positions
     for_each(_store_item, rows * kv_heads, _SHARED_HEADS, operands)
 
 
@@ -155,7 +161,7 @@ def _rotate_store_item(
     key = qkv[row, kv_head * group]  # This query is spent. In place, the loop would not vectorise.
     value = qkv[row, heads + kv_heads + kv_head]
     _rotate(qkv[row, heads + kv_head], angles, norms[1], eps, key)
-    _store_head(key, value, scales, pool, table[slots[row]], positions[row], kv_head)
+    _store_head(key, value, scales, pool, table[slots[row]], positions[row], kv_head, False)
 
 
 @kernel(parallel=True, **JIT)

@@ -7,13 +7,16 @@ device. Scores are in bits, for `exp2`, and a softmax's log-sum-exp (`lse`) is i
 import triton
 import triton.language as tl
 
+from hocket.models.kernels import ops
+
+EVERY_TOKEN = tl.constexpr(ops.EVERY_TOKEN)
 LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # a softmax's first maximum: with -inf, a masked block would give NaN
 LEAST_TOTAL = tl.constexpr(1e-30)  # so that an empty range divides to zero
 
 
 @triton.jit
-def _first_visible(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
+def first_visible(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constexpr) -> tl.tensor:
     """`Paged.first_visible`, compiled."""
     if WINDOW == 0:
         first = 0
@@ -76,10 +79,21 @@ def split_range(start: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def listed_range(
+    chosen: tl.tensor, start: tl.tensor, stop: tl.tensor, CHOSEN: tl.constexpr
+) -> tl.tensor:
+    """Whether a row's tokens are those listed at `chosen`; then the range to go through."""
+    listed = tl.load(chosen) != EVERY_TOKEN
+    return listed, tl.where(listed, 0, start), tl.where(listed, CHOSEN, stop)
+
+
+@triton.jit
 def _attend(
     queries: tl.tensor,
     live: tl.tensor,
     own: tl.tensor,
+    chosen: tl.tensor,
+    listed: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     scale: tl.tensor,
@@ -100,8 +114,9 @@ def _attend(
 ) -> tl.tensor:
     """The queries at `queries` [n, 1] attend to the positions from `start` to `stop`.
 
-    With their `own` positions [n], each sees only its window of those. Returns the weighted mean
-    of the values, and the lse: very small for an empty range.
+    With their `own` positions [n], each sees only its window of those. If they are `listed`, the
+    range is one of entries at `chosen`. Returns the weighted mean of the values, and the lse: very
+    small for an empty range.
     """
     lanes = tl.arange(0, LANES)[None, :]
     if scales is not None:
@@ -112,8 +127,9 @@ def _attend(
     mixed = tl.zeros(query.shape, tl.float32)
     for first in range(start, stop, BLOCK):
         seen = first + tl.arange(0, BLOCK)
-        page = tl.load(pages + seen // PAGE, seen < stop, 0).to(tl.int64)
-        starts = (((page * KV_HEADS + kv_head) * PAGE + seen % PAGE) * DIM)[:, None]
+        at = seen if chosen is None else tl.load(chosen + seen, listed & (seen < stop), seen)
+        page = tl.load(pages + at // PAGE, seen < stop, 0).to(tl.int64)
+        starts = (((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * DIM)[:, None]
         stored = (seen < stop)[:, None]
         if DEPTH:
             scores = scores_in_pieces(queries, live, key_pool + starts, stored, scales, DIM, DEPTH)
@@ -130,7 +146,7 @@ def _attend(
             columns = tl.arange(0, BLOCK)[None, :]
             visible = columns <= (own - first)[:, None]
             if WINDOW:
-                visible &= columns >= (_first_visible(own, WINDOW, CHUNKED) - first)[:, None]
+                visible &= columns >= (first_visible(own, WINDOW, CHUNKED) - first)[:, None]
         scores = tl.where(visible, scores, float("-inf"))
         weights, decay, top, total = softmax_step(scores, top, total)
         value = tl.load(value_pool + starts + lanes, stored & (lanes < DIM), 0.0).to(query.dtype)
@@ -180,10 +196,10 @@ def attend_tiles(
     rows = tl.arange(0, ROWS)
     live = (rows < count)[:, None]
     starts = (((first + rows) * HEADS + head) * DIM)[:, None]
-    start = _first_visible(position, WINDOW, CHUNKED)
+    start = first_visible(position, WINDOW, CHUNKED)
     pages = table + tl.load(slots + first) * TABLE
     mixed, lse = _attend(
-        queries + starts, live, position + rows, start, position + count, scale,
+        queries + starts, live, position + rows, None, None, start, position + count, scale,
         key_pool, value_pool, scales, pages, head // (HEADS // KV_HEADS),
         WINDOW, CHUNKED, SOFT_CAP, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
     )  # fmt: skip
@@ -199,6 +215,7 @@ def attend_singles(
     partials: tl.tensor,
     lses: tl.tensor,
     singles: tl.tensor,
+    chosen: tl.tensor,
     scale: tl.tensor,
     key_pool: tl.tensor,
     value_pool: tl.tensor,
@@ -216,12 +233,14 @@ def attend_singles(
     DIM: tl.constexpr,
     LANES: tl.constexpr,
     TEAM: tl.constexpr,
+    CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """Up to TEAM of one row's heads that share a KV head, over one split of the row's window.
 
-    partials: [singles, HEADS, splits, DIM]; lses: [singles, HEADS, splits]
+    partials: [singles, HEADS, splits, DIM]; lses: [singles, HEADS, splits];
+    chosen: [singles, KV_HEADS, CHOSEN], or None
     """
     single = tl.program_id(0).to(tl.int64)
     kv_head = tl.program_id(1) % KV_HEADS
@@ -230,11 +249,17 @@ def attend_singles(
     live = members < HEADS // KV_HEADS
     row = tl.load(singles + single)
     position = tl.load(positions + row).to(tl.int32)
-    start, stop = split_range(_first_visible(position, WINDOW, CHUNKED), position + 1, BLOCK)
+    start = first_visible(position, WINDOW, CHUNKED)
+    stop = position + 1
+    listed = None
+    if chosen is not None:
+        chosen += (single * KV_HEADS + kv_head) * CHOSEN
+        listed, start, stop = listed_range(chosen, start, stop, CHOSEN)
+    start, stop = split_range(start, stop, BLOCK)
     starts = ((row * HEADS + heads) * DIM)[:, None]
     pages = table + tl.load(slots + row) * TABLE
     mixed, lse = _attend(
-        queries + starts, live[:, None], None, start, stop, scale,
+        queries + starts, live[:, None], None, chosen, listed, start, stop, scale,
         key_pool, value_pool, scales, pages, kv_head,
         WINDOW, CHUNKED, SOFT_CAP, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
     )  # fmt: skip

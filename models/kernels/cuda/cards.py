@@ -69,6 +69,14 @@ class Card:
         return {"BLOCK": block, "DEPTH": 0, "num_warps": warps, "num_stages": 2}
 
 
+def label_tile(group: int, dim: int, dtype: torch.dtype) -> dict[str, int]:
+    """Launch options for `group` queries over labels of `dim`. These fit every card."""
+    if dtype == torch.float32:
+        return {"TEAM": _LEAST_SIDE, "BLOCK": 32, "DEPTH": _LEAST_SIDE, "num_warps": 4}
+    team = min(lanes_for(group), 64)
+    return {"TEAM": team, "BLOCK": 128, "DEPTH": min(lanes_for(dim), 64), "num_warps": 4}
+
+
 def rows_for(tile_height: int, dim: int) -> int:
     """How many of a tile's rows one program takes: its registers hold all of their sums."""
     if dim <= 256:

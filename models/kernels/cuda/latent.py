@@ -1,4 +1,4 @@
-"""Triton kernels for latent attention. pool: [pages, PAGE, DIM]; queries: [rows, HEADS, DIM].
+"""The Triton kernel for latent attention. pool: [pages, PAGE, DIM]; queries: [rows, HEADS, DIM].
 
 All heads read the same latents, so a row's heads fill the tile that its neighbours would elsewhere.
 """
@@ -10,32 +10,11 @@ from hocket.models.kernels.cuda.attention import (
     LEAST_TOTAL,
     LOG2_E,
     LOWEST,
+    listed_range,
     scores_in_pieces,
     softmax_step,
     split_range,
 )
-from hocket.models.kernels.cuda.store import store_saturated
-
-
-@triton.jit
-def store_latents(
-    latents: tl.tensor,
-    pool: tl.tensor,
-    table: tl.tensor,
-    slots: tl.tensor,
-    positions: tl.tensor,
-    TABLE: tl.constexpr,
-    PAGE: tl.constexpr,
-    DIM: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    lanes = tl.arange(0, LANES)
-    inside = lanes < DIM
-    position = tl.load(positions + row)
-    page = tl.load(table + tl.load(slots + row) * TABLE + position // PAGE).to(tl.int64)
-    target = pool + (page * PAGE + position % PAGE) * DIM + lanes
-    store_saturated(target, tl.load(latents + row * DIM + lanes, inside), inside)
 
 
 @triton.jit
@@ -43,6 +22,7 @@ def attend_latents(
     queries: tl.tensor,
     partials: tl.tensor,
     lses: tl.tensor,
+    chosen: tl.tensor,
     scale: tl.tensor,
     pool: tl.tensor,
     table: tl.tensor,
@@ -56,14 +36,23 @@ def attend_latents(
     LANES: tl.constexpr,
     TAIL: tl.constexpr,
     TEAM: tl.constexpr,
+    CHOSEN: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """TEAM heads of one row, over one split of its context. LANES covers RANK, TAIL the rest."""
+    """TEAM heads of one row, over one split of its context. LANES covers RANK, TAIL the rest.
+
+    chosen: [rows, 1, CHOSEN], or None
+    """
     row = tl.program_id(0).to(tl.int64)
     heads = tl.program_id(1) * TEAM + tl.arange(0, TEAM)
     live = (heads < HEADS)[:, None]
-    start, stop = split_range(0, tl.load(positions + row).to(tl.int32) + 1, BLOCK)
+    start = 0
+    stop = tl.load(positions + row).to(tl.int32) + 1
+    if chosen is not None:
+        chosen += row * CHOSEN
+        listed, start, stop = listed_range(chosen, start, stop, CHOSEN)
+    start, stop = split_range(start, stop, BLOCK)
     pages = table + tl.load(slots + row) * TABLE
     lanes = tl.arange(0, LANES)[None, :]
     tail = RANK + tl.arange(0, TAIL)[None, :]
@@ -75,8 +64,9 @@ def attend_latents(
     mixed = tl.zeros([TEAM, LANES], tl.float32)
     for first in range(start, stop, BLOCK):
         seen = first + tl.arange(0, BLOCK)
-        page = tl.load(pages + seen // PAGE, seen < stop, 0).to(tl.int64)
-        latents = pool + ((page * PAGE + seen % PAGE) * DIM)[:, None]
+        at = seen if chosen is None else tl.load(chosen + seen, listed & (seen < stop), seen)
+        page = tl.load(pages + at // PAGE, seen < stop, 0).to(tl.int64)
+        latents = pool + ((page * PAGE + at % PAGE) * DIM)[:, None]
         stored = (seen < stop)[:, None]
         value = tl.load(latents + lanes, stored & (lanes < RANK), 0.0).to(query.dtype)
         if DEPTH:

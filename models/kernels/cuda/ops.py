@@ -19,16 +19,18 @@ from hocket.models.kernels.cuda.cards import (
     MAX_HEAD_DIM,
     MAX_LATENT_DIM,
     Card,
+    label_tile,
     lanes_for,
     rows_for,
 )
-from hocket.models.kernels.cuda.latent import attend_latents, store_latents
+from hocket.models.kernels.cuda.labels import choose_best, score_labels
+from hocket.models.kernels.cuda.latent import attend_latents
 from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack
 from hocket.models.kernels.cuda.quantised import PackedMatrices, QuantisedMatrix, QuantisedStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
 from hocket.models.kernels.cuda.rows import gate, gumbel_max, rms_norm, rotate
-from hocket.models.kernels.cuda.store import rotate_store, store
-from hocket.models.kernels.ops import SILU, Activation, Attending, Matrix, Rotation, Stack
+from hocket.models.kernels.cuda.store import rotate_store, store, store_vectors
+from hocket.models.kernels.ops import SILU, Activation, Attending, Choosing, Matrix, Rotation, Stack
 from hocket.models.kernels.recurrences import Recurrences
 from hocket.models.weights.checkpoint import UnsupportedError
 
@@ -37,6 +39,8 @@ _MAX_SPLITS = 32
 _TEAM = 16  # heads that share one reading of a context
 _GATE_BLOCK = 1024
 _VOCAB_BLOCK = 2048
+_CHOICE_BLOCK = 2048
+_SCORES = 64 << 20  # that exist at one time, in four bytes each
 
 
 class CudaOps:
@@ -76,6 +80,9 @@ class CudaOps:
                 'set device="cpu"'
             )
         return torch.empty(*leading, PAGE_SIZE, dim, device=self.device, dtype=dtype)
+
+    def label_pool(self, leading: tuple[int, int, int, int], dim: int) -> Tensor:
+        return torch.empty(*leading, PAGE_SIZE, dim, device=self.device, dtype=self.kv_dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _normed(x.contiguous(), None, weight, eps)
@@ -135,6 +142,55 @@ class CudaOps:
         )
         return queries
 
+    def store_labels(self, labels: Tensor, batch: Batch, cache: int) -> None:
+        _store_vectors(labels.contiguous(), batch, cache)
+
+    def choose(
+        self, queries: Tensor, gates: Tensor | None, batch: Batch, cache: int, choosing: Choosing
+    ) -> Tensor:
+        queries = queries.contiguous()
+        held = batch.caches[cache]
+        heads = held.pool.shape[2]
+        group = queries.shape[1] // heads
+        width = held.table.shape[1] * PAGE_SIZE
+        replies_only = choosing.replies_only
+        rows = batch.singles if replies_only else torch.arange(len(queries), device=self.device)
+        chosen = rows.new_empty(len(rows), heads, choosing.count, dtype=torch.int32)
+        at_once = 4 * max(1, _SCORES // (4 * heads * width))  # Slices must keep their alignment.
+        keys = chosen.new_empty(min(len(rows), at_once), heads, width)
+        common = {
+            "prompt_lengths": batch.prompt_lengths if replies_only else None,
+            "COUNT": choosing.count,
+            "WINDOW": choosing.window,
+            "CHUNKED": choosing.chunked,
+        }
+        for first in range(0, len(rows), at_once):
+            ours = rows[first : first + at_once]
+            score_labels[(len(ours), heads, _splits(len(ours) * heads))](
+                queries,
+                gates,
+                keys,
+                ours,
+                FIRST=choosing.first,
+                LAST=choosing.last,
+                GROUP=group,
+                **label_tile(group, queries.shape[2], self.dtype),
+                **_vector_paging(batch, cache),
+                **common,
+            )
+            choose_best[(len(ours), heads)](
+                keys,
+                chosen[first:],
+                ours,
+                slots=batch.slots,
+                positions=batch.positions,
+                WIDTH=width,
+                BLOCK=_CHOICE_BLOCK,
+                num_warps=8,
+                **common,
+            )
+        return chosen
+
     def attend(
         self,
         queries: Tensor,
@@ -142,6 +198,7 @@ class CudaOps:
         cache: int,
         attending: Attending,
         scales: Tensor | None = None,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         queries = queries.contiguous()
         _, heads, dim = queries.shape
@@ -171,26 +228,31 @@ class CudaOps:
             partials = out.new_empty(singles, heads, splits, dim, dtype=torch.float32)
             lses = out.new_empty(singles, heads, splits, dtype=torch.float32)
             attend_singles[(singles, teams, splits)](
-                queries, partials, lses, batch.singles, TEAM=_TEAM, **options, **common
+                queries,
+                partials,
+                lses,
+                batch.singles,
+                TEAM=_TEAM,
+                **_listing(chosen),
+                **options,
+                **common,
             )
             _merge(partials, lses, batch.singles, attending.sinks, out)
         return out
 
     def latent_attention(
-        self, queries: Tensor, latents: Tensor, rank: int, scale: float, batch: Batch, cache: int
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rank: int,
+        scale: float,
+        batch: Batch,
+        cache: int,
+        chosen: Tensor | None = None,
     ) -> Tensor:
         rows, heads, dim = queries.shape
         held = batch.caches[cache]
-        paging = {
-            "pool": held.pool[0],
-            "table": held.table,
-            "slots": batch.slots,
-            "positions": batch.positions,
-            "TABLE": held.table.shape[1],
-            "PAGE": PAGE_SIZE,
-            "DIM": dim,
-        }
-        store_latents[(rows,)](latents, LANES=triton.next_power_of_2(dim), **paging)
+        _store_vectors(latents.unsqueeze(1), batch, cache)
         teams = triton.cdiv(heads, _TEAM)
         splits = _splits(rows * teams)
         partials = queries.new_empty(rows, heads, splits, rank, dtype=torch.float32)
@@ -199,14 +261,15 @@ class CudaOps:
             queries,
             partials,
             lses,
-            scale,
+            scale=scale,
             HEADS=heads,
             RANK=rank,
             LANES=lanes_for(rank),
             TAIL=lanes_for(dim - rank),
             TEAM=_TEAM,
             **self.card.attention_tile(_TEAM, rank, self.dtype, held.pool.dtype),
-            **paging,
+            **_listing(chosen),
+            **_vector_paging(batch, cache),
         )
         out = queries.new_empty(rows, heads, rank)
         _merge(partials, lses, torch.arange(rows, device=self.device), None, out)
@@ -270,6 +333,30 @@ def _paging(batch: Batch, cache: int, scales: Tensor | None) -> dict[str, Any]:
         "DIM": dim,
         "LANES": lanes_for(dim),
     }
+
+
+def _vector_paging(batch: Batch, cache: int) -> dict[str, Any]:
+    """The same for a pool of one part."""
+    held = batch.caches[cache]
+    return {
+        "pool": held.pool[0],
+        "table": held.table,
+        "slots": batch.slots,
+        "positions": batch.positions,
+        "TABLE": held.table.shape[1],
+        "PAGE": PAGE_SIZE,
+        "DIM": held.pool.shape[4],
+    }
+
+
+def _store_vectors(vectors: Tensor, batch: Batch, cache: int) -> None:
+    rows, heads, dim = vectors.shape
+    lanes = triton.next_power_of_2(dim)
+    store_vectors[(rows, heads)](vectors, LANES=lanes, **_vector_paging(batch, cache))
+
+
+def _listing(chosen: Tensor | None) -> dict[str, Any]:
+    return {"chosen": chosen, "CHOSEN": 0 if chosen is None else chosen.shape[2]}
 
 
 def _splits(programs: int) -> int:

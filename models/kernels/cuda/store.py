@@ -150,3 +150,27 @@ def rotate_store(
     _store_head(
         key, value, key_pool, value_pool, scales, pages, position, kv_head, PAGE, KV_HEADS, DIM
     )
+
+
+@triton.jit
+def store_vectors(
+    vectors: tl.tensor,
+    pool: tl.tensor,
+    table: tl.tensor,
+    slots: tl.tensor,
+    positions: tl.tensor,
+    TABLE: tl.constexpr,
+    PAGE: tl.constexpr,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """One head of one row, in a pool of one part: a latent, or a label."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    heads = tl.num_programs(1)
+    lanes = tl.arange(0, LANES)
+    inside = lanes < DIM
+    position = tl.load(positions + row)
+    page = tl.load(table + tl.load(slots + row) * TABLE + position // PAGE).to(tl.int64)
+    target = pool + ((page * heads + head) * PAGE + position % PAGE) * DIM + lanes
+    store_saturated(target, tl.load(vectors + (row * heads + head) * DIM + lanes, inside), inside)

@@ -6,6 +6,8 @@ import msgspec
 
 from hocket.models.native.config import DecoderConfig
 from hocket.models.native.families.deepseek_v3 import DeepseekV3Config
+from hocket.models.native.families.deepseek_v32 import DeepseekV32Config
+from hocket.models.native.families.glm_moe_dsa import GlmMoeDsaConfig
 from hocket.models.native.families.llama import LlamaConfig
 from hocket.models.native.families.mistral import MistralConfig
 from hocket.models.native.families.mixtral import MixtralConfig
@@ -17,6 +19,8 @@ from hocket.models.native.spec import ModelSpec
 
 FAMILIES: dict[str, type[DecoderConfig]] = {
     "deepseek_v3": DeepseekV3Config,
+    "deepseek_v32": DeepseekV32Config,
+    "glm_moe_dsa": GlmMoeDsaConfig,
     "kimi_k2": DeepseekV3Config,
     "llama": LlamaConfig,
     "mistral": MistralConfig,

@@ -1,5 +1,6 @@
 """DeepSeek-V3 and Kimi-K2: latent attention, and experts that are chosen group by group."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from hocket.models.native.config import DecoderConfig
@@ -53,8 +54,11 @@ class DeepseekV3Config(DecoderConfig, kw_only=True):
             "mixture": self._mixture(),
         }
 
+    def expert_layers(self) -> Sequence[int]:
+        return range(self.first_k_dense_replace, self.num_hidden_layers)
+
     def _mixture(self) -> Mixture | None:
-        layers = range(self.first_k_dense_replace, self.num_hidden_layers)
+        layers = self.expert_layers()
         if not self.n_routed_experts or not layers:
             return None
         if self.n_routed_experts < 2 * self.n_group:

@@ -14,7 +14,7 @@ from hocket.models.kernels.cpu.ops import CpuOps
         pytest.param("bfloat16", marks=pytest.mark.cuda),
     ]
 )
-def ops(request):
+def ops(request, monkeypatch):
     torch.manual_seed(0)
     if request.param == "numba":
         return CpuOps(torch.float32)
@@ -24,4 +24,6 @@ def ops(request):
     on_gpu = torch.cuda.is_available()
     if request.param == "bfloat16" and not on_gpu:
         pytest.skip("Triton's interpreter has no bf16")
+    if not on_gpu:  # The interpreter takes long for each program.
+        monkeypatch.setattr("hocket.models.kernels.cuda.ops._MAX_SPLITS", 2)
     return CudaOps(torch.device("cuda" if on_gpu else "cpu"), getattr(torch, request.param))

@@ -4,94 +4,19 @@ import random
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from hocket.models.batch import Batch, Cache
-from hocket.models.caches import PAGE_SIZE, Paged, pages_for
+from hocket.models.caches import PAGE_SIZE, pages_for
 from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.kernels.ops import Attending, Rotation
-from hocket.runtime.devices.rows import Rows
 from tests.support.kernels import EPS, assert_close, is_interpreted, plain, randn, rms_norm
+from tests.support.paging import Sequences, attention_of
 
 STEPS = [{0: 70, 1: 1, 2: 5}, {2: 19, 0: 1, 1: 3}, {0: 1, 1: 1}]  # each slot's rows
 FEW_STEPS = [{0: 37}, {0: 6, 1: 1}, {0: 1}]
-NAN_PAGE = 0
-
-
-@pytest.fixture
-def ops(ops, monkeypatch):
-    if is_interpreted(ops):  # It takes long for each program.
-        monkeypatch.setattr("hocket.models.kernels.cuda.ops._MAX_SPLITS", 2)
-    return ops
-
-
-def first_visible(attending, position):
-    window = {"window": attending.window, "chunked": attending.chunked}
-    return Paged(layer=0, heads=1, head_dim=1, query_heads=1, **window).first_visible(position)
-
-
-def attention_of(queries, keys, values, attending):
-    """A whole sequence's, all [rows, heads, dim]."""
-    rows, heads, _ = queries.shape
-    group = heads // keys.shape[1]
-    scores = torch.einsum("qhd,khd->hqk", queries, keys.repeat_interleave(group, 1))
-    scores *= attending.scale
-    if attending.soft_cap:
-        scores = attending.soft_cap * torch.tanh(scores / attending.soft_cap)
-    for row in range(rows):
-        scores[:, row, : first_visible(attending, row)] = -torch.inf
-        scores[:, row, row + 1 :] = -torch.inf
-    if attending.sinks is not None:
-        scores = torch.cat([scores, plain(attending.sinks)[:, None, None].expand(-1, rows, 1)], 2)
-    weights = scores.softmax(2)[..., :rows]
-    return torch.einsum("hqk,khd->qhd", weights, values.repeat_interleave(group, 1))
-
-
-class Sequences:
-    """Their pages lie scattered over the second layer of a pool that is full of NaN at first."""
-
-    def __init__(self, ops, steps, kv_heads, dim, dtype=None, parts=2):
-        self.ops = ops
-        self.steps = steps
-        slots = range(len(set().union(*steps)))
-        self.lengths = [sum(step.get(slot, 0) for step in steps) for slot in slots]
-        count = len(slots) * pages_for(max(self.lengths))
-        pages = random.Random(0).sample(range(1, count + 1), count)
-        self.table = torch.tensor(pages, dtype=torch.int32, device=ops.device).view(len(slots), -1)
-        self.pool = ops.kv_pool((2, parts, count + 1, kv_heads), dim, dtype or ops.dtype)
-        self.pool.view(torch.uint8).fill_(255)
-
-    def randn(self, *shape):
-        return [randn(self.ops, length, *shape) for length in self.lengths]
-
-    def run(self, attending=None):
-        """Yields each step's batch, and a function that picks its rows from whole sequences."""
-        upload = partial(torch.tensor, device=self.ops.device)
-        caches = {layer: Cache(pool, self.table) for layer, pool in enumerate(self.pool)}
-        done = np.zeros(len(self.lengths), np.int64)
-        for step in self.steps:
-            for slot in step if attending else []:
-                self.table[slot, : first_visible(attending, done[slot]) // PAGE_SIZE] = NAN_PAGE
-            rows = Rows.of(np.array([*step]), np.array([*step.values()]))
-            slots, _, singles, tiles, _ = map(upload, rows.arrays(self.ops.tile_rows))
-            positions = upload(done[rows.slots] + rows.offsets)
-            spans = {slot: slice(done[slot], done[slot] + count) for slot, count in step.items()}
-            batch = Batch(None, positions, positions, slots, singles, tiles.view(-1, 2), caches)
-            yield batch, partial(rows_of, spans)
-            done[[*step]] += [*step.values()]
-        assert self.pool[0].view(torch.uint8).eq(255).all()
-
-    def values(self, slot):
-        """What the pool holds, [length, kv_heads, lanes]."""
-        pages = plain(self.pool[1, 1])[self.table[slot].cpu()]
-        return pages.transpose(1, 2).flatten(0, 1)[: self.lengths[slot]]
-
-
-def rows_of(spans, wholes):
-    return torch.cat([wholes[slot][span] for slot, span in spans.items()])
 
 
 def assert_attends(ops, attending, heads=2, kv_heads=1, dim=8, steps=FEW_STEPS, scales=None):

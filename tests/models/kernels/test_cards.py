@@ -98,6 +98,22 @@ def test_every_kernel_fits(arch):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_sparse_attention_fits(arch):
+    fp8 = "float8_e5m2" if arch == 80 else "float8_e4m3fn"
+    cases = [
+        ["bfloat16", "sparse", 128, 4, 16],
+        ["bfloat16", "sparse", 256, 8, 32, fp8],
+        ["float16", "sparse", 64, 71, 63],
+        ["float32", "sparse", 128, 8, 128],
+        ["bfloat16", "indexed", 64],  # DeepSeek-V3.2
+        ["bfloat16", "indexed", 32, fp8],  # GLM-5
+        ["float32", "indexed", 64],
+    ]
+    assert_fit([[arch, *case] for case in cases])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_quantised_products_fit_and_unpack_in_registers(arch):
     """A small change to `unpack` can make Triton pass every weight through shared memory."""
     int4 = {"code": "uint4", "group": 64, "scale_type": "bfloat16", "has_zero_points": True}

@@ -23,11 +23,15 @@ def spec_of(folder, **config):
     return describe(Checkpoint.open(str(folder)), model_impl="native").spec
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "qwen3_moe", "deepseek_v3", "deepseek_v32", "glm_moe_dsa"]
+)
 def test_experts_and_latents_have_transformers_defaults(tmp_path, family):
     spec = spec_of(tmp_path, model_type=family, num_hidden_layers=4)
     theirs = transformers.AutoConfig.from_pretrained(tmp_path)
-    ours = asdict(spec.mixture) | (asdict(spec.latent) if spec.latent else {})
+    ours = {"rms_norm_eps": spec.rms_norm_eps}
+    for part in filter(None, [spec.mixture, spec.latent, spec.index]):
+        ours |= asdict(part)
     shared = {name: getattr(theirs, name) for name in ours if hasattr(theirs, name)}
     assert len(shared) >= 2 and shared.items() <= ours.items()
     assert spec.max_position_embeddings == theirs.max_position_embeddings

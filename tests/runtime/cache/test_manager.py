@@ -1,12 +1,13 @@
 from hocket.runtime.cache.groups import FULL, CacheGroup
 from hocket.runtime.cache.manager import CacheManager
+from hocket.runtime.cache.tree import Scope
 
 
 def cache(manager, tokens, salt=None):
     """Pass a sequence through, and return the pages that it found. Its last token has none."""
     tokens = [*tokens, 0]
-    hit = manager.find_hit(salt, tokens, len(tokens) - 1, 0)
-    lease = manager.lease(salt, hit, len(tokens) - 1)
+    hit = manager.find_hit(Scope(salt), tokens, len(tokens) - 1, 0)
+    lease = manager.lease(Scope(salt), hit, len(tokens) - 1)
     for end in range(hit.position + 16, len(tokens), 16):
         manager.grow(lease, end, 0)
         manager.publish(lease, tokens, end)

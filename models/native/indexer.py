@@ -1,0 +1,61 @@
+"""DeepSeek-V3.2's indexer: learned labels, by which each token chooses the latents it attends to.
+
+Every shard of an attention rank runs all its heads, so all choose alike with no collective.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import layer_norm
+
+from hocket.models.batch import Batch
+from hocket.models.kernels.ops import Choosing
+from hocket.models.layers import ColumnLinear
+from hocket.models.native.rope import rotated
+from hocket.models.native.spec import ModelSpec
+from hocket.models.weights.bindings import Weights
+
+_EPS = 1e-6
+
+
+class Indexer:
+    def __init__(self, weights: Weights, name: str, spec: ModelSpec, cache: int) -> None:
+        assert spec.index and spec.latent and spec.latent.q_lora_rank
+        self._ops = weights.ops
+        self._cache = cache
+        self._index = spec.index
+        self._choosing = Choosing(spec.index.index_topk)
+        hidden = spec.hidden_size
+        heads = spec.index.index_n_heads
+        dim = spec.index.index_head_dim
+
+        def whole(projection: str, inputs: int, width: int) -> ColumnLinear:
+            parts = {f"{name}.{projection}": (width, range(width))}
+            return ColumnLinear(weights, inputs, parts, bias=False)
+
+        def in_fp32(tensor: str, *shape: int) -> Tensor:
+            storage = weights.zeros(*shape, dtype=torch.float32)
+            weights.bind(f"{name}.{tensor}", shape, storage.copy_)
+            return storage
+
+        self._queries = whole("wq_b", spec.latent.q_lora_rank, heads * dim)
+        self._labels = whole("wk", hidden, dim)
+        self._norm = in_fp32("k_norm.weight", dim), in_fp32("k_norm.bias", dim)
+        self._gates = in_fp32("weights_proj.weight", heads, hidden)
+
+    def __call__(self, x: Tensor, compressed: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+        """Given the layer's input and its compressed queries. Returns what `Ops.choose` does.
+
+        The model's positive factors on the scores are left out, since they change no choice.
+        """
+        dim = self._index.index_head_dim
+        labels = layer_norm(self._labels(x).float(), [dim], *self._norm, eps=_EPS).to(x.dtype)
+        self._ops.store_labels(self._rotated(labels.unsqueeze(1), angles), batch, self._cache)
+        queries = self._rotated(self._queries(compressed).view(len(x), -1, dim), angles)
+        gates = x.float() @ self._gates.T
+        return self._ops.choose(queries, gates, batch, self._cache, self._choosing)
+
+    def _rotated(self, x: Tensor, angles: Tensor) -> Tensor:
+        """[rows, heads, dim], whose first channels turn."""
+        turning, still = x.tensor_split([angles.shape[1]], 2)
+        turned = rotated(turning, angles.unsqueeze(1), self._index.rope_interleave)
+        return torch.cat([turned, still], 2)
