@@ -37,6 +37,7 @@ class Channel(Generic[T]):
         self._writer = writer
         self._peer = peer
         self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._held: list[bytes] | None = None
         # Otherwise uvloop sends at the end of its turn, which may be a whole forward later.
         writer.transport.set_write_buffer_limits(0)
 
@@ -49,8 +50,24 @@ class Channel(Generic[T]):
 
     def send(self, message: object) -> None:
         """Never waits: steps in flight and requests admitted bound what can be buffered."""
+        if self._held is None:
+            self._write(frame(message))
+            return
+        if not self._held:
+            asyncio.get_running_loop().call_soon(self._flush, self._held)
+        self._held.append(frame(message))
+
+    def batch_sends(self) -> None:
+        """From now on, what is sent in one turn of the event loop arrives together."""
+        self._held = []
+
+    def _flush(self, frames: list[bytes]) -> None:
+        self._write(b"".join(frames))
+        frames.clear()
+
+    def _write(self, data: bytes) -> None:
         if not self._writer.is_closing():  # If it is, `receive` says so.
-            self._writer.write(frame(message))
+            self._writer.write(data)
 
     async def receive(self) -> T:
         try:

@@ -49,19 +49,21 @@ class SchedulerActor:
         self._secret = secret
         self._listener = Listener(secret)
         self._ranks: list[_Rank] = []
-        self._schedulers: list[Scheduler] = []
         self._channels: dict[Channel[Answer], _Rank] = {}  # of steps and of heartbeats
         self._engine: Channel[Command] | None = None
         self._changed = asyncio.Event()
         self._queries = 0
         self._pongs = 0
 
+    @property
+    def _schedulers(self) -> list[Scheduler]:
+        return [rank.scheduler for rank in self._ranks]
+
     async def listen(
         self, limits: Limits, shards: list[tuple[int, Address, Address]], host: str, traced: bool
     ) -> Address:
         """Given each shard's attention rank, and the addresses of its steps and its heartbeat."""
-        self._schedulers = [Scheduler(limits) for _ in range(limits.attention_ranks)]
-        self._ranks = [_Rank(scheduler) for scheduler in self._schedulers]
+        self._ranks = [_Rank(Scheduler(limits)) for _ in range(limits.attention_ranks)]
         self._split = limits.split
         self._spans = Spans() if traced else None
         for index, (number, steps, heartbeat) in enumerate(shards):
@@ -96,7 +98,7 @@ class SchedulerActor:
         while True:
             match await engine.receive():
                 case Request() as request:
-                    self._schedulers[request.rank].add(request)
+                    self._schedulers[request.attention_rank].add(request)
                 case Abort(request_id):
                     for scheduler in self._schedulers:
                         scheduler.end(request_id)

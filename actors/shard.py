@@ -100,10 +100,10 @@ class Shard:
         self._settings = settings
         self._location = location
         self._stage, self._attention_rank, self._rank = config.place_of(index)
-        self._transfers = Transfers(2 * config.stuck_timeout)
+        self._transfers = Transfers(settings.link_timeout)
         if location.nccl:  # Only a shard with a process of its own uses NCCL.
             concurrent = settings.role != "both" or config.shards > config.tensor_parallel_size
-            set_nccl_variables(timedelta(seconds=2 * config.stuck_timeout), concurrent)
+            set_nccl_variables(timedelta(seconds=settings.link_timeout), concurrent)
         threads = location.threads and min(location.threads, settings.useful_threads)
         device = self._device = open_device(
             location.device, settings.dtype, threads, location.neighbours
@@ -224,7 +224,7 @@ class Shard:
         config = self._settings.config
         host = self._location.host
         nccl = self._location.device if self._location.nccl else None
-        timeout = timedelta(seconds=2 * config.stuck_timeout)
+        timeout = timedelta(seconds=self._settings.link_timeout)
 
         def sender_first(ours: int, theirs: int) -> tuple[int, int]:
             return (ours, theirs) if sending else (theirs, ours)
@@ -236,8 +236,10 @@ class Shard:
 
         sizes = sender_first(config.tensor_parallel_size, other.tensor_parallel_size)
         pools = self._runner.target_pools
-        peers = other.data_parallel_size
-        link = await off_loop(Link, pools, sizes, sending, self._rank, peers, join)
+        ranks = sender_first(config.data_parallel_size, other.data_parallel_size)
+        link = await off_loop(
+            Link, pools, sizes, sending, self._rank, ranks, self._attention_rank, join
+        )
         await self._transfers.add(number, link)
 
     async def unlink(self, number: int) -> None:

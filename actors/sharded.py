@@ -152,4 +152,7 @@ async def _connect(
     )
     host = placement.locations[0].host
     address = await placement.scheduler.call("listen", limits, shards, host, bool(settings.trace))
-    return await Channel.connect(address, secret, Report, "the scheduler")
+    channel: Channel[Report] = await Channel.connect(address, secret, Report, "the scheduler")
+    if config.data_parallel_size > 1:  # Or the first request would take a step from all ranks.
+        channel.batch_sends()
+    return channel

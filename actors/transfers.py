@@ -19,7 +19,7 @@ class Transfers:
     """Every transfer is answered with one `Moved`. One that fails spends its link, and no more."""
 
     def __init__(self, timeout: float) -> None:
-        """`timeout` is for each piece, so it limits neither a transfer's size nor its queue."""
+        """`timeout` is for each piece. A first piece may wait for a peer's other transfers."""
         self._timeout = timeout
         self.links: dict[int, Link] = {}
         self._turns: dict[int, asyncio.Lock] = {}  # of the links that still work

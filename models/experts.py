@@ -12,12 +12,13 @@ _NO_EXPERT = -1
 class Dispatch:
     def __init__(self, count: int, part: Partition, device: torch.device) -> None:
         self.held = part.experts(count)
+        self._fraction = len(self.held) / count
         self._edges = torch.arange(self.held.start, self.held.stop + 1, device=device)
 
-    def __call__(self, chosen: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's experts, [rows, chosen] -> the `order` and `bounds` of `Stack.multiply`."""
+    def __call__(self, chosen: Tensor) -> tuple[Tensor, Tensor, float]:
+        """Each row's experts, [rows, chosen] -> what `Stack.multiply` takes after its input."""
         experts, order = chosen.flatten().sort()
-        return order, torch.searchsorted(experts, self._edges)
+        return order, torch.searchsorted(experts, self._edges), self._fraction
 
 
 def combine(results: Tensor, shares: Tensor) -> Tensor:
@@ -49,7 +50,7 @@ class Exchange:
             padding = batch.slots == batch.padding_slot
             chosen = chosen.masked_fill(padding.unsqueeze(1), _NO_EXPERT)
         parts = x, chosen, shares
-        as_bytes = [part.flatten().view(torch.uint8).view(len(x), -1) for part in parts]
+        as_bytes = [part.contiguous().view(-1).view(torch.uint8).view(len(x), -1) for part in parts]
         rank_rows = self._rank_rows(len(x), len(batch))
         gathered = await self._collectives.gather_rows(torch.cat(as_bytes, 1), rank_rows)
         columns = gathered.split([part.shape[1] for part in as_bytes], 1)

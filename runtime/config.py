@@ -243,6 +243,12 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return self.max_num_seqs * self.data_parallel_size
 
     @property
+    def link_timeout(self) -> float:
+        """Seconds to link two replicas, and to move a piece. Their ranks' pairs take turns."""
+        ranks = self.data_parallel_size
+        return 2 * self.stuck_timeout * (ranks + (self.prefill_data_parallel_size or ranks) - 1)
+
+    @property
     def sparsity(self) -> Sparsity | None:
         return Sparsity.read(self.double_sparsity) if self.double_sparsity else None
 

@@ -58,7 +58,7 @@ class Request(Struct, array_like=True, tag=True):
     incoming: bool = False  # its KV will be moved here
     grammar: str | None = None  # in llguidance's Lark syntax
     embeds: bytes = b""  # fp32 rows in place of `prompt`, which then has a negative hash of each
-    rank: int = 0  # the attention rank that takes it
+    attention_rank: int = 0  # the one that takes it
 
 
 class Abort(Struct, array_like=True, tag=True):

@@ -12,6 +12,7 @@ from hocket.runtime.config import EngineConfig, Role
 
 # Every slot has room for the longest sequence: 10 GB in all, for Llama 4 Scout's positions.
 _DEFAULT_LENGTH = 1 << 20
+_LEAST_STEP_TOKENS = 1024  # of an attention rank on a GPU
 _DRAFTS = 7  # with the token before them, a tile of eight rows
 _STEP_DRAFTS = 256  # each has a row of logits
 
@@ -45,6 +46,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     device: str = "cpu"
     replicas: int = 1  # of the engine, which may share this one's host
     trace: str | None = None
+    link_timeout: float = 30.0  # the engine's, which a prefill replica's config cannot tell
 
     @classmethod
     def resolve(
@@ -56,6 +58,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         role: Role = "both",
     ) -> Self:
         """Refuse what cannot run. `device` is known once shards are placed."""
+        link_timeout = config.link_timeout
         config = config.for_role(role)
         length = config.max_model_len or min(model.max_positions, _DEFAULT_LENGTH)
         if length > model.max_positions:
@@ -78,6 +81,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             model=model,
             vocab_size=min(vocab_size or model.vocab_size, model.vocab_size),
             max_model_len=length,
+            link_timeout=link_timeout,
         )
 
     @property
@@ -88,12 +92,15 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     def max_step_tokens(self) -> int:
         """A CPU's steps are small, so that their activations stay in its caches.
 
-        A pipeline's are smaller, since its stages idle while they fill and drain.
+        A pipeline's are smaller, since its stages idle while they fill and drain. Attention ranks
+        share a GPU's, since each shard's experts take all their rows.
         """
         if self.config.pipeline_parallel_size > 1:
             usual = 2048 if self.device == "cuda" else 256
         else:
             usual = 8192 if self.device == "cuda" else 512
+        if self.device == "cuda":
+            usual = max(usual // self.config.data_parallel_size, _LEAST_STEP_TOKENS)
         return self.config.max_num_batched_tokens or usual
 
     @property

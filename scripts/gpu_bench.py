@@ -70,6 +70,7 @@ ROWS = [
     "llama-1b",
     "hosted",
     "recurrent",
+    "sparse",
     "link",
     "qwen",
     "qwen-transformers",
@@ -235,6 +236,20 @@ class Bench:
         bandwidth, _ = self.limits()
         async with self.engine(LLAMA_1B, max_num_seqs=8, model_impl="transformers") as engine:
             await self.one_stream(engine, "Llama-3.2-1B, hosted", LLAMA_1B, bandwidth)
+
+    async def sparse(self) -> None:
+        context = 16_000 if self.gpu else 160
+        model = LLAMA_1B | {"max_position_embeddings": 16_384}
+        gaps = []
+        for setting in None, {"channels": 16, "tokens": context // 8}:
+            async with self.engine(model, max_num_seqs=16, double_sparsity=setting) as engine:
+                gaps.append(
+                    (await self.run(engine, Workload(16, 16, context, 256))).between_tokens_ms
+                )
+        self.figure(
+            f"Llama-3.2-1B, 16 streams at {context} tokens: {gaps[0]:.2f} ms a step, "
+            f"and {gaps[1]:.2f} with an eighth of them chosen"
+        )
 
     async def recurrent(self) -> None:
         async with self.engine(DELTA_NET, DELTA_NET_REHEARSAL, max_num_seqs=8) as engine:

@@ -210,9 +210,8 @@ class RequestRouter:
         if route.source not in endpoint.links:
             self._release_source(route)
         incoming = route.source is not None
-        endpoint.channel.send(
-            replace(request, generated=route.generated, incoming=incoming, rank=rank.number)
-        )
+        request = replace(request, generated=route.generated, incoming=incoming)
+        endpoint.channel.send(replace(request, attention_rank=rank.number))
 
     def dispatch_pending(self) -> None:
         for route in list(self._pending.values()):

@@ -61,7 +61,7 @@ class Supervisor:
     def __init__(self, config: EngineConfig, start: Start, history: History) -> None:
         self._config = config
         self._start = start
-        self._links = Links(2 * config.stuck_timeout)
+        self._links = Links(config.link_timeout)
         self._ids = itertools.count()
         self.history = history
         self.router = RequestRouter(config.engine == "hocket", self._links.broke)

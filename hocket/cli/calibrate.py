@@ -41,12 +41,13 @@ async def calibrate(arguments: argparse.Namespace) -> None:
         with progress():
             loading = loaded_shards(settings, secrets.token_bytes(32))
             _, placement, _ = await stack.enter_async_context(loading)
-        with Progress(console=Console(stderr=True), transient=True) as bar:
+        console = Console(stderr=True)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             task = bar.add_task("Measuring", total=len(passages))
 
             def advance() -> None:
                 bar.advance(task)
-                if not bar.console.is_terminal:
+                if bar.disable:
                     note(f"Measured passage {bar.tasks[0].completed:.0f} of {len(passages)}")
 
             channels = await measure_channels(placement.shards, passages, advance)
@@ -78,6 +79,8 @@ def _measuring(config: EngineConfig) -> EngineConfig:
     """With the least choice, every layer is measured, so the file serves any setting."""
     if config.engine == "vllm":
         raise ValueError('calibrate is for Hocket\'s own engine, not engine="vllm"')
+    if config.load_format == "dummy":
+        raise ValueError("calibrate needs real weights, not dummy ones")
     return msgspec.structs.replace(config, double_sparsity={"tokens": 1})
 
 

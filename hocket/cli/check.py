@@ -29,7 +29,7 @@ async def check(arguments: argparse.Namespace) -> int:
     await off_loop(original.check_memory)
     trials = []
     async with (await load_host(config)).connected():  # One Ray serves every engine.
-        async for trial in Trials(config, started).run():
+        async for trial in Trials(resolved.config, started).run():
             trials.append(trial)
             if not trial.skipped:
                 note(f"Ran {trial.path}, {'with' if trial.graphs else 'without'} graphs")

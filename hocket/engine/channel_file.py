@@ -36,7 +36,8 @@ def read_channels(resolved: ResolvedConfig, version: Version) -> Channels | None
     path = sparsity.channel_file
     file = read_channel_file(path)
     model = next(iter(resolved.settings.values())).model
-    if file.weights != _weights(version) or not _fits(file.channels, model):
+    has_its_weights = version.dummy or file.weights == _weights(version)  # Real ones may follow.
+    if not has_its_weights or not _fits(file.channels, model):
         raise CheckpointError(
             f"the channel_file {path} was made for another model: {file.model!r} as it was then, "
             f"and not these weights of {resolved.config.model}; run `hocket calibrate` on them"

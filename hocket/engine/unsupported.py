@@ -6,6 +6,11 @@ from typing import Self
 from hocket.models.model import ModelInfo
 from hocket.runtime.config import EngineConfig
 
+_RANDOM_CHANNELS = (
+    'double_sparsity chose its channels on the random weights of load_format="dummy"; '
+    "give it a channel_file, or start from a checkpoint"
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Unsupported:
@@ -22,7 +27,10 @@ class Unsupported:
     @classmethod
     def by_model(cls, config: EngineConfig, model: ModelInfo) -> Self:
         no_embeds = model.limits.get("prompt_embeds")
+        sparsity = config.sparsity
+        random_channels = config.load_format == "dummy" and sparsity and not sparsity.channel_file
         return cls(
+            weight_updates=_RANDOM_CHANNELS if random_channels else None,
             generate="it has no output head, and can only embed" if model.headless else None,
             prompt_embeds=f"not supported by this model: {no_embeds}" if no_embeds else None,
             longer_context=None if config.max_model_len else model.limits.get("max_model_len"),

@@ -61,8 +61,9 @@ class Updater:
         async with self._one_at_a_time:
             running = self._lifecycle.running
             info = running.resolved.model
-            if info is None:
-                raise InvalidRequestError(f"source: {running.resolved.unsupported.weight_updates}")
+            if reason := running.resolved.unsupported.weight_updates:
+                raise InvalidRequestError(f"source: {reason}")
+            assert info is not None
             staging = _Staging(running, info)
             try:
                 if isinstance(source, str | os.PathLike):

@@ -70,9 +70,12 @@ def application(
 def deployment_options(config: EngineConfig, given: dict[str, Any]) -> dict[str, Any]:
     """Serve's own defaults suit small models: 5 requests a replica, scaling at 2, a 20 s drain."""
     # With "auto", how many replicas there will be is not known yet.
-    counts = [8 if count == "auto" else count for count in config.roles.values()]
-    running = counts[-1] * config.running_seqs
-    most = sum(counts) * config.running_seqs + config.max_waiting_seqs
+    seqs = [
+        (8 if count == "auto" else count) * config.for_role(role).running_seqs
+        for role, count in config.roles.items()
+    ]
+    running = seqs[-1]
+    most = sum(seqs) + config.max_waiting_seqs
     options = {
         "name": "Hocket",
         # The engine's queue fills first, and it answers 429 itself.

@@ -37,11 +37,11 @@ _HARMLESS = {
     "sliding_window",
     "use_cache",
 }
-_SPARSE = "sparse attention, in which an indexer chooses the tokens,"
+_SPARSE = "sparse attention by an indexer runs only in the native families that have one"
 _MISSING = {
     "indices": _SPARSE,
     "block_indices": _SPARSE,
-    "position_bias": "attention with a position bias",
+    "position_bias": "attention with a position bias is not implemented",
 }
 
 
@@ -60,8 +60,9 @@ def _attend(
     """[1, heads, rows, dim] each -> [1, rows, heads, dim]"""
     for name, given in others.items():
         if given is not None and name not in _HARMLESS:
-            missing = _MISSING.get(name, f"attention with `{name}`")
-            raise NotImplementedError(f"{missing} is not implemented")
+            raise NotImplementedError(
+                _MISSING.get(name, f"attention with `{name}` is not implemented")
+            )
     if isinstance(attention_mask, Tensor):
         raise NotImplementedError(OWN_MASK)
     if is_causal is False and attention_mask is None:

@@ -84,11 +84,11 @@ class Experts:
         """[rows, hidden], and [rows, chosen] twice -> partial [rows, hidden]"""
         module = self._module
         experts = chosen.flatten()
-        order, bounds = self._dispatch(chosen)
-        inner = self._up.multiply(in_dtype(x, self._ops.dtype), order, bounds)
+        pairs = self._dispatch(chosen)
+        inner = self._up.multiply(in_dtype(x, self._ops.dtype), *pairs)
         if module.has_bias:
             inner = inner + getattr(module, self._up_bias)[experts]
-        results = self._down.multiply(self._activate(inner), order, bounds)
+        results = self._down.multiply(self._activate(inner), *pairs)
         if module.has_bias:
             results = results + module.down_proj_bias[experts]
             shares = shares * ((chosen >= self._held.start) & (chosen < self._held.stop))

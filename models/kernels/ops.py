@@ -31,10 +31,11 @@ class Stack(Protocol):
 
     def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None: ...
 
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
         """[n, inputs] -> [pairs, outputs], where each row of `x` serves `pairs / n` pairs in turn.
 
         Expert i takes the pairs `order[bounds[i] : bounds[i + 1]]`. The others come out as zero.
+        `held` is the fraction of all experts that it has, by which a device may size its tiles.
         """
 
 

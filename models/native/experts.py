@@ -82,7 +82,7 @@ class Experts:
         """[rows, hidden] -> partial [rows, hidden]"""
         exchange = Exchange(self._attention_ranks, batch, collectives)
         rows, chosen, shares = await exchange.send(x, *self._router(x))
-        order, bounds = self._dispatch(chosen)
-        inner = self._ops.gate(self._gate_up.multiply(rows, order, bounds))
-        mixed = await exchange.collect(combine(self._down.multiply(inner, order, bounds), shares))
+        pairs = self._dispatch(chosen)
+        inner = self._ops.gate(self._gate_up.multiply(rows, *pairs))
+        mixed = await exchange.collect(combine(self._down.multiply(inner, *pairs), shares))
         return mixed + self._shared(x) if self._shared else mixed

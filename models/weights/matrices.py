@@ -144,14 +144,15 @@ class SectionedStack:
         for section, stack in zip(sections, stacks, strict=True):
             self._by_experts[section.experts].append((section, stack))
 
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
         terms = []
         for experts, sections in self._by_experts.items():
             ours = bounds[experts.start : experts.stop + 1]
+            fraction = held * len(experts) / max(len(bounds) - 1, 1)
             results = []
             for section, stack in sections:
                 inputs = section.columns.spread_pairs(x, order, ours) if section.columns else x
-                results.append(stack.multiply(inputs, order, ours))
+                results.append(stack.multiply(inputs, order, ours, fraction))
             terms.append(_side_by_side(results))
         return reduce(Tensor.add_, terms)
 

@@ -179,22 +179,25 @@ class Link:
         sizes: tuple[int, int],
         sending: bool,
         rank: int,
-        peers: int,
+        ranks: tuple[int, int],
+        attention_rank: int,
         join: Callable[[int, str], Group],
     ) -> None:
         """`sizes` are the shards of an attention rank, the sender's first. `rank` is among those.
 
-        This blocks until the other ends have come. All shards meet their `peers` in one order.
+        `ranks` count the attention ranks likewise. This blocks until the other ends have come.
+        All shards meet in one order of rounds, in each of which an attention rank has one peer.
         """
         side = 0 if sending else 1
         self._move_piece = _send if sending else _receive
         self._routes = [_PoolRoutes(pool, sizes, side, rank) for pool in pools]
-        self._groups: list[dict[tuple[int, int], Group]] = [{} for _ in range(peers)]
+        peers = range(ranks[1 - side])
+        self._groups: list[dict[tuple[int, int], Group]] = [{} for _ in peers]
         pairs = sorted({pair for each in self._routes for pair in each.heads})
         try:
-            for peer, groups in enumerate(self._groups):
+            for peer in sorted(peers, key=lambda peer: (attention_rank + peer) % max(ranks)):
                 for pair in pairs:
-                    groups[pair] = join(peer, str(pair))
+                    self._groups[peer][pair] = join(peer, str(pair))
         except BaseException:
             self.close()
             raise

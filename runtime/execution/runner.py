@@ -280,6 +280,7 @@ class Runner:
         if step.ranks:
             rows = rows.padded(step.ranks.totals()[self._groups.exchange.rank], self._slots.padding)
         elif sampled and not step.scorings and self._groups.exchange.size == 1:
+            # Not among attention ranks: the others would have to know how many rows are left.
             rows = replace(rows, wanted=sampled.host_rows)
 
         entering = None

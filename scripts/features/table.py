@@ -81,12 +81,27 @@ _QWEN_3_5_CUT = {
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
 }
+_DEEPSEEK_V3_2_SHRUNK = {
+    "model_type": "deepseek_v32",
+    "vocab_size": 65536,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 16,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 32,
+    "moe_intermediate_size": 256,
+    "q_lora_rank": 384,
+    "index_n_heads": 16,
+    "index_topk": 512,
+}
 
 SMOL = Setup("SmolLM2-135M", SMALL_MODEL)
 GRANITE = Setup("granite-3.1-1b-a400m", "ibm-granite/granite-3.1-1b-a400m-instruct")
 GEMMA = Setup("Gemma-3-270M's shape, random weights", _GEMMA_3_270M)
 LFM2 = Setup("LFM2-350M's shape, random weights", _LFM2_350M)
 QWEN = Setup("8 layers of Qwen3.5-0.8B's, random weights", _QWEN_3_5_CUT)
+DEEPSEEK = Setup("DeepSeek-V3.2 shrunk, random weights", _DEEPSEEK_V3_2_SHRUNK)
 
 TRIP = {
     "type": "object",
@@ -182,6 +197,21 @@ FEATURES = {
         vllm_flags=None,
         by_default=False,
     ),
+    "double-sparsity": Feature(
+        _smol_with("double sparsity", double_sparsity={}),
+        _SHORT,
+        _LONG,
+        vllm_flags=None,
+        by_default=False,
+    ),
+    "data-parallel": Feature(
+        Setup(f"{GRANITE.name}, two attention ranks", GRANITE.model, {"data_parallel_size": 2}),
+        Size(1, 24, 8),
+        Size(10, 24, 8),
+        vllm_flags=None,
+        by_default=False,
+    ),
+    "indexer": Feature(DEEPSEEK, _SHORT, _LONG, vllm_flags=None, by_default=False),
     **{
         kind: Feature(
             _smol_with(kind, quantization=kind), _FEW, _MANY, vllm_flags=None, by_default=False

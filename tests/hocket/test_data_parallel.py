@@ -19,6 +19,7 @@ from tests.support.engines import across_a_kill, cases, greedy, prompt, runners,
 from tests.support.quantised import quantised
 from tests.support.random_features import compare_at_random, random_settings
 from tests.support.rewrites import with_tensors
+from tests.support.runners import settings_for
 from tests.support.tiny_models import checkpoint
 
 NATIVE = ["qwen3_moe", "mixtral", "deepseek", *INDEXED]
@@ -230,3 +231,10 @@ async def test_random_features_on_attention_ranks(
     settings["data_parallel_size"] = draw.choice([2, 3])
     settings["tensor_parallel_size"] = draw.choice([1, 2])
     await compare_at_random(model_named(name), draw, settings)
+
+
+@pytest.mark.parametrize(("ranks", "tokens"), [(1, 8192), (4, 2048), (32, 1024)])
+def test_attention_ranks_share_a_gpus_step_since_each_shards_experts_take_it_all(
+    tiny, ranks, tokens
+):
+    assert settings_for(tiny("mixtral"), "cuda", data_parallel_size=ranks).max_step_tokens == tokens

@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from hocket import CheckpointError, EngineConfig
+from hocket import CheckpointError, EngineConfig, InvalidRequestError
 from hocket.cli.main import main
 from hocket.models.sparsity import DoubleSparsity
 from tests.support.checkpoints import REAL_MODEL, edited
@@ -101,7 +101,7 @@ async def test_every_layout_finds_the_same_channels(tiny, used):
 @pytest.mark.exhaustive
 async def test_a_real_model_copies_a_far_fact_with_32_channels_and_64_tokens():
     filler = " ".join(topics.values())[20_000:30_000]
-    text = f"The secret code is 48213. Remember it.\n{filler}\nThe secret code is"
+    text = f"Note: the secret code is 48213.\n{filler}\nAs noted above, the secret code is"
     setting = {"channels": 32, "tokens": 64}
     async with running(REAL_MODEL, dtype="auto", double_sparsity=setting) as engine:
         (result,) = await engine.complete([text], greedy(6))
@@ -142,6 +142,17 @@ async def test_a_files_channels_are_used_wherever_its_model_is_copied(
     monkeypatch.delattr("hocket.actors.sparsity.measure_channels")
     setting = FEW | {"channel_file": channel_file}
     async with running(edited(llama, tmp_path), double_sparsity=setting) as engine:
+        results = await engine.complete([prompt(30)], scored(9))
+    assert_follows_the_rule(llama, json.loads(channel_file.read_text())["channels"], *results)
+
+
+async def test_real_weights_never_meet_channels_that_were_chosen_on_dummy_ones(llama, channel_file):
+    async with running(llama, load_format="dummy", double_sparsity=FEW) as engine:
+        with pytest.raises(InvalidRequestError, match="give it a channel_file"):
+            await engine.update_weights(llama)
+    setting = FEW | {"channel_file": channel_file}
+    async with running(llama, load_format="dummy", double_sparsity=setting) as engine:
+        await engine.update_weights(llama)
         results = await engine.complete([prompt(30)], scored(9))
     assert_follows_the_rule(llama, json.loads(channel_file.read_text())["channels"], *results)
 

@@ -190,7 +190,10 @@ async def report_steps(model, dtype, ranks=2, **extras):
     device = CudaDevice(torch.device("meta"), getattr(torch, dtype))
     device.ops.card = Card((9, 0))
     attention_ranks = settings.config.data_parallel_size
-    runner = Runner(settings, device, Groups(group_of(ranks), group_of(attention_ranks)))
+    groups = Groups(group_of(ranks), group_of(attention_ranks))
+    if attention_ranks > 1:
+        groups.exchange._stream.name = "exchange"
+    runner = Runner(settings, device, groups)
     everything = Sampling((1, 2), 0.7, 40, 0.9, 0.1, 1, 1, 1.1, {5: 1}, 4, frozenset([1]), 3)
     admissions = [Admission(0, [1] * 90, 0, 90, everything), Admission(1, [1], 0, 1, Sampling())]
     prefill = Step(
@@ -221,6 +224,8 @@ async def report_steps(model, dtype, ranks=2, **extras):
     report = {}
     with NoLiterals(), NoSync():
         await runner.warm_up()
+        if settings.sparse_replies:
+            assert await runner.measure_channels([1] * 40)
         log.clear()
         prepare(runner, 8)
         report["prepare"] = log[:]

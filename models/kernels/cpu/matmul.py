@@ -83,7 +83,7 @@ class DensePanels:
             # An odd number of cache lines, or a tile's rows would all compete for one set.
             lines = -(-x.shape[1] // 32) | 1
             rounded = buffer(rows + spare, lines * 16).view(uint32)
-            launch(_round, x, rounded.view(np.uint16))
+            launch(_round, x, bounds, rounded.view(np.uint16))
             x = rounded
         if uses_amx:
             launch(_amx_matmul, x, bounds, self._array, out)
@@ -99,8 +99,9 @@ def _round_row(row: int, x: ndarray, halves: ndarray) -> None:
 
 
 @kernel(parallel=True, **JIT)
-def _round(x: ndarray, halves: ndarray) -> None:
-    for_each(_round_row, len(x), SHARED_ROWS, (x, halves))
+def _round(x: ndarray, bounds: ndarray, halves: ndarray) -> None:
+    first = bounds[0]
+    for_each(_round_row, bounds[-1] - first, SHARED_ROWS, (x[first:], halves[first:]))
 
 
 @kernel(**INNER)

@@ -58,11 +58,11 @@ class PackedStack:
     def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:
         self._panels.write(expert * self._panels.width + first, rows)
 
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
         pairs = as_array(order)
         edges = as_array(bounds)
         by_expert = buffer(len(pairs), x.shape[1])
-        launch(_gather, as_array(x), pairs, by_expert)
+        launch(_gather, as_array(x), pairs, edges, by_expert)
         results = self._panels.multiply(by_expert, edges)
         out = buffer(len(pairs), self._panels.outputs)
         launch(_scatter, results, pairs, edges, out)
@@ -70,15 +70,17 @@ class PackedStack:
 
 
 @kernel(**INNER)
-def _gather_row(place: int, x: ndarray, order: ndarray, out: ndarray) -> None:
+def _gather_row(index: int, first: int, x: ndarray, order: ndarray, out: ndarray) -> None:
+    place = first + index
     source = x[order[place] // (len(order) // len(x))]
     for i in range(len(source)):
         out[place, i] = source[i]
 
 
 @kernel(parallel=True, **JIT)
-def _gather(x: ndarray, order: ndarray, out: ndarray) -> None:
-    for_each(_gather_row, len(order), SHARED_ROWS, (x, order, out))
+def _gather(x: ndarray, order: ndarray, bounds: ndarray, out: ndarray) -> None:
+    """Other shards' pairs are left as junk."""
+    for_each(_gather_row, bounds[-1] - bounds[0], SHARED_ROWS, (bounds[0], x, order, out))
 
 
 @kernel(**INNER)

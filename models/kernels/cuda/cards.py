@@ -74,7 +74,7 @@ def label_tile(group: int, dim: int, dtype: torch.dtype) -> dict[str, int]:
     if dtype == torch.float32:
         return {"TEAM": _LEAST_SIDE, "BLOCK": 32, "DEPTH": _LEAST_SIDE, "num_warps": 4}
     team = min(lanes_for(group), 64)
-    return {"TEAM": team, "BLOCK": 128, "DEPTH": min(lanes_for(dim), 64), "num_warps": 4}
+    return {"TEAM": team, "BLOCK": 64, "DEPTH": min(lanes_for(dim), 32), "num_warps": 4}
 
 
 def rows_for(tile_height: int, dim: int) -> int:

@@ -34,7 +34,7 @@ class DenseStack:
         assert isinstance(rows, Tensor)
         self._weight[expert, first : first + len(rows)].copy_(rows)
 
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
         count, outputs, inputs = self._weight.shape
         pairs = len(order)
         out = x.new_zeros(pairs, outputs)

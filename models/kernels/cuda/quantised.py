@@ -123,8 +123,8 @@ class PackedMatrices:
             )
         return out
 
-    def multiply(self, operands: _Operands) -> None:
-        share = len(operands.out) / self.count
+    def multiply(self, operands: _Operands, held: float = 1) -> None:
+        share = held * len(operands.out) / self.count
         fitting = (tile for tile in self._tiles if share <= tile.rows)
         self._launch(next(fitting, self._tiles[-1]), operands)
 
@@ -213,10 +213,10 @@ class QuantisedStack:
     def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:
         self._packed.write(expert, first, rows)
 
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
         out = x.new_zeros(len(order), self._packed.outputs)
         if self._packed.count and self._packed.inputs and out.numel():
             operands = _Operands(x.contiguous(), out, order=order, bounds=bounds)
             self._packed.compile(operands)
-            self._packed.multiply(operands)
+            self._packed.multiply(operands, held)
         return out

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from hocket import CheckpointError, Engine, EngineConfig
+from hocket import CheckpointError, Engine, EngineConfig, Result
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, prompt, running, until
 from tests.support.processes import alive, beyond_loopback, family, named, ray_environment
@@ -59,6 +59,37 @@ async def test_a_gpu_is_found_and_used(llama):
         assert engine.info.device == "cuda"
         for result in await engine.complete([prompt(90), prompt(3)], greedy(8, logprobs=2)):
             assert_greedy(llama, result)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("enforce_eager", [True, False])
+async def test_attention_ranks_exchange_over_nccl(tiny, enforce_eager):
+    """The ranks have uneven rows, and then one is idle."""
+    import torch
+
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    model = tiny("qwen3_moe")
+    settings = {"data_parallel_size": 2, "micro_batching": "on", "enforce_eager": enforce_eager}
+    async with running(model, executor="ray", device="cuda", **settings) as engine:
+        params = [greedy(20, logprobs=2), greedy(4, logprobs=2), greedy(9, logprobs=2)]
+        for result in await engine.complete([prompt(90), prompt(3), prompt(9)], params):
+            assert_greedy(model, result)
+
+
+@pytest.mark.exhaustive
+async def test_a_killed_attention_rank_loses_no_stream_of_any_rank(shared_ray, tiny):
+    model = tiny("deepseek_v32")
+    async with running(model, executor="ray", data_parallel_size=2) as engine:
+        victim = psutil.Process((await engine.stats()).shards[1].pid)
+        streams = [engine.generate(prompt(9 + index), greedy(400)) for index in range(4)]
+        firsts = await asyncio.gather(*map(anext, streams))
+        victim.kill()
+        for first, stream in zip(firsts, streams, strict=True):
+            result = Result.of([first] + [chunk async for chunk in stream])
+            assert len(result.token_ids) == 400
+            assert_greedy(model, result)
+        assert (await engine.stats()).migrations == 4
 
 
 async def test_a_failure_while_loading_leaves_nothing(shared_ray, llama, tmp_path):

@@ -101,7 +101,7 @@ class Replicas:
         async def add(end, sending, rank):
             sizes = len(senders), len(receivers)
             link = await off_loop(
-                Link, end.pools, sizes, sending, rank, 1, partial(join, int(not sending))
+                Link, end.pools, sizes, sending, rank, (1, 1), 0, partial(join, int(not sending))
             )
             await end.transfers.add(number, link)
 

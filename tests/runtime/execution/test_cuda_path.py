@@ -78,6 +78,33 @@ def test_quantised_products_compile_before_serving_and_never_wait_for_the_gpu(ti
     assert report["decode"][0] == "replay"
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["deepseek_v32", "granitemoe"])
+def test_attention_ranks_never_read_the_routing_and_hide_their_exchange(tiny, name):
+    model = tiny_models.checkpoint(name) if name == "granitemoe" else tiny(name)
+    report = on_paper(model, "bfloat16", data_parallel_size=2, max_num_seqs=2)
+    assert_compiled_before_serving(report)
+    assert report["decode"][0] == report["idle"][0] == "replay"
+    kinds = {
+        "allgather on exchange": "send",
+        "alltoall_base on exchange": "return",
+        "compute waits for exchange": "wait",
+        "grouped_product on compute": "experts",
+    }
+    seen = [kinds[entry] for entry in report["uneven"] if entry in kinds]
+    half = ["wait", "experts", "experts", "return"]
+    assert seen[:11] == ["send", "send", *half, *half, "wait"]
+
+
+@pytest.mark.exhaustive
+def test_double_sparsity_chooses_on_the_gpu_inside_its_graphs(tiny):
+    settings = {"speculative_model": "ngram", "max_num_seqs": 2, "double_sparsity": {"tokens": 8}}
+    report = on_paper(tiny("qwen3"), "bfloat16", **settings)
+    assert_compiled_before_serving(report)
+    assert {"score_labels", "choose_best"} <= report["shared memory"].keys()
+    assert report["drafts"].count("replay") == 1
+
+
 def test_one_half_computes_while_the_others_all_reduce_is_on_the_wire(report):
     send = ["communication waits for compute", "allreduce on communication"]
     attention = [f"{name} on compute" for name in ["rms_norm", "rotate_store", "attend_tiles"]]
