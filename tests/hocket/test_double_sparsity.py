@@ -2,7 +2,6 @@
 
 import json
 import random
-from pydoc_data.topics import topics
 
 import pytest
 
@@ -100,7 +99,7 @@ async def test_every_layout_finds_the_same_channels(tiny, used):
 
 @pytest.mark.exhaustive
 async def test_a_real_model_copies_a_far_fact_with_32_channels_and_64_tokens():
-    filler = " ".join(topics.values())[20_000:30_000]
+    filler = "The river is wide. The road is long. We walk on, and rest at noon. " * 120
     text = f"Note: the secret code is 48213.\n{filler}\nAs noted above, the secret code is"
     setting = {"channels": 32, "tokens": 64}
     async with running(REAL_MODEL, dtype="auto", double_sparsity=setting) as engine:

@@ -356,7 +356,10 @@ def _store_vectors(vectors: Tensor, batch: Batch, cache: int) -> None:
 
 
 def _listing(chosen: Tensor | None) -> dict[str, Any]:
-    return {"chosen": chosen, "CHOSEN": 0 if chosen is None else chosen.shape[2]}
+    if chosen is None:
+        return {"chosen": None, "CHOSEN": 0}
+    # Left to itself, the assembler would spill a few registers to stay within 128.
+    return {"chosen": chosen, "CHOSEN": chosen.shape[2], "maxnreg": 255}
 
 
 def _splits(programs: int) -> int:
