@@ -145,6 +145,8 @@ async def main() -> int:
     parser.add_argument("types", nargs="*", help="default: all")
     parser.add_argument("--tensor-parallel-size", "--ranks", type=int, default=1)
     parser.add_argument("--pipeline-parallel-size", "--stages", type=int, default=1)
+    parser.add_argument("--data-parallel-size", type=int, default=1)
+    parser.add_argument("--double-sparsity", type=json.loads, help='exact with {"tokens": 100}')
     parser.add_argument("--micro-batching", choices=["on", "off"], default="off")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--write", action="store_true", help=f"the table in {PAGE.name}")

@@ -66,12 +66,14 @@ def plan_group(config: EngineConfig, inventory: Inventory) -> tuple[dict[str, fl
 
 
 def _bundled(config: EngineConfig, inventory: Inventory, bundle: Resources, strategy: str) -> int:
-    """How many shards share a bundle, and so a node. Pipelines cross nodes between stages."""
+    """How many shards share a bundle, and so a node. It is a stage, or an attention rank's part."""
     if config.engine == "vllm":  # One actor holds all its devices.
         return config.shards
-    stage = config.tensor_parallel_size
-    fits = any(_holds(node, bundle) >= stage for node in inventory.everywhere)
-    return stage if "GPU" in bundle and strategy == "PACK" and fits else 1
+    if "GPU" not in bundle or strategy != "PACK":
+        return 1
+    most = max((_holds(node, bundle) for node in inventory.everywhere), default=0)
+    sizes = config.stage_shards, config.tensor_parallel_size
+    return next((size for size in sizes if size <= most), 1)
 
 
 def _holds(node: Resources, bundle: Resources) -> int:

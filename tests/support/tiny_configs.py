@@ -165,6 +165,9 @@ OVERRIDES = {
     },
     "inkling_text": {"logits_mup_width_multiplier": 1.5},
     "jamba": _MAMBA_WITH_ATTENTION,
+    # With fewer heads, an indexer's scores tie at zero.
+    "deepseek_v32": {"index_n_heads": 32},
+    "glm_moe_dsa": {"index_n_heads": 32},
     "kolibri1_1": {"head_dim": 16, "index_compression": 4, "index_num_local_tokens": 4},
     "laguna": _BOTH_KINDS | {"num_attention_heads_per_layer": [6, 4] * 2},
     "lfm2": _SHORT_CONVOLUTIONS,

@@ -138,13 +138,16 @@ def test_a_group_stays_on_one_node_where_it_fits():
 def test_a_pipeline_crosses_nodes_between_its_stages():
     from hocket.actors.hosts.ray_placement import Inventory, _bundled, plan_group
 
-    def shards_in_a_bundle(*gpus):
-        config = EngineConfig("model", tensor_parallel_size=4, pipeline_parallel_size=2)
+    def shards_in_a_bundle(*gpus, ranks=1):
+        layout = {"tensor_parallel_size": 4, "data_parallel_size": ranks}
+        config = EngineConfig("model", pipeline_parallel_size=2, **layout)
         inventory = Inventory([{"GPU": count} for count in gpus], [])
         return _bundled(config, inventory, *plan_group(config, inventory))
 
     assert shards_in_a_bundle(6, 6) == 4
     assert shards_in_a_bundle(2, 2, 2, 2) == 1
+    assert shards_in_a_bundle(8, 8, ranks=2) == 8
+    assert shards_in_a_bundle(8, 8, 8, 8, ranks=4) == 4
 
 
 def test_an_autoscalers_limit_counts_the_nodes_that_it_already_runs():
