@@ -9,7 +9,7 @@ import msgspec
 from hocket.models.formats import ScaleType
 from hocket.models.inquiry import hosted_info
 from hocket.models.model import ModelInfo, declared_dtype
-from hocket.models.native.families import is_family_class, read_spec
+from hocket.models.native.families import FAMILIES, is_family_class, read_spec
 from hocket.models.native.spec import ModelSpec
 from hocket.models.overrides import Config, read_config
 from hocket.models.quantisation import ON_LOAD, Quantisation
@@ -49,8 +49,7 @@ def describe(
         _check_runnable(config)
         info = _native_info(config, model_impl, trust_remote_code)
         if info is None:
-            hosted = config if trust_remote_code else _as_transformers_knows(config)
-            info = hosted_info(checkpoint, hosted, trust_remote_code, may_import_torch)
+            info = _hosted_info(checkpoint, config, model_impl, trust_remote_code, may_import_torch)
     except NotImplementedError as error:
         raise UnsupportedError(f"cannot run {name}: {error}") from None
     except (ValueError, TypeError, AttributeError) as error:
@@ -118,6 +117,22 @@ def _native_info(config: Config, model_impl: str, trust_remote_code: bool) -> Mo
             f'model_impl="native" does not implement {lacking}; '
             'model_impl="auto" tries transformers\' code instead'
         ) from None
+
+
+def _hosted_info(
+    checkpoint: Checkpoint,
+    config: Config,
+    model_impl: str,
+    trust_remote_code: bool,
+    may_import_torch: bool,
+) -> ModelInfo:
+    hosted = config if trust_remote_code else _as_transformers_knows(config)
+    try:
+        return hosted_info(checkpoint, hosted, trust_remote_code, may_import_torch)
+    except NotImplementedError as lacking:
+        if model_impl == "transformers" and config["model_type"] in FAMILIES:
+            raise ValueError(f'{lacking}; model_impl="auto" tries the native code') from None
+        raise
 
 
 def _as_transformers_knows(config: Config) -> Config:

@@ -176,9 +176,11 @@ def _check_cuts(config: EngineConfig, model: ModelInfo) -> None:
     if stages > 1:
         _check_limit("pipeline_parallel_size", config, model, config.model)
     if stages > len(model.cuts) + 1:
+        joined = len(model.cuts) + 1 < model.num_layers
+        reason = ", since some share KV, an indexer or other values" if joined else ""
         raise CheckpointError(
             f"pipeline_parallel_size is {stages}, but the layers of {config.model} "
-            f"can be cut into at most {len(model.cuts) + 1} stage(s)"
+            f"can be cut into at most {len(model.cuts) + 1} stage(s){reason}"
         )
     start, stop = config.micro_batching_layers or (0, model.num_layers)
     if not 0 <= start < stop <= model.num_layers:

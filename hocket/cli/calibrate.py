@@ -59,8 +59,12 @@ def _check_output(output: Path, text: str | None) -> None:
     """A bad path must show now, and not after the run."""
     if text and output.exists() and output.samefile(text):
         raise ValueError(f"{output} is the text itself")
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise ValueError(f"cannot write the file {output}")
+    if output.is_dir():
+        raise ValueError(f"cannot write {output}: it is a folder")
+    if not output.parent.is_dir():
+        raise ValueError(f"cannot write {output}: its folder does not exist")
+    if not os.access(output if output.exists() else output.parent, os.W_OK):
+        raise ValueError(f"cannot write {output}: permission denied")
 
 
 def _read_text(path: str | None, tokens: int) -> str:

@@ -36,20 +36,25 @@ def read_channels(resolved: ResolvedConfig, version: Version) -> Channels | None
     path = sparsity.channel_file
     file = read_channel_file(path)
     model = next(iter(resolved.settings.values())).model
-    has_its_weights = version.dummy or file.weights == _weights(version)  # Real ones may follow.
-    if not has_its_weights or not _fits(file.channels, model):
+    if not version.dummy and file.weights != _weights(version):  # Real ones may follow dummy ones.
         raise CheckpointError(
             f"the channel_file {path} was made for another model: {file.model!r} as it was then, "
             f"and not these weights of {resolved.config.model}; run `hocket calibrate` on them"
+        )
+    if not _fits(file.channels, model):
+        raise CheckpointError(
+            f"the channel_file {path} is damaged, or was made for another model: "
+            f"it does not rank the channels of each head of {resolved.config.model}"
         )
     return file.channels
 
 
 def read_channel_file(path: str) -> ChannelFile:
     try:
-        if os.path.getsize(path) > _MOST_BYTES:
+        file = Path(os.path.expanduser(path))  # No shell does that inside JSON.
+        if file.stat().st_size > _MOST_BYTES:
             raise ValueError("it is too large")
-        return msgspec.json.decode(Path(path).read_text("utf-8-sig"), type=ChannelFile)
+        return msgspec.json.decode(file.read_text("utf-8-sig"), type=ChannelFile)
     except OSError as error:
         raise CheckpointError(f"cannot read the channel_file {path}: {error.strerror}") from None
     except (ValueError, msgspec.DecodeError) as error:

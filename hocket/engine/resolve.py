@@ -62,6 +62,11 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
             Path(config.trace).open("ab").close()  # A bad path must show now, not after the run.
         model = describe_model(config, checkpoint)
         if not model.has_experts:
+            if config.data_parallel_size > 1:
+                logger.warning(
+                    "%s has no experts that shards can share, so each attention rank is a replica",
+                    config.model,
+                )
             config = config.without_attention_ranks()
     request_settings = RequestSettings(config, checkpoint, other_tokenizer)
     if other_tokenizer:

@@ -18,12 +18,14 @@ _EPS = 1e-6
 
 
 class Indexer:
-    def __init__(self, weights: Weights, name: str, spec: ModelSpec, cache: int) -> None:
+    def __init__(
+        self, weights: Weights, name: str, spec: ModelSpec, cache: int, max_len: int
+    ) -> None:
         assert spec.index and spec.latent and spec.latent.q_lora_rank
         self._ops = weights.ops
         self._cache = cache
         self._index = spec.index
-        self._choosing = Choosing(spec.index.index_topk)
+        self._choosing = Choosing(min(spec.index.index_topk, max_len))
         hidden = spec.hidden_size
         heads = spec.index.index_n_heads
         dim = spec.index.index_head_dim

@@ -74,7 +74,7 @@ class LatentAttention:
         self._indexer = None
         for cache, labels in spec.labels().items():
             if labels.layer == layer:
-                self._indexer = Indexer(weights, f"{name}.indexer", spec, cache)
+                self._indexer = Indexer(weights, f"{name}.indexer", spec, cache, len(cos_sin))
         self._name = name
         self._all_heads = range(spec.num_attention_heads)
         self._stored_scales = weights.kv_scales

@@ -167,7 +167,7 @@ async def test_a_file_made_for_other_weights_is_refused(retrained, channel_file)
     [
         (lambda text: text[:50], "not one that `hocket calibrate` writes"),
         (lambda text: "{}", "not one that `hocket calibrate` writes"),
-        (lambda text: text.replace("[[", "[[99,"), "made for another model"),
+        (lambda text: text.replace("[[", "[[99,"), "is damaged"),
     ],
 )
 async def test_a_damaged_file_is_refused(llama, channel_file, tmp_path, change, reason):
@@ -193,7 +193,7 @@ def test_a_text_gives_one_file_however_it_was_saved_and_shows_progress(llama, tm
         (b"short", "out", "needs at least 16"),
         ("text".encode("utf-16"), "out", "not UTF-8"),
         (b"x" * 99, "text", "is the text itself"),
-        (b"x" * 99, "missing/out", "cannot write"),
+        (b"x" * 99, "missing/out", "its folder does not exist"),
     ],
 )
 def test_calibrate_names_a_mistake_and_writes_nothing(

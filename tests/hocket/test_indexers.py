@@ -35,7 +35,7 @@ async def test_an_indexer_model_agrees_with_transformers(tiny, device, name, sha
 
 
 async def test_the_choice_matters_and_with_room_for_all_there_is_none(tiny, tmp_path):
-    roomy = edited(tiny("deepseek_v32"), tmp_path, index_topk=2048)
+    roomy = edited(tiny("deepseek_v32"), tmp_path, index_topk=10**9)
     async with running(roomy, **SETTINGS) as engine:
         results = await scored_replies(engine)
     assert_exact(roomy, *results)
@@ -81,6 +81,12 @@ def test_layers_share_indexers_as_in_transformers_and_are_never_cut_apart(keys):
     full = [layer for layer, kind in enumerate(theirs.indexer_types) if kind == "full"]
     assert [labels.layer for labels in spec.labels().values()] == full
     assert list(spec.info().cuts) == full[1:]
+
+
+async def test_transformers_code_is_refused_with_the_setting_to_change(tiny):
+    with pytest.raises(CheckpointError, match=r'indexer.*model_impl="auto"'):
+        async with running(tiny("deepseek_v32"), model_impl="transformers"):
+            pass
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,16 @@ from tests.support.checkpoints import edited
 
 # These decide speed, room, placement or rounding, and no result.
 FREE = {
-    *("model", "revision", "device", "executor", "tensor_parallel_size", "pipeline_parallel_size"),
+    *(
+        "model",
+        "revision",
+        "device",
+        "executor",
+        "data_parallel_size",
+        "prefill_data_parallel_size",
+        "tensor_parallel_size",
+        "pipeline_parallel_size",
+    ),
     *("replicas", "prefill_replicas", "decode_replicas", "prefill_tensor_parallel_size"),
     *("prefill_overrides", "stuck_timeout", "accelerator_type", "startup_timeout", "trace"),
     *("micro_batching", "micro_batching_layers", "overlap_scheduling", "enable_prefix_caching"),
@@ -32,6 +41,7 @@ CHANGES = {
     "max_model_len": "64",
     "hf_overrides": '{"rope_theta": 5}',
     "quantization": "int4",
+    "double_sparsity": '{"tokens": 9}',
 }
 
 
