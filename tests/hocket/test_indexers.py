@@ -35,8 +35,8 @@ async def test_an_indexer_model_agrees_with_transformers(tiny, device, name, sha
 
 
 async def test_the_choice_matters_and_with_room_for_all_there_is_none(tiny, tmp_path):
-    roomy = edited(tiny("deepseek_v32"), tmp_path, index_topk=10**9)
-    async with running(roomy, **SETTINGS) as engine:
+    roomy = edited(tiny("deepseek_v32"), tmp_path, index_topk=128)
+    async with running(roomy, hf_overrides={"index_topk": 10**9}, **SETTINGS) as engine:
         results = await scored_replies(engine)
     assert_exact(roomy, *results)
     assert distance(tiny("deepseek_v32"), results[0]) > 0.1

@@ -162,7 +162,7 @@ async def test_an_exception_in_the_second_half_at_layer_3_fails_its_request_alon
             and batch.positions[0] > 0
             and 2 in batch.ids[-1:]
             and len(batch.ids) > 1
-            and collectives._group.rank == rank
+            and collectives._tensor.rank == rank
         ):
             raise ArithmeticError("layer 3")
         return await forward(self, x, residual, batch, collectives)

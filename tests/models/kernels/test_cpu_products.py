@@ -63,7 +63,7 @@ def test_inputs_round_to_bf16_as_in_torch():
     odd = torch.tensor([torch.inf, -torch.inf, torch.nan, 3.4e38, 0.0, -0.0])
     x = torch.cat([ties, all_ones, odd, torch.randn(100)]).repeat(50, 1)
     rounded = torch.empty_like(x, dtype=torch.bfloat16)
-    matmul._round(x.numpy(), rounded.view(torch.uint16).numpy())
+    matmul._round(x.numpy(), torch.tensor([0, len(x)]).numpy(), rounded.view(torch.uint16).numpy())
     torch.testing.assert_close(rounded, x.bfloat16(), atol=0, rtol=0, equal_nan=True)
 
 

@@ -40,7 +40,7 @@ def test_the_least_of_the_groups_own_hits_is_not_a_hit():
     manager = CacheManager((FULL, CacheGroup("window", 32)), (12, 12))
     tokens = list(range(160))
     cache(manager, tokens)
-    path = manager._tree.find(None, tokens, 10)
+    path = manager._tree.find(Scope(), tokens, 10)
     del path[8].blocks[0]  # The full group accepts 8 pages,
     del path[6].blocks[1]  # and the window 10 or 6, but not 8.
-    assert manager.find_hit(None, [*tokens, 0], 160, 0).position == 6 * 16
+    assert manager.find_hit(Scope(), [*tokens, 0], 160, 0).position == 6 * 16
