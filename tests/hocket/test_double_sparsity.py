@@ -75,6 +75,17 @@ async def test_labels_follow_their_pages_under_random_features(
     assert distance(model, results[0]) > 0.01
 
 
+@pytest.mark.exhaustive
+async def test_with_room_for_every_token_a_scaled_fp8_cache_gives_the_same(tiny, device):
+    logprobs = []
+    for setting in None, {"tokens": 100}:
+        settings = {"kv_cache_dtype": "fp8", "double_sparsity": setting, "device": device}
+        async with running(tiny("qwen3"), **settings) as engine:
+            (result,) = await engine.complete([prompt(40)], scored(9))
+        logprobs.append([entry.logprob for entry in result.logprobs])
+    assert logprobs[1] == pytest.approx(logprobs[0], abs=0.02)
+
+
 async def test_a_prompt_hits_an_earlier_prompts_pages_and_not_its_replys(llama):
     async with running(llama, double_sparsity=FEW) as engine:
         (first,) = await engine.complete([prompt(40)], greedy(40))
