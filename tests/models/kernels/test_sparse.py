@@ -77,6 +77,7 @@ def test_the_choice_keeps_to_a_window_and_works_with_sinks_and_a_soft_cap(ops):
     assert_double_sparsity(ops, choosing, attending, heads=2, kv_heads=1, dim=5, width=3)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("pool", ["bfloat16", "float16", "float8_e4m3fn"])
 def test_a_cpu_reads_single_tokens_of_every_type(pool):
     torch.manual_seed(0)
