@@ -1,13 +1,11 @@
 """Which of a model's caches double sparsity labels, and with which of their keys' channels.
 
-Nothing here needs torch.
+The scheduler imports this, so it loads neither torch nor NumPy.
 """
 
-from collections.abc import Mapping
 from enum import IntEnum
 from typing import TypeGuard
 
-import numpy as np
 from msgspec.structs import asdict, replace
 
 from hocket.models.caches import CacheSpec, Labels, Paged
@@ -44,21 +42,3 @@ def labelled(info: ModelInfo) -> dict[int, int]:
     """For each cache that `with_labels` has made sparse, the index of its labels."""
     sparse = [index for index, cache in enumerate(info.caches) if has_keys(cache) and cache.chosen]
     return {index: len(info.caches) - len(sparse) + place for place, index in enumerate(sparse)}
-
-
-def add_moments(totals: dict[int, np.ndarray], part: Mapping[int, np.ndarray]) -> None:
-    """Of any shard and text. A head that several shards hold is counted as often."""
-    for index, moments in part.items():
-        totals[index] = totals.get(index, 0) + moments
-
-
-def rank_channels(totals: Mapping[int, np.ndarray]) -> Channels:
-    """By how much each makes a score vary."""
-    channels = {}
-    for index, moments in sorted(totals.items()):
-        _, _, query_squares = moments[Moments.QUERIES] / moments[Moments.QUERIES, 0]
-        _, key_means, key_squares = moments[Moments.KEYS] / moments[Moments.KEYS, 0]
-        # What all keys have in common moves every score alike, and so tells none apart.
-        spread = query_squares * (key_squares - key_means**2)
-        channels[index] = np.argsort(-spread, kind="stable").tolist()
-    return channels

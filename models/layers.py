@@ -101,8 +101,7 @@ class AddNorm:
     def __init__(self, weights: Weights, name: str, hidden: int, eps: float) -> None:
         self._ops = weights.ops
         self._eps = eps
-        self.weight = weights.zeros(hidden)
-        weights.bind(f"{name}.weight", (hidden,), self.weight.copy_)
+        self.weight = weights.whole(f"{name}.weight", hidden)
 
     def __call__(self, x: Tensor, residual: Tensor) -> Tensor:
         return self._ops.add_norm(x, residual, self.weight, self._eps)

@@ -209,9 +209,13 @@ class RequestRouter:
         endpoint.suspicion += weight
         if route.source not in endpoint.links:
             self._release_source(route)
-        incoming = route.source is not None
-        request = replace(request, generated=route.generated, incoming=incoming)
-        endpoint.channel.send(replace(request, attention_rank=rank.number))
+        placed = replace(
+            request,
+            generated=route.generated,
+            incoming=route.source is not None,
+            attention_rank=rank.number,
+        )
+        endpoint.channel.send(placed)
 
     def dispatch_pending(self) -> None:
         for route in list(self._pending.values()):

@@ -19,6 +19,7 @@ from hocket.batch import format_1
 from hocket.engine.channel_file import read_channel_file
 from hocket.engine.resolve import describe_model, read_version
 from hocket.models.weights.checkpoint import Checkpoint
+from hocket.models.weights.digests import names_weights
 from hocket.runtime.config import EngineConfig
 
 FORMAT = 2
@@ -141,7 +142,7 @@ def _sparsity(config: EngineConfig) -> object:
 
 
 def _kind(file: str) -> str:
-    if file == "commit" or ".safetensors" in file:  # A hub model has only its commit.
+    if names_weights(file):
         return _FILES[0]
     return file if file in _FILES else _FILES[-1]
 

@@ -12,7 +12,7 @@ from hocket.models.caches import Paged
 from hocket.models.channels import Channels, labelled
 from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import CheckpointError
-from hocket.models.weights.digests import fingerprint_of
+from hocket.models.weights.digests import fingerprint_of, names_weights
 
 _MOST_BYTES = 64 << 20
 
@@ -64,11 +64,9 @@ def read_channel_file(path: str) -> ChannelFile:
 
 
 def _weights(version: Version) -> str:
-    """A hub model has only its commit. Another tokenizer or template changes no key's channels."""
+    """Another tokenizer or template changes no key's channels."""
     digests = version.checkpoint.digests
-    return fingerprint_of(
-        {n: d for n, d in digests.items() if n == "commit" or ".safetensors" in n}
-    )
+    return fingerprint_of({n: d for n, d in digests.items() if names_weights(n)})
 
 
 def _fits(channels: Channels, model: ModelInfo) -> bool:

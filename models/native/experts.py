@@ -20,11 +20,11 @@ class Router:
     def __init__(self, weights: Weights, name: str, hidden: int, mixture: Mixture) -> None:
         self._mixture = mixture
         count = mixture.num_experts
-        self._weight = weights.zeros(count, hidden, dtype=torch.float32)
-        weights.bind(f"{name}.weight", (count, hidden), self._weight.copy_)
+        self._weight = weights.whole(f"{name}.weight", count, hidden, dtype=torch.float32)
         if mixture.grouped:
-            self._bias = weights.zeros(count, dtype=torch.float32)
-            weights.bind(f"{name}.e_score_correction_bias", (count,), self._bias.copy_)
+            self._bias = weights.whole(
+                f"{name}.e_score_correction_bias", count, dtype=torch.float32
+            )
 
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's experts and their shares, both [rows, chosen]."""

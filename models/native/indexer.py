@@ -30,17 +30,15 @@ class Indexer:
         heads = spec.index.index_n_heads
         dim = spec.index.index_head_dim
 
-        def whole(projection: str, inputs: int, width: int) -> ColumnLinear:
+        def linear(projection: str, inputs: int, width: int) -> ColumnLinear:
             parts = {f"{name}.{projection}": (width, range(width))}
             return ColumnLinear(weights, inputs, parts, bias=False)
 
         def in_fp32(tensor: str, *shape: int) -> Tensor:
-            storage = weights.zeros(*shape, dtype=torch.float32)
-            weights.bind(f"{name}.{tensor}", shape, storage.copy_)
-            return storage
+            return weights.whole(f"{name}.{tensor}", *shape, dtype=torch.float32)
 
-        self._queries = whole("wq_b", spec.latent.q_lora_rank, heads * dim)
-        self._labels = whole("wk", hidden, dim)
+        self._queries = linear("wq_b", spec.latent.q_lora_rank, heads * dim)
+        self._labels = linear("wk", hidden, dim)
         self._norm = in_fp32("k_norm.weight", dim), in_fp32("k_norm.bias", dim)
         self._gates = in_fp32("weights_proj.weight", heads, hidden)
 

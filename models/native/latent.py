@@ -51,19 +51,14 @@ class LatentAttention:
             whole = {f"{name}.{projection}": (width, range(width))}
             return ColumnLinear(weights, hidden, whole, spec.qkv_bias)
 
-        def norm(norm_name: str, width: int) -> Tensor:
-            weight = weights.zeros(width)
-            weights.bind(f"{name}.{norm_name}.weight", (width,), weight.copy_)
-            return weight
-
         self._q_down = None
         if q_rank:
             self._q_down = down("q_a_proj", q_rank)
-            self._q_norm = norm("q_a_layernorm", q_rank)
+            self._q_norm = weights.whole(f"{name}.q_a_layernorm.weight", q_rank)
         q_name = f"{name}.q_b_proj" if q_rank else f"{name}.q_proj"
         self._q = ColumnLinear(weights, q_rank or hidden, {q_name: by_head(query_dim)}, False)
         self._kv_down = down("kv_a_proj_with_mqa", rank + spec.head_dim)
-        self._kv_norm = norm("kv_a_layernorm", rank)
+        self._kv_norm = weights.whole(f"{name}.kv_a_layernorm.weight", rank)
         size, rows = by_head(nope_dim + value_dim)
         up = weights.zeros(len(heads), nope_dim + value_dim, rank)
         weights.bind(f"{name}.kv_b_proj.weight", (size, rank), up.view(-1, rank).copy_, rows)

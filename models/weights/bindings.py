@@ -160,6 +160,12 @@ class Weights:
         held = Selection.of(shape, *part)
         self.bindings[name] = Binding(held, lambda cuts: write(held.join(cuts)))
 
+    def whole(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """New storage, bound to a tensor of which every rank holds all."""
+        storage = self.zeros(*shape, dtype=dtype)
+        self.bind(name, shape, storage.copy_)
+        return storage
+
     def ties_to_check(self) -> dict[str, str]:
         """Only the last stage knows whether a stored head has undone its tie."""
         return {

@@ -55,6 +55,11 @@ def digest_file(path: Path) -> str:
         return _join(list(pool.map(partial(_digest_block, file.fileno()), starts)))
 
 
+def names_weights(key: str) -> bool:
+    """Of a key of `Checkpoint.digests`. A hub model has only its commit."""
+    return key == "commit" or ".safetensors" in key
+
+
 def fingerprint_of(digests: dict[str, str]) -> str:
     return digest_bytes(json.dumps(digests, sort_keys=True).encode())
 

@@ -133,3 +133,8 @@ def test_a_grammar_that_is_still_compiling_holds_up_nobody():
 def test_the_scheduler_and_the_engine_load_without_torch_or_ray():
     code = "import sys, hocket.cli.main; assert not {'torch', 'ray'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_scheduler_actor_starts_without_numpy():
+    code = "import sys, hocket.actors.scheduler; assert 'numpy' not in sys.modules"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
