@@ -16,6 +16,7 @@ from hocket.actors.tasks import off_loop, together
 from hocket.models.caches import PAGE_SIZE
 from hocket.runtime.cache.memory import Memory, check_weights_fit, size_pools
 from hocket.runtime.cache.sizes import Budget, PoolSizes, Sizing
+from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import Report
 from hocket.runtime.scheduling.limits import Limits
 from hocket.runtime.settings import EngineInfo, Settings
@@ -51,14 +52,11 @@ async def start_sharded(
         sizes = size_pools(settings, budgets, await _memories(placement), promised)
         if settings.sparse_replies:
             await channels.give_to(placement.shards, settings)
-        context = sizes.pages * PAGE_SIZE
-        if context < settings.max_model_len:
-            logger.warning("The KV pool limits a prompt and its reply to %d tokens", context)
         quantisation = settings.model.quantisation
         info = EngineInfo(
             device=settings.device,
             dtype=settings.dtype,
-            max_model_len=min(settings.max_model_len, context),
+            max_model_len=_max_model_len(settings, sizes),
             vocab_size=settings.model.vocab_size,
             hidden_size=settings.model.hidden_size,
             quantization=quantisation.name if quantisation else None,
@@ -71,6 +69,21 @@ async def start_sharded(
             finally:
                 if settings.trace:
                     await _save_trace(settings.trace, placement)
+
+
+def _max_model_len(settings: Settings, sizes: PoolSizes) -> int:
+    """What the pool leaves of the setting."""
+    positions = sizes.pages * PAGE_SIZE
+    if positions >= settings.max_model_len:
+        return settings.length
+    length = settings.model.length_within(positions)
+    if length <= 0:
+        raise EngineError(
+            f"a KV pool of {positions} tokens cannot hold an encoder's input and a reply; "
+            f"kv_cache_tokens should be {settings.max_model_len} or more"
+        )
+    logger.warning("The KV pool limits a prompt and its reply to %d tokens", length)
+    return length
 
 
 async def _save_trace(path: str, placement: Placement) -> None:
@@ -147,7 +160,8 @@ async def _connect(
         split=policy,
         drafts=drafts,
         prefill_only=settings.role == "prefill",
-        prefix_caching=config.enable_prefix_caching,
+        prefix_caching=settings.prefix_caching,
+        image_rows=settings.image_rows,
         sparse_replies=settings.sparse_replies,
     )
     host = placement.locations[0].host

@@ -47,6 +47,7 @@ _OWN_SETTINGS = (
     "double_sparsity",
     "kv_cache_tokens",
     "micro_batching_layers",
+    "mm_processor_kwargs",
     "prefill_replicas",
     "speculative_model",
     "trace",

@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from hocket.client import Client
     from hocket.engine import Engine
     from hocket.models.weights.checkpoint import CheckpointError
-    from hocket.outputs import Chunk, Result, ShardInfo, Stats, Usage
-    from hocket.params import SamplingParams
+    from hocket.outputs import Chunk, Result, Segment, ShardInfo, Stats, Transcription, Usage
+    from hocket.params import SamplingParams, TranscriptionParams
     from hocket.runtime.config import EngineConfig
     from hocket.runtime.errors import (
         EngineError,
@@ -34,8 +34,11 @@ __all__ = [
     "OverloadedError",
     "Result",
     "SamplingParams",
+    "Segment",
     "ShardInfo",
     "Stats",
+    "Transcription",
+    "TranscriptionParams",
     "Usage",
 ]
 

@@ -1,12 +1,14 @@
 """`Client`: `Engine`'s methods, for a running server. It loads neither torch nor Ray."""
 
 import asyncio
+import io
 import math
 import os
 import random
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
+from operator import itemgetter
 from typing import Any, Self, cast
 
 import aiohttp
@@ -15,15 +17,17 @@ import msgspec
 from hocket import wire
 from hocket.actors.tasks import each
 from hocket.api.errors import from_status
-from hocket.outputs import Chunk, Result, Stats
+from hocket.outputs import Chunk, Result, Stats, Transcription
 from hocket.params import (
     ManyParams,
     Messages,
     SamplingParams,
+    TranscriptionParams,
     check_params,
+    check_transcription,
     pair_up,
 )
-from hocket.prompts import Prompt, check_ids, check_text, read_embeds
+from hocket.prompts import AudioFile, Prompt, check_ids, check_text, read_audio, read_embeds
 from hocket.runtime.errors import EngineError, InvalidRequestError
 
 _FRAMES = msgspec.msgpack.Decoder(wire.Frame)
@@ -94,15 +98,22 @@ class Client:
         choices = max((check_params(own).get("n", 1) for _, own in pairs), default=1)
         return await each(run, list(enumerate(pairs)), max(1, self._max_concurrency // choices))
 
-    async def embed(self, inputs: Iterable[Prompt]) -> list[list[float]]:
+    async def embed(
+        self,
+        inputs: Iterable[Prompt],
+        *,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[list[float]]:
         """If the weights change part of the way through, the earlier inputs are embedded again."""
         plain = [_plain("input", one) for one in ([inputs] if isinstance(inputs, str) else inputs)]
         groups = list(_groups(plain))
+        options = {"prompt_name": prompt_name, "truncate_prompt_tokens": truncate_prompt_tokens}
         done: dict[int, Result] = {}
 
         async def run(index: int) -> None:
             done[index] = await Result.collect(
-                self._stream("embed", "input", groups[index], None, True)
+                self._stream("embed", "input", groups[index], None, True, options)
             )
             done[index] = done.pop(index)  # The latest to finish stands last.
 
@@ -112,6 +123,34 @@ class Client:
             newest = next(reversed(done.values())).weights_version
             stale = [index for index in done if done[index].weights_version != newest]
         return [cast(list[float], c.embedding) for i in sorted(done) for c in done[i].choices]
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, truncate_prompt_tokens: int | None = None
+    ) -> list[float]:
+        async def run(group: list[str]) -> list[float]:
+            body = {
+                "query": query,
+                "documents": group,
+                "return_documents": False,
+                "truncate_prompt_tokens": truncate_prompt_tokens,
+            }
+            async with self._request("/v1/rerank", body, patient=True) as reply:
+                results = (await reply.json())["results"]
+            return [one["relevance_score"] for one in sorted(results, key=itemgetter("index"))]
+
+        texts = [documents] if isinstance(documents, str) else list(documents)
+        if not all(isinstance(text, str) for text in texts):
+            raise InvalidRequestError("documents: expected a list of texts")
+        return [score for scores in await each(run, list(_groups(texts)), 2) for score in scores]
+
+    async def transcribe(
+        self, audio: AudioFile, params: TranscriptionParams | None = None
+    ) -> Transcription:
+        fields = msgspec.to_builtins(check_transcription(params))
+        task = "translations" if fields.pop("translate", False) else "transcriptions"
+        fields |= {"file": await read_audio(audio), "response_format": "verbose_json"}
+        async with self._request(f"/v1/audio/{task}", fields, patient=True) as reply:
+            return msgspec.json.decode(await reply.read(), type=Transcription)
 
     async def update_weights(
         self, source: str | os.PathLike[str], *, revision: str | None = None
@@ -134,11 +173,12 @@ class Client:
         value: Any,
         params: SamplingParams | None,
         patient: bool = False,
+        options: Mapping[str, Any] | None = None,
     ) -> AsyncGenerator[Chunk, None]:
         if field == "prompt":
             embeds = read_embeds(value)
             value = _plain(field, value) if embeds is None else wire.Embeds.of(embeds)
-        body = check_params(params) | {field: value}
+        body = {**check_params(params), **(options or {}), field: value}
         async with self._request(f"{wire.PREFIX}/{method}", body, patient=patient) as reply:
             while True:
                 size = int.from_bytes(await reply.content.readexactly(4))
@@ -161,7 +201,7 @@ class Client:
         patient: bool = False,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
-            data = None if body is None else msgspec.json.encode(body)
+            data = None if body is None else _payload(body)
         except (TypeError, UnicodeError, RecursionError) as error:
             raise InvalidRequestError(f"the request cannot be sent as JSON: {error}") from None
         try:
@@ -175,12 +215,11 @@ class Client:
             raise EngineError(f"the connection to {self._url} failed: {error}") from error
 
     async def _send(
-        self, path: str, data: bytes | None, repeatable: bool, patient: bool
+        self, path: str, data: Callable[[], Any] | None, repeatable: bool, patient: bool
     ) -> aiohttp.ClientResponse:
         if self._pool is None:
             raise EngineError("the client is not open: use `async with Client(...)`")
         method = "POST" if data else "GET"
-        headers = {"Content-Type": "application/json"}
         statuses = (408, 429, 502, 503) if repeatable else (408, 429)
         attempt = 0
         patience = time.monotonic() + (self._timeout.sock_read or math.inf)
@@ -188,7 +227,7 @@ class Client:
             last = attempt >= self._max_retries
             try:
                 reply = await self._pool.request(
-                    method, self._url + path, data=data, headers=headers
+                    method, self._url + path, data=data() if data else None
                 )
                 waits = patient and reply.status == 429 and time.monotonic() < patience
                 if not waits and (last or reply.status not in statuses):
@@ -208,6 +247,20 @@ async def error_message(reply: aiohttp.ClientResponse) -> str:
         return str(msgspec.json.decode(text)["error"]["message"])
     except (ValueError, KeyError, TypeError):  # From a proxy in front of the server.
         return f"HTTP {reply.status}: {text[:200]}"
+
+
+def _payload(body: Mapping[str, Any]) -> Callable[[], Any]:
+    """Makes it anew for each attempt: as JSON, or as a form if it has a file."""
+    file = body.get("file")
+    if not isinstance(file, bytes):
+        data = msgspec.json.encode(body)
+        return lambda: aiohttp.BytesIOPayload(
+            io.BytesIO(data), content_type="application/json", disposition=None
+        )
+    if len(file) > wire.MAX_FILE_BYTES:
+        raise InvalidRequestError(f"file: may have at most {wire.MAX_FILE_BYTES} bytes")
+    texts = {name: check_text(name, str(value)) for name, value in body.items() if name != "file"}
+    return lambda: aiohttp.FormData(texts | {"file": io.BytesIO(file)})
 
 
 def _plain(field: str, prompt: Prompt) -> str | list[int]:

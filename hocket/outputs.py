@@ -88,6 +88,27 @@ class Result(Chunk, kw_only=True):
         return cls.of(list(choices.values()))
 
 
+class Segment(Struct):
+    """One window of audio, from `start` to `end` in seconds."""
+
+    start: float
+    end: float
+    text: str
+    token_ids: list[int] = msgspec.field(name="tokens")
+
+
+class Transcription(Struct, kw_only=True):
+    text: str = ""
+    language: str
+    duration: float
+    segments: list[Segment] = []
+    weights_version: int = 0
+
+    def add(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self.text = (self.text + segment.text).strip()
+
+
 class ShardInfo(Struct, _ByName):
     role: Role
     replica: int

@@ -49,6 +49,14 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     regex: str | None = None
 
 
+class TranscriptionParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    language: str | None = None  # its ISO 639-1 code; by default it is detected
+    prompt: str | None = None  # earlier text, whose style and spellings the model follows
+    temperature: float | None = None
+    seed: int | None = None
+    translate: bool = False  # into English
+
+
 Messages = Sequence[Mapping[str, Any]]
 ManyParams = SamplingParams | Sequence[SamplingParams] | None
 
@@ -77,6 +85,18 @@ def check_fields(values: Mapping[str, Any], strict: bool = True) -> dict[str, An
             except (msgspec.ValidationError, UnicodeError) as error:
                 raise InvalidRequestError(f"{name}: {error}") from None
     return checked
+
+
+def check_transcription(params: TranscriptionParams | None) -> TranscriptionParams:
+    if not isinstance(params, TranscriptionParams | None):
+        kind = type(params).__name__
+        raise InvalidRequestError(f"params: expected TranscriptionParams, not {kind}")
+    try:
+        return msgspec.convert(
+            msgspec.structs.asdict(params) if params else {}, TranscriptionParams
+        )
+    except msgspec.ValidationError as error:
+        raise InvalidRequestError(f"params: {error}") from None
 
 
 def pair_up(prompts: Iterable[Prompt], params: ManyParams) -> list[tuple[Prompt, Any]]:

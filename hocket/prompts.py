@@ -1,8 +1,11 @@
 """The forms that a prompt may have: text, token ids, or a row of embeddings for each token."""
 
+import asyncio
 import hashlib
 import operator
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -13,6 +16,18 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Prompt: TypeAlias = "str | Sequence[int] | np.ndarray | Tensor"
+AudioFile: TypeAlias = bytes | str | os.PathLike[str]  # its content, its URL or its path
+
+
+async def read_audio(audio: AudioFile) -> bytes | str:
+    """A path must be a `Path`, so that a stranger's string never names a file."""
+    if isinstance(audio, os.PathLike):
+        return await asyncio.to_thread(Path(audio).read_bytes)
+    if not isinstance(audio, bytes | str):
+        raise InvalidRequestError(
+            f"file: expected bytes, a URL or a Path, not {type(audio).__name__}"
+        )
+    return audio
 
 
 def check_ids(field: str, values: Any) -> list[int]:

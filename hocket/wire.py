@@ -10,6 +10,7 @@ from hocket.runtime.errors import InvalidRequestError
 
 PREFIX = "/hocket/v1"
 MAX_BODY_BYTES = 16 << 20
+MAX_FILE_BYTES = 25 << 20  # of an image or of audio
 
 
 class Embeds(msgspec.Struct):

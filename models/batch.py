@@ -45,6 +45,16 @@ class Cache:
 
 
 @dataclass(frozen=True, slots=True)
+class Marks:
+    """What the layout of its prompt says of each row. Plain text and padding have only zeros."""
+
+    rope_shifts: Tensor  # [3, rows]: added to its position, for time, height and width
+    ahead: Tensor  # [rows]: how many later positions it sees too
+    source_lengths: Tensor  # [rows]: of its encoder's input
+    segments: Tensor  # [rows]: 1 in the second text of a pair
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """Tokens of many sequences, a row each. Every row is in `singles` or in exactly one tile.
 
@@ -68,7 +78,16 @@ class Batch:
     rank_rows: Sequence[int] = ()  # of each attention rank; if empty, all have as many as this one
     padding_slot: int = -1
     prompt_lengths: Tensor | None = None  # [slots]
+    marks: Marks | None = None  # for a model that needs them
+    added: Tensor | None = None  # [n, rows, hidden]: to what leaves each of the first n layers
+    audio: Tensor | None = None  # [sources, samples], for an encoder
     memo: dict[Any, Any] = field(default_factory=dict)  # what layers and ops derive once
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def stops(self) -> Tensor | None:
+        """[rows]: the position before which each row's sight ends, if any may see past itself."""
+        if self.marks and Marks not in self.memo:
+            self.memo[Marks] = self.positions + self.marks.ahead + 1
+        return self.memo.get(Marks)

@@ -81,6 +81,11 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
 
 
+def whole_pages(tokens: int) -> int:
+    """Rounded up to the end of a page."""
+    return pages_for(tokens) * PAGE_SIZE
+
+
 def share(total: int, index: int, parts: int) -> range:
     """One of `parts` nearly equal runs of `range(total)`."""
     return range(total * index // parts, total * (index + 1) // parts)

@@ -22,16 +22,20 @@ from hocket.models.weights.scratch import Scratch
 IMPORTING = threading.Lock()
 
 
+def same_packages() -> dict[str, str]:
+    """An environment in which Python imports what this process would."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+
+
 def ask_a_process(script: str, question: object, answer_type: Any) -> Any:
     """`script` reads msgpack from its input, and writes msgpack to the file in its argument."""
-    same_packages = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     with Scratch() as folder:
         answer = folder / "answer.msgpack"
         ended = subprocess.run(
             [sys.executable, "-P", script, str(answer)],
             input=msgspec.msgpack.encode(question),
             capture_output=True,
-            env=same_packages,
+            env=same_packages(),
         )
         if ended.returncode:
             said = ended.stderr.decode(errors="replace")[-500:]

@@ -6,7 +6,9 @@ from typing import cast
 
 import msgspec
 
+from hocket.models.encoders.families import architecture, find_vision, has_encoder
 from hocket.models.formats import ScaleType
+from hocket.models.hosted.spec import HostedSpec
 from hocket.models.inquiry import hosted_info
 from hocket.models.model import ModelInfo, declared_dtype
 from hocket.models.native.families import FAMILIES, is_family_class, read_spec
@@ -26,6 +28,7 @@ _HEAD = re.compile(
     r"^(head|output)\."
     r"|(^|\.|_)(lm_head|lm_loss|embed_out|unembed|output_projection|pred_layer|predictions)\."
 )
+_ENCODER_CLASSES = {"AutoModel", "AutoModelForSeq2SeqLM", "AutoModelForSequenceClassification"}
 # Native families that transformers has under another name.
 KNOWN_AS = {"kimi_k2": "deepseek_v3"}
 
@@ -54,8 +57,9 @@ def describe(
         raise UnsupportedError(f"cannot run {name}: {error}") from None
     except (ValueError, TypeError, AttributeError) as error:
         raise CheckpointError(f"cannot run {name}: {error}") from error
-    if _lacks_a_head(checkpoint, config, info):
+    if not has_encoder(config) and _lacks_a_head(checkpoint, config, info):
         info = _without_head(info)
+    info = _with_vision(checkpoint, config, info)
     info = msgspec.structs.replace(info, quantisation=quantisation)
     return info if dtype == "auto" else msgspec.structs.replace(info, dtype=dtype)
 
@@ -65,9 +69,13 @@ def _check_runnable(config: Config) -> None:
     text = config.get("text_config") or config
     if not isinstance(config.get("model_type"), str):
         raise ValueError("its config.json lacks 'model_type'")
-    if _OTHER_TASK.search(_architecture(config)):
+    if has_encoder(config):
+        if (config.get("auto_map") or {}).keys() & _ENCODER_CLASSES:
+            raise NotImplementedError("it is an encoder with code of its own")
+        return
+    if _OTHER_TASK.search(architecture(config)):
         raise NotImplementedError(
-            f"the architecture {_architecture(config)} is not a causal language model"
+            f"the architecture {architecture(config)} is not a causal language model"
         )
     if text.get("is_causal") is False or text.get("use_bidirectional_attention") in (True, "all"):
         raise NotImplementedError("bidirectional attention is not supported")
@@ -97,9 +105,19 @@ def _may_be_quantised(checkpoint: Checkpoint) -> bool:
     return True
 
 
-def _architecture(config: Config) -> str:
-    declared = config.get("architectures") or [""]
-    return declared if isinstance(declared, str) else declared[0]
+def _with_vision(checkpoint: Checkpoint, config: Config, info: ModelInfo) -> ModelInfo:
+    found = find_vision(checkpoint, config)
+    if isinstance(found, str):
+        return without_images(info, found)
+    if isinstance(info.spec, HostedSpec) and info.spec.code:
+        return without_images(info, "the checkpoint runs code of its own")
+    if reason := info.limits.get("prompt_embeds"):
+        return without_images(info, reason)
+    return msgspec.structs.replace(info, vision=found)
+
+
+def without_images(info: ModelInfo, reason: str) -> ModelInfo:
+    return msgspec.structs.replace(info, vision=None, limits=info.limits | {"images": reason})
 
 
 def _native_info(config: Config, model_impl: str, trust_remote_code: bool) -> ModelInfo | None:
@@ -149,7 +167,7 @@ def _check_own_class(config: Config) -> None:
 def _lacks_a_head(checkpoint: Checkpoint, config: Config, info: ModelInfo) -> bool:
     """An embedding model is often saved without one, whatever class its config names."""
     bare_decoder = config["model_type"].replace("_", "") + "model"
-    if _architecture(config).lower().endswith(bare_decoder):
+    if architecture(config).lower().endswith(bare_decoder):
         return True
     if not info.tied:
         with suppress(CheckpointError):  # Dummy weights need no files, and loading names a fault.

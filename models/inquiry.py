@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from hocket.models import child
+from hocket.models.encoders.families import has_encoder
 from hocket.models.hosted.failures import UnusableError, explained
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.model import ModelInfo
@@ -69,19 +70,24 @@ def _ask(question: Question, may_import_torch: bool) -> ModelInfo:
 def _software() -> list[str]:
     """All that an answer depends on, besides its question."""
     here = Path(__file__).parent
-    sources = sorted([*here.glob("*.py"), *here.glob("hosted/*.py")])
+    sources = sorted([*here.glob("*.py"), *here.glob("hosted/*.py"), *here.glob("encoders/*.py")])
     return [version("torch"), version("transformers"), *map(digest_file, sources)]
 
 
 def _answer(question: Question) -> Answer | Refusal:
-    from hocket.models.hosted.describe import describe_hosted  # This imports torch.
+    # These import torch.
+    from hocket.models.encoders.describe import describe_encoder
+    from hocket.models.hosted.describe import describe_hosted
 
     checkpoint = Checkpoint(question.name, question.commit, frozenset(question.files))
     config = json.loads(question.config)
     try:
         _check_known(config, question.trust_remote_code)
         with explained("Hocket cannot follow its code"):
-            info = describe_hosted(checkpoint, config, question.trust_remote_code)
+            if has_encoder(config):
+                info = describe_encoder(config)
+            else:
+                info = describe_hosted(checkpoint, config, question.trust_remote_code)
     except NotImplementedError as error:
         return Refusal(str(error), broken=False)
     except (UnusableError, CheckpointError) as error:

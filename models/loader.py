@@ -1,7 +1,9 @@
 """Builds one rank's part of a model and fills it."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 import torch
@@ -19,12 +21,23 @@ from hocket.models.weights.places import Naming
 from hocket.models.weights.reader import Reader, open_tensors
 from hocket.models.weights.scratch import remove_abandoned
 
+if TYPE_CHECKING:
+    from hocket.models.encoders.tower import Tower
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Model
+    tower: "Tower | None" = None
+
+
 _Build = Callable[[Weights, Partition, int], Model]
+_BuildAll = Callable[[Weights, Partition, int], Loaded]
 
 
 def load_model(
     weights: Weights, info: ModelInfo, part: Partition, max_len: int, source: Checkpoint | None
-) -> Model:
+) -> Loaded:
     """With no `source`, the weights are random. `info.dtype` is the one that they will have."""
     remove_abandoned()  # A shard that was killed on this node may have left staged tensors.
     weights.dtype = getattr(torch, info.dtype)
@@ -57,7 +70,24 @@ def naming_of(info: ModelInfo) -> Naming:
     return naming
 
 
-def _implementation(info: ModelInfo, may_tie: bool = True) -> tuple[Naming, _Build]:
+def _implementation(info: ModelInfo, may_tie: bool = True) -> tuple[Naming, _BuildAll]:
+    naming, build = _text_implementation(info, may_tie)
+    vision = info.vision
+    if vision is None:
+        return naming, lambda *arguments: Loaded(build(*arguments))
+
+    from hocket.models.encoders.build import build_with_tower
+    from hocket.models.encoders.tower import Tower, TowerNaming
+
+    module = build_with_tower(vision.config)
+
+    def build_both(weights: Weights, part: Partition, max_len: int) -> Loaded:
+        return Loaded(build(weights, part, max_len), Tower(module, vision, weights, part))
+
+    return TowerNaming(naming, module), build_both
+
+
+def _text_implementation(info: ModelInfo, may_tie: bool) -> tuple[Naming, _Build]:
     if not may_tie:
         info = msgspec.structs.replace(info, tied=False)
     if isinstance(info.spec, ModelSpec):
@@ -66,12 +96,18 @@ def _implementation(info: ModelInfo, may_tie: bool = True) -> tuple[Naming, _Bui
         return NativeNaming(spec), partial(_build_native, spec, info)
 
     # These import transformers' modelling code, which would cost a native shard seconds.
+    from hocket.models.encoders.bert import Encoder
+    from hocket.models.encoders.build import build_encoder
+    from hocket.models.encoders.seq2seq import Seq2Seq
     from hocket.models.hosted.build import build_module
     from hocket.models.hosted.model import HostedModel
     from hocket.models.hosted.spec import HostedSpec
     from hocket.models.hosted.stored import HostedNaming
 
     assert isinstance(info.spec, HostedSpec)
+    if info.source or info.encoder_only:
+        module = build_encoder(info.spec, tied=may_tie)
+        return HostedNaming(module), partial(Seq2Seq if info.source else Encoder, module, info)
     module = build_module(info.spec, tied=may_tie)
     return HostedNaming(module), partial(HostedModel, module, info)
 

@@ -1,10 +1,10 @@
 """`Model` and `ModelInfo`: all that the runtime knows of a model. `ModelInfo` needs no torch."""
 
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import msgspec
 
-from hocket.models.caches import CacheSpec, Paged
+from hocket.models.caches import PAGE_SIZE, CacheSpec, Paged, whole_pages
 from hocket.models.quantisation import Quantisation
 
 if TYPE_CHECKING:
@@ -28,6 +28,16 @@ class LayerInfo(msgspec.Struct, frozen=True, kw_only=True):
         return self.active_parameters < self.parameters
 
 
+class Vision(msgspec.Struct, frozen=True, kw_only=True):
+    """A tower that turns images into rows of a prompt."""
+
+    config: str  # the whole model's config.json, with the user's overrides
+    # What the tower takes at once: a square of an image, or all the patches of one. Patches lie
+    # on a grid, which gives their rows three positions each.
+    unit: Literal["tile", "patches"]
+    span: int = 0  # if not 0, a tile has so many rows, and they attend both ways
+
+
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     spec: Spec
     model_type: str
@@ -44,6 +54,30 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     limits: dict[str, str] = {}
     needs_probe: bool = False  # its code is not ours, so each shard tests it before it serves
     quantisation: Quantisation | None = None
+    vision: Vision | None = None
+    # An encoder-decoder's input. A sequence begins with it, and its pages hold the keys and values
+    # of cross-attention. The decoder's tokens follow on the next page.
+    source: Literal["text", "audio"] | None = None
+    audio_positions: int = 0  # that a window of audio has
+    encoder_only: bool = False  # each prompt attends both ways, and gets no reply
+    ranks_pairs: bool = False  # its head gives a prompt's first row one score
+
+    @property
+    def needs_marks(self) -> bool:
+        """Whether its rows need more than their tokens and positions."""
+        vision = self.vision
+        marked_images = vision and (vision.span or vision.unit == "patches")
+        return bool(self.source or self.encoder_only or marked_images)
+
+    def sequence_len(self, length: int) -> int:
+        """The positions that a `max_model_len` takes. A source and its reply may each have that."""
+        return whole_pages(self.audio_positions or length) + length if self.source else length
+
+    def length_within(self, positions: int) -> int:
+        """The greatest `max_model_len` that takes no more than these, which are whole pages."""
+        if self.source == "text":
+            return positions // PAGE_SIZE // 2 * PAGE_SIZE
+        return positions - whole_pages(self.audio_positions)
 
     @property
     def num_layers(self) -> int:
@@ -109,3 +143,10 @@ class Model(Protocol):
 
     def fit_kv_scales(self, layers: range) -> None:
         """For an fp8 pool, whenever the weights have changed. What the pool held is then void."""
+
+
+class EncoderDecoder(Model, Protocol):
+    """A model with a `source`. Its `forward` is the decoder's."""
+
+    async def encode(self, batch: "Batch", collectives: "Collectives") -> "Tensor":
+        """The rows are whole sources. Caches what the decoder attends to of them."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -31,6 +32,8 @@ _CAPACITY = {
     *("accelerator_type", "enforce_eager", "gpu_memory_utilization", "kv_cache_tokens"),
     *("max_num_batched_tokens", "max_num_seqs", "micro_batching", "overlap_scheduling"),
 }
+_IMAGES = 32
+_HOST = re.compile(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*")
 _PREFILL_ONLY = ("prefill_overrides", "prefill_tensor_parallel_size", "prefill_data_parallel_size")
 
 
@@ -43,6 +46,15 @@ def _choices(annotated: Any) -> str | None:
     if NoneType in get_args(kind):
         kind = get_args(kind)[0]
     return f"choose from {', '.join(get_args(kind))}" if get_origin(kind) is Literal else None
+
+
+def _host(given: str) -> str:
+    host = given.lower().strip("[]")
+    if not _HOST.fullmatch(host):
+        raise ValueError(
+            f"allowed_media_domains names whole hosts, with no scheme, port or *, not {given!r}"
+        )
+    return host
 
 
 class Sparsity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -158,6 +170,16 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         dict[str, Any] | None,
         _about('approximate attention for replies, as JSON: {"channels": 16, "tokens": 256}'),
     ] = None
+    allowed_media_domains: Annotated[
+        tuple[str, ...], _about("hosts from which images and audio may be fetched")
+    ] = ()
+    limit_mm_per_prompt: Annotated[
+        dict[Literal["image", "video", "audio"], Annotated[int, Meta(ge=0)]] | None,
+        _about('most images in a request, as JSON: {"image": 32}; with 0 no tower is loaded'),
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None, _about("options of the model's image processor, as JSON")
+    ] = None
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):
@@ -168,10 +190,13 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             except msgspec.ValidationError as error:
                 reason = _choices(field.type) or error
                 raise ValueError(f"{field.name} cannot be {value!r}: {reason}") from None
-        try:
-            json.dumps(self.hf_overrides)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"hf_overrides must hold only JSON's values: {error}") from None
+        for name in "hf_overrides", "mm_processor_kwargs":
+            try:
+                json.dumps(getattr(self, name))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{name} must hold only JSON's values: {error}") from None
+        hosts = tuple(map(_host, self.allowed_media_domains))
+        msgspec.structs.force_setattr(self, "allowed_media_domains", hosts)
         if self.double_sparsity is not None:
             whole = msgspec.structs.asdict(Sparsity.read(self.double_sparsity))
             msgspec.structs.force_setattr(self, "double_sparsity", whole)
@@ -251,6 +276,10 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def sparsity(self) -> Sparsity | None:
         return Sparsity.read(self.double_sparsity) if self.double_sparsity else None
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", _IMAGES)
 
     @property
     def name(self) -> str:

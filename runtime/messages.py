@@ -39,6 +39,32 @@ class Sampling(Struct, array_like=True, frozen=True):
     stop_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
     suppressed_first: frozenset[int] = frozenset()  # never the reply's first token
+    # By place in the reply: the tokens of which it has one. The other edits begin after those at
+    # the start.
+    forced: dict[int, list[int]] = {}
+    no_repeat_ngram_size: int = 0
+
+
+class Layout(Struct, array_like=True, frozen=True):
+    """How a prompt differs from plain text."""
+
+    both_ways: list[tuple[int, int]] = []  # spans of positions that all see each other
+    grids: list[tuple[int, int, int]] = []  # start, height and width of images with three-row rope
+    source_len: int = 0  # so many positions are an encoder's input; see `ModelInfo.source`
+    second_text: int = 0  # where the second of a pair begins
+
+
+class EncoderInput(Struct, array_like=True, frozen=True):
+    """What an encoder takes at once: a source, a tile, or all the patches of an image."""
+
+    start: int  # the first of the prompt's positions that it fills
+    rows: int
+    digest: bytes  # of all that decides those rows
+    data: bytes = b""  # audio in fp32, or pixels in uint8; a text is in the prompt itself
+    shape: tuple[int, ...] = ()  # of the pixels, in which the three channels follow each other
+    levels: tuple[tuple[float, float], ...] = ()  # each channel is multiplied, and then shifted
+    grid: tuple[int, int] = (0, 0)  # of the rows of patches
+    work: int = 0  # an image's patches, which count in a step's budget as tokens do
 
 
 # Engine to scheduler
@@ -59,6 +85,8 @@ class Request(Struct, array_like=True, tag=True):
     grammar: str | None = None  # in llguidance's Lark syntax
     embeds: bytes = b""  # fp32 rows in place of `prompt`, which then has a negative hash of each
     attention_rank: int = 0  # the one that takes it
+    layout: Layout | None = None
+    encoder_inputs: list[EncoderInput] = []  # in the prompt's order
 
 
 class Abort(Struct, array_like=True, tag=True):
@@ -97,7 +125,8 @@ Command = Request | Abort | CountersQuery | Ping | Move | CancelMove
 class Prefilled(Struct, array_like=True):
     cached_tokens: int
     logprobs: list[Logprob]  # of the prompt from its second token on, if they were asked for
-    sums: list[bytes]  # for each step with pooled hidden states, `summarise` of them in fp32
+    # For each step with pooled hidden states, `summarise` of them in fp32; or a pair's score.
+    sums: list[bytes]
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -130,6 +159,7 @@ class Counters(Struct, kw_only=True, tag=True):
     accepted_tokens: int = 0
     handoffs: int = 0
     migrations: int = 0
+    encodings: int = 0  # sources, tiles and images that went through an encoder
 
     def __add__(self, other: "Counters") -> "Counters":
         names = Counters.__struct_fields__
@@ -169,6 +199,7 @@ class Admission(Struct, array_like=True):
     prompt_len: int
     sampling: Sampling
     grammar: int | None = None  # the number under which it was compiled
+    layout: Layout | None = None
 
 
 class Drafting(Struct, array_like=True):
@@ -232,6 +263,10 @@ class Step(Struct, array_like=True, tag=True):
     restores: list[tuple[int, int, int]] = []
     snapshots: list[tuple[int, int, int]] = []
     ranks: RankRows | None = None  # without it, every attention rank runs a step of this shape
+    sources: list[tuple[int, EncoderInput]] = []  # by slot: encoded first, and not in `counts`
+    images: list[tuple[int, EncoderInput]] = []  # encoded first, and kept under these numbers
+    image_rows: list[tuple[int, int, int, int]] = []  # the step's row, number, its own row, count
+    evicted: list[int] = []  # numbers of images that later steps will not name
 
 
 class StepResult(Struct, array_like=True, tag=True):

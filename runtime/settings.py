@@ -13,6 +13,7 @@ from hocket.runtime.config import EngineConfig, Role
 # Every slot has room for the longest sequence: 10 GB in all, for Llama 4 Scout's positions.
 _DEFAULT_LENGTH = 1 << 20
 _LEAST_STEP_TOKENS = 1024  # of an attention rank on a GPU
+_IMAGE_VALUES = 1 << 26
 _DRAFTS = 7  # with the token before them, a tile of eight rows
 _STEP_DRAFTS = 256  # each has a row of logits
 
@@ -39,7 +40,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     weights: Checkpoint | None  # None for random ones
     model: ModelInfo
     vocab_size: int  # ids from here on have an output row but no text, and are never sampled
-    max_model_len: int
+    max_model_len: int  # of a sequence, with an encoder-decoder's source
     draft: DraftModel | None = None
     tokenizer: str | None = None  # the text of tokenizer.json, for grammars
     eos: frozenset[int] = frozenset()
@@ -60,7 +61,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         """Refuse what cannot run. `device` is known once shards are placed."""
         link_timeout = config.link_timeout
         config = config.for_role(role)
-        length = config.max_model_len or min(model.max_positions, _DEFAULT_LENGTH)
+        length = _length(config, model)
         if length > model.max_positions:
             reason = model.limits.get("max_model_len")
             raise CheckpointError(
@@ -69,7 +70,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             )
         check_supported(config, model, config.model)
         _check_cuts(config, model)
+        if config.speculative_model and (model.encoder_only or config.speculative_model != "ngram"):
+            _check_limit("speculative_model", config, model, config.model)
         if sparsity := config.sparsity:
+            _check_limit("double_sparsity", config, model, config.model)
             _check_has_keys(config, model)
             model = with_labels(model, sparsity.channels, sparsity.tokens, length)
         if config.load_format != "dummy":
@@ -80,9 +84,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             weights=None if config.load_format == "dummy" else checkpoint,
             model=model,
             vocab_size=min(vocab_size or model.vocab_size, model.vocab_size),
-            max_model_len=length,
+            max_model_len=model.sequence_len(length),
             link_timeout=link_timeout,
         )
+
+    @property
+    def length(self) -> int:
+        """`max_model_len` as users count it."""
+        return _length(self.config, self.model)
 
     @property
     def dtype(self) -> str:
@@ -97,11 +106,29 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         """
         if self.config.pipeline_parallel_size > 1:
             usual = 2048 if self.device == "cuda" else 256
+        elif self.model.encoder_only:  # No stream waits for its steps.
+            usual = 8192 if self.device == "cuda" else 1024
         else:
             usual = 8192 if self.device == "cuda" else 512
         if self.device == "cuda":
             usual = max(usual // self.config.data_parallel_size, _LEAST_STEP_TOKENS)
         return self.config.max_num_batched_tokens or usual
+
+    @property
+    def longest_span(self) -> int:
+        """The rows by which a step may exceed its budget, since they attend both ways."""
+        if self.model.encoder_only:
+            return self.max_model_len
+        return self.model.vision.span if self.model.vision else 0
+
+    @property
+    def image_rows(self) -> int:
+        """That an attention rank keeps of the images that it has encoded."""
+        return _IMAGE_VALUES // self.model.hidden_size if self.model.vision else 0
+
+    @property
+    def prefix_caching(self) -> bool:
+        return self.config.enable_prefix_caching and not self.model.encoder_only
 
     @property
     def steps_in_flight(self) -> int:
@@ -139,6 +166,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         """With less work than this each, CPU threads only spin, and starve the other actors."""
         weights = max(layer.active_parameters for layer in self.model.layers)
         return max(1, weights // (66_000 * self.config.tensor_parallel_size))
+
+
+def _length(config: EngineConfig, model: ModelInfo) -> int:
+    return config.max_model_len or min(model.max_positions, _DEFAULT_LENGTH)
 
 
 def check_supported(config: EngineConfig, model: ModelInfo, name: str) -> None:

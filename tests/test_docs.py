@@ -17,10 +17,15 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+# The examples of these need real models, and run in tests/hocket/encoders.
+ENCODER_PAGES = ["images", "encoder-decoders", "embeddings"]
+
+
 def blocks(language):
     return [
         code
         for page in PAGES
+        if language != "python" or page.stem not in ENCODER_PAGES
         for code in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
     ]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from hocket.actors.channel import Channel
 from hocket.models.caches import PAGE_SIZE
+from hocket.runtime.cache.tree import Scope
 from hocket.runtime.config import Role
 from hocket.runtime.messages import Report, Request
 
@@ -81,7 +82,8 @@ def _page_hashes(request: Request) -> list[int]:
     """For each full page of the prompt, a hash of it and of all before it."""
     hashes = []
     prefix_hash = hash(request.cache_salt)
-    for end in range(PAGE_SIZE, len(request.prompt), PAGE_SIZE):
-        prefix_hash = hash((prefix_hash, *request.prompt[end - PAGE_SIZE : end]))
+    inputs = Scope.of(request).inputs
+    for page, end in enumerate(range(PAGE_SIZE, len(request.prompt), PAGE_SIZE)):
+        prefix_hash = hash((prefix_hash, inputs.get(page), *request.prompt[end - PAGE_SIZE : end]))
         hashes.append(prefix_hash)
     return hashes

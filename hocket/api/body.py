@@ -33,7 +33,15 @@ _NEUTRAL: dict[str, list[Any]] = {
 MAX_BODY_VALUES = 1 << 19  # strings, arrays and objects; numbers are cheap, and prompts have many
 _NOT_OPENING = bytes(byte for byte in range(256) if byte not in b'"[{')
 _BULKY_FIELDS = (
-    *("chat_template_kwargs", "input", "json_schema", "logit_bias", "messages", "prompt"),
+    *(
+        "chat_template_kwargs",
+        "documents",
+        "input",
+        "json_schema",
+        "logit_bias",
+        "messages",
+        "prompt",
+    ),
     *("response_format", "stop", "stop_token_ids", "tools"),
 )
 _Bulky = msgspec.defstruct("_Bulky", [(name, msgspec.Raw, msgspec.Raw()) for name in _BULKY_FIELDS])
@@ -73,9 +81,12 @@ class Fields:
     def __init__(self, body: dict[str, Any]) -> None:
         self._left = {name: value for name, value in body.items() if value is not None}
 
-    def take(self, name: str, kind: Any, default: Any = None) -> Any:
+    def take(self, name: str, kind: Any, default: Any = None, strict: bool = True) -> Any:
+        """Unless it is `strict`, a text may stand for a number or a flag, as in a form."""
+        if name not in self._left:
+            return default
         try:
-            return msgspec.convert(self._left.pop(name), kind) if name in self._left else default
+            return msgspec.convert(self._left.pop(name), kind, strict=strict)
         except msgspec.ValidationError as error:
             raise InvalidRequestError(f"{name}: {error}") from None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hocket.chat.tools import ChatOptions
-from hocket.params import SamplingParams
+from hocket.params import SamplingParams, TranscriptionParams
 from hocket.prompts import Prompt
 
 
@@ -28,3 +28,25 @@ class EmbeddingRequest:
     base64: bool
     dimensions: int | None
     cache_salt: str | None
+    prompt_name: str | None
+    truncate: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RerankRequest:
+    query: str
+    documents: list[str]
+    top_n: int | None
+    with_documents: bool
+    truncate: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranscriptionRequest:
+    file: bytes | str  # its content, or its URL
+    params: TranscriptionParams
+    response_format: str
+    stream: bool
+
+
+AnyRequest = GenerationRequest | EmbeddingRequest | RerankRequest | TranscriptionRequest

@@ -9,16 +9,24 @@ import msgspec
 
 from hocket.api.body import Fields, Json
 from hocket.api.errors import NotFoundError
+from hocket.api.openai import audio
 from hocket.api.openai.read import READERS
-from hocket.api.openai.write import CompletionWriter, write_embeddings, write_model
-from hocket.api.requests import EmbeddingRequest, GenerationRequest
+from hocket.api.openai.write import CompletionWriter, write_embeddings, write_model, write_ranking
+from hocket.api.requests import (
+    EmbeddingRequest,
+    GenerationRequest,
+    RerankRequest,
+    TranscriptionRequest,
+)
 from hocket.engine import Engine
 from hocket.engine.jobs import Job
+from hocket.engine.pooling import relevances
 from hocket.engine.validation import check_all
-from hocket.outputs import Chunk, Result
+from hocket.outputs import Chunk, Result, Transcription
 from hocket.runtime.errors import InvalidRequestError
 
 PATHS = tuple(READERS)
+FORM_PATHS = tuple(audio.READERS)  # which also take an uploaded file
 _INLINE_TOKENS = 512  # writing more is left to a thread; an alternative counts as a token
 
 
@@ -34,7 +42,7 @@ class Service:
         self._check_model(name)
         return write_model(self._name, self._created, self._engine.info.max_model_len)
 
-    async def answer(self, path: str, body: Json) -> Json | AsyncGenerator[Json, None]:
+    async def answer(self, path: str, body: Json) -> Json | str | AsyncGenerator[Json, None]:
         """A reply, or its events if it is streamed."""
         if path not in READERS:
             raise NotFoundError(f"url: {path!r} is not one of {', '.join(PATHS)}")
@@ -44,6 +52,10 @@ class Service:
         fields.finish()
         if isinstance(request, EmbeddingRequest):
             return await self._embed(request)
+        if isinstance(request, RerankRequest):
+            return await self._rerank(request)
+        if isinstance(request, TranscriptionRequest):
+            return await self._transcribe(request)
         return await self._generate(request)
 
     def _check_model(self, name: str | None) -> None:
@@ -92,7 +104,10 @@ class Service:
 
     async def _embed(self, request: EmbeddingRequest) -> Json:
         validator = self._engine.validator
-        checks = (validator.embedding(prompt, request.cache_salt) for prompt in request.inputs)
+        checks = (
+            validator.embedding(prompt, request.cache_salt, request.prompt_name, request.truncate)
+            for prompt in request.inputs
+        )
         jobs = await check_all("input", checks)
         result = await Result.collect(self._engine.run(jobs, self._patient))
         size = len(result.embedding or [])
@@ -100,6 +115,36 @@ class Service:
             raise InvalidRequestError(f"dimensions: only the model's own {size} is supported")
         tokens = sum(len(job.prompt) for job in jobs)
         return write_embeddings(request, result, self._name, tokens)
+
+    async def _rerank(self, request: RerankRequest) -> Json:
+        jobs = await self._engine.validator.ranking(
+            request.query, request.documents, request.truncate
+        )
+        result = await Result.collect(self._engine.run(jobs, self._patient))
+        vectors = [chunk.embedding or [] for chunk in result.choices]
+        scores = relevances(vectors, len(request.documents))
+        return write_ranking(request, scores, self._name, sum(len(job.prompt) for job in jobs))
+
+    async def _transcribe(
+        self, request: TranscriptionRequest
+    ) -> Json | str | AsyncGenerator[Json, None]:
+        stages = self._engine.transcribing(request.file, request.params, self._patient)
+        if request.stream:
+            return _transcript_events(stages)
+        async with aclosing(stages):
+            *_, whole = [stage async for stage in stages]
+        return audio.write_transcription(request, whole)
+
+
+async def _transcript_events(
+    stages: AsyncGenerator[Transcription, None],
+) -> AsyncGenerator[Json, None]:
+    sent = ""
+    async with aclosing(stages):
+        async for stage in stages:
+            yield audio.write_delta(stage.text[len(sent) :])
+            sent = stage.text
+    yield audio.write_done(sent)
 
 
 def _tokens_to_write(request: GenerationRequest, chunk: Chunk) -> int:

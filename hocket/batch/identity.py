@@ -37,7 +37,12 @@ SETTINGS = (
 )
 # A fingerprint ends with the last of these groups in which a setting is given, so a new group
 # changes the id of no earlier row.
-_OPTIONAL = (("hf_overrides", "trust_remote_code"), ("quantization",), ("double_sparsity",))
+_OPTIONAL = (
+    ("hf_overrides", "trust_remote_code"),
+    ("quantization",),
+    ("double_sparsity",),
+    ("mm_processor_kwargs",),
+)
 _PART_DIGITS = 3
 _ID = re.compile(r"batch_req_(\d+)_([0-9a-f_]+)_(\d+)")
 
@@ -130,6 +135,8 @@ def _settings(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, object]
     settings["trust_remote_code"] = code or None  # Trust changes nothing where there is no code.
     settings["quantization"] = quantization
     settings["double_sparsity"] = _sparsity(config)
+    options = config.mm_processor_kwargs
+    settings["mm_processor_kwargs"] = json.dumps(options, sort_keys=True) if options else None
     return settings
 
 

@@ -21,7 +21,7 @@ from hocket.wire import MAX_BODY_BYTES
 _READ_AT_ONCE = 64
 _INTEGERS = (
     *("best_of", "dimensions", "logprobs", "max_completion_tokens", "max_tokens", "min_tokens"),
-    *("n", "prompt_logprobs", "seed", "top_k", "top_logprobs"),
+    *("n", "prompt_logprobs", "seed", "top_k", "top_logprobs", "top_n", "truncate_prompt_tokens"),
 )
 _REALS = (
     *("frequency_penalty", "min_p", "presence_penalty"),
@@ -79,7 +79,8 @@ async def _answer(service: Service, row: Row, repeated: bool) -> tuple[object, A
         body = fields.need("body", dict)
         if body.get("stream"):
             raise InvalidRequestError("stream: a batch cannot stream")
-        return custom_id, await service.answer(url, _with_numbers(body))
+        reply = await service.answer(url, _with_numbers(body))
+        return custom_id, {"text": reply} if isinstance(reply, str) else reply
     except (InvalidRequestError, EngineError) as error:
         return row.readable_id() if custom_id is None else custom_id, error
 

@@ -1,6 +1,9 @@
 """A caller's messages, in the shape that chat templates read."""
 
 import json
+import re
+import secrets
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
@@ -11,6 +14,17 @@ from hocket.runtime.errors import InvalidRequestError
 
 Message = dict[str, Any]
 
+# A message's content is one text until it is rendered. With images, these mark out its parts.
+_EDGE = f"<{secrets.token_hex(16)}>"
+_IMAGE = f"<{secrets.token_hex(16)}>"
+_MARKS = re.compile(f"{_EDGE}|({_IMAGE})")
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    url: str
+    place: str  # as a caller would name it
+
 
 class _TextPart(Struct, tag="text"):
     text: str
@@ -18,6 +32,18 @@ class _TextPart(Struct, tag="text"):
 
 class _RefusalPart(Struct, tag="refusal"):
     text: str = msgspec.field(name="refusal")
+
+
+class _Url(Struct):
+    url: str
+
+
+class _ImagePart(Struct, tag="image_url"):
+    image_url: _Url | str
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
 
 
 class _Function(Struct):
@@ -32,7 +58,7 @@ class _Call(Struct):
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[_TextPart | _RefusalPart] | None = None
+    content: str | list[_TextPart | _RefusalPart | _ImagePart] | None = None
     refusal: str | None = None
     tool_calls: list[_Call] | None = None
     function_call: _Function | None = None  # OpenAI's older form of one call
@@ -42,7 +68,9 @@ class _Message(Struct):
 _Messages = Annotated[list[_Message], msgspec.Meta(min_length=1)]
 
 
-def read_messages(given: Any, max_chars: int, knows_tools: bool) -> list[Message]:
+def read_messages(
+    given: Any, max_chars: int, knows_tools: bool
+) -> tuple[list[Message], list[ImagePart]]:
     """Each has its text as `content`. Arguments stay as they were sent."""
     try:
         checked = msgspec.convert(given, _Messages)
@@ -53,7 +81,27 @@ def read_messages(given: Any, max_chars: int, knows_tools: bool) -> list[Message
     chars += sum(len(function["arguments"]) for function in functions(messages))
     if chars > max_chars:
         raise InvalidRequestError(f"messages: {chars} characters cannot fit the context")
-    return messages
+    images = [
+        ImagePart(part.url, f"messages[{i}].content[{j}]")
+        for i, message in enumerate(checked)
+        if isinstance(message.content, list)
+        for j, part in enumerate(message.content)
+        if isinstance(part, _ImagePart)
+    ]
+    return messages, images
+
+
+def in_parts(message: Message, always: bool) -> Message:
+    """With its content as a processor's template reads it, if it has images or `always`."""
+    content = message.get("content")
+    if not isinstance(content, str) or not (always or _IMAGE in content):
+        return message
+    parts = [
+        {"type": "image"} if piece == _IMAGE else {"type": "text", "text": piece}
+        for piece in _MARKS.split(content)
+        if piece
+    ]
+    return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
 def functions(messages: list[Message]) -> list[dict[str, Any]]:
@@ -88,7 +136,7 @@ def _plain(given: Any, message: _Message, knows_tools: bool) -> Message:
     if "reasoning" in plain:
         plain.setdefault("reasoning_content", plain["reasoning"])
     if isinstance(message.content, list):
-        texts = [part.text for part in message.content]
+        texts = [_IMAGE if isinstance(part, _ImagePart) else part.text for part in message.content]
     else:
         texts = [message.content] if message.content else []
     if message.refusal:
@@ -101,7 +149,7 @@ def _plain(given: Any, message: _Message, knows_tools: bool) -> Message:
     if calls:
         plain["tool_calls"] = [_plain_call(call) for call in calls]
     role = "tool" if message.role == "function" else message.role
-    return plain | {"role": role, "content": "\n".join(texts)}
+    return plain | {"role": role, "content": (_EDGE if _IMAGE in texts else "\n").join(texts)}
 
 
 def _plain_call(call: _Call) -> dict[str, Any]:

@@ -8,7 +8,14 @@ from functools import partial
 from typing import Any
 
 from hocket.chat.bulk import check_bulk, find_excess
-from hocket.chat.messages import Message, functions, parse_arguments, read_messages
+from hocket.chat.messages import (
+    ImagePart,
+    Message,
+    functions,
+    in_parts,
+    parse_arguments,
+    read_messages,
+)
 from hocket.chat.omissions import all_shown
 from hocket.chat.proof import Proof, prove
 from hocket.chat.replies import ReplyForm
@@ -16,6 +23,7 @@ from hocket.chat.tools import END_THINK, THINK, ChatOptions
 from hocket.runtime.errors import InvalidRequestError
 
 _INLINE_VALUES = 128
+_SAMPLE = {"role": "user", "content": "7301958246"}
 # A JSON value that is shown takes a token or more. The rest is room for those that are not shown.
 _VALUES_PER_TOKEN = 2
 _SPARE_VALUES = 1 << 14
@@ -31,10 +39,16 @@ _RESERVED = {
 class ChatPrompt:
     text: str
     form: ReplyForm
+    images: list[ImagePart]  # in the order of their placeholders in the text
 
 
 class ChatTemplate:
-    def __init__(self, sources: dict[str, str], special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, sources: dict[str, str], special_tokens: dict[str, str], for_images: str | None = None
+    ) -> None:
+        """`for_images` is a processor's own template, if it has one."""
+        self._for_images = for_images
+        self._reads_only_parts: dict[str, bool] = {}  # by source
         self._source = sources["default"]
         self._for_tools = sources.get("tool_use", self._source)
         self._special_tokens = special_tokens
@@ -69,7 +83,7 @@ class ChatTemplate:
         check_bulk("messages", given, max_values)
         check_bulk("tools", options.tools, max_values)
         check_bulk("chat_template_kwargs", options.template_kwargs, max_values)
-        messages = read_messages(given, max_chars, self._knows_tools)
+        messages, images = read_messages(given, max_chars, self._knows_tools)
         past_calls = functions(messages)
         self._check(options, bool(past_calls))
 
@@ -79,6 +93,8 @@ class ChatTemplate:
         if direct:
             variables = variables | {"enable_thinking": False}
         source = self._for_tools if options.callable or past_calls else self._source
+        if images and self._for_images and not (options.callable or past_calls):
+            source = self._for_images
         proof = self._proof(variables) if options.callable or past_calls else None
         if options.callable and proof is None:
             raise InvalidRequestError(
@@ -94,7 +110,7 @@ class ChatTemplate:
                 message["role"] = "system"
 
         # Tools that may not be called are not shown, or the model would call them all the same.
-        no_tools: list[Any] | None = None if source == self._source else []
+        no_tools: list[Any] | None = None if source in (self._source, self._for_images) else []
         tools = options.tools if options.callable else no_tools
         variables = variables | {"add_generation_prompt": True}
         render = partial(self._render, source, variables, tools=tools)
@@ -111,7 +127,7 @@ class ChatTemplate:
             one_call=options.one_call,
             parallel=not proof or proof.parallel,
         )
-        return ChatPrompt(text, form)
+        return ChatPrompt(text, form, images)
 
     def _proof(self, variables: dict[str, Any]) -> Proof | None:
         """Variables may change the format. Only the usual ones' proofs are kept."""
@@ -131,6 +147,27 @@ class ChatTemplate:
             raise InvalidRequestError(f"chat_template_kwargs: {name} cannot be set")
 
     def _render(
+        self,
+        source: str,
+        variables: dict[str, Any],
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None,
+    ) -> str:
+        if source not in self._reads_only_parts:
+            self._reads_only_parts[source] = not self._shows(source, _SAMPLE) and self._shows(
+                source, in_parts(_SAMPLE, always=True)
+            )
+        shaped = [in_parts(message, self._reads_only_parts[source]) for message in messages]
+        return self._run(source, variables, shaped, tools)
+
+    def _shows(self, source: str, message: Message) -> bool:
+        """Some processors' templates take a text for a list of parts, and show nothing of it."""
+        try:
+            return _SAMPLE["content"] in self._run(source, {}, [message], None)
+        except InvalidRequestError:
+            return False
+
+    def _run(
         self,
         source: str,
         variables: dict[str, Any],

@@ -25,6 +25,8 @@ async def check(arguments: argparse.Namespace) -> int:
 
     resolved = await off_loop(resolve_config, config)  # Its refusals say more than transformers'.
     assert resolved.model is not None
+    if resolved.model.source or resolved.model.encoder_only:
+        raise ValueError(f"check compares only decoders, and {config.model} has an encoder")
     original = Original(config, resolved.checkpoint, resolved.model)
     await off_loop(original.check_memory)
     trials = []

@@ -23,7 +23,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(
             "--" + field.name.replace("_", "-"),
             default=argparse.SUPPRESS,
-            help=about if field.default is None else f"{about} (default: {field.default})",
+            help=about if field.default in (None, ()) else f"{about} (default: {field.default})",
             **parsing,
         )
 
@@ -61,6 +61,8 @@ def _parsing(kind: inspect.Type) -> dict[str, Any]:
             return {"type": lambda text: int(text) if text.isdigit() else text, "metavar": "N"}
         case inspect.TupleType():
             return {"type": int, "nargs": 2, "metavar": ("START", "STOP")}
+        case inspect.VarTupleType():
+            return {"nargs": "+", "metavar": "HOST"}
         case inspect.Metadata(type=inner):
             return _parsing(inner)
         case inspect.DictType():

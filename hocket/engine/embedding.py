@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from hocket.chat.template import ChatTemplate
+from hocket.engine.dense import Dense
 from hocket.engine.generation import text_settings
 from hocket.engine.pooling import Mode, Pooling
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
@@ -31,6 +32,8 @@ _LOADING = {
     *("attn_implementation", "cache_dir", "device_map", "dtype", "local_files_only", "revision"),
     *("subfolder", "token", "torch_dtype", "trust_remote_code", "use_cache", "use_fast"),
 }
+
+_NO_PROMPTS: dict[str, str | None] = {"query": "", "document": ""}
 
 _Length = Annotated[int, Meta(gt=0)]
 _Options = dict[str, Any]
@@ -71,15 +74,22 @@ class _Transformer(Struct):
 
 
 class Embedder:
-    """A plain checkpoint's: the last token of the text as it is."""
+    """A plain checkpoint's, of the text as it is: a decoder's last token, or an encoder's mean."""
 
-    def __init__(self, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, is_encoder: bool) -> None:
         self._tokenizer = tokenizer
-        self.pooling = Pooling()  # of an input of ids, to which nothing is added
+        self.is_trained = is_encoder  # so that the nearness of two vectors means something
+        self.prompts: dict[str, str] = {}
+        # Of an input of ids, to which nothing is added.
+        self.pooling = Pooling(("mean",)) if is_encoder else Pooling()
 
-    async def encode(self, text: str) -> tuple[list[int], Pooling]:
+    async def encode(
+        self, text: str, prompt_name: str | None, cut: int | None
+    ) -> tuple[list[int], Pooling]:
+        """With `cut`, the text's end gives way so that it has at most so many tokens."""
         assert self._tokenizer
-        return await self._tokenizer.encode(text), self.pooling
+        ids, _ = await self._tokenizer.encode_cut([text], cut)
+        return ids, self.pooling
 
 
 class _SentenceEmbedder(Embedder):
@@ -94,11 +104,21 @@ class _SentenceEmbedder(Embedder):
     ) -> None:
         model = _read(checkpoint, "config_sentence_transformers.json", _Model)
         _expect("model_type", model.model_type, "SentenceTransformer")
-        pooling = checkpoint.settings(_pooling_file(checkpoint))
+        pooling_file, later_modules = _modules(checkpoint)
+        pooling = checkpoint.settings(pooling_file)
         settings = _read(checkpoint, _transformer_file(checkpoint), _Transformer)
         _check_transformer(settings)
-        self.pooling = Pooling(_modes(pooling), dimensions=model.truncate_dim)
-        self._prompt = _default_prompt(model)
+        modes = _modes(pooling)
+        hidden_size = text_settings(model_config).get("hidden_size")
+        layers = _layers(checkpoint, later_modules, hidden_size and hidden_size * len(modes))
+        self.pooling = Pooling(modes, dimensions=model.truncate_dim, layers=layers)
+        self.is_trained = True
+        self.prompts = {name: text or "" for name, text in (_NO_PROMPTS | model.prompts).items()}
+        self._prompt_name = model.default_prompt_name
+        if self._prompt_name not in (None, *self.prompts):
+            raise msgspec.ValidationError(
+                f"default_prompt_name {self._prompt_name!r} is not among the prompts"
+            )
 
         options = _without(settings.tokenizer_args or settings.processor_kwargs, _LOADING)
         limit = options.pop("model_max_length", settings.max_seq_length)
@@ -114,31 +134,45 @@ class _SentenceEmbedder(Embedder):
         positions = text_settings(model_config).get("max_position_embeddings")
         limit = limit or min(tokenizer.resolved.model_max_length, positions or sys.maxsize)
         self._read_processing(settings, limit)
-        self._skipped = 0
+        self._skipped: dict[str, int] = {}  # by prompt: the leading tokens that are not pooled
         if self._message is not None:
             source = self._find_template(tokenizer)
             self._template = ChatTemplate({"default": source}, tokenizer.resolved.special_tokens)
             form = self._message.get("format", "auto")
             self._in_parts = bool(_READS_PARTS.search(source)) if form == "auto" else form != "flat"
-        elif self._prompt and not pooling.get("include_prompt", True):
-            ids = tokenizer.encode_now(self._prompt, self._add_special_tokens)
-            # A last special token is one that would have followed the text.
-            closed = ids[-1] in tokenizer.resolved.special_ids
-            self._skipped = len(ids) - 1 if closed else len(ids)
+        elif not pooling.get("include_prompt", True):
+            for prompt in filter(None, self.prompts.values()):
+                ids = tokenizer.encode_now(prompt, self._add_special_tokens)
+                # A last special token is one that would have followed the text.
+                closed = ids[-1] in tokenizer.resolved.special_ids
+                self._skipped[prompt] = len(ids) - 1 if closed else len(ids)
 
-    async def encode(self, text: str) -> tuple[list[int], Pooling]:
+    async def encode(
+        self, text: str, prompt_name: str | None, cut: int | None
+    ) -> tuple[list[int], Pooling]:
         assert self._tokenizer
+        prompt = self.prompts.get(prompt_name or self._prompt_name or "", "")
+        cut = cut and min(cut, self._limit or cut)
         if self._message is None:
-            ids = await self._tokenizer.encode(self._prompt + text, self._add_special_tokens)
+            ids, _ = await self._tokenizer.encode_cut(
+                [prompt + text], cut, self._add_special_tokens
+            )
         else:
-            ids = await self._tokenizer.encode(await self._render(text), add_special_tokens=False)
+            rendered = await self._render(prompt, text)
+            ids = await self._tokenizer.encode(rendered, add_special_tokens=False)
+            if cut and len(ids) > cut:
+                raise InvalidRequestError(
+                    "truncate_prompt_tokens: would cut the model's chat template"
+                )
         if self._limit is not None and len(ids) > self._limit:
             raise InvalidRequestError(
-                f"input: has {len(ids)} tokens; the model's max_seq_length is {self._limit}"
+                f"input: has {len(ids)} tokens; the model's max_seq_length is {self._limit}; "
+                "truncate_prompt_tokens=-1 cuts a text to fit"
             )
-        if self._skipped and len(ids) <= self._skipped:
+        skipped = self._skipped.get(prompt, 0)
+        if skipped and len(ids) <= skipped:
             raise InvalidRequestError("input: is empty, and the model's prompt is not pooled")
-        return ids, replace(self.pooling, skipped=self._skipped)
+        return ids, replace(self.pooling, skipped=skipped)
 
     def _read_processing(self, settings: _Transformer, limit: int) -> None:
         processing = settings.processing_kwargs or {}
@@ -164,8 +198,8 @@ class _SentenceEmbedder(Embedder):
             raise NotImplementedError('modality "message" without a chat template')
         return templates["default"]
 
-    async def _render(self, text: str) -> str:
-        turns = [("system", self._prompt), ("user", text)] if self._prompt else [("user", text)]
+    async def _render(self, prompt: str, text: str) -> str:
+        turns = [("system", prompt), ("user", text)] if prompt else [("user", text)]
         messages = [
             {"role": role, "content": [{"type": "text", "text": said}] if self._in_parts else said}
             for role, said in turns
@@ -178,10 +212,11 @@ def read_embedder(
     model_config: _Options,
     files: TokenizerFiles,
     tokenizer: Tokenizer | None,
+    is_encoder: bool,
 ) -> Embedder | str:
     """Or else why the checkpoint cannot embed; it may still generate."""
     if "modules.json" not in checkpoint.files:
-        return Embedder(tokenizer)
+        return Embedder(tokenizer, is_encoder)
     try:
         return _SentenceEmbedder(checkpoint, model_config, files, tokenizer)
     except NotImplementedError as error:
@@ -204,41 +239,50 @@ def _transformer_file(checkpoint: Checkpoint) -> str:
     return next(filter(checkpoint.settings, files), files[0])
 
 
-def _pooling_file(checkpoint: Checkpoint) -> str:
-    """After checking that no other module changes the vector's direction."""
+def _modules(checkpoint: Checkpoint) -> tuple[str, list[tuple[str, str]]]:
+    """The pooling's file, and the kind and the folder of each module that acts after it."""
     acting = []
     for module in _read(checkpoint, "modules.json", list[_Module], list):
         kind = module.type.rpartition(".")[2]
-        known = kind in ("Transformer", "Pooling", "Normalize", "Dropout")
+        known = kind in ("Transformer", "Pooling", "Dense", "Normalize", "Dropout")
         if not (known and module.type.startswith("sentence_transformers.")):
             raise NotImplementedError(f"module {module.type}")
-        file = f"{module.path}/config.json".removeprefix("/")
         if kind == "Normalize":
-            for name, value in checkpoint.settings(file).items():
+            for name, value in checkpoint.settings(_config_in(module.path)).items():
                 if name in ("module_input_name", "module_output_name") and value is not None:
                     _expect(f"module Normalize with {name}", value, "sentence_embedding")
-        elif kind != "Dropout":
-            acting.append((kind, file))
-    _expect("list of modules", [kind for kind, _ in acting], ["Transformer", "Pooling"])
-    (_, model_file), (_, pooling_file) = acting
+        if kind != "Dropout":
+            acting.append((kind, module.path))
+    later = [module for module in acting[2:] if module[0] in ("Dense", "Normalize")]
+    first = [module[0] for module in acting if module not in later]
+    _expect("list of modules", first, ["Transformer", "Pooling"])
+    model_file, pooling_file = (_config_in(folder) for _, folder in acting[:2])
     if model_file != "config.json" and model_file in checkpoint.files:
         raise NotImplementedError(f"module Transformer with its own {model_file}")
     if pooling_file not in checkpoint.files:
         raise NotImplementedError(f"module Pooling without {pooling_file}")
-    return pooling_file
+    return pooling_file, later
+
+
+def _config_in(folder: str) -> str:
+    return f"{folder}/config.json".removeprefix("/")
+
+
+def _layers(
+    checkpoint: Checkpoint, modules: list[tuple[str, str]], size: int | None
+) -> tuple[Dense | None, ...]:
+    layers = []
+    for kind, folder in modules:
+        layer = Dense(checkpoint, folder, size) if kind == "Dense" else None
+        size = layer.outputs if layer else size
+        layers.append(layer)
+    return tuple(layers)
 
 
 def _modes(stored: _Options) -> tuple[Mode, ...]:
     flagged = [mode for flag, mode in _OLD_FLAGS.items() if stored.get(flag)]
     modes = stored.get("pooling_mode") or flagged or "mean"
     return msgspec.convert([modes] if isinstance(modes, str) else modes, tuple[Mode, ...])
-
-
-def _default_prompt(model: _Model) -> str:
-    name = model.default_prompt_name
-    if name is not None and name not in {*model.prompts, "query", "document"}:
-        raise msgspec.ValidationError(f"default_prompt_name {name!r} is not among the prompts")
-    return model.prompts.get(name or "") or ""
 
 
 def _check_transformer(settings: _Transformer) -> None:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, nullcontext
+from functools import partial
 from typing import Self, cast
 
 import msgspec
@@ -12,12 +13,20 @@ from hocket.actors.supervision.supervisor import Supervisor
 from hocket.actors.tasks import each, together
 from hocket.engine.jobs import Job, check_size
 from hocket.engine.lifecycle import Lifecycle, end_forked_child
+from hocket.engine.pooling import relevances
 from hocket.engine.updates import Source, Updater
 from hocket.engine.validation import Validator, check_all
 from hocket.models.weights.checkpoint import Checkpoint
-from hocket.outputs import Chunk, Result, ShardInfo, Stats
-from hocket.params import ManyParams, Messages, SamplingParams, pair_up
-from hocket.prompts import Prompt
+from hocket.outputs import Chunk, Result, ShardInfo, Stats, Transcription
+from hocket.params import (
+    ManyParams,
+    Messages,
+    SamplingParams,
+    TranscriptionParams,
+    check_transcription,
+    pair_up,
+)
+from hocket.prompts import AudioFile, Prompt, read_audio
 from hocket.runtime.config import EngineConfig, Role
 from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import Counters
@@ -104,13 +113,42 @@ class Engine:
         checks = (validator.completion(*pair) for pair in pair_up(prompts, params))
         return await self._run_all(await check_all("prompts", checks), pinned=False)
 
-    async def embed(self, inputs: Iterable[Prompt]) -> list[list[float]]:
+    async def embed(
+        self,
+        inputs: Iterable[Prompt],
+        *,
+        prompt_name: str | None = None,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[list[float]]:
         """A vector of length 1 for each input, in order."""
         if isinstance(inputs, str):
             inputs = [inputs]
-        jobs = await check_all("inputs", map(self.validator.embedding, inputs))
-        results = await self._run_all(jobs, pinned=True)
-        return [cast(list[float], result.embedding) for result in results]
+        embedding = self.validator.embedding
+        checks = (embedding(each, None, prompt_name, truncate_prompt_tokens) for each in inputs)
+        return await self._vectors(await check_all("inputs", checks))
+
+    async def rerank(
+        self, query: str, documents: Iterable[str], *, truncate_prompt_tokens: int | None = None
+    ) -> list[float]:
+        """Each document's relevance to the query, in order."""
+        texts = [documents] if isinstance(documents, str) else list(documents)
+        jobs = await self.validator.ranking(query, texts, truncate_prompt_tokens)
+        return relevances(await self._vectors(jobs), len(texts))
+
+    async def transcribe(
+        self, audio: AudioFile, params: TranscriptionParams | None = None
+    ) -> Transcription:
+        """Given a file's bytes, its `Path` or its URL."""
+        async with aclosing(self.transcribing(await read_audio(audio), params, True)) as stages:
+            *_, whole = [stage async for stage in stages]
+        return whole
+
+    def transcribing(
+        self, audio: bytes | str, params: TranscriptionParams | None, patient: bool = False
+    ) -> AsyncGenerator[Transcription, None]:
+        """The transcription, each time that it has gained a segment."""
+        run = partial(self.run, patient=patient)
+        return self.validator.transcriber().transcribe(audio, check_transcription(params), run)
 
     async def update_weights(
         self,
@@ -168,6 +206,10 @@ class Engine:
         async with aclosing(self.run([await check()])) as chunks:
             async for chunk in chunks:
                 yield chunk
+
+    async def _vectors(self, jobs: list[Job]) -> list[list[float]]:
+        results = await self._run_all(jobs, pinned=True)
+        return [cast(list[float], result.embedding) for result in results]
 
     async def _run_all(self, jobs: list[Job], pinned: bool) -> list[Result]:
         streams = self._lifecycle.running.streams

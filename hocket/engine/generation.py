@@ -1,5 +1,6 @@
 """A checkpoint's generation settings. Each of transformers' keys is honoured, idle or refused."""
 
+import logging
 import math
 from contextlib import suppress
 from typing import Annotated, Any
@@ -10,6 +11,8 @@ from msgspec import Meta, Struct
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.params import check_fields
 from hocket.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 AS_PARAMS = {
     **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
@@ -56,6 +59,28 @@ class HonouredKeys(Struct):
     sequence_bias: list[tuple[_Tokens, float]] | None = None
 
 
+class DecoderKeys(Struct):
+    """Those that are honoured for an encoder-decoder alone."""
+
+    decoder_start_token_id: _Token | None = None
+    bos_token_id: _Token | None = None
+    forced_bos_token_id: _Token | None = None
+    forced_eos_token_id: _Token | _Tokens | None = None
+    no_repeat_ngram_size: _Token | None = None
+    num_beams: int | None = None
+    # Whisper's
+    is_multilingual: bool | None = None
+    lang_to_id: dict[str, int] | None = None
+    task_to_id: dict[str, int] | None = None
+    no_timestamps_token_id: int | None = None
+    prev_sot_token_id: int | None = None
+
+    @property
+    def start(self) -> int:
+        given = self.decoder_start_token_id, self.bos_token_id
+        return next((token for token in given if token is not None), 0)
+
+
 class GenerationSettings:
     def __init__(
         self,
@@ -63,17 +88,20 @@ class GenerationSettings:
         model_config: dict[str, Any],
         hf_overrides: dict[str, Any],
         tokenizer: Tokenizer | None,
+        has_source: bool = False,
     ) -> None:
         """As in transformers, config.json's keys count only where there is no other file."""
         stored = text_settings(model_config)
         file = "config.json"
         if "generation_config.json" in checkpoint.files:
             file = "generation_config.json"
-            stored = {"eos_token_id": stored.get("eos_token_id")} | checkpoint.settings(file)
+            tokens = {name: stored.get(name) for name in ("eos_token_id", "decoder_start_token_id")}
+            stored = tokens | checkpoint.settings(file)
         # Checkpoints copy these keys into the other file, where an override must reach them too.
         stored |= text_settings(hf_overrides) | hf_overrides
         try:
             honoured = msgspec.convert(stored, HonouredKeys, strict=False)
+            self.decoder = msgspec.convert(stored if has_source else {}, DecoderKeys, strict=False)
             given = {ours: stored.get(theirs) for theirs, ours in AS_PARAMS.items()}
             given["stop"] = honoured.stop_strings or None
             self._defaults: dict[str, Any] = {"temperature": 1.0} | check_fields(
@@ -82,7 +110,8 @@ class GenerationSettings:
         except ValueError as error:
             raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from None
         self._stored = honoured
-        if honoured.do_sample is False:
+        # A translation or a summary is greedy unless it is told otherwise, as in transformers.
+        if honoured.do_sample is False or (has_source and not honoured.do_sample):
             self._defaults["temperature"] = 0.0
 
         listed = honoured.eos_token_id
@@ -101,6 +130,16 @@ class GenerationSettings:
         self.bias |= dict.fromkeys(honoured.suppress_tokens or [], -math.inf)
         self.suppressed_first = frozenset(honoured.begin_suppress_tokens or [])
 
+        if has_source:
+            stored = stored | dict.fromkeys(DecoderKeys.__struct_fields__)
+        if (beams := self.decoder.num_beams or 1) > 1:
+            logger.warning(
+                "%s of %s sets num_beams to %d, but Hocket has no beam search: "
+                "its replies are those of num_beams=1",
+                file,
+                checkpoint.name,
+                beams,
+            )
         refused = ", ".join(_refused(stored, honoured))
         self.refusal = refused and (
             f"{file} of {checkpoint.name} sets {refused}, which Hocket does not implement; "

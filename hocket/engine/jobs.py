@@ -2,18 +2,20 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import msgspec
 
 from hocket.chat.replies import ReplyForm
-from hocket.engine.pooling import Pooling
+from hocket.engine.pooling import PairScore, Pooling
+from hocket.models.caches import whole_pages
 from hocket.runtime.errors import InvalidRequestError
-from hocket.runtime.messages import Request, Sampling
+from hocket.runtime.messages import EncoderInput, Layout, Request, Sampling
 
 MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
 MAX_TOTAL_LOGPROBS = 1 << 22  # the same, alternatives included; for prompts and replies each
 MAX_EMBEDS_BYTES = 1 << 30  # the same
+MAX_MEDIA_BYTES = 1 << 30  # the same
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,30 @@ class Job:
     starts_text: bool = False  # SentencePiece's mark of a first word is then no space
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
-    pooling: Pooling | None = None
+    pooling: Pooling | PairScore | None = None
     grammar: str | None = None
     embeds: bytes = b""
     form: ReplyForm = field(default_factory=ReplyForm)
+    layout: Layout | None = None
+    encoder_inputs: list[EncoderInput] = field(default_factory=list)
+
+    @property
+    def prompt_len(self) -> int:
+        """As its caller sees it. With an encoder-decoder, the decoder's own prompt follows."""
+        return (self.layout and self.layout.source_len) or len(self.prompt)
+
+    @property
+    def media_bytes(self) -> int:
+        """Each choice travels with its own copy."""
+        return self.n * sum(len(each.data) for each in self.encoder_inputs)
+
+    def after_source(self, source: EncoderInput, ids: list[int]) -> "Job":
+        """With this job's prompt as the decoder's. `ids` are those of a text, or empty."""
+        prompt = ids + [0] * (whole_pages(source.rows) - len(ids)) + self.prompt
+        layout = Layout(source_len=source.rows)
+        return replace(
+            self, prompt=prompt, layout=layout, encoder_inputs=[source], starts_text=True
+        )
 
     def request(self, request_id: int, index: int, weights_version: int = 0) -> Request:
         digest = hashlib.blake2b(b"%x %x" % (self.seed, index), digest_size=8).digest()
@@ -51,6 +73,8 @@ class Job:
             self.pooling.span(len(self.prompt)) if self.pooling else None,
             grammar=self.grammar,
             embeds=self.embeds,
+            layout=self.layout,
+            encoder_inputs=self.encoder_inputs,
         )
 
 
@@ -72,6 +96,10 @@ def check_size(jobs: Sequence[Job]) -> None:
     if sum(job.n * len(job.embeds) for job in jobs) > MAX_EMBEDS_BYTES:
         raise InvalidRequestError(
             f"prompt: all choices' embeddings may have {MAX_EMBEDS_BYTES} bytes"
+        )
+    if sum(job.media_bytes for job in jobs) > MAX_MEDIA_BYTES:
+        raise InvalidRequestError(
+            f"n: all choices' images may have {MAX_MEDIA_BYTES} bytes, once resized"
         )
 
 

@@ -24,6 +24,7 @@ from hocket.engine.channel_file import read_channels
 from hocket.engine.resolve import ResolvedConfig, read_version, resolve_config
 from hocket.engine.streams import Streams
 from hocket.engine.validation import Validator
+from hocket.media.decoder import Decoder
 from hocket.models.channels import Channels
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.scratch import remove_abandoned
@@ -126,10 +127,13 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             supervisor.info = info
             starter.promised = info.max_model_len
             await off_loop(starter.verify, first.base)
-            validator = Validator(resolved.request_settings, info, resolved.unsupported)
-            streams = Streams(supervisor.router.send, validator.tokenizer, supervisor.history)
+            media = Decoder(config, resolved.request_settings.processor_files)
+            validator = Validator(resolved, info, media)
+            streams = Streams(
+                supervisor.router.send, validator.tokenizer, supervisor.history, media
+            )
             supervisor.router.listener = streams
-            with closing(validator):
+            with closing(validator), closing(media):
                 yield Running(resolved, supervisor, info, validator, streams)
         finally:
             await to_the_end(supervisor.close())

@@ -7,10 +7,13 @@ from hocket.chat.template import ChatTemplate
 from hocket.chat.tools import MARKERS
 from hocket.engine.embedding import read_embedder
 from hocket.engine.generation import GenerationSettings
+from hocket.engine.pooling import read_pair_score
+from hocket.models.encoders.families import PROCESSOR_FILES
+from hocket.models.model import ModelInfo
 from hocket.models.overrides import read_config
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.runtime.config import EngineConfig
-from hocket.text.files import NoTokenizerError, TokenizerFiles
+from hocket.text.files import NoTokenizerError, TokenizerFiles, contents_of
 from hocket.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -22,6 +25,7 @@ class RequestSettings:
         config: EngineConfig,
         checkpoint: Checkpoint,
         other_tokenizer: Checkpoint | None = None,
+        model: ModelInfo | None = None,
     ) -> None:
         """`other_tokenizer` holds the files of `config.tokenizer`. This reads files, and blocks."""
         given_template = _read_template(config.chat_template)
@@ -37,19 +41,34 @@ class RequestSettings:
             self.why_no_tokenizer = error.reason
 
         model_config = read_config(checkpoint, config.hf_overrides)
-        self.embedder = read_embedder(checkpoint, model_config, files, self.tokenizer)
-        self.generation = GenerationSettings(
-            checkpoint, model_config, config.hf_overrides or {}, self.tokenizer
+        encodes = bool(model and model.encoder_only)
+        self.embedder = read_embedder(checkpoint, model_config, files, self.tokenizer, encodes)
+        self.pair_score = (
+            read_pair_score(checkpoint, model_config) if model and model.ranks_pairs else None
         )
-        if self.generation.refusal and "modules.json" not in checkpoint.files:
+        self.generation = GenerationSettings(
+            checkpoint,
+            model_config,
+            config.hf_overrides or {},
+            self.tokenizer,
+            bool(model and model.source),
+        )
+        self.processor_files: dict[str, bytes] = {}
+        if model and model.vision and self.tokenizer:
+            own = contents_of(checkpoint, sorted(checkpoint.files.intersection(PROCESSOR_FILES)))
+            whole_config = {"config.json": model.vision.config.encode()}
+            self.processor_files = files.plain_contents() | own | whole_config
+        if self.generation.refusal and not encodes and "modules.json" not in checkpoint.files:
             raise CheckpointError(self.generation.refusal)  # An embedder is of use all the same.
 
         self.template = None
         if self.tokenizer:
             resolved = self.tokenizer.resolved
-            sources = given_template or resolved.templates or _processor_template(files.checkpoint)
+            processors = _processor_template(files.checkpoint)
+            sources = given_template or resolved.templates or processors
+            for_images = None if given_template else processors.get("default")
             if "default" in sources:
-                self.template = ChatTemplate(sources, resolved.special_tokens)
+                self.template = ChatTemplate(sources, resolved.special_tokens, for_images)
 
 
 def _read_template(given: str | None) -> dict[str, str]:

@@ -11,7 +11,7 @@ from hocket.actors.supervision.history import Version
 from hocket.actors.vllm import check_settings
 from hocket.engine.request_settings import RequestSettings
 from hocket.engine.unsupported import Unsupported
-from hocket.models.describe import describe
+from hocket.models.describe import describe, without_images
 from hocket.models.model import ModelInfo
 from hocket.models.overrides import added_keys
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
@@ -68,7 +68,7 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
                     config.model,
                 )
             config = config.without_attention_ranks()
-    request_settings = RequestSettings(config, checkpoint, other_tokenizer)
+    request_settings = RequestSettings(config, checkpoint, other_tokenizer, model)
     if other_tokenizer:
         other_tokenizer.verify_settings()  # What was read is what was pinned.
     return ResolvedConfig(
@@ -124,6 +124,8 @@ def describe_model(config: EngineConfig, checkpoint: Checkpoint) -> ModelInfo:
         quantization=_METHODS.get(config.quantization or "", config.quantization),
         may_import_torch=config.executor == "local",
     )
+    if model.vision and not config.max_images:
+        model = without_images(model, "the server's limit_mm_per_prompt allows none")
     if config.kv_cache_dtype != "auto" and "kv_cache_dtype" in model.limits:
         return _with_stored_kv_scales(config, checkpoint, model)
     return model
@@ -177,8 +179,10 @@ def _read_draft(
         raise ValueError(f"speculative_model {name} has another vocabulary than {config.model}")
     if model.headless:
         raise ValueError(f"speculative_model {name} has no output head")
+    if model.source:
+        raise ValueError(f"speculative_model {name} is an encoder-decoder")
     check_supported(config, model, f"speculative_model {name}")
-    model = msgspec.structs.replace(model, dtype=target.dtype)
+    model = msgspec.structs.replace(model, dtype=target.dtype, vision=None)
     if config.load_format == "dummy":
         return DraftModel(model, None)
     checkpoint.weight_files()  # They are not pinned: whatever is drafted, the tokens are the same.

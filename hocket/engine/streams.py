@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 
 from hocket.actors.supervision.history import History
 from hocket.engine.jobs import Job
+from hocket.media.decoder import Decoder
 from hocket.outputs import Chunk, Stats, Usage
 from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
 from hocket.runtime.messages import Abort, Output, Prefilled, Request
@@ -51,7 +52,7 @@ class _Choice:
             self.stream.changed.set()
         if output.prefilled:
             self._start(chunk, output.prefilled)
-            stats.prompt_tokens += len(job.prompt)
+            stats.prompt_tokens += job.prompt_len
             stats.cached_tokens += self._cached
         if token is not None:
             timing = stats.between_tokens if self._generated else stats.first_token
@@ -70,12 +71,14 @@ class _Choice:
             reason = "stop" if stopped else reason
         if reason:
             chunk.finish_reason = reason
-            chunk.usage = Usage(len(job.prompt), self._generated, self._cached)
+            chunk.usage = Usage(job.prompt_len, self._generated, self._cached)
         return reason is not None
 
     def _start(self, chunk: Chunk, prefilled: Prefilled) -> None:
-        self._cached = prefilled.cached_tokens
-        chunk.prompt_token_ids = [] if self._job.embeds else self._job.prompt[:]
+        self._cached = min(prefilled.cached_tokens, self._job.prompt_len)
+        chunk.prompt_token_ids = (
+            [] if self._job.embeds else self._job.prompt[: self._job.prompt_len]
+        )
         if self._job.prompt_logprobs is not None:
             chunk.prompt_logprobs = [None, *prefilled.logprobs]
         if self._job.pooling:
@@ -86,8 +89,13 @@ class Streams:
     """A choice is registered before it is sent, and erased when it ends or its reader leaves."""
 
     def __init__(
-        self, send: Callable[[Request | Abort], None], tokenizer: Tokenizer | None, history: History
+        self,
+        send: Callable[[Request | Abort], None],
+        tokenizer: Tokenizer | None,
+        history: History,
+        media: Decoder,
     ) -> None:
+        self._media = media
         self._send = send
         self._tokenizer = tokenizer
         self._history = history
@@ -119,11 +127,13 @@ class Streams:
         stream = _Stream()
         ids: list[int] = []
         unfinished = sum(job.n for job in jobs)
-        if not pinned:
-            await self._admission(unfinished)
-        self.check()
-        stream.weights_version = self._history.current.number
+        media_bytes = sum(job.media_bytes for job in jobs)
+        self._media.hold(media_bytes)
         try:
+            if not pinned:
+                await self._admission(unfinished)
+            self.check()
+            stream.weights_version = self._history.current.number
             for job in jobs:
                 for index in range(job.n):
                     request_id = next(self._ids)
@@ -142,6 +152,7 @@ class Streams:
                     unfinished -= 1
                 yield chunk
         finally:
+            self._media.release(media_bytes)
             for request_id in ids:
                 if request_id in self._choices:
                     self._forget(request_id, abort=True)

@@ -18,6 +18,8 @@ class Unsupported:
 
     generate: str | None = None
     embed: str | None = None
+    images: str | None = None
+    transcribe: str | None = None
     prompt_embeds: str | None = None
     stops_with_grammar: str | None = None
     suppressed_tokens: str | None = None
@@ -31,7 +33,10 @@ class Unsupported:
         random_channels = config.load_format == "dummy" and sparsity and not sparsity.channel_file
         return cls(
             weight_updates=_RANDOM_CHANNELS if random_channels else None,
-            generate="it has no output head, and can only embed" if model.headless else None,
+            generate=_why_no_text(model),
+            embed=_why_no_embedding(model),
+            images=model.limits.get("images"),
+            transcribe=None if model.source == "audio" else "it takes no audio",
             prompt_embeds=f"not supported by this model: {no_embeds}" if no_embeds else None,
             longer_context=None if config.max_model_len else model.limits.get("max_model_len"),
         )
@@ -41,8 +46,24 @@ class Unsupported:
         reason = 'not supported with engine="vllm"'
         return cls(
             embed=reason,
+            images=reason,
+            transcribe=reason,
             prompt_embeds=reason,
             stops_with_grammar=reason,
             suppressed_tokens=reason,
             weight_updates=reason,
         )
+
+
+def _why_no_text(model: ModelInfo) -> str | None:
+    if model.source == "audio":
+        return "it takes only audio, through transcribe or /v1/audio/transcriptions"
+    if model.ranks_pairs:
+        return "it has no output head, and can only rerank"
+    return "it has no output head, and can only embed" if model.headless else None
+
+
+def _why_no_embedding(model: ModelInfo) -> str | None:
+    if model.ranks_pairs:
+        return "the model scores pairs of texts, through rerank or /v1/rerank"
+    return "an encoder-decoder gives no embeddings" if model.source else None

@@ -14,6 +14,7 @@ from hocket.actors.replica import Replica
 from hocket.actors.supervision.history import Change, Version
 from hocket.actors.supervision.supervisor import ManagedReplica
 from hocket.actors.tasks import off_loop, to_the_end, together
+from hocket.engine.embedding import Embedder
 from hocket.engine.lifecycle import Lifecycle, Running
 from hocket.engine.resolve import describe_model
 from hocket.models.model import ModelInfo
@@ -69,9 +70,9 @@ class Updater:
                 if isinstance(source, str | os.PathLike):
                     model = os.fspath(source)
                     config = next(iter(running.resolved.settings.values())).config
-                    await staging.send_all(
-                        await off_loop(_pin_like, config, info, model, revision, fingerprint)
-                    )
+                    pinned = await off_loop(_pin_like, config, info, model, revision, fingerprint)
+                    await off_loop(_check_dense, running.resolved.request_settings.embedder, pinned)
+                    await staging.send_all(pinned)
                 else:
                     await staging.send_all(source)
                 yield staging
@@ -186,6 +187,16 @@ def _buckets(info: ModelInfo, named: Iterable[tuple[str, Any]]) -> Iterator[list
     from hocket.models.weights.buckets import buckets
 
     yield from buckets(named, naming_of(info), info.quantisation)
+
+
+def _check_dense(embedder: Embedder | str, checkpoint: Checkpoint) -> None:
+    """An embedder's dense layers run in the engine, and stay as they were at its start."""
+    layers = () if isinstance(embedder, str) else embedder.pooling.layers
+    for layer in filter(None, layers):
+        if checkpoint.path(layer.file).read_bytes() != layer.content:
+            raise CheckpointError(
+                f"{checkpoint.name} has another {layer.file}, which only a new engine can load"
+            )
 
 
 def _pin_like(

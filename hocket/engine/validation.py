@@ -5,34 +5,45 @@ import math
 import secrets
 from collections.abc import Awaitable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from hocket.chat.template import ChatPrompt
 from hocket.chat.tools import ChatOptions
+from hocket.engine.embedding import Embedder
+from hocket.engine.images import place_images, read_images, with_images
 from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, check_size
-from hocket.engine.request_settings import RequestSettings
-from hocket.engine.unsupported import Unsupported
+from hocket.engine.pooling import PairScore, Pooling
+from hocket.engine.resolve import ResolvedConfig
+from hocket.engine.sources import decoder_prompt, with_source
+from hocket.engine.transcription import Transcriber
 from hocket.grammar.checker import Checker
 from hocket.grammar.lark import Demand, read_demand, write_grammar
+from hocket.media.decoder import Decoder
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.params import Messages, SamplingParams, check_params
 from hocket.prompts import Prompt, check_ids, check_text, read_embeds, stand_in_ids
 from hocket.runtime.errors import InvalidRequestError
-from hocket.runtime.messages import Sampling
+from hocket.runtime.messages import Layout, Sampling
 from hocket.runtime.settings import EngineInfo
 from hocket.text.tokenizer import Tokenizer
 
 MAX_CHARS_PER_TOKEN = 32  # longer text than this allows is refused without being tokenised
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat reply may fill the context
 _NO_OPTIONS = ChatOptions()
+_DOCUMENT_PROMPTS = ["document", "passage", "corpus"]
 
 
 class Validator:
-    def __init__(
-        self, request_settings: RequestSettings, info: EngineInfo, unsupported: Unsupported
-    ) -> None:
+    def __init__(self, resolved: ResolvedConfig, info: EngineInfo, media: Decoder) -> None:
+        request_settings = resolved.request_settings
+        unsupported = resolved.unsupported
+        self._model = resolved.model
+        self._max_images = resolved.config.max_images
+        self._media = media
         self.tokenizer = request_settings.tokenizer
         self._request_settings = request_settings
         self._unsupported = unsupported
@@ -60,9 +71,11 @@ class Validator:
 
     async def completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
         given = check_params(params)
+        self._check_generates()
         demand = await _demand(given, _NO_OPTIONS)
         if (embeds := read_embeds(prompt)) is None:
-            job = self._job(await self._completion_ids(prompt), given, _COMPLETION_TOKENS)
+            ids = await self._completion_ids(prompt)
+            job = self._continuing(ids, given, _COMPLETION_TOKENS, bool(demand))
         else:
             job = await self._embedded(embeds, given)
         return await self._constrained(job, demand, given) if demand else job
@@ -71,6 +84,7 @@ class Validator:
         self, messages: Messages, params: SamplingParams | None, options: ChatOptions = _NO_OPTIONS
     ) -> Job:
         given = check_params(params)
+        self._check_generates()
         tokenizer = self._need_tokenizer("messages")
         template = self._request_settings.template
         if template is None:
@@ -86,24 +100,148 @@ class Validator:
             messages, options, bound, self._max_model_len, self._max_model_len * MAX_CHARS_PER_TOKEN
         )
         self._check_text("messages", prompt.text)
-        ids = await tokenizer.encode(prompt.text, add_special_tokens=False)
-        job = self._job(self._prompt_ids("messages", ids), given, self._max_model_len)
+        if prompt.images:
+            job = await self._with_images(prompt, given)
+        else:
+            ids = await self._chat_ids(prompt.text)
+            job = self._continuing(ids, given, self._max_model_len, bool(demand))
         # A grammar has counted a first space as a part of the text.
         job = replace(job, form=prompt.form, starts_text=not bound)
         return await self._constrained(job, demand, given) if demand else job
 
-    async def embedding(self, prompt: Prompt, cache_salt: str | None = None) -> Job:
+    async def embedding(
+        self,
+        prompt: Prompt,
+        cache_salt: str | None = None,
+        prompt_name: str | None = None,
+        truncate: int | None = None,
+    ) -> Job:
         check_params(SamplingParams(cache_salt=cache_salt))
-        embedder = self._request_settings.embedder
-        if reason := self._unsupported.embed:
-            raise InvalidRequestError(f"input: {reason}")
-        if isinstance(embedder, str):
-            raise InvalidRequestError(f"input: {embedder}")
+        embedder = self._embedder("input")
+        if prompt_name is not None and prompt_name not in list(embedder.prompts):
+            names = ", ".join(embedder.prompts) or "none"
+            raise InvalidRequestError(f"prompt_name: the model's prompts are: {names}")
+        cut = self._cut(truncate)
         pooling = embedder.pooling
         if isinstance(prompt, str):
-            self._check_text("input", prompt)
-            prompt, pooling = await embedder.encode(prompt)
-        return Job(self._prompt_ids("input", prompt), cache_salt=cache_salt, pooling=pooling)
+            prompt, pooling = await embedder.encode(
+                self._text("input", prompt, cut), prompt_name, cut
+            )
+        elif cut:
+            prompt = check_ids("input", prompt)[:cut]
+        return self._pooled(self._prompt_ids("input", prompt), pooling, cache_salt)
+
+    async def ranking(self, query: str, documents: list[str], truncate: int | None) -> list[Job]:
+        """A pair for each document. An embedder gets the query first, and then each document."""
+        if not isinstance(query, str):
+            raise InvalidRequestError("query: expected a text")
+        if not all(isinstance(document, str) for document in documents):
+            raise InvalidRequestError("documents: expected a list of texts")
+        cut = self._cut(truncate)
+        query = self._text("query", query, cut)
+        if score := self._request_settings.pair_score:
+            pairs = (self._pair(query, document, score, cut) for document in documents)
+            return await check_all("documents", pairs)
+        embedder = self._embedder("model")
+        if not embedder.is_trained:
+            raise InvalidRequestError("model: it is neither a reranker nor an embedder")
+
+        async def embedded(field: str, text: str, names: list[str]) -> Job:
+            name = next(filter(embedder.prompts.get, names), None)
+            try:
+                return await self.embedding(text, None, name, truncate)
+            except InvalidRequestError as error:
+                raise InvalidRequestError(str(error).replace("input", field, 1)) from None
+
+        texts = (embedded("documents", text, _DOCUMENT_PROMPTS) for text in documents)
+        return [await embedded("query", query, ["query"]), *await check_all("documents", texts)]
+
+    def transcriber(self) -> Transcriber:
+        generation = self._request_settings.generation
+        if reason := self._unsupported.transcribe or generation.refusal:
+            raise InvalidRequestError(f"model: {reason}")
+        assert self._model
+        return Transcriber(
+            generation.decoder,
+            self._need_tokenizer("model"),
+            self._media,
+            partial(self._job, usual=self._max_model_len),
+            self._model.audio_positions,
+            self._max_model_len,
+        )
+
+    def _check_generates(self) -> None:
+        if reason := self._unsupported.generate or self._request_settings.generation.refusal:
+            raise InvalidRequestError(f"model: {reason}")
+
+    def _continuing(self, ids: list[int], given: dict[str, Any], usual: int, bound: bool) -> Job:
+        """`bound` says that a grammar will hold the reply."""
+        if not (self._model and self._model.source):
+            return self._job(ids, given, usual)
+        if "prompt_logprobs" in given:
+            raise InvalidRequestError("prompt_logprobs: an encoder's input has none")
+        keys = self._request_settings.generation.decoder
+        return with_source(self._job(decoder_prompt(keys, bound), given, usual), ids, keys, bound)
+
+    async def _with_images(self, prompt: ChatPrompt, given: dict[str, Any]) -> Job:
+        if reason := self._unsupported.images:
+            place = prompt.images[0].place
+            raise InvalidRequestError(f"messages: images are not supported: {reason} (in {place})")
+        if len(prompt.images) > self._max_images:
+            raise InvalidRequestError(
+                f"messages: has {len(prompt.images)} images; {self._max_images} are allowed"
+            )
+        assert self._model and self._model.vision
+        salt = given.get("cache_salt")
+        images = await read_images(prompt.images, self._media, self._max_model_len, salt)
+        ids = await self._chat_ids(with_images(prompt.text, images))
+        inputs, layout = place_images(ids, images, self._model.vision)
+        job = replace(
+            self._job(ids, given, self._max_model_len), layout=layout, encoder_inputs=inputs
+        )
+        check_size([job])
+        return job
+
+    async def _chat_ids(self, text: str) -> list[int]:
+        ids = await self._need_tokenizer("messages").encode(text, add_special_tokens=False)
+        return self._prompt_ids("messages", ids)
+
+    def _embedder(self, field: str) -> Embedder:
+        embedder = self._unsupported.embed or self._request_settings.embedder
+        if isinstance(embedder, str):
+            raise InvalidRequestError(f"{field}: {embedder}")
+        return embedder
+
+    async def _pair(self, query: str, document: str, score: PairScore, cut: int | None) -> Job:
+        texts = [query, self._text("documents", document, cut)]
+        ids, second_text = await self._need_tokenizer("query").encode_cut(texts, cut)
+        if len(ids) > self._max_model_len:
+            raise InvalidRequestError(
+                f"documents: with the query it has {len(ids)} tokens; {self._max_model_len} fit; "
+                "truncate_prompt_tokens=-1 cuts a pair to fit"
+            )
+        return self._pooled(self._prompt_ids("documents", ids), score, None, second_text)
+
+    def _pooled(
+        self, ids: list[int], pooling: Pooling | PairScore, salt: str | None, second_text: int = 0
+    ) -> Job:
+        both_ways = self._model and self._model.encoder_only
+        layout = Layout([(0, len(ids))], second_text=second_text) if both_ways else None
+        return Job(ids, cache_salt=salt, pooling=pooling, layout=layout)
+
+    def _cut(self, truncate: int | None) -> int | None:
+        """`truncate_prompt_tokens` as a count. -1 is the most that fits."""
+        if truncate is None:
+            return None
+        if type(truncate) is not int or not (truncate == -1 or truncate > 0):
+            raise InvalidRequestError("truncate_prompt_tokens: must be -1, or 1 or more")
+        return self._max_model_len if truncate == -1 else min(truncate, self._max_model_len)
+
+    def _text(self, field: str, text: str, cut: int | None) -> str:
+        """Checked, and with no more characters than can matter if it will be cut."""
+        text = text[: self._max_model_len * MAX_CHARS_PER_TOKEN] if cut else text
+        self._check_text(field, text)
+        return text
 
     async def _embedded(self, embeds: np.ndarray, given: dict[str, Any]) -> Job:
         if reason := self._unsupported.prompt_embeds:
@@ -214,8 +352,6 @@ class Validator:
 
     def _job(self, prompt: list[int], given: dict[str, Any], usual: int) -> Job:
         generation = self._request_settings.generation
-        if reason := self._unsupported.generate or generation.refusal:
-            raise InvalidRequestError(f"model: {reason}")
         asked = generation.defaults(len(prompt)) | given
         max_tokens = self._max_tokens(len(prompt), given, asked.get("max_tokens", usual))
         asked["min_tokens"] = min(asked.get("min_tokens", 0), max_tokens)

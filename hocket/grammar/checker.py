@@ -6,11 +6,9 @@ import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from subprocess import DEVNULL, PIPE, Popen
-from typing import Any
 
 from hocket.grammar import trial
+from hocket.processes import Processes
 from hocket.runtime.errors import InvalidRequestError
 
 # Seconds of CPU, and how many grammars get them at once. A slow one soon leaves the first lane.
@@ -23,8 +21,7 @@ class Checker:
 
     def __init__(self) -> None:
         self._lanes = {s: ThreadPoolExecutor(n, "hocket-grammar") for s, n in _LANES.items()}
-        self._idle: list[Popen[Any]] = []
-        self._closed = False
+        self._processes = Processes([sys.executable, "-P", trial.__file__])
         self._verdicts: dict[bytes, str] = {}
 
     async def check(self, field: str, grammar: str) -> None:
@@ -43,45 +40,19 @@ class Checker:
             raise InvalidRequestError(f"{field}: {reason.removesuffix('<non-verbose/>').strip()}")
 
     def close(self) -> None:
-        self._closed = True
         for lane in self._lanes.values():
             lane.shutdown(wait=False)
-        with suppress(IndexError):
-            while True:
-                _end(self._idle.pop())
+        self._processes.close()
 
     def _try(self, key: bytes, grammar: str, seconds: float) -> str | None:
         """The error, which is empty if there is none; or None if the process did not survive."""
         if (known := self._verdicts.get(key)) is not None:
             return known
-        process = self._process()
-        assert process.stdin and process.stdout
-        with suppress(BrokenPipeError):
-            process.stdin.write(json.dumps([grammar, seconds]).encode() + b"\n")
-            process.stdin.flush()
-        answer = process.stdout.readline()
-        if answer and not self._closed:
-            self._idle.append(process)
-        else:
-            _end(process)
-        if not answer:
+        answer = self._processes.ask(json.dumps([grammar, seconds]).encode())
+        if answer is None:
             return None
         if len(self._verdicts) >= _REMEMBERED:
             self._verdicts.clear()
         error = str(json.loads(answer))[:1000]
         self._verdicts[key] = error
         return error
-
-    def _process(self) -> Popen[Any]:
-        with suppress(IndexError):
-            while (process := self._idle.pop()).poll() is not None:
-                _end(process)
-            return process
-        command = [sys.executable, "-P", trial.__file__]
-        # In a group of its own, which Ctrl-C spares. It ends with its standard input.
-        return Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, process_group=0)
-
-
-def _end(process: Popen[Any]) -> None:
-    with suppress(BrokenPipeError), process:
-        process.kill()

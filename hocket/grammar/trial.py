@@ -1,4 +1,4 @@
-"""A program that tries grammars: a JSON line of one and its seconds in, its error or "" out.
+"""A program that tries grammars: one and its seconds in, its error or "" out, in frames of JSON.
 
 Some schemas overflow llguidance's stack, and a thread could be neither stopped nor survived.
 It imports nothing of Hocket's, so that it starts at once.
@@ -34,12 +34,14 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
     stack_size(_STACK_BYTES)
     with ThreadPoolExecutor(1) as thread:
-        for line in sys.stdin:
-            grammar, seconds = json.loads(line)
+        while size := int.from_bytes(sys.stdin.buffer.read(4)):
+            grammar, seconds = json.loads(sys.stdin.buffer.read(size))
             signal.setitimer(signal.ITIMER_PROF, seconds)  # of CPU time, and then it ends this
             error = thread.submit(_try, grammar).result()
             signal.setitimer(signal.ITIMER_PROF, 0)
-            print(json.dumps(error), flush=True)
+            answer = json.dumps(error).encode()
+            sys.stdout.buffer.write(len(answer).to_bytes(4) + answer)
+            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

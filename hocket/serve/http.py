@@ -17,6 +17,7 @@ from hocket.actors.tasks import cancel
 from hocket.api.body import decode
 from hocket.api.errors import EXPECTED, StalledError, TooLargeError, describe
 from hocket.runtime.errors import EngineError
+from hocket.serve.forms import MAX_FORM_BYTES, decode_form, is_form
 
 logger = logging.getLogger("ray.serve")
 
@@ -79,12 +80,13 @@ class RouteApp:
 
     handler: Handler
     authorise: Callable[[str], None]
+    takes_forms: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
             self.authorise(request.headers.get("authorization", ""))
-            body = decode(await _read(request)) if request.method == "POST" else {}
+            body = await self._body(request) if request.method == "POST" else {}
         except ClientDisconnect:
             return
         except EXPECTED as error:
@@ -98,6 +100,11 @@ class RouteApp:
             leaving.cancel()
             await cancel(answering)
             await cancel(leaving)
+
+    async def _body(self, request: Request) -> dict[str, Any]:
+        if self.takes_forms and is_form(request.headers):
+            return await decode_form(request.headers, await _read(request, MAX_FORM_BYTES))
+        return decode(await _read(request, wire.MAX_BODY_BYTES))
 
     async def _answer(self, request: Request, body: dict[str, Any], send: Send) -> None:
         try:
@@ -114,9 +121,9 @@ class RouteApp:
         await json_response({"error": described}, status)(request.scope, request.receive, send)
 
 
-async def _read(request: Request) -> bytes:
-    too_large = TooLargeError(f"the body may have at most {wire.MAX_BODY_BYTES} bytes")
-    if int(request.headers.get("content-length", 0)) > wire.MAX_BODY_BYTES:
+async def _read(request: Request, most: int) -> bytes:
+    too_large = TooLargeError(f"the body may have at most {most} bytes")
+    if int(request.headers.get("content-length", 0)) > most:
         raise too_large
     body = bytearray()
     clock = asyncio.get_running_loop().time
@@ -125,7 +132,7 @@ async def _read(request: Request) -> bytes:
         async with asyncio.timeout_at(deadline) as limit:
             async for part in request.stream():
                 body += part
-                if len(body) > wire.MAX_BODY_BYTES:
+                if len(body) > most:
                     raise too_large
                 # Bytes earn time, so that a trickle cannot hold the connection for ever.
                 earned = len(part) / _SLOWEST_BYTES_A_SECOND

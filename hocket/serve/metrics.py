@@ -22,6 +22,7 @@ _COUNTERS = {
     "accepted_tokens": "Drafts that stood",
     "handoffs": "Sequences whose KV moved from a prefill to a decode replica",
     "migrations": "Times that a sequence outlived its replica",
+    "encodings": "Sources, tiles and images that went through an encoder",
     "prompt_tokens": "Prompt tokens",
     "cached_tokens": "Prompt tokens that hit the prefix cache",
     "completion_tokens": "Generated tokens",

@@ -7,13 +7,14 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
 from hocket import wire
 from hocket.api.body import Fields
 from hocket.api.errors import NotFoundError
-from hocket.api.service import PATHS, Service
+from hocket.api.openai.read import read_embedding
+from hocket.api.service import FORM_PATHS, PATHS, Service
 from hocket.engine import Engine
 from hocket.engine.validation import check_all
 from hocket.outputs import Stats
@@ -43,7 +44,9 @@ class Routes:
     def app(self) -> Starlette:
         def route(path: str, handler: Handler, *methods: str, admin: bool = False) -> Route:
             authorise = partial(self._keys.check, admin_only=admin)
-            return Route(path, RouteApp(handler, authorise), methods=methods or None)
+            return Route(
+                path, RouteApp(handler, authorise, path in FORM_PATHS), methods=methods or None
+            )
 
         routes = [
             *(route(path, partial(self._openai, path), "POST") for path in PATHS),
@@ -63,6 +66,8 @@ class Routes:
     async def _openai(self, path: str, _: Request, body: Body) -> Response | Streamed:
         self._fleet.check()
         reply = await self._service.answer(path, body)
+        if isinstance(reply, str):
+            return PlainTextResponse(reply)
         return json_response(reply) if isinstance(reply, dict) else Streamed(reply, EVENTS)
 
     async def _models(self, request: Request, _: Body) -> Response:
@@ -83,7 +88,11 @@ class Routes:
 
     async def _embed(self, _: Request, body: Body) -> Streamed:
         self._fleet.check()
-        checks = map(self._engine.validator.embedding, Fields(body).prompts("input"))
+        request = read_embedding(Fields(body))
+        embedding = self._engine.validator.embedding
+        checks = (
+            embedding(each, None, request.prompt_name, request.truncate) for each in request.inputs
+        )
         return Streamed(self._engine.run(await check_all("inputs", checks)), FRAMES)
 
     async def _update_weights(self, _: Request, body: Body) -> Response:

@@ -66,6 +66,13 @@ class TokenizerFiles:
             raise self._failure(_NEEDS_TRUST if lacks_trust else answer)
         return answer
 
+    def plain_contents(self) -> dict[str, bytes]:
+        """The files from which another process can build it, if it has no code of its own."""
+        files = [file for file in self._matching(_SETTINGS) if "/" not in file]
+        if "tokenizer.json" not in files:
+            files += self._matching(_OTHER_VOCABULARY)
+        return contents_of(self.checkpoint, files)
+
     def _failure(self, cause: str) -> CheckpointError:
         """A tokenizer.json that does not load is a broken checkpoint. Other files may be spare."""
         name = self.checkpoint.name
@@ -89,11 +96,15 @@ class TokenizerFiles:
         return isinstance(auto_map, list) or "AutoTokenizer" in auto_map
 
 
-def _ask(checkpoint: Checkpoint, files: list[str], question: Question) -> Resolved | str:
+def contents_of(checkpoint: Checkpoint, files: list[str]) -> dict[str, bytes]:
     """transformers sees copies, which come from the one commit and have no byte-order mark."""
-    contents = {
+    return {
         file: checkpoint.path(file).read_bytes().removeprefix(codecs.BOM_UTF8) for file in files
     }
+
+
+def _ask(checkpoint: Checkpoint, files: list[str], question: Question) -> Resolved | str:
+    contents = contents_of(checkpoint, files)
     is_imported = "transformers.configuration_utils" in sys.modules
     if is_imported and not question.run_code:  # A checkpoint's modules stay out of this process.
         with _copies(contents) as folder, child.IMPORTING:

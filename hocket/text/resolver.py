@@ -33,6 +33,7 @@ class Resolved(msgspec.Struct, frozen=True):
     sanitize_control_tokens: bool = False
     fill_token: str | None = None  # Code Llama's class rearranges a text around it
     model_max_length: int = sys.maxsize
+    has_type_ids: bool = False  # the model is told which text of a pair a token is from
 
 
 def resolve(folder: Path, question: Question) -> Resolved | str:
@@ -130,6 +131,7 @@ def _describe(tokenizer: Any, question: Question) -> Resolved:
         "sanitize_control_tokens": bool(getattr(tokenizer, "sanitize_control_tokens", False)),
         "fill_token": getattr(tokenizer, "fill_token", None),
         "model_max_length": int(min(tokenizer.model_max_length, sys.maxsize)),
+        "has_type_ids": "token_type_ids" in tokenizer.model_input_names,
     }
     return msgspec.convert(described, Resolved)
 

@@ -66,6 +66,31 @@ class Tokenizer:
         # Unlike the backend's `encode`, this releases the GIL.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
+    async def encode_cut(
+        self, texts: list[str], limit: int | None, add_special_tokens: bool = True
+    ) -> tuple[list[int], int]:
+        """One text or a pair, cut to `limit` tokens as transformers cuts the longer first.
+
+        Also returns where the model's second segment begins, or 0.
+        """
+        if sum(map(len, texts)) <= _INLINE_CHARS:
+            return self._encode_cut(texts, limit, add_special_tokens)
+        return await asyncio.to_thread(self._encode_cut, texts, limit, add_special_tokens)
+
+    def _encode_cut(
+        self, texts: list[str], limit: int | None, special: bool
+    ) -> tuple[list[int], int]:
+        backend = self._backend
+        parts = [backend.encode_batch_fast([text], add_special_tokens=False)[0] for text in texts]
+        if limit is not None:
+            room = limit - (backend.num_special_tokens_to_add(len(parts) == 2) if special else 0)
+            for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
+                part.truncate(max(room // left, 0))
+                room -= len(part)
+        whole = backend.post_process(parts[0], parts[1] if parts[1:] else None, special)
+        types = whole.type_ids
+        return whole.ids, types.index(1) if self.resolved.has_type_ids and 1 in types else 0
+
     def continuation(self, ids: Sequence[int], first: bool = False) -> str:
         """The text that `ids` add to a reply: after a whole character, or at a text's start."""
         alone = len(ids) == 1 and not first  # Nearly every token of a reply is decoded so.

@@ -105,16 +105,18 @@ class PagedAttention:
         stores: bool,
         part: Partition,
         sparsity: DoubleSparsity,
+        has_spans: bool = False,
     ) -> None:
         """Unless it `stores`, it attends to the keys and values of an earlier call.
 
-        `name` is that of the module which stores them.
+        `name` is that of the module which stores them. With `has_spans`, some rows look both ways.
         """
         self._ops = weights.ops
         self._name = name
         self._index = index
         self._cache = cache
         self._stores = stores
+        self._has_spans = has_spans
         self._sparsity = sparsity if index in sparsity else None
         self._kv_heads = cache.held(part.rank, part.size)
         self.heads = cache.queries(part.rank, part.size)
@@ -143,6 +145,7 @@ class PagedAttention:
             chunked=self._cache.chunked,
             soft_cap=arguments.soft_cap,
             sinks=None if sinks is None else sinks[self.heads.start : self.heads.stop].float(),
+            stops=batch.stops() if self._has_spans else None,
         )
         queries = self._fitted(arguments.queries, self.heads)
         chosen = self._sparsity.choose(queries, batch, self._index) if self._sparsity else None

@@ -30,16 +30,20 @@ def build_module(spec: HostedSpec, tied: bool = True) -> Any:
         each.dtype = torch.float32
         if not tied:
             each.tie_word_embeddings = False
-    with explained("its code cannot build a model from its config.json"):
-        with torch.device("meta"):
-            module = model_class._from_config(config, attn_implementation="eager")
-        _compute_buffers(module)
-    module.eval().requires_grad_(False)
+    module = without_weights(model_class, config)
     fix_angles(module)
     experts.hook_llama4(module)
     recurrences.install(module)
     choose_hooks(module, attention.UNMASKED)
     return module
+
+
+def without_weights(model_class: Any, config: Any) -> Any:
+    with explained("its code cannot build a model from its config.json"):
+        with torch.device("meta"):
+            module = model_class._from_config(config, attn_implementation="eager")
+        _compute_buffers(module)
+    return module.eval().requires_grad_(False)
 
 
 def choose_hooks(module: nn.Module, attention_hook: str) -> None:
@@ -58,7 +62,7 @@ def _model_class(spec: HostedSpec, config: Any) -> Any:
     if own := own_class(spec, getattr(config, "auto_map", None), "AutoModelForCausalLM"):
         return own
     if config.is_encoder_decoder:
-        raise NotImplementedError("it is an encoder-decoder")
+        raise NotImplementedError("it is an encoder-decoder, and not a T5, BART or Whisper")
     names = ["MODEL_FOR_CAUSAL_LM_MAPPING"]
     says_causal = any(name.endswith("ForCausalLM") for name in config.architectures or [])
     if config.get_text_config() is not config:

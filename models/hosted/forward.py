@@ -126,6 +126,13 @@ class HostedForward:
         return self.all_reduce(x) if hook.summed else x
 
 
+async def hosted(
+    ops: Ops, batch: Batch | None, collectives: Collectives, work: Callable[[], Tensor]
+) -> Tensor:
+    """Runs code whose layers need only the batch and the collectives of their forward."""
+    return await HostedForward(ops, iter(()), {}, batch, collectives).run(work)
+
+
 def _sliced(x: Tensor, heads: range) -> Tensor:
     return x[:, heads.start : heads.stop]
 

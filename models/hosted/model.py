@@ -31,6 +31,8 @@ class HostedModel:
         assert isinstance(info.spec, HostedSpec)
         self._ops = weights.ops
         self._module = module
+        self._has_spans = bool(info.vision and info.vision.span)
+        self._has_grids = bool(info.vision and info.vision.unit == "patches")
         self.sparsity = DoubleSparsity(weights.ops, info, part)
         # A draft model is given the target's whole context, and may have a table of positions.
         self._last_position = info.max_positions - 1 if max_len > info.max_positions else None
@@ -57,6 +59,8 @@ class HostedModel:
         if batch.hidden is not None and not batch.layers.start:
             inputs = {"inputs_embeds": batch.hidden.unsqueeze(0)}
         positions = batch.rope_positions.unsqueeze(0)
+        if batch.marks and self._has_grids:
+            positions = (positions + batch.marks.rope_shifts).unsqueeze(1)
         if self._last_position is not None:
             positions = positions.clamp(max=self._last_position)
 
@@ -101,7 +105,7 @@ class HostedModel:
             weights = weights.only_if(call.layer in part.layers)
             name = storing.node.name
             attention = PagedAttention(
-                weights, name, call.index, cache, call.stores, part, self.sparsity
+                weights, name, call.index, cache, call.stores, part, self.sparsity, self._has_spans
             )
         elif call.channels is not None and cache.heads > 1:
             # Even a lone rank keeps them in the order of the heads, which is how they move.

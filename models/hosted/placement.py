@@ -47,7 +47,9 @@ class Placement:
         # Each tensor's owners and attributes: a tied one has several.
         self._places: dict[Tensor, list[tuple[str, str]]] = {}
         for owner, attribute, tensor in stored_tensors(module):
-            if not structure.is_tower(owner) and not (headless and structure.is_head(owner)):
+            if structure.is_tower(owner):  # The model's code may take its device from one.
+                setattr(module.get_submodule(owner), attribute, blank_like(weights, tensor))
+            elif not (headless and structure.is_head(owner)):
                 self._places.setdefault(tensor, []).append((owner, attribute))
         self._place_experts()
         self._place_mlps()
@@ -55,9 +57,7 @@ class Placement:
             self._place(tensor, places)
         # Left whole, such a layer would read columns that this rank has not computed.
         assert all(share.inputs is None for share in self._shares.values()), self._shares
-        for name, buffer in list(module.named_non_persistent_buffers(remove_duplicate=False)):
-            owner, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(owner), attribute, buffer.to(weights.ops.device))
+        move_buffers(module, weights.ops.device)
 
     def _holds(self, name: str) -> bool:
         layers = self._structure.layers_of(name)
@@ -127,20 +127,17 @@ class Placement:
         vocabulary = Vocabulary(weights, names[0], self._part, size, hidden)
         for name, module in zip(names, modules, strict=True):
             if isinstance(module, nn.Embedding):
-                self._replace(name, partial(_embed, vocabulary), hidden)
+                self._replace(name, partial(embed, vocabulary), hidden)
             else:
-                self._replace(name, partial(_logits, vocabulary, module), size)
+                self._replace(name, partial(logits, vocabulary, module), size)
 
     def _replace(self, name: str, product: Callable[[Tensor], Tensor], outputs: int) -> None:
         """A later stage runs the code before the layers too, but only for what positions give."""
         module = self._module.get_submodule(name)
-        blank = self._weights.zeros().fill_(torch.nan)
+        module.weight = blank_like(self._weights, module.weight)
         if not self._holds(name):
-            product = partial(_blank, blank, outputs, isinstance(module, nn.Embedding))
+            product = partial(_blank, module.weight, outputs, isinstance(module, nn.Embedding))
         linear.replace_product(module, product)
-        # The model's code may ask a weight for its dtype or its device. Should it read the values,
-        # on a branch that the survey did not take, NaN fails the request where zeros would not.
-        module.weight = nn.Parameter(blank.expand(module.weight.shape), requires_grad=False)
 
     def _place_parameter(self, tensor: Tensor, places: list[tuple[str, str]]) -> None:
         name = ".".join(places[0]).removeprefix(".")
@@ -168,6 +165,22 @@ class Placement:
         return None
 
 
+def blank_like(weights: Weights, tensor: Tensor) -> nn.Parameter:
+    """In place of a weight that is held elsewhere, which code may ask for its dtype or its device.
+
+    Should that code read the values, NaN fails the request where zeros would not.
+    """
+    blank = weights.zeros().fill_(torch.nan)
+    return nn.Parameter(blank.expand(tensor.shape), requires_grad=False)
+
+
+def move_buffers(module: Any, device: torch.device) -> None:
+    """Those that no checkpoint stores."""
+    for name, buffer in list(module.named_non_persistent_buffers(remove_duplicate=False)):
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, buffer.to(device))
+
+
 def _kept_in_fp32(module: Any, dtype: torch.dtype) -> re.Pattern[str]:
     """The names that transformers keeps in fp32 beside weights of `dtype`."""
     patterns = {*_DECLARED_IN_FP32, *(module._keep_in_fp32_modules_strict or ())}
@@ -185,11 +198,11 @@ def _blank(like: Tensor, outputs: int, looks_up: bool, x: Tensor) -> Tensor:
     return like.new_zeros(*(x.shape if looks_up else x.shape[:-1]), outputs)
 
 
-def _embed(vocabulary: Vocabulary, ids: Tensor) -> Tensor:
+def embed(vocabulary: Vocabulary, ids: Tensor) -> Tensor:
     return running().all_reduce(vocabulary.embed(ids.flatten())).view(*ids.shape, -1)
 
 
-def _logits(vocabulary: Vocabulary, head: nn.Linear, x: Tensor) -> Tensor:
+def logits(vocabulary: Vocabulary, head: nn.Linear, x: Tensor) -> Tensor:
     rows = x.reshape(-1, x.shape[-1]).to(head.weight.dtype).contiguous()
     logits = running().all_gather(vocabulary.logits(rows))[:, : head.out_features]
     if head.bias is not None:

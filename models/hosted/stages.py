@@ -65,6 +65,8 @@ def _run_layer(
     if index and index == batch.layers.start:
         args, kwargs = with_hidden(batch.hidden.unsqueeze(0), args, kwargs)
     result = forward(*args, **kwargs)
+    if batch.added is not None and index < len(batch.added):
+        first_of(result).add_(batch.added[index])
     if index == batch.layers.stop - 1 and not last:
         raise Finished(first_of(result))
     return result

@@ -72,6 +72,13 @@ class Attending:
     chunked: bool = False
     soft_cap: float = 0.0  # if not 0, a scaled product x becomes soft_cap * tanh(x / soft_cap)
     sinks: Tensor | None = None  # [heads] in fp32: one more logit in each softmax, with no value
+    # [rows]: a row sees nothing before its first, and all up to its stop, even past itself.
+    # A run has one first, and its stops do not fall. A row that sees nothing gets zeros.
+    firsts: Tensor | None = None
+    stops: Tensor | None = None
+    # [heads, 2 * far + 1] in fp32: added for a key that lies -far to far positions after its query.
+    # The ends hold for all greater distances.
+    distance_bias: Tensor | None = None
 
 
 EVERY_TOKEN = -1  # as a row's first chosen position: it attends to all that it sees
@@ -123,6 +130,9 @@ class Ops(Protocol):
 
     def gate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
         """[rows, 2 * width] -> [rows, width]: the first half, activated, times the second."""
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        """[..., width] of any strides -> the same shape"""
 
     def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:
         """[..., width] of any strides, times [width]"""
@@ -182,6 +192,12 @@ class Ops(Protocol):
         `scales` are those of `store`. Queries and results are multiplied by them, so reading the
         context costs no more. Pages behind the rows' windows are not read.
         A sparse cache needs `chosen`: what `choose` gave the singles.
+        """
+
+    def attend_whole(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """Each row sees all of its own input, and nothing is cached.
+
+        [inputs, rows, heads, dim] each, of any strides -> the same shape
         """
 
     def latent_attention(

@@ -127,6 +127,7 @@ class Weights:
         self.kv_scales = KvScales(wanted=fp8_kv)
         self.bindings: dict[str, Binding] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # of other shards' tensors too
+        self.zero_if_absent: set[str] = set()  # a checkpoint may leave these out
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, device=self.ops.device, dtype=dtype or self.ops.dtype)

@@ -120,7 +120,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
         return settings
 
     def download_weights(self, num_layers: int | None = None) -> None:
-        """Ahead of shards on this machine. Files of only towers and draft layers are left out."""
+        """Ahead of shards on this machine. They fetch files of only towers if they need them."""
         needed = set()
         for name, file in self.tensor_files().items():
             if not is_spare(name) and (num_layers is None or (layer_of(name) or 0) < num_layers):

@@ -46,6 +46,8 @@ def _settings(info: ModelInfo) -> dict[str, Any]:
         settings = json.loads(info.spec.resolved)
     else:
         settings = msgspec.structs.asdict(info.spec)
+    if info.vision:
+        settings["vision_config"] = json.loads(info.vision.config).get("vision_config")
     return settings | {"headless": info.headless, "tie_word_embeddings": info.tied}
 
 

@@ -61,7 +61,8 @@ def locate(model: str, revision: str | None, first_file: str) -> Location:
 
 
 def list_folder(folder: Path) -> frozenset[str]:
-    paths = [*folder.glob("*"), *folder.glob("*/*.json"), *folder.glob("*/*.jinja")]
+    patterns = "*", "*/*.json", "*/*.jinja", "*Dense*/model.safetensors"
+    paths = [path for pattern in patterns for path in folder.glob(pattern)]
     return frozenset(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 

@@ -116,7 +116,8 @@ class Reader:
         """That every tensor of the model is stored once, and that no other is."""
         origin = self._stored.origin
         for target in weights.shapes:
-            self._places_of(target)
+            if target not in weights.zero_if_absent:
+                self._places_of(target)
         left = self._places.keys() - weights.shapes.keys() - self._naming.ties.keys()
         left = {target for target in left if not self._naming.may_be_unused(target)}
         left = {target for target in left if not self._is_idle_bias(weights, target)}
@@ -172,6 +173,10 @@ class Reader:
         """For each binding, what it holds."""
         mapped = 0
         for target, binding in weights.bindings.items():
+            if target in weights.zero_if_absent and target not in self._places:
+                shape = binding.held.shape
+                yield target, [Block(target, (0,) * len(shape), torch.zeros(shape))]
+                continue
             cuts = self.cuts(weights, target, binding.held, binding.transposed)
             yield target, list(map(_contiguous, cuts))
             mapped += math.prod(binding.held.shape)

@@ -67,7 +67,8 @@ def size_pools(
         sizes = sizing.for_context(pages_for(config.kv_cache_tokens), budgets)
         advice = "lower kv_cache_tokens"
     else:
-        sizes = sizing.for_budgets(budgets, pages_for(promised or config.max_model_len or 0))
+        least = settings.model.sequence_len(promised or config.max_model_len or 0)
+        sizes = sizing.for_budgets(budgets, pages_for(least))
         advice = "lower max_model_len"
         if not promised:
             _check_budgets(settings, sizing, budgets)

@@ -57,8 +57,9 @@ class Sizing:
             groups=cache_groups(settings.model, draft, settings.max_drafts),
             longest=pages_for(settings.max_model_len),
             slots=config.max_num_seqs,
-            tokens_in_flight=settings.steps_in_flight * settings.max_step_tokens,
-            prefix_caching=config.enable_prefix_caching,
+            tokens_in_flight=settings.steps_in_flight
+            * (settings.max_step_tokens + settings.longest_span),
+            prefix_caching=settings.prefix_caching,
         )
 
     def for_one_sequence(self, pages: int) -> PoolSizes:

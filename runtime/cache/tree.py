@@ -1,11 +1,12 @@
 """The radix tree in which a prefix finds its blocks again. One edge is one full page of tokens."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import NamedTuple
 
 import msgspec
 
 from hocket.models.caches import PAGE_SIZE
+from hocket.runtime.messages import Request
 
 
 class Node(msgspec.Struct, eq=False):
@@ -45,6 +46,16 @@ class Scope(NamedTuple):
 
     salt: str | None = None
     prompt_len: int = 0
+    # By page: the start and the digest of each encoder input that begins there.
+    inputs: Mapping[int, tuple[tuple[int, bytes], ...]] = {}
+
+    @classmethod
+    def of(cls, request: Request) -> "Scope":
+        inputs: dict[int, tuple[tuple[int, bytes], ...]] = {}
+        for each in request.encoder_inputs:
+            page = each.start // PAGE_SIZE
+            inputs[page] = (*inputs.get(page, ()), (each.start, each.digest))
+        return cls(request.cache_salt, len(request.prompt), inputs)
 
 
 class PrefixTree:
@@ -94,4 +105,6 @@ class PrefixTree:
         key: Hashable = tuple(tokens[end - PAGE_SIZE : end])
         if self._sparse_replies and end > scope.prompt_len:
             key = scope.prompt_len, key
+        if index in scope.inputs:
+            key = scope.inputs[index], key
         return key if index else (scope.salt, key)

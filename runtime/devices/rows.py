@@ -13,6 +13,7 @@ class Rows:
     offsets: np.ndarray
     wanted: np.ndarray | None = None  # as in `Batch`
     alone: np.ndarray | None = None  # flags the rows, at the ends of runs, that must be singles
+    marks: np.ndarray | None = None  # [MARKS, rows]
 
     @classmethod
     def of(cls, slots: np.ndarray, counts: np.ndarray) -> "Rows":
@@ -27,7 +28,8 @@ class Rows:
         spare = 0, count - len(self)
         slots = np.pad(self.slots, spare, constant_values=padding_slot)
         alone = None if self.alone is None else np.pad(self.alone, spare)
-        return Rows(slots, np.pad(self.offsets, spare), alone=alone)
+        marks = None if self.marks is None else np.pad(self.marks, ((0, 0), spare))
+        return Rows(slots, np.pad(self.offsets, spare), alone=alone, marks=marks)
 
     def halves(self, split: int) -> list["Rows"]:
         """The cut may fall inside a sequence. With 0 there is one "half"."""
@@ -40,16 +42,18 @@ class Rows:
         if wanted is not None:
             wanted = wanted[(wanted >= start) & (wanted < stop)] - start
         alone = None if self.alone is None else self.alone[start:stop]
-        return Rows(self.slots[start:stop], self.offsets[start:stop], wanted, alone)
+        marks = None if self.marks is None else self.marks[:, start:stop]
+        return Rows(self.slots[start:stop], self.offsets[start:stop], wanted, alone, marks)
 
     def arrays(self, tile_rows: range | None) -> list[np.ndarray]:
-        """Slots, offsets, and `Batch`'s singles, tiles and wanted rows: none of those means all.
+        """Slots, offsets, and `Batch`'s singles, tiles, wanted rows (none means all) and marks.
 
         With no `tile_rows` all are singles, so the shapes depend on the count of rows alone.
         """
         none = self.offsets[:0]
+        marks = none if self.marks is None else self.marks.ravel()
         if tile_rows is None or not self.offsets.any():  # The host must be quick for decoding.
-            return [self.slots, self.offsets, np.arange(self.slots.size), none, none]
+            return [self.slots, self.offsets, np.arange(self.slots.size), none, none, marks]
         starts = np.ones(len(self), bool)
         starts[1:] = self.slots[1:] != self.slots[:-1]
         firsts = np.flatnonzero(starts if self.alone is None else starts | self.alone)
@@ -66,7 +70,7 @@ class Rows:
         tiles = np.stack([np.repeat(firsts, pieces) + done, lengths], axis=1)
         # With its last row, a micro-batch that samples nothing still has some to compute.
         wanted = none if self.wanted is None else np.union1d(self.wanted, [len(self) - 1])
-        return [self.slots, self.offsets, singles, tiles.ravel(), wanted]
+        return [self.slots, self.offsets, singles, tiles.ravel(), wanted, marks]
 
 
 def within_runs(counts: np.ndarray) -> np.ndarray:

@@ -5,14 +5,15 @@ step can be launched before the host knows the token, and no placeholder ever st
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.models.batch import Batch, Cache
+from hocket.models.batch import Batch, Cache, Marks
 from hocket.runtime.devices.device import Device
+from hocket.runtime.devices.marks import MARKS, PromptMarks
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.messages import Step
 
@@ -42,6 +43,7 @@ class Slots:
         # Only the device knows a sequence's length. The host counts every draft as accepted.
         self._admitted = np.zeros(count + 1, np.int64)
         self._most_computed = np.zeros(count + 1, np.int64)
+        self._marks = PromptMarks(count + 1)
         self.assume_longest = False  # for a warm-up, which must reach the peak of memory
 
     def update(self, step: Step) -> None:
@@ -53,6 +55,7 @@ class Slots:
             self._admitted[admission.slot] = len(tokens)
             self._most_computed[admission.slot] = admission.computed
             self._host_prompt_lengths[admission.slot] = admission.prompt_len
+            self._marks.admit(admission)
         if step.admissions:
             table = [(each.slot, each.computed, each.prompt_len) for each in step.admissions]
             slots, computed, prompt_lengths = upload(np.array(table)).T
@@ -67,6 +70,11 @@ class Slots:
         """Which of the next step's rows lie past their prompts. Up to there the host is exact."""
         positions = self._most_computed[rows.slots] + rows.offsets
         return positions >= self._host_prompt_lengths[rows.slots]
+
+    def marked(self, rows: Rows) -> Rows:
+        """The next step's rows, with their marks."""
+        positions = self._most_computed[rows.slots] + rows.offsets
+        return replace(rows, marks=self._marks.of(rows.slots, positions))
 
     def expect(self, slots: np.ndarray, counts: np.ndarray) -> None:
         """A step is about to compute so many more rows of these slots."""
@@ -100,9 +108,10 @@ class Slots:
         layers: range,
         hidden: Tensor | None,
         rank_rows: Sequence[int] = (),
+        added: Tensor | None = None,
     ) -> Batch:
         """`arrays` are those of `Rows`, on the device."""
-        slots, offsets, singles, tiles, wanted = arrays
+        slots, offsets, singles, tiles, wanted, marks = arrays
         positions = self.computed[slots] + offsets
         return Batch(
             ids=self.tokens[slots, positions].long().clamp_(min=0),
@@ -118,4 +127,10 @@ class Slots:
             rank_rows=rank_rows,
             padding_slot=self.padding,
             prompt_lengths=self._prompt_lengths,
+            marks=_by_name(marks.view(MARKS, -1)) if marks.numel() else None,
+            added=added,
         )
+
+
+def _by_name(marks: Tensor) -> Marks:
+    return Marks(marks[:3], *marks[3:])

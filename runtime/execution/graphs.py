@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from hocket.runtime.devices.device import Device, Work
+from hocket.runtime.devices.marks import no_marks
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.execution.layout import Span, lay_out
 from hocket.runtime.messages import RankRows
@@ -29,6 +30,7 @@ class Graphs:
     Each row attends by itself, so a graph fits any step whose runs have at most `drafts` more rows.
     Real rows stay together and in order, so a recurrence still finds its runs. Padding rows are at
     position 0 of the padding slot, and a capture has no others: they touch no sequence's cache.
+    Their marks are zeros, so they have no source to attend to.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Graphs:
         layers: range,
         split_layers: range,
         entering: Tensor | None,
+        marked: bool = False,
     ) -> None:
         """`entering` is a later stage's static input, with rows for two of the largest size."""
         self._device = device
@@ -47,6 +50,7 @@ class Graphs:
         self._layers = layers
         self._split_layers = split_layers
         self._entering = entering
+        self._marked = marked
         self._graphs: dict[tuple[int, int], _Graph] = {}  # by micro-batches, and rows in each
 
     def capture(self, run: Run, whole: int, split: int) -> None:
@@ -102,8 +106,12 @@ class Graphs:
         offsets = np.zeros_like(slots)
         slots[real] = rows.slots
         offsets[real] = rows.offsets
+        marks = no_marks(len(slots)) if self._marked else None
+        if marks is not None and rows.marks is not None:
+            marks[:, real] = rows.marks
         split = size if halves == 2 else 0
-        return lay_out(Rows(slots, offsets), split, self._layers, self._split_layers, None)
+        padded = Rows(slots, offsets, marks=marks)
+        return lay_out(padded, split, self._layers, self._split_layers, None)
 
 
 def _total_rows(shape: tuple[int, int]) -> tuple[int, int]:

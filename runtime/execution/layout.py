@@ -21,16 +21,22 @@ class Span:
     rank_rows: list[list[int]]  # for each, as in `Batch`
 
     def batches(
-        self, buffer: Tensor, slots: Slots, caches: Mapping[int, Cache], hidden: Tensor | None
+        self,
+        buffer: Tensor,
+        slots: Slots,
+        caches: Mapping[int, Cache],
+        hidden: Tensor | None,
+        added: Tensor | None = None,
     ) -> list[Batch]:
-        """`hidden` is what enters the layers, for all the rows."""
+        """`hidden` and `added` are as in `Batch`, for all the rows."""
         batches = []
         first = 0
         for places, rank_rows in zip(self.micro_batches, self.rank_rows, strict=True):
             arrays = [buffer[place] for place in places]
             end = first + len(arrays[0])
             entering = None if hidden is None else hidden[first:end]
-            batches.append(slots.batch(arrays, caches, self.layers, entering, rank_rows))
+            ours = None if added is None else added[:, first:end]
+            batches.append(slots.batch(arrays, caches, self.layers, entering, rank_rows, ours))
             first = end
         return batches
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from hocket.models.batch import Cache
 from hocket.models.loader import load_model
-from hocket.models.model import ModelInfo
+from hocket.models.model import EncoderDecoder, ModelInfo
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.checkpoint import Checkpoint
@@ -43,7 +45,9 @@ class LoadedModel:
         self.layers = part.layers
         self.split_layers = range(*settings.config.micro_batching_layers or [info.num_layers])
         self.weights = Weights(device.ops, fp8_kv=settings.config.kv_cache_dtype != "auto")
-        self.implementation = load_model(self.weights, info, part, settings.max_model_len, source)
+        loaded = load_model(self.weights, info, part, settings.max_model_len, source)
+        self.implementation = loaded.model
+        self.tower = loaded.tower
         self.groups = groups
         self.coordinator = Coordinator(groups)
         self.graphs: Graphs | None = None
@@ -67,6 +71,7 @@ class LoadedModel:
             self.layers,
             self.split_layers,
             self.zeros(2 * self._device.graph_sizes[-1]) if self.layers.start else None,
+            self.info.needs_marks,
         )
         self.graphs.capture(self._run, whole, split if self.splits(self.layers) else 0)
 
@@ -95,17 +100,28 @@ class LoadedModel:
         entering: Tensor | None = None,
         layers: range | None = None,
         ranks: RankRows | None = None,
+        added: Tensor | None = None,
     ) -> Tensor:
         """What leaves `layers`, [rows, hidden]. They are by default all of this stage's."""
         device = self._device
         layers = layers or self.layers
-        if self.graphs and layers == self.layers:
+        if self.graphs and layers == self.layers and added is None:
             cut = split if self.splits(layers) else 0
             hidden = await self.graphs.replay(rows, cut, entering, ranks)
             if hidden is not None:
                 return hidden
         packed, spans = lay_out(rows, split, layers, self.split_layers, device.ops.tile_rows, ranks)
-        return await self._run(device.upload(packed), spans, entering, device.patience)
+        return await self._run(device.upload(packed), spans, entering, device.patience, added)
+
+    async def encode(self, rows: Rows, split: int, audio: list[Tensor]) -> None:
+        """The rows are whole sources, and so are its halves. Each half may have its `audio`."""
+        device = self._device
+        packed, (span,) = lay_out(rows, split, self.layers, self.layers, device.ops.tile_rows)
+        batches = span.batches(device.upload(packed), self._slots, self._caches, None)
+        if audio:
+            batches = [replace(batch, audio=own) for batch, own in zip(batches, audio, strict=True)]
+        encode = cast(EncoderDecoder, self.implementation).encode
+        await self.coordinator.run(encode, batches, device.patience)
 
     async def logits(self, hidden: Tensor) -> Tensor:
         """[rows, hidden] -> [rows, vocab]"""
@@ -113,10 +129,15 @@ class LoadedModel:
         return logits
 
     async def _run(
-        self, buffer: Tensor, spans: list[Span], hidden: Tensor | None, patience: float = math.inf
+        self,
+        buffer: Tensor,
+        spans: list[Span],
+        hidden: Tensor | None,
+        patience: float = math.inf,
+        added: Tensor | None = None,
     ) -> Tensor:
         for span in spans:
-            batches = span.batches(buffer, self._slots, self._caches, hidden)
+            batches = span.batches(buffer, self._slots, self._caches, hidden, added)
             outputs = await self.coordinator.run(self.implementation.forward, batches, patience)
             hidden = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         assert hidden is not None

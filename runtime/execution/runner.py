@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hocket.models.caches import pages_for
 from hocket.models.channels import Channels
@@ -24,10 +25,12 @@ from hocket.runtime.devices.rows import Rows
 from hocket.runtime.devices.scopes import within
 from hocket.runtime.devices.slots import Slots
 from hocket.runtime.execution.draft_model import ModelDrafter
+from hocket.runtime.execution.images import Images
 from hocket.runtime.execution.launched import Launched
 from hocket.runtime.execution.loaded_model import LoadedModel
 from hocket.runtime.execution.passage import Passage
 from hocket.runtime.execution.probe import Probe
+from hocket.runtime.execution.sources import encode_sources
 from hocket.runtime.execution.step_sampler import StepSampler
 from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
 from hocket.runtime.execution.warm_up import costliest_steps
@@ -68,6 +71,10 @@ class Runner:
             self.models = [self.model]  # and a draft model, which only the first stage has
             self.target_pools = list(self.store.pools)  # A draft model's are never handed off.
             self._drafter = self._load_drafter()
+        tower = self.model.tower
+        self._images = (
+            Images(settings, device, self.model, tower) if tower and tower.is_held else None
+        )
 
     def _load_target(self) -> LoadedModel:
         settings = self._settings
@@ -131,6 +138,8 @@ class Runner:
             if launched := await self.launch(step):
                 await launched.arrived
         self._slots.assume_longest = False
+        if self._images and self._settings.device == "cuda":
+            await within(self._device.scope, self._images.warm_up())
 
     async def measure_channels(self, text: list[int]) -> dict[int, np.ndarray]:
         """The moments of this shard's queries and keys over a text. Only before `prepare`."""
@@ -157,6 +166,8 @@ class Runner:
         longest = self._sizing.longest
         block_bytes = self.store.block_bytes()
         reserved = reserved_bytes(self.target_pools, longest) if self._hands_off else 0
+        if self._images and self._settings.device == "cuda":  # A CPU's pools leave half its memory.
+            reserved += self._images.most_bytes
         least = Budget(0, block_bytes).needs(self._sizing.for_whole_context())
         utilization = self._settings.config.gpu_memory_utilization
         memory = self._device.kv_bytes((least + reserved) * neighbours, utilization)
@@ -168,7 +179,8 @@ class Runner:
         with self._device.scope():
             self.store.allocate(sizes.blocks)
             for model in self.models:
-                if model.groups.capturable and not settings.config.enforce_eager:
+                decodes = not model.info.encoder_only
+                if decodes and model.groups.capturable and not settings.config.enforce_eager:
                     self._capture(model)
         if self._hands_off:
             longest = min(sizes.pages, pages_for(settings.max_model_len))
@@ -198,6 +210,8 @@ class Runner:
         async def timed() -> float:
             self._slots.update(step)
             rows = Rows.of(np.array(step.slots), np.array(step.counts))
+            if model.info.needs_marks:
+                rows = self._slots.marked(rows)
             entering = None
             if layers.start:  # Varied rows, since like ones would all go to the same experts.
                 generator = torch.Generator(self._device.ops.device).manual_seed(0)
@@ -263,10 +277,14 @@ class Runner:
         counts = np.array(step.counts, np.int64)
         rows = Rows.of(slots, counts)
         self._slots.update(step)
+        self.store.assign(step.pages)
+        if step.sources:
+            await encode_sources(step, model, self._slots, self._device)
+        if model.info.needs_marks:
+            rows = self._slots.marked(rows)
         if self._sparse_replies:
             rows = replace(rows, alone=self._slots.in_reply(rows))
         self._slots.expect(slots, counts)
-        self.store.assign(step.pages)
         self.store.copy_blocks(step.restores)
         for admission in step.admissions:
             self.sampler.admit(admission)
@@ -283,12 +301,8 @@ class Runner:
             # Not among attention ranks: the others would have to know how many rows are left.
             rows = replace(rows, wanted=sampled.host_rows)
 
-        entering = None
-        if pipe.before:
-            entering = await pipe.receive(model.zeros(len(rows)))
-        elif step.embeds:
-            entering = await model.embed(rows, step.embeds)
-        hidden = await model.forward(rows, step.split, entering, ranks=step.ranks)
+        entering, added = await self._entering(step, rows)
+        hidden = await model.forward(rows, step.split, entering, ranks=step.ranks, added=added)
         self.store.copy_blocks(step.snapshots)
 
         launched = None
@@ -300,6 +314,19 @@ class Runner:
                 launched = Launched(step.number, results, self._device)
         self._slots.advance(slots, counts - drafts)
         return launched
+
+    async def _entering(self, step: Step, rows: Rows) -> tuple[Tensor | None, Tensor | None]:
+        """`Batch.hidden` and `Batch.added`, for all the rows."""
+        images = self._images if step.image_rows else None
+        if images and step.images:
+            await images.encode(step)
+        embeddings = None
+        if not self._pipe.before and (step.embeds or images):
+            embeddings = await self.model.embed(rows, step.embeds)
+        added = images.place(step, len(rows), embeddings) if images else None
+        if self._pipe.before:
+            return await self._pipe.receive(self.model.zeros(len(rows))), added
+        return embeddings, added
 
     async def _draft(self, plan: DraftPlan) -> None:
         """The first stage needs the drafts as inputs, and the last one to check them."""

@@ -86,8 +86,14 @@ class StepSampler:
             logits = await model.logits(hidden if all_sampled else hidden[sampled.rows])
         # Every row is checked, so that bad KV is found by the step that stores it.
         results = Results(torch.empty_like(sampled.slots), hidden.sum(1, dtype=torch.float32))
-        for scoring in step.scorings:
-            await self._score(model, hidden, scoring, results)
+        if model.info.ranks_pairs:
+            firsts = self._device.upload(np.array([scoring.row for scoring in step.scorings]))
+            scores = await model.logits(hidden[firsts])
+            results.checksums.index_add_(0, firsts, scores.sum(1))
+            results.sums += scores.unbind()
+        else:
+            for scoring in step.scorings:
+                await self._score(model, hidden, scoring, results)
         if logits is None:
             return results
         tokens = results.tokens

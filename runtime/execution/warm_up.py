@@ -1,6 +1,15 @@
 """The steps that a shard runs before it has its pools. They cache only in padding blocks."""
 
-from hocket.runtime.messages import Admission, Drafting, Sampling, Scoring, Step
+from hocket.models.caches import whole_pages
+from hocket.runtime.messages import (
+    Admission,
+    Drafting,
+    EncoderInput,
+    Layout,
+    Sampling,
+    Scoring,
+    Step,
+)
 from hocket.runtime.settings import Settings
 
 _CPU_ROWS = 48
@@ -11,7 +20,11 @@ _EVERY_STAGE = Sampling(
 
 
 def costliest_steps(settings: Settings) -> list[Step]:
+    if settings.model.encoder_only:
+        return [_encoding(_mixed(settings)), _encoding(_one_row())]
     steps = [_mixed(settings), _drafting(settings)]
+    if settings.model.source and settings.device == "cuda":
+        steps.append(_sources(settings))
     if settings.sparse_replies:  # The others' rows count as replies, which are never in tiles.
         steps.append(_prompts(_mixed(settings)))
     if settings.device == "cpu" and settings.config.pipeline_parallel_size > 1:
@@ -23,6 +36,28 @@ def costliest_steps(settings: Settings) -> list[Step]:
 def _prompts(step: Step) -> Step:
     for admission in step.admissions:
         admission.prompt_len = len(admission.tokens)
+    return step
+
+
+def _encoding(step: Step) -> Step:
+    """As an encoder's step, in which nothing is sampled."""
+    step.sampled.clear()
+    step.scorings = [Scoring(0, step.counts[0], 0, 1, None)]
+    return step
+
+
+def _sources(settings: Settings) -> Step:
+    """A full step of the longest sources, and one more."""
+    model = settings.model
+    length = model.audio_positions or settings.length
+    decoder_start = whole_pages(length)
+    silence = bytes(4) if model.source == "audio" else b""
+    step = Step(-1, longest=settings.max_model_len)
+    for _ in range(min(settings.max_step_tokens // length + 1, settings.config.max_num_seqs)):
+        slot = _add_run(step, computed=0, known=decoder_start + 1, count=1)
+        step.admissions[slot].prompt_len = decoder_start + 1
+        step.admissions[slot].layout = Layout(source_len=length)
+        step.sources.append((slot, EncoderInput(0, length, b"", silence)))
     return step
 
 
@@ -60,7 +95,7 @@ def _mixed(settings: Settings) -> Step:
 
     A CPU's pool is not sized from what is left over, so there it is small and only compiles.
     """
-    rows = settings.max_step_tokens
+    rows = settings.max_step_tokens + settings.longest_span
     sequences = min(settings.config.max_num_seqs, rows)
     if settings.device == "cpu":
         rows = min(rows, _CPU_ROWS)

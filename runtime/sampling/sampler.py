@@ -5,32 +5,37 @@ carried from step to step: penalties are counted from the slot's tokens on the d
 """
 
 import math
+from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hocket.models.caches import whole_pages
 from hocket.runtime.devices.device import Device
-from hocket.runtime.devices.slots import History, Slots
+from hocket.runtime.devices.slots import Slots
 from hocket.runtime.messages import Admission
 from hocket.runtime.sampling.grammars import Masks
 from hocket.runtime.sampling.logprobs import Ranking, rank
+from hocket.runtime.sampling.repeats import ban_repeats, penalise
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature could overflow the logits, and changes nothing
 _NEVER = 1 << 40  # past every position
+_FORCING = 1000  # added to logits: far beyond any other, yet fp32 still tells them apart
 _WIDTHS = (256, 4096)  # rows are grouped by how many of their best logits a cut needs
 
 _SETTINGS = np.dtype(
     [
         ("noise_keys", np.int64, 3),  # two keys, and what to add to the position
         ("temperature", np.float32),
-        ("penalties", np.float32, 4),  # presence, frequency, repetition, prompt length
+        ("penalties", np.float32, 5),  # presence, frequency, repetition, prompt length, own start
+        ("ngrams", np.int64, 2),  # the size of those that may not repeat, and the same start
         ("cuts", np.float32, 3),  # top_k, top_p, log of min_p
         ("logprobs", np.int64),  # -1 for none
         ("edited", bool),
         ("penalised", bool),
         ("cut", bool),
-        ("altered", bool),  # by any of those three, or by the temperature
+        ("altered", bool),  # by any of those three, by n-grams or by the temperature
     ]
 )
 
@@ -45,7 +50,7 @@ class Sampler:
         allowed = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").reshape(256, 8)
         self._bans = device.upload(np.where(allowed, 0, -np.inf).astype(np.float32))
         self._settings = np.zeros(slots.padding, _SETTINGS)
-        # By slot: [n, 2] of a token and the position that an edit lasts until, and [n] to add.
+        # By slot: [n, 3] of a token and the range of positions of its edit, and [n] to add.
         self._edits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
     def admit(self, admission: Admission) -> None:
@@ -59,18 +64,14 @@ class Sampler:
             sampling.frequency_penalty,
             sampling.repetition_penalty,
         )
-        edits = [(token, _NEVER, bias) for token, bias in sampling.logit_bias.items()]
-        edits += [
-            (token, admission.prompt_len + 1, -math.inf) for token in sampling.suppressed_first
-        ]
-        if sampling.min_tokens and admission.grammar is None:  # A grammar may leave no other token.
-            until = admission.prompt_len + sampling.min_tokens
-            edits += [(token, until, -math.inf) for token in sampling.stop_ids]
-        edits = [edit for edit in edits if edit[0] < vocab]
+        edits = [edit for edit in _edits(admission) if edit[0] < vocab]
         self._edits[admission.slot] = (
-            np.array([edit[:2] for edit in edits], np.int64),
-            np.array([edit[2] for edit in edits], np.float32),
+            np.array([edit[:3] for edit in edits], np.int64),
+            np.array([edit[3] for edit in edits], np.float32),
         )
+        # An encoder's input is no part of what the decoder has seen.
+        own_start = whole_pages(admission.layout.source_len) if admission.layout else 0
+        ngram_size = sampling.no_repeat_ngram_size
         log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
         cuts = (top_k, sampling.top_p, log_min_p) if random else (vocab, 1, -math.inf)
         temperature = sampling.temperature if random else 1
@@ -78,11 +79,12 @@ class Sampler:
         self._settings[admission.slot] = (
             (*sampling.key, 0 if noisy else -_NEVER),
             temperature,
-            (*penalties, admission.prompt_len),
+            (*penalties, admission.prompt_len, own_start),
+            (ngram_size, own_start),
             cuts,
             -1 if sampling.logprobs is None else sampling.logprobs,
             *stages,
-            any(stages) or temperature != 1,
+            any(stages) or temperature != 1 or ngram_size > 0,
         )
 
     def sample(
@@ -135,7 +137,16 @@ class Sampler:
             rows = self._upload(picked)
             penalties = self._upload(settings["penalties"][picked])
             history = self._slots.history(host_slots[picked], longest)
-            _penalise(logits, rows, history, positions, penalties)
+            penalise(logits, rows, history, positions, penalties)
+        sizes, starts = settings["ngrams"].T
+        for size in set(sizes.tolist()) - {0}:
+            picked = np.flatnonzero(sizes == size)
+            history = self._slots.history(host_slots[picked], longest, size - 1)
+            rows, slots, first = self._upload(
+                np.stack([picked, host_slots[picked], starts[picked]])
+            )
+            ending = positions[rows].unsqueeze(1) + torch.arange(1 - size, 0, device=rows.device)
+            ban_repeats(logits, rows, history, self._slots.read(slots, ending), first, positions)
         if masks:
             self._mask(logits, masks)
         if (settings["temperature"] != 1).any():
@@ -154,11 +165,13 @@ class Sampler:
     def _edit(
         self, logits: Tensor, host_slots: np.ndarray, rows: np.ndarray, positions: Tensor
     ) -> None:
-        """Add `logit_bias`, and ban the stop tokens until `min_tokens`."""
+        """Add `logit_bias`, ban the stop tokens until `min_tokens`, and force tokens."""
         targets, amounts = zip(*(self._edits[slot] for slot in host_slots[rows]), strict=True)
         row = self._upload(np.repeat(rows, [len(part) for part in amounts]))
-        token, until = self._upload(np.concatenate(targets)).T
-        amount = torch.where(positions[row] < until, self._upload(np.concatenate(amounts)), 0)
+        token, since, until = self._upload(np.concatenate(targets)).T
+        position = positions[row]
+        applies = (since <= position) & (position < until)
+        amount = torch.where(applies, self._upload(np.concatenate(amounts)), 0)
         logits.view(-1).index_add_(0, row * self._vocab + token, amount)
 
     def _mask(self, logits: Tensor, masks: Masks) -> None:
@@ -178,31 +191,17 @@ class Sampler:
             )
 
 
-def _penalise(
-    logits: Tensor, rows: Tensor, history: History, lengths: Tensor, penalties: Tensor
-) -> None:
-    """Repetition counts the prompt too, as in transformers; presence and frequency do not.
-
-    `history` and `penalties` [n, 4] are those of `rows` [n]; `lengths` are of all rows. Only logits
-    of the history's tokens are touched, and each occurrence of a token writes the same result.
-    """
-    presence, frequency, repetition, prompt_len = penalties[history.owners].unsqueeze(2).unbind(1)
-    vocab = logits.shape[1]
-    row = rows[history.owners].unsqueeze(1)
-    tokens = history.tokens.clamp(0, vocab - 1)
-    real = (history.positions < lengths[row]) & (history.tokens == tokens)
-    generated = real & (history.positions >= prompt_len)
-    cells = (row * vocab + tokens).flatten()
-    flat = logits.view(-1)
-    before = flat.gather(0, cells).view_as(tokens)
-
-    def count(counted: Tensor) -> Tensor:
-        """The cells serve as counters, until they get their new logits."""
-        flat.scatter_(0, cells, 0).scatter_add_(0, cells, counted.flatten().float())
-        return flat.gather(0, cells).view_as(tokens)
-
-    seen = count(real) > 0
-    counts = count(generated)
-    repeated = torch.where(before > 0, before / repetition, before * repetition)
-    after = torch.where(seen, repeated, before) - frequency * counts - presence * (counts > 0)
-    flat.scatter_(0, cells, after.flatten())
+def _edits(admission: Admission) -> list[tuple[int, int, int, float]]:
+    """Each is a token, the start and the stop of some positions, and what its logit gets there."""
+    sampling = admission.sampling
+    first = admission.prompt_len
+    free = first + next(place for place in count() if place not in sampling.forced)
+    edits = [(token, free, _NEVER, bias) for token, bias in sampling.logit_bias.items()]
+    edits += [(token, free, free + 1, -math.inf) for token in sampling.suppressed_first]
+    if sampling.min_tokens and admission.grammar is None:  # A grammar may leave no other token.
+        until = first + sampling.min_tokens
+        edits += [(token, 0, until, -math.inf) for token in sampling.stop_ids]
+    forcing = _FORCING * max(sampling.temperature, 1)
+    for place, tokens in sampling.forced.items():
+        edits += [(token, first + place, first + place + 1, forcing) for token in tokens]
+    return edits

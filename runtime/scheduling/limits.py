@@ -21,5 +21,6 @@ class Limits:
     stages: int = 1
     attention_ranks: int = 1  # all else holds for each of them
     prefix_caching: bool = True
+    image_rows: int = 0  # that the shards keep encoded
     sparse_replies: bool = False
     prefill_only: bool = False  # after one token, a sequence waits for its KV to be moved

@@ -9,6 +9,7 @@ from hocket.runtime.messages import (
     REJECTED,
     Admission,
     Drafting,
+    EncoderInput,
     Output,
     Refusal,
     Scoring,
@@ -19,9 +20,11 @@ from hocket.runtime.scheduling.sequence import Sequence, Status
 
 
 class PlannedStep:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, budget: int) -> None:
         self.step = Step(number)
         self.rows = 0
+        self.room = budget  # less its rows and its encoders' work
+        self.uncut: list[range] = []  # rows that must be in one micro-batch
         self.draft_model_rows = 0
         self.sequences: list[Sequence] = []  # one for each of the step's runs
         self.starts: list[int] = []  # of the runs, if all earlier drafts are accepted
@@ -36,7 +39,8 @@ class PlannedStep:
         """Whether each run is one token and its drafts."""
         step = self.step
         drafts = sum(drafting.count for drafting in step.drafts)
-        return self.rows == len(step.counts) + drafts and not step.embeds
+        enters = step.embeds or step.image_rows or step.sources
+        return self.rows == len(step.counts) + drafts and not enters
 
     def admit(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
@@ -47,11 +51,30 @@ class PlannedStep:
             prompt_len=sequence.prompt_len,
             sampling=sequence.request.sampling,
             grammar=sequence.grammar,
+            layout=sequence.request.layout,
         )
         self.step.admissions.append(admission)
         self.step.pages += sequence.lease.entries(sequence.slot)
         sequence.tokens_sent = len(sequence.tokens)
         sequence.draft_lag = sequence.computed
+
+    def add_source(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self.step.sources.append((sequence.slot, sequence.request.encoder_inputs[0]))
+        self.room -= sequence.decoder_start
+        sequence.computed = sequence.decoder_start
+
+    def add_image(self, number: int, image: EncoderInput) -> None:
+        self.step.images.append((number, image))
+        self.room -= image.work
+
+    def cut_near(self, row: int) -> int:
+        """The nearest place for a split that is inside no uncut span, or else 0."""
+        for span in self.uncut:
+            if span.start < row < span.stop:
+                edges = [edge for edge in (span.start, span.stop) if 0 < edge < self.rows]
+                return min(edges, key=lambda edge: abs(edge - row), default=0)
+        return row
 
     def add_restore(self, copy: StateCopy) -> None:
         self.step.restores.append((copy.group, copy.snapshot, copy.ring_block))
@@ -93,6 +116,7 @@ class PlannedStep:
         self.starts.append(start)
         self.sequences.append(sequence)
         self.rows += count
+        self.room -= count
         sequence.draft_lag += count
         sequence.computed = end
         sequence.last_step = step.number
@@ -112,6 +136,7 @@ class PlannedStep:
         self._sampled += [sequence] * count
         step.counts[run] += count
         self.rows += count
+        self.room -= count
         sequence.known += count
         sequence.computed += count
         step.longest = max(step.longest, sequence.computed)

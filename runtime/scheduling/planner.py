@@ -1,8 +1,10 @@
 """Fills one step: running sequences first, then the queue, under one budget of tokens."""
 
 from hocket.models.caches import PAGE_SIZE
+from hocket.runtime.cache.hits import Hit
 from hocket.runtime.cache.manager import CacheManager
 from hocket.runtime.messages import Reserved
+from hocket.runtime.scheduling.encodings import Encodings
 from hocket.runtime.scheduling.handoff import Handoffs
 from hocket.runtime.scheduling.limits import Limits
 from hocket.runtime.scheduling.planned_step import PlannedStep
@@ -26,6 +28,7 @@ class Planner:
         self._cache = cache
         self._handoffs = handoffs
         self._speculator = speculator
+        self._encodings = Encodings(limits.image_rows)
         self._running = table.having(Status.RUNNING)
         self._waiting = table.having(Status.WAITING)
         self._received = table.having(Status.RECEIVED)
@@ -35,7 +38,7 @@ class Planner:
         """Returns the hand-offs for which blocks were reserved meanwhile."""
         all_fit = self._advance_running(planned)
         for sequence in list(self._received):
-            if planned.rows < self._budget:
+            if planned.room > 0:
                 self._start(sequence, planned)
         return self._admit_waiting(planned) if all_fit and self._waiting else []
 
@@ -74,7 +77,7 @@ class Planner:
         table = self._table
         reserved = []
         for sequence in table.policy.next_waiting(len(table.free_slots)):
-            if planned.rows >= self._budget or sequence.slot is not None:
+            if planned.room <= 0 or sequence.slot is not None:
                 break  # With a slot, it was preempted and is still draining.
             if not sequence.incoming:
                 if not self._admit(sequence, planned):
@@ -87,10 +90,12 @@ class Planner:
 
     def _admit(self, sequence: Sequence, planned: PlannedStep) -> bool:
         """Start it, unless one step's wait gives it a longer hit. False if the queue must wait."""
-        number = planned.step.number
-        hit = self._cache.find_hit(sequence.scope, sequence.tokens, sequence.reusable, number)
+        hit = self._find_hit(sequence, planned.step.number)
         if hit.grows_next_step:  # Others may pass it, if there is room for more than scraps.
-            return self._budget - planned.rows >= PAGE_SIZE
+            return planned.room >= PAGE_SIZE
+        start = hit.position
+        if sequence.spans and self._encodings.end_of_run(sequence, start, planned) == start:
+            return False
         if not self._table.allocate(sequence, hit):
             return False
         if sequence.prefilled and sequence.last_step < 0:
@@ -99,6 +104,16 @@ class Planner:
             planned.add_restore(copy)
         self._start(sequence, planned)
         return True
+
+    def _find_hit(self, sequence: Sequence, step: int) -> Hit:
+        """It ends before an uncut span or after it, so that a first run needs only one page."""
+        reusable = sequence.reusable
+        while True:
+            hit = self._cache.find_hit(sequence.scope, sequence.tokens, reusable, step)
+            span = sequence.uncut_at(hit.position) if hit.position else None
+            if span is None:
+                return hit
+            reusable = max(span.start - 1, 0)
 
     def _start(self, sequence: Sequence, planned: PlannedStep) -> None:
         self._table.set_status(sequence, Status.RUNNING)
@@ -110,23 +125,31 @@ class Planner:
         cache = self._cache
         lease = sequence.lease
         start = sequence.computed
-        end = start + self._budget - planned.rows
+        has_spans = sequence.spans and start < sequence.prompt_len
+        end = start + planned.room
+        if has_spans:
+            end = self._encodings.end_of_run(sequence, start, planned)
         if end > sequence.known:  # This runs for every token, and `min` takes several times longer.
             end = sequence.known
         if end > sequence.max_computed:
             end = sequence.max_computed
-        if end == start:
+        if end <= start:
             return True
         if end > lease.capacity and end > cache.reach(lease):
-            if not self._make_room(sequence):
+            span = sequence.uncut_at(start)
+            if not self._make_room(sequence, span.stop - 1 if span else start):
                 return False
             end = min(end, cache.reach(lease))
+            if span := sequence.uncut_at(end):
+                end = span.start
         # Only in a prefill does the host know the position exactly, as a snapshot needs.
         may_snapshot = cache.takes_snapshots and start < len(sequence.tokens) - 1
         if may_snapshot:
             end = cache.end_of_chunk(lease, start, end, len(sequence.tokens))
         if self._limits.stages > 1:
             planned.send_new_tokens(sequence)
+        if has_spans:
+            self._encodings.add(sequence, end, planned)
         planned.add_run(sequence, end)
         if end > lease.capacity:
             self._grow(sequence, planned)
@@ -146,7 +169,7 @@ class Planner:
         end = min(sequence.computed + wanted, sequence.max_computed)
         if end > sequence.lease.capacity:
             end = min(end, self._cache.reach(sequence.lease))
-        count = min(end - sequence.computed, self._budget - planned.rows)
+        count = min(end - sequence.computed, planned.room)
         lag = sequence.draft_lag if self._limits.drafts.has_model else 0
         draft_model_rows = min(lag, self._budget - planned.draft_model_rows)
         if count <= 0:
@@ -162,9 +185,9 @@ class Planner:
         assert sequence.slot is not None
         planned.step.pages += self._cache.grow(sequence.lease, sequence.computed, sequence.slot)
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempt until its next token has pages, unless steps in flight will return some."""
-        while lacking := self._cache.lacking(sequence.lease, sequence.computed):
+    def _make_room(self, sequence: Sequence, position: int) -> bool:
+        """Preempt until it has pages up to `position`, unless steps in flight will return some."""
+        while lacking := self._cache.lacking(sequence.lease, position):
             if self._table.draining or all(map(self._window_will_slide, lacking)):
                 return False
             victim = self._table.policy.victim(self._running)

@@ -24,7 +24,8 @@ def plan_steps(schedulers: Sequence[Scheduler], policy: SplitPolicy) -> list[Ste
     decoding = all(planned.decoding for planned in plans)
     if policy.pays(most_rows, decoding):  # The busiest rank's link decides an exchange's time.
         for planned in plans:
-            planned.step.split = policy.cut(planned.starts, planned.step.counts, decoding)
+            even = policy.cut(planned.starts, planned.step.counts, decoding)
+            planned.step.split = planned.cut_near(even)  # No model with experts has such spans.
     if len(plans) > 1:
         by_micro_batch = zip(*map(_micro_batch_rows, plans), strict=True)
         ranks = RankRows([list(counts) for counts in by_micro_batch], decoding)

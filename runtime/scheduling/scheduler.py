@@ -142,12 +142,13 @@ class Scheduler:
 
     def fill(self) -> PlannedStep:
         """The next step. Unless it has no rows, `launch` must follow."""
-        planned = PlannedStep(self._counters.steps)
+        planned = PlannedStep(self._counters.steps, self._limits.step_tokens)
         self.reports += self._planner.fill(planned)
         return planned
 
     def launch(self, planned: PlannedStep) -> Step:
         self._counters.steps += 1
+        self._counters.encodings += len(planned.step.sources) + len(planned.step.images)
         if planned.step.split:
             self._counters.split_steps += 1
         self._in_flight.append(planned)

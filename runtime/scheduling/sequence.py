@@ -1,12 +1,14 @@
 """One request's state and progress, and the one place where its tokens are accepted."""
 
+from dataclasses import dataclass
 from enum import StrEnum, auto
 
 from msgspec.structs import replace
 
+from hocket.models.caches import whole_pages
 from hocket.runtime.cache.manager import Lease
 from hocket.runtime.cache.tree import Scope
-from hocket.runtime.messages import FinishReason, Logprob, Output, Prefilled, Request
+from hocket.runtime.messages import EncoderInput, FinishReason, Logprob, Output, Prefilled, Request
 from hocket.runtime.scheduling.acceptance import Acceptance
 
 
@@ -36,6 +38,16 @@ TRANSITIONS: dict[Status, set[Status]] = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Positions of a prompt that are an image's, or that attend both ways, or both."""
+
+    start: int
+    stop: int
+    both_ways: bool  # then it is never cut
+    image: EncoderInput | None = None
+
+
 class Sequence:
     """`computed` catches up with `known`; when it does, a token is sampled and `known` grows.
 
@@ -48,7 +60,9 @@ class Sequence:
         self.status = Status.NEW
         self.tokens = request.prompt + request.generated
         self.prompt_len = len(request.prompt)
-        self.scope = Scope(request.cache_salt, self.prompt_len)
+        self.scope = Scope.of(request)
+        self.decoder_start = whole_pages(request.layout.source_len) if request.layout else 0
+        self.spans = _spans(request, self.decoder_start)
         self.known = len(self.tokens)
         self.computed = 0
         self.max_len = self.prompt_len + request.max_tokens
@@ -80,6 +94,11 @@ class Sequence:
         """Tokens that may come from the prefix cache: a row that must give a result cannot."""
         return self.unscored.start if self.unscored else len(self.tokens) - 1
 
+    def uncut_at(self, position: int) -> Span | None:
+        """The span that attends both ways and has this position."""
+        holding = (span for span in self.spans if span.start <= position < span.stop)
+        return next((span for span in holding if span.both_ways), None)
+
     def restarted(self, prefill_only: bool) -> "Sequence":
         """One that goes on from the tokens accepted so far, with none of this one's KV."""
         request = replace(self.request, generated=self.tokens[self.prompt_len :], incoming=False)
@@ -93,13 +112,29 @@ class Sequence:
         reason: FinishReason | None = None
         if token is not None:
             self.tokens.append(token)
-        if token in self.request.sampling.stop_ids:
+        sampling = self.request.sampling
+        if token in sampling.stop_ids:
             reason = "stop"
-        elif len(self.tokens) == self.max_len:
+        # A stop token that is forced at the limit still means that the reply was cut.
+        if len(self.tokens) == self.max_len and (
+            not reason or self.request.max_tokens - 1 in sampling.forced
+        ):
             reason = "length"
         output = Output(self.request.id, token, logprob, reason, self.prefilled)
         self.prefilled = None
         return output
+
+
+def _spans(request: Request, decoder_start: int) -> list[Span]:
+    if decoder_start:
+        return [Span(0, decoder_start, both_ways=True)]
+    both_ways = request.layout.both_ways if request.layout else []
+    if not request.encoder_inputs:
+        return [Span(start, stop, both_ways=True) for start, stop in both_ways]
+    return [
+        Span(image.start, image.start + image.rows, bool(both_ways), image)
+        for image in request.encoder_inputs
+    ]
 
 
 def _rows_to_score(request: Request) -> range:

@@ -94,13 +94,15 @@ def attention(ops, dim, group, pool=None):
 
 
 def hosted(ops, dim, group, features, pool=None):
-    """`features` names any of window, chunked, soft_cap and sinks."""
+    """`features` names any of `Attending`'s fields."""
     scales = empty(ops, 2, 2, dim, dtype=torch.float32) if pool else None
     step = batch(ops, pool, 2, 2, dim)
     keys = empty(ops, 8, 2, dim)
     ops.store(keys, keys, step, 0, scales)
     sinks = empty(ops, 2 * group, dtype=torch.float32)
     choices = {"window": 1000, "chunked": True, "soft_cap": 50.0, "sinks": sinks}
+    choices |= dict.fromkeys(["firsts", "stops"], step.positions)
+    choices["distance_bias"] = empty(ops, 2 * group, 257, dtype=torch.float32)
     attending = Attending(0.1, **{name: choices[name] for name in features.split()})
     ops.attend(empty(ops, 8, 2 * group, dim), step, 0, attending, scales)
 

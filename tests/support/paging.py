@@ -22,21 +22,30 @@ def first_visible(attending, position):
 
 
 def attention_of(queries, keys, values, attending, kept=None):
-    """A whole sequence's, all [rows, heads, dim]. `kept` [kv_heads, rows, rows] narrows it."""
+    """A whole sequence's, all [rows, heads, dim]. `kept` [kv_heads, rows, rows] narrows it.
+
+    `attending` has the firsts and the stops of all its rows.
+    """
     rows, heads, _ = queries.shape
     group = heads // keys.shape[1]
     scores = torch.einsum("qhd,khd->hqk", queries, keys.repeat_interleave(group, 1))
     scores *= attending.scale
     if attending.soft_cap:
         scores = attending.soft_cap * torch.tanh(scores / attending.soft_cap)
+    if attending.distance_bias is not None:
+        far = attending.distance_bias.shape[1] // 2
+        distances = torch.arange(rows) - torch.arange(rows).unsqueeze(1)
+        scores += plain(attending.distance_bias)[:, distances.clamp(-far, far) + far]
     for row in range(rows):
         scores[:, row, : first_visible(attending, row)] = -torch.inf
-        scores[:, row, row + 1 :] = -torch.inf
+        if attending.firsts is not None:
+            scores[:, row, : attending.firsts[row]] = -torch.inf
+        scores[:, row, row + 1 if attending.stops is None else attending.stops[row] :] = -torch.inf
     if kept is not None:
         scores[~kept.repeat_interleave(group, 0)] = -torch.inf
     if attending.sinks is not None:
         scores = torch.cat([scores, plain(attending.sinks)[:, None, None].expand(-1, rows, 1)], 2)
-    weights = scores.softmax(2)[..., :rows]
+    weights = scores.softmax(2)[..., :rows].nan_to_num()  # for a row that sees nothing
     return torch.einsum("hqk,khd->qhd", weights, values.repeat_interleave(group, 1))
 
 
@@ -78,7 +87,7 @@ class Sequences:
             if prompt_lengths:
                 alone = done[rows.slots] + rows.offsets >= np.array(prompt_lengths)[rows.slots]
                 rows = replace(rows, alone=alone)
-            slots, _, singles, tiles, _ = map(upload, rows.arrays(self.ops.tile_rows))
+            slots, _, singles, tiles, *_ = map(upload, rows.arrays(self.ops.tile_rows))
             positions = upload(done[rows.slots] + rows.offsets)
             spans = {slot: slice(done[slot], done[slot] + count) for slot, count in step.items()}
             batch = Batch(None, positions, positions, slots, singles, tiles.view(-1, 2), caches)

@@ -24,7 +24,16 @@ from hocket.runtime.comms import collectives
 from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import CudaDevice
 from hocket.runtime.execution.runner import Runner
-from hocket.runtime.messages import Admission, Drafting, RankRows, Sampling, Scoring, Step
+from hocket.runtime.messages import (
+    Admission,
+    Drafting,
+    EncoderInput,
+    Layout,
+    RankRows,
+    Sampling,
+    Scoring,
+    Step,
+)
 from hocket.runtime.settings import DraftModel
 from tests.support.cards import compile_for, compiled
 from tests.support.runners import prepare, settings_for
@@ -218,6 +227,15 @@ async def report_steps(model, dtype, ranks=2, **extras):
         steps["drafts"] = replace(decode, counts=[4, 2], longest=96, split=3, drafts=drafts)
         if "prompt_embeds" not in settings.model.limits:
             steps["embeds"] = replace(prefill, embeds=[(2, bytes(8 * settings.model.hidden_size))])
+    if settings.model.source:
+        source = EncoderInput(0, settings.model.audio_positions or 50, b"", bytes(400))
+        admissions[0].layout = Layout(source_len=source.rows)
+        steps["source"] = replace(decode, admissions=admissions, sources=[(0, source)])
+    if settings.model.encoder_only:
+        steps = {"prefill": replace(prefill, sampled=[], scorings=[Scoring(0, 90, 0, 1, None)])}
+    if settings.model.vision:
+        tile = EncoderInput(0, 16, b"", bytes(3 * 32 * 32), (3, 32, 32), ((1, 0),) * 3)
+        steps["image"] = replace(prefill, images=[(0, tile)], image_rows=[(2, 0, 0, 16)])
     if attention_ranks > 1:
         steps["idle"] = Step(2, split=1, ranks=RankRows([[1, 1], [1, 1]], decoding=True))
         steps["uneven"] = replace(prefill, ranks=RankRows([[45, 1], [46, 1]], decoding=False))

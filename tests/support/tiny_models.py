@@ -52,10 +52,15 @@ def _scratch():
     return tempfile.TemporaryDirectory(prefix="tiny-models-")
 
 
+def scratch():
+    """A folder that lasts as long as this process."""
+    return _scratch().name
+
+
 @functools.cache
 def checkpoint(model_type, **options):
     """The folder of `build`'s checkpoint, which lasts as long as this process."""
-    return build(model_type, tempfile.mkdtemp(dir=_scratch().name), **options)
+    return build(model_type, tempfile.mkdtemp(dir=scratch()), **options)
 
 
 def build(model_type, folder, seed=0, noise=0, **changes):
@@ -68,9 +73,7 @@ def build(model_type, folder, seed=0, noise=0, **changes):
 
     torch.manual_seed(seed)
     model = auto_class(config).from_config(config, dtype=torch.float32)
-    for name, weight in model.state_dict().items():
-        if weight.is_floating_point():
-            weight.copy_(_scrambled(name, weight))
+    scramble(model)
     if noise:
         for weight in model.parameters():
             weight.data += noise * torch.randn_like(weight)
@@ -78,6 +81,12 @@ def build(model_type, folder, seed=0, noise=0, **changes):
     model.save_pretrained(folder)
     save_tokenizer(Path(folder))
     return str(folder)
+
+
+def scramble(model):
+    for name, weight in model.state_dict().items():
+        if weight.is_floating_point():
+            weight.copy_(_scrambled(name, weight))
 
 
 def _scrambled(name, weight):

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from hocket.api.body import Fields
-from hocket.api.requests import EmbeddingRequest, GenerationRequest
+from hocket.api.openai import audio
+from hocket.api.requests import AnyRequest, EmbeddingRequest, GenerationRequest, RerankRequest
 from hocket.chat.tools import MAX_TOOLS, ChatOptions, Tool
 from hocket.params import MAX_LOGPROBS, MAX_SEQUENCES, SamplingParams
 from hocket.runtime.errors import InvalidRequestError
@@ -34,6 +35,15 @@ class _Name(msgspec.Struct):
 class _NamedChoice(msgspec.Struct):
     type: Literal["function"]
     function: _Name
+
+
+class _Document(msgspec.Struct):
+    text: str
+
+
+_Documents = Annotated[
+    list[str | _Document], msgspec.Meta(min_length=1, max_length=MAX_SEQUENCES - 1)
+]
 
 
 def read_completion(fields: Fields) -> GenerationRequest:
@@ -67,13 +77,29 @@ def read_embedding(fields: Fields) -> EmbeddingRequest:
         dimensions=fields.take("dimensions", int),
         cache_salt=fields.take("cache_salt", str),
         inputs=fields.prompts("input"),
+        prompt_name=fields.take("prompt_name", str),
+        truncate=fields.take("truncate_prompt_tokens", int),
     )
 
 
-READERS: dict[str, Callable[[Fields], GenerationRequest | EmbeddingRequest]] = {
+def read_rerank(fields: Fields) -> RerankRequest:
+    """In the shape that Jina, Cohere and vLLM share."""
+    documents = fields.need("documents", _Documents)
+    return RerankRequest(
+        query=fields.need("query", str),
+        documents=[each if isinstance(each, str) else each.text for each in documents],
+        top_n=fields.take("top_n", Annotated[int, msgspec.Meta(ge=0)]) or None,
+        with_documents=fields.take("return_documents", bool, True),
+        truncate=fields.take("truncate_prompt_tokens", int),
+    )
+
+
+READERS: dict[str, Callable[[Fields], AnyRequest]] = {
     "/v1/completions": read_completion,
     "/v1/chat/completions": read_chat,
     "/v1/embeddings": read_embedding,
+    "/v1/rerank": read_rerank,
+    **audio.READERS,
 }
 
 

@@ -1,4 +1,4 @@
-"""Writes OpenAI's replies: completions, whole or as events, embeddings and a model's card."""
+"""Writes OpenAI's replies: completions, whole or as events, vectors, rankings and a model."""
 
 import base64
 import secrets
@@ -9,7 +9,7 @@ import numpy as np
 
 from hocket.api.body import Json
 from hocket.api.openai.choices import ChatChoices, TextChoices
-from hocket.api.requests import EmbeddingRequest, GenerationRequest
+from hocket.api.requests import EmbeddingRequest, GenerationRequest, RerankRequest
 from hocket.engine.jobs import Job
 from hocket.outputs import Chunk, Result
 from hocket.text.tokenizer import Tokenizer
@@ -72,6 +72,22 @@ def write_embeddings(request: EmbeddingRequest, result: Result, model: str, toke
     ]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return {"object": "list", "data": data, "model": model, "usage": usage}
+
+
+def write_ranking(request: RerankRequest, scores: list[float], model: str, tokens: int) -> Json:
+    best_first = sorted(range(len(scores)), key=lambda index: -scores[index])
+    results: list[Json] = []
+    for index in best_first[: request.top_n]:
+        results.append({"index": index, "relevance_score": scores[index]})
+        if request.with_documents:
+            results[-1]["document"] = {"text": request.documents[index]}
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {
+        "id": f"rerank-{secrets.token_hex(12)}",
+        "model": model,
+        "results": results,
+        "usage": usage,
+    }
 
 
 def write_model(model: str, created: int, max_model_len: int) -> Json:

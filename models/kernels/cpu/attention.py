@@ -29,8 +29,11 @@ def attend(
     scale: float,
     window: int,
     chunked: bool,
+    firsts: ndarray,
+    stops: ndarray,
     soft_cap: float,
     sinks: ndarray,
+    bias: ndarray,
     scales: ndarray,
     chosen: ndarray | None,
     pool: ndarray,
@@ -43,8 +46,8 @@ def attend(
 ) -> None:
     """[rows, heads, dim] -> the same. runs: [n, 2], first row and length.
 
-    `sinks` may be empty. `chosen` is for the last runs. It is None for a dense cache, whose kernel
-    is then compiled without the code for single tokens.
+    `firsts`, `stops`, `sinks` and `bias` may be empty. `chosen` is for the last runs. It is None
+    for a dense cache, whose kernel is then compiled without the code for single tokens.
     """
     kv_heads = pool.shape[2]
     cursors = stretches(len(runs) * kv_heads, threads)
@@ -52,6 +55,8 @@ def attend(
         item = claim(cursors, thread)
         while item >= 0:
             run, kv_head = divmod(item, kv_heads)
+            if len(stops):  # All runs of a span read the same keys, which then stay in the cache.
+                kv_head, run = divmod(item, len(runs))
             first = runs[run, 0]
             stop = first + runs[run, 1]
             grouped = _gather_queries(queries[first:stop], kv_head, kv_heads, scale, scales)
@@ -61,10 +66,10 @@ def attend(
             mixed = _attend_run(
                 grouped,
                 position,
-                window,
-                chunked,
+                (window, chunked, firsts[first:stop], stops[first:stop]),
                 soft_cap,
                 sinks,
+                bias,
                 chosen,
                 left,
                 pool,
@@ -119,10 +124,10 @@ def _rescale(
 def _attend_run(
     queries: ndarray,
     position: int,
-    window: int,
-    chunked: bool,
+    sight: Any,
     soft_cap: float,
     sinks: ndarray,
+    bias: ndarray,
     chosen: ndarray | None,
     runs_left: int,
     pool: ndarray,
@@ -139,10 +144,15 @@ def _attend_run(
             tokens = chosen[single, kv_head]
             return _attend_chosen(queries[0], soft_cap, sinks, tokens, pool, pages, kv_head)
     rows, group, dim = queries.shape
-    earliest = first_visible(position, window, chunked)
+    earliest, _ = _seen(0, position, sight)
+    _, latest = _seen(rows - 1, position, sight)
+    if latest <= earliest:
+        nothing = aligned(rows * group, pool.shape[4])
+        nothing[:] = 0
+        return nothing, np.ones(rows * group, float32)
     first_page = earliest // PAGE_SIZE
     origin = first_page * PAGE_SIZE  # the position of the first column of scores
-    length = position + rows - origin
+    length = latest - origin
     count = -(-length // PAGE_SIZE)
     starts = page_starts(pool, pages[first_page : first_page + count], kv_head)
 
@@ -158,10 +168,12 @@ def _attend_run(
         row, member = divmod(line, group)
         if soft_cap:
             _cap(scores[line], float32(soft_cap))
-        first = first_visible(position + row, window, chunked) - origin
-        stop = position + row + 1 - origin
-        sink = sinks[kv_head * group + member] if len(sinks) else NO_SINK
-        totals[line] = softmax(scores[line], first, stop, sink)
+        head = kv_head * group + member
+        if len(bias):
+            _add_bias(scores[line], bias[head], position + row - origin)
+        first, stop = _seen(row, position, sight)
+        sink = sinks[head] if len(sinks) else NO_SINK
+        totals[line] = softmax(scores[line], first - origin, stop - origin, sink)
     sums = aligned(len(scores), pool.shape[4])
     _mix(scores, as_inputs(scores, pool), pool, starts[count:], earliest - origin, length, sums)
     return sums, totals
@@ -230,6 +242,34 @@ def first_visible(position: int, window: int, chunked: bool) -> int:
     if not window:
         return 0
     return position - position % window if chunked else max(position - window + 1, 0)
+
+
+@kernel(**INNER)
+def _seen(row: int, position: int, sight: Any) -> tuple[int, int]:
+    """The first position and the stop of what a row sees, in a run that begins at `position`."""
+    window, chunked, firsts, stops = sight
+    first = first_visible(position + row, window, chunked)
+    if len(firsts):
+        first = max(first, firsts[row])
+    return first, stops[row] if len(stops) else position + row + 1
+
+
+@kernel(**INNER)
+def _add_bias(scores: ndarray, bias: ndarray, own: int) -> None:
+    """The query lies at column `own`."""
+    far = len(bias) // 2
+    near = max(own - far, 0)
+    beyond = min(own + far, len(scores))
+    before = scores[:near]
+    for i in range(len(before)):
+        before[i] += bias[0]
+    between = scores[near:beyond]
+    amounts = bias[near - own + far :]
+    for i in range(len(between)):
+        between[i] += amounts[i]
+    after = scores[beyond:]
+    for i in range(len(after)):
+        after[i] += bias[-1]
 
 
 @kernel(**JIT)

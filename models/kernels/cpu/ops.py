@@ -8,8 +8,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from hocket.models.batch import Batch
-from hocket.models.caches import PAGE_SIZE
+from hocket.models.batch import Batch, Cache
+from hocket.models.caches import PAGE_SIZE, pages_for
 from hocket.models.formats import Format
 from hocket.models.kernels.cpu.arena import Arena
 from hocket.models.kernels.cpu.arrays import as_array, as_tensor
@@ -22,6 +22,7 @@ from hocket.models.kernels.cpu.quantised import QuantisedPanels
 from hocket.models.kernels.cpu.recording import buffer, launch
 from hocket.models.kernels.cpu.recurrences import CpuRecurrences
 from hocket.models.kernels.cpu.rows import (
+    activate,
     add_norm,
     aligned,
     gate,
@@ -31,16 +32,18 @@ from hocket.models.kernels.cpu.rows import (
 )
 from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
 from hocket.models.kernels.cpu.store import rotate_store, store
-from hocket.models.kernels.ops import SILU, Activation, Attending, Choosing, Rotation
+from hocket.models.kernels.ops import GELU_TANH, SILU, Activation, Attending, Choosing, Rotation
 from hocket.models.kernels.recurrences import Recurrences
 
 _LANES = 32  # the widest panel, so that a page is laid out alike on every processor
+_WHOLE_TILE = 64  # rows
 _TOUCHED_BYTES = 512 << 20
 # Numba would compile a kernel again for None.
 _NO_NORMS = np.zeros((2, 0), np.float32)
 _NO_SCALES = np.zeros((0, 0, 0), np.float32)
 _NO_SINKS = np.zeros(0, np.float32)
 _NO_GATES = np.zeros((0, 0), np.float32)
+_NO_BIAS = np.zeros((0, 0), np.float32)
 _NO_LENGTHS = np.zeros(0, np.int64)
 _NONE_CHOSEN = np.zeros((0, 0, 0), np.int32)
 
@@ -90,6 +93,9 @@ class CpuOps:
         out = buffer(rows, width // 2)
         launch(gate, as_array(gate_up), activation.linear, activation.cubic, out)
         return as_tensor(out)
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return _by_rows(activate, x, GELU_TANH.linear, GELU_TANH.cubic)
 
     def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:
         return _by_rows(scale_columns, x, as_array(scales))
@@ -182,8 +188,11 @@ class CpuOps:
             float(attending.scale),
             attending.window,
             attending.chunked,
+            _NO_LENGTHS if attending.firsts is None else as_array(attending.firsts),
+            _NO_LENGTHS if attending.stops is None else as_array(attending.stops),
             float(attending.soft_cap),
             _NO_SINKS if attending.sinks is None else as_array(attending.sinks),
+            _NO_BIAS if attending.distance_bias is None else as_array(attending.distance_bias),
             _NO_SCALES if scales is None else as_array(scales),
             None if chosen is None else as_array(chosen),
             *_paging(batch, cache),
@@ -192,6 +201,18 @@ class CpuOps:
             out,
         )
         return as_tensor(out)
+
+    def attend_whole(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        """On pages of its own: torch's attention is slower here, and shows no progress."""
+        inputs, rows, heads, dim = queries.shape
+        pages = pages_for(rows)
+        shape = 2, inputs * pages, heads, PAGE_SIZE, -(-dim // _LANES) * _LANES
+        pool = as_tensor(buffer(math.prod(shape) * self.kv_dtype.itemsize // 4))
+        table = torch.arange(inputs * pages, dtype=torch.int32).view(inputs, pages)
+        batch = _whole_inputs(inputs, rows, Cache(pool.view(self.kv_dtype).view(shape), table))
+        self.store(keys.flatten(0, 1), values.flatten(0, 1), batch, 0)
+        attending = Attending(scale, stops=torch.full([inputs * rows], rows))
+        return self.attend(queries.flatten(0, 1), batch, 0, attending).view(queries.shape)
 
     def latent_attention(
         self,
@@ -234,6 +255,17 @@ def _pool(leading: tuple[int, int, int, int], lanes: int, dtype: torch.dtype) ->
     page_bytes = math.prod([layers, parts, heads, PAGE_SIZE, row_bytes])
     pool[:, :, : _TOUCHED_BYTES // max(page_bytes, 1)] = 0
     return torch.from_numpy(pool).view(dtype)
+
+
+def _whole_inputs(inputs: int, rows: int, cache: Cache) -> Batch:
+    """Each input has a slot, and all its rows are in tiles."""
+    places = np.arange(inputs * rows)
+    slots, positions = np.divmod(places, rows)
+    firsts = places[positions % _WHOLE_TILE == 0]
+    tiles = np.stack([firsts, np.minimum(rows - positions[firsts], _WHOLE_TILE)], 1)
+    on_rows = as_tensor(positions)
+    singles = as_tensor(places[:0])
+    return Batch(on_rows, on_rows, on_rows, as_tensor(slots), singles, as_tensor(tiles), {0: cache})
 
 
 def _by_rows(kernel: Callable[..., None], x: Tensor, *operands: object) -> Tensor:

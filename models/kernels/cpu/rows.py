@@ -103,15 +103,29 @@ def add_norm(x: ndarray, residual: ndarray, weight: ndarray, eps: float, out: nd
     for_each(_add_norm_row, len(x), SHARED_ROWS, (x, residual, weight, eps, out))
 
 
+@kernel(inline="always", **INNER)
+def _activated(x: float32, linear: float, cubic: float) -> float32:
+    return x / (float32(1) + exp(-x * (float32(linear) + float32(cubic) * x * x)))
+
+
+@kernel(**INNER)
+def _activate_row(row: int, x: ndarray, linear: float, cubic: float, out: ndarray) -> None:
+    for i in range(x.shape[1]):
+        out[row, i] = _activated(x[row, i], linear, cubic)
+
+
+@kernel(parallel=True, **JIT)
+def activate(x: ndarray, linear: float, cubic: float, out: ndarray) -> None:
+    for_each(_activate_row, len(x), SHARED_ROWS, (x, linear, cubic, out))
+
+
 @kernel(**INNER)
 def _gate_row(row: int, gate_up: ndarray, linear: float, cubic: float, out: ndarray) -> None:
     width = out.shape[1]
     gates = gate_up[row, :width]
     up = gate_up[row, width:]
     for i in range(width):
-        x = gates[i]
-        odds = exp(-x * (float32(linear) + float32(cubic) * x * x))
-        out[row, i] = x * up[i] / (float32(1) + odds)
+        out[row, i] = _activated(gates[i], linear, cubic) * up[i]
 
 
 @kernel(parallel=True, **JIT)

@@ -28,6 +28,25 @@ def first_visible(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constex
 
 
 @triton.jit
+def _seen(
+    row: tl.tensor,
+    position: tl.tensor,
+    firsts: tl.tensor,
+    stops: tl.tensor,
+    WINDOW: tl.constexpr,
+    CHUNKED: tl.constexpr,
+) -> tl.tensor:
+    """The first position and the stop of what a row sees. `firsts` and `stops` may be None."""
+    start = first_visible(position, WINDOW, CHUNKED)
+    if firsts is not None:
+        start = tl.maximum(start, tl.load(firsts + row).to(tl.int32))
+    stop = position + 1
+    if stops is not None:
+        stop = tl.load(stops + row).to(tl.int32)
+    return start, stop
+
+
+@triton.jit
 def _load_queries(
     starts: tl.tensor, live: tl.tensor, lanes: tl.tensor, key_scales: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
@@ -92,6 +111,9 @@ def _attend(
     queries: tl.tensor,
     live: tl.tensor,
     own: tl.tensor,
+    lasts: tl.tensor,
+    bias: tl.tensor,
+    bias_from: tl.tensor,
     chosen: tl.tensor,
     listed: tl.tensor,
     start: tl.tensor,
@@ -105,6 +127,7 @@ def _attend(
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    FAR: tl.constexpr,
     PAGE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -114,9 +137,10 @@ def _attend(
 ) -> tl.tensor:
     """The queries at `queries` [n, 1] attend to the positions from `start` to `stop`.
 
-    With their `own` positions [n], each sees only its window of those. If they are `listed`, the
-    range is one of entries at `chosen`. Returns the weighted mean of the values, and the lse: very
-    small for an empty range.
+    With their `own` positions [n], each sees only from its window's start to its entry in `lasts`.
+    `bias` points at their bias for a distance of 0, which is counted `bias_from` their positions.
+    If they are `listed`, the range is one of entries at `chosen`. Returns the weighted mean of the
+    values, and the lse: very small for an empty range.
     """
     lanes = tl.arange(0, LANES)[None, :]
     if scales is not None:
@@ -140,11 +164,14 @@ def _attend(
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * LOG2_E)
         else:
             scores *= scale * LOG2_E
+        if bias is not None:
+            distances = tl.minimum(tl.maximum(seen[None, :] - bias_from, -FAR), FAR)
+            scores += tl.load(bias + distances, live, 0.0) * LOG2_E
         if own is None:
             visible = (seen < stop)[None, :]
         else:  # Columns are constants, so they take fewer registers than positions would.
             columns = tl.arange(0, BLOCK)[None, :]
-            visible = columns <= (own - first)[:, None]
+            visible = columns <= (lasts - first)[:, None]
             if WINDOW:
                 visible &= columns >= (first_visible(own, WINDOW, CHUNKED) - first)[:, None]
         scores = tl.where(visible, scores, float("-inf"))
@@ -164,6 +191,9 @@ def attend_tiles(
     tiles: tl.tensor,
     scale: tl.tensor,
     sinks: tl.tensor,
+    firsts: tl.tensor,
+    stops: tl.tensor,
+    bias: tl.tensor,
     key_pool: tl.tensor,
     value_pool: tl.tensor,
     scales: tl.tensor,
@@ -173,6 +203,7 @@ def attend_tiles(
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    FAR: tl.constexpr,
     TABLE: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -196,12 +227,19 @@ def attend_tiles(
     rows = tl.arange(0, ROWS)
     live = (rows < count)[:, None]
     starts = (((first + rows) * HEADS + head) * DIM)[:, None]
-    start = first_visible(position, WINDOW, CHUNKED)
+    own = position + rows
+    start, _ = _seen(first, position, firsts, stops, WINDOW, CHUNKED)
+    _, stop = _seen(first + count - 1, position + count - 1, firsts, stops, WINDOW, CHUNKED)
+    lasts = own
+    if stops is not None:
+        lasts = tl.load(stops + first + rows, rows < count, 0).to(tl.int32) - 1
+    if bias is not None:
+        bias += head * (2 * FAR + 1) + FAR
     pages = table + tl.load(slots + first) * TABLE
     mixed, lse = _attend(
-        queries + starts, live, position + rows, None, None, start, position + count, scale,
+        queries + starts, live, own, lasts, bias, own[:, None], None, None, start, stop, scale,
         key_pool, value_pool, scales, pages, head // (HEADS // KV_HEADS),
-        WINDOW, CHUNKED, SOFT_CAP, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
+        WINDOW, CHUNKED, SOFT_CAP, FAR, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
     )  # fmt: skip
     if sinks is not None:
         mixed /= 1 + tl.exp2(tl.load(sinks + head) * LOG2_E - lse)[:, None]
@@ -217,6 +255,9 @@ def attend_singles(
     singles: tl.tensor,
     chosen: tl.tensor,
     scale: tl.tensor,
+    firsts: tl.tensor,
+    stops: tl.tensor,
+    bias: tl.tensor,
     key_pool: tl.tensor,
     value_pool: tl.tensor,
     scales: tl.tensor,
@@ -226,6 +267,7 @@ def attend_singles(
     WINDOW: tl.constexpr,
     CHUNKED: tl.constexpr,
     SOFT_CAP: tl.constexpr,
+    FAR: tl.constexpr,
     TABLE: tl.constexpr,
     PAGE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -249,8 +291,8 @@ def attend_singles(
     live = members < HEADS // KV_HEADS
     row = tl.load(singles + single)
     position = tl.load(positions + row).to(tl.int32)
-    start = first_visible(position, WINDOW, CHUNKED)
-    stop = position + 1
+    start, stop = _seen(row, position, firsts, stops, WINDOW, CHUNKED)
+    head_bias = None if bias is None else bias + (heads * (2 * FAR + 1) + FAR)[:, None]
     listed = None
     if chosen is not None:
         chosen += (single * KV_HEADS + kv_head) * CHOSEN
@@ -259,9 +301,9 @@ def attend_singles(
     starts = ((row * HEADS + heads) * DIM)[:, None]
     pages = table + tl.load(slots + row) * TABLE
     mixed, lse = _attend(
-        queries + starts, live[:, None], None, chosen, listed, start, stop, scale,
-        key_pool, value_pool, scales, pages, kv_head,
-        WINDOW, CHUNKED, SOFT_CAP, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
+        queries + starts, live[:, None], None, None, head_bias, position, chosen, listed,
+        start, stop, scale, key_pool, value_pool, scales, pages, kv_head,
+        WINDOW, CHUNKED, SOFT_CAP, FAR, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
     )  # fmt: skip
     places = (single * HEADS + heads) * tl.num_programs(2) + tl.program_id(2)
     lanes = tl.arange(0, LANES)[None, :]

@@ -49,8 +49,8 @@ class Card:
         """Launch options for `rows` queries in `dtype`, over values of `dim` that lie in `pool`.
 
         BLOCK positions are read at a time, and their keys in pieces of DEPTH lanes. A DEPTH of 0
-        takes them whole, with the queries held in registers. A `plain` layer has no window and no
-        soft cap.
+        takes them whole, with the queries held in registers. A `plain` layer has no window, soft
+        cap, stops or bias.
         """
         if dtype == torch.float32:  # With no tensor cores, a thread holds a product's whole depth.
             return {"BLOCK": _LEAST_SIDE, "DEPTH": _LEAST_SIDE, "num_warps": 8, "num_stages": 1}

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import triton
 from torch import Tensor
+from torch.nn.functional import gelu, scaled_dot_product_attention
 
 from hocket.models.batch import Batch
 from hocket.models.caches import PAGE_SIZE
@@ -37,6 +38,8 @@ from hocket.models.weights.checkpoint import UnsupportedError
 _PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
 _MAX_SPLITS = 32
 _TEAM = 16  # heads that share one reading of a context
+# Left to itself, the assembler would spill a few registers of some kernels to stay within fewer.
+_ALL_REGISTERS = {"maxnreg": 255}
 _GATE_BLOCK = 1024
 _VOCAB_BLOCK = 2048
 _CHOICE_BLOCK = 2048
@@ -97,6 +100,9 @@ class CudaOps:
         grid = rows, triton.cdiv(width, _GATE_BLOCK)
         gate[grid](gate_up, out, activation.linear, activation.cubic, width, _GATE_BLOCK)
         return out
+
+    def gelu_tanh(self, x: Tensor) -> Tensor:
+        return gelu(x, approximate="tanh")
 
     def scale_columns(self, x: Tensor, scales: Tensor) -> Tensor:
         return x * scales
@@ -205,7 +211,12 @@ class CudaOps:
         pool = batch.caches[cache].pool
         kv_heads = pool.shape[2]
         out = torch.empty_like(queries)
+        bias = attending.distance_bias
         common = _paging(batch, cache, scales) | {
+            "firsts": attending.firsts,
+            "stops": attending.stops,
+            "bias": bias,
+            "FAR": 0 if bias is None else bias.shape[1] // 2,
             "scale": float(attending.scale),
             "WINDOW": attending.window,
             "CHUNKED": attending.chunked,
@@ -214,8 +225,11 @@ class CudaOps:
         }
         if tiles := len(batch.tiles):
             rows = rows_for(self._tile_height, dim)
-            plain = not (attending.window or attending.soft_cap)
+            is_bounded = bias is not None or attending.stops is not None
+            plain = not (attending.window or attending.soft_cap or is_bounded)
             options = self.card.attention_tile(rows, dim, self.dtype, pool.dtype, plain)
+            if bias is not None:
+                options |= _ALL_REGISTERS
             attend_tiles[(tiles, heads, self._tile_height // rows)](
                 queries, out, batch.tiles, sinks=attending.sinks, ROWS=rows, **options, **common
             )
@@ -239,6 +253,10 @@ class CudaOps:
             )
             _merge(partials, lses, batch.singles, attending.sinks, out)
         return out
+
+    def attend_whole(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
+        return scaled_dot_product_attention(queries, keys, values, scale=scale).transpose(1, 2)
 
     def latent_attention(
         self,
@@ -358,8 +376,7 @@ def _store_vectors(vectors: Tensor, batch: Batch, cache: int) -> None:
 def _listing(chosen: Tensor | None) -> dict[str, Any]:
     if chosen is None:
         return {"chosen": None, "CHOSEN": 0}
-    # Left to itself, the assembler would spill a few registers to stay within 128.
-    return {"chosen": chosen, "CHOSEN": chosen.shape[2], "maxnreg": 255}
+    return {"chosen": chosen, "CHOSEN": chosen.shape[2]} | _ALL_REGISTERS
 
 
 def _splits(programs: int) -> int:

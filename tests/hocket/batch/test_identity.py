@@ -26,7 +26,7 @@ FREE = {
     *("micro_batching", "micro_batching_layers", "overlap_scheduling", "enable_prefix_caching"),
     *("enforce_eager", "max_num_seqs", "max_waiting_seqs", "max_num_batched_tokens"),
     *("gpu_memory_utilization", "kv_cache_tokens", "speculative_model", "num_speculative_tokens"),
-    "model_impl",
+    *("model_impl", "allowed_media_domains", "limit_mm_per_prompt"),
 }
 # These count by the files that they bring in.
 BY_FILES = {"tokenizer", "tokenizer_revision", "trust_remote_code"}
@@ -42,6 +42,7 @@ CHANGES = {
     "hf_overrides": '{"rope_theta": 5}',
     "quantization": "int4",
     "double_sparsity": '{"tokens": 9}',
+    "mm_processor_kwargs": '{"do_resize": false}',
 }
 
 

@@ -140,7 +140,7 @@ async def test_a_text_that_it_would_cut_is_refused(saved, tmp_path, changes):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"modules.json": modules("Transformer", "Pooling", "Dense")}, "Dense"),
+        ({"modules.json": modules("Transformer", "Pooling", "LSTM")}, "LSTM"),
         ({"modules.json": modules("Transformer", "Pooling", package="own")}, "own.Transformer"),
         ({POOLING: {"pooling_mode": "median"}}, "median"),
         ({BERT: {"config_kwargs": {"is_causal": False}}}, "is_causal"),

@@ -142,7 +142,7 @@ async def test_quick_grammars_pass_slow_ones_and_outlive_their_checker(engine):
     checker, gate = engine.validator._checker, threading.Event()
     checker._lanes[5.0].submit(gate.wait, 60)
     assert (await choices(engine, regex="first", n=1))[0].text == "first"
-    for process in checker._idle:
+    for process in checker._processes._idle:
         process.kill()
         process.wait()
     assert (await choices(engine, regex="second", n=1))[0].text == "second"

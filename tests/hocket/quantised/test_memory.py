@@ -54,7 +54,7 @@ def loaded_bytes(folder, dtype, ranks, quantization=None):
     checkpoint = Checkpoint.open(folder)
     info = describe(checkpoint, dtype=dtype, quantization=quantization)
     weights = Weights(CpuOps(getattr(torch, dtype)))
-    model = load_model(weights, info, partition(info, ranks - 1, ranks, 0, 1), 16, checkpoint)
+    model = load_model(weights, info, partition(info, ranks - 1, ranks, 0, 1), 16, checkpoint).model
     return bytes_held((model, weights))
 
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import sentencepiece
@@ -99,9 +100,11 @@ def folder(tiny, tmp_path):
 def validator_of(folder, **settings):
     config = EngineConfig(folder, **settings)
     sizes = dict.fromkeys(EngineInfo.__struct_fields__, 1000)
-    return Validator(
-        RequestSettings(config, Checkpoint.open(folder)), EngineInfo(**sizes), Unsupported()
+    requests = RequestSettings(config, Checkpoint.open(folder))
+    resolved = SimpleNamespace(
+        config=config, request_settings=requests, model=None, unsupported=Unsupported()
     )
+    return Validator(resolved, EngineInfo(**sizes), media=None)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

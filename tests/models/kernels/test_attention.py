@@ -44,6 +44,47 @@ def test_sinks_take_weight_and_a_soft_cap_bounds_the_scores(ops, window):
     assert_attends(ops, Attending(0.9, window, False, 1.5, sinks), heads=4, kv_heads=2)
 
 
+ROWS = torch.arange(80)
+SIGHTS = {
+    "a span in a window": {
+        "stops": torch.where((ROWS >= 3) & (ROWS < 70), 70, ROWS + 1),
+        "window": 9,
+    },
+    "an encoder": {"stops": torch.where(ROWS < 75, 75, ROWS + 1), "distance_bias": 6},
+    "a decoder": {"firsts": torch.full([80], 32), "distance_bias": 6},
+    "a source": {"stops": torch.full([80], 21)},
+    "no source": {"stops": ROWS * 0},
+}
+
+
+@pytest.mark.parametrize("name", SIGHTS)
+def test_a_row_sees_from_its_first_to_its_stop_with_a_bias_by_distance(ops, name):
+    given = dict(SIGHTS[name])
+    if "distance_bias" in given:
+        given["distance_bias"] = torch.randn(4, 2 * given["distance_bias"] + 1).to(ops.device)
+    attending = Attending(0.4, **given)
+    sequences = Sequences(
+        ops, [{0: 32}, {0: 47}, {0: 1}] if "firsts" in given else [{0: 75}, {0: 4}, {0: 1}], 2, 8
+    )
+    qkv = sequences.randn(8, 8)
+    expected = [attention_of(*plain(qkv[0]).split([4, 2, 2], 1), attending)]
+    for batch, pick in sequences.run(attending):
+        queries, keys, values = pick(qkv).split([4, 2, 2], 1)
+        ops.store(keys, values, batch, 1)
+        by_row = {
+            key: pick([given[key]]).to(ops.device) for key in given.keys() & {"firsts", "stops"}
+        }
+        assert_close(
+            ops, ops.attend(queries, batch, 1, replace(attending, **by_row)), pick(expected)
+        )
+
+
+def test_a_whole_input_sees_itself_and_no_other(ops):
+    qkv = randn(ops, 3, 2, 70, 2, 12)
+    expected = scaled_dot_product_attention(*plain(qkv).transpose(2, 3), scale=0.3).transpose(1, 2)
+    assert_close(ops, ops.attend_whole(*qkv, 0.3), expected)
+
+
 @pytest.mark.parametrize("dim", [1, 5, 80, 512])
 def test_a_head_has_any_size(ops, dim):
     assert_attends(ops, Attending(dim**-0.5), heads=1, dim=dim)

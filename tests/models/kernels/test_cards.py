@@ -82,6 +82,13 @@ def test_every_kernel_fits(arch):
         ["float16", "hosted", 511, 1, "window sinks"],
         ["float16", "hosted", 96, 1, "window"],  # Phi-3
         ["float32", "hosted", 512, 8, "window soft_cap sinks"],
+        ["bfloat16", "hosted", 256, 2, "window stops"],  # Gemma 3 with images
+        ["bfloat16", "hosted", 128, 2, "stops"],
+        ["bfloat16", "hosted", 64, 1, "stops distance_bias"],  # T5
+        ["bfloat16", "hosted", 128, 1, "firsts distance_bias"],
+        ["float32", "hosted", 64, 1, "stops distance_bias"],
+        ["float16", "hosted", 64, 1, "firsts"],  # Whisper
+        ["float32", "hosted", 32, 1, "stops"],  # MiniLM
         ["bfloat16", "latent", 512],
         ["bfloat16", "latent", 512, fp8],
         ["float32", "latent", 512],

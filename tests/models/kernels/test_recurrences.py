@@ -33,7 +33,7 @@ def batch_of(ops, runs, as_graph, cache):
     counts = [count for _, _, count in runs]
     rows = Rows.of(np.array([slot for slot, _, _ in runs]), np.array(counts))
     positions = np.repeat([start for _, start, _ in runs], counts) + rows.offsets
-    slots, _, singles, tiles, _ = rows.arrays(None if as_graph else ops.tile_rows)
+    slots, _, singles, tiles, *_ = rows.arrays(None if as_graph else ops.tile_rows)
     upload = partial(torch.tensor, device=ops.device)
     return Batch(
         ids=upload(slots),

@@ -61,3 +61,8 @@ def test_gate(ops):
         gate, up = plain(x).chunk(2, 1)
         assert_close(ops, ops.gate(x), silu(gate) * up)
         assert_close(ops, ops.gate(x, GELU_TANH), gelu(gate, approximate="tanh") * up)
+
+
+def test_gelu_tanh(ops):
+    x = randn(ops, 2, 60, 37) * 4
+    assert_close(ops, ops.gelu_tanh(x), torch.nn.functional.gelu(plain(x), approximate="tanh"))

@@ -60,7 +60,7 @@ class Shards:
         self.parts = [partition(self.info, rank, ranks) for rank in range(ranks)]
         self.weights = [Weights(PlainOps()) for _ in range(ranks)]
         self.models = [
-            load_model(weights, self.info, part, 16, None if dummy else checkpoint)
+            load_model(weights, self.info, part, 16, None if dummy else checkpoint).model
             for weights, part in zip(self.weights, self.parts, strict=True)
         ]
 

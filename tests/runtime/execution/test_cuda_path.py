@@ -11,9 +11,9 @@ import torch
 from hocket import SamplingParams
 from hocket.runtime.devices import device as devices
 from hocket.runtime.execution.runner import Runner
-from tests.support import tiny_models
+from tests.support import encoders, tiny_models, vision
 from tests.support.checkpoints import edited
-from tests.support.engines import prompt, running
+from tests.support.engines import cases, prompt, running
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -165,3 +165,16 @@ async def test_a_slow_gpu_is_never_waited_for_and_no_buffer_is_reused_early(
         monkeypatch.setattr(Runner, "_launch", slowly)
         results = await engine.complete(prompts, params)
     assert [r.token_ids for r in results] == [r.token_ids for r in expected]
+
+
+@pytest.mark.parametrize(
+    "kind", cases(["flan", "bart", "whisper", "bert_ranker", "roberta", "gemma3"], quick=["flan"])
+)
+def test_encoders_compile_before_serving_and_their_decoders_replay(kind):
+    folder = vision.checkpoint(kind) if kind == "gemma3" else encoders.checkpoint(kind)
+    limit = {} if kind == "whisper" else {"max_model_len": 128}
+    report = on_paper(folder, "bfloat16", max_num_seqs=2, max_num_batched_tokens=128, **limit)
+    assert_compiled_before_serving(report)
+    if "decode" in report:
+        assert report["decode"].count("replay") == 1
+        assert not any("attend" in entry for entry in report["decode"])

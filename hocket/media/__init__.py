@@ -1,0 +1,1 @@
+"""Images and audio from strangers: fetched only where allowed, and decoded in other processes."""

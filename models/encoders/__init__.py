@@ -1,0 +1,1 @@
+"""Encoders, encoder-decoders and vision towers: transformers' code on Hocket's layers."""

@@ -1,0 +1,36 @@
+"""Runs a step's sources through an encoder-decoder's encoder, ahead of the decoder's rows."""
+
+import numpy as np
+
+from hocket.models.caches import whole_pages
+from hocket.runtime.devices.device import Device
+from hocket.runtime.devices.rows import Rows
+from hocket.runtime.devices.slots import Slots
+from hocket.runtime.execution.loaded_model import LoadedModel
+from hocket.runtime.messages import EncoderInput, Step
+
+
+async def encode_sources(step: Step, model: LoadedModel, slots: Slots, device: Device) -> None:
+    """Afterwards their slots stand at the decoder's first token."""
+    held = np.array([slot for slot, _ in step.sources])
+    sources = [source for _, source in step.sources]
+    lengths = np.array([source.rows for source in sources])
+    first_half = len(sources) // 2 if step.split else 0
+    audio = []
+    if model.info.source == "audio":
+        halves = filter(None, [sources[:first_half], sources[first_half:]])
+        audio = [device.upload(_samples(half)) for half in halves]
+    rows = slots.marked(Rows.of(held, lengths))
+    await model.encode(rows, int(lengths[:first_half].sum()), audio)
+    taken = np.array([whole_pages(source.rows) for source in sources])
+    slots.expect(held, taken)
+    slots.advance(held, taken)
+
+
+def _samples(sources: list[EncoderInput]) -> np.ndarray:
+    """[sources, samples]: the shorter ones end in silence."""
+    windows = [np.frombuffer(source.data, np.float32) for source in sources]
+    samples = np.zeros((len(windows), max(map(len, windows))), np.float32)
+    for row, window in zip(samples, windows, strict=True):
+        row[: len(window)] = window
+    return samples
