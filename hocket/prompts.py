@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Prompt: TypeAlias = "str | Sequence[int] | np.ndarray | Tensor"
+MAX_CHARS_PER_TOKEN = 32  # longer text than this allows is refused without being tokenised
+
 AudioFile: TypeAlias = bytes | str | os.PathLike[str]  # its content, its URL or its path
 
 
@@ -23,6 +25,8 @@ async def read_audio(audio: AudioFile) -> bytes | str:
     """A path must be a `Path`, so that a stranger's string never names a file."""
     if isinstance(audio, os.PathLike):
         return await asyncio.to_thread(Path(audio).read_bytes)
+    if isinstance(audio, bytearray | memoryview):
+        return bytes(audio)
     if not isinstance(audio, bytes | str):
         raise InvalidRequestError(
             f"file: expected bytes, a URL or a Path, not {type(audio).__name__}"

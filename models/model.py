@@ -50,7 +50,7 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     layers: tuple[LayerInfo, ...]
     caches: tuple[CacheSpec, ...]  # in the order of their use, and then any labels
     cuts: tuple[int, ...]  # layers before which one [rows, hidden] tensor is all that passes
-    # Why it cannot work with a setting, by the setting's name.
+    # Why it cannot work with a setting, by the setting's name; or with a dtype, or with images.
     limits: dict[str, str] = {}
     needs_probe: bool = False  # its code is not ours, so each shard tests it before it serves
     quantisation: Quantisation | None = None

@@ -174,6 +174,8 @@ def _length(config: EngineConfig, model: ModelInfo) -> int:
 
 def check_supported(config: EngineConfig, model: ModelInfo, name: str) -> None:
     """Refuse a setting that this model cannot run under, as the target or as the draft."""
+    if reason := model.limits.get(config.dtype):
+        raise CheckpointError(f"dtype cannot be {config.dtype!r} for {name}: {reason}")
     if config.kv_cache_dtype != "auto":
         _check_limit("kv_cache_dtype", config, model, name)
     if config.tensor_parallel_size > 1:

@@ -79,7 +79,7 @@ def t5(count: int, dtype: torch.dtype, seed: int) -> Workload:
         made = model.generate(**inputs, max_new_tokens=REPLY_TOKENS)
         return tokenizer.batch_decode(made, skip_special_tokens=True)
 
-    return Workload(name, prompts, ours, theirs, (8, 16, 64))
+    return Workload(name, prompts, ours, theirs, (8, 16, 32))
 
 
 def whisper(count: int, dtype: torch.dtype, seed: int) -> Workload:
@@ -105,7 +105,7 @@ def whisper(count: int, dtype: torch.dtype, seed: int) -> Workload:
         made = model.generate(features.to(dtype))
         return [text.strip() for text in processor.batch_decode(made, skip_special_tokens=True)]
 
-    return Workload(name, sorted(files, key=len), ours, theirs, (4, 16, 64))
+    return Workload(name, sorted(files, key=len), ours, theirs, (2, 4, 16))
 
 
 def minilm(count: int, dtype: torch.dtype, seed: int) -> Workload:
@@ -120,7 +120,7 @@ def minilm(count: int, dtype: torch.dtype, seed: int) -> Workload:
     def theirs(inputs: list[str]) -> list[Any]:
         return list(model.encode(inputs, batch_size=len(inputs)))
 
-    return Workload(name, texts(count, 5, 180, seed), ours, theirs, (8, 16, 32, 64))
+    return Workload(name, texts(count, 5, 180, seed), ours, theirs, (2, 4, 8, 16, 32))
 
 
 def rerank(count: int, dtype: torch.dtype, seed: int) -> Workload:
@@ -136,7 +136,7 @@ def rerank(count: int, dtype: torch.dtype, seed: int) -> Workload:
     def theirs(documents: list[str]) -> list[float]:
         return list(model.predict([(query, each) for each in documents], batch_size=len(documents)))
 
-    return Workload(name, texts(count, 20, 300, seed), ours, theirs, (8, 16, 32, 64))
+    return Workload(name, texts(count, 20, 300, seed), ours, theirs, (2, 4, 8, 16, 32))
 
 
 def _picture(draw: random.Random) -> str:
@@ -186,7 +186,7 @@ def smolvlm(count: int, dtype: torch.dtype, seed: int) -> Workload:
         size = load_image(request[0]).size
         return min(size) / max(size)
 
-    return Workload(name, sorted(requests, key=proportions), ours, theirs, (2, 4, 8))
+    return Workload(name, sorted(requests, key=proportions), ours, theirs, (1, 4, 8))
 
 
 WORKLOADS = {each.__name__: each for each in (t5, whisper, minilm, rerank, smolvlm)}

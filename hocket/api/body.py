@@ -27,6 +27,7 @@ _NEUTRAL: dict[str, list[Any]] = {
     "suffix": [""],
     "functions": [[]],
     "function_call": ["none", "auto"],
+    "chunking_strategy": ["auto"],
     "modalities": [["text"]],
 }
 
@@ -98,6 +99,8 @@ class Fields:
     def prompts(self, name: str) -> list[Prompt]:
         """One text, one list of ids, or a list of either."""
         given = self.need(name, str | list)
+        if given == []:
+            raise InvalidRequestError(f"{name}: is an empty list")
         is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
         prompts = given if is_many else [given]
         if len(prompts) > MAX_SEQUENCES:

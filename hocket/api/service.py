@@ -19,9 +19,8 @@ from hocket.api.requests import (
     TranscriptionRequest,
 )
 from hocket.engine import Engine
-from hocket.engine.jobs import Job
+from hocket.engine.jobs import Job, check_all
 from hocket.engine.pooling import relevances
-from hocket.engine.validation import check_all
 from hocket.outputs import Chunk, Result, Transcription
 from hocket.runtime.errors import InvalidRequestError
 
@@ -50,6 +49,8 @@ class Service:
         self._check_model(fields.take("model", str))
         request = READERS[path](fields)
         fields.finish()
+        if not self._patient:
+            self._engine.check_decoding()
         if isinstance(request, EmbeddingRequest):
             return await self._embed(request)
         if isinstance(request, RerankRequest):
@@ -105,7 +106,9 @@ class Service:
     async def _embed(self, request: EmbeddingRequest) -> Json:
         validator = self._engine.validator
         checks = (
-            validator.embedding(prompt, request.cache_salt, request.prompt_name, request.truncate)
+            validator.vectors.embedding(
+                prompt, request.cache_salt, request.prompt_name, request.truncate
+            )
             for prompt in request.inputs
         )
         jobs = await check_all("input", checks)
@@ -117,7 +120,7 @@ class Service:
         return write_embeddings(request, result, self._name, tokens)
 
     async def _rerank(self, request: RerankRequest) -> Json:
-        jobs = await self._engine.validator.ranking(
+        jobs = await self._engine.validator.vectors.ranking(
             request.query, request.documents, request.truncate
         )
         result = await Result.collect(self._engine.run(jobs, self._patient))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,6 +22,8 @@ from hocket.chat.proof import Proof, prove
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import END_THINK, THINK, ChatOptions
 from hocket.runtime.errors import InvalidRequestError
+
+CheckImages = Callable[[list[ImagePart]], None]
 
 _INLINE_VALUES = 128
 _SAMPLE = {"role": "user", "content": "7301958246"}
@@ -59,15 +62,21 @@ class ChatTemplate:
         self._warm = False
 
     async def prompt(
-        self, messages: Any, options: ChatOptions, bound: bool, max_tokens: int, max_chars: int
+        self,
+        messages: Any,
+        options: ChatOptions,
+        bound: bool,
+        max_tokens: int,
+        max_chars: int,
+        check_images: CheckImages = lambda _: None,
     ) -> ChatPrompt:
-        """`bound` says that a grammar holds the whole reply.
+        """`bound` says that a grammar holds the whole reply. Images are checked before rendering.
 
         A short chat is rendered at once, so it never queues for a thread behind long ones.
         """
         if isinstance(messages, list | tuple) and len(messages) > max_tokens:
             raise InvalidRequestError(f"messages: {len(messages)} cannot fit the context")
-        work = partial(self._prompt, messages, options, bound, max_tokens, max_chars)
+        work = partial(self._prompt, messages, options, bound, max_tokens, max_chars, check_images)
         if self._warm and _is_short(messages, options):
             return work()
         return await asyncio.to_thread(work)
@@ -77,13 +86,21 @@ class ChatTemplate:
         return await asyncio.to_thread(self._render, self._source, variables, messages, None)
 
     def _prompt(
-        self, given: Any, options: ChatOptions, bound: bool, max_tokens: int, max_chars: int
+        self,
+        given: Any,
+        options: ChatOptions,
+        bound: bool,
+        max_tokens: int,
+        max_chars: int,
+        check_images: CheckImages,
     ) -> ChatPrompt:
         max_values = _VALUES_PER_TOKEN * max_tokens + _SPARE_VALUES
         check_bulk("messages", given, max_values)
         check_bulk("tools", options.tools, max_values)
         check_bulk("chat_template_kwargs", options.template_kwargs, max_values)
         messages, images = read_messages(given, max_chars, self._knows_tools)
+        if images:
+            check_images(images)
         past_calls = functions(messages)
         self._check(options, bool(past_calls))
 

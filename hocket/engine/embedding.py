@@ -159,7 +159,7 @@ class _SentenceEmbedder(Embedder):
             )
         else:
             rendered = await self._render(prompt, text)
-            ids = await self._tokenizer.encode(rendered, add_special_tokens=False)
+            ids, _ = await self._tokenizer.encode_cut([rendered], cut and cut + 1, False)
             if cut and len(ids) > cut:
                 raise InvalidRequestError(
                     "truncate_prompt_tokens: would cut the model's chat template"

@@ -11,11 +11,11 @@ import msgspec
 from hocket.actors.supervision.history import Version
 from hocket.actors.supervision.supervisor import Supervisor
 from hocket.actors.tasks import each, together
-from hocket.engine.jobs import Job, check_size
+from hocket.engine.jobs import Job, check_all, check_size
 from hocket.engine.lifecycle import Lifecycle, end_forked_child
 from hocket.engine.pooling import relevances
 from hocket.engine.updates import Source, Updater
-from hocket.engine.validation import Validator, check_all
+from hocket.engine.validation import Validator
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.outputs import Chunk, Result, ShardInfo, Stats, Transcription
 from hocket.params import (
@@ -97,6 +97,12 @@ class Engine:
         """Answer a conversation through the model's chat template."""
         return self._stream(lambda: self.validator.chat(messages, params))
 
+    def check_decoding(self) -> None:
+        """Raises `OverloadedError` if requests that wait for their media fill the queue."""
+        streams = self._lifecycle.running.streams
+        if streams.decoding:
+            streams.check_room(1, self.capacity + self.config.max_waiting_seqs)
+
     def run(self, jobs: Sequence[Job], patient: bool = False) -> AsyncGenerator[Chunk, None]:
         """Several checked requests as one stream. A `patient` caller limits its own queue."""
         streams = self._lifecycle.running.streams
@@ -123,7 +129,7 @@ class Engine:
         """A vector of length 1 for each input, in order."""
         if isinstance(inputs, str):
             inputs = [inputs]
-        embedding = self.validator.embedding
+        embedding = self.validator.vectors.embedding
         checks = (embedding(each, None, prompt_name, truncate_prompt_tokens) for each in inputs)
         return await self._vectors(await check_all("inputs", checks))
 
@@ -132,7 +138,7 @@ class Engine:
     ) -> list[float]:
         """Each document's relevance to the query, in order."""
         texts = [documents] if isinstance(documents, str) else list(documents)
-        jobs = await self.validator.ranking(query, texts, truncate_prompt_tokens)
+        jobs = await self.validator.vectors.ranking(query, texts, truncate_prompt_tokens)
         return relevances(await self._vectors(jobs), len(texts))
 
     async def transcribe(
@@ -189,7 +195,7 @@ class Engine:
         router = supervisor.router
         await together(*(replica.counters() for replica in supervisor.replicas))
         counters = supervisor.retired + Counters(
-            waiting=streams.held_back + router.waiting,
+            waiting=streams.held_back + streams.decoding + router.waiting,
             handoffs=router.handoffs,
             migrations=router.migrations,
         )

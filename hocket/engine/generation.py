@@ -38,6 +38,9 @@ REFUSED: dict[str, Any] = {
     "token_healing": False,
     "watermarking_config": None,
 }
+# Of those, the ones that an encoder-decoder takes.
+_FOR_AUDIO = ("no_repeat_ngram_size", "num_beams")
+_FOR_TEXT = (*_FOR_AUDIO, "forced_bos_token_id", "forced_eos_token_id")
 REFUSED_IF_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
 REFUSED_IF_GREEDY = {"penalty_alpha": 0}
 
@@ -69,6 +72,8 @@ class DecoderKeys(Struct):
     no_repeat_ngram_size: _Token | None = None
     num_beams: int | None = None
     # Whisper's
+    language: str | None = None
+    forced_decoder_ids: list[tuple[int, int | None]] | None = None  # position 1 has the language
     is_multilingual: bool | None = None
     lang_to_id: dict[str, int] | None = None
     task_to_id: dict[str, int] | None = None
@@ -88,7 +93,7 @@ class GenerationSettings:
         model_config: dict[str, Any],
         hf_overrides: dict[str, Any],
         tokenizer: Tokenizer | None,
-        has_source: bool = False,
+        source: str | None = None,
     ) -> None:
         """As in transformers, config.json's keys count only where there is no other file."""
         stored = text_settings(model_config)
@@ -101,7 +106,7 @@ class GenerationSettings:
         stored |= text_settings(hf_overrides) | hf_overrides
         try:
             honoured = msgspec.convert(stored, HonouredKeys, strict=False)
-            self.decoder = msgspec.convert(stored if has_source else {}, DecoderKeys, strict=False)
+            self.decoder = msgspec.convert(stored if source else {}, DecoderKeys, strict=False)
             given = {ours: stored.get(theirs) for theirs, ours in AS_PARAMS.items()}
             given["stop"] = honoured.stop_strings or None
             self._defaults: dict[str, Any] = {"temperature": 1.0} | check_fields(
@@ -111,7 +116,7 @@ class GenerationSettings:
             raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from None
         self._stored = honoured
         # A translation or a summary is greedy unless it is told otherwise, as in transformers.
-        if honoured.do_sample is False or (has_source and not honoured.do_sample):
+        if honoured.do_sample is False or (source and not honoured.do_sample):
             self._defaults["temperature"] = 0.0
 
         listed = honoured.eos_token_id
@@ -130,8 +135,8 @@ class GenerationSettings:
         self.bias |= dict.fromkeys(honoured.suppress_tokens or [], -math.inf)
         self.suppressed_first = frozenset(honoured.begin_suppress_tokens or [])
 
-        if has_source:
-            stored = stored | dict.fromkeys(DecoderKeys.__struct_fields__)
+        if source:
+            stored = stored | dict.fromkeys(_FOR_TEXT if source == "text" else _FOR_AUDIO)
         if (beams := self.decoder.num_beams or 1) > 1:
             logger.warning(
                 "%s of %s sets num_beams to %d, but Hocket has no beam search: "

@@ -1,7 +1,8 @@
 """A request that has been checked, and the scheduler's requests that it becomes."""
 
+import asyncio
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import msgspec
@@ -46,8 +47,8 @@ class Job:
 
     @property
     def media_bytes(self) -> int:
-        """Each choice travels with its own copy."""
-        return self.n * sum(len(each.data) for each in self.encoder_inputs)
+        """Of one choice, which travels with its own copy."""
+        return sum(len(each.data) for each in self.encoder_inputs)
 
     def after_source(self, source: EncoderInput, ids: list[int]) -> "Job":
         """With this job's prompt as the decoder's. `ids` are those of a text, or empty."""
@@ -97,7 +98,7 @@ def check_size(jobs: Sequence[Job]) -> None:
         raise InvalidRequestError(
             f"prompt: all choices' embeddings may have {MAX_EMBEDS_BYTES} bytes"
         )
-    if sum(job.media_bytes for job in jobs) > MAX_MEDIA_BYTES:
+    if sum(job.n * job.media_bytes for job in jobs) > MAX_MEDIA_BYTES:
         raise InvalidRequestError(
             f"n: all choices' images may have {MAX_MEDIA_BYTES} bytes, once resized"
         )
@@ -106,3 +107,14 @@ def check_size(jobs: Sequence[Job]) -> None:
 def _logprobs(sizes: list[tuple[int, int | None]]) -> int:
     """Of runs of tokens, each with its number of alternatives or None."""
     return sum(tokens * (top + 1) for tokens, top in sizes if top is not None)
+
+
+async def check_all(field: str, checks: Iterable[Awaitable[Job]]) -> list[Job]:
+    jobs: list[Job] = []
+    for check in checks:
+        try:
+            jobs.append(await check)
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"{error} (in {field}[{len(jobs)}])") from None
+        await asyncio.sleep(0)  # Other callers' streams go on during a long list.
+    return jobs

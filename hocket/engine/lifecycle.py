@@ -120,22 +120,23 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
         ]
         starter = _ReplicaStarter(resolved, channels, len(roles))
         supervisor = Supervisor(config, starter, History(first))
+        media = Decoder(config, resolved.request_settings.processor_files)
         try:
-            await together(*map(supervisor.add, roles))
+            await together(*map(supervisor.add, roles), media.try_processor())
             infos = [replica.info for replica in supervisor.replicas]
             info = min(infos, key=lambda info: info.max_model_len)
             supervisor.info = info
             starter.promised = info.max_model_len
             await off_loop(starter.verify, first.base)
-            media = Decoder(config, resolved.request_settings.processor_files)
             validator = Validator(resolved, info, media)
             streams = Streams(
                 supervisor.router.send, validator.tokenizer, supervisor.history, media
             )
             supervisor.router.listener = streams
-            with closing(validator), closing(media):
+            with closing(validator):
                 yield Running(resolved, supervisor, info, validator, streams)
         finally:
+            media.close()
             await to_the_end(supervisor.close())
             await off_loop(remove_abandoned)  # Shards are killed, and cannot clean up.
 

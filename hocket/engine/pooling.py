@@ -76,7 +76,7 @@ def read_pair_score(checkpoint: Checkpoint, model_config: dict[str, Any]) -> Pai
 
 
 def relevances(vectors: list[list[float]], documents: int) -> list[float]:
-    """From the results of `Validator.ranking`: pairs' scores, or each document's cosine."""
+    """From the results of `VectorJobs.ranking`: pairs' scores, or each document's cosine."""
     if len(vectors) == documents:
         return [score for (score,) in vectors]
     query, *others = np.array(vectors)

@@ -51,11 +51,16 @@ class RequestSettings:
             model_config,
             config.hf_overrides or {},
             self.tokenizer,
-            bool(model and model.source),
+            model.source if model else None,
         )
         self.processor_files: dict[str, bytes] = {}
         if model and model.vision and self.tokenizer:
             own = contents_of(checkpoint, sorted(checkpoint.files.intersection(PROCESSOR_FILES)))
+            # Early uploads of Qwen2.5-VL name a class that transformers has since dropped.
+            own = {
+                name: data.replace(b"Qwen2_5_VLImage", b"Qwen2VLImage")
+                for name, data in own.items()
+            }
             whole_config = {"config.json": model.vision.config.encode()}
             self.processor_files = files.plain_contents() | own | whole_config
         if self.generation.refusal and not encodes and "modules.json" not in checkpoint.files:

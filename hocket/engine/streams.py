@@ -30,6 +30,7 @@ class _Stream:
 class _Choice:
     def __init__(self, stream: _Stream, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
         self.stream = stream
+        self.media_bytes = job.media_bytes
         self._job = job
         self._index = index
         self._detokenizer = (
@@ -116,10 +117,15 @@ class Streams:
         if self._closed:
             raise EngineError("the engine is closed")
 
+    @property
+    def decoding(self) -> int:
+        """Requests that wait for their images or audio."""
+        return self._media.waiting
+
     def check_room(self, sequences: int, capacity: int) -> None:
         if sequences > capacity:
             raise InvalidRequestError(f"n: {sequences} sequences exceed the engine's {capacity}")
-        if len(self._choices) + self.held_back + sequences > capacity:
+        if len(self._choices) + self.held_back + self.decoding + sequences > capacity:
             raise OverloadedError(f"the queue is full: {capacity} sequences may be open")
 
     async def run(self, jobs: Sequence[Job], pinned: bool = False) -> AsyncGenerator[Chunk, None]:
@@ -127,17 +133,17 @@ class Streams:
         stream = _Stream()
         ids: list[int] = []
         unfinished = sum(job.n for job in jobs)
-        media_bytes = sum(job.media_bytes for job in jobs)
-        self._media.hold(media_bytes)
-        try:
-            if not pinned:
+        if not pinned:
+            with self._media.holding(sum(job.media_bytes for job in jobs)):
                 await self._admission(unfinished)
-            self.check()
-            stream.weights_version = self._history.current.number
+        self.check()
+        stream.weights_version = self._history.current.number
+        try:
             for job in jobs:
                 for index in range(job.n):
                     request_id = next(self._ids)
                     self._choices[request_id] = _Choice(stream, job, len(ids), self._tokenizer)
+                    self._media.hold(self._choices[request_id].media_bytes)
                     ids.append(request_id)
                     self._send(job.request(request_id, index, stream.weights_version))
             while unfinished:
@@ -152,7 +158,6 @@ class Streams:
                     unfinished -= 1
                 yield chunk
         finally:
-            self._media.release(media_bytes)
             for request_id in ids:
                 if request_id in self._choices:
                     self._forget(request_id, abort=True)
@@ -176,6 +181,7 @@ class Streams:
         self._closed = True
         for choice in self._choices.values():
             choice.stream.changed.set()
+            self._media.release(choice.media_bytes)
         self._choices.clear()
         self._admitting.set()
         self._quiet.set()
@@ -213,7 +219,7 @@ class Streams:
             self.held_back -= sequences
 
     def _forget(self, request_id: int, abort: bool) -> None:
-        del self._choices[request_id]
+        self._media.release(self._choices.pop(request_id).media_bytes)
         if abort:
             self._send(Abort(request_id))
         if not self._choices:

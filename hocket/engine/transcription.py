@@ -10,10 +10,10 @@ import msgspec
 from hocket.engine.generation import DecoderKeys
 from hocket.engine.jobs import Job
 from hocket.media.decoder import Decoder
-from hocket.media.messages import BadFileError
+from hocket.media.messages import Audio, BadFileError
 from hocket.outputs import Chunk, Result, Segment, Transcription
 from hocket.params import TranscriptionParams, check_fields
-from hocket.prompts import check_text
+from hocket.prompts import MAX_CHARS_PER_TOKEN, check_text
 from hocket.runtime.errors import InvalidRequestError
 from hocket.text.tokenizer import Tokenizer
 
@@ -21,7 +21,7 @@ Run = Callable[[Sequence[Job]], AsyncGenerator[Chunk, None]]
 # Given a decoder's prompt, and checked fields of `SamplingParams`.
 MakeJob = Callable[[list[int], dict[str, Any]], Job]
 
-_CHARS_A_TOKEN = 32  # at most
+_MULTILINGUAL_EOS = 50257  # The vocabulary for English alone is one token shorter.
 
 
 class Transcriber:
@@ -42,9 +42,10 @@ class Transcriber:
         self._positions = positions
         self._max_len = max_len
         added = tokenizer.added
-        languages = (keys.lang_to_id or {}) if keys.is_multilingual is not False else {}
-        self._languages = {name.strip("<|>"): token for name, token in languages.items()}
+        self._languages = _languages(keys, tokenizer)
         self._codes = {token: code for code, token in self._languages.items()}
+        forced = dict(keys.forced_decoder_ids or ()).get(1)
+        self._usual_language = keys.language or self._codes.get(forced or -1)
         self._no_timestamps = keys.no_timestamps_token_id or added.get("<|notimestamps|>")
         self._before_prompt = keys.prev_sot_token_id or added.get("<|startofprev|>")
 
@@ -53,6 +54,7 @@ class Transcriber:
     ) -> AsyncGenerator[Transcription, None]:
         """The same object each time that it has gained a segment."""
         sampling = check_fields({"temperature": params.temperature, "seed": params.seed})
+        code = self._code(params.language or self._usual_language)
         task = self._task(params)
         opening = await self._opening(params.prompt)
         async with self._media.turn():
@@ -60,10 +62,26 @@ class Transcriber:
                 audio = await self._media.audio(given, self._positions)
             except BadFileError as error:
                 raise InvalidRequestError(f"file: {error}") from None
+        with self._media.holding(sum(len(window.data) for window in audio.windows)):
+            stages = self._stages(audio, code, task, opening, sampling, run)
+            async with aclosing(stages):
+                async for stage in stages:
+                    yield stage
 
-        code = (params.language or "").lower() if self._languages else "en"
-        if not code and len(audio.windows) > 1:  # The first window decides for all.
-            detecting = self._job(opening, [self._any_language], {"max_tokens": 1})
+    async def _stages(
+        self,
+        audio: Audio,
+        code: str,
+        task: list[int],
+        opening: list[int],
+        sampling: dict[str, Any],
+        run: Run,
+    ) -> AsyncGenerator[Transcription, None]:
+        # The first window decides for all, and never by chance.
+        if not code and (len(audio.windows) > 1 or sampling.get("temperature")):
+            detecting = self._job(
+                opening, [self._any_language], {"max_tokens": 1, "temperature": 0}
+            )
             found = await Result.collect(run([detecting.after_source(audio.windows[0], [])]))
             code = self._codes[found.token_ids[0]]
         if code:
@@ -92,16 +110,22 @@ class Transcriber:
     def _any_language(self) -> list[int]:
         return list(self._codes)
 
+    def _code(self, language: str | None) -> str:
+        """From a code, a token or an English name. It is empty if it has to be detected."""
+        name = (language or "").lower().strip("<|>").partition("-")[0]
+        code = self._tokenizer.resolved.language_codes.get(name, name)
+        known = self._languages or ["en"]
+        if code and code not in known:
+            raise InvalidRequestError(f"language: the model knows {', '.join(sorted(known))}")
+        return code if self._languages else "en"
+
     def _task(self, params: TranscriptionParams) -> list[int]:
         """The tokens after the language's."""
-        known = self._languages or ["en"]
-        if params.language and params.language.lower() not in known:
-            raise InvalidRequestError(f"language: the model knows {', '.join(sorted(known))}")
-        tasks = (self._keys.task_to_id or {}) if self._languages else {}
         name = "translate" if params.translate else "transcribe"
-        if params.translate and name not in tasks:
+        task = (self._keys.task_to_id or {}).get(name) or self._tokenizer.added.get(f"<|{name}|>")
+        if params.translate and not (task and self._languages):
             raise InvalidRequestError("model: it cannot translate")
-        return [token for token in (tasks.get(name), self._no_timestamps) if token is not None]
+        return list(filter(None, [task if self._languages else None, self._no_timestamps]))
 
     async def _opening(self, prompt: str | None) -> list[int]:
         """Of a long prompt only the end is kept, as Whisper was trained."""
@@ -110,7 +134,7 @@ class Transcriber:
         if self._before_prompt is None:
             raise InvalidRequestError("prompt: the model has no token to mark one")
         most = max(self._max_len // 2 - 1, 1)
-        text = " " + check_text("prompt", prompt[-most * _CHARS_A_TOKEN :]).strip()
+        text = " " + check_text("prompt", prompt[-most * MAX_CHARS_PER_TOKEN :]).strip()
         ids = await self._tokenizer.encode(text, add_special_tokens=False)
         if not set(ids).isdisjoint(self._tokenizer.added.values()):
             raise InvalidRequestError("prompt: may not hold the model's special tokens")
@@ -120,10 +144,26 @@ class Transcriber:
         if len(prompt) + len(forced) >= self._max_len:
             raise InvalidRequestError(f"prompt: fills the context of {self._max_len} tokens")
         job = self._make_job(prompt, given)
-        sampling = msgspec.structs.replace(job.sampling, forced=dict(enumerate(forced)))
+        sampling = msgspec.structs.replace(
+            job.sampling,
+            forced=dict(enumerate(forced)),
+            no_repeat_ngram_size=self._keys.no_repeat_ngram_size or 0,
+        )
         return replace(job, sampling=sampling)
 
     def _text(self, tokens: list[int]) -> str:
         """All tokens after that one are times, which a model may write though it is told not to."""
         first_time = self._no_timestamps or self._tokenizer.size
         return self._tokenizer.continuation([token for token in tokens if token < first_time])
+
+
+def _languages(keys: DecoderKeys, tokenizer: Tokenizer) -> dict[str, int]:
+    """Their tokens by their codes. A model for English alone has them too, but takes none."""
+    if keys.is_multilingual is False:
+        return {}
+    if keys.lang_to_id:
+        return {name.strip("<|>"): token for name, token in keys.lang_to_id.items()}
+    if not keys.is_multilingual and tokenizer.eos_id != _MULTILINGUAL_EOS:
+        return {}
+    names = {code: f"<|{code}|>" for code in tokenizer.resolved.language_codes.values()}
+    return {code: tokenizer.added[name] for code, name in names.items() if name in tokenizer.added}

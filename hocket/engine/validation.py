@@ -3,7 +3,6 @@
 import asyncio
 import math
 import secrets
-from collections.abc import Awaitable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,30 +10,28 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from hocket.chat.messages import ImagePart
 from hocket.chat.template import ChatPrompt
 from hocket.chat.tools import ChatOptions
-from hocket.engine.embedding import Embedder
 from hocket.engine.images import place_images, read_images, with_images
+from hocket.engine.inputs import Inputs
 from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, check_size
-from hocket.engine.pooling import PairScore, Pooling
 from hocket.engine.resolve import ResolvedConfig
 from hocket.engine.sources import decoder_prompt, with_source
 from hocket.engine.transcription import Transcriber
+from hocket.engine.vectors import VectorJobs
 from hocket.grammar.checker import Checker
 from hocket.grammar.lark import Demand, read_demand, write_grammar
 from hocket.media.decoder import Decoder
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.params import Messages, SamplingParams, check_params
-from hocket.prompts import Prompt, check_ids, check_text, read_embeds, stand_in_ids
+from hocket.prompts import Prompt, read_embeds, stand_in_ids
 from hocket.runtime.errors import InvalidRequestError
-from hocket.runtime.messages import Layout, Sampling
+from hocket.runtime.messages import Sampling
 from hocket.runtime.settings import EngineInfo
-from hocket.text.tokenizer import Tokenizer
 
-MAX_CHARS_PER_TOKEN = 32  # longer text than this allows is refused without being tokenised
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat reply may fill the context
 _NO_OPTIONS = ChatOptions()
-_DOCUMENT_PROMPTS = ["document", "passage", "corpus"]
 
 
 class Validator:
@@ -49,16 +46,17 @@ class Validator:
         self._unsupported = unsupported
         self._checker = Checker()
         self._max_model_len = info.max_model_len
-        reason = unsupported.longer_context
-        self._why_no_longer = f" ({reason})" if reason else ""
-        self._vocab_size = info.vocab_size
+        self._inputs = Inputs(resolved, info)
+        self.vectors = VectorJobs(resolved, self._inputs)
         self._hidden_size = info.hidden_size
         generation = request_settings.generation
-        self._eos = frozenset(filter(self._has_token, generation.eos))
+        self._eos = frozenset(filter(self._inputs.has_token, generation.eos))
         self._bias = {
-            token: bias for token, bias in generation.bias.items() if self._has_token(token)
+            token: bias for token, bias in generation.bias.items() if self._inputs.has_token(token)
         }
-        self._suppressed_first = frozenset(filter(self._has_token, generation.suppressed_first))
+        self._suppressed_first = frozenset(
+            filter(self._inputs.has_token, generation.suppressed_first)
+        )
         suppresses = self._suppressed_first or -math.inf in self._bias.values()
         if suppresses and unsupported.suppressed_tokens:
             raise CheckpointError(
@@ -85,7 +83,7 @@ class Validator:
     ) -> Job:
         given = check_params(params)
         self._check_generates()
-        tokenizer = self._need_tokenizer("messages")
+        tokenizer = self._inputs.need_tokenizer("messages")
         template = self._request_settings.template
         if template is None:
             raise InvalidRequestError(
@@ -97,9 +95,14 @@ class Validator:
         demand = await _demand(given, options)
         bound = bool(demand and demand.binds_all)
         prompt = await template.prompt(
-            messages, options, bound, self._max_model_len, self._max_model_len * MAX_CHARS_PER_TOKEN
+            messages,
+            options,
+            bound,
+            self._max_model_len,
+            self._inputs.max_chars,
+            self._check_images,
         )
-        self._check_text("messages", prompt.text)
+        self._inputs.check_text("messages", prompt.text)
         if prompt.images:
             job = await self._with_images(prompt, given)
         else:
@@ -109,53 +112,6 @@ class Validator:
         job = replace(job, form=prompt.form, starts_text=not bound)
         return await self._constrained(job, demand, given) if demand else job
 
-    async def embedding(
-        self,
-        prompt: Prompt,
-        cache_salt: str | None = None,
-        prompt_name: str | None = None,
-        truncate: int | None = None,
-    ) -> Job:
-        check_params(SamplingParams(cache_salt=cache_salt))
-        embedder = self._embedder("input")
-        if prompt_name is not None and prompt_name not in list(embedder.prompts):
-            names = ", ".join(embedder.prompts) or "none"
-            raise InvalidRequestError(f"prompt_name: the model's prompts are: {names}")
-        cut = self._cut(truncate)
-        pooling = embedder.pooling
-        if isinstance(prompt, str):
-            prompt, pooling = await embedder.encode(
-                self._text("input", prompt, cut), prompt_name, cut
-            )
-        elif cut:
-            prompt = check_ids("input", prompt)[:cut]
-        return self._pooled(self._prompt_ids("input", prompt), pooling, cache_salt)
-
-    async def ranking(self, query: str, documents: list[str], truncate: int | None) -> list[Job]:
-        """A pair for each document. An embedder gets the query first, and then each document."""
-        if not isinstance(query, str):
-            raise InvalidRequestError("query: expected a text")
-        if not all(isinstance(document, str) for document in documents):
-            raise InvalidRequestError("documents: expected a list of texts")
-        cut = self._cut(truncate)
-        query = self._text("query", query, cut)
-        if score := self._request_settings.pair_score:
-            pairs = (self._pair(query, document, score, cut) for document in documents)
-            return await check_all("documents", pairs)
-        embedder = self._embedder("model")
-        if not embedder.is_trained:
-            raise InvalidRequestError("model: it is neither a reranker nor an embedder")
-
-        async def embedded(field: str, text: str, names: list[str]) -> Job:
-            name = next(filter(embedder.prompts.get, names), None)
-            try:
-                return await self.embedding(text, None, name, truncate)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(str(error).replace("input", field, 1)) from None
-
-        texts = (embedded("documents", text, _DOCUMENT_PROMPTS) for text in documents)
-        return [await embedded("query", query, ["query"]), *await check_all("documents", texts)]
-
     def transcriber(self) -> Transcriber:
         generation = self._request_settings.generation
         if reason := self._unsupported.transcribe or generation.refusal:
@@ -163,7 +119,7 @@ class Validator:
         assert self._model
         return Transcriber(
             generation.decoder,
-            self._need_tokenizer("model"),
+            self._inputs.need_tokenizer("model"),
             self._media,
             partial(self._job, usual=self._max_model_len),
             self._model.audio_positions,
@@ -179,18 +135,22 @@ class Validator:
         if not (self._model and self._model.source):
             return self._job(ids, given, usual)
         if "prompt_logprobs" in given:
-            raise InvalidRequestError("prompt_logprobs: an encoder's input has none")
+            raise InvalidRequestError(
+                "prompt_logprobs: an encoder's input has none, so neither has logprobs with echo"
+            )
         keys = self._request_settings.generation.decoder
         return with_source(self._job(decoder_prompt(keys, bound), given, usual), ids, keys, bound)
 
-    async def _with_images(self, prompt: ChatPrompt, given: dict[str, Any]) -> Job:
+    def _check_images(self, images: list[ImagePart]) -> None:
         if reason := self._unsupported.images:
-            place = prompt.images[0].place
+            place = images[0].place
             raise InvalidRequestError(f"messages: images are not supported: {reason} (in {place})")
-        if len(prompt.images) > self._max_images:
+        if len(images) > self._max_images:
             raise InvalidRequestError(
-                f"messages: has {len(prompt.images)} images; {self._max_images} are allowed"
+                f"messages: has {len(images)} images; {self._max_images} are allowed"
             )
+
+    async def _with_images(self, prompt: ChatPrompt, given: dict[str, Any]) -> Job:
         assert self._model and self._model.vision
         salt = given.get("cache_salt")
         images = await read_images(prompt.images, self._media, self._max_model_len, salt)
@@ -203,45 +163,8 @@ class Validator:
         return job
 
     async def _chat_ids(self, text: str) -> list[int]:
-        ids = await self._need_tokenizer("messages").encode(text, add_special_tokens=False)
-        return self._prompt_ids("messages", ids)
-
-    def _embedder(self, field: str) -> Embedder:
-        embedder = self._unsupported.embed or self._request_settings.embedder
-        if isinstance(embedder, str):
-            raise InvalidRequestError(f"{field}: {embedder}")
-        return embedder
-
-    async def _pair(self, query: str, document: str, score: PairScore, cut: int | None) -> Job:
-        texts = [query, self._text("documents", document, cut)]
-        ids, second_text = await self._need_tokenizer("query").encode_cut(texts, cut)
-        if len(ids) > self._max_model_len:
-            raise InvalidRequestError(
-                f"documents: with the query it has {len(ids)} tokens; {self._max_model_len} fit; "
-                "truncate_prompt_tokens=-1 cuts a pair to fit"
-            )
-        return self._pooled(self._prompt_ids("documents", ids), score, None, second_text)
-
-    def _pooled(
-        self, ids: list[int], pooling: Pooling | PairScore, salt: str | None, second_text: int = 0
-    ) -> Job:
-        both_ways = self._model and self._model.encoder_only
-        layout = Layout([(0, len(ids))], second_text=second_text) if both_ways else None
-        return Job(ids, cache_salt=salt, pooling=pooling, layout=layout)
-
-    def _cut(self, truncate: int | None) -> int | None:
-        """`truncate_prompt_tokens` as a count. -1 is the most that fits."""
-        if truncate is None:
-            return None
-        if type(truncate) is not int or not (truncate == -1 or truncate > 0):
-            raise InvalidRequestError("truncate_prompt_tokens: must be -1, or 1 or more")
-        return self._max_model_len if truncate == -1 else min(truncate, self._max_model_len)
-
-    def _text(self, field: str, text: str, cut: int | None) -> str:
-        """Checked, and with no more characters than can matter if it will be cut."""
-        text = text[: self._max_model_len * MAX_CHARS_PER_TOKEN] if cut else text
-        self._check_text(field, text)
-        return text
+        ids = await self._inputs.need_tokenizer("messages").encode(text, add_special_tokens=False)
+        return self._inputs.prompt_ids("messages", ids)
 
     async def _embedded(self, embeds: np.ndarray, given: dict[str, Any]) -> Job:
         if reason := self._unsupported.prompt_embeds:
@@ -269,6 +192,9 @@ class Validator:
             for name in "ignore_eos", "min_tokens", "stop_token_ids":
                 if given.get(name):
                     raise InvalidRequestError(f"{name}: with a grammar, {reason}")
+        if job.layout and job.layout.source_len:
+            job = replace(job, starts_text=self.tokenizer.drops_first_space)
+            demand = replace(demand, after_space=job.starts_text)
         trial = await asyncio.to_thread(write_grammar, demand, job.form, lambda _: None)
         await self._checker.check(demand.blame, trial)
         return replace(
@@ -303,52 +229,14 @@ class Validator:
 
     async def _completion_ids(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):
-            self._check_text("prompt", prompt)
-            tokenizer = self._need_tokenizer("prompt")
+            self._inputs.check_text("prompt", prompt)
+            tokenizer = self._inputs.need_tokenizer("prompt")
             ids = await tokenizer.encode(prompt)
             # A prompt that its caller made with the chat template brings the BOS with it.
             if ids[:2] == [tokenizer.bos_id, tokenizer.bos_id] and tokenizer.adds_bos:
                 del ids[0]
             prompt = ids
-        return self._prompt_ids("prompt", prompt)
-
-    def _need_tokenizer(self, field: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise InvalidRequestError(
-                f"{field}: the model has no tokenizer that loads, so only token ids work: "
-                + self._request_settings.why_no_tokenizer
-            )
-        return self.tokenizer
-
-    def _check_text(self, field: str, text: str) -> None:
-        tokenizer = self._need_tokenizer(field)
-        if len(text) > self._max_model_len * MAX_CHARS_PER_TOKEN:
-            raise InvalidRequestError(
-                f"{field}: {len(text)} characters cannot fit in {self._max_model_len} tokens"
-            )
-        check_text(field, text)
-        fill_token = tokenizer.resolved.fill_token
-        if fill_token and fill_token in text:
-            raise InvalidRequestError(
-                f"{field}: infilling at {fill_token} is not supported; send the tokenizer's ids"
-            )
-
-    def _prompt_ids(self, field: str, ids: Any) -> list[int]:
-        size = len(ids) if isinstance(ids, list) else len(check_ids(field, ids))
-        if not 0 < size <= self._max_model_len:
-            raise InvalidRequestError(
-                f"{field}: has {size} tokens; 1 to {self._max_model_len} fit{self._why_no_longer}"
-            )
-        return self._token_ids(field, ids)
-
-    def _has_token(self, token: int) -> bool:
-        return 0 <= token < self._vocab_size
-
-    def _token_ids(self, field: str, values: Any) -> list[int]:
-        ids = check_ids(field, values)
-        if ids and not 0 <= min(ids) <= max(ids) < self._vocab_size:
-            raise InvalidRequestError(f"{field}: token ids must be 0 to {self._vocab_size - 1}")
-        return ids
+        return self._inputs.prompt_ids("prompt", prompt)
 
     def _job(self, prompt: list[int], given: dict[str, Any], usual: int) -> Job:
         generation = self._request_settings.generation
@@ -359,7 +247,9 @@ class Validator:
         stops = [stops] if isinstance(stops, str) else stops
         if stops and self.tokenizer is None:
             raise InvalidRequestError("stop: the model has no tokenizer; use stop_token_ids")
-        stop_ids = frozenset(self._token_ids("stop_token_ids", asked.get("stop_token_ids", ())))
+        stop_ids = frozenset(
+            self._inputs.token_ids("stop_token_ids", asked.get("stop_token_ids", ()))
+        )
         if not asked.get("ignore_eos"):
             stop_ids |= self._eos
         if "stop" not in given:
@@ -393,10 +283,12 @@ class Validator:
             if "logprobs" in given:  # A default must not break their limit.
                 per_token = given.get("n", 1) * (given["logprobs"] + 1)
                 max_tokens = min(max_tokens, MAX_TOTAL_LOGPROBS // per_token)
+        if max_tokens > room and self._model and self._model.source:
+            raise InvalidRequestError(f"max_tokens: the decoder has room for {room}")
         if max_tokens > room:
             raise InvalidRequestError(
                 f"max_tokens: {max_tokens} and the prompt's {prompt_len} tokens exceed the "
-                f"context of {self._max_model_len}{self._why_no_longer}"
+                f"context of {self._max_model_len}{self._inputs.why_no_longer}"
             )
         if given.get("min_tokens", 0) > max_tokens:
             raise InvalidRequestError(f"min_tokens: at most {max_tokens} tokens may be generated")
@@ -404,7 +296,7 @@ class Validator:
 
     def _biases(self, asked: dict[int, float]) -> dict[int, float]:
         """The caller's add to the checkpoint's, so a token that it suppresses stays so."""
-        self._token_ids("logit_bias", asked)
+        self._inputs.token_ids("logit_bias", asked)
         return self._bias | {token: self._bias.get(token, 0) + asked[token] for token in asked}
 
 
@@ -413,14 +305,3 @@ async def _demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
     if "json_schema" in given:
         return await asyncio.to_thread(read_demand, given, options)
     return read_demand(given, options)
-
-
-async def check_all(field: str, checks: Iterable[Awaitable[Job]]) -> list[Job]:
-    jobs: list[Job] = []
-    for check in checks:
-        try:
-            jobs.append(await check)
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"{error} (in {field}[{len(jobs)}])") from None
-        await asyncio.sleep(0)  # Other callers' streams go on during a long list.
-    return jobs

@@ -29,6 +29,7 @@ class Demand:
     blame: str  # the field that its faults are of
     answer: str | None  # the rule for an answer; None leaves it free
     options: ChatOptions = field(default_factory=ChatOptions)
+    after_space: bool = False  # The model begins with one, which its text leaves out.
 
     @property
     def binds_all(self) -> bool:
@@ -114,7 +115,8 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
         free_text("thought", END_THINK)
         thought = 'thought "\\n\\n"' if demand.binds_all else "thought"
         thought = thought if form.is_thinking else f"({marker(THINK)} {thought})?"
-    start = f"start: {thought} ({' | '.join(ways)})"
+    space = '" " ' if demand.after_space else ""
+    start = f"start: {space}{thought} ({' | '.join(ways)})"
     return check_length(demand.blame, "\n".join([_OPTIONS, start, *rules]))
 
 

@@ -3,19 +3,27 @@
 import hashlib
 import io
 import math
-from itertools import pairwise
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from itertools import groupby, pairwise
+from typing import Any
 
+import av
 import numpy as np
-import soundfile
 import soxr
 
 from hocket.media.messages import MAX_SAMPLES, MAX_SECONDS, SAMPLE_RATE, Audio, BadFileError
 from hocket.runtime.messages import EncoderInput
 
 _SAMPLES_A_POSITION = 320
-_BLOCK_SAMPLES = 1 << 20
-_UNKNOWN_FRAMES = 1 << 62  # or more, in the header of a file that was written as a stream
+# Some of FFmpeg's other formats are playlists, which would have it open files and URLs.
+_OPTIONS = {
+    "format_whitelist": "wav,flac,mp3,ogg,mov,matroska,aac,aiff",
+    "protocol_whitelist": "none",
+}
+_ROUNDING_SECONDS = 1
 _LEEWAY = 12  # A cut is sought within this fraction of a window, on each side of an even one.
+_LOUDEST = 1e12  # The power of more would overflow.
 _QUIET_SAMPLES = SAMPLE_RATE // 10
 
 
@@ -31,42 +39,57 @@ def read_audio(data: bytes, positions: int) -> Audio:
 
 def _decode(data: bytes) -> np.ndarray:
     try:
-        with soundfile.SoundFile(io.BytesIO(data)) as file:
-            if file.frames < _UNKNOWN_FRAMES:
-                _check_length(file, file.frames)
-            samples = _read(file)
-    except soundfile.LibsndfileError as error:
-        reason = error.error_string.rstrip(".")
-        raise BadFileError(f"it is not sound WAV, FLAC, MP3 or Ogg audio ({reason})") from None
+        with av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore") as file:
+            parts = list(_resampled(_frames(file)))
+    except av.FFmpegError as error:
+        raise BadFileError(
+            f"it is damaged, or is not audio in WAV, FLAC, MP3, Ogg, M4A or WebM: {error.strerror}"
+        ) from None
+    samples = np.concatenate([np.zeros(0, np.float32), *parts])
     if not len(samples):
         raise BadFileError("the audio has no samples")
-    if not np.isfinite(samples).all():
-        raise BadFileError("the audio has samples that are NaN or infinite")
+    if not -_LOUDEST < samples.min() <= samples.max() < _LOUDEST:
+        raise BadFileError(f"the audio has samples that are NaN, or beyond {_LOUDEST:g}")
     return samples
 
 
-def _read(file: soundfile.SoundFile) -> np.ndarray:
-    """A block at a time, since a header may lie."""
-    resampler = soxr.ResampleStream(file.samplerate, SAMPLE_RATE, 1)
-    block_frames = min(_BLOCK_SAMPLES // file.channels, 60 * file.samplerate)
-    parts = []
-    frames = 0
-    while True:
-        block = file.read(block_frames, "float32", always_2d=True)
-        frames += len(block)
-        _check_length(file, frames)
-        mono = block.mean(1)
-        if file.samplerate != SAMPLE_RATE:
-            mono = resampler.resample_chunk(mono, last=not len(block))
-        parts.append(mono)
-        if not len(block):
-            return np.concatenate(parts)
+def _frames(file: Any) -> Iterator[av.AudioFrame]:
+    """The limits are checked on the header, and again as frames come, since a header may lie."""
+    if not file.streams.audio:
+        raise BadFileError("the file has no audio")
+    stream = file.streams.audio[0]
+    # An MP3 may have no header to tell its length, and tags or cut frames anywhere in it.
+    is_mp3 = file.format.name == "mp3"
+    if file.duration and not is_mp3:
+        seconds = file.duration / av.time_base
+        _check_length(seconds, seconds * (stream.rate or 0) * (stream.channels or 0))
+    seconds = 0
+    samples = 0
+    for packet in file.demux(stream):
+        with suppress(av.InvalidDataError) if is_mp3 else nullcontext():
+            for frame in packet.decode():
+                seconds += frame.samples / frame.rate
+                samples += frame.samples * frame.layout.nb_channels
+                _check_length(seconds, samples)
+                yield frame
 
 
-def _check_length(file: soundfile.SoundFile, frames: int) -> None:
-    if frames > MAX_SECONDS * file.samplerate:
+def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[np.ndarray]:
+    """Files that were joined may change their format half way."""
+    for (rate, *_), alike in groupby(frames, lambda f: (f.rate, f.format.name, f.layout.name)):
+        as_floats = av.AudioResampler("flt")
+        resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
+        for frame in alike:
+            for floats in as_floats.resample(frame):
+                mono = floats.to_ndarray().reshape(floats.samples, -1).mean(1)
+                yield mono if rate == SAMPLE_RATE else resampler.resample_chunk(mono)
+        yield resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+
+
+def _check_length(seconds: float, samples: float) -> None:
+    if seconds > MAX_SECONDS + _ROUNDING_SECONDS:
         raise BadFileError(f"the audio is longer than {MAX_SECONDS} seconds")
-    if frames * file.channels > MAX_SAMPLES:
+    if samples > MAX_SAMPLES:
         raise BadFileError(f"the audio's channels have more than {MAX_SAMPLES} samples in all")
 
 

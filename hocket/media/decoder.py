@@ -3,13 +3,14 @@
 import asyncio
 import hashlib
 import json
+import logging
 import os
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +31,17 @@ from hocket.models.child import same_packages
 from hocket.models.weights.scratch import Scratch
 from hocket.processes import Processes
 from hocket.runtime.config import EngineConfig
+from hocket.runtime.devices.cgroups import total_memory
 from hocket.wire import MAX_FILE_BYTES
+
+logger = logging.getLogger(__name__)
 
 _MOST_PROCESSES = 8
 _REQUESTS_A_PROCESS = 2
-_BACKLOG_BYTES = 512 << 20
+_BACKLOG_SHARE = 32  # of the memory, as a divisor
 _REMEMBERED_BYTES = 256 << 20
 _REMEMBERED_IMAGES = 256
+_ONE_PIXEL = "data:;base64,R0lGODdhAQABAIAAAAAAAAAAACwAAAAAAQABAAACAkQBADs="
 _ANSWERS = msgspec.msgpack.Decoder(Image | Audio | Refusal)
 
 
@@ -52,13 +57,27 @@ class Decoder:
         options = json.dumps(config.mm_processor_kwargs or {})
         command = [sys.executable, "-P", "-m", "hocket.media.worker", str(folder), options]
         self._processes = Processes(command, same_packages() | {"OPENBLAS_NUM_THREADS": "1"})
-        count = min(max((os.cpu_count() or 1) // 2, 2), _MOST_PROCESSES)
+        count = min(max(len(os.sched_getaffinity(0)) // 2, 2), _MOST_PROCESSES)
         self._threads = ThreadPoolExecutor(count, "hocket-media")
         self._turns = asyncio.Semaphore(count * _REQUESTS_A_PROCESS)
+        self._has_options = bool(config.mm_processor_kwargs)
+        self._most_bytes = total_memory() // _BACKLOG_SHARE
         self._held_bytes = 0
+        self.waiting = 0  # requests whose files are yet to be decoded
         self._released = asyncio.Event()
         self._images: OrderedDict[tuple[str | None, bytes], Image] = OrderedDict()
         self._images_lock = threading.Lock()
+
+    async def try_processor(self) -> None:
+        """A checkpoint whose processor fails still serves text, unless the user gave it options."""
+        if self._scratch is None:
+            return
+        try:
+            await self.image(_ONE_PIXEL, None)
+        except BadFileError as error:
+            if self._has_options:
+                raise ValueError(f"mm_processor_kwargs: {error}") from None
+            logger.warning("Images will be refused: %s", error)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)
@@ -69,11 +88,15 @@ class Decoder:
     @asynccontextmanager
     async def turn(self) -> AsyncIterator[None]:
         """Within which one request's files are read."""
-        async with self._turns:
-            while self._held_bytes >= _BACKLOG_BYTES:
-                self._released.clear()
-                await self._released.wait()
-            yield
+        self.waiting += 1
+        try:
+            async with self._turns:
+                while self._held_bytes >= self._most_bytes:
+                    self._released.clear()
+                    await self._released.wait()
+                yield
+        finally:
+            self.waiting -= 1
 
     def hold(self, nbytes: int) -> None:
         """A request with so much decoded media is open, until `release`."""
@@ -82,6 +105,14 @@ class Decoder:
     def release(self, nbytes: int) -> None:
         self._held_bytes -= nbytes
         self._released.set()
+
+    @contextmanager
+    def holding(self, nbytes: int) -> Iterator[None]:
+        self.hold(nbytes)
+        try:
+            yield
+        finally:
+            self.release(nbytes)
 
     async def image(self, url: str, cache_salt: str | None) -> Image:
         """Raises `BadFileError`, as `audio` does."""
@@ -110,7 +141,7 @@ class Decoder:
     def _ask(self, question: ImageQuestion | AudioQuestion) -> Any:
         said = self._processes.ask(msgspec.msgpack.encode(question))
         if said is None:
-            raise BadFileError("the file is damaged, or takes too long to decode")
+            raise BadFileError("the file is damaged, or takes too much time or memory to decode")
         answer = _ANSWERS.decode(said)
         if isinstance(answer, Refusal):
             raise BadFileError(answer.reason)

@@ -19,7 +19,8 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow runs other pr
 _LEFT_OUT = {"do_rescale": False, "do_normalize": False}
 _CHANNELS = 3
 
-Pillow.MAX_IMAGE_PIXELS = None  # Its own check would not say what the limit is.
+# It refuses twice this, wherever it learns of a size: a GIF's frame is filled as the file opens.
+Pillow.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 
 
 class Processor:
@@ -46,7 +47,7 @@ class Processor:
                 return_text_replacement_offsets=True,
                 **self._options | _LEFT_OUT,
             )
-        except ValueError as error:
+        except Exception as error:  # transformers raises every kind.
             raise BadFileError(f"the model's processor refuses the image: {error}") from None
         ((replaced,),) = made["text_replacement_offsets"]
         rows = list(made["input_ids"][0]).count(self._token)
@@ -73,13 +74,9 @@ def _load(data: bytes) -> Pillow.Image:
     """As transformers' `load_image` does."""
     try:
         image = Pillow.open(io.BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise BadFileError(
-                f"the image has {image.width} by {image.height} pixels; {MAX_PIXELS} are allowed"
-            )
         return ImageOps.exif_transpose(image).convert("RGB")
-    except BadFileError:
-        raise
+    except Pillow.DecompressionBombError:
+        raise BadFileError(f"the image has more than {MAX_PIXELS} pixels") from None
     except UnidentifiedImageError:
         raise BadFileError(f"the file is not an image in {', '.join(_FORMATS)}") from None
     except Exception as error:  # Pillow's decoders raise every kind.

@@ -27,6 +27,7 @@ from hocket.media.messages import (
 )
 from hocket.wire import MAX_FILE_BYTES, frame
 
+_BYTES = 6 << 30
 _CPU_SECONDS = 60  # for one file, and then the process ends
 
 
@@ -39,7 +40,7 @@ def _processor() -> Any:
         return Processor(Path(sys.argv[1]), sys.argv[2])
     except Exception as error:  # transformers raises every kind.
         said = " ".join(str(error).replace(sys.argv[1], "the checkpoint").split())
-        return f"the model's image processor does not load: {said}"
+        return f"the model's image processor does not load: {said[:300]}"
 
 
 def _content(file: File) -> bytes:
@@ -73,6 +74,7 @@ def _answer(question: ImageQuestion | AudioQuestion) -> Image | Audio | Refusal:
 def main() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (_BYTES, _BYTES))
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library may print.
     questions = msgspec.msgpack.Decoder(ImageQuestion | AudioQuestion)

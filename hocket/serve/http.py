@@ -16,7 +16,7 @@ from hocket import wire
 from hocket.actors.tasks import cancel
 from hocket.api.body import decode
 from hocket.api.errors import EXPECTED, StalledError, TooLargeError, describe
-from hocket.runtime.errors import EngineError
+from hocket.runtime.errors import EngineError, InvalidRequestError
 from hocket.serve.forms import MAX_FORM_BYTES, decode_form, is_form
 
 logger = logging.getLogger("ray.serve")
@@ -104,6 +104,8 @@ class RouteApp:
     async def _body(self, request: Request) -> dict[str, Any]:
         if self.takes_forms and is_form(request.headers):
             return await decode_form(request.headers, await _read(request, MAX_FORM_BYTES))
+        if self.takes_forms and request.headers.get("content-type", "").startswith("audio/"):
+            raise InvalidRequestError("file: send it as this field of a multipart form")
         return decode(await _read(request, wire.MAX_BODY_BYTES))
 
     async def _answer(self, request: Request, body: dict[str, Any], send: Send) -> None:

@@ -16,7 +16,7 @@ from hocket.api.errors import NotFoundError
 from hocket.api.openai.read import read_embedding
 from hocket.api.service import FORM_PATHS, PATHS, Service
 from hocket.engine import Engine
-from hocket.engine.validation import check_all
+from hocket.engine.jobs import check_all
 from hocket.outputs import Stats
 from hocket.runtime.errors import EngineError
 from hocket.serve.fleet_client import FleetClient
@@ -81,6 +81,7 @@ class Routes:
         given = fields.need(field, str | list | wire.Embeds)
         params = fields.params()
         fields.finish()
+        self._engine.check_decoding()
         if isinstance(given, wire.Embeds):
             given = given.array()
         run: Any = self._engine.generate if field == "prompt" else self._engine.chat
@@ -89,7 +90,7 @@ class Routes:
     async def _embed(self, _: Request, body: Body) -> Streamed:
         self._fleet.check()
         request = read_embedding(Fields(body))
-        embedding = self._engine.validator.embedding
+        embedding = self._engine.validator.vectors.embedding
         checks = (
             embedding(each, None, request.prompt_name, request.truncate) for each in request.inputs
         )

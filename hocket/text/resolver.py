@@ -34,6 +34,7 @@ class Resolved(msgspec.Struct, frozen=True):
     fill_token: str | None = None  # Code Llama's class rearranges a text around it
     model_max_length: int = sys.maxsize
     has_type_ids: bool = False  # the model is told which text of a pair a token is from
+    language_codes: dict[str, str] = {}  # Whisper's, by the languages' names
 
 
 def resolve(folder: Path, question: Question) -> Resolved | str:
@@ -132,6 +133,7 @@ def _describe(tokenizer: Any, question: Question) -> Resolved:
         "fill_token": getattr(tokenizer, "fill_token", None),
         "model_max_length": int(min(tokenizer.model_max_length, sys.maxsize)),
         "has_type_ids": "token_type_ids" in tokenizer.model_input_names,
+        "language_codes": getattr(sys.modules[type(tokenizer).__module__], "TO_LANGUAGE_CODE", {}),
     }
     return msgspec.convert(described, Resolved)
 

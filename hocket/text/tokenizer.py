@@ -3,11 +3,14 @@
 import asyncio
 import re
 from collections.abc import Sequence, Set
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Self
 
 import tokenizers
 from tokenizers import normalizers
 
+from hocket.prompts import MAX_CHARS_PER_TOKEN
 from hocket.text.resolver import Resolved
 
 _INLINE_CHARS = 2000  # longer text is encoded on a thread, so that it stalls no stream
@@ -38,7 +41,9 @@ class Tokenizer:
         self.adds_bos = self.encode_now("")[:1] == [self.bos_id]
         self._anchor = backend.encode("a", add_special_tokens=False).ids
         self._anchor_chars = len(self.decode(self._anchor))
+        self._forms: dict[tuple[int, bool], list[tuple[int | None, int, int]]] = {}
         self._token_texts: dict[int, str] = {}
+        self.drops_first_space = self._text(self._anchor, False) == " " + self.decode(self._anchor)
 
     def lower_cased(self) -> Self:
         """A copy that lowers a text's case before anything else, unless it does so later."""
@@ -73,6 +78,8 @@ class Tokenizer:
 
         Also returns where the model's second segment begins, or 0.
         """
+        if len(texts) == 1 and limit is None:
+            return await self.encode(texts[0], add_special_tokens), 0
         if sum(map(len, texts)) <= _INLINE_CHARS:
             return self._encode_cut(texts, limit, add_special_tokens)
         return await asyncio.to_thread(self._encode_cut, texts, limit, add_special_tokens)
@@ -80,16 +87,42 @@ class Tokenizer:
     def _encode_cut(
         self, texts: list[str], limit: int | None, special: bool
     ) -> tuple[list[int], int]:
-        backend = self._backend
-        parts = [backend.encode_batch_fast([text], add_special_tokens=False)[0] for text in texts]
+        """The library's own truncation would pair each cut piece with each of the other text."""
+        parts = [self._beginning(text, limit) for text in texts]
+        form = self._form(len(parts), special)
         if limit is not None:
-            room = limit - (backend.num_special_tokens_to_add(len(parts) == 2) if special else 0)
+            room = limit - sum(text is None for text, _, _ in form)
             for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
-                part.truncate(max(room // left, 0))
+                del part[max(room // left, 0) :]
                 room -= len(part)
-        whole = backend.post_process(parts[0], parts[1] if parts[1:] else None, special)
-        types = whole.type_ids
-        return whole.ids, types.index(1) if self.resolved.has_type_ids and 1 in types else 0
+        ids: list[int] = []
+        second = 0
+        for text, token, segment in form:
+            if segment and not second and self.resolved.has_type_ids:
+                second = len(ids)
+            ids += [token] if text is None else parts[text]
+        return ids, second
+
+    def _beginning(self, text: str, tokens: int | None) -> list[int]:
+        """At least so many of its tokens, if it has them. No more of it is read than that takes."""
+        chars = len(text) if tokens is None else tokens * MAX_CHARS_PER_TOKEN + _INLINE_CHARS
+        while True:
+            ids = self.encode_now(text[:chars], add_special_tokens=False)
+            if chars >= len(text) or len(ids) > 2 * (tokens or 0):
+                return ids
+            chars *= 4
+
+    def _form(self, texts: int, special: bool) -> list[tuple[int | None, int, int]]:
+        """In their order: a text's number, or None and a special token; each with its segment."""
+        if (texts, special) not in self._forms:
+            sample = self._backend.encode("a", "a" if texts == 2 else None, False, special)
+            pieces = zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
+            form = []
+            for text, group in groupby(pieces, key=itemgetter(0)):
+                members = list(group)
+                form += members if text is None else members[:1]
+            self._forms[texts, special] = form
+        return self._forms[texts, special]
 
     def continuation(self, ids: Sequence[int], first: bool = False) -> str:
         """The text that `ids` add to a reply: after a whole character, or at a text's start."""

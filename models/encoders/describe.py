@@ -26,11 +26,12 @@ def describe_encoder(stored_config: dict[str, Any]) -> ModelInfo:
     describe = _encoder_decoder if config.is_encoder_decoder else _encoder
     particulars = describe(module)
     parameters = module.num_parameters() - module.get_input_embeddings().weight.numel()
+    dtype = declared_dtype(stored_config)
     each = parameters // len(particulars["caches"])
     return ModelInfo(
         spec=replace(spec, resolved=config.to_json_string(use_diff=False)),
         model_type=config.model_type,
-        dtype=declared_dtype(stored_config),
+        dtype="bfloat16" if dtype in particulars["limits"] else dtype,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         tied=True,
@@ -60,6 +61,7 @@ def _encoder_decoder(module: Any) -> dict[str, Any]:
     limits = _LIMITS | {"speculative_model": 'only "ngram" drafts for an encoder-decoder'}
     common = {"headless": False, "limits": limits, "source": "text"}
     if config.model_type == "t5":
+        limits["float16"] = "its activations exceed that type's range; use bfloat16 or float32"
         limits["max_model_len"] = "for more, raise n_positions in hf_overrides"
         return common | {
             "max_positions": max(getattr(config, "n_positions", 0), _T5_POSITIONS),

@@ -5,6 +5,7 @@ step overlaps the last one like any other, and only its sampling waits for them.
 """
 
 import asyncio
+import json
 from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -160,7 +161,9 @@ def _work_through(jobs: deque[_MaskJob], results: list[list[np.ndarray | str]]) 
 def _compiler(settings: Settings) -> Callable[[str], asyncio.Future[Grammar]]:
     tokenizer: LLTokenizer | ValueError
     try:
-        tokenizer = LLTokenizer(settings.tokenizer or "{}", eos_token=sorted(settings.eos))
+        tokenizer = LLTokenizer(
+            _readable(settings.tokenizer or "{}"), eos_token=sorted(settings.eos)
+        )
     except ValueError as error:  # The model still serves requests that have no grammar.
         tokenizer = error.with_traceback(None)
 
@@ -171,6 +174,18 @@ def _compiler(settings: Settings) -> Callable[[str], asyncio.Future[Grammar]]:
         return Grammar(LLMatcher(tokenizer, grammar, log_level=0, limits=limits))
 
     return lambda grammar: asyncio.get_running_loop().run_in_executor(None, build, grammar)
+
+
+def _readable(tokenizer: str) -> str:
+    """llguidance knows SentencePiece's spaces only as Llama's decoder spells them, not as T5's."""
+    if '"Metaspace"' not in tokenizer:
+        return tokenizer
+    parts = json.loads(tokenizer)
+    decoder = parts.get("decoder") or {}
+    if decoder.get("type") == "Metaspace":
+        spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+        parts["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
+    return json.dumps(parts)
 
 
 def _described(error: object) -> str:

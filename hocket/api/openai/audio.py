@@ -17,9 +17,14 @@ _Format = Literal["json", "text", "verbose_json", "srt", "vtt"]
 
 def _read(translate: bool, fields: Fields) -> TranscriptionRequest:
     file = fields.need("file", Any)
-    if not isinstance(file, bytes | str):
-        raise InvalidRequestError("file: expected an uploaded file or a URL")
-    fields.take("timestamp_granularities", list[Literal["segment"]])
+    if not (isinstance(file, bytes) or (isinstance(file, str) and ":" in file)):
+        raise InvalidRequestError("file: expected an upload or a URL; the server reads no files")
+    if set(fields.take("timestamp_granularities", list[str], [])) - {"segment"}:
+        raise InvalidRequestError('timestamp_granularities: only "segment" is supported')
+    response_format = fields.take("response_format", _Format, "json")
+    stream = fields.take("stream", bool, False, strict=False)
+    if stream and response_format not in ("json", "text"):
+        raise InvalidRequestError(f"stream: gives only text, and no {response_format}")
     params = TranscriptionParams(
         language=fields.take("language", str),
         prompt=fields.take("prompt", str),
@@ -30,8 +35,8 @@ def _read(translate: bool, fields: Fields) -> TranscriptionRequest:
     return TranscriptionRequest(
         file=file,
         params=params,
-        response_format=fields.take("response_format", _Format, "json"),
-        stream=fields.take("stream", bool, False, strict=False),
+        response_format=response_format,
+        stream=stream,
     )
 
 

@@ -98,7 +98,7 @@ READERS: dict[str, Callable[[Fields], AnyRequest]] = {
     "/v1/completions": read_completion,
     "/v1/chat/completions": read_chat,
     "/v1/embeddings": read_embedding,
-    "/v1/rerank": read_rerank,
+    **dict.fromkeys(["/v1/rerank", "/v2/rerank", "/rerank"], read_rerank),
     **audio.READERS,
 }
 

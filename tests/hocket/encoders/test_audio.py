@@ -1,9 +1,11 @@
 """Whisper gives transformers' tokens, from any file of a stated kind."""
 
 import asyncio
+import io
 import itertools
 import struct
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -12,9 +14,9 @@ from hocket import InvalidRequestError, TranscriptionParams
 from hocket.media.audio import read_audio
 from hocket.media.messages import BadFileError
 from tests.support import encoders
-from tests.support.checkpoints import EOS
+from tests.support.checkpoints import EOS, edited
 from tests.support.encoders import audio_file, sound, transcribed
-from tests.support.engines import cases, running
+from tests.support.engines import cases, running, until
 
 LAYOUTS = {
     "whole": {},
@@ -66,6 +68,36 @@ async def test_alone_and_in_a_mixed_batch(layout, device):
             await engine.complete(["a"])
 
 
+@pytest.mark.parametrize(
+    "keys",
+    cases(
+        [{"language": "<|fr|>"}, {"forced_decoder_ids": [[1, encoders.FRENCH]]}],
+        quick=[{"language": "<|fr|>"}],
+    ),
+)
+async def test_a_checkpoints_own_language_and_rules_hold(tmp_path, keys):
+    source = encoders.checkpoint("whisper")
+    folder = edited(source, tmp_path, "generation_config.json", no_repeat_ngram_size=1, **keys)
+    async with running(folder) as engine:
+        result = await engine.transcribe(audio_file(sound(1)))
+    assert result.language == "fr"
+    assert_transcribed(source, sound(1), result, language="fr", no_repeat_ngram_size=1)
+
+
+async def test_the_language_is_never_sampled_and_a_whole_file_counts_as_held():
+    async with running(encoders.checkpoint("whisper")) as engine:
+        file = audio_file(sound(1))
+        hot = (TranscriptionParams(temperature=seed % 4, seed=seed) for seed in range(8))
+        results = await asyncio.gather(*(engine.transcribe(file, params) for params in hot))
+        assert len({result.language for result in results}) == 1
+        media = engine.validator._media
+        async with engine._lifecycle.running.streams.paused():
+            waiting = asyncio.create_task(engine.transcribe(audio_file(sound(5))))
+            await until(lambda: media._held_bytes >= 5 * 16000 * 4)
+        await waiting
+        assert media._held_bytes == 0
+
+
 def samples_of(audio):
     return np.concatenate([np.frombuffer(window.data, np.float32) for window in audio.windows])
 
@@ -99,6 +131,36 @@ def test_a_long_file_is_cut_in_its_pauses_and_loses_nothing(seconds):
     assert all(edge % 3 < 0.25 for edge in audio.edges[:-1])
 
 
+def test_files_as_recorders_and_pipes_leave_them_lose_nothing():
+    def seconds(file):
+        return read_audio(file, 1500).edges[-1]
+
+    fading = np.concatenate([sound(1, rate=44100), np.zeros(4 * 44100, np.float32)])
+    mp3 = audio_file(fading, 44100, "MP3")
+    ogg = audio_file(fading, 44100, "OGG")
+    assert seconds(mp3 + mp3) == pytest.approx(10, abs=0.2)
+    assert seconds(ogg + audio_file(fading, 44100, "OGG")) == pytest.approx(10, abs=0.2)
+    assert seconds(mp3[500:]) == pytest.approx(5, abs=0.2)  # no header, and a cut first frame
+    wav = bytearray(audio_file(fading, 44100, subtype="PCM_16"))
+    struct.pack_into("<I", wav, 40, 0)  # no length
+    assert seconds(bytes(wav)) == pytest.approx(5, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("webm", "libopus"), ("ipod", "aac"), ("adts", "aac")]
+)
+def test_what_browsers_and_phones_record(format, codec):
+    file = io.BytesIO()
+    with av.open(file, "w", format) as container:
+        stream = container.add_stream(codec, 48000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(sound(2, rate=48000)[None], "flt", "mono")
+        frame.rate = 48000
+        container.mux(stream.encode(frame) + stream.encode(None))
+    found = samples_of(read_audio(file.getvalue(), 1500))
+    assert len(found) == pytest.approx(32000, abs=800)
+    assert found.std() == pytest.approx(sound(2).std(), rel=0.1)
+
+
 def at_rate(rate):
     file = bytearray(audio_file(sound(1), subtype="PCM_16"))
     struct.pack_into("<II", file, 24, rate, 2 * rate)
@@ -108,14 +170,16 @@ def at_rate(rate):
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
-        (b"", "not sound WAV"),
-        (b"RIFF" + bytes(40), "not sound WAV"),
+        (b"", "not audio"),
+        (b"RIFF" + bytes(40), "not audio"),
         (audio_file(sound(0)), "no samples"),
         (audio_file(np.array([0, np.nan], np.float32)), "NaN"),
+        (audio_file(np.array([0, -1e25], np.float32)), "beyond"),
         (at_rate(1), "longer than 3600 seconds"),
-        (audio_file(sound(1), format="FLAC")[:-900], "not sound WAV"),
+        (audio_file(sound(1), format="FLAC")[:-900], "damaged"),
+        (b"ffconcat version 1.0\nfile speech.wav\n", "not audio"),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_a_bad_file_is_refused_with_its_cause(file, cause):
     with pytest.raises(BadFileError, match=cause):

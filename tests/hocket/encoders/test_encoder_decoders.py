@@ -8,6 +8,7 @@ import pytest
 
 from hocket import CheckpointError, InvalidRequestError, SamplingParams
 from tests.support import encoders
+from tests.support.checkpoints import edited
 from tests.support.encoders import assert_generated
 from tests.support.engines import across_a_kill, cases, prompt, running, whole
 
@@ -128,6 +129,15 @@ async def test_what_an_encoder_cannot_do_is_refused_by_name(kind, setting):
     ((name, value),) = setting.items()
     with pytest.raises((CheckpointError, ValueError), match=name):
         async with running(folder, **{name: folder if value == "itself" else value}):
+            pass
+
+
+async def test_t5_never_runs_in_float16(tmp_path):
+    folder = edited(encoders.checkpoint("t5"), tmp_path, dtype="float16")
+    async with running(folder, dtype="auto", **SMALL) as engine:
+        assert engine.info.dtype == "bfloat16"
+    with pytest.raises(CheckpointError, match="dtype cannot be 'float16'"):
+        async with running(folder, dtype="float16"):
             pass
 
 

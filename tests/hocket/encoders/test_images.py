@@ -202,9 +202,22 @@ async def test_approximate_settings_stay_near(settings):
         assert_exact(folder, CHATS[0], await whole(engine.chat(CHATS[0], scored(1))), 0.5)
 
 
+async def test_a_processors_files_as_windows_saves_them(tmp_path):
+    folder = vision.checkpoint("idefics3")
+    saved = Path(edited(folder, tmp_path))
+    for name in "preprocessor_config.json", "processor_config.json", "chat_template.json":
+        text = (saved / name).read_text()
+        (saved / name).write_text(text + "\n\n", "utf-8-sig", newline="\r\n")
+    async with running(str(saved), **SMALL) as engine:
+        await answered(engine, folder, CHATS[:1], scored(1))
+
+
 async def test_the_processor_takes_the_servers_options():
     folder = vision.checkpoint("idefics3")
     options = {"do_image_splitting": False}
     async with running(folder, mm_processor_kwargs=options, **SMALL) as engine:
         result = await whole(engine.chat(CHATS[0], scored(1)))
     assert result.prompt_token_ids.count(258) == 16
+    with pytest.raises(ValueError, match=r"mm_processor_kwargs: .* no option 'max_pixel'"):
+        async with running(folder, mm_processor_kwargs={"max_pixel": 9}, **SMALL):
+            pass

@@ -41,6 +41,14 @@ async def test_text_to_text(model):
     encoders.model.cache_clear()
 
 
+async def test_t5_answers_under_a_regex_in_its_own_words():
+    async with running("google/flan-t5-small") as engine:
+        asked = "Is this review positive or negative? {}"
+        prompts = [asked.format(text) for text in ("A wonderful film.", "A terrible, dull film.")]
+        results = await engine.complete(prompts, SamplingParams(regex="positive|negative"))
+    assert [(r.text, len(r.token_ids)) for r in results] == [("positive", 2), ("negative", 2)]
+
+
 async def test_whisper():
     model = "openai/whisper-tiny"
 
@@ -82,7 +90,7 @@ async def test_embeddings(name):
     def ask(engine, texts):
         return engine.embed(texts, truncate_prompt_tokens=-1)
 
-    for text, vector in await in_both_layouts(model, ask, TEXTS):
+    for text, vector in await in_both_layouts(model, ask, [*TEXTS, " " * 20000 + "late"]):
         expected = reference.encode(text, normalize_embeddings=True)
         np.testing.assert_allclose(vector, expected, atol=1e-5)
 

@@ -73,6 +73,9 @@ async def test_pairs_get_a_cross_encoders_scores(kind, layout):
             found = await engine.rerank(query, documents, truncate_prompt_tokens=-1)
             expected = reference.predict([(query, each) for each in documents], batch_size=1)
             np.testing.assert_allclose(found, expected, atol=1e-5)
+        # The library's truncation would make 16 million pairs of pieces of these.
+        (shortest,) = await engine.rerank("a" * 4000, ["b" * 4000], truncate_prompt_tokens=5)
+        assert shortest == pytest.approx(reference.predict(("a", "b")), abs=1e-5)
         assert await engine.rerank("Which?", []) == []
         with pytest.raises(InvalidRequestError, match=r"128 fit.*documents\[4\]"):
             await engine.rerank("Which?", documents)

@@ -10,13 +10,19 @@ import pytest
 from aiohttp import web
 
 from hocket import EngineConfig, InvalidRequestError
-from hocket.media import decoder, urls
+from hocket.media import urls
 from hocket.media.messages import BadFileError
 from tests.support import vision
 from tests.support.engines import running, until, whole
 from tests.support.vision import asking, data_url, file_of, picture, scored
 
 PNG = file_of(picture())
+# One pixel, with a frame of four billion that Pillow would fill while it opens the file.
+HUGE_GIF = (
+    b"GIF89a\1\0\1\0\x80\0\0"
+    + bytes(6)
+    + b"!\xf9\4\x08\0\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\2\2D\1\0;"
+)
 
 
 @pytest.fixture(scope="module")
@@ -70,14 +76,15 @@ def claiming(width, height):
         (b"", "not an image"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not an image"),
         (PNG[: len(PNG) // 2], "damaged"),
-        (claiming(40_000, 25_000), "40000 by 25000 pixels"),
+        (claiming(40_000, 25_000), "more than 67108864 pixels"),
+        (HUGE_GIF, "more than 67108864 pixels"),
         (["data:image/png;base64,a*b\ud800"], "messages"),
         (["data:image/png;base64,a*b"], "not valid base64"),
         (["data:image/png,abc"], "must be in base64"),
         ([__file__], "reads no files"),
         ([f"file://{__file__}"], "reads no files"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 async def test_a_bad_image_is_refused_with_its_place(engine, given, cause):
     with pytest.raises(InvalidRequestError, match=cause) as refused:
@@ -162,12 +169,19 @@ async def test_streams_go_on_while_a_decoder_hangs_and_its_death_costs_one_reque
 
 
 async def test_no_more_is_decoded_while_open_requests_hold_too_much(engine, monkeypatch):
-    monkeypatch.setattr(decoder, "_BACKLOG_BYTES", 1)
-    first = engine.chat(asking(picture()), scored(50))
-    await anext(first)
+    monkeypatch.setattr(engine.validator._media, "_most_bytes", 1)
+    unread = engine.chat(asking(picture()), scored(120))
+    await anext(unread)
     second = asyncio.create_task(engine.validator.chat(asking(picture()), None))
-    await whole(engine.generate("a", scored(20)))
-    assert not second.done()
-    await first.aclose()
-    await until(second.done)
+    await whole(engine.generate("a", scored(10)))
+    assert not second.done() and (await engine.stats()).waiting == 1
+    await until(second.done)  # The first has ended, though its reader has not come back.
     assert second.result().encoder_inputs
+    await unread.aclose()
+
+
+async def test_a_text_model_says_why_before_its_template_can_fail(llama):
+    template = "{% for m in messages %}{{ '>' + m.content }}{% endfor %}"
+    async with running(llama, chat_template=template) as engine:
+        with pytest.raises(InvalidRequestError, match="the model is a llama"):
+            await whole(engine.chat(asking(picture()), scored(1)))
