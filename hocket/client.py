@@ -254,9 +254,7 @@ def _payload(body: Mapping[str, Any]) -> Callable[[], Any]:
     file = body.get("file")
     if not isinstance(file, bytes):
         data = msgspec.json.encode(body)
-        return lambda: aiohttp.BytesIOPayload(
-            io.BytesIO(data), content_type="application/json", disposition=None
-        )
+        return lambda: aiohttp.BytesPayload(data, content_type="application/json")
     if len(file) > wire.MAX_FILE_BYTES:
         raise InvalidRequestError(f"file: may have at most {wire.MAX_FILE_BYTES} bytes")
     texts = {name: check_text(name, str(value)) for name, value in body.items() if name != "file"}
