@@ -1,5 +1,6 @@
 """Builds transformers' module for a config, with no storage for its weights."""
 
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,9 @@ from hocket.models.hosted.spec import HostedSpec
 
 # A checkpoint with towers for pictures or sound keeps its wrapper, whose head is the exact one.
 _WRAPPERS = ("MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING", "MODEL_FOR_MULTIMODAL_LM_MAPPING")
+# transformers changes the process's default dtype while it builds, and then puts back what it
+# found. Shards load on threads, where two builds at once could leave each other's behind.
+_BUILDING = threading.Lock()
 
 
 def build_module(spec: HostedSpec, tied: bool = True) -> Any:
@@ -26,9 +30,8 @@ def build_module(spec: HostedSpec, tied: bool = True) -> Any:
     model_class = _model_class(spec, config)
     if model_class.config_class is type(config.get_text_config()):
         config = config.get_text_config()
-    for each in config, config.get_text_config():
-        each.dtype = torch.float32
-        if not tied:
+    if not tied:
+        for each in config, config.get_text_config():
             each.tie_word_embeddings = False
     module = without_weights(model_class, config)
     fix_angles(module)
@@ -39,7 +42,10 @@ def build_module(spec: HostedSpec, tied: bool = True) -> Any:
 
 
 def without_weights(model_class: Any, config: Any) -> Any:
-    with explained("its code cannot build a model from its config.json"):
+    """In fp32 whatever the checkpoint stores, so that no buffer is rounded."""
+    for each in config, config.get_text_config():
+        each.dtype = torch.float32
+    with _BUILDING, explained("its code cannot build a model from its config.json"):
         with torch.device("meta"):
             module = model_class._from_config(config, attn_implementation="eager")
         _compute_buffers(module)
