@@ -148,6 +148,7 @@ class Client:
     ) -> Transcription:
         fields = msgspec.to_builtins(check_transcription(params))
         task = "translations" if fields.pop("translate", False) else "transcriptions"
+        fields.setdefault("timestamps", False)
         fields |= {"file": await read_audio(audio), "response_format": "verbose_json"}
         async with self._request(f"/v1/audio/{task}", fields, patient=True) as reply:
             return msgspec.json.decode(await reply.read(), type=Transcription)

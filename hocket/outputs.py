@@ -89,7 +89,7 @@ class Result(Chunk, kw_only=True):
 
 
 class Segment(Struct):
-    """One window of audio, from `start` to `end` in seconds."""
+    """A phrase or a window of audio, from `start` to `end` in seconds."""
 
     start: float
     end: float

@@ -55,6 +55,7 @@ class TranscriptionParams(Struct, kw_only=True, omit_defaults=True, forbid_unkno
     temperature: float | None = None
     seed: int | None = None
     translate: bool = False  # into English
+    timestamps: bool = False  # segments are then phrases, and not whole windows
 
 
 Messages = Sequence[Mapping[str, Any]]

@@ -52,6 +52,7 @@ class Marks:
     ahead: Tensor  # [rows]: how many later positions it sees too
     source_lengths: Tensor  # [rows]: of its encoder's input
     segments: Tensor  # [rows]: 1 in the second text of a pair
+    decoder_starts: Tensor  # [rows]: the first position after its source's pages
 
 
 @dataclass(frozen=True, slots=True)

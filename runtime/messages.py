@@ -23,6 +23,14 @@ class Logprob(Struct, gc=False):
     top: dict[int, float]
 
 
+class Timestamps(Struct, array_like=True, frozen=True):
+    """Whisper's vocabulary has text, then special tokens, then times."""
+
+    end_of_text: int  # the first special token
+    first: int  # the token of time zero
+    latest_start: int  # of a reply's first time, counted from that token
+
+
 class Sampling(Struct, array_like=True, frozen=True):
     """How a sequence's tokens are chosen. The defaults are plain greedy decoding."""
 
@@ -43,6 +51,7 @@ class Sampling(Struct, array_like=True, frozen=True):
     # the start.
     forced: dict[int, list[int]] = {}
     no_repeat_ngram_size: int = 0
+    timestamps: Timestamps | None = None
 
 
 class Layout(Struct, array_like=True, frozen=True):

@@ -152,7 +152,7 @@ class Engine:
     def transcribing(
         self, audio: bytes | str, params: TranscriptionParams | None, patient: bool = False
     ) -> AsyncGenerator[Transcription, None]:
-        """The transcription, each time that it has gained a segment."""
+        """The transcription, each time that it has grown."""
         run = partial(self.run, patient=patient)
         return self.validator.transcriber().transcribe(audio, check_transcription(params), run)
 

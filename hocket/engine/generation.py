@@ -78,6 +78,7 @@ class DecoderKeys(Struct):
     lang_to_id: dict[str, int] | None = None
     task_to_id: dict[str, int] | None = None
     no_timestamps_token_id: int | None = None
+    max_initial_timestamp_index: _Token | None = None
     prev_sot_token_id: int | None = None
 
     @property

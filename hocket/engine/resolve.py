@@ -155,6 +155,8 @@ def _shard_settings(
             model.vocab_size,
         )
     eos = frozenset(token for token in requests.generation.eos if token < (vocab_size or 0))
+    if model.source == "audio":  # Many of Whisper's tokenizers lack the tokens for times.
+        vocab_size = model.vocab_size
     return {
         role: msgspec.structs.replace(
             Settings.resolve(config, checkpoint, model, vocab_size, role),

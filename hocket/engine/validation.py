@@ -124,6 +124,7 @@ class Validator:
             partial(self._job, usual=self._max_model_len),
             self._model.audio_positions,
             self._max_model_len,
+            self._model.vocab_size,
         )
 
     def _check_generates(self) -> None:

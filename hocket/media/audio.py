@@ -1,6 +1,5 @@
 """Decodes audio to one channel at 16 kHz, and cuts it where it is quiet into windows."""
 
-import hashlib
 import io
 import math
 from collections.abc import Iterator
@@ -12,10 +11,16 @@ import av
 import numpy as np
 import soxr
 
-from hocket.media.messages import MAX_SAMPLES, MAX_SECONDS, SAMPLE_RATE, Audio, BadFileError
-from hocket.runtime.messages import EncoderInput
+from hocket.media.messages import (
+    MAX_SAMPLES,
+    MAX_SECONDS,
+    SAMPLE_RATE,
+    SAMPLES_A_POSITION,
+    Audio,
+    BadFileError,
+    Window,
+)
 
-_SAMPLES_A_POSITION = 320
 # Some of FFmpeg's other formats are playlists, which would have it open files and URLs.
 _OPTIONS = {
     "format_whitelist": "wav,flac,mp3,ogg,mov,matroska,aac,aiff",
@@ -29,12 +34,10 @@ _QUIET_SAMPLES = SAMPLE_RATE // 10
 
 def read_audio(data: bytes, positions: int) -> Audio:
     samples = _decode(data)
-    edges = _edges(samples, positions * _SAMPLES_A_POSITION)
-    windows = []
-    for start, stop in pairwise(edges):
-        window = samples[start:stop].tobytes()
-        windows.append(EncoderInput(0, positions, hashlib.sha256(window).digest(), window))
-    return Audio([edge / SAMPLE_RATE for edge in edges], windows)
+    spans = pairwise(_edges(samples, positions * SAMPLES_A_POSITION))
+    return Audio(
+        [Window.of(start, samples[start:stop].tobytes(), positions) for start, stop in spans]
+    )
 
 
 def _decode(data: bytes) -> np.ndarray:

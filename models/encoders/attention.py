@@ -62,7 +62,7 @@ def attend_to_reply(
     """A decoder's self-attention, which begins after the source's pages."""
     batch = running().batch
     ops.store(keys[0], values[0], batch, cache)
-    attending = Attending(scale, firsts=batch.memo[attend_to_reply], distance_bias=bias(batch))
+    attending = Attending(scale, firsts=batch.marks.decoder_starts, distance_bias=bias(batch))
     return ops.attend(queries[0], batch, cache, attending).unsqueeze(0)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from hocket.models.batch import Batch, Collectives
-from hocket.models.caches import PAGE_SIZE, Paged
+from hocket.models.caches import Paged
 from hocket.models.encoders import attention
 from hocket.models.encoders.mel import LogMel
 from hocket.models.encoders.placement import Placement
@@ -79,10 +79,6 @@ class Seq2Seq:
         return await hosted(self._ops, batch, collectives, work)
 
     async def forward(self, batch: Batch, collectives: Collectives) -> Tensor:
-        assert batch.marks is not None
-        lengths = batch.marks.source_lengths
-        batch.memo[attention.attend_to_reply] = lengths + -lengths % PAGE_SIZE
-
         def work() -> Tensor:
             result = self._decoder(
                 input_ids=batch.ids.unsqueeze(0),
@@ -110,7 +106,7 @@ class Seq2Seq:
         for each in modules:
             attention.answer(each, attend)
         if not self._mel:  # Each window of audio has all the positions, in their order.
-            _hook_positions(self._encoder)
+            _hook_positions(self._encoder, is_decoder=False)
 
     def _hook_decoder(self) -> None:
         modules = attention.attention_modules(self._decoder)
@@ -123,7 +119,7 @@ class Seq2Seq:
             self._cross_projections.append((keys.forward, values.forward))
             for projection in keys, values:
                 projection.forward = lambda _: self._no_keys
-        _hook_positions(self._decoder)
+        _hook_positions(self._decoder, is_decoder=True)
 
     def _bias_of(self, first: Any) -> attention.Bias:
         """In T5, a stack's first layer has the bias of all its layers."""
@@ -147,15 +143,15 @@ class Seq2Seq:
         return bias
 
 
-def _hook_positions(stack: Any) -> None:
+def _hook_positions(stack: Any, is_decoder: bool) -> None:
     """The stack's own code would count a packed step's rows."""
     if table := getattr(stack, "embed_positions", None):
-        table.forward = partial(_embed_positions, table)
+        table.forward = partial(_embed_positions, table, is_decoder)
 
 
-def _embed_positions(table: Any, *_: Any, **__: Any) -> Tensor:
+def _embed_positions(table: Any, is_decoder: bool, *_: Any, **__: Any) -> Tensor:
     batch = running().batch
-    positions = batch.positions - batch.memo.get(attention.attend_to_reply, 0)
+    positions = batch.positions - batch.marks.decoder_starts if is_decoder else batch.positions
     # The steps that a shard times and warms up with have no source, and may run past the table.
     rows = (positions + getattr(table, "offset", 0)).clamp(max=len(table.weight) - 1)
     return table.weight[rows].unsqueeze(0)

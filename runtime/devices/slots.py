@@ -101,6 +101,10 @@ class Slots:
         """[n], [n, width] -> [n, width]. A position outside its slot reads the nearest end."""
         return self.tokens[slots.unsqueeze(1), positions.clamp(0, self.tokens.shape[1] - 1)]
 
+    def last(self, slots: Tensor, lengths: Tensor, count: int) -> Tensor:
+        """[n], [n] -> [n, count]: the tokens with which sequences of these lengths end."""
+        return self.read(slots, lengths.unsqueeze(1) + torch.arange(-count, 0, device=slots.device))
+
     def batch(
         self,
         arrays: list[Tensor],

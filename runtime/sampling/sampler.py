@@ -14,10 +14,11 @@ from torch import Tensor
 from hocket.models.caches import whole_pages
 from hocket.runtime.devices.device import Device
 from hocket.runtime.devices.slots import Slots
-from hocket.runtime.messages import Admission
+from hocket.runtime.messages import Admission, Timestamps
 from hocket.runtime.sampling.grammars import Masks
 from hocket.runtime.sampling.logprobs import Ranking, rank
 from hocket.runtime.sampling.repeats import ban_repeats, penalise
+from hocket.runtime.sampling.timestamps import order_timestamps
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature could overflow the logits, and changes nothing
 _NEVER = 1 << 40  # past every position
@@ -30,12 +31,13 @@ _SETTINGS = np.dtype(
         ("temperature", np.float32),
         ("penalties", np.float32, 5),  # presence, frequency, repetition, prompt length, own start
         ("ngrams", np.int64, 2),  # the size of those that may not repeat, and the same start
+        ("timed_from", np.int64),  # the start of a reply with timestamps, or else 0
         ("cuts", np.float32, 3),  # top_k, top_p, log of min_p
         ("logprobs", np.int64),  # -1 for none
         ("edited", bool),
         ("penalised", bool),
         ("cut", bool),
-        ("altered", bool),  # by any of those three, by n-grams or by the temperature
+        ("altered", bool),  # by any of those three, by n-grams, timestamps or the temperature
     ]
 )
 
@@ -52,6 +54,7 @@ class Sampler:
         self._settings = np.zeros(slots.padding, _SETTINGS)
         # By slot: [n, 3] of a token and the range of positions of its edit, and [n] to add.
         self._edits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._timestamps: Timestamps | None = None  # the model's, so all requests have the same
 
     def admit(self, admission: Admission) -> None:
         sampling = admission.sampling
@@ -72,6 +75,8 @@ class Sampler:
         # An encoder's input is no part of what the decoder has seen.
         own_start = whole_pages(admission.layout.source_len) if admission.layout else 0
         ngram_size = sampling.no_repeat_ngram_size
+        timed_from = admission.prompt_len if sampling.timestamps else 0
+        self._timestamps = sampling.timestamps or self._timestamps
         log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
         cuts = (top_k, sampling.top_p, log_min_p) if random else (vocab, 1, -math.inf)
         temperature = sampling.temperature if random else 1
@@ -81,10 +86,11 @@ class Sampler:
             temperature,
             (*penalties, admission.prompt_len, own_start),
             (ngram_size, own_start),
+            timed_from,
             cuts,
             -1 if sampling.logprobs is None else sampling.logprobs,
             *stages,
-            any(stages) or temperature != 1 or ngram_size > 0,
+            any(stages) or temperature != 1 or ngram_size > 0 or timed_from > 0,
         )
 
     def sample(
@@ -138,15 +144,22 @@ class Sampler:
             penalties = self._upload(settings["penalties"][picked])
             history = self._slots.history(host_slots[picked], longest)
             penalise(logits, rows, history, positions, penalties)
+        everyone = np.arange(len(settings))
         sizes, starts = settings["ngrams"].T
         for size in set(sizes.tolist()) - {0}:
             picked = np.flatnonzero(sizes == size)
             history = self._slots.history(host_slots[picked], longest, size - 1)
-            rows, slots, first = self._upload(
-                np.stack([picked, host_slots[picked], starts[picked]])
+            rows, slots, first = self._upload(np.stack([everyone, host_slots, starts])[:, picked])
+            endings = self._slots.last(slots, positions[rows], size - 1)
+            ban_repeats(logits, rows, history, endings, first, positions)
+        if self._timestamps and (starts := settings["timed_from"]).any():
+            picked = np.flatnonzero(starts)
+            history = self._slots.history(host_slots[picked], longest)
+            rows, slots, first = self._upload(np.stack([everyone, host_slots, starts])[:, picked])
+            endings = self._slots.last(slots, positions[rows], 2)
+            logits[rows] = order_timestamps(
+                logits[rows], self._timestamps, history, endings, first, positions[rows]
             )
-            ending = positions[rows].unsqueeze(1) + torch.arange(1 - size, 0, device=rows.device)
-            ban_repeats(logits, rows, history, self._slots.read(slots, ending), first, positions)
         if masks:
             self._mask(logits, masks)
         if (settings["temperature"] != 1).any():

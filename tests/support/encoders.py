@@ -73,6 +73,11 @@ _KINDS = {
         _BOTH_STACKS | {"vocab_size": 258, "max_position_embeddings": 128, "scale_embedding": True},
     ),
     "whisper": ("WhisperForConditionalGeneration", _BOTH_STACKS | _WHISPER),
+    # As in many published ones, its tokenizer lacks the tokens for times.
+    "timed_whisper": (
+        "WhisperForConditionalGeneration",
+        _BOTH_STACKS | _WHISPER | {"vocab_size": NO_TIMES + 52},
+    ),
 }
 _GENERATION = {
     "bart": {
@@ -95,6 +100,7 @@ _GENERATION = {
         "max_length": 24,
     },
 }
+_GENERATION["timed_whisper"] = _GENERATION["whisper"] | {"max_initial_timestamp_index": 9}
 
 
 @functools.cache
@@ -116,7 +122,7 @@ def checkpoint(kind, seed=0):
     backend.post_processor = processors.TemplateProcessing(
         "<s> $A </s>", "<s> $A </s> $B:1 </s>:1", [("<s>", BOS), ("</s>", EOS)]
     )
-    backend.add_special_tokens(WHISPER_TOKENS if kind == "whisper" else [])
+    backend.add_special_tokens(WHISPER_TOKENS if "whisper" in kind else [])
     backend.save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
     settings |= {"tokenizer_class": "TokenizersBackend", "model_max_length": 128}
@@ -185,5 +191,8 @@ def transcribed(folder, samples, **options):
         options["language"] = next(name for name in names if names[name] == found)
     options = {"task": "transcribe", "force_unique_generate_call": True} | options
     made = reference.generate(features, **options)[0].tolist()
-    text = made[made.index(reference.generation_config.no_timestamps_token_id) + 1 :]
+    keys = reference.generation_config
+    is_timed = options.get("return_timestamps")
+    last_given = keys.task_to_id[options["task"]] if is_timed else keys.no_timestamps_token_id
+    text = made[made.index(last_given) + 1 :]
     return [token for token in text if token != reference.config.eos_token_id]

@@ -13,6 +13,7 @@ from hocket.params import TranscriptionParams
 from hocket.runtime.errors import InvalidRequestError
 
 _Format = Literal["json", "text", "verbose_json", "srt", "vtt"]
+_UNTIMED = ("json", "text")
 
 
 def _read(translate: bool, fields: Fields) -> TranscriptionRequest:
@@ -23,7 +24,7 @@ def _read(translate: bool, fields: Fields) -> TranscriptionRequest:
         raise InvalidRequestError('timestamp_granularities: only "segment" is supported')
     response_format = fields.take("response_format", _Format, "json")
     stream = fields.take("stream", bool, False, strict=False)
-    if stream and response_format not in ("json", "text"):
+    if stream and response_format not in _UNTIMED:
         raise InvalidRequestError(f"stream: gives only text, and no {response_format}")
     params = TranscriptionParams(
         language=fields.take("language", str),
@@ -31,6 +32,7 @@ def _read(translate: bool, fields: Fields) -> TranscriptionRequest:
         temperature=fields.take("temperature", float, strict=False),
         seed=fields.take("seed", int, strict=False),
         translate=translate,
+        timestamps=fields.take("timestamps", bool, response_format not in _UNTIMED, strict=False),
     )
     return TranscriptionRequest(
         file=file,

@@ -2,7 +2,6 @@
 
 import asyncio
 import io
-import itertools
 import struct
 
 import av
@@ -61,7 +60,8 @@ async def test_alone_and_in_a_mixed_batch(layout, device):
         assert_transcribed(folder, long, result, language=result.language)
         assert result.text == "".join(segment.text for segment in result.segments).strip()
 
-        for field, wrong in {"language": "xx", "temperature": -1, "prompt": "<|de|>"}.items():
+        refused = {"language": "xx", "temperature": -1, "prompt": "<|de|>", "timestamps": True}
+        for field, wrong in refused.items():
             with pytest.raises(InvalidRequestError, match=f"^{field}"):
                 await engine.transcribe(audio_file(long), TranscriptionParams(**{field: wrong}))
         with pytest.raises(InvalidRequestError, match="only audio"):
@@ -99,7 +99,9 @@ async def test_the_language_is_never_sampled_and_a_whole_file_counts_as_held():
 
 
 def samples_of(audio):
-    return np.concatenate([np.frombuffer(window.data, np.float32) for window in audio.windows])
+    return np.concatenate(
+        [np.frombuffer(window.source.data, np.float32) for window in audio.windows]
+    )
 
 
 @pytest.mark.parametrize(
@@ -127,13 +129,13 @@ def test_a_long_file_is_cut_in_its_pauses_and_loses_nothing(seconds):
     samples[np.arange(len(samples)) % 48000 < 4000] = 0
     audio = read_audio(audio_file(samples), 1500)
     assert np.array_equal(samples_of(audio), samples)
-    assert all(10 < end - start <= 30 for start, end in itertools.pairwise(audio.edges))
-    assert all(edge % 3 < 0.25 for edge in audio.edges[:-1])
+    assert all(10 < window.samples / 16000 <= 30 for window in audio.windows)
+    assert all(window.time(0) % 3 < 0.25 for window in audio.windows)
 
 
 def test_files_as_recorders_and_pipes_leave_them_lose_nothing():
     def seconds(file):
-        return read_audio(file, 1500).edges[-1]
+        return read_audio(file, 1500).windows[-1].end
 
     fading = np.concatenate([sound(1, rate=44100), np.zeros(4 * 44100, np.float32)])
     mp3 = audio_file(fading, 44100, "MP3")

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageDraw
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from hocket import SamplingParams
+from hocket import SamplingParams, TranscriptionParams
 from tests.support import encoders, vision
 from tests.support.engines import running, whole
 
@@ -60,6 +60,19 @@ async def test_whisper():
         tokens = [token for token in result.segments[0].token_ids if token != 50257]
         expected = encoders.transcribed(model, samples, max_new_tokens=36)
         assert tokens == expected
+
+
+async def test_whispers_timestamps():
+    model = "openai/whisper-tiny"
+    samples = encoders.sound(20, 1)
+    params = TranscriptionParams(language="en", timestamps=True)
+    async with running(model, max_model_len=40) as engine:
+        result = await engine.transcribe(encoders.audio_file(samples), params)
+    options = {"language": "en", "return_timestamps": True, "max_new_tokens": 37}
+    expected = encoders.transcribed(model, samples, **options)
+    tokens = result.segments[0].token_ids
+    assert tokens == expected[: len(tokens)]
+    assert result.segments[0].end == min((tokens[-1] - 50364) / 50, 20)
 
 
 async def test_smolvlm():

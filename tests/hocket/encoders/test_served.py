@@ -35,10 +35,11 @@ def run_batch(model, tmp_path, url, *bodies):
 
 
 async def test_audio_through_the_official_client(tmp_path):
-    folder = encoders.checkpoint("whisper")
+    folder = encoders.checkpoint("timed_whisper")
     wav = audio_file(sound(2.5))
     async with running(folder) as engine:
         expected = await engine.transcribe(wav)
+        timed = await engine.transcribe(wav, TranscriptionParams(timestamps=True))
         german = await engine.transcribe(wav, TranscriptionParams(language="de", translate=True))
     with serving(folder, tmp_path / "log", "--device", "cpu") as (_, url):
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x", max_retries=0) as api:
@@ -50,9 +51,12 @@ async def test_audio_through_the_official_client(tmp_path):
                 **asked, response_format="verbose_json", timestamp_granularities=["segment"]
             )
             assert (verbose.language, verbose.duration) == (expected.language, 2.5)
-            assert [each.end for each in verbose.segments] == [s.end for s in expected.segments]
-            assert (await create(**asked, response_format="srt")).startswith("1\n00:00:00,000 --> ")
-            assert "--> 00:00:02.500\n" in await create(**asked, response_format="vtt")
+            assert [each.end for each in verbose.segments] == [s.end for s in timed.segments]
+            first = timed.segments[0]
+            cue = f"00:00:{first.start:06.3f} --> 00:00:{first.end:06.3f}\n"
+            srt = await create(**asked, response_format="srt")
+            assert srt.startswith("1\n" + cue.replace(".", ","))
+            assert (await create(**asked, response_format="vtt")).startswith("WEBVTT\n\n" + cue)
             *deltas, done = [event async for event in await create(**asked, stream=True)]
             assert "".join(event.delta for event in deltas) == done.text == expected.text
             refused = {
@@ -70,6 +74,7 @@ async def test_audio_through_the_official_client(tmp_path):
             assert await client.transcribe(tmp_path / "a.wav") == expected
             params = TranscriptionParams(language="de", translate=True)
             assert await client.transcribe(wav, params) == german
+            assert await client.transcribe(wav, TranscriptionParams(timestamps=True)) == timed
             with pytest.raises(InvalidRequestError, match="reads no files"):
                 await client.transcribe(str(tmp_path / "a.wav"))
         async with aiohttp.ClientSession(url) as http:
