@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
@@ -32,6 +32,7 @@ from hocket.models.weights.scratch import Scratch
 from hocket.processes import Processes
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.devices.cgroups import total_memory
+from hocket.runtime.errors import EngineError
 from hocket.wire import MAX_FILE_BYTES
 
 logger = logging.getLogger(__name__)
@@ -41,7 +42,11 @@ _REQUESTS_A_PROCESS = 2
 _BACKLOG_SHARE = 32  # of the memory, as a divisor
 _REMEMBERED_BYTES = 256 << 20
 _REMEMBERED_IMAGES = 256
-_ONE_PIXEL = "data:;base64,R0lGODdhAQABAIAAAAAAAAAAACwAAAAAAQABAAACAkQBADs="
+# Black, and 224 pixels square, which whole patches fill even if it is not resized.
+_TRIAL_IMAGE = (
+    "data:;base64,iVBORw0KGgoAAAANSUhEUgAAAOAAAADgAQAAAAAyVldMAAAAHUlEQVR42u3BMQEAAADCoPVPbQZ/"
+    "oAAAAAAAAHgMGWAAAQrTbh4AAAAASUVORK5CYII="
+)
 _ANSWERS = msgspec.msgpack.Decoder(Image | Audio | Refusal)
 
 
@@ -63,6 +68,7 @@ class Decoder:
         self._has_options = bool(config.mm_processor_kwargs)
         self._most_bytes = total_memory() // _BACKLOG_SHARE
         self._held_bytes = 0
+        self._closed = False
         self.waiting = 0  # requests whose files are yet to be decoded
         self._released = asyncio.Event()
         self._images: OrderedDict[tuple[str | None, bytes], Image] = OrderedDict()
@@ -73,13 +79,14 @@ class Decoder:
         if self._scratch is None:
             return
         try:
-            await self.image(_ONE_PIXEL, None)
+            await self.image(_TRIAL_IMAGE, None)
         except BadFileError as error:
             if self._has_options:
                 raise ValueError(f"mm_processor_kwargs: {error}") from None
             logger.warning("Images will be refused: %s", error)
 
     def close(self) -> None:
+        self._closed = True
         self._threads.shutdown(wait=False)
         self._processes.close()
         if self._scratch:
@@ -117,7 +124,7 @@ class Decoder:
     async def image(self, url: str, cache_salt: str | None) -> Image:
         """Raises `BadFileError`, as `audio` does."""
         file = await open_url(url, self._hosts)
-        return await asyncio.wrap_future(self._threads.submit(self._image, file, cache_salt))
+        return await self._on_thread(self._image, file, cache_salt)
 
     async def audio(self, given: bytes | str, positions: int) -> Audio:
         """Given a file's content, or its URL."""
@@ -125,7 +132,12 @@ class Decoder:
             raise BadFileError(TOO_LARGE)
         file = File(given) if isinstance(given, bytes) else await open_url(given, self._hosts)
         question = AudioQuestion(file, positions)
-        return await asyncio.wrap_future(self._threads.submit(self._ask, question))
+        return await self._on_thread(self._ask, question)
+
+    async def _on_thread(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        if self._closed:
+            raise EngineError("the engine is closed")
+        return await asyncio.wrap_future(self._threads.submit(work, *arguments))
 
     def _image(self, file: File, cache_salt: str | None) -> Image:
         key = cache_salt, hashlib.sha256(file.data).digest()

@@ -18,7 +18,7 @@ from tests.support import reference, tiny_models
 from tests.support.checkpoints import BOS, EOS, byte_level
 from tests.support.tiny_configs import tiny_config
 
-TYPES = ["gemma3", "idefics3", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl"]
+TYPES = ["gemma3", "idefics3", "qwen2_5_vl", "qwen2_vl", "qwen3_5", "qwen3_vl", "smolvlm"]
 EXPERT_TYPES = ["qwen3_5_moe", "qwen3_vl_moe"]
 _VOCAB = 272
 _TEMPLATE = (
@@ -45,7 +45,8 @@ def _idefics(config):
     config.vision_config.update(_SIGLIP)
     config.image_token_id = 258
     tokens = ["<image>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
-    images = transformers.Idefics3ImageProcessorPil(
+    family = "SmolVLM" if config.model_type == "smolvlm" else "Idefics3"
+    images = getattr(transformers, f"{family}ImageProcessorPil")(
         size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
     )
     return tokens, "<image>", images, {"image_seq_len": 16}
@@ -76,7 +77,7 @@ def _qwen(config):
 def checkpoint(model_type, seed=0):
     folder = Path(tempfile.mkdtemp(dir=tiny_models.scratch()))
     config = tiny_config(model_type, vocab_size=_VOCAB)
-    prepare = {"gemma3": _gemma, "idefics3": _idefics}.get(model_type, _qwen)
+    prepare = {"gemma3": _gemma, "idefics3": _idefics, "smolvlm": _idefics}.get(model_type, _qwen)
     tokens, placeholder, images, options = prepare(config)
     torch.manual_seed(seed)
     model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32)
@@ -131,6 +132,8 @@ def asking(*parts):
 def _processor(folder):
     """Qwen's would need torchvision for its videos."""
     whole = transformers.PROCESSOR_MAPPING[type(transformers.AutoConfig.from_pretrained(folder))]
+    if whole.__name__ == "SmolVLMProcessor":  # It cannot be made without its part for videos.
+        whole = transformers.Idefics3Processor
     parts = classmethod(lambda _: ["image_processor", "tokenizer"])
     return type(whole.__name__, (whole,), {"get_attributes": parts}).from_pretrained(folder)
 

@@ -149,7 +149,7 @@ async def test_random_chats_under_random_settings(model_type, seed, monkeypatch,
     folder = vision.checkpoint(model_type)
     async with running(folder, **settings) as engine:
         chats = [asking(*parts()) for _ in range(8)]
-        await answered(engine, folder, chats, scored(130))
+        await answered(engine, folder, chats, scored(120))
         # A hybrid has states for only a few sequences at once.
         assert (await engine.stats()).preemptions > 0 or model_type == "qwen3_5"
 
@@ -221,3 +221,11 @@ async def test_the_processor_takes_the_servers_options():
     with pytest.raises(ValueError, match=r"mm_processor_kwargs: .* no option 'max_pixel'"):
         async with running(folder, mm_processor_kwargs={"max_pixel": 9}, **SMALL):
             pass
+
+
+@pytest.mark.exhaustive
+async def test_images_may_come_resized_already():
+    options = {"do_resize": False}
+    async with running(vision.checkpoint("qwen2_vl"), mm_processor_kwargs=options) as engine:
+        result = await whole(engine.chat(asking(picture(80, 64)), scored(1)))
+    assert result.prompt_token_ids.count(258) == 80

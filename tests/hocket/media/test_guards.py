@@ -160,6 +160,7 @@ async def test_streams_go_on_while_a_decoder_hangs_and_its_death_costs_one_reque
         process.send_signal(19)  # SIGSTOP
     stuck = asyncio.create_task(whole(engine.chat(asking(picture(seed=8)), scored(1))))
     assert len((await whole(engine.generate("a", scored(20)))).token_ids) == 20
+    await until(lambda: len(engine.validator._media._processes._idle) < len(processes))
     assert not stuck.done()
     for process in processes:
         process.kill()
@@ -172,9 +173,11 @@ async def test_no_more_is_decoded_while_open_requests_hold_too_much(engine, monk
     monkeypatch.setattr(engine.validator._media, "_most_bytes", 1)
     unread = engine.chat(asking(picture()), scored(120))
     await anext(unread)
-    second = asyncio.create_task(engine.validator.chat(asking(picture()), None))
-    await whole(engine.generate("a", scored(10)))
-    assert not second.done() and (await engine.stats()).waiting == 1
+    assert engine.validator._media._held_bytes > 0
+    with engine.validator._media.holding(1):  # However soon the first one ends.
+        second = asyncio.create_task(engine.validator.chat(asking(picture()), None))
+        await whole(engine.generate("a", scored(10)))
+        assert not second.done() and (await engine.stats()).waiting == 1
     await until(second.done)  # The first has ended, though its reader has not come back.
     assert second.result().encoder_inputs
     await unread.aclose()
