@@ -3,8 +3,6 @@
 import asyncio
 import re
 from collections.abc import Sequence, Set
-from itertools import groupby
-from operator import itemgetter
 from typing import Any, Self
 
 import tokenizers
@@ -116,11 +114,17 @@ class Tokenizer:
         """In their order: a text's number, or None and a special token; each with its segment."""
         if (texts, special) not in self._forms:
             sample = self._backend.encode("a", "a" if texts == 2 else None, False, special)
-            pieces = zip(sample.sequence_ids, sample.ids, sample.type_ids, strict=True)
-            form = []
-            for text, group in groupby(pieces, key=itemgetter(0)):
-                members = list(group)
-                form += members if text is None else members[:1]
+            length = len(self._anchor)
+            form: list[tuple[int | None, int, int]] = []
+            seen = 0  # of the texts' tokens. Some post-processors spoil `sequence_ids`.
+            pieces = zip(sample.special_tokens_mask, sample.ids, sample.type_ids, strict=True)
+            for is_special, token, segment in pieces:
+                if is_special:
+                    form.append((None, token, segment))
+                    continue
+                if seen % length == 0:
+                    form.append((seen // length, token, segment))
+                seen += 1
             self._forms[texts, special] = form
         return self._forms[texts, special]
 

@@ -11,7 +11,7 @@ import pytest
 import sentencepiece
 import tokenizers
 import transformers
-from tokenizers import normalizers
+from tokenizers import normalizers, processors
 
 from hocket import EngineConfig, InvalidRequestError, SamplingParams
 from hocket.engine.request_settings import RequestSettings
@@ -232,3 +232,17 @@ async def test_a_chat_reply_starts_a_text_and_a_completion_continues_one(folder)
         assert (await whole(engine.chat(MESSAGES, spaced))).text == " w"
         added = SamplingParams(regex=r"<\|new\|>", logit_bias={287: 100})
         assert (await whole(engine.generate("a", added))).text == "<|new|>"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("pair", ["$A $B </s>", "<s> $A </s> $B:1 </s>:1"])
+async def test_texts_that_may_be_cut_get_the_post_processors_tokens(llama, tmp_path, order, pair):
+    folder = edited(llama, tmp_path / "model")
+    backend = checkpoints.byte_level()
+    template = processors.TemplateProcessing("$A </s>", pair, [("<s>", 0), ("</s>", 1)])
+    backend.post_processor = processors.Sequence([processors.ByteLevel(), template][::order])
+    write(folder, "tokenizer.json", backend.to_str())
+    tokenizer = RequestSettings(EngineConfig(folder), Checkpoint.open(folder)).tokenizer
+    for texts in ["Who?"], ["Who?", "The pilot."]:
+        ids, _ = await tokenizer.encode_cut(texts, 100)
+        assert ids == backend.encode(*texts).ids
