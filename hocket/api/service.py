@@ -145,8 +145,9 @@ async def _transcript_events(
     sent = ""
     async with aclosing(stages):
         async for stage in stages:
-            yield audio.write_delta(stage.text[len(sent) :])
-            sent = stage.text
+            if delta := stage.text[len(sent) :]:
+                sent += delta
+                yield audio.write_delta(delta)
     yield audio.write_done(sent)
 
 

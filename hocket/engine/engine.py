@@ -3,7 +3,6 @@
 import copy
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, nullcontext
-from functools import partial
 from typing import Self, cast
 
 import msgspec
@@ -152,9 +151,12 @@ class Engine:
     def transcribing(
         self, audio: bytes | str, params: TranscriptionParams | None, patient: bool = False
     ) -> AsyncGenerator[Transcription, None]:
-        """The transcription, each time that it has grown."""
-        run = partial(self.run, patient=patient)
-        return self.validator.transcriber().transcribe(audio, check_transcription(params), run)
+        """The transcription as it grows. A file needs one place in the queue, however long."""
+        streams = self._lifecycle.running.streams
+        transcriber = self.validator.transcriber(streams)
+        if not patient:
+            streams.check_room(1, self.capacity + self.config.max_waiting_seqs)
+        return transcriber.transcribe(audio, check_transcription(params))
 
     async def update_weights(
         self,

@@ -116,6 +116,8 @@ class GenerationSettings:
         except ValueError as error:
             raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from None
         self._stored = honoured
+        if source == "audio" and honoured.max_length:  # Whisper's leaves its prompt out.
+            self._defaults.setdefault("max_tokens", honoured.max_length)
         # A translation or a summary is greedy unless it is told otherwise, as in transformers.
         if honoured.do_sample is False or (source and not honoured.do_sample):
             self._defaults["temperature"] = 0.0

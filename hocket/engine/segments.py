@@ -6,7 +6,7 @@ from itertools import pairwise
 from hocket.media.messages import SAMPLE_RATE, SAMPLES_A_POSITION, Window
 from hocket.outputs import Segment
 
-_LEAST_SAMPLES = SAMPLE_RATE // 10  # Less holds no word, and Whisper would invent one.
+_LEAST_SAMPLES = SAMPLE_RATE // 2  # In a shorter scrap Whisper invents words.
 
 
 def cut_segments(
@@ -14,30 +14,37 @@ def cut_segments(
     window: Window,
     first_time: int,
     text: Callable[[list[int]], str],
-    is_final: bool,
+    has_ended: bool,
+    is_last_pass: bool,
 ) -> tuple[list[Segment], Window | None]:
     """Also returns the rest of the window, if the model stopped short of it.
 
     A segment is an opening time, a text and a closing time. The model opens one and leaves it
-    unfinished to say that there is more to hear. `reply` is without the token that ends it.
+    unfinished to say that there is more to hear. `reply` is without the token that ends it, and
+    unless it `has_ended`, it was cut at its limit.
     """
 
     def sample(token: int) -> int:
         return min((token - first_time) * SAMPLES_A_POSITION, window.samples)
 
-    def segment(tokens: list[int], stop: int) -> Segment:
-        return Segment(window.time(sample(tokens[0])), window.time(stop), text(tokens), tokens)
+    def add(tokens: list[int], stop: int) -> None:
+        start = sample(tokens[0])
+        if start == stop:  # Its times lie past the sound's end, and no player would show it.
+            tokens = (segments.pop().token_ids if segments else [first_time]) + tokens
+            start = sample(tokens[0])
+        segments.append(Segment(window.time(start), window.time(stop), text(tokens), tokens))
 
+    segments: list[Segment] = []
     times = [place for place, token in enumerate(reply) if token >= first_time]
-    closed = [reply[start : end + 1] for start, end in pairwise(times) if end > start + 1]
-    segments = [segment(tokens, sample(tokens[-1])) for tokens in closed]
+    heard = 0
+    for opening, closing in pairwise(times):
+        if closing > opening + 1:
+            heard = sample(reply[closing])
+            add(reply[opening : closing + 1], heard)
     unfinished = reply[times[-1] :]
-    if len(unfinished) == 1 and len(reply) - 2 not in times:
-        return segments, None
-    if closed and not is_final:
-        heard = sample(closed[-1][-1])
-        if window.samples - heard >= _LEAST_SAMPLES:
-            return segments, window.after(heard)
+    is_whole = has_ended and len(unfinished) == 1 and len(reply) - 2 not in times
+    if heard and not (is_whole or is_last_pass) and window.samples - heard >= _LEAST_SAMPLES:
+        return segments, window.after(heard)
     if len(unfinished) > 1:
-        segments.append(segment(unfinished, window.samples))
+        add(unfinished, window.samples)
     return segments, None

@@ -187,12 +187,12 @@ class Streams:
         self._quiet.set()
 
     @asynccontextmanager
-    async def pinned(self) -> AsyncIterator[None]:
-        """Keeps the weights as they are across several `run(..., pinned=True)`."""
+    async def pinned(self) -> AsyncIterator[int]:
+        """Keeps the weights at this version across several `run(..., pinned=True)`."""
         await self._admission(1)
         self._pins += 1
         try:
-            yield
+            yield self._history.current.number
         finally:
             self._pins -= 1
             self._quiet.set()

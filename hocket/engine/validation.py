@@ -18,8 +18,10 @@ from hocket.engine.inputs import Inputs
 from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, check_size
 from hocket.engine.resolve import ResolvedConfig
 from hocket.engine.sources import decoder_prompt, with_source
+from hocket.engine.streams import Streams
 from hocket.engine.transcription import Transcriber
 from hocket.engine.vectors import VectorJobs
+from hocket.engine.whisper import Whisper
 from hocket.grammar.checker import Checker
 from hocket.grammar.lark import Demand, read_demand, write_grammar
 from hocket.media.decoder import Decoder
@@ -112,20 +114,19 @@ class Validator:
         job = replace(job, form=prompt.form, starts_text=not bound)
         return await self._constrained(job, demand, given) if demand else job
 
-    def transcriber(self) -> Transcriber:
+    def transcriber(self, streams: Streams) -> Transcriber:
         generation = self._request_settings.generation
         if reason := self._unsupported.transcribe or generation.refusal:
             raise InvalidRequestError(f"model: {reason}")
         assert self._model
-        return Transcriber(
+        whisper = Whisper(
             generation.decoder,
             self._inputs.need_tokenizer("model"),
-            self._media,
             partial(self._job, usual=self._max_model_len),
-            self._model.audio_positions,
             self._max_model_len,
             self._model.vocab_size,
         )
+        return Transcriber(whisper, self._model.audio_positions, self._media, streams)
 
     def _check_generates(self) -> None:
         if reason := self._unsupported.generate or self._request_settings.generation.refusal:

@@ -30,14 +30,19 @@ _ROUNDING_SECONDS = 1
 _LEEWAY = 12  # A cut is sought within this fraction of a window, on each side of an even one.
 _LOUDEST = 1e12  # The power of more would overflow.
 _QUIET_SAMPLES = SAMPLE_RATE // 10
+_SILENT = 1e-4  # of the file's peak, 80 dB below it: a muted microphone, and no distant voice
+_MARGIN = SAMPLE_RATE // 2  # of silence that stays beside a sound
+# These may have no header to tell their length, and tags or cut frames anywhere in them.
+_BARE_STREAMS = ("mp3", "aac")
 
 
 def read_audio(data: bytes, positions: int) -> Audio:
     samples = _decode(data)
-    spans = pairwise(_edges(samples, positions * SAMPLES_A_POSITION))
-    return Audio(
-        [Window.of(start, samples[start:stop].tobytes(), positions) for start, stop in spans]
-    )
+    spans = list(pairwise(_edges(samples, positions * SAMPLES_A_POSITION)))
+    if len(spans) > 1:  # A file of one window is heard as it is, as in transformers.
+        spans = list(_sounding(samples, spans))
+    windows = [Window.of(start, samples[start:stop].tobytes(), positions) for start, stop in spans]
+    return Audio(len(samples) / SAMPLE_RATE, windows)
 
 
 def _decode(data: bytes) -> np.ndarray:
@@ -46,7 +51,8 @@ def _decode(data: bytes) -> np.ndarray:
             parts = list(_resampled(_frames(file)))
     except av.FFmpegError as error:
         raise BadFileError(
-            f"it is damaged, or is not audio in WAV, FLAC, MP3, Ogg, M4A or WebM: {error.strerror}"
+            "it is damaged, or is not audio in WAV, FLAC, MP3, Ogg, M4A, WebM, AAC or AIFF: "
+            f"{error.strerror}"
         ) from None
     samples = np.concatenate([np.zeros(0, np.float32), *parts])
     if not len(samples):
@@ -61,15 +67,15 @@ def _frames(file: Any) -> Iterator[av.AudioFrame]:
     if not file.streams.audio:
         raise BadFileError("the file has no audio")
     stream = file.streams.audio[0]
-    # An MP3 may have no header to tell its length, and tags or cut frames anywhere in it.
-    is_mp3 = file.format.name == "mp3"
-    if file.duration and not is_mp3:
+    is_bare = file.format.name in _BARE_STREAMS
+    may_be_cut = is_bare or file.format.name == "wav"  # That can end within a sample.
+    if file.duration and not is_bare:
         seconds = file.duration / av.time_base
         _check_length(seconds, seconds * (stream.rate or 0) * (stream.channels or 0))
     seconds = 0
     samples = 0
     for packet in file.demux(stream):
-        with suppress(av.InvalidDataError) if is_mp3 else nullcontext():
+        with suppress(av.InvalidDataError) if may_be_cut else nullcontext():
             for frame in packet.decode():
                 seconds += frame.samples / frame.rate
                 samples += frame.samples * frame.layout.nb_channels
@@ -107,3 +113,13 @@ def _edges(samples: np.ndarray, window: int) -> list[int]:
         quietest = int((energy[quiet:] - energy[:-quiet]).argmin())
         edges.append(even - leeway + quietest + quiet // 2)
     return [*edges, len(samples)]
+
+
+def _sounding(samples: np.ndarray, spans: list[tuple[int, int]]) -> Iterator[tuple[int, int]]:
+    """Without silence at their ends, in which Whisper invents words and loses the time."""
+    peak = max(samples.max(), -samples.min())
+    silent = _SILENT * min(peak, 1)  # One wild sample must not make all others silence.
+    for start, stop in spans:
+        heard = start + np.flatnonzero(np.abs(samples[start:stop]) > silent)
+        if len(heard):
+            yield max(int(heard[0]) - _MARGIN, start), min(int(heard[-1]) + _MARGIN, stop)

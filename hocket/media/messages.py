@@ -73,7 +73,8 @@ class Window(Struct):
 
 
 class Audio(Struct, tag=True):
-    windows: list[Window]
+    duration: float
+    windows: list[Window]  # Silence may lie between them.
 
 
 class Refusal(Struct, tag=True):

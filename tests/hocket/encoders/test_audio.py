@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from hocket import InvalidRequestError, TranscriptionParams
+from hocket import EngineError, InvalidRequestError, TranscriptionParams
 from hocket.media.audio import read_audio
 from hocket.media.messages import BadFileError
 from tests.support import encoders
@@ -30,13 +30,13 @@ def tokens_of(segment):
 
 
 def assert_transcribed(folder, samples, result, **options):
-    """transformers' `max_length` leaves its prompt out, so its reply may go on for longer."""
     for segment in result.segments:
         window = samples[round(segment.start * 16000) : round(segment.end * 16000)]
         tokens = tokens_of(segment)
         expected = transcribed(folder, window, **options)
-        assert len(tokens) > 8 or tokens == expected
         assert tokens == expected[: len(tokens)]
+        # A language that is detected in the same sequence takes three tokens of `max_length`.
+        assert len(tokens) >= min(len(expected), 21)
 
 
 @pytest.mark.parametrize("layout", cases(list(LAYOUTS), quick=["split"]))
@@ -98,6 +98,29 @@ async def test_the_language_is_never_sampled_and_a_whole_file_counts_as_held():
         assert media._held_bytes == 0
 
 
+async def test_an_admitted_file_runs_to_its_end_on_one_version_though_its_reader_stalls():
+    folder = encoders.checkpoint("timed_whisper")
+    file = audio_file(sound(6))
+    params = TranscriptionParams(timestamps=True)
+    async with running(folder, max_num_seqs=2, max_waiting_seqs=1) as engine:
+        expected = await engine.transcribe(file, params)
+        stages = engine.transcribing(file, params)
+        whole = await anext(stages)
+        assert await engine.update_weights(encoders.checkpoint("timed_whisper", 1)) == 1
+        assert all([stage is whole async for stage in stages])
+        assert whole == expected
+        assert (await engine.transcribe(file, params)).weights_version == 1
+
+
+async def test_silence_has_no_words_and_a_closed_engine_says_so():
+    async with running(encoders.checkpoint("whisper")) as engine:
+        result = await engine.transcribe(audio_file(np.zeros(48000, np.float32)))
+        assert (result.text, result.segments, result.duration) == ("", [], 3)
+        media = engine.validator._media
+    with pytest.raises(EngineError, match="closed"):
+        await media.audio(audio_file(sound(1)), 50)
+
+
 def samples_of(audio):
     return np.concatenate(
         [np.frombuffer(window.source.data, np.float32) for window in audio.windows]
@@ -133,9 +156,20 @@ def test_a_long_file_is_cut_in_its_pauses_and_loses_nothing(seconds):
     assert all(window.time(0) % 3 < 0.25 for window in audio.windows)
 
 
+@pytest.mark.parametrize(("gain", "click"), [(1, 0), (1e-4, 0), (1, 1e6)])
+def test_a_long_file_loses_its_silence_and_no_quiet_voice(gain, click):
+    silence = np.zeros(40 * 16000, np.float32)
+    samples = gain * np.concatenate([silence, sound(3), silence, 0.003 * sound(2), silence])
+    samples[41 * 16000] = click
+    audio = read_audio(audio_file(samples), 1500)
+    spans = [time for window in audio.windows for time in (window.time(0), window.end)]
+    assert spans == pytest.approx([39.5, 43.5, 82.5, 85.5], abs=0.1)
+    assert audio.duration == 125
+
+
 def test_files_as_recorders_and_pipes_leave_them_lose_nothing():
     def seconds(file):
-        return read_audio(file, 1500).windows[-1].end
+        return read_audio(file, 1500).duration
 
     fading = np.concatenate([sound(1, rate=44100), np.zeros(4 * 44100, np.float32)])
     mp3 = audio_file(fading, 44100, "MP3")
@@ -146,19 +180,27 @@ def test_files_as_recorders_and_pipes_leave_them_lose_nothing():
     wav = bytearray(audio_file(fading, 44100, subtype="PCM_16"))
     struct.pack_into("<I", wav, 40, 0)  # no length
     assert seconds(bytes(wav)) == pytest.approx(5, abs=0.01)
+    wav = audio_file(sound(3), subtype="PCM_16")
+    assert seconds(wav[: 44 + 40960 + 1]) == pytest.approx(1.28)  # within a sample
+    aac = encoded(np.concatenate([np.zeros(160000, np.float32), sound(290)]), 16000, "adts", "aac")
+    assert seconds(aac[:-50]) == pytest.approx(300, abs=0.2)  # Its first frames suggest an hour.
+
+
+def encoded(samples, rate, format, codec):
+    file = io.BytesIO()
+    with av.open(file, "w", format) as container:
+        stream = container.add_stream(codec, rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
+        frame.rate = rate
+        container.mux(stream.encode(frame) + stream.encode(None))
+    return file.getvalue()
 
 
 @pytest.mark.parametrize(
     ("format", "codec"), [("webm", "libopus"), ("ipod", "aac"), ("adts", "aac")]
 )
 def test_what_browsers_and_phones_record(format, codec):
-    file = io.BytesIO()
-    with av.open(file, "w", format) as container:
-        stream = container.add_stream(codec, 48000, layout="mono")
-        frame = av.AudioFrame.from_ndarray(sound(2, rate=48000)[None], "flt", "mono")
-        frame.rate = 48000
-        container.mux(stream.encode(frame) + stream.encode(None))
-    found = samples_of(read_audio(file.getvalue(), 1500))
+    found = samples_of(read_audio(encoded(sound(2, rate=48000), 48000, format, codec), 1500))
     assert len(found) == pytest.approx(32000, abs=800)
     assert found.std() == pytest.approx(sound(2).std(), rel=0.1)
 

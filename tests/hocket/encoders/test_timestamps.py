@@ -25,28 +25,28 @@ def at(seconds):
 
 
 @pytest.mark.parametrize(
-    ("reply", "is_final", "segments", "rest"),
+    ("reply", "how", "segments", "rest"),
     [
-        ([at(0)], False, [], None),
-        ([at(0.5), 1, at(2), at(3), 2, 3, at(4)], False, [(10.5, 12, [1]), (13, 14, [2, 3])], None),
-        ([at(0), 1, at(9)], False, [(10, 15, [1])], None),
-        ([at(0), 1, 2], False, [(10, 15, [1, 2])], None),
-        ([at(0), 1, at(2), at(3)], False, [(10, 12, [1])], 12),
-        ([at(0), 1, at(2), at(3), 2], False, [(10, 12, [1])], 12),
-        ([at(0), 1, at(2), at(3), 2], True, [(10, 12, [1]), (13, 15, [2])], None),
-        ([at(0), 1, at(4.96), at(4.96)], False, [(10, 14.96, [1])], None),
+        ([at(0)], "", [], None),
+        ([at(0.5), 1, at(2), at(3), 2, 3, at(4)], "", [(10.5, 12, [1]), (13, 14, [2, 3])], None),
+        ([at(0), 1, 2], "", [(10, 15, [1, 2])], None),
+        ([at(0), 1, at(2)], "cut", [(10, 12, [1])], 12),
+        ([at(0), 1, at(2), at(3)], "", [(10, 12, [1])], 12),
+        ([at(0), 1, at(2), at(3), 2], "", [(10, 12, [1])], 12),
+        ([at(0), 1, at(2), at(3), 2], "last", [(10, 12, [1]), (13, 15, [2])], None),
+        ([at(0), 1, at(4.6), at(4.6)], "", [(10, 14.6, [1])], None),
+        ([at(1), 1, at(6), at(6), 2, at(7), at(8), 3], "", [(11, 15, [1, 2, 3])], None),
+        ([at(6), 1, at(7)], "", [(10, 15, [1])], None),
     ],
 )
-def test_a_reply_is_cut_at_its_times_and_what_it_left_is_heard_again(
-    reply, is_final, segments, rest
-):
+def test_a_reply_is_cut_at_its_times_and_what_it_left_is_heard_again(reply, how, segments, rest):
     samples = sound(5)
     window = Window.of(160000, samples.tobytes(), 1500)
 
     def text(tokens):
         return [token for token in tokens if token < at(0)]
 
-    found, left = cut_segments(reply, window, at(0), text, is_final)
+    found, left = cut_segments(reply, window, at(0), text, how != "cut", how == "last")
     assert [(each.start, each.end, each.text) for each in found] == segments
     assert (left and left.time(0)) == rest
     if left:
@@ -63,6 +63,7 @@ async def test_each_pass_has_transformers_tokens(layout, device, monkeypatch, ra
         passes.append((reply, window))
         return cut_segments(reply, window, *rest)
 
+    monkeypatch.setattr("hocket.engine.segments._LEAST_SAMPLES", 1600)  # A window has only 1 s.
     monkeypatch.setattr(transcription, "cut_segments", recorded)
     params = TranscriptionParams(language="fr", timestamps=True)
     files = [audio_file(sound(seconds, seed)) for seed, seconds in enumerate([1, 0.7, 2.5])]
@@ -72,8 +73,7 @@ async def test_each_pass_has_transformers_tokens(layout, device, monkeypatch, ra
     for reply, window in passes:
         samples = np.frombuffer(window.source.data, np.float32)
         expected = transcribed(folder, samples, language="fr", return_timestamps=True)
-        assert len(reply) > 8 or reply == expected
-        assert reply == expected[: len(reply)]
+        assert reply == expected
     for result in results:
         times = [time for each in result.segments for time in (each.start, each.end)]
         assert times == sorted(times)
