@@ -1,26 +1,28 @@
-"""The Numba kernel for attention over a pool, which is laid out as `store` describes.
-
-Where the processor multiplies bf16, queries and weights are rounded to meet a bf16 pool.
-"""
+"""The Numba kernel for attention over a pool, which is laid out as `store` describes."""
 
 from typing import Any
 
 import numba
 import numpy as np
-from numba.core import types
-from numba.extending import overload
-from numpy import float32, int64, ndarray, uint32
+from numpy import float32, ndarray
 
 from hocket.models.caches import PAGE_SIZE
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
-from hocket.models.kernels.cpu.rows import aligned, exp, largest, nearest_bf16
+from hocket.models.kernels.cpu.pages import (
+    as_inputs,
+    mix,
+    mix_pages,
+    page_starts,
+    score,
+    score_tokens,
+)
+from hocket.models.kernels.cpu.rows import aligned, exp, largest
 from hocket.models.kernels.cpu.threads import claim, stretches
-from hocket.models.kernels.cpu.tiles import HAS_BF16, PAGES_AHEAD, PANEL, product
-from hocket.models.kernels.cpu.tokens import AT_ONCE, read_keys, token_starts
+from hocket.models.kernels.cpu.tiles import PAGES_AHEAD, PANEL
+from hocket.models.kernels.cpu.tokens import token_starts
 from hocket.models.kernels.ops import EVERY_TOKEN
 
 NO_SINK = float32(-np.inf)
-_PAGES_AT_ONCE = 8  # of values, which stay in the L1 cache while the tiles pass
 
 
 @kernel(parallel=True, **JIT)
@@ -160,7 +162,7 @@ def _attend_run(
     inputs = as_inputs(queries.reshape(-1, dim), pool)
     if chosen is not None:
         seen = np.arange(origin, origin + length)
-        _score_tokens(inputs, pool, token_starts(pool, pages, kv_head, seen), 0, scores)
+        score_tokens(inputs, pool, token_starts(pool, pages, kv_head, seen), 0, scores)
     else:
         score(inputs, pool, starts, scores)
     totals = np.empty(len(scores), float32)
@@ -175,7 +177,7 @@ def _attend_run(
         sink = sinks[head] if len(sinks) else NO_SINK
         totals[line] = softmax(scores[line], first - origin, stop - origin, sink)
     sums = aligned(len(scores), pool.shape[4])
-    _mix(scores, as_inputs(scores, pool), pool, starts[count:], earliest - origin, length, sums)
+    mix(scores, as_inputs(scores, pool), pool, starts[count:], earliest - origin, length, sums)
     return sums, totals
 
 
@@ -195,7 +197,7 @@ def _attend_chosen(
     starts = token_starts(pool, pages, kv_head, tokens)
     values = pool.size // 2
     scores = aligned(group, -(-count // PANEL) * PANEL)
-    _score_tokens(as_inputs(queries, pool), pool, starts, values, scores)
+    score_tokens(as_inputs(queries, pool), pool, starts, values, scores)
     totals = np.empty(group, float32)
     for member in range(group):
         if soft_cap:
@@ -204,36 +206,8 @@ def _attend_chosen(
         totals[member] = softmax(scores[member], 0, count, sink)
     sums = aligned(group, pool.shape[4])
     as_pages = starts[: count + PAGES_AHEAD] + values  # of one position each
-    _mix_pages(scores, 0, pool, as_pages, 0, 1, sums, False)
+    mix_pages(scores, 0, pool, as_pages, 0, 1, sums, False)
     return sums, totals
-
-
-def as_inputs(x: Any, pool: Any) -> Any:
-    """`x` as the inputs of products with `pool`: itself, or rounded to pairs of bf16."""
-    raise NotImplementedError("for compiled code only")
-
-
-@overload(as_inputs, strict=False, jit_options=JIT)
-def _input_maker(x: Any, pool: Any) -> Any:
-    if HAS_BF16 and pool.dtype == types.uint16:
-        return lambda x, pool: _round_to_pairs(x)
-    return lambda x, pool: x
-
-
-@kernel(**JIT)
-def _round_to_pairs(x: ndarray) -> ndarray:
-    """Rounds `x` in place too. An odd row ends in a zero, as an odd key does."""
-    height, width = x.shape
-    pairs = aligned(height, -(-width // 2)).view(uint32)
-    halves = pairs.view(np.uint16)
-    bits = x.view(uint32)
-    for row in range(height):
-        halves[row, -1] = 0
-        for i in range(width):
-            nearest = nearest_bf16(x[row, i])
-            halves[row, i] = nearest
-            bits[row, i] = nearest << uint32(16)
-    return pairs
 
 
 @kernel(**INNER)
@@ -272,64 +246,6 @@ def _add_bias(scores: ndarray, bias: ndarray, own: int) -> None:
         after[i] += bias[-1]
 
 
-@kernel(**JIT)
-def page_starts(pool: ndarray, pages: ndarray, kv_head: int) -> ndarray:
-    """Flat indices of each page's keys, then of its values, then the last again for prefetches.
-
-    A last panel may reach one entry past the keys. So in a pool of one part, those come twice.
-    """
-    parts, pool_pages, kv_heads, _, lanes = pool.shape
-    size = PAGE_SIZE * lanes
-    count = len(pages)
-    starts = np.empty(2 * count + PAGES_AHEAD, int64)
-    for page in range(count):
-        starts[page] = (pages[page] * kv_heads + kv_head) * size
-        starts[count + page] = starts[page] + (parts - 1) * pool_pages * kv_heads * size
-    starts[2 * count :] = starts[2 * count - 1]
-    return starts
-
-
-@kernel(**INNER)
-def score(queries: ndarray, pool: ndarray, starts: ndarray, scores: ndarray) -> None:
-    """Against the transposed keys of the pages at `starts`."""
-    _score_columns(queries, pool, starts, scores, 0, scores.shape[1])
-
-
-@kernel(**INNER)
-def _score_columns(
-    queries: ndarray, pool: ndarray, starts: ndarray, scores: ndarray, first: int, count: int
-) -> None:
-    height, width = scores.shape
-    depth = queries.shape[1]
-    for column in range(0, count, PANEL):
-        keys = _keys(pool, starts, column), _keys(pool, starts, column + PANEL // 2)
-        target = scores, first + column, width
-        product(height, PANEL, (queries, 0, depth), keys, target, depth, False)
-
-
-@kernel(**JIT)
-def _score_tokens(
-    queries: ndarray, pool: ndarray, starts: ndarray, values: int, scores: ndarray
-) -> None:
-    """Against a sparse cache's keys. The arguments are those of `read_keys`."""
-    lanes = pool.shape[4]
-    width = scores.shape[1]
-    floats = aligned(1, AT_ONCE * lanes * pool.itemsize // 4)
-    keys = floats.view(pool.dtype).reshape(1, -1, 1, PAGE_SIZE, lanes)
-    pages = np.arange(keys.shape[1] + PAGES_AHEAD) % keys.shape[1] * PAGE_SIZE * lanes
-    for first in range(0, width, AT_ONCE):
-        read_keys(pool, starts, first, values, keys)
-        _score_columns(queries, keys, pages, scores, first, min(AT_ONCE, width - first))
-
-
-@numba.njit(inline="always")
-def _keys(pool: ndarray, starts: ndarray, column: int) -> Any:
-    """From `column` on. Past the last page they are junk, which the softmax never sees."""
-    page = column // PAGE_SIZE
-    ahead = starts[page + PAGES_AHEAD] - starts[page]
-    return pool, starts[page] + column % PAGE_SIZE, PAGE_SIZE, ahead, PAGE_SIZE
-
-
 @kernel(**INNER)
 def _cap(scores: ndarray, cap: float32) -> None:
     """cap * tanh(scores / cap), in place."""
@@ -352,52 +268,3 @@ def softmax(scores: ndarray, first: int, stop: int, sink: float32) -> float32:
     scores[:first] = 0
     scores[stop:] = 0
     return total
-
-
-@kernel(**INNER)
-def _mix(
-    weights: ndarray,
-    inputs: ndarray,
-    pool: ndarray,
-    starts: ndarray,
-    first: int,
-    stop: int,
-    sums: ndarray,
-) -> None:
-    """Over the columns from `first`, which is in the first page, to `stop`.
-
-    `inputs` are the weights from `as_inputs`. Only whole pages take them: in another, one of a
-    pair's values may be junk.
-    """
-    per_page = PAGE_SIZE * inputs.shape[1] // weights.shape[1]
-    column = first
-    while column < stop:
-        page, offset = divmod(column, PAGE_SIZE)
-        whole = 0 if offset else min((stop - column) // PAGE_SIZE, _PAGES_AT_ONCE)
-        pages = starts[page : page + max(whole, 1) + PAGES_AHEAD]
-        add = column > first
-        if whole:
-            _mix_pages(inputs, page * per_page, pool, pages, offset, per_page, sums, add)
-            column += whole * PAGE_SIZE
-        else:
-            depth = min(PAGE_SIZE - offset, stop - column)
-            _mix_pages(weights, column, pool, pages, offset, depth, sums, add)
-            column += depth
-
-
-@kernel(**INNER)
-def _mix_pages(
-    weights: ndarray,
-    column: int,
-    pool: ndarray,
-    pages: ndarray,
-    offset: int,
-    depth: int,
-    sums: ndarray,
-    add: bool,
-) -> None:
-    height, lanes = sums.shape
-    left = weights, column, weights.shape[1]
-    for lane in range(0, lanes, PANEL):
-        values = pool, offset * lanes + lane, lanes, 0, 0
-        product(height, PANEL, left, values, (sums, lane, lanes), depth, add, pages)

@@ -8,8 +8,9 @@ import numpy as np
 from numpy import float32, int32, int64, ndarray
 
 from hocket.models.caches import PAGE_SIZE
-from hocket.models.kernels.cpu.attention import as_inputs, first_visible, page_starts, score
+from hocket.models.kernels.cpu.attention import first_visible
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.pages import as_inputs, page_starts, score
 from hocket.models.kernels.cpu.rows import aligned, ordered
 from hocket.models.kernels.cpu.store import encoded
 from hocket.models.kernels.cpu.threads import claim, stretches

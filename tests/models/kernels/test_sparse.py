@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from hocket.models.kernels.cpu.attention import page_starts
 from hocket.models.kernels.cpu.ops import CpuOps
+from hocket.models.kernels.cpu.pages import page_starts
 from hocket.models.kernels.ops import EVERY_TOKEN, Attending, Choosing
 from tests.support.kernels import assert_close, is_interpreted, plain
 from tests.support.paging import LABELS, Sequences, attention_of
