@@ -69,9 +69,10 @@ class RequestSettings:
         self.template = None
         if self.tokenizer:
             resolved = self.tokenizer.resolved
-            processors = _processor_template(files.checkpoint)
-            sources = given_template or resolved.templates or processors
-            for_images = None if given_template else processors.get("default")
+            sources = given_template or resolved.templates or _processor_template(files.checkpoint)
+            for_images = None
+            if self.processor_files and not given_template:
+                for_images = _processor_template(files.checkpoint).get("default")
             if "default" in sources:
                 self.template = ChatTemplate(sources, resolved.special_tokens, for_images)
 
