@@ -108,6 +108,13 @@ class Transcription(Struct, kw_only=True):
         self.segments.append(segment)
         self.text = (self.text + segment.text).strip()
 
+    @classmethod
+    async def collect(cls, stages: AsyncGenerator[Self, None]) -> Self:
+        """The last of them, which is whole."""
+        async with aclosing(stages):
+            *_, whole = [stage async for stage in stages]
+        return whole
+
 
 class ShardInfo(Struct, _ByName):
     role: Role

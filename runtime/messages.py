@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from hocket.models.caches import whole_pages
+
 FinishReason = Literal["stop", "length"]
 
 REJECTED = -1  # in place of a token that was sampled after a wrong draft
@@ -61,6 +63,11 @@ class Layout(Struct, array_like=True, frozen=True):
     grids: list[tuple[int, int, int]] = []  # start, height and width of images with three-row rope
     source_len: int = 0  # so many positions are an encoder's input; see `ModelInfo.source`
     second_text: int = 0  # where the second of a pair begins
+
+    @property
+    def decoder_start(self) -> int:
+        """The first position after the source's pages."""
+        return whole_pages(self.source_len)
 
 
 class EncoderInput(Struct, array_like=True, frozen=True):

@@ -34,16 +34,8 @@ _NEUTRAL: dict[str, list[Any]] = {
 MAX_BODY_VALUES = 1 << 19  # strings, arrays and objects; numbers are cheap, and prompts have many
 _NOT_OPENING = bytes(byte for byte in range(256) if byte not in b'"[{')
 _BULKY_FIELDS = (
-    *(
-        "chat_template_kwargs",
-        "documents",
-        "input",
-        "json_schema",
-        "logit_bias",
-        "messages",
-        "prompt",
-    ),
-    *("response_format", "stop", "stop_token_ids", "tools"),
+    *("chat_template_kwargs", "documents", "input", "json_schema", "logit_bias", "messages"),
+    *("prompt", "response_format", "stop", "stop_token_ids", "tools"),
 )
 _Bulky = msgspec.defstruct("_Bulky", [(name, msgspec.Raw, msgspec.Raw()) for name in _BULKY_FIELDS])
 
@@ -101,7 +93,7 @@ class Fields:
         given = self.need(name, str | list)
         if given == []:
             raise InvalidRequestError(f"{name}: is an empty list")
-        is_many = isinstance(given, list) and given and isinstance(given[0], str | list)
+        is_many = isinstance(given, list) and isinstance(given[0], str | list)
         prompts = given if is_many else [given]
         if len(prompts) > MAX_SEQUENCES:
             raise InvalidRequestError(f"{name}: at most {MAX_SEQUENCES} fit in one request")

@@ -134,9 +134,7 @@ class Service:
         stages = self._engine.transcribing(request.file, request.params, self._patient)
         if request.stream:
             return _transcript_events(stages)
-        async with aclosing(stages):
-            *_, whole = [stage async for stage in stages]
-        return audio.write_transcription(request, whole)
+        return audio.write_transcription(request, await Transcription.collect(stages))
 
 
 async def _transcript_events(

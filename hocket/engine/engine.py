@@ -98,18 +98,15 @@ class Engine:
 
     def check_decoding(self) -> None:
         """Raises `OverloadedError` if requests that wait for their media fill the queue."""
-        streams = self._lifecycle.running.streams
-        if streams.decoding:
-            streams.check_room(1, self.capacity + self.config.max_waiting_seqs)
+        if self._lifecycle.running.streams.decoding:
+            self._check_room(1)
 
     def run(self, jobs: Sequence[Job], patient: bool = False) -> AsyncGenerator[Chunk, None]:
         """Several checked requests as one stream. A `patient` caller limits its own queue."""
         streams = self._lifecycle.running.streams
         check_size(jobs)
         if not patient:
-            streams.check_room(
-                sum(job.n for job in jobs), self.capacity + self.config.max_waiting_seqs
-            )
+            self._check_room(sum(job.n for job in jobs))
         return streams.run(jobs)
 
     async def complete(self, prompts: Iterable[Prompt], params: ManyParams = None) -> list[Result]:
@@ -144,18 +141,16 @@ class Engine:
         self, audio: AudioFile, params: TranscriptionParams | None = None
     ) -> Transcription:
         """Given a file's bytes, its `Path` or its URL."""
-        async with aclosing(self.transcribing(await read_audio(audio), params, True)) as stages:
-            *_, whole = [stage async for stage in stages]
-        return whole
+        stages = self.transcribing(await read_audio(audio), params, patient=True)
+        return await Transcription.collect(stages)
 
     def transcribing(
         self, audio: bytes | str, params: TranscriptionParams | None, patient: bool = False
     ) -> AsyncGenerator[Transcription, None]:
         """The transcription as it grows. A file needs one place in the queue, however long."""
-        streams = self._lifecycle.running.streams
-        transcriber = self.validator.transcriber(streams)
+        transcriber = self.validator.transcriber(self._lifecycle.running.streams)
         if not patient:
-            streams.check_room(1, self.capacity + self.config.max_waiting_seqs)
+            self._check_room(1)
         return transcriber.transcribe(audio, check_transcription(params))
 
     async def update_weights(
@@ -209,6 +204,10 @@ class Engine:
             weights_version=supervisor.history.current.number,
             shards=list(_shards(supervisor)),
         )
+
+    def _check_room(self, sequences: int) -> None:
+        places = self.capacity + self.config.max_waiting_seqs
+        self._lifecycle.running.streams.check_room(sequences, places)
 
     async def _stream(self, check: Callable[[], Awaitable[Job]]) -> AsyncGenerator[Chunk, None]:
         async with aclosing(self.run([await check()])) as chunks:

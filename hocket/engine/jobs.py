@@ -9,7 +9,6 @@ import msgspec
 
 from hocket.chat.replies import ReplyForm
 from hocket.engine.pooling import PairScore, Pooling
-from hocket.models.caches import whole_pages
 from hocket.runtime.errors import InvalidRequestError
 from hocket.runtime.messages import EncoderInput, Layout, Request, Sampling
 
@@ -52,8 +51,8 @@ class Job:
 
     def after_source(self, source: EncoderInput, ids: list[int]) -> "Job":
         """With this job's prompt as the decoder's. `ids` are those of a text, or empty."""
-        prompt = ids + [0] * (whole_pages(source.rows) - len(ids)) + self.prompt
         layout = Layout(source_len=source.rows)
+        prompt = ids + [0] * (layout.decoder_start - len(ids)) + self.prompt
         return replace(
             self, prompt=prompt, layout=layout, encoder_inputs=[source], starts_text=True
         )

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from hocket.models.caches import whole_pages
 from hocket.runtime.messages import Admission, Layout
 
 MARKS = 7  # for each row: those of `Marks`, in its order
@@ -58,7 +57,7 @@ def _marks(layout: Layout, prompt_len: int) -> np.ndarray:
         marks[_ROPE, start:stop] += np.stack([0 * rows, *np.divmod(rows, width)]) - rows
         marks[_ROPE, stop:] += max(height, width) - len(rows)
     marks[_SOURCE_LENGTH] = layout.source_len
-    marks[_DECODER_START] = whole_pages(layout.source_len)
+    marks[_DECODER_START] = layout.decoder_start
     marks[_AHEAD, : layout.source_len] = np.arange(layout.source_len)[::-1]
     if layout.second_text:
         marks[_SEGMENT, layout.second_text :] = 1

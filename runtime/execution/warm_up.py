@@ -1,6 +1,5 @@
 """The steps that a shard runs before it has its pools. They cache only in padding blocks."""
 
-from hocket.models.caches import whole_pages
 from hocket.runtime.messages import (
     Admission,
     Drafting,
@@ -50,13 +49,13 @@ def _sources(settings: Settings) -> Step:
     """A full step of the longest sources, and one more."""
     model = settings.model
     length = model.audio_positions or settings.length
-    decoder_start = whole_pages(length)
+    layout = Layout(source_len=length)
     silence = bytes(4) if model.source == "audio" else b""
     step = Step(-1, longest=settings.max_model_len)
     for _ in range(min(settings.max_step_tokens // length + 1, settings.config.max_num_seqs)):
-        slot = _add_run(step, computed=0, known=decoder_start + 1, count=1)
-        step.admissions[slot].prompt_len = decoder_start + 1
-        step.admissions[slot].layout = Layout(source_len=length)
+        slot = _add_run(step, computed=0, known=layout.decoder_start + 1, count=1)
+        step.admissions[slot].prompt_len = layout.decoder_start + 1
+        step.admissions[slot].layout = layout
         step.sources.append((slot, EncoderInput(0, length, b"", silence)))
     return step
 

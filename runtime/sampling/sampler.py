@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hocket.models.caches import whole_pages
 from hocket.runtime.devices.device import Device
 from hocket.runtime.devices.slots import Slots
 from hocket.runtime.messages import Admission, Timestamps
@@ -73,7 +72,7 @@ class Sampler:
             np.array([edit[3] for edit in edits], np.float32),
         )
         # An encoder's input is no part of what the decoder has seen.
-        own_start = whole_pages(admission.layout.source_len) if admission.layout else 0
+        own_start = admission.layout.decoder_start if admission.layout else 0
         ngram_size = sampling.no_repeat_ngram_size
         timed_from = admission.prompt_len if sampling.timestamps else 0
         self._timestamps = sampling.timestamps or self._timestamps
@@ -144,21 +143,21 @@ class Sampler:
             penalties = self._upload(settings["penalties"][picked])
             history = self._slots.history(host_slots[picked], longest)
             penalise(logits, rows, history, positions, penalties)
-        everyone = np.arange(len(settings))
         sizes, starts = settings["ngrams"].T
         for size in set(sizes.tolist()) - {0}:
             picked = np.flatnonzero(sizes == size)
             history = self._slots.history(host_slots[picked], longest, size - 1)
-            rows, slots, first = self._upload(np.stack([everyone, host_slots, starts])[:, picked])
+            rows, slots, first = self._picked(picked, host_slots, starts)
             endings = self._slots.last(slots, positions[rows], size - 1)
             ban_repeats(logits, rows, history, endings, first, positions)
         if self._timestamps and (starts := settings["timed_from"]).any():
             picked = np.flatnonzero(starts)
             history = self._slots.history(host_slots[picked], longest)
-            rows, slots, first = self._upload(np.stack([everyone, host_slots, starts])[:, picked])
-            endings = self._slots.last(slots, positions[rows], 2)
+            rows, slots, first = self._picked(picked, host_slots, starts)
+            lengths = positions[rows]
+            endings = self._slots.last(slots, lengths, 2)
             logits[rows] = order_timestamps(
-                logits[rows], self._timestamps, history, endings, first, positions[rows]
+                logits[rows], self._timestamps, history, endings, first, lengths
             )
         if masks:
             self._mask(logits, masks)
@@ -170,6 +169,10 @@ class Sampler:
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return self._device.upload(array.copy())
+
+    def _picked(self, rows: np.ndarray, *columns: np.ndarray) -> Tensor:
+        """`rows`, and each column's values in them, in one upload."""
+        return self._upload(np.stack([rows, *(column[rows] for column in columns)]))
 
     def _index(self, rows: np.ndarray, total: int) -> Tensor | slice:
         """Picks `rows`, with no copy if they are all."""

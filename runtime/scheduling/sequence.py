@@ -5,7 +5,6 @@ from enum import StrEnum, auto
 
 from msgspec.structs import replace
 
-from hocket.models.caches import whole_pages
 from hocket.runtime.cache.manager import Lease
 from hocket.runtime.cache.tree import Scope
 from hocket.runtime.messages import EncoderInput, FinishReason, Logprob, Output, Prefilled, Request
@@ -61,7 +60,7 @@ class Sequence:
         self.tokens = request.prompt + request.generated
         self.prompt_len = len(request.prompt)
         self.scope = Scope.of(request)
-        self.decoder_start = whole_pages(request.layout.source_len) if request.layout else 0
+        self.decoder_start = request.layout.decoder_start if request.layout else 0
         self.spans = _spans(request, self.decoder_start)
         self.known = len(self.tokens)
         self.computed = 0

@@ -75,7 +75,7 @@ class CpuOps:
         return QuantisedPanels(self._arena, count, outputs, inputs, format, exact)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
-        return _pool(leading, -(-dim // _LANES) * _LANES, dtype)
+        return _pool(leading, _lanes(dim), dtype)
 
     def label_pool(self, leading: tuple[int, int, int, int], dim: int) -> Tensor:
         return _pool(leading, dim + dim % 2, self.kv_dtype)  # Products may take channels in pairs.
@@ -206,7 +206,7 @@ class CpuOps:
         """On pages of its own: torch's attention is slower here, and shows no progress."""
         inputs, rows, heads, dim = queries.shape
         pages = pages_for(rows)
-        shape = 2, inputs * pages, heads, PAGE_SIZE, -(-dim // _LANES) * _LANES
+        shape = 2, inputs * pages, heads, PAGE_SIZE, _lanes(dim)
         pool = as_tensor(buffer(math.prod(shape) * self.kv_dtype.itemsize // 4))
         table = torch.arange(inputs * pages, dtype=torch.int32).view(inputs, pages)
         batch = _whole_inputs(inputs, rows, Cache(pool.view(self.kv_dtype).view(shape), table))
@@ -244,6 +244,10 @@ class CpuOps:
 
     def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
         return torch.from_numpy(gumbel_argmax(logits.numpy(), random_keys.numpy()))
+
+
+def _lanes(dim: int) -> int:
+    return -(-dim // _LANES) * _LANES
 
 
 def _pool(leading: tuple[int, int, int, int], lanes: int, dtype: torch.dtype) -> Tensor:
