@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from itertools import groupby, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import av
@@ -47,7 +47,9 @@ def read_audio(data: bytes, positions: int) -> Audio:
 
 def _decode(data: bytes) -> np.ndarray:
     try:
-        with av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore") as file:
+        with _open(data) as file:
+            _check_stated_length(file)
+        with _open(data) as file:
             parts = list(_resampled(_frames(file)))
     except av.FFmpegError as error:
         raise BadFileError(
@@ -62,19 +64,31 @@ def _decode(data: bytes) -> np.ndarray:
     return samples
 
 
-def _frames(file: Any) -> Iterator[av.AudioFrame]:
-    """The limits are checked on the header, and again as frames come, since a header may lie."""
+def _open(data: bytes) -> Any:
+    return av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore")
+
+
+def _check_stated_length(file: Any) -> None:
+    """By the header, or else by the lengths that the packets give. This may use the file up."""
     if not file.streams.audio:
         raise BadFileError("the file has no audio")
     stream = file.streams.audio[0]
-    is_bare = file.format.name in _BARE_STREAMS
-    may_be_cut = is_bare or file.format.name == "wav"  # That can end within a sample.
-    if file.duration and not is_bare:
-        seconds = file.duration / av.time_base
-        _check_length(seconds, seconds * (stream.rate or 0) * (stream.channels or 0))
+    samples_a_second = (stream.rate or 0) * (stream.channels or 0)
+    if file.duration and file.format.name not in _BARE_STREAMS:
+        lengths = iter([file.duration / av.time_base])
+    else:
+        tick = float(stream.time_base)
+        lengths = (tick * (packet.duration or 0) for packet in file.demux(stream))
+    for seconds in accumulate(lengths):
+        _check_length(seconds, seconds * samples_a_second)
+
+
+def _frames(file: Any) -> Iterator[av.AudioFrame]:
+    """The limits are checked again as frames come, since a file may lie about its length."""
+    may_be_cut = file.format.name in (*_BARE_STREAMS, "wav")  # That can end within a sample.
     seconds = 0
     samples = 0
-    for packet in file.demux(stream):
+    for packet in file.demux(audio=0):
         with suppress(av.InvalidDataError) if may_be_cut else nullcontext():
             for frame in packet.decode():
                 seconds += frame.samples / frame.rate

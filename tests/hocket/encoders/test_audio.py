@@ -186,9 +186,9 @@ def test_files_as_recorders_and_pipes_leave_them_lose_nothing():
     assert seconds(aac[:-50]) == pytest.approx(300, abs=0.2)  # Its first frames suggest an hour.
 
 
-def encoded(samples, rate, format, codec):
+def encoded(samples, rate, format, codec, **options):
     file = io.BytesIO()
-    with av.open(file, "w", format) as container:
+    with av.open(file, "w", format, options=options) as container:
         stream = container.add_stream(codec, rate, layout="mono")
         frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
         frame.rate = rate
@@ -203,6 +203,34 @@ def test_what_browsers_and_phones_record(format, codec):
     found = samples_of(read_audio(encoded(sound(2, rate=48000), 48000, format, codec), 1500))
     assert len(found) == pytest.approx(32000, abs=800)
     assert found.std() == pytest.approx(sound(2).std(), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "options"),
+    [
+        ("flac", "flac", {}),
+        ("mp3", "libmp3lame", {}),
+        ("adts", "aac", {}),
+        ("webm", "libopus", {"live": "1"}),  # with no length in its header
+    ],
+)
+def test_too_long_a_file_is_refused_before_it_is_decoded(format, codec, options, monkeypatch):
+    monkeypatch.setattr("hocket.media.audio.MAX_SECONDS", 3)
+    fits, too_long = (
+        encoded(sound(seconds), 16000, format, codec, **options) for seconds in (3, 5)
+    )
+    assert read_audio(fits, 1500).duration == pytest.approx(3, abs=0.1)
+    monkeypatch.setattr("hocket.media.audio._frames", lambda _: pytest.fail("It was decoded."))
+    with pytest.raises(BadFileError, match="longer than 3 seconds"):
+        read_audio(too_long, 1500)
+
+
+def test_a_header_that_understates_the_length_does_not_lift_the_limit(monkeypatch):
+    monkeypatch.setattr("hocket.media.audio.MAX_SECONDS", 3)
+    flac = bytearray(audio_file(sound(5), format="FLAC"))
+    struct.pack_into(">I", flac, 22, 16000)  # the count of samples
+    with pytest.raises(BadFileError, match="longer than 3 seconds"):
+        read_audio(bytes(flac), 1500)
 
 
 def at_rate(rate):
