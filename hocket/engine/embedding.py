@@ -84,7 +84,7 @@ class Embedder:
         self.pooling = Pooling(("mean",)) if is_encoder else Pooling()
 
     async def encode(
-        self, text: str, prompt_name: str | None, cut: int | None
+        self, field: str, text: str, prompt_name: str | None, cut: int | None
     ) -> tuple[list[int], Pooling]:
         """With `cut`, the text's end gives way so that it has at most so many tokens."""
         assert self._tokenizer
@@ -148,7 +148,7 @@ class _SentenceEmbedder(Embedder):
                 self._skipped[prompt] = len(ids) - 1 if closed else len(ids)
 
     async def encode(
-        self, text: str, prompt_name: str | None, cut: int | None
+        self, field: str, text: str, prompt_name: str | None, cut: int | None
     ) -> tuple[list[int], Pooling]:
         assert self._tokenizer
         prompt = self.prompts.get(prompt_name or self._prompt_name or "", "")
@@ -166,12 +166,12 @@ class _SentenceEmbedder(Embedder):
                 )
         if self._limit is not None and len(ids) > self._limit:
             raise InvalidRequestError(
-                f"input: has {len(ids)} tokens; the model's max_seq_length is {self._limit}; "
+                f"{field}: has {len(ids)} tokens; the model's max_seq_length is {self._limit}; "
                 "truncate_prompt_tokens=-1 cuts a text to fit"
             )
         skipped = self._skipped.get(prompt, 0)
         if skipped and len(ids) <= skipped:
-            raise InvalidRequestError("input: is empty, and the model's prompt is not pooled")
+            raise InvalidRequestError(f"{field}: is empty, and the model's prompt is not pooled")
         return ids, replace(self.pooling, skipped=skipped)
 
     def _read_processing(self, settings: _Transformer, limit: int) -> None:

@@ -26,21 +26,21 @@ class VectorJobs:
         cache_salt: str | None = None,
         prompt_name: str | None = None,
         truncate: int | None = None,
+        field: str = "input",
     ) -> Job:
         check_params(SamplingParams(cache_salt=cache_salt))
-        embedder = self._embedder("input")
+        embedder = self._embedder(field)
         if prompt_name is not None and prompt_name not in list(embedder.prompts):
             names = ", ".join(embedder.prompts) or "none"
             raise InvalidRequestError(f"prompt_name: the model's prompts are: {names}")
         cut = self._cut(truncate)
         pooling = embedder.pooling
         if isinstance(prompt, str):
-            prompt, pooling = await embedder.encode(
-                self._text("input", prompt, cut), prompt_name, cut
-            )
+            text = self._text(field, prompt, cut)
+            prompt, pooling = await embedder.encode(field, text, prompt_name, cut)
         elif cut:
-            prompt = check_ids("input", prompt)[:cut]
-        return self._pooled(self._inputs.prompt_ids("input", prompt), pooling, cache_salt)
+            prompt = check_ids(field, prompt)[:cut]
+        return self._pooled(self._inputs.prompt_ids(field, prompt), pooling, cache_salt)
 
     async def ranking(self, query: str, documents: list[str], truncate: int | None) -> list[Job]:
         """A pair for each document. An embedder gets the query first, and then each document."""
@@ -59,10 +59,7 @@ class VectorJobs:
 
         async def embedded(field: str, text: str, names: list[str]) -> Job:
             name = next(filter(embedder.prompts.get, names), None)
-            try:
-                return await self.embedding(text, None, name, truncate)
-            except InvalidRequestError as error:
-                raise InvalidRequestError(str(error).replace("input", field, 1)) from None
+            return await self.embedding(text, None, name, truncate, field)
 
         texts = (embedded("documents", text, _DOCUMENT_PROMPTS) for text in documents)
         return [await embedded("query", query, ["query"]), *await check_all("documents", texts)]

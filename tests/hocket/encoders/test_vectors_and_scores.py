@@ -49,6 +49,10 @@ async def test_pooling_dense_layers_and_prompts(tmp_path, mode, dense):
         np.testing.assert_allclose(await engine.rerank("Why?", TEXTS), cosines[0], atol=1e-5)
         with pytest.raises(InvalidRequestError, match="max_seq_length is 64"):
             await engine.embed([long[:100]])
+        with pytest.raises(InvalidRequestError, match=r"^query: has \d+ tokens"):
+            await engine.rerank(long[:100], TEXTS)
+        with pytest.raises(InvalidRequestError, match=r"^documents: has .*documents\[1\]"):
+            await engine.rerank("Why?", ["a", long[:100]])
         with pytest.raises(InvalidRequestError, match=r"prompt_name: .* query, document, other"):
             await engine.embed(TEXTS, prompt_name="passage")
         if dense:
