@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from itertools import accumulate, groupby, pairwise
-from typing import Any
 
 import av
 import numpy as np
 import soxr
+from av.container import InputContainer
 
 from hocket.media.messages import (
     MAX_SAMPLES,
@@ -64,16 +64,16 @@ def _decode(data: bytes) -> np.ndarray:
     return samples
 
 
-def _open(data: bytes) -> Any:
-    return av.open(io.BytesIO(data), "r", options=_OPTIONS, metadata_errors="ignore")
+def _open(data: bytes) -> InputContainer:
+    return av.open(io.BytesIO(data), "r", options=_OPTIONS)
 
 
-def _check_stated_length(file: Any) -> None:
+def _check_stated_length(file: InputContainer) -> None:
     """By the header, or else by the lengths that the packets give. This may use the file up."""
     if not file.streams.audio:
         raise BadFileError("the file has no audio")
     stream = file.streams.audio[0]
-    samples_a_second = (stream.rate or 0) * (stream.channels or 0)
+    samples_a_second = stream.cctx.rate * stream.cctx.channels
     if file.duration and file.format.name not in _BARE_STREAMS:
         lengths = iter([file.duration / av.time_base])
     else:
@@ -83,10 +83,10 @@ def _check_stated_length(file: Any) -> None:
         _check_length(seconds, seconds * samples_a_second)
 
 
-def _frames(file: Any) -> Iterator[av.AudioFrame]:
+def _frames(file: InputContainer) -> Iterator[av.AudioFrame]:
     """The limits are checked again as frames come, since a file may lie about its length."""
     may_be_cut = file.format.name in (*_BARE_STREAMS, "wav")  # That can end within a sample.
-    seconds = 0
+    seconds = 0.0
     samples = 0
     for packet in file.demux(audio=0):
         with suppress(av.InvalidDataError) if may_be_cut else nullcontext():

@@ -189,6 +189,7 @@ def test_files_as_recorders_and_pipes_leave_them_lose_nothing():
 def encoded(samples, rate, format, codec, **options):
     file = io.BytesIO()
     with av.open(file, "w", format, options=options) as container:
+        container.metadata["title"] = "Cafe au lait"
         stream = container.add_stream(codec, rate, layout="mono")
         frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
         frame.rate = rate
@@ -203,6 +204,16 @@ def test_what_browsers_and_phones_record(format, codec):
     found = samples_of(read_audio(encoded(sound(2, rate=48000), 48000, format, codec), 1500))
     assert len(found) == pytest.approx(32000, abs=800)
     assert found.std() == pytest.approx(sound(2).std(), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("wav", "pcm_s16le"), ("mp3", "libmp3lame"), ("ipod", "aac")]
+)
+def test_a_tag_need_not_be_utf8(format, codec):
+    file = encoded(sound(1), 16000, format, codec)
+    latin1 = file.replace(b"Cafe", "Café".encode("latin-1"))
+    assert latin1 != file
+    assert read_audio(latin1, 1500) == read_audio(file, 1500)
 
 
 @pytest.mark.parametrize(
