@@ -50,7 +50,8 @@ def _decode(data: bytes) -> np.ndarray:
         with _open(data) as file:
             _check_stated_length(file)
         with _open(data) as file:
-            parts = list(_resampled(_frames(file)))
+            frames = _flac_frames(file) if file.format.name == "flac" else _frames(file)
+            parts = list(_resampled(frames))
     except av.FFmpegError as error:
         raise BadFileError(
             "it is damaged, or is not audio in WAV, FLAC, MP3, Ogg, M4A, WebM, AAC or AIFF: "
@@ -73,6 +74,8 @@ def _check_stated_length(file: InputContainer) -> None:
     if not file.streams.audio:
         raise BadFileError("the file has no audio")
     stream = file.streams.audio[0]
+    if stream.cctx is None:
+        raise BadFileError("the audio is in a codec that FFmpeg does not decode")
     samples_a_second = stream.cctx.rate * stream.cctx.channels
     if file.duration and file.format.name not in _BARE_STREAMS:
         lengths = iter([file.duration / av.time_base])
@@ -95,6 +98,18 @@ def _frames(file: InputContainer) -> Iterator[av.AudioFrame]:
                 samples += frame.samples * frame.layout.nb_channels
                 _check_length(seconds, samples)
                 yield frame
+
+
+def _flac_frames(file: InputContainer) -> Iterator[av.AudioFrame]:
+    """FFmpeg would skip a damaged frame, or play it as noise. Each has a checksum and a number."""
+    file.streams.audio[0].cctx.options = {"err_detect": "crccheck+explode"}
+    end = None  # A piece that was cut from a longer file starts late.
+    for frame in _frames(file):
+        start = frame.pts or 0
+        if end is not None and start > end:
+            raise BadFileError(f"the audio is damaged at {end / frame.rate:.1f} seconds")
+        end = start + frame.samples
+        yield frame
 
 
 def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[np.ndarray]:

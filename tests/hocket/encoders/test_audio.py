@@ -244,9 +244,21 @@ def test_a_header_that_understates_the_length_does_not_lift_the_limit(monkeypatc
         read_audio(bytes(flac), 1500)
 
 
-def at_rate(rate):
+def test_a_flac_file_with_one_wrong_byte_is_refused_or_whole():
+    file = audio_file(sound(3), format="FLAC")
+    whole = read_audio(file, 1500)
+    for position in np.random.default_rng(0).integers(200, len(file), 100):
+        damaged = bytearray(file)
+        damaged[position] ^= 0xFF
+        try:
+            assert read_audio(bytes(damaged), 1500) == whole
+        except BadFileError as error:
+            assert "damaged" in str(error)
+
+
+def wav_with(offset, layout, *values):
     file = bytearray(audio_file(sound(1), subtype="PCM_16"))
-    struct.pack_into("<II", file, 24, rate, 2 * rate)
+    struct.pack_into(layout, file, offset, *values)
     return bytes(file)
 
 
@@ -258,11 +270,12 @@ def at_rate(rate):
         (audio_file(sound(0)), "no samples"),
         (audio_file(np.array([0, np.nan], np.float32)), "NaN"),
         (audio_file(np.array([0, -1e25], np.float32)), "beyond"),
-        (at_rate(1), "longer than 3600 seconds"),
+        (wav_with(24, "<II", 1, 2), "longer than 3600 seconds"),  # a sample a second
+        (wav_with(20, "<H", 0x7777), "codec"),
         (audio_file(sound(1), format="FLAC")[:-900], "damaged"),
         (b"ffconcat version 1.0\nfile speech.wav\n", "not audio"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_bad_file_is_refused_with_its_cause(file, cause):
     with pytest.raises(BadFileError, match=cause):
