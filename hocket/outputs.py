@@ -106,7 +106,7 @@ class Transcription(Struct, kw_only=True):
 
     def add(self, segment: Segment) -> None:
         self.segments.append(segment)
-        self.text = (self.text + segment.text).strip()
+        self.text = "".join(each.text for each in self.segments).strip()
 
     @classmethod
     async def collect(cls, stages: AsyncGenerator[Self, None]) -> Self:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing, nullcontext
+from functools import partial
 from typing import Self, cast
 
 import msgspec
@@ -147,11 +148,10 @@ class Engine:
     def transcribing(
         self, audio: bytes | str, params: TranscriptionParams | None, patient: bool = False
     ) -> AsyncGenerator[Transcription, None]:
-        """The transcription as it grows. A file needs one place in the queue, however long."""
+        """The transcription as it grows. One free place in the queue admits any file."""
         transcriber = self.validator.transcriber(self._lifecycle.running.streams)
-        if not patient:
-            self._check_room(1)
-        return transcriber.transcribe(audio, check_transcription(params))
+        check_room = None if patient else partial(self._check_room, 1)
+        return transcriber.transcribe(audio, check_transcription(params), check_room)
 
     async def update_weights(
         self,

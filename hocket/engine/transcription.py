@@ -29,13 +29,13 @@ class Transcriber:
         self._whole = Transcription(language="", duration=0)
 
     async def transcribe(
-        self, given: bytes | str, params: TranscriptionParams
+        self, given: bytes | str, params: TranscriptionParams, check_room: Callable[[], None] | None
     ) -> AsyncGenerator[Transcription, None]:
         """The same object as it grows, and at last when it is whole."""
         asked = await self._whisper.check(params)
         changed = asyncio.Event()
         # In a task, so that a reader that stalls holds back no update and nobody's media.
-        work = asyncio.create_task(self._fill(given, asked, changed.set))
+        work = asyncio.create_task(self._fill(given, asked, check_room, changed.set))
         work.add_done_callback(lambda _: changed.set())
         try:
             while await changed.wait() and not work.done():
@@ -46,7 +46,15 @@ class Transcriber:
         finally:
             await cancel(work)
 
-    async def _fill(self, given: bytes | str, asked: Asked, on_growth: Callable[[], None]) -> None:
+    async def _fill(
+        self,
+        given: bytes | str,
+        asked: Asked,
+        check_room: Callable[[], None] | None,
+        on_growth: Callable[[], None],
+    ) -> None:
+        if check_room:
+            check_room()  # Nothing else runs before the file counts as queued, in `_decode`.
         audio = await self._decode(given)
         self._whole.duration = audio.duration
         self._whole.language = asked.language

@@ -96,7 +96,9 @@ class Whisper:
         if params.translate and not (task and self._languages):
             raise InvalidRequestError("model: it cannot translate")
         if params.timestamps and self.first_time >= self._vocab_size:
-            raise InvalidRequestError("timestamps: the model has no tokens for times")
+            raise InvalidRequestError(
+                "timestamps: the model has no tokens for times; set it to false"
+            )
         untimed = None if params.timestamps else self._no_timestamps
         return list(filter(None, [task if self._languages else None, untimed]))
 
