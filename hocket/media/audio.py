@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
 
 import av
 import numpy as np
@@ -26,18 +26,19 @@ _OPTIONS = {
     "format_whitelist": "wav,flac,mp3,ogg,mov,matroska,aac,aiff",
     "protocol_whitelist": "none",
 }
+_ID3_HEADER = 10
 _ROUNDING_SECONDS = 1
 _LEEWAY = 12  # A cut is sought within this fraction of a window, on each side of an even one.
 _LOUDEST = 1e12  # The power of more would overflow.
 _QUIET_SAMPLES = SAMPLE_RATE // 10
 _SILENT = 1e-4  # of the file's peak, 80 dB below it: a muted microphone, and no distant voice
 _MARGIN = SAMPLE_RATE // 2  # of silence that stays beside a sound
-# These may have no header to tell their length, and tags or cut frames anywhere in them.
-_BARE_STREAMS = ("mp3", "aac")
+# Bare streams may have tags or cut frames anywhere in them, and WAV can end within a sample.
+_MAY_BE_CUT = ("mp3", "aac", "wav")
 
 
 def read_audio(data: bytes, positions: int) -> Audio:
-    samples = _decode(data)
+    samples = _decode(_without_id3(data))
     spans = list(pairwise(_edges(samples, positions * SAMPLES_A_POSITION)))
     if len(spans) > 1:  # A file of one window is heard as it is, as in transformers.
         spans = list(_sounding(samples, spans))
@@ -45,13 +46,21 @@ def read_audio(data: bytes, positions: int) -> Audio:
     return Audio(len(samples) / SAMPLE_RATE, windows)
 
 
+def _without_id3(data: bytes) -> bytes:
+    """FFmpeg takes whatever follows a tag with large cover art for MP3."""
+    if not data.startswith(b"ID3") or len(data) < _ID3_HEADER:
+        return data
+    size = sum(byte << 7 * place for place, byte in enumerate(reversed(data[6:_ID3_HEADER])))
+    has_footer = data[5] & 0x10
+    return data[_ID3_HEADER + size + (_ID3_HEADER if has_footer else 0) :]
+
+
 def _decode(data: bytes) -> np.ndarray:
     try:
         with _open(data) as file:
-            _check_stated_length(file)
+            _check_packets(file)
         with _open(data) as file:
-            frames = _flac_frames(file) if file.format.name == "flac" else _frames(file)
-            parts = list(_resampled(frames))
+            parts = list(_resampled(_frames(file)))
     except av.FFmpegError as error:
         raise BadFileError(
             "it is damaged, or is not audio in WAV, FLAC, MP3, Ogg, M4A, WebM, AAC or AIFF: "
@@ -69,26 +78,31 @@ def _open(data: bytes) -> InputContainer:
     return av.open(io.BytesIO(data), "r", options=_OPTIONS)
 
 
-def _check_stated_length(file: InputContainer) -> None:
-    """By the header, or else by the lengths that the packets give. This may use the file up."""
+def _check_packets(file: InputContainer) -> None:
+    """Uses the file up. A header may give no length, or that of a recording that it is cut from."""
     if not file.streams.audio:
         raise BadFileError("the file has no audio")
     stream = file.streams.audio[0]
     if stream.cctx is None:
         raise BadFileError("the audio is in a codec that FFmpeg does not decode")
     samples_a_second = stream.cctx.rate * stream.cctx.channels
-    if file.duration and file.format.name not in _BARE_STREAMS:
-        lengths = iter([file.duration / av.time_base])
-    else:
-        tick = float(stream.time_base)
-        lengths = (tick * (packet.duration or 0) for packet in file.demux(stream))
-    for seconds in accumulate(lengths):
+    tick = float(stream.time_base)
+    is_flac = file.format.name == "flac"
+    seconds = 0.0
+    for packet in file.demux(stream):
+        # Bytes that are no frame get no time. They are damage, or the header of a joined file.
+        if is_flac and packet.size and packet.pts is None and b"fLaC" not in bytes(packet):
+            raise BadFileError(f"the audio is damaged after {seconds:.1f} seconds")
+        seconds += tick * (packet.duration or 0)
         _check_length(seconds, seconds * samples_a_second)
 
 
 def _frames(file: InputContainer) -> Iterator[av.AudioFrame]:
-    """The limits are checked again as frames come, since a file may lie about its length."""
-    may_be_cut = file.format.name in (*_BARE_STREAMS, "wav")  # That can end within a sample.
+    """The limits are checked again as frames come, since packets may lie about their lengths."""
+    decoder = file.streams.audio[0].cctx
+    if decoder.name == "flac":
+        decoder.options = {"err_detect": "crccheck+explode"}
+    may_be_cut = file.format.name in _MAY_BE_CUT
     seconds = 0.0
     samples = 0
     for packet in file.demux(audio=0):
@@ -98,18 +112,6 @@ def _frames(file: InputContainer) -> Iterator[av.AudioFrame]:
                 samples += frame.samples * frame.layout.nb_channels
                 _check_length(seconds, samples)
                 yield frame
-
-
-def _flac_frames(file: InputContainer) -> Iterator[av.AudioFrame]:
-    """FFmpeg would skip a damaged frame, or play it as noise. Each has a checksum and a number."""
-    file.streams.audio[0].cctx.options = {"err_detect": "crccheck+explode"}
-    end = None  # A piece that was cut from a longer file starts late.
-    for frame in _frames(file):
-        start = frame.pts or 0
-        if end is not None and start > end:
-            raise BadFileError(f"the audio is damaged at {end / frame.rate:.1f} seconds")
-        end = start + frame.samples
-        yield frame
 
 
 def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[np.ndarray]:

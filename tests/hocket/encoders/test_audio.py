@@ -3,13 +3,21 @@
 import asyncio
 import io
 import struct
+from collections import Counter
 
 import av
 import numpy as np
 import pytest
 import torch
 
-from hocket import EngineError, InvalidRequestError, TranscriptionParams
+from hocket import (
+    EngineError,
+    InvalidRequestError,
+    OverloadedError,
+    Segment,
+    Transcription,
+    TranscriptionParams,
+)
 from hocket.media.audio import read_audio
 from hocket.media.messages import BadFileError
 from tests.support import encoders
@@ -110,6 +118,22 @@ async def test_an_admitted_file_runs_to_its_end_on_one_version_though_its_reader
         assert all([stage is whole async for stage in stages])
         assert whole == expected
         assert (await engine.transcribe(file, params)).weights_version == 1
+
+
+async def test_a_burst_of_files_does_not_overfill_the_queue():
+    file = audio_file(sound(1))
+    folder = encoders.checkpoint("whisper")
+    async with running(folder, max_num_seqs=2, max_waiting_seqs=1) as engine:
+        burst = (Transcription.collect(engine.transcribing(file, None)) for _ in range(10))
+        results = await asyncio.gather(*burst, return_exceptions=True)
+    assert Counter(map(type, results)) == {Transcription: 3, OverloadedError: 7}
+
+
+def test_a_space_at_a_segments_end_stays_in_the_text():
+    whole = Transcription(language="en", duration=3)
+    for start, text in enumerate([" One ", "two", " three "]):
+        whole.add(Segment(start, start + 1, text, []))
+    assert whole.text == "One two three"
 
 
 async def test_silence_has_no_words_and_a_closed_engine_says_so():
@@ -244,16 +268,48 @@ def test_a_header_that_understates_the_length_does_not_lift_the_limit(monkeypatc
         read_audio(bytes(flac), 1500)
 
 
-def test_a_flac_file_with_one_wrong_byte_is_refused_or_whole():
-    file = audio_file(sound(3), format="FLAC")
-    whole = read_audio(file, 1500)
-    for position in np.random.default_rng(0).integers(200, len(file), 100):
-        damaged = bytearray(file)
-        damaged[position] ^= 0xFF
-        try:
-            assert read_audio(bytes(damaged), 1500) == whole
-        except BadFileError as error:
-            assert "damaged" in str(error)
+@pytest.mark.parametrize(
+    ("format", "codec"), [("flac", "flac"), ("webm", "libopus"), ("ogg", "libopus")]
+)
+@pytest.mark.parametrize("start", [0, 8])
+def test_a_piece_cut_from_too_long_a_recording_is_read(format, codec, start, monkeypatch):
+    monkeypatch.setattr("hocket.media.audio.MAX_SECONDS", 3)
+    recording = io.BytesIO(encoded(sound(10), 16000, format, codec))
+    piece = io.BytesIO()
+    with av.open(recording) as source, av.open(piece, "w", format) as target:
+        stream = target.add_stream_from_template(source.streams.audio[0])
+        for packet in source.demux():
+            if packet.size and start <= packet.pts * packet.time_base < start + 2:
+                packet.stream = stream
+                target.mux(packet)
+    assert read_audio(piece.getvalue(), 1500).duration == pytest.approx(2, abs=0.2)
+
+
+@pytest.mark.parametrize("byte", [0, 4, 5, 100, -1])  # from a frame's header to its checksum
+def test_a_flac_file_with_a_damaged_frame_is_refused(byte):
+    file = audio_file(sound(5), format="FLAC")
+    with av.open(io.BytesIO(file)) as container:
+        frames = [bytes(packet) for packet in container.demux() if packet.size]
+    for frame in frames[5:-2]:
+        damaged = bytearray(frame)
+        damaged[byte] ^= 0xFF
+        with pytest.raises(BadFileError, match="damaged"):
+            read_audio(file.replace(frame, damaged), 1500)
+
+
+def test_flac_files_that_were_joined_are_not_damaged_and_damage_has_its_time():
+    first, second = (audio_file(sound(5, seed), format="FLAC") for seed in range(2))
+    assert read_audio(first + second, 1500).duration == pytest.approx(10, abs=0.3)
+    middle = len(first) // 2
+    with pytest.raises(BadFileError, match=r"damaged after (1\.\d|2\.[0-5]) seconds"):
+        read_audio(first[:middle] + bytes(1000) + first[middle + 1000 :], 1500)
+
+
+@pytest.mark.parametrize("format", ["FLAC", "WAV", "MP3"])
+def test_large_cover_art_does_not_hide_the_format(format):
+    file = audio_file(sound(1), format=format)
+    tag = b"ID3\3\0\0" + bytes([1, 0, 0, 0]) + bytes(2 << 20)  # Its size has 7 bits a byte.
+    assert read_audio(tag + file, 1500) == read_audio(file, 1500)
 
 
 def wav_with(offset, layout, *values):
