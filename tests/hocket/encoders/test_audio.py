@@ -266,6 +266,9 @@ def test_a_header_that_understates_the_length_does_not_lift_the_limit(monkeypatc
     struct.pack_into(">I", flac, 22, 16000)  # the count of samples
     with pytest.raises(BadFileError, match="longer than 3 seconds"):
         read_audio(bytes(flac), 1500)
+    monkeypatch.setattr("hocket.media.audio._check_packets", lambda _: None)  # They may lie too.
+    with pytest.raises(BadFileError, match="longer than 3 seconds"):
+        read_audio(bytes(flac), 1500)
 
 
 @pytest.mark.parametrize(
