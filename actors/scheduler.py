@@ -17,6 +17,7 @@ from hocket.runtime.messages import (
     Order,
     Ping,
     Request,
+    Started,
     StepResult,
 )
 from hocket.runtime.scheduling.limits import Limits
@@ -160,6 +161,9 @@ class SchedulerActor:
                     rank.send(order)
                 for report in rank.scheduler.reports:
                     engine.send(report)
+                if rank.scheduler.started:
+                    engine.send(Started(rank.scheduler.started))
+                rank.scheduler.started = []
                 rank.scheduler.orders.clear()
                 rank.scheduler.reports.clear()
             # To a caller whose last stream has ended the engine is idle, so it must look idle.

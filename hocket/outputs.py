@@ -147,6 +147,7 @@ class Stats(Counters, _ByName, kw_only=True, tag=False):
     completion_tokens: int = 0
     first_token: Histogram = msgspec.field(default_factory=Histogram)
     between_tokens: Histogram = msgspec.field(default_factory=Histogram)
+    queue: Histogram = msgspec.field(default_factory=Histogram)
     weights_version: int = 0
     weights_pause_seconds: float = 0.0  # for which the last update held new requests back
     shards: list[ShardInfo] = msgspec.field(default_factory=list)

@@ -47,6 +47,7 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
+    priority: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
 
 
 class TranscriptionParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):

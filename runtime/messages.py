@@ -103,6 +103,8 @@ class Request(Struct, array_like=True, tag=True):
     attention_rank: int = 0  # the one that takes it
     layout: Layout | None = None
     encoder_inputs: list[EncoderInput] = []  # in the prompt's order
+    priority: int = 0  # lower goes first
+    group: int | None = None  # the same for all sequences of one user's request, which share a turn
 
 
 class Abort(Struct, array_like=True, tag=True):
@@ -176,6 +178,7 @@ class Counters(Struct, kw_only=True, tag=True):
     handoffs: int = 0
     migrations: int = 0
     encodings: int = 0  # sources, tiles and images that went through an encoder
+    replica_restarts: int = 0
 
     def __add__(self, other: "Counters") -> "Counters":
         names = Counters.__struct_fields__
@@ -199,8 +202,15 @@ class Arrived(Struct, tag=True):
     whole: bool
 
 
+class Started(Struct, tag=True):
+    """These requests have left the queue. A preempted one leaves it again."""
+
+    ids: list[int]
+    seconds_ago: float = 0.0
+
+
 # An empty list is a sign of life.
-Report = list[Output] | Counters | Refusal | Reserved | Arrived
+Report = list[Output] | Counters | Refusal | Reserved | Arrived | Started
 
 
 # Scheduler to shards, and back

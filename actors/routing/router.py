@@ -21,6 +21,7 @@ from hocket.runtime.messages import (
     Refusal,
     Request,
     Reserved,
+    Started,
 )
 
 # A request gets a strike when its replica fails, and loses them all after a few more tokens.
@@ -34,6 +35,8 @@ _MAX_FAILURES_IN_A_ROW = 12  # without any progress: the fault is not one reques
 
 class Listener(Protocol):
     def deliver(self, outputs: list[Output]) -> None: ...
+
+    def started(self, report: Started) -> None: ...
 
     def reject(self, request_id: int, error: Exception) -> None: ...
 
@@ -141,10 +144,13 @@ class RequestRouter:
         self._fail_pending(str(error))
 
     def receive(
-        self, endpoint: Endpoint, report: list[Output] | Reserved | Arrived | Refusal
+        self, endpoint: Endpoint, report: list[Output] | Reserved | Arrived | Refusal | Started
     ) -> None:
         if isinstance(report, list):
             self._take_outputs(endpoint, report)
+            return
+        if isinstance(report, Started):
+            self.listener.started(report)
             return
         route = self._routes.get(report.id)
         if route is None or route.endpoint is not endpoint:

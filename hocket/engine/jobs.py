@@ -38,6 +38,7 @@ class Job:
     form: ReplyForm = field(default_factory=ReplyForm)
     layout: Layout | None = None
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
+    priority: int = 0
 
     @property
     def prompt_len(self) -> int:
@@ -57,7 +58,9 @@ class Job:
             self, prompt=prompt, layout=layout, encoder_inputs=[source], starts_text=True
         )
 
-    def request(self, request_id: int, index: int, weights_version: int = 0) -> Request:
+    def request(
+        self, request_id: int, index: int, weights_version: int = 0, group: int | None = None
+    ) -> Request:
         digest = hashlib.blake2b(b"%x %x" % (self.seed, index), digest_size=8).digest()
         key = int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
         sampling = msgspec.structs.replace(self.sampling, key=key)
@@ -75,6 +78,8 @@ class Job:
             embeds=self.embeds,
             layout=self.layout,
             encoder_inputs=self.encoder_inputs,
+            priority=self.priority,
+            group=group,
         )
 
 

@@ -11,7 +11,7 @@ from hocket.engine.jobs import Job
 from hocket.media.decoder import Decoder
 from hocket.outputs import Chunk, Stats, Usage
 from hocket.runtime.errors import EngineError, InvalidRequestError, OverloadedError
-from hocket.runtime.messages import Abort, Output, Prefilled, Request
+from hocket.runtime.messages import Abort, Output, Prefilled, Request, Started
 from hocket.text.detokenizer import Detokenizer
 from hocket.text.tokenizer import Tokenizer
 
@@ -31,6 +31,7 @@ class _Choice:
     def __init__(self, stream: _Stream, job: Job, index: int, tokenizer: Tokenizer | None) -> None:
         self.stream = stream
         self.media_bytes = job.media_bytes
+        self.queued = True
         self._job = job
         self._index = index
         self._detokenizer = (
@@ -145,7 +146,7 @@ class Streams:
                     self._choices[request_id] = _Choice(stream, job, len(ids), self._tokenizer)
                     self._media.hold(self._choices[request_id].media_bytes)
                     ids.append(request_id)
-                    self._send(job.request(request_id, index, stream.weights_version))
+                    self._send(job.request(request_id, index, stream.weights_version, ids[0]))
             while unfinished:
                 while not stream.unread:
                     self.check()
@@ -169,6 +170,14 @@ class Streams:
             if choice and choice.take(output, self.stats, now):
                 # Only this side can see a stop string.
                 self._forget(output.id, abort=not output.finish_reason)
+
+    def started(self, report: Started) -> None:
+        now = time.monotonic() - report.seconds_ago
+        for request_id in report.ids:
+            choice = self._choices.get(request_id)
+            if choice and choice.queued:
+                choice.queued = False
+                self.stats.queue.observe(now - choice.stream.began)
 
     def reject(self, request_id: int, error: Exception) -> None:
         if choice := self._choices.get(request_id):

@@ -269,6 +269,7 @@ class Validator:
             stops_from=asked["min_tokens"] if "stop" in given else given.get("min_tokens", 0),
             prompt_logprobs=asked.get("prompt_logprobs"),
             cache_salt=asked.get("cache_salt"),
+            priority=asked.get("priority", 0),
         )
         check_size([job])
         return job

@@ -30,6 +30,7 @@ class PlannedStep:
         self.starts: list[int] = []  # of the runs, if all earlier drafts are accepted
         self.drafted: list[tuple[Sequence, slice]] = []  # with its drafts' places in the result
         self.state_copies: list[StateCopy] = []
+        self.admitted: list[int] = []  # by request
         self._sampled: list[Sequence] = []  # one for each token of the result
         self._scored: list[Sequence] = []
         self._tokenless: list[Sequence] = []
@@ -54,6 +55,7 @@ class PlannedStep:
             layout=sequence.request.layout,
         )
         self.step.admissions.append(admission)
+        self.admitted.append(sequence.request.id)
         self.step.pages += sequence.lease.entries(sequence.slot)
         sequence.tokens_sent = len(sequence.tokens)
         sequence.draft_lag = sequence.computed

@@ -54,6 +54,7 @@ class Scheduler:
         # For the caller to pass on to the engine and to the shards, and then to clear.
         self.reports: list[Reserved | Refusal] = []
         self.orders: list[Compile | Discard] = []
+        self.started: list[int] = []
 
     # Requests
 
@@ -152,6 +153,7 @@ class Scheduler:
         if planned.step.split:
             self._counters.split_steps += 1
         self._in_flight.append(planned)
+        self.started += planned.admitted
         return planned.step
 
     def commit(self, result: StepResult) -> list[Output]:
