@@ -5,8 +5,23 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from hocket.runtime.errors import EngineError
+
 S = TypeVar("S")
 T = TypeVar("T")
+
+
+def check_loop(own: asyncio.AbstractEventLoop, owner: str) -> None:
+    """Nothing would ever wake a caller on another loop. One on no loop does not wait."""
+    try:
+        running = asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    if running is not own:
+        raise EngineError(
+            f"this {owner} works only on the event loop that opened it: use one `asyncio.run` for "
+            "all its life, and `asyncio.run_coroutine_threadsafe` from other threads"
+        )
 
 
 async def together(*works: Coroutine[Any, Any, T]) -> list[T]:

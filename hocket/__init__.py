@@ -10,7 +10,16 @@ if TYPE_CHECKING:
     from hocket.client import Client
     from hocket.engine import Engine
     from hocket.models.weights.checkpoint import CheckpointError
-    from hocket.outputs import Chunk, Result, Segment, ShardInfo, Stats, Transcription, Usage
+    from hocket.outputs import (
+        Chunk,
+        Result,
+        Segment,
+        ShardInfo,
+        Stats,
+        ToolCall,
+        Transcription,
+        Usage,
+    )
     from hocket.params import SamplingParams, TranscriptionParams
     from hocket.runtime.config import EngineConfig
     from hocket.runtime.errors import (
@@ -18,6 +27,8 @@ if TYPE_CHECKING:
         FatalRequestError,
         InvalidRequestError,
         OverloadedError,
+        RequestTimeoutError,
+        WeightsChangedError,
     )
     from hocket.runtime.messages import Logprob
 
@@ -32,14 +43,17 @@ __all__ = [
     "InvalidRequestError",
     "Logprob",
     "OverloadedError",
+    "RequestTimeoutError",
     "Result",
     "SamplingParams",
     "Segment",
     "ShardInfo",
     "Stats",
+    "ToolCall",
     "Transcription",
     "TranscriptionParams",
     "Usage",
+    "WeightsChangedError",
 ]
 
 # The lightest come first.
@@ -56,6 +70,8 @@ _MODULES = (
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("data", "serve"):
+        return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
         for path in _MODULES:
             module = importlib.import_module(f"{__name__}.{path}")

@@ -1,8 +1,8 @@
 """What callers get back."""
 
-import operator
+import json
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import reduce
@@ -32,11 +32,28 @@ class Usage(Struct, _ByName):
     cached_tokens: int
 
 
+class ToolCall(Struct, kw_only=True):
+    """In a stream, only a call's first piece has its id and its name."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""  # as the model wrote them
+
+    @property
+    def parsed(self) -> Any:
+        """A whole call's arguments. Raises `ValueError` if they are not JSON."""
+        return json.loads(self.arguments, strict=False)
+
+
 class Chunk(Struct, kw_only=True):
     """What is new in one choice."""
 
     index: int = 0
-    text: str = ""
+    text: str = ""  # as the model wrote it
+    content: str = ""  # the text without its thought and its calls
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
     token_ids: list[int] = []
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
@@ -44,17 +61,45 @@ class Chunk(Struct, kw_only=True):
     # On a choice's first chunk. The first prompt token has no logprob.
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Logprob | None] | None = None
-    usage: Usage | None = None  # on a choice's last chunk
+    fingerprint: str | None = None  # of the weights, and of the settings that change results
+    # On a choice's last chunk.
+    usage: Usage | None = None
+    parsed: Any = None  # an instance of the class that was its schema
     embedding: list[float] | None = None  # instead of tokens, if that was asked for
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A whole choice as the next message of its conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in self.tool_calls
+            ]
+        return message
 
     def extend(self, later: "Chunk") -> None:
         """Take in the next chunk of the same choice."""
         self.text += later.text
+        self.content += later.content
+        self.reasoning += later.reasoning
+        for call in later.tool_calls:
+            if self.tool_calls and self.tool_calls[-1].index == call.index:
+                self.tool_calls[-1].arguments += call.arguments
+            else:
+                self.tool_calls.append(call)
         self.token_ids += later.token_ids
         if self.logprobs is not None:
             self.logprobs += later.logprobs or []
         self.finish_reason = later.finish_reason
         self.usage = later.usage
+        self.parsed = later.parsed
 
 
 class Result(Chunk, kw_only=True):
@@ -76,15 +121,21 @@ class Result(Chunk, kw_only=True):
     async def collect(cls, stream: AsyncGenerator[Chunk, None]) -> Self:
         """Joins chunks as they come, so that none is kept."""
         choices: dict[int, Chunk] = {}
-        texts: dict[int, list[str]] = defaultdict(list)  # Adding to a string would copy it.
+        # Adding to a string would copy it.
+        texts: dict[int, list[tuple[str, str, str]]] = defaultdict(list)
         async with aclosing(stream):
             async for chunk in stream:
-                texts[chunk.index].append(chunk.text)
+                texts[chunk.index].append((chunk.text, chunk.content, chunk.reasoning))
                 chunk.text = ""
+                chunk.content = ""
+                chunk.reasoning = ""
                 if choices.setdefault(chunk.index, chunk) is not chunk:
                     choices[chunk.index].extend(chunk)
         for index, choice in choices.items():
-            choice.text = "".join(texts[index])
+            text, content, reasoning = zip(*texts[index], strict=True)
+            choice.text = "".join(text)
+            choice.content = "".join(content)
+            choice.reasoning = "".join(reasoning)
         return cls.of(list(choices.values()))
 
 
@@ -129,16 +180,25 @@ class Histogram(Struct):
 
     BOUNDS: ClassVar = [round(m * 10.0**e, 4) for e in range(-3, 3) for m in (1, 1.5, 2.5, 4, 6)]
 
-    counts: list[int] = msgspec.field(default_factory=lambda: [0] * (len(Histogram.BOUNDS) + 1))
+    counts: list[int] = []
     total: float = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(self.BOUNDS, seconds)] += 1
-        self.total += seconds
+    def __post_init__(self) -> None:
+        self.counts = self.counts or [0] * (len(self.BOUNDS) + 1)
 
-    def __add__(self, other: "Histogram") -> "Histogram":
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.BOUNDS, value)] += 1
+        self.total += value
+
+    def __add__(self, other: Self) -> Self:
         counts = [a + b for a, b in zip(self.counts, other.counts, strict=True)]
-        return Histogram(counts, self.total + other.total)
+        return type(self)(counts, self.total + other.total)
+
+
+class LengthHistogram(Histogram):
+    """Tokens."""
+
+    BOUNDS: ClassVar = [m * 10**e for e in range(7) for m in (1, 2, 5)]
 
 
 class Stats(Counters, _ByName, kw_only=True, tag=False):
@@ -147,7 +207,13 @@ class Stats(Counters, _ByName, kw_only=True, tag=False):
     completion_tokens: int = 0
     first_token: Histogram = msgspec.field(default_factory=Histogram)
     between_tokens: Histogram = msgspec.field(default_factory=Histogram)
+    # These four have a value for each sequence.
     queue: Histogram = msgspec.field(default_factory=Histogram)
+    request: Histogram = msgspec.field(default_factory=Histogram)
+    prompt_length: LengthHistogram = msgspec.field(default_factory=LengthHistogram)
+    completion_length: LengthHistogram = msgspec.field(default_factory=LengthHistogram)
+    finished: dict[str, int] = {}  # noqa: RUF012  # sequences: stop, length, abort or error
+    requests: dict[str, int] = {}  # noqa: RUF012  # of a server, by HTTP status
     weights_version: int = 0
     weights_pause_seconds: float = 0.0  # for which the last update held new requests back
     shards: list[ShardInfo] = msgspec.field(default_factory=list)
@@ -156,8 +222,7 @@ class Stats(Counters, _ByName, kw_only=True, tag=False):
     def total(cls, parts: list["Stats"]) -> "Stats":
         """Of several engines, whose replicas are numbered in turn."""
         added = {
-            name: reduce(operator.add, (part[name] for part in parts))
-            for name in cls.__struct_fields__
+            name: reduce(_add, (part[name] for part in parts)) for name in cls.__struct_fields__
         }
         added["weights_version"] = min(part.weights_version for part in parts)
         added["weights_pause_seconds"] = max(part.weights_pause_seconds for part in parts)
@@ -168,3 +233,9 @@ class Stats(Counters, _ByName, kw_only=True, tag=False):
             for s in part.shards
         ]
         return cls(**added)
+
+
+def _add(first: Any, second: Any) -> Any:
+    if isinstance(first, dict):
+        return dict(Counter(first) + Counter(second))
+    return first + second

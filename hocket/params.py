@@ -1,7 +1,8 @@
 """What a caller may ask of a generation, and the range of each setting."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from functools import lru_cache
+from typing import Annotated, Any, TypeAlias, TypeGuard
 
 import msgspec
 import numpy as np
@@ -45,7 +46,7 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     logprobs: _Alternatives | None = None
     prompt_logprobs: _Alternatives | None = None
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
-    json_schema: dict[str, Any] | str | None = None
+    json_schema: Any = None  # a dict, its text, or a Pydantic class
     regex: str | None = None
     priority: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
 
@@ -60,20 +61,47 @@ class TranscriptionParams(Struct, kw_only=True, omit_defaults=True, forbid_unkno
 
 
 Messages = Sequence[Mapping[str, Any]]
+AnyPrompt: TypeAlias = "Prompt | Messages"
 ManyParams = SamplingParams | Sequence[SamplingParams] | None
 
 _FIELDS = {field.name: field.type for field in msgspec.structs.fields(SamplingParams)}
+_FIELDS["json_schema"] = dict[str, Any] | str
 
 
 def check_params(params: SamplingParams | None) -> dict[str, Any]:
     if not isinstance(params, SamplingParams | None):
         raise InvalidRequestError(f"params: expected SamplingParams, not {type(params).__name__}")
-    given = check_fields(msgspec.structs.asdict(params)) if params else {}
+    values = msgspec.structs.asdict(params) if params else {}
+    if schema_class := reply_class(params):
+        values["json_schema"] = _schema_of(schema_class)
+    given = check_fields(values)
     if sum(map(len, given.get("stop", ""))) > MAX_STOP_CHARS:
         raise InvalidRequestError(f"stop: at most {MAX_STOP_CHARS} characters in all")
     for name in "cache_salt", "regex":
         check_text(name, given.get(name, ""))
     return given
+
+
+def reply_class(params: SamplingParams | None) -> Any:
+    """The Pydantic class that was given as the schema, if one was."""
+    schema = getattr(params, "json_schema", None)
+    return schema if isinstance(schema, type) and hasattr(schema, "model_json_schema") else None
+
+
+@lru_cache(64)  # Pydantic takes a millisecond, and many prompts share a class.
+def _schema_of(schema_class: Any) -> dict[str, Any]:
+    try:
+        return _closed(schema_class.model_json_schema())
+    except (TypeError, RuntimeError) as error:
+        raise InvalidRequestError(f"json_schema: {error}") from None
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic drops the keys that a class does not declare, so the model need not write any."""
+    for each in schema, *schema.get("$defs", {}).values():
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    return schema
 
 
 def check_fields(values: Mapping[str, Any], strict: bool = True) -> dict[str, Any]:
@@ -101,12 +129,20 @@ def check_transcription(params: TranscriptionParams | None) -> TranscriptionPara
         raise InvalidRequestError(f"params: {error}") from None
 
 
-def pair_up(prompts: Iterable[Prompt], params: ManyParams) -> list[tuple[Prompt, Any]]:
-    """Each of `complete`'s prompts with its params."""
+def is_conversation(prompt: object) -> TypeGuard[Messages]:
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def pair_up(prompts: Iterable[Any], params: ManyParams) -> Iterable[tuple[Any, Any]]:
+    """Each of `complete`'s prompts with its params. An iterator stays one, if it can."""
     if isinstance(prompts, str):
         raise InvalidRequestError("prompts: expected a list of prompts, not one string")
+    if is_conversation(prompts):
+        raise InvalidRequestError("prompts: expected a list of prompts, not one conversation")
+    if not isinstance(params, Sequence):
+        pairs = ((prompt, params) for prompt in prompts)
+        return list(pairs) if isinstance(prompts, Sized) else pairs
     prompts = list(prompts)
-    each = params if isinstance(params, Sequence) else [params] * len(prompts)
-    if len(each) != len(prompts):
-        raise InvalidRequestError(f"params: {len(each)} given for {len(prompts)} prompts")
-    return list(zip(prompts, each, strict=True))
+    if len(params) != len(prompts):
+        raise InvalidRequestError(f"params: {len(params)} given for {len(prompts)} prompts")
+    return list(zip(prompts, params, strict=True))

@@ -1,5 +1,6 @@
 """What `Client` and the server say to each other: a JSON request, then msgpack frames."""
 
+from collections.abc import Iterator
 from typing import Any, Self
 
 import msgspec
@@ -9,6 +10,8 @@ from hocket.outputs import Chunk
 from hocket.runtime.errors import InvalidRequestError
 
 PREFIX = "/hocket/v1"
+FINGERPRINT_HEADER = "x-hocket-fingerprint"  # the request runs on no other
+GROUP_HEADER = "x-hocket-group"  # requests with the same share the engine as one
 MAX_BODY_BYTES = 16 << 20
 MAX_FILE_BYTES = 25 << 20  # of an image or of audio
 
@@ -39,9 +42,18 @@ class End(msgspec.Struct, tag=True):
     """Without it, a stream was cut off."""
 
 
-Frame = list[Chunk] | Failure | End
+Frame = list[Chunk] | Failure | End  # An empty list keeps the connection open.
+FRAMES = msgspec.msgpack.Decoder(Frame)
 
 
 def frame(message: Any) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(4) + body
+
+
+def frames(reply: bytes) -> Iterator[Frame]:
+    """Those that are whole."""
+    rest = memoryview(reply)
+    while len(rest) >= (end := 4 + int.from_bytes(rest[:4])):
+        yield FRAMES.decode(rest[4:end])
+        rest = rest[end:]

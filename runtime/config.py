@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
@@ -32,6 +33,10 @@ _CAPACITY = {
     *("accelerator_type", "enforce_eager", "gpu_memory_utilization", "kv_cache_tokens"),
     *("max_num_batched_tokens", "max_num_seqs", "micro_batching", "overlap_scheduling"),
 }
+_JSON_SETTINGS = (
+    *("double_sparsity", "hf_overrides", "limit_mm_per_prompt"),
+    *("mm_processor_kwargs", "prefill_overrides"),
+)
 _IMAGES = 32
 _HOST = re.compile(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*")
 _PREFILL_ONLY = ("prefill_overrides", "prefill_tensor_parallel_size", "prefill_data_parallel_size")
@@ -218,6 +223,26 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                     f"prefill_overrides may set {sorted(_CAPACITY)}, not {min(unknown)}"
                 )
             self.for_role("prefill")
+
+    @classmethod
+    def read(cls, settings: Mapping[str, Any]) -> Self:
+        """From a file's or a command's values, where a text may stand for a number or for JSON."""
+        given = {}
+        for name, value in settings.items():
+            if isinstance(value, os.PathLike):
+                value = os.fspath(value)
+            elif name in _JSON_SETTINGS and isinstance(value, str):
+                try:
+                    value = json.loads(value)
+                except ValueError as error:
+                    raise ValueError(
+                        f"bad settings for Hocket: {name} is not JSON: {error}"
+                    ) from None
+            given[name] = value
+        try:
+            return msgspec.convert(given, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"bad settings for Hocket: {error}") from None
 
     def for_role(self, role: Role) -> Self:
         if role != "prefill":

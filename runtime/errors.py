@@ -18,5 +18,13 @@ class EngineError(RuntimeError):
     """The engine could not start, has failed, or is closed."""
 
 
+class RequestTimeoutError(EngineError, TimeoutError):
+    """A server did not answer within the client's `timeout`."""
+
+
+class WeightsChangedError(EngineError):
+    """The request was bound to other weights, or other settings, than those that serve."""
+
+
 class FatalRequestError(EngineError):
     """The request fails when it runs, or takes its replica down. It must not be sent again."""

@@ -81,7 +81,7 @@ class RequestRouter:
 
     def send(self, command: Request | Abort) -> None:
         if isinstance(command, Request):
-            route = self._routes[command.id] = _Route(command)
+            route = self._routes[command.id] = _Route(command, command.generated.copy())
             self._dispatch(route)
         elif command.id in self._routes:
             self._erase(self._routes[command.id], abort=True)

@@ -1,6 +1,7 @@
 """Reads a JSON body. Every field is honoured, known to change nothing, or refused."""
 
 import codecs
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -30,6 +31,16 @@ _NEUTRAL: dict[str, list[Any]] = {
     "chunking_strategy": ["auto"],
     "modalities": [["text"]],
 }
+
+_INTEGERS = (
+    *("best_of", "dimensions", "logprobs", "max_completion_tokens", "max_tokens", "min_tokens"),
+    *("n", "prompt_logprobs", "seed", "top_k", "top_logprobs", "top_n", "truncate_prompt_tokens"),
+)
+_REALS = (
+    *("frequency_penalty", "min_p", "presence_penalty"),
+    *("repetition_penalty", "temperature", "top_p"),
+)
+_NUMBERS = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(_REALS, float)
 
 MAX_BODY_VALUES = 1 << 19  # strings, arrays and objects; numbers are cheap, and prompts have many
 _NOT_OPENING = bytes(byte for byte in range(256) if byte not in b'"[{')
@@ -66,6 +77,15 @@ def _check_values(body: bytes) -> None:
     raise InvalidRequestError(
         f"{blamed}a request may have {MAX_BODY_VALUES} strings, arrays and objects"
     )
+
+
+def with_numbers(body: dict[str, Any]) -> dict[str, Any]:
+    """pandas writes 8 as `8.0`, and a spreadsheet as `"8"`."""
+    for name in body.keys() & _NUMBERS.keys():
+        if isinstance(body[name], str | float):
+            with suppress(msgspec.ValidationError):  # The service refuses it by name.
+                body[name] = msgspec.convert(body[name], _NUMBERS[name], strict=False)
+    return body
 
 
 class Fields:

@@ -7,6 +7,7 @@ from hocket.runtime.errors import (
     FatalRequestError,
     InvalidRequestError,
     OverloadedError,
+    WeightsChangedError,
 )
 
 
@@ -35,6 +36,7 @@ _KINDS: list[tuple[type[Exception], int, str, str]] = [
     (PermissionError, 403, "invalid_request_error", "permission_denied"),
     (OverloadedError, 429, "rate_limit_error", "overloaded"),
     (StalledError, 408, "invalid_request_error", "request_timeout"),
+    (WeightsChangedError, 412, "invalid_request_error", "weights_changed"),
     # Clients and gateways send a request again after any 5xx.
     (FatalRequestError, 422, "invalid_request_error", "request_failed"),
     (EngineError, 503, "server_error", "engine_error"),

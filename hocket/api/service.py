@@ -19,6 +19,7 @@ from hocket.api.requests import (
     TranscriptionRequest,
 )
 from hocket.engine import Engine
+from hocket.engine.context import RequestContext
 from hocket.engine.jobs import Job, check_all
 from hocket.engine.pooling import relevances
 from hocket.outputs import Chunk, Result, Transcription
@@ -38,32 +39,41 @@ class Service:
         self._created = int(time.time())
 
     def model(self, name: str | None = None) -> Json:
-        self._check_model(name)
-        return write_model(self._name, self._created, self._engine.info.max_model_len)
+        self.check_model(name)
+        engine = self._engine
+        return write_model(self._name, self._created) | {
+            "max_model_len": engine.info.max_model_len,
+            "capacity": engine.capacity,
+            "fingerprint": engine.fingerprint,
+        }
 
-    async def answer(self, path: str, body: Json) -> Json | str | AsyncGenerator[Json, None]:
+    async def answer(
+        self, path: str, body: Json, context: RequestContext | None = None
+    ) -> Json | str | AsyncGenerator[Json, None]:
         """A reply, or its events if it is streamed."""
         if path not in READERS:
             raise NotFoundError(f"url: {path!r} is not one of {', '.join(PATHS)}")
         fields = Fields(body)
-        self._check_model(fields.take("model", str))
+        self.check_model(fields.take("model", str))
         request = READERS[path](fields)
         fields.finish()
         if not self._patient:
             self._engine.check_decoding()
         if isinstance(request, EmbeddingRequest):
-            return await self._embed(request)
+            return await self._embed(request, context)
         if isinstance(request, RerankRequest):
-            return await self._rerank(request)
+            return await self._rerank(request, context)
         if isinstance(request, TranscriptionRequest):
-            return await self._transcribe(request)
-        return await self._generate(request)
+            return await self._transcribe(request, context)
+        return await self._generate(request, context)
 
-    def _check_model(self, name: str | None) -> None:
+    def check_model(self, name: str | None) -> None:
         if name not in (None, self._name, self._engine.config.model):
             raise NotFoundError(f"model: {name!r} is not served here; {self._name!r} is")
 
-    async def _generate(self, request: GenerationRequest) -> Json | AsyncGenerator[Json, None]:
+    async def _generate(
+        self, request: GenerationRequest, context: RequestContext | None
+    ) -> Json | AsyncGenerator[Json, None]:
         try:
             jobs = await self._jobs(request)
         except InvalidRequestError as error:
@@ -71,8 +81,8 @@ class Service:
             raise InvalidRequestError(message) from None
         writer = CompletionWriter(request, jobs[0], self._name, self._engine.validator.tokenizer)
         if request.stream:
-            return self._stream(request, jobs, writer)
-        result = await Result.collect(self._engine.run(jobs, self._patient))
+            return self._stream(request, jobs, writer, context)
+        result = await Result.collect(self._engine.run(jobs, self._patient, context))
         if sum(_tokens_to_write(request, chunk) for chunk in result.choices) > _INLINE_TOKENS:
             return await asyncio.to_thread(writer.whole, result)
         return writer.whole(result)
@@ -90,9 +100,13 @@ class Service:
         return await check_all("prompt", checks)
 
     async def _stream(
-        self, request: GenerationRequest, jobs: list[Job], writer: CompletionWriter
+        self,
+        request: GenerationRequest,
+        jobs: list[Job],
+        writer: CompletionWriter,
+        context: RequestContext | None,
     ) -> AsyncGenerator[Json, None]:
-        async with aclosing(self._engine.run(jobs)) as chunks:
+        async with aclosing(self._engine.run(jobs, context=context)) as chunks:
             async for chunk in chunks:
                 if _tokens_to_write(request, chunk) > _INLINE_TOKENS:
                     events = await asyncio.to_thread(writer.events, chunk)
@@ -103,7 +117,7 @@ class Service:
         for event in writer.last_events():
             yield event
 
-    async def _embed(self, request: EmbeddingRequest) -> Json:
+    async def _embed(self, request: EmbeddingRequest, context: RequestContext | None) -> Json:
         validator = self._engine.validator
         checks = (
             validator.vectors.embedding(
@@ -112,26 +126,26 @@ class Service:
             for prompt in request.inputs
         )
         jobs = await check_all("input", checks)
-        result = await Result.collect(self._engine.run(jobs, self._patient))
+        result = await Result.collect(self._engine.run(jobs, self._patient, context))
         size = len(result.embedding or [])
         if request.dimensions not in (None, size):
             raise InvalidRequestError(f"dimensions: only the model's own {size} is supported")
         tokens = sum(len(job.prompt) for job in jobs)
         return write_embeddings(request, result, self._name, tokens)
 
-    async def _rerank(self, request: RerankRequest) -> Json:
+    async def _rerank(self, request: RerankRequest, context: RequestContext | None) -> Json:
         jobs = await self._engine.validator.vectors.ranking(
             request.query, request.documents, request.truncate
         )
-        result = await Result.collect(self._engine.run(jobs, self._patient))
+        result = await Result.collect(self._engine.run(jobs, self._patient, context))
         vectors = [chunk.embedding or [] for chunk in result.choices]
         scores = relevances(vectors, len(request.documents))
         return write_ranking(request, scores, self._name, sum(len(job.prompt) for job in jobs))
 
     async def _transcribe(
-        self, request: TranscriptionRequest
+        self, request: TranscriptionRequest, context: RequestContext | None
     ) -> Json | str | AsyncGenerator[Json, None]:
-        stages = self._engine.transcribing(request.file, request.params, self._patient)
+        stages = self._engine.transcribing(request.file, request.params, self._patient, context)
         if request.stream:
             return _transcript_events(stages)
         return audio.write_transcription(request, await Transcription.collect(stages))

@@ -3,13 +3,10 @@
 import asyncio
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
-import msgspec
-
 from hocket.actors.tasks import together
-from hocket.api.body import Fields, decode
+from hocket.api.body import Fields, decode, with_numbers
 from hocket.api.errors import TooLargeError
 from hocket.api.service import Service
 from hocket.batch.requests import RequestFile, Row
@@ -19,15 +16,6 @@ from hocket.runtime.errors import EngineError, InvalidRequestError
 from hocket.wire import MAX_BODY_BYTES
 
 _READ_AT_ONCE = 64
-_INTEGERS = (
-    *("best_of", "dimensions", "logprobs", "max_completion_tokens", "max_tokens", "min_tokens"),
-    *("n", "prompt_logprobs", "seed", "top_k", "top_logprobs", "top_n", "truncate_prompt_tokens"),
-)
-_REALS = (
-    *("frequency_penalty", "min_p", "presence_penalty"),
-    *("repetition_penalty", "temperature", "top_p"),
-)
-_NUMBERS = dict.fromkeys(_INTEGERS, int) | dict.fromkeys(_REALS, float)
 
 
 async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -> None:
@@ -79,16 +67,7 @@ async def _answer(service: Service, row: Row, repeated: bool) -> tuple[object, A
         body = fields.need("body", dict)
         if body.get("stream"):
             raise InvalidRequestError("stream: a batch cannot stream")
-        reply = await service.answer(url, _with_numbers(body))
+        reply = await service.answer(url, with_numbers(body))
         return custom_id, {"text": reply} if isinstance(reply, str) else reply
     except (InvalidRequestError, EngineError) as error:
         return row.readable_id() if custom_id is None else custom_id, error
-
-
-def _with_numbers(body: dict[str, Any]) -> dict[str, Any]:
-    """pandas writes 8 as `8.0`, and a spreadsheet as `"8"`."""
-    for name in body.keys() & _NUMBERS.keys():
-        if isinstance(body[name], str | float):
-            with suppress(msgspec.ValidationError):  # The service refuses it by name.
-                body[name] = msgspec.convert(body[name], _NUMBERS[name], strict=False)
-    return body

@@ -6,9 +6,8 @@ from contextlib import asynccontextmanager
 import aiohttp
 import msgspec
 
-from hocket.api.errors import from_status
 from hocket.bench.measure import Generate
-from hocket.client import error_message
+from hocket.client.session import base_url, check_reply, open_session
 from hocket.outputs import Chunk, Usage
 from hocket.params import SamplingParams
 from hocket.runtime.errors import EngineError
@@ -34,14 +33,14 @@ async def openai_stream(
     url: str, api_key: str | None = None, model: str | None = None
 ) -> AsyncIterator[Generate]:
     """Without a `model`, the first that the server lists is used."""
-    base = url.rstrip("/").removesuffix("/v1") + "/v1"
+    base = base_url(url) + "/v1"
     events = msgspec.json.Decoder(_Event)
 
     async def generate(prompt: list[int], params: SamplingParams) -> AsyncIterator[Chunk]:
         streaming = {"stream": True, "stream_options": {"include_usage": True}}
         body = {"model": model, "prompt": prompt, **streaming, **msgspec.to_builtins(params)}
         async with pool.post(f"{base}/completions", json=body) as reply:
-            await _check(reply)
+            await check_reply(reply)
             async for line in reply.content:
                 if line.startswith(b"data:") and b"{" in line:
                     event = events.decode(line[5:])
@@ -54,20 +53,11 @@ async def openai_stream(
                     yield Chunk(text="".join(choice.text for choice in event.choices), usage=usage)
 
     try:
-        async with aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=600),
-        ) as pool:
+        async with open_session(url, api_key, timeout=600) as pool:
             if model is None:
                 async with pool.get(f"{base}/models") as listing:
-                    await _check(listing)
+                    await check_reply(listing)
                     model = (await listing.json())["data"][0]["id"]
             yield generate
     except aiohttp.ClientError as error:
         raise EngineError(f"the connection to {url} failed: {error}") from error
-
-
-async def _check(reply: aiohttp.ClientResponse) -> None:
-    if reply.status != 200:
-        raise from_status(reply.status, await error_message(reply))

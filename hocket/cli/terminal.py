@@ -96,5 +96,6 @@ async def opened(arguments: argparse.Namespace) -> AsyncIterator[Engine | Client
         async with started(engine_config(arguments)) as engine:
             yield engine
         return
-    async with Client(arguments.model, api_key(arguments)) as client:
+    name = vars(arguments).get("served_model_name")
+    async with Client(arguments.model, api_key(arguments), model=name) as client:
         yield client

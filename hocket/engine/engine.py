@@ -2,16 +2,20 @@
 
 import copy
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing, nullcontext
+from contextlib import aclosing
 from functools import partial
-from typing import Self, cast
+from typing import Any, Self, Unpack
 
 import msgspec
 
 from hocket.actors.supervision.history import Version
 from hocket.actors.supervision.supervisor import Supervisor
-from hocket.actors.tasks import each, together
-from hocket.engine.jobs import Job, check_all, check_size
+from hocket.actors.tasks import together
+from hocket.bulk import Progress, as_finished, in_order
+from hocket.chat.parts import with_parsed, with_parts
+from hocket.chat.tools import ChatArguments, read_options
+from hocket.engine.context import RequestContext
+from hocket.engine.jobs import Job, accepted, check_each, check_size
 from hocket.engine.lifecycle import Lifecycle, end_forked_child
 from hocket.engine.pooling import relevances
 from hocket.engine.updates import Source, Updater
@@ -19,6 +23,7 @@ from hocket.engine.validation import Validator
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.outputs import Chunk, Result, ShardInfo, Stats, Transcription
 from hocket.params import (
+    AnyPrompt,
     ManyParams,
     Messages,
     SamplingParams,
@@ -28,7 +33,7 @@ from hocket.params import (
 )
 from hocket.prompts import AudioFile, Prompt, read_audio
 from hocket.runtime.config import EngineConfig, Role
-from hocket.runtime.errors import EngineError
+from hocket.runtime.errors import EngineError, InvalidRequestError
 from hocket.runtime.messages import Counters
 from hocket.runtime.settings import EngineInfo
 
@@ -64,6 +69,11 @@ class Engine:
         return self._lifecycle.running.supervisor.history.current
 
     @property
+    def fingerprint(self) -> str:
+        """Of the weights that serve, and of the settings that change results."""
+        return self._lifecycle.running.streams.fingerprint.current
+
+    @property
     def ready(self) -> bool:
         """Whether a replica can generate right now. If not, requests wait for a new one."""
         return self._lifecycle.running.supervisor.ready
@@ -89,32 +99,82 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Chunk, None]:
         """Continue text, token ids or embeddings. Closing the iterator aborts the request."""
-        return self._stream(lambda: self.validator.completion(prompt, params))
+        return with_parsed(self._stream(lambda: self.validator.completion(prompt, params)), params)
 
     def chat(
-        self, messages: Messages, params: SamplingParams | None = None
+        self,
+        messages: Messages,
+        params: SamplingParams | None = None,
+        **chat: Unpack[ChatArguments],
     ) -> AsyncGenerator[Chunk, None]:
         """Answer a conversation through the model's chat template."""
-        return self._stream(lambda: self.validator.chat(messages, params))
+        stream = self._stream(lambda: self.validator.chat(messages, params, read_options(chat)))
+        return with_parsed(stream, params)
 
     def check_decoding(self) -> None:
         """Raises `OverloadedError` if requests that wait for their media fill the queue."""
         if self._lifecycle.running.streams.decoding:
             self._check_room(1)
 
-    def run(self, jobs: Sequence[Job], patient: bool = False) -> AsyncGenerator[Chunk, None]:
+    def run(
+        self, jobs: Sequence[Job], patient: bool = False, context: RequestContext | None = None
+    ) -> AsyncGenerator[Chunk, None]:
         """Several checked requests as one stream. A `patient` caller limits its own queue."""
         streams = self._lifecycle.running.streams
         check_size(jobs)
         if not patient:
-            self._check_room(sum(job.n for job in jobs))
-        return streams.run(jobs)
+            self._check_room(sum(len(job.open_choices) for job in jobs))
+        return streams.run(jobs, context or RequestContext())
 
-    async def complete(self, prompts: Iterable[Prompt], params: ManyParams = None) -> list[Result]:
-        """A whole result for each prompt, in order. All are checked before any is run."""
+    async def complete(
+        self,
+        prompts: Iterable[AnyPrompt],
+        params: ManyParams = None,
+        *,
+        return_exceptions: bool = False,
+        progress: Progress = False,
+        **chat: Unpack[ChatArguments],
+    ) -> list[Any]:
+        """A `Result` for each prompt or conversation, in order.
+
+        All are checked before any is run. With `return_exceptions`, a failed one's place holds its
+        error.
+        """
+        pairs = list(pair_up(prompts, params))
+        options = read_options(chat)
         validator = self.validator
-        checks = (validator.completion(*pair) for pair in pair_up(prompts, params))
-        return await self._run_all(await check_all("prompts", checks), pinned=False)
+        context = RequestContext()
+        checks = (validator.prompt(prompt, own, options) for prompt, own in pairs)
+        jobs = await check_each("prompts", checks, return_exceptions)
+
+        async def run(place: int) -> Result:
+            return await self._result(accepted(jobs[place]), pairs[place][1], context)
+
+        places = range(len(pairs))
+        return await in_order(
+            as_finished(run, places, self._at_once, "prompts", return_exceptions, progress)
+        )
+
+    def as_completed(
+        self,
+        prompts: Iterable[AnyPrompt],
+        params: ManyParams = None,
+        *,
+        return_exceptions: bool = False,
+        progress: Progress = False,
+        **chat: Unpack[ChatArguments],
+    ) -> AsyncGenerator[tuple[int, Any], None]:
+        """Each prompt's place and `Result`, as it finishes. Prompts are read as there is room."""
+        options = read_options(chat)
+        context = RequestContext()
+
+        async def run(pair: tuple[Any, Any]) -> Result:
+            prompt, own = pair
+            job = await self.validator.prompt(prompt, own, options)
+            return await self._result(job, own, context)
+
+        pairs = pair_up(prompts, params)
+        return as_finished(run, pairs, self._at_once, "prompts", return_exceptions, progress)
 
     async def embed(
         self,
@@ -122,13 +182,16 @@ class Engine:
         *,
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
-    ) -> list[list[float]]:
+        return_exceptions: bool = False,
+        progress: Progress = False,
+    ) -> list[Any]:
         """A vector of length 1 for each input, in order."""
         if isinstance(inputs, str):
             inputs = [inputs]
         embedding = self.validator.vectors.embedding
         checks = (embedding(each, None, prompt_name, truncate_prompt_tokens) for each in inputs)
-        return await self._vectors(await check_all("inputs", checks))
+        jobs = await check_each("inputs", checks, return_exceptions)
+        return await self._vectors(jobs, return_exceptions, progress)
 
     async def rerank(
         self, query: str, documents: Iterable[str], *, truncate_prompt_tokens: int | None = None
@@ -146,10 +209,15 @@ class Engine:
         return await Transcription.collect(stages)
 
     def transcribing(
-        self, audio: bytes | str, params: TranscriptionParams | None, patient: bool = False
+        self,
+        audio: bytes | str,
+        params: TranscriptionParams | None,
+        patient: bool = False,
+        context: RequestContext | None = None,
     ) -> AsyncGenerator[Transcription, None]:
         """The transcription as it grows. One free place in the queue admits any file."""
-        transcriber = self.validator.transcriber(self._lifecycle.running.streams)
+        streams = self._lifecycle.running.streams
+        transcriber = self.validator.transcriber(streams, context or RequestContext())
         check_room = None if patient else partial(self._check_room, 1)
         return transcriber.transcribe(audio, check_transcription(params), check_room)
 
@@ -209,24 +277,41 @@ class Engine:
         places = self.capacity + self.config.max_waiting_seqs
         self._lifecycle.running.streams.check_room(sequences, places)
 
+    @property
+    def _at_once(self) -> int:
+        """Twice what can run keeps the scheduler's queue from running dry."""
+        return 2 * self.capacity
+
     async def _stream(self, check: Callable[[], Awaitable[Job]]) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self.run([await check()])) as chunks:
+        job = await check()
+        async with aclosing(with_parts(self.run([job]), job.form)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
-    async def _vectors(self, jobs: list[Job]) -> list[list[float]]:
-        results = await self._run_all(jobs, pinned=True)
-        return [cast(list[float], result.embedding) for result in results]
+    async def _result(
+        self, job: Job, params: SamplingParams | None, context: RequestContext
+    ) -> Result:
+        stream = with_parts(self.run([job], True, context), job.form)
+        return await Result.collect(with_parsed(stream, params))
 
-    async def _run_all(self, jobs: list[Job], pinned: bool) -> list[Result]:
+    async def _vectors(
+        self,
+        jobs: Sequence[Job | InvalidRequestError],
+        return_exceptions: bool = False,
+        progress: Progress = False,
+    ) -> list[Any]:
+        """All from one version of the weights."""
         streams = self._lifecycle.running.streams
+        context = RequestContext()
 
-        async def run(job: Job) -> Result:
-            return await Result.collect(streams.run([job], pinned))
+        async def run(job: Job | InvalidRequestError) -> list[float] | None:
+            stream = streams.run([accepted(job)], context, pinned=True)
+            return (await Result.collect(stream)).embedding
 
-        async with streams.pinned() if pinned else nullcontext():
-            # Twice what can run keeps the scheduler's queue from running dry.
-            return await each(run, jobs, 2 * self.capacity)
+        async with streams.pinned():
+            return await in_order(
+                as_finished(run, jobs, self._at_once, "inputs", return_exceptions, progress)
+            )
 
 
 def _shards(supervisor: Supervisor) -> Iterator[ShardInfo]:

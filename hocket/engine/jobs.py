@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import msgspec
 
@@ -39,6 +40,14 @@ class Job:
     layout: Layout | None = None
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
     priority: int = 0
+    # If it was begun elsewhere: each choice's tokens so far, or None for one that has ended.
+    generated: list[list[int] | None] | None = None
+
+    @property
+    def open_choices(self) -> Sequence[int]:
+        if self.generated is None:
+            return range(self.n)
+        return [index for index, tokens in enumerate(self.generated) if tokens is not None]
 
     @property
     def prompt_len(self) -> int:
@@ -74,6 +83,7 @@ class Job:
             self.prompt_logprobs,
             salt,
             self.pooling.span(len(self.prompt)) if self.pooling else None,
+            generated=(self.generated and self.generated[index]) or [],
             grammar=self.grammar,
             embeds=self.embeds,
             layout=self.layout,
@@ -114,11 +124,25 @@ def _logprobs(sizes: list[tuple[int, int | None]]) -> int:
 
 
 async def check_all(field: str, checks: Iterable[Awaitable[Job]]) -> list[Job]:
-    jobs: list[Job] = []
+    return cast(list[Job], await check_each(field, checks, keep_errors=False))
+
+
+async def check_each(
+    field: str, checks: Iterable[Awaitable[Job]], keep_errors: bool
+) -> list[Job | InvalidRequestError]:
+    jobs: list[Job | InvalidRequestError] = []
     for check in checks:
         try:
             jobs.append(await check)
         except InvalidRequestError as error:
-            raise InvalidRequestError(f"{error} (in {field}[{len(jobs)}])") from None
+            if not keep_errors:
+                raise InvalidRequestError(f"{error} (in {field}[{len(jobs)}])") from None
+            jobs.append(error)
         await asyncio.sleep(0)  # Other callers' streams go on during a long list.
     return jobs
+
+
+def accepted(job: Job | InvalidRequestError) -> Job:
+    if isinstance(job, InvalidRequestError):
+        raise job
+    return job

@@ -18,9 +18,10 @@ from hocket.actors.sharded import start_sharded
 from hocket.actors.sparsity import SharedChannels
 from hocket.actors.supervision.history import History, Version
 from hocket.actors.supervision.supervisor import Supervisor
-from hocket.actors.tasks import off_loop, to_the_end, together
+from hocket.actors.tasks import check_loop, off_loop, to_the_end, together
 from hocket.actors.vllm import start_vllm
 from hocket.engine.channel_file import read_channels
+from hocket.engine.fingerprint import Fingerprint
 from hocket.engine.resolve import ResolvedConfig, read_version, resolve_config
 from hocket.engine.streams import Streams
 from hocket.engine.validation import Validator
@@ -129,8 +130,9 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             starter.promised = info.max_model_len
             await off_loop(starter.verify, first.base)
             validator = Validator(resolved, info, media)
+            fingerprint = Fingerprint(supervisor.history, resolved, info)
             streams = Streams(
-                supervisor.router.send, validator.tokenizer, supervisor.history, media
+                supervisor.router.send, validator.tokenizer, supervisor.history, media, fingerprint
             )
             supervisor.router.listener = streams
             with closing(validator):
@@ -179,6 +181,8 @@ class Lifecycle:
     async def close(self) -> None:
         if self.inherited:
             return
+        if self._task and not self._task.done():
+            check_loop(self._task.get_loop(), "Engine")
         if self._running:
             self._running.streams.close()
         if self._task:

@@ -29,6 +29,7 @@ class RequestSettings:
     ) -> None:
         """`other_tokenizer` holds the files of `config.tokenizer`. This reads files, and blocks."""
         given_template = _read_template(config.chat_template)
+        self.given_template = given_template
         files = TokenizerFiles(other_tokenizer or checkpoint, config.trust_remote_code)
         self.tokenizer: Tokenizer | None = None
         self.why_no_tokenizer = ""

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 
 from hocket.actors.tasks import cancel, together
+from hocket.engine.context import RequestContext
 from hocket.engine.jobs import Job
 from hocket.engine.segments import cut_segments
 from hocket.engine.streams import Streams
@@ -20,12 +21,20 @@ _MOST_PASSES = 8  # over a window. Each could gain as little as 20 ms.
 class Transcriber:
     """For one file."""
 
-    def __init__(self, whisper: Whisper, positions: int, media: Decoder, streams: Streams) -> None:
+    def __init__(
+        self,
+        whisper: Whisper,
+        positions: int,
+        media: Decoder,
+        streams: Streams,
+        context: RequestContext,
+    ) -> None:
         """The encoder has `positions`."""
         self._whisper = whisper
         self._positions = positions
         self._media = media
         self._streams = streams
+        self._context = context
         self._whole = Transcription(language="", duration=0)
 
     async def transcribe(
@@ -125,5 +134,7 @@ class Transcriber:
         return segments
 
     async def _run(self, job: Job, window: Window) -> list[int]:
-        stream = self._streams.run([job.after_source(window.source, [])], pinned=True)
+        stream = self._streams.run(
+            [job.after_source(window.source, [])], self._context, pinned=True
+        )
         return (await Result.collect(stream)).token_ids

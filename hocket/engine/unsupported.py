@@ -24,6 +24,7 @@ class Unsupported:
     stops_with_grammar: str | None = None
     suppressed_tokens: str | None = None
     weight_updates: str | None = None
+    resuming: str | None = None
     longer_context: str | None = None  # than the engine's, though config.json promises one
 
     @classmethod
@@ -52,6 +53,7 @@ class Unsupported:
             stops_with_grammar=reason,
             suppressed_tokens=reason,
             weight_updates=reason,
+            resuming=reason,
         )
 
 

@@ -5,14 +5,15 @@ import math
 import secrets
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
 
 from hocket.chat.messages import ImagePart
 from hocket.chat.template import ChatPrompt
-from hocket.chat.tools import ChatOptions
+from hocket.chat.tools import ChatOptions, check_unused
+from hocket.engine.context import RequestContext
 from hocket.engine.images import place_images, read_images, with_images
 from hocket.engine.inputs import Inputs
 from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, check_size
@@ -26,7 +27,7 @@ from hocket.grammar.checker import Checker
 from hocket.grammar.lark import Demand, read_demand, write_grammar
 from hocket.media.decoder import Decoder
 from hocket.models.weights.checkpoint import CheckpointError
-from hocket.params import Messages, SamplingParams, check_params
+from hocket.params import AnyPrompt, Messages, SamplingParams, check_params, is_conversation
 from hocket.prompts import Prompt, read_embeds, stand_in_ids
 from hocket.runtime.errors import InvalidRequestError
 from hocket.runtime.messages import Sampling
@@ -68,6 +69,27 @@ class Validator:
 
     def close(self) -> None:
         self._checker.close()
+
+    async def prompt(
+        self, prompt: AnyPrompt, params: SamplingParams | None, options: ChatOptions
+    ) -> Job:
+        """A chat if it is a conversation, and otherwise a completion."""
+        if is_conversation(prompt):
+            return await self.chat(prompt, params, options)
+        check_unused(options)
+        return await self.completion(cast(Prompt, prompt), params)
+
+    def resumed(self, job: Job, generated: list[list[int] | None]) -> Job:
+        """Goes on from the tokens that another engine gave."""
+        if reason := self._unsupported.resuming:
+            raise InvalidRequestError(f"generated: resuming a stream is {reason}")
+        if len(generated) != job.n:
+            raise InvalidRequestError(f"generated: must have an item for each of {job.n} choices")
+        for tokens in filter(None, generated):
+            if len(tokens) >= job.max_tokens:
+                raise InvalidRequestError("generated: must be shorter than max_tokens")
+            self._inputs.token_ids("generated", tokens)
+        return replace(job, generated=generated)
 
     async def completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
         given = check_params(params)
@@ -114,7 +136,7 @@ class Validator:
         job = replace(job, form=prompt.form, starts_text=not bound)
         return await self._constrained(job, demand, given) if demand else job
 
-    def transcriber(self, streams: Streams) -> Transcriber:
+    def transcriber(self, streams: Streams, context: RequestContext) -> Transcriber:
         generation = self._request_settings.generation
         if reason := self._unsupported.transcribe or generation.refusal:
             raise InvalidRequestError(f"model: {reason}")
@@ -126,7 +148,7 @@ class Validator:
             self._max_model_len,
             self._model.vocab_size,
         )
-        return Transcriber(whisper, self._model.audio_positions, self._media, streams)
+        return Transcriber(whisper, self._model.audio_positions, self._media, streams, context)
 
     def _check_generates(self) -> None:
         if reason := self._unsupported.generate or self._request_settings.generation.refusal:

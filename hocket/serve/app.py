@@ -1,10 +1,7 @@
 """Builds the Serve application from its arguments."""
 
-import json
-import os
 from typing import Any
 
-import msgspec
 import ray
 from ray import serve
 from ray.serve.config import DeploymentActorConfig
@@ -15,7 +12,6 @@ from hocket.serve.deployment import Command, Hocket
 from hocket.serve.fleet import FLEET, Fleet
 from hocket.serve.keys import KeySource, KeySources
 
-_JSON_SETTINGS = ("double_sparsity", "hf_overrides", "prefill_overrides")
 _SPARE_REQUESTS = 64
 _FLEET_CALLS = 1_000_000  # questions must never crowd out the answers that they wait for
 
@@ -34,25 +30,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
         KeySource("api_key", file=args.pop("api_key_file", None)),
         KeySource("admin_key", file=args.pop("admin_key_file", None)),
     )
-    return application(_read_config(args), keys, options)
-
-
-def _read_config(args: dict[str, Any]) -> EngineConfig:
-    """`serve run` passes every value as a string."""
-    given = {}
-    for name, value in args.items():
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        elif name in _JSON_SETTINGS and isinstance(value, str):
-            try:
-                value = json.loads(value)
-            except ValueError as error:
-                raise ValueError(f"bad arguments for Hocket: {name} is not JSON: {error}") from None
-        given[name] = value
-    try:
-        return msgspec.convert(given, EngineConfig, strict=False)
-    except msgspec.ValidationError as error:
-        raise ValueError(f"bad arguments for Hocket: {error}") from None
+    return application(EngineConfig.read(args), keys, options)
 
 
 def application(

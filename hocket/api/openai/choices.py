@@ -1,6 +1,5 @@
 """Chunks as the `choices` of OpenAI's replies. A whole reply is a stream of one chunk a choice."""
 
-import secrets
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
@@ -12,6 +11,7 @@ from hocket.api.body import Json
 from hocket.api.openai.spelling import Speller
 from hocket.api.requests import GenerationRequest
 from hocket.chat.lexer import Span
+from hocket.chat.parts import call_id
 from hocket.chat.replies import CallPiece, ReplyParser
 from hocket.engine.jobs import Job
 from hocket.outputs import Chunk
@@ -185,7 +185,7 @@ def _opening(index: int) -> Json:
 def _call(piece: CallPiece, stream: bool) -> Json:
     call: Json = {"function": {"arguments": piece.arguments}}
     if piece.name is not None:
-        call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+        call |= {"id": call_id(), "type": "function"}
         call["function"]["name"] = piece.name
     return call | {"index": piece.index} if stream else call
 

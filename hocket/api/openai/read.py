@@ -8,11 +8,9 @@ import msgspec
 from hocket.api.body import Fields
 from hocket.api.openai import audio
 from hocket.api.requests import AnyRequest, EmbeddingRequest, GenerationRequest, RerankRequest
-from hocket.chat.tools import MAX_TOOLS, ChatOptions, Tool
+from hocket.chat.tools import ChatArguments, ChatOptions, read_options
 from hocket.params import MAX_LOGPROBS, MAX_SEQUENCES, SamplingParams
 from hocket.runtime.errors import InvalidRequestError
-
-_Tools = Annotated[list[dict[str, Any]], msgspec.Meta(max_length=MAX_TOOLS)]
 
 
 class _StreamOptions(msgspec.Struct):
@@ -26,15 +24,6 @@ class _Schema(msgspec.Struct):
 class _ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
-
-
-class _Name(msgspec.Struct):
-    name: str
-
-
-class _NamedChoice(msgspec.Struct):
-    type: Literal["function"]
-    function: _Name
 
 
 class _Document(msgspec.Struct):
@@ -67,7 +56,11 @@ def read_chat(fields: Fields) -> GenerationRequest:
         raise InvalidRequestError(f"top_logprobs: must be 0 to {MAX_LOGPROBS}, with logprobs true")
     params.logprobs = top if wants_logprobs else None
     params.max_tokens = fields.take("max_completion_tokens", int, params.max_tokens)
-    return _generation(fields, params, messages=messages, options=_read_options(fields))
+    return _generation(fields, params, messages=messages, options=read_chat_options(fields))
+
+
+def read_chat_options(fields: Fields) -> ChatOptions:
+    return read_options({name: fields.take(name, Any) for name in ChatArguments.__annotations__})
 
 
 def read_embedding(fields: Fields) -> EmbeddingRequest:
@@ -130,22 +123,3 @@ def _schema_of(response_format: _ResponseFormat) -> dict[str, Any]:
     if response_format.json_schema is None:
         raise InvalidRequestError("response_format: json_schema is required")
     return response_format.json_schema.schema
-
-
-def _read_options(fields: Fields) -> ChatOptions:
-    tools = fields.take("tools", _Tools, [])  # The template gets them as they were sent.
-    functions = [tool.function for tool in Fields({"tools": tools}).need("tools", list[Tool])]
-    if len({function.name for function in functions}) < len(functions):
-        raise InvalidRequestError("tools: two have the same name")
-    choice = fields.take("tool_choice", Literal["auto", "none", "required"] | _NamedChoice, "auto")
-    is_named = isinstance(choice, _NamedChoice)
-    must_call = is_named or choice == "required"
-    if is_named:
-        functions = [function for function in functions if function.name == choice.function.name]
-    elif choice == "none":
-        functions = []
-    if must_call and not functions:
-        raise InvalidRequestError("tool_choice: asks for a tool that is not in tools")
-    one_call = not fields.take("parallel_tool_calls", bool, True) or is_named
-    template_kwargs = fields.take("chat_template_kwargs", dict[str, Any], {})
-    return ChatOptions(tools, functions, must_call, one_call, template_kwargs)

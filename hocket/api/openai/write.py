@@ -90,14 +90,8 @@ def write_ranking(request: RerankRequest, scores: list[float], model: str, token
     }
 
 
-def write_model(model: str, created: int, max_model_len: int) -> Json:
-    return {
-        "id": model,
-        "object": "model",
-        "created": created,
-        "owned_by": "hocket",
-        "max_model_len": max_model_len,
-    }
+def write_model(model: str, created: int) -> Json:
+    return {"id": model, "object": "model", "created": created, "owned_by": "hocket"}
 
 
 def _fingerprint(chunk: Chunk) -> str:

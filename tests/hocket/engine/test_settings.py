@@ -53,12 +53,11 @@ def test_flags_take_them():
 
 @pytest.mark.exhaustive
 def test_serves_arguments_take_them_even_as_strings():
-    from hocket.serve.app import _read_config
 
     expected = EngineConfig("m", **NEW_SETTINGS)
-    assert _read_config(NEW_SETTINGS | {"model": "m"}) == expected
+    assert EngineConfig.read(NEW_SETTINGS | {"model": "m"}) == expected
     as_strings = {"trust_remote_code": "true", "hf_overrides": '{"eos_token_id": 3}'}
-    assert _read_config(NEW_SETTINGS | {"model": "m"} | as_strings) == expected
+    assert EngineConfig.read(NEW_SETTINGS | {"model": "m"} | as_strings) == expected
 
 
 @pytest.mark.parametrize("overrides", [[1], "{}", {"dtype": object()}, len])

@@ -1,0 +1,63 @@
+"""Makes requests' bodies, within the server's limits."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from hocket import wire
+from hocket.prompts import Prompt, check_ids, check_text, read_embeds
+from hocket.runtime.errors import InvalidRequestError
+
+_INPUTS_AT_ONCE = 256
+_INLINE_BYTES = 1 << 20  # aiohttp writes a larger body piece by piece only from a file
+
+
+def payload(body: Mapping[str, Any]) -> Callable[[], Any]:
+    """Makes it anew for each attempt: as JSON, or as a form if it has a file."""
+    file = body.get("file")
+    if isinstance(file, bytes):
+        return _form(body, file)
+    try:
+        data = msgspec.json.encode(body)
+    except (TypeError, UnicodeError, RecursionError) as error:
+        raise InvalidRequestError(f"the request cannot be sent as JSON: {error}") from None
+    if len(data) > _INLINE_BYTES:
+        return lambda: aiohttp.BytesIOPayload(io.BytesIO(data), content_type="application/json")
+    return lambda: aiohttp.BytesPayload(data, content_type="application/json")
+
+
+def _form(body: Mapping[str, Any], file: bytes) -> Callable[[], Any]:
+    if len(file) > wire.MAX_FILE_BYTES:
+        raise InvalidRequestError(f"file: may have at most {wire.MAX_FILE_BYTES} bytes")
+    texts = {name: check_text(name, str(value)) for name, value in body.items() if name != "file"}
+    return lambda: aiohttp.FormData(texts | {"file": io.BytesIO(file)})
+
+
+def plain(field: str, prompt: Prompt) -> str | list[int]:
+    return check_text(field, prompt) if isinstance(prompt, str) else check_ids(field, prompt)
+
+
+def plain_prompt(prompt: Prompt) -> str | list[int] | wire.Embeds:
+    embeds = read_embeds(prompt)
+    return plain("prompt", prompt) if embeds is None else wire.Embeds.of(embeds)
+
+
+def groups(
+    inputs: Sequence[Sized] | Mapping[int, Sized], places: Sequence[int]
+) -> Iterator[list[int]]:
+    """Runs of places that fit one request. No character or token id takes over 12 bytes of JSON."""
+    group: list[int] = []
+    size = 0
+    for place in places:
+        needed = 12 * len(inputs[place]) + 4
+        if group and (len(group) == _INPUTS_AT_ONCE or size + needed > wire.MAX_BODY_BYTES):
+            yield group
+            group = []
+            size = 0
+        group.append(place)
+        size += needed
+    if group:
+        yield group

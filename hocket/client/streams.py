@@ -1,0 +1,135 @@
+"""A reply's chunks. A stream that is cut is sent again with its tokens so far, and goes on."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import cast
+
+from hocket import wire
+from hocket.actors.tasks import cancel
+from hocket.api.errors import from_status
+from hocket.client.connection import Connection, Request, back_off
+from hocket.outputs import Chunk
+from hocket.runtime.errors import EngineError, InvalidRequestError, WeightsChangedError
+
+
+class ResumedStream:
+    """A token depends only on logits, seed and position, so any replica can take it up."""
+
+    def __init__(self, connection: Connection, request: Request) -> None:
+        assert request.body is not None
+        self._connection = connection
+        self._body = {"seed": secrets.randbits(63), **request.body}
+        self._request = replace(request, body=self._body)
+        self._generated: list[list[int] | None] = [[] for _ in range(self._body.get("n", 1))]
+        self._fingerprint: str | None = None
+        self._has_given = False
+        self._was_accepted = False  # by the server, in the current attempt
+        # Since the last chunk.
+        self._cuts = 0
+        self._deadline: float | None = None
+
+    async def chunks(self) -> AsyncGenerator[Chunk, None]:
+        async with self._connection.places(len(self._generated)):
+            while True:
+                try:
+                    async with aclosing(self._attempt()) as chunks:
+                        async for chunk in chunks:
+                            self._remember(chunk)
+                            yield chunk
+                    return
+                except (InvalidRequestError, WeightsChangedError) as error:
+                    if self._was_accepted or not self._has_given:
+                        raise
+                    kind = type(error) if isinstance(error, EngineError) else EngineError
+                    raise kind(f"the stream was cut, and cannot go on: {error}") from None
+                except EngineError as error:
+                    if all(tokens is None for tokens in self._generated):
+                        return
+                    if not self._may_go_on(error):
+                        raise
+                await back_off(self._cuts)
+
+    async def _attempt(self) -> AsyncGenerator[Chunk, None]:
+        connection = self._connection
+        self._was_accepted = False
+        heard = time.monotonic()
+        async with connection.streamed(self._next_request()) as content:
+            self._was_accepted = True
+            while True:
+                size = int.from_bytes(await content.readexactly(4))
+                match wire.FRAMES.decode(await content.readexactly(size)):
+                    case []:  # It only keeps the connection open.
+                        if time.monotonic() - heard > connection.timeout:
+                            raise connection.timed_out()
+                    case list() as chunks:
+                        heard = time.monotonic()
+                        for chunk in chunks:
+                            yield chunk
+                    case wire.Failure(status, message):
+                        raise from_status(status, message)
+                    case _:
+                        await content.read()  # To its end, so that the connection is used again.
+                        return
+
+    def _next_request(self) -> Request:
+        if not self._fingerprint:
+            return self._request
+        return replace(
+            self._request,
+            body=self._body | {"generated": self._generated},
+            headers={**self._request.headers, wire.FINGERPRINT_HEADER: self._fingerprint},
+            patient=True,
+        )
+
+    def _remember(self, chunk: Chunk) -> None:
+        self._has_given = True
+        self._cuts = 0
+        self._deadline = None
+        self._fingerprint = self._fingerprint or chunk.fingerprint
+        if chunk.finish_reason:
+            self._generated[chunk.index] = None
+        else:
+            cast(list[int], self._generated[chunk.index]).extend(chunk.token_ids)
+
+    def _may_go_on(self, error: EngineError) -> bool:
+        """Its subclasses are the request's own failures. An older server sends no fingerprint."""
+        connection = self._connection
+        if type(error) is not EngineError or not connection.is_open:
+            return False
+        self._cuts += self._was_accepted
+        if self._cuts > connection.max_retries:
+            return False
+        if not self._has_given:
+            return self._was_accepted  # Any other has had its retries.
+        self._deadline = self._deadline or time.monotonic() + connection.resume_timeout
+        return bool(self._fingerprint) and time.monotonic() < self._deadline
+
+
+async def read_ahead(stream: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:
+    """Reads on while its caller does not, so that an unread stream ends, and frees its place."""
+    unread: dict[int, Chunk] = {}
+    changed = asyncio.Event()
+
+    async def read() -> None:
+        async with aclosing(stream):
+            async for chunk in stream:
+                if unread.setdefault(chunk.index, chunk) is not chunk:
+                    unread[chunk.index].extend(chunk)
+                changed.set()
+
+    reading = asyncio.create_task(read())
+    reading.add_done_callback(lambda _: changed.set())
+    try:
+        while unread or not reading.done():
+            if unread:
+                yield unread.pop(next(iter(unread)))
+            else:
+                changed.clear()
+                await changed.wait()
+        reading.result()
+    finally:
+        await cancel(reading)

@@ -1,0 +1,91 @@
+"""Embeds any number of inputs through a server, in requests that fit, on one version of weights."""
+
+import re
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
+
+from hocket import wire
+from hocket.actors.tasks import each
+from hocket.api.errors import from_status
+from hocket.bulk import REQUEST_ERRORS
+from hocket.client.payloads import groups, plain
+from hocket.outputs import Chunk
+from hocket.prompts import Prompt
+from hocket.runtime.errors import EngineError, InvalidRequestError
+
+_BLAME = re.compile(r"(.*) \(in inputs\[(\d+)\]\)", re.DOTALL)
+
+
+class Embeddings:
+    """For one call."""
+
+    def __init__(
+        self,
+        send: Callable[[list[Any]], Awaitable[bytes]],
+        return_exceptions: bool,
+        advance: Callable[[int], None],
+    ) -> None:
+        self._send = send
+        self._return_exceptions = return_exceptions
+        self._advance = advance
+        self._inputs: dict[int, str | list[int]] = {}
+        self._done: dict[int, Chunk | Exception] = {}
+        self._newest = 0  # the weights of the latest reply
+
+    async def of(self, inputs: Iterable[Prompt]) -> list[Any]:
+        """If the weights change part of the way through, the earlier inputs are embedded again."""
+        for place, one in enumerate(inputs):
+            try:
+                self._inputs[place] = plain("input", one)
+            except InvalidRequestError as error:
+                self._refuse(place, str(error))
+        stale = list(self._inputs)
+        while stale:
+            await each(self._run, list(groups(self._inputs, stale)), 2)
+            stale = [
+                place
+                for place, done in self._done.items()
+                if isinstance(done, Chunk) and done.weights_version != self._newest
+            ]
+        outcomes = (self._done[place] for place in range(len(self._done)))
+        return [done.embedding if isinstance(done, Chunk) else done for done in outcomes]
+
+    async def _run(self, places: list[int]) -> None:
+        """The server checks a whole request before it runs any of it, and names a bad input."""
+        while places:
+            try:
+                chunks = _chunks(await self._send([self._inputs[place] for place in places]))
+            except REQUEST_ERRORS as error:
+                if blame := _BLAME.fullmatch(str(error)):
+                    self._refuse(places.pop(int(blame[2])), blame[1])
+                    continue
+                if not self._return_exceptions:
+                    raise
+                for place in places:
+                    self._settle(place, error)
+                return
+            for chunk in chunks:
+                self._newest = chunk.weights_version
+                self._settle(places[chunk.index], chunk)
+            return
+
+    def _refuse(self, place: int, message: str) -> None:
+        if not self._return_exceptions:
+            raise InvalidRequestError(f"{message} (in inputs[{place}])") from None
+        self._settle(place, InvalidRequestError(message))
+
+    def _settle(self, place: int, outcome: Chunk | Exception) -> None:
+        if place not in self._done:
+            self._advance(1)
+        self._done[place] = outcome
+
+
+def _chunks(reply: bytes) -> list[Chunk]:
+    chunks: list[Chunk] = []
+    for frame in wire.frames(reply):
+        if isinstance(frame, wire.Failure):
+            raise from_status(frame.status, frame.message)
+        if isinstance(frame, wire.End):
+            return chunks
+        chunks += frame
+    raise EngineError("the server's reply was cut short")

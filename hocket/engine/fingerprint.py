@@ -1,0 +1,41 @@
+"""One name for all that decides an engine's results: its weights, and the settings that count."""
+
+import json
+
+from hocket.actors.supervision.history import History, Version
+from hocket.engine.resolve import ResolvedConfig
+from hocket.models.weights.digests import digest_bytes
+from hocket.runtime.settings import EngineInfo
+
+# The others change only rounding.
+_SETTINGS = (
+    "double_sparsity",
+    "engine",
+    "hf_overrides",
+    "kv_cache_dtype",
+    "load_format",
+    "logprobs_mode",
+    "max_model_len",
+    "mm_processor_kwargs",
+)
+
+
+class Fingerprint:
+    def __init__(self, history: History, resolved: ResolvedConfig, info: EngineInfo) -> None:
+        self._history = history
+        self._settings = [
+            *(getattr(resolved.config, name) for name in _SETTINGS),
+            resolved.request_settings.given_template,
+            info.dtype,
+            info.quantization,
+        ]
+        self._version: Version | None = None
+        self._digest = ""
+
+    @property
+    def current(self) -> str:
+        if self._version is not self._history.current:
+            self._version = self._history.current
+            parts = json.dumps([self._version.fingerprint, *self._settings], sort_keys=True)
+            self._digest = digest_bytes(parts.encode())
+        return self._digest
