@@ -97,10 +97,14 @@ class Listener:
         return host, self._server.sockets[0].getsockname()[1]
 
     async def accept(self, incoming: Any, peer: str) -> Channel[Any]:
+        """The first peer, after which no other is let in."""
         try:
-            return Channel(*await self._peers.get(), incoming, peer)
+            return await self.next_peer(incoming, peer)
         finally:
             self.close()
+
+    async def next_peer(self, incoming: Any, peer: str) -> Channel[Any]:
+        return Channel(*await self._peers.get(), incoming, peer)
 
     def close(self) -> None:
         if self._server:

@@ -262,6 +262,41 @@ def in_serve_replica() -> bool:
     return bool(name and name.startswith("SERVE_REPLICA::"))
 
 
+def deployment_actors(application: str, deployment: str, name: str) -> list[Any]:
+    """Of any deployment, and of each version that it has just now. This blocks."""
+    from ray.serve._private.common import DeploymentID
+    from ray.serve._private.utils import get_deployment_actor_name
+
+    pattern = get_deployment_actor_name(DeploymentID(deployment, application), name, "\0")
+    start, end = pattern.split("\0")
+    named: Any = ray.util.list_named_actors(all_namespaces=True)
+    found = []
+    for actor in named:
+        if actor["name"].startswith(start) and actor["name"].endswith(end):
+            with suppress(ValueError):  # It has just ended.
+                found.append(ray.get_actor(**actor))
+    return found
+
+
+def stop_outdated_replica() -> bool:
+    """Drains one replica of this one's deployment that has older settings. False if none has."""
+    from ray import serve
+
+    deployment = serve.get_replica_context().replica_id.deployment_id
+    controller = ray.get_actor(_CONTROLLER, namespace="serve")
+    return bool(ray.get(controller.__ray_call__.remote(_stop_outdated, deployment)))
+
+
+def _stop_outdated(controller: Any, deployment: object) -> bool:
+    """Runs in the controller. Of several new replicas that ask, one is served at a time."""
+    from ray.serve._private.common import ReplicaState
+
+    state = controller.deployment_state_manager._deployment_states[deployment]
+    if state._replicas.count(states=[ReplicaState.STOPPING]):
+        return True
+    return bool(state._stop_or_update_outdated_version_replicas(max_to_stop=1))
+
+
 def begin_deleting(application: str) -> None:
     from ray import serve
 

@@ -13,7 +13,13 @@ from ray.util.placement_group import PlacementGroup, placement_group_table
 
 from hocket.actors.hosts.ray_cluster import Cluster
 from hocket.actors.hosts.ray_groups import owned_group
-from hocket.actors.hosts.ray_internals import free_resources, node_groups, serve_is_running
+from hocket.actors.hosts.ray_internals import (
+    free_resources,
+    in_serve_replica,
+    node_groups,
+    serve_is_running,
+    stop_outdated_replica,
+)
 from hocket.actors.tasks import off_loop
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
@@ -111,7 +117,10 @@ async def reserve(config: EngineConfig) -> AsyncIterator[PlacementGroup]:
             if possible and await off_loop(_may_come_free, group):
                 deadline = max(deadline, time.monotonic() + _GRACE_SECONDS)
             elif time.monotonic() > deadline:
-                raise EngineError(_shortage(bundle, size, strategy, can_grow))
+                # A deployment's new replica starts beside the old ones only where there is room.
+                may_replace = possible and in_serve_replica()
+                if not (may_replace and await off_loop(stop_outdated_replica)):
+                    raise EngineError(_shortage(bundle, size, strategy, can_grow))
         yield group
 
 

@@ -1,7 +1,6 @@
 """Answers a request's body with an `Engine`: has it read, checks it, runs it and has it written."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -11,7 +10,7 @@ from hocket.api.body import Fields, Json
 from hocket.api.errors import NotFoundError
 from hocket.api.openai import audio
 from hocket.api.openai.read import READERS
-from hocket.api.openai.write import CompletionWriter, write_embeddings, write_model, write_ranking
+from hocket.api.openai.write import CompletionWriter, write_embeddings, write_ranking
 from hocket.api.requests import (
     EmbeddingRequest,
     GenerationRequest,
@@ -36,16 +35,6 @@ class Service:
         self._engine = engine
         self._patient = patient
         self._name = engine.config.name
-        self._created = int(time.time())
-
-    def model(self, name: str | None = None) -> Json:
-        self.check_model(name)
-        engine = self._engine
-        return write_model(self._name, self._created) | {
-            "max_model_len": engine.info.max_model_len,
-            "capacity": engine.capacity,
-            "fingerprint": engine.fingerprint,
-        }
 
     async def answer(
         self, path: str, body: Json, context: RequestContext | None = None
@@ -54,7 +43,7 @@ class Service:
         if path not in READERS:
             raise NotFoundError(f"url: {path!r} is not one of {', '.join(PATHS)}")
         fields = Fields(body)
-        self.check_model(fields.take("model", str))
+        self._check_model(fields.take("model", str))
         request = READERS[path](fields)
         fields.finish()
         if not self._patient:
@@ -67,7 +56,7 @@ class Service:
             return await self._transcribe(request, context)
         return await self._generate(request, context)
 
-    def check_model(self, name: str | None) -> None:
+    def _check_model(self, name: str | None) -> None:
         if name not in (None, self._name, self._engine.config.model):
             raise NotFoundError(f"model: {name!r} is not served here; {self._name!r} is")
 
@@ -117,7 +106,7 @@ class Service:
         for event in writer.last_events():
             yield event
 
-    async def _embed(self, request: EmbeddingRequest, context: RequestContext | None) -> Json:
+    async def embedding_jobs(self, request: EmbeddingRequest, field: str) -> list[Job]:
         validator = self._engine.validator
         checks = (
             validator.vectors.embedding(
@@ -125,7 +114,10 @@ class Service:
             )
             for prompt in request.inputs
         )
-        jobs = await check_all("input", checks)
+        return await check_all(field, checks)
+
+    async def _embed(self, request: EmbeddingRequest, context: RequestContext | None) -> Json:
+        jobs = await self.embedding_jobs(request, "input")
         result = await Result.collect(self._engine.run(jobs, self._patient, context))
         size = len(result.embedding or [])
         if request.dimensions not in (None, size):

@@ -29,10 +29,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_config(arguments: argparse.Namespace) -> EngineConfig:
+    return EngineConfig(arguments.model, **given_settings(arguments))
+
+
+def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     given = vars(arguments)
-    return EngineConfig(
-        **{name: given[name] for name in EngineConfig.__struct_fields__ if name in given}
-    )
+    return {name: given[name] for name in EngineConfig.__struct_fields__[1:] if name in given}
 
 
 def is_url(arguments: argparse.Namespace) -> bool:

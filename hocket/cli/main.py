@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+import logging
 import os
 import signal
 import sys
+from typing import Any
 
 import uvloop
 
@@ -13,20 +15,26 @@ from hocket.cli import batch, bench, calibrate, check, serve, text
 from hocket.cli.flags import add_engine_flags
 from hocket.cli.terminal import note, results_only
 from hocket.runtime.errors import EngineError, OverloadedError
+from hocket.serve.arguments import LOG_LEVELS, read_log_level
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hocket", description="LLM inference on Ray.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, run: object, about: str, url: bool = True) -> argparse.ArgumentParser:
+    def command(
+        name: str, run: object, about: str, url: bool = True, **model: Any
+    ) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=about, description=about)
         sub.set_defaults(run=run)
         if url:
             sub.add_argument("model", metavar="MODEL_OR_URL", help="hub id, folder or server")
             sub.add_argument("--api-key", metavar="KEY", help="default: $HOCKET_API_KEY")
         else:
-            sub.add_argument("model", metavar="MODEL", help="hub id or folder")
+            sub.add_argument("model", metavar="MODEL", help="hub id or folder", **model)
+        sub.add_argument(
+            "--log-level", type=str.lower, choices=LOG_LEVELS, default="info", help="default: info"
+        )
         add_engine_flags(sub)
         return sub
 
@@ -38,7 +46,15 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--system", metavar="TEXT", help="the system message")
     text.add_sampling_flags(sub)
 
-    sub = command("serve", serve.serve, "Serve OpenAI's API.", url=False)
+    sub = command("serve", serve.serve, "Serve OpenAI's API.", url=False, nargs="*")
+    sub.add_argument("--models", metavar="FILE", help="a list of models' settings, in YAML or JSON")
+    sub.add_argument(
+        "--allowed-origins",
+        nargs="+",
+        default=(),
+        metavar="ORIGIN",
+        help="of the web pages that may call it; default: none",
+    )
     sub.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     sub.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0: any")
     sub.add_argument("--api-key", metavar="KEY", help="guards the API; or $HOCKET_API_KEY")
@@ -79,6 +95,7 @@ async def _run(arguments: argparse.Namespace) -> int:
 
 def main(argv: list[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
+    logging.getLogger("hocket").setLevel(read_log_level(arguments.log_level))
     try:
         with results_only():
             return uvloop.run(_run(arguments))

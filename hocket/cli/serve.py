@@ -8,13 +8,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager
+from pathlib import Path
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import yaml
 
 from hocket.actors.tasks import cancel, off_loop
-from hocket.cli.flags import engine_config
-from hocket.cli.terminal import note, progress
+from hocket.cli.flags import given_settings
+from hocket.cli.terminal import note, progress, timestamped_log
 from hocket.engine.resolve import resolve_config
+from hocket.runtime.config import EngineConfig
+from hocket.serve.arguments import read_log_level, read_models, read_origins
 
 # `timeout` signals the command and then its group, and launchers pass on a terminal's Ctrl-C.
 _ECHO_SECONDS = 0.3
@@ -25,9 +30,10 @@ async def serve(arguments: argparse.Namespace) -> None:
     """Serves until cancelled, which is its normal end."""
     from hocket.actors.hosts.ray_cluster import Cluster
     from hocket.actors.hosts.ray_internals import set_command_line
+    from hocket.serve.deployment import Command, Server
     from hocket.serve.ingress import bind
     from hocket.serve.keys import KeySource, read_keys
-    from hocket.serve.progress import receiving_log
+    from hocket.serve.log_relay import receiving_log
     from hocket.serve.standalone import Standalone
 
     def abort(status: int) -> NoReturn:
@@ -45,7 +51,9 @@ async def serve(arguments: argparse.Namespace) -> None:
         note(f"hocket: {failure}")
         abort(1)
 
-    config = engine_config(arguments)
+    configs = _configs(arguments)
+    names = ", ".join(config.name for config in configs)
+    origins = read_origins(arguments.allowed_origins)
     host = arguments.host
     keys = (
         KeySource("api_key", key=arguments.api_key),
@@ -53,29 +61,68 @@ async def serve(arguments: argparse.Namespace) -> None:
     )
     read_keys(keys)
     if arguments.api_key or arguments.admin_key:  # Ray records it, and its dashboard shows it.
-        set_command_line(f"hocket serve {config.model}")
+        set_command_line(f"hocket serve {names}")
     with bind(host, arguments.port) as probe:
         port = probe.getsockname()[1]
     async with AsyncExitStack() as stack:
         stack.enter_context(_signals(abort))
         with progress():
-            resolved = await off_loop(resolve_config, config)  # A mistake shows here, and at once.
+            # A mistake shows here, and at once. Among several models, it must stop no other.
+            resolved = await off_loop(resolve_config, configs[0]) if len(configs) == 1 else None
             await stack.enter_async_context(Cluster.connected())
             stack.push_async_callback(cancel, asyncio.create_task(guard()))
             # The shards will be on this machine, where their own downloads would show no progress.
-            if Cluster.private and resolved.model and config.load_format != "dummy":
+            if (
+                Cluster.private
+                and resolved
+                and resolved.model
+                and resolved.config.load_format != "dummy"
+            ):
                 await off_loop(resolved.checkpoint.download_weights, resolved.model.num_layers)
             del resolved  # Its tokenizer is large, and only the replica needs one.
-            async with receiving_log() as log:
-                server = Standalone(config, keys, host, port, log)
-                stack.push_async_callback(server.close)
-                await server.start()
-        note(f"Serving {config.name} at http://{f'[{host}]' if ':' in host else host}:{port}")
+            log = await stack.enter_async_context(receiving_log())
+            command = Command(host, port, os.getpid(), log, has_ray_metrics=not Cluster.private)
+            level = read_log_level(arguments.log_level)
+            server = Standalone(configs, Server(keys, level, origins, command))
+            stack.push_async_callback(server.close)
+            await server.start()
+        timestamped_log()
+        note(f"Serving {names} at http://{f'[{host}]' if ':' in host else host}:{port}")
         try:
             note(f"hocket: {await server.watch()}")
             abort(1)
         except asyncio.CancelledError:
             note("Letting open requests finish")
+
+
+def _configs(arguments: argparse.Namespace) -> list[EngineConfig]:
+    """The flags are each model's defaults."""
+    settings = given_settings(arguments)
+    listed = [{"model": model} for model in arguments.model]
+    if arguments.models:
+        listed += _read_list(arguments.models)
+    if not listed:
+        raise ValueError("name a MODEL, or several with --models")
+    is_plain = len(listed) == 1 and not arguments.models
+    models = read_models(settings | (listed[0] if is_plain else {"models": listed}))
+    if any(model.deployment for model in models):
+        raise ValueError("deployment_config is for `serve deploy`; here, give a model `replicas`")
+    return [model.config for model in models]
+
+
+def _read_list(given: str) -> list[Any]:
+    """YAML or JSON, itself or in a file."""
+    try:
+        listed = yaml.safe_load(
+            given if given.lstrip().startswith("[") else Path(given).read_bytes()
+        )
+    except yaml.YAMLError as error:
+        raise ValueError(f"--models is neither YAML nor JSON: {error}") from None
+    if isinstance(listed, dict) and listed.keys() == {"models"}:
+        listed = listed["models"]
+    if not isinstance(listed, list):
+        raise ValueError("--models must be a list, with the settings of a model in each item")
+    return listed
 
 
 @contextmanager

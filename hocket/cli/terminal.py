@@ -5,7 +5,13 @@ import logging
 import re
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, redirect_stdout
+from contextlib import (
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    redirect_stdout,
+    suppress,
+)
 from contextvars import ContextVar
 from typing import TextIO
 
@@ -64,19 +70,31 @@ class _Stages(logging.Handler):
         self._task = self.progress.add_task("Starting")
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.INFO and self.progress.live.is_started:
+        is_stage = record.levelno == logging.INFO and not getattr(record, "lasting", False)
+        if is_stage and self.progress.live.is_started:
             self.progress.update(self._task, description=plain(record.getMessage()))
-        elif record.levelno < logging.ERROR:  # An error reaches the user as the command's end.
+        else:
             note(record.getMessage())
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A full disk or a closed pipe must not stop a server.
+            note(self.format(record))
+
+
+def timestamped_log() -> None:
+    """For a command that has started, and goes on for long."""
+    lines = _Lines()
+    lines.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger("hocket").handlers = [lines]
 
 
 @contextmanager
 def progress() -> Iterator[None]:
     """Shows the stages of a start, and leaves warnings switched on."""
     stages = _Stages()
-    logger = logging.getLogger("hocket")
-    logger.setLevel(logging.INFO)
-    logger.handlers = [stages]
+    logging.getLogger("hocket").handlers = [stages]
     with stages.progress:
         yield
 

@@ -1,31 +1,46 @@
-"""The Serve replica. It owns one `Engine`; its methods are what a deployment handle calls."""
+"""The Serve replicas. Their methods are what a deployment handle calls.
+
+One model's application is a `Hocket` that runs it. With several, a `Hocket` is their gateway, and
+each is run by a `Replica`; or, under `hocket serve`, all by the one `Hocket`.
+"""
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Coroutine, Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 from starlette.applications import Starlette
+from starlette.types import Message
 
 from hocket.actors.hosts.ray_groups import is_running
 from hocket.actors.hosts.ray_internals import begin_deleting, keep_serve_grpc_on_loopback
-from hocket.actors.tasks import cancel, off_loop
-from hocket.engine import Engine
-from hocket.outputs import Chunk, Result, Stats
-from hocket.params import ManyParams, Messages, SamplingParams
-from hocket.prompts import Prompt
+from hocket.actors.tasks import cancel, off_loop, together
+from hocket.outputs import Chunk, Stats
 from hocket.runtime.config import EngineConfig
-from hocket.serve.fleet_client import FleetClient, at_first_commit
+from hocket.runtime.errors import EngineError
+from hocket.serve.calls import Call
+from hocket.serve.fleet import fleet_name
+from hocket.serve.fleet_member import FleetMember, own_name
+from hocket.serve.gateway import Gateway, Model
+from hocket.serve.http import HttpApp
 from hocket.serve.ingress import Ingress
-from hocket.serve.keys import KeySources, read_keys
-from hocket.serve.progress import LogTarget, sending_log
-from hocket.serve.routes import Routes
+from hocket.serve.keys import Keys, KeySources, read_keys
+from hocket.serve.local_model import LocalModel
+from hocket.serve.log_relay import LogTarget, sending_log
+from hocket.serve.metrics import Readings
+from hocket.serve.ray_metrics import RayMetrics
+from hocket.serve.relay import relay
+from hocket.serve.remote_model import RemoteModel
+from hocket.serve.request_log import Counts, RequestLog
 
 _FOLLOW_SECONDS = 2
+_EXPORT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -36,88 +51,175 @@ class Command:
     port: int
     pid: int
     log: LogTarget
+    has_ray_metrics: bool
 
 
-@serve.ingress()
-class Hocket:
+@dataclass(frozen=True)
+class Server:
+    """What all of an application's models share."""
+
+    keys: KeySources
+    log_level: int
+    allowed_origins: tuple[str, ...] = ()
+    command: Command | None = None
+
+
+class Replica:
     async def __init__(  # type: ignore[misc]
-        self, config: EngineConfig, keys: KeySources, command: Command | None
+        self, configs: Sequence[EngineConfig], server: Server, is_one_of_several: bool
+    ) -> None:
+        await self._start(configs, server, is_one_of_several)
+
+    async def _start(
+        self, configs: Sequence[EngineConfig], server: Server, is_one_of_several: bool
     ) -> None:
         """Serve checks no health until this returns, however long the shards take to load."""
+        self._stack = AsyncExitStack()
         keep_serve_grpc_on_loopback()
-        self._keys = read_keys(keys)
-        self._engine = Engine(await at_first_commit(config))
-        self._fleet = FleetClient(self._engine)
-        self._following = None
-        async with sending_log(command.log if command else None):
-            await self._engine.__aenter__()
-        await self._fleet.join()
-        self._following = asyncio.create_task(self._fleet.follow())
-        if command:
-            self._ingress = Ingress(self.__serve_build_asgi_app__(), command.host, command.port)
-            self._watching_command = asyncio.create_task(self._end_with(command))
-
-    async def _end_with(self, command: Command) -> None:
-        """On the user's cluster, nothing else would stop the replica of a killed command."""
-        while is_running(command.pid):  # noqa: ASYNC110
-            await asyncio.sleep(_FOLLOW_SECONDS)
-        try:
-            await off_loop(begin_deleting, serve.get_replica_context().app_name)
-        except (RayError, RayServeException):  # Serve's controller is gone too.
-            await self._ingress.close()
-            os._exit(1)
-
-    def __serve_build_asgi_app__(self) -> Starlette:
-        return Routes(self._engine, self._fleet, self._keys, self.check_health).app()
+        command = server.command
+        log_target = command.log if command else None
+        await self._stack.enter_async_context(sending_log(server.log_level, log_target))
+        self._log = RequestLog()
+        self._is_one_of_several = is_one_of_several
+        self._local = [
+            LocalModel(config, fleet_name(index), self._log) for index, config in enumerate(configs)
+        ]
+        self._gateway = Gateway(self._local, Keys(), self._own_counts)
+        for model in self._local:
+            self._stack.push_async_callback(model.close)
+        if is_one_of_several:
+            await together(*(model.try_loading() for model in self._local))
+            await self.check_health()
+            for model in self._local:
+                self._keep_running(model.keep_loaded())
+        else:
+            await together(*(model.load() for model in self._local))
+        if command is None or command.has_ray_metrics:
+            self._keep_running(self._export_metrics())
 
     async def check_health(self) -> None:
-        """An engine replaces its own shards. Serve replaces it only once it cannot."""
-        self._engine.check()
-        if self._following and self._following.done():
-            await self._engine.close()
-            self._following.result()
-
-    @property
-    def _current(self) -> Engine:
-        self._fleet.check()
-        return self._engine
+        """Serve replaces a replica that fails this, and stops the whole application's roll-out."""
+        for model in self._local:
+            await (model.give_way() if self._is_one_of_several else model.check_health())
 
     async def __del__(self) -> None:
-        if watching := getattr(self, "_watching_command", None):
-            await cancel(watching)
-        if ingress := getattr(self, "_ingress", None):
-            await ingress.close()
-        if following := getattr(self, "_following", None):
-            await self._fleet.leave()
-            await cancel(following)
-        if engine := getattr(self, "_engine", None):
-            await engine.close()
+        if stack := getattr(self, "_stack", None):
+            await stack.aclose()
+
+    def _keep_running(self, work: Coroutine[Any, Any, None]) -> None:
+        self._stack.push_async_callback(cancel, asyncio.create_task(work))
+
+    async def _own_counts(self) -> dict[str, Counts]:
+        return {own_name(): self._log.counts}
+
+    async def _export_metrics(self) -> None:
+        metrics = RayMetrics()
+        while True:
+            readings = Readings()
+            for model in self._local:
+                readings.up[model.config.name] = "error" not in await model.status()
+                with suppress(EngineError):
+                    readings.add_engine(model.config.name, own_name(), await model.own_stats())
+            readings.add_requests(own_name(), self._log.counts)
+            metrics.export(readings)
+            await asyncio.sleep(_EXPORT_SECONDS)
+
+    async def relay(self, call: Call) -> AsyncGenerator[list[Message], None]:
+        (model,) = self._local
+        model.require()
+        async with aclosing(relay(model.reply, call, self._log)) as batches:
+            async for batch in batches:
+                yield batch
+
+    # `Engine`'s methods. With several models, `model` names one.
 
     async def generate(
-        self, prompt: Prompt, params: SamplingParams | None = None
+        self, *args: Any, model: str | None = None, **options: Any
     ) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self._current.generate(prompt, params)) as chunks:
+        async with aclosing(
+            self._gateway.pick(model).stream("generate", *args, **options)
+        ) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     async def chat(
-        self, messages: Messages, params: SamplingParams | None = None
+        self, *args: Any, model: str | None = None, **options: Any
     ) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self._current.chat(messages, params)) as chunks:
+        async with aclosing(self._gateway.pick(model).stream("chat", *args, **options)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
-    async def complete(self, prompts: Iterable[Prompt], params: ManyParams = None) -> list[Result]:
-        return await self._current.complete(prompts, params)
+    async def complete(self, *args: Any, model: str | None = None, **options: Any) -> Any:
+        return await self._gateway.pick(model).call("complete", *args, **options)
 
-    async def embed(self, inputs: Iterable[Prompt]) -> list[list[float]]:
-        return await self._current.embed(inputs)
+    async def embed(self, *args: Any, model: str | None = None, **options: Any) -> Any:
+        return await self._gateway.pick(model).call("embed", *args, **options)
 
-    async def update_weights(
-        self, source: str | os.PathLike[str], *, revision: str | None = None
-    ) -> int:
-        """On every replica, and on those that start later."""
-        return await self._fleet.update_all(os.fspath(source), revision)
+    async def rerank(self, *args: Any, model: str | None = None, **options: Any) -> Any:
+        return await self._gateway.pick(model).call("rerank", *args, **options)
 
-    async def stats(self) -> Stats:
-        return Stats.total(list((await self._fleet.all_stats()).values()))
+    async def transcribe(self, *args: Any, model: str | None = None, **options: Any) -> Any:
+        return await self._gateway.pick(model).call("transcribe", *args, **options)
+
+    async def update_weights(self, *args: Any, model: str | None = None, **options: Any) -> Any:
+        return await self._gateway.pick(model).call("update_weights", *args, **options)
+
+    async def stats(self, *, model: str | None = None) -> Stats:
+        return await self._gateway.stats(model)
+
+
+@serve.ingress()
+class Hocket(Replica):
+    """A replica that takes HTTP requests."""
+
+    async def __init__(  # type: ignore[misc]
+        self, configs: Sequence[EngineConfig], server: Server, handles: Sequence[Any] = ()
+    ) -> None:
+        """With `handles`, other deployments run the models."""
+        keys = read_keys(server.keys)
+        self._server = server
+        await self._start([] if handles else configs, server, len(configs) > 1)
+        models: Sequence[Model] = self._local
+        all_counts = self._own_counts
+        if handles:
+            models = [RemoteModel(*pair) for pair in zip(configs, handles, strict=True)]
+            all_counts = await self._join_gateways()
+        self._gateway = Gateway(models, keys, all_counts)
+        if command := server.command:
+            await self._listen(command)
+
+    def __serve_build_asgi_app__(self) -> Starlette:
+        gateway = self._gateway
+        app = HttpApp(gateway.reply, gateway.admit, self._log, sends_id=bool(self._server.command))
+        return app.asgi(self._server.allowed_origins)
+
+    async def _join_gateways(self) -> Any:
+        """Returns a function that gives all their counts."""
+
+        async def counts() -> Counts:
+            return self._log.counts
+
+        member = FleetMember(fleet_name(0), {"counts": counts})
+        await member.join()
+        self._keep_running(member.follow())
+        self._stack.push_async_callback(member.leave)
+        return partial(member.ask_all, "counts")
+
+    async def _listen(self, command: Command) -> None:
+        failures = [model.failure for model in self._local if model.failure]
+        if len(failures) == len(self._local):
+            raise EngineError(f"no model could be loaded: {failures[0]}")
+        ingress = Ingress(self.__serve_build_asgi_app__(), command.host, command.port)
+        self._stack.push_async_callback(ingress.close)
+        self._keep_running(_end_with(command, ingress))
+
+
+async def _end_with(command: Command, ingress: Ingress) -> None:
+    """On the user's cluster, nothing else would stop the replica of a killed command."""
+    while is_running(command.pid):  # noqa: ASYNC110
+        await asyncio.sleep(_FOLLOW_SECONDS)
+    try:
+        await off_loop(begin_deleting, serve.get_replica_context().app_name)
+    except (RayError, RayServeException):  # Serve's controller is gone too.
+        await ingress.close()
+        os._exit(1)

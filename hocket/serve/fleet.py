@@ -1,10 +1,11 @@
-"""The one actor that a deployment's replicas share. It asks them all, and remembers the weights.
+"""The actor that a model's Serve replicas share. It asks them all, and remembers the weights.
 
 Replicas poll for its calls. A call through Serve would miss those that are starting or draining.
 """
 
 import asyncio
 import itertools
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +14,13 @@ from ray.exceptions import RayActorError
 from hocket.actors.tasks import to_the_end
 from hocket.runtime.errors import EngineError, InvalidRequestError
 
-FLEET = "fleet"
 POLL_SECONDS = 5
+_SURVEY_SECONDS = 5
+
+
+def fleet_name(index: int) -> str:
+    """A deployment has a fleet for each model that its replicas run."""
+    return f"fleet-{index}"
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,14 @@ class Fleet:
         self._first_commit: str | None = None
         self._tokenizer: tuple[str | None, str] | None = None  # its commit and fingerprint
         self._updating = asyncio.Lock()
+        self._failure: str | None = None
+
+    async def set_failure(self, reason: str) -> None:
+        """Why a replica has not loaded its model, until one does."""
+        self._failure = reason
+
+    async def failure(self) -> str | None:
+        return self._failure
 
     async def expect(self, replica: Any) -> None:
         """Reading a first replica's handle imports Serve. That is best done while it loads."""
@@ -82,6 +96,7 @@ class Fleet:
             elif has is None or has.identity != self._release.identity:
                 return self._release
             self._replicas[name] = _Replica(actor)
+            self._failure = None
             return None
 
     async def join_stale(self, name: str, actor: Any) -> bool:
@@ -113,6 +128,20 @@ class Fleet:
         return {
             name: answer for name, found in zip(names, answers, strict=True) for answer in found
         }
+
+    async def survey(self, method: str) -> dict[str, Any]:
+        """The same, for a question that changes nothing: one that fails or hangs is left out."""
+        answers = {}
+
+        async def ask(name: str) -> None:
+            for answer in await self._ask(name, method, ()):
+                if not isinstance(answer, Exception):
+                    answers[name] = answer
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SURVEY_SECONDS):
+                await asyncio.gather(*map(ask, list(self._replicas)))
+        return dict(sorted(answers.items()))
 
     async def update(self, source: str, revision: str | None) -> int | Exception:
         """If any replica refuses the weights, none takes them. A caller's leaving stops nothing."""

@@ -1,4 +1,4 @@
-"""A replica's side of the fleet: it catches up with the weights, then answers the fleet's calls."""
+"""A model's side of its fleet: it catches up with the weights, and then follows their updates."""
 
 import asyncio
 import logging
@@ -7,25 +7,23 @@ from typing import Any
 
 import msgspec
 import ray
-from ray import serve
-from ray.exceptions import RayError
 
 from hocket.actors.tasks import off_loop
 from hocket.api.errors import EXPECTED
 from hocket.engine import Engine
 from hocket.engine.resolve import read_version
 from hocket.models.weights.checkpoint import CheckpointError, folder_stamps
-from hocket.outputs import Stats
 from hocket.runtime.config import EngineConfig
-from hocket.runtime.errors import EngineError, InvalidRequestError
-from hocket.serve.fleet import FLEET, POLL_SECONDS, Release
+from hocket.runtime.errors import EngineError
+from hocket.serve.fleet import POLL_SECONDS, Release
+from hocket.serve.fleet_member import FleetMember, Methods, find_fleet
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 
-async def at_first_commit(config: EngineConfig) -> EngineConfig:
+async def at_first_commit(config: EngineConfig, fleet_name: str) -> EngineConfig:
     """A hub's branches may have moved since the deployment's first replica read them."""
-    fleet: Any = await asyncio.to_thread(serve.get_deployment_actor, FLEET)
+    fleet = await find_fleet(fleet_name)
     pinned = msgspec.structs.replace(
         config,
         revision=await fleet.first_commit.remote() or config.revision,
@@ -35,18 +33,21 @@ async def at_first_commit(config: EngineConfig) -> EngineConfig:
     return pinned
 
 
-class FleetClient:
-    def __init__(self, engine: Engine) -> None:
+class FleetClient(FleetMember):
+    def __init__(self, fleet_name: str, engine: Engine, methods: Methods) -> None:
+        own: Methods = {
+            "check": self._check,
+            "load": self._load,
+            "require": self._require,
+            "version": self._version,
+        }
+        super().__init__(fleet_name, {**methods, **own})
         self._engine = engine
-        self._name = serve.get_replica_context().replica_id.unique_id
-        self._fleet: Any = None
         self._stale: tuple[Release, str] | None = None  # the fleet's weights, and why not ours
 
-    async def join(self) -> None:
+    async def _enter(self, actor: Any) -> None:
         """Returns when this replica has the current weights, and will hear of the next."""
-        self._fleet = await asyncio.to_thread(serve.get_deployment_actor, FLEET)
         await self._check_tokenizer()
-        actor = ray.get_runtime_context().current_actor
         while release := await self._fleet.join.remote(self._name, actor, self._newest()):
             try:
                 await self._load(release)
@@ -85,53 +86,13 @@ class FleetClient:
         async with asyncio.TaskGroup() as calls:
             if self._stale:
                 calls.create_task(self._restart_once_restored(self._stale[0]))
-            while True:
-                try:
-                    if call := await self._fleet.next_call.remote(self._name):
-                        calls.create_task(self._answer(*call))
-                except RayError:  # Serve is replacing the fleet actor.
-                    await asyncio.sleep(1)
-                    with suppress(RayError, ValueError):
-                        await self.join()
-
-    async def leave(self) -> None:
-        with suppress(RayError):
-            await self._fleet.leave.remote(self._name)
-
-    async def all_stats(self) -> dict[str, Stats]:
-        """By replica. One whose engine has failed is left out."""
-        answers = await self._call("ask", "stats")
-        working = {name: stats for name, stats in answers.items() if isinstance(stats, Stats)}
-        return working or {self._name: await self._engine.stats()}
+            await super().follow()
 
     async def update_all(self, source: str, revision: str | None) -> int:
         outcome = await self._call("update", source, revision)
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
-
-    async def _call(self, method: str, *args: Any) -> Any:
-        try:
-            return await getattr(self._fleet, method).remote(*args)
-        except RayError as error:
-            raise EngineError("the replicas cannot be reached just now") from error
-
-    async def _answer(self, number: int, method: str, args: tuple[Any, ...]) -> None:
-        methods: dict[str, Any] = {
-            "stats": self._engine.stats,
-            "check": self._check,
-            "load": self._load,
-            "require": self._require,
-            "version": self._version,
-        }
-        try:
-            value = await methods[method](*args)
-        except Exception as error:
-            if not isinstance(error, InvalidRequestError):
-                logger.warning("The fleet's call of %s failed: %r", method, error)
-            value = error if isinstance(error, EXPECTED) else EngineError(repr(error))
-        with suppress(RayError):
-            await self._fleet.answer.remote(number, value)
 
     async def _version(self) -> int | None:
         """Of the weights that it serves. One whose engine has given up does not count."""

@@ -17,13 +17,15 @@ from hocket.serve import http
 def bind(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=4096)
+        return socket.create_server(
+            (host, port), family=family, backlog=4096, dualstack_ipv6=host == "::"
+        )
     except (OSError, OverflowError) as error:
         raise ValueError(f"cannot listen on {host}:{port}: {error}") from None
 
 
 class _Connection(HttpToolsProtocol):
-    """Uvicorn times only the silence after a reply. `RouteApp` times the body."""
+    """Uvicorn times only the silence after a reply. `HttpApp` times the body."""
 
     _headers_due: asyncio.TimerHandle | None = None
 

@@ -1,120 +1,112 @@
-"""The server's routes: OpenAI's, the client's, and the operator's."""
+"""The routes that one model answers: OpenAI's, and those of `Client`."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
 from functools import partial
-from typing import Any
 
-from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
+from starlette.responses import PlainTextResponse
 
 from hocket import wire
-from hocket.api.body import Fields
-from hocket.api.errors import NotFoundError
-from hocket.api.openai.read import read_embedding
-from hocket.api.service import FORM_PATHS, PATHS, Service
+from hocket.api.body import Fields, Json
+from hocket.api.openai.read import read_chat_options, read_embedding
+from hocket.api.service import PATHS, Service
+from hocket.chat.parts import with_parts
 from hocket.engine import Engine
-from hocket.engine.jobs import check_all
-from hocket.outputs import Stats
-from hocket.runtime.errors import EngineError
-from hocket.serve.fleet_client import FleetClient
-from hocket.serve.http import EVENTS, FRAMES, Handler, RouteApp, Streamed, json_response
-from hocket.serve.keys import Keys
-from hocket.serve.metrics import exposition
+from hocket.engine.context import RequestContext
+from hocket.engine.jobs import Job
+from hocket.outputs import Chunk
+from hocket.serve.calls import Call
+from hocket.serve.replies import EVENTS, FRAMES, Reply, Streamed, json_response
 
-Body = dict[str, Any]
+UPDATE_PATH = f"{wire.PREFIX}/update_weights"
 
 
-class Routes:
+class ModelRoutes:
     def __init__(
-        self,
-        engine: Engine,
-        fleet: FleetClient,
-        keys: Keys,
-        check_health: Callable[[], Awaitable[None]],
+        self, engine: Engine, update_weights: Callable[[str, str | None], Awaitable[int]]
     ) -> None:
         self._engine = engine
-        self._fleet = fleet
-        self._keys = keys
-        self._check_health = check_health
+        self._update = update_weights
         self._service = Service(engine)
 
-    def app(self) -> Starlette:
-        def route(path: str, handler: Handler, *methods: str, admin: bool = False) -> Route:
-            authorise = partial(self._keys.check, admin_only=admin)
-            return Route(
-                path, RouteApp(handler, authorise, path in FORM_PATHS), methods=methods or None
-            )
+    def card(self) -> Json:
+        engine = self._engine
+        return {
+            "id": engine.config.name,
+            "max_model_len": engine.info.max_model_len,
+            "capacity": engine.capacity,
+            "fingerprint": engine.fingerprint,
+        }
 
-        routes = [
-            *(route(path, partial(self._openai, path), "POST") for path in PATHS),
-            route("/v1/models", self._models, "GET"),
-            route("/v1/models/{name:path}", self._models, "GET"),
-            route(f"{wire.PREFIX}/generate", partial(self._generate, "prompt"), "POST"),
-            route(f"{wire.PREFIX}/chat", partial(self._generate, "messages"), "POST"),
-            route(f"{wire.PREFIX}/embed", self._embed, "POST"),
-            route(f"{wire.PREFIX}/update_weights", self._update_weights, "POST", admin=True),
-            route("/stats", self._stats, "GET"),
-            route("/metrics", self._metrics, "GET"),
-            Route("/health", RouteApp(self._health, lambda _: None), methods=["GET"]),
-            route("/{rest:path}", self._unknown),
-        ]
-        return Starlette(routes=routes)
+    async def reply(self, call: Call, context: RequestContext) -> Reply:
+        """The call's `model` is this one."""
+        body = {name: value for name, value in call.body.items() if name != "model"}
+        return await ROUTES[call.method, call.path](self, body, context)
 
-    async def _openai(self, path: str, _: Request, body: Body) -> Response | Streamed:
-        self._fleet.check()
-        reply = await self._service.answer(path, body)
+    async def _openai(self, body: Json, context: RequestContext, path: str) -> Reply:
+        reply = await self._service.answer(path, body, context)
         if isinstance(reply, str):
             return PlainTextResponse(reply)
         return json_response(reply) if isinstance(reply, dict) else Streamed(reply, EVENTS)
 
-    async def _models(self, request: Request, _: Body) -> Response:
-        name = request.path_params.get("name") or None
-        card = self._service.model(name)
-        return json_response(card if name else {"object": "list", "data": [card]})
-
-    async def _generate(self, field: str, _: Request, body: Body) -> Streamed:
-        self._fleet.check()
+    async def _generate(self, body: Json, context: RequestContext) -> Reply:
         fields = Fields(body)
-        given = fields.need(field, str | list | wire.Embeds)
-        params = fields.params()
+        prompt = fields.need("prompt", str | list | wire.Embeds)
+        if isinstance(prompt, wire.Embeds):
+            prompt = prompt.array()
+        check = partial(self._engine.validator.completion, prompt, fields.params())
+        return await self._chunks(check, fields, context)
+
+    async def _chat(self, body: Json, context: RequestContext) -> Reply:
+        fields = Fields(body)
+        messages = fields.need("messages", list)
+        options = read_chat_options(fields)
+        check = partial(self._engine.validator.chat, messages, fields.params(), options)
+        return await self._chunks(check, fields, context)
+
+    async def _chunks(
+        self, check: Callable[[], Awaitable[Job]], fields: Fields, context: RequestContext
+    ) -> Streamed:
+        generated = fields.take("generated", list[list[int] | None])
         fields.finish()
         self._engine.check_decoding()
-        if isinstance(given, wire.Embeds):
-            given = given.array()
-        run: Any = self._engine.generate if field == "prompt" else self._engine.chat
-        return Streamed(run(given, params), FRAMES)
+        job = await check()
+        if generated is not None:
+            job = self._engine.validator.resumed(job, generated)
+        chunks = with_parts(self._engine.run([job], context=context), job.form)
+        if resumed := sum(map(bool, generated or ())):
+            chunks = _after(resumed, chunks)
+        return Streamed(chunks, FRAMES)
 
-    async def _embed(self, _: Request, body: Body) -> Streamed:
-        self._fleet.check()
-        request = read_embedding(Fields(body))
-        embedding = self._engine.validator.vectors.embedding
-        checks = (
-            embedding(each, None, request.prompt_name, request.truncate) for each in request.inputs
-        )
-        return Streamed(self._engine.run(await check_all("inputs", checks)), FRAMES)
+    async def _embed(self, body: Json, context: RequestContext) -> Reply:
+        jobs = await self._service.embedding_jobs(read_embedding(Fields(body)), "inputs")
+        return Streamed(self._engine.run(jobs, context=context), FRAMES)
 
-    async def _update_weights(self, _: Request, body: Body) -> Response:
+    async def _update_weights(self, body: Json, _: RequestContext) -> Reply:
         fields = Fields(body)
         source = fields.need("source", str)
         revision = fields.take("revision", str)
         fields.finish()
-        return json_response({"weights_version": await self._fleet.update_all(source, revision)})
+        return json_response({"weights_version": await self._update(source, revision)})
 
-    async def _stats(self, _: Request, __: Body) -> Response:
-        return json_response(Stats.total(list((await self._fleet.all_stats()).values())))
+    async def _model(self, _: Json, __: RequestContext) -> Reply:
+        return json_response(self.card())
 
-    async def _metrics(self, _: Request, __: Body) -> Response:
-        return Response(exposition(await self._fleet.all_stats()), media_type=CONTENT_TYPE_LATEST)
 
-    async def _health(self, _: Request, __: Body) -> Response:
-        await self._check_health()
-        self._fleet.check()
-        if not self._engine.ready:
-            raise EngineError("a replica is being replaced; requests wait for it")
-        return json_response({"status": "ok"})
+ROUTES: dict[tuple[str, str], Callable[[ModelRoutes, Json, RequestContext], Awaitable[Reply]]] = {
+    **{("POST", path): partial(ModelRoutes._openai, path=path) for path in PATHS},
+    ("POST", f"{wire.PREFIX}/generate"): ModelRoutes._generate,
+    ("POST", f"{wire.PREFIX}/chat"): ModelRoutes._chat,
+    ("POST", f"{wire.PREFIX}/embed"): ModelRoutes._embed,
+    ("POST", UPDATE_PATH): ModelRoutes._update_weights,
+    ("GET", f"{wire.PREFIX}/model"): ModelRoutes._model,
+}
 
-    async def _unknown(self, request: Request, _: Body) -> Response:
-        raise NotFoundError(f"there is no route {request.method} {request.url.path}")
+
+async def _after(count: int, chunks: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:
+    """The parser must see what a resumed choice has given already, and its caller must not."""
+    async with aclosing(chunks):
+        for _ in range(count):
+            await anext(chunks)
+        async for chunk in chunks:
+            yield chunk

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-import os
 import re
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
 import ray
@@ -16,9 +16,7 @@ from hocket.actors.tasks import off_loop
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 from hocket.serve.app import application
-from hocket.serve.deployment import Command
-from hocket.serve.keys import KeySources
-from hocket.serve.progress import LogTarget
+from hocket.serve.deployment import Server
 
 logger = logging.getLogger(__name__)
 
@@ -27,17 +25,17 @@ _TRIES = 3  # of Serve's controller to start, and of a replica to come back
 
 
 class Standalone:
-    def __init__(
-        self, config: EngineConfig, keys: KeySources, host: str, port: int, log: LogTarget
-    ) -> None:
+    def __init__(self, configs: Sequence[EngineConfig], server: Server) -> None:
+        assert server.command
         self._node = ray.get_runtime_context().get_node_id()
-        self._name = f"hocket-{self._node[:8]}-{port}"
+        self._name = f"hocket-{self._node[:8]}-{server.command.port}"
         options = {
             "max_constructor_retry_count": 1,
+            "max_surge_percent": 0,  # Two could not share the port.
             "logging_config": {"log_level": "WARNING"},
             "ray_actor_options": {"num_cpus": 0, "label_selector": {"ray.io/node-id": self._node}},
         }
-        self._app = application(config, keys, options, Command(host, port, os.getpid(), log))
+        self._app = application(configs, server, options)
         self._owns_serve = False
         self._deployed = False
 

@@ -42,8 +42,7 @@ def groups():
 
 
 async def read_all(client, body):
-    async with client._request("/v1/completions", body) as reply:
-        await reply.read()
+    await client.post("/v1/completions", body)
 
 
 async def is_up(client):
@@ -131,8 +130,7 @@ async def test_the_yaml_example_scales_up_and_down_under_load_across_updates(
         assert (two.weights_version, [shard.replica for shard in two.shards]) == (1, [0, 1])
         version = await client.update_weights(llama)
         assert (await client.stats()).weights_version == 2
-        async with client._request("/metrics") as reply:
-            assert (await reply.text()).count("\nhocket_weights_version{") == 2
+        assert (await client._get("/metrics")).count(b"\nhocket_weights_version{") == 2
         await asyncio.sleep(2)
         users = 1
         await stats_when(client, lambda stats: len(stats.shards) == 1, 90)

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import openai
 import pytest
-from starlette.applications import Starlette
-from starlette.routing import Route
 
 from hocket import Client, FatalRequestError
-from hocket.serve.http import EVENTS, RouteApp, Streamed, json_response
+from hocket.serve.http import HttpApp
 from hocket.serve.ingress import Ingress
+from hocket.serve.replies import EVENTS, Streamed, json_response
+from hocket.serve.request_log import RequestLog
 from tests.support.engines import until, whole
 from tests.support.processes import free_port
 
@@ -40,17 +40,17 @@ async def site(monkeypatch):
             yield "x" * 2**20
             await asyncio.sleep(0)
 
-    async def handle(request, body):
-        paths.append(request.url.path)
-        if request.url.path == "/flood":
+    async def handle(call, _):
+        paths.append(call.path)
+        if call.path == "/flood":
             return Streamed(flood(), EVENTS)
-        if request.url.path == "/slow":
+        if call.path == "/slow":
             await asyncio.sleep(2 * STALL)
             return json_response("done")
         raise FatalRequestError("the request keeps failing its replica")
 
     port = free_port()
-    app = Starlette(routes=[Route("/{path:path}", RouteApp(handle, lambda _: None))])
+    app = HttpApp(handle, lambda *_: None, RequestLog()).asgi()
     ingress = Ingress(app, "127.0.0.1", port)
     yield SimpleNamespace(port=port, ingress=ingress, paths=paths)
     await ingress.close()

@@ -14,13 +14,10 @@ import pytest
 from tokenizers import AddedToken
 
 from hocket.runtime.sampling.sampler import Sampler
-from hocket.serve.ingress import Ingress
-from hocket.serve.keys import Keys
-from hocket.serve.routes import Routes
 from tests.support import checkpoints
 from tests.support.checkpoints import EOS, edited
 from tests.support.engines import running
-from tests.support.processes import free_port
+from tests.support.sites import listening
 
 _TURNS = (
     "{% for t in tools or [] %}[tool {{ t.function.name }}]{% endfor %}"
@@ -56,12 +53,12 @@ CALLS = {
 @asynccontextmanager
 async def served(model, **settings):
     """The server's routes, without Ray."""
-    async with running(model, served_model_name="tiny", **settings) as engine:
-        port, fleet = free_port(), SimpleNamespace(check=lambda: None)
-        ingress = Ingress(Routes(engine, fleet, Keys(None, None), None).app(), "127.0.0.1", port)
-        async with openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-") as api:
-            yield api
-        await ingress.close()
+    async with (
+        running(model, served_model_name="tiny", **settings) as engine,
+        listening(engine) as site,
+        openai.AsyncOpenAI(base_url=f"{site.url}/v1", api_key="-") as api,
+    ):
+        yield api
 
 
 @pytest.fixture(

@@ -1,0 +1,141 @@
+"""The front of a server: it checks keys, finds each request's model, and reports on all of them."""
+
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import Any, Protocol
+
+from starlette.responses import Response
+
+from hocket.actors.tasks import together
+from hocket.api.body import Json
+from hocket.api.errors import NotFoundError
+from hocket.api.openai.write import write_model
+from hocket.engine.context import RequestContext
+from hocket.outputs import Chunk, Stats
+from hocket.runtime.config import EngineConfig
+from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.serve.calls import Call
+from hocket.serve.keys import Keys
+from hocket.serve.metrics import Readings, exposition
+from hocket.serve.replies import Reply, json_response
+from hocket.serve.request_log import Counts
+from hocket.serve.routes import ROUTES, UPDATE_PATH
+
+_MODELS_PATH = "/v1/models"
+_OWN_PATHS = (_MODELS_PATH, "/health", "/metrics", "/stats")
+_LONGEST_NAME = 200  # of a model that is not served, as an error repeats it
+
+
+class Model(Protocol):
+    """One that this replica runs, or one that has a deployment of its own."""
+
+    config: EngineConfig
+
+    async def reply(self, call: Call, context: RequestContext) -> Reply: ...
+
+    async def call(self, method: str, *args: Any, **options: Any) -> Any:
+        """One of `Engine`'s."""
+
+    def stream(self, method: str, *args: Any, **options: Any) -> AsyncGenerator[Chunk, None]: ...
+
+    async def status(self) -> Json:
+        """What it adds to its card. That has an `error` while it cannot generate."""
+
+    async def all_stats(self) -> dict[str, Stats]:
+        """By replica. One whose engine has failed is left out."""
+
+
+class Gateway:
+    def __init__(
+        self,
+        models: Sequence[Model],
+        keys: Keys,
+        all_counts: Callable[[], Awaitable[dict[str, Counts]]],
+    ) -> None:
+        """`all_counts` gives those of the requests that each replica of the gateway has logged."""
+        self._models = models
+        self._keys = keys
+        self._all_counts = all_counts
+        self._created = int(time.time())
+        sources = [model.config.model for model in models]
+        self._by_name = {m.config.model: m for m in models if sources.count(m.config.model) == 1}
+        self._by_name |= {model.config.name: model for model in models}
+
+    def pick(self, name: object) -> Model:
+        if name is None and len(self._models) == 1:
+            return self._models[0]
+        if isinstance(name, str) and name in self._by_name:
+            return self._by_name[name]
+        served = ", ".join(repr(model.config.name) for model in self._models)
+        if name is None:
+            raise InvalidRequestError(f"model: is required, since these are served: {served}")
+        if not isinstance(name, str):
+            raise InvalidRequestError(f"model: Expected `str`, got `{type(name).__name__}`")
+        raise NotFoundError(f"model: {name[:_LONGEST_NAME]!r} is not served here, only {served}")
+
+    def admit(self, call: Call, authorization: str) -> None:
+        if len(self._models) == 1:
+            call.model = self._models[0].config.name
+        if (call.method, call.path) != ("GET", "/health"):
+            self._keys.check(authorization, admin_only=call.path == UPDATE_PATH)
+        is_own = call.path in _OWN_PATHS or call.path.startswith(f"{_MODELS_PATH}/")
+        if not ((call.method, call.path) in ROUTES or (is_own and call.method == "GET")):
+            raise NotFoundError(f"there is no route {call.method} {call.path}")
+
+    async def reply(self, call: Call, context: RequestContext) -> Reply:
+        name = call.body.get("model")
+        if (call.method, call.path) in ROUTES:
+            model = self.pick(name)
+            call.model = model.config.name
+            return await model.reply(call, context)
+        if call.path == "/health":
+            return await self._health()
+        if call.path == "/stats":
+            return json_response(await self.stats(name))
+        if call.path == "/metrics":
+            readings = await self._readings(self._models)
+            content, media_type = exposition(readings, call.headers.get("accept", ""))
+            return Response(content, headers={"content-type": media_type})
+        if name := call.path.removeprefix(_MODELS_PATH).removeprefix("/"):
+            return json_response(await self._card(self.pick(name)))
+        cards = await together(*map(self._card, self._models))
+        return json_response({"object": "list", "data": cards})
+
+    async def stats(self, name: str | None = None) -> Stats:
+        """Of one model, or else of all."""
+        models = self._models if name is None else [self.pick(name)]
+        readings = await self._readings(models)
+        total = Stats.total(list(readings.engines.values()) or [Stats()])
+        requests: Counter[str] = Counter()
+        for (model, _), counts in readings.requests.items():
+            if name is None or model == models[0].config.name:
+                requests.update(counts)
+        total.requests = dict(requests)
+        return total
+
+    async def _card(self, model: Model) -> Json:
+        return write_model(model.config.name, self._created) | await model.status()
+
+    async def _health(self) -> Response:
+        """It needs no key, so of several models it names none."""
+        errors = []
+        for model in self._models:
+            errors.append((await model.status()).get("error"))
+            if errors[-1] is None:
+                return json_response({"status": "ok"})
+        raise EngineError(errors[0] if len(errors) == 1 else "no model can generate")
+
+    async def _readings(self, models: Sequence[Model]) -> Readings:
+        readings = Readings()
+
+        async def read(model: Model) -> None:
+            name = model.config.name
+            readings.up[name] = "error" not in await model.status()
+            for replica, stats in (await model.all_stats()).items():
+                readings.add_engine(name, replica, stats)
+
+        await together(*map(read, models))
+        for replica, counts in (await self._all_counts()).items():
+            readings.add_requests(replica, counts)
+        return readings

@@ -1,0 +1,89 @@
+"""A model that has a deployment of its own, as the gateway sees it.
+
+Requests go through Serve, which balances, counts and drains them. Questions go to the model's
+fleet, since they must neither wait for a replica nor make the autoscaler start one.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from ray import serve
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import BackPressureError, RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from hocket.actors.hosts.ray_internals import deployment_actors
+from hocket.api.body import Json
+from hocket.engine.context import RequestContext
+from hocket.outputs import Stats
+from hocket.runtime.config import EngineConfig
+from hocket.runtime.errors import EngineError, OverloadedError
+from hocket.serve.calls import Call
+from hocket.serve.fleet import fleet_name
+from hocket.serve.replies import Relayed, Reply
+
+
+async def survey(deployment: str, fleet: str, method: str) -> tuple[dict[str, Any], str | None]:
+    """The answers of a deployment's replicas, old and new, and why one could not load."""
+    application = serve.get_replica_context().app_name
+    answers: dict[str, Any] = {}
+    failure = None
+    for actor in await asyncio.to_thread(deployment_actors, application, deployment, fleet):
+        with suppress(RayError):
+            answers |= await actor.survey.remote(method)
+            failure = await actor.failure.remote() or failure
+    return answers, failure
+
+
+class RemoteModel:
+    def __init__(self, config: EngineConfig, handle: DeploymentHandle) -> None:
+        self.config = config
+        self._handle: Any = handle
+        self._streaming: Any = handle.options(stream=True)
+
+    async def reply(self, call: Call, _: RequestContext) -> Reply:
+        batches = self.stream("relay", call)
+        await anext(batches)  # From here on, that replica logs it.
+        return Relayed(batches)
+
+    async def call(self, method: str, *args: Any, **options: Any) -> Any:
+        with self._translating_errors():
+            return await getattr(self._handle, method).remote(*args, **options)
+
+    async def stream(self, method: str, *args: Any, **options: Any) -> AsyncGenerator[Any, None]:
+        with self._translating_errors():
+            response = getattr(self._streaming, method).remote(*args, **options)
+            try:
+                async for item in response:
+                    yield item
+            except (asyncio.CancelledError, GeneratorExit):
+                response.cancel()
+                raise
+
+    async def status(self) -> Json:
+        """With no replica and no failure, it is starting or scaled to zero, and requests wait."""
+        statuses, failure = await self._survey("status")
+        without_replica = {"error": failure} if failure else {}
+        return min(statuses.values(), key=lambda each: "error" in each, default=without_replica)
+
+    async def all_stats(self) -> dict[str, Stats]:
+        return (await self._survey("stats"))[0]
+
+    async def _survey(self, method: str) -> tuple[dict[str, Any], str | None]:
+        return await survey(self._handle.deployment_name, fleet_name(0), method)
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        name = self.config.name
+        try:
+            yield
+        except BackPressureError:
+            raise OverloadedError(f"the queue of {name} is full") from None
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError as error:
+            raise EngineError(f"a Serve replica of {name} has died") from error
+        except RayServeException as error:
+            raise EngineError(f"{name} has no Serve replica: {error}") from error

@@ -1,0 +1,190 @@
+"""Writes a handler's reply, whole, streamed or an error, and logs how the request ended."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Message, Send
+
+from hocket import wire
+from hocket.actors.tasks import cancel
+from hocket.api.errors import EXPECTED, describe
+from hocket.engine.context import RequestContext
+from hocket.runtime.errors import EngineError
+from hocket.serve.calls import Call
+from hocket.serve.request_log import RequestLog
+
+logger = logging.getLogger(__name__)
+
+KEEP_ALIVE_SECONDS = 10.0  # A stream is silent for twice this at most.
+CLIENT_LEFT = 499
+
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
+
+
+@dataclass(frozen=True)
+class Framing:
+    media_type: bytes
+    item: Callable[[Any], bytes]
+    failure: Callable[[int, dict[str, Any]], bytes]
+    keep_alive: bytes
+    end: bytes
+
+
+def _event(data: Any) -> bytes:
+    return b"data: " + msgspec.json.encode(data) + b"\n\n"
+
+
+EVENTS = Framing(
+    b"text/event-stream",
+    _event,
+    lambda _, error: _event({"error": error}),
+    b": keep-alive\n\n",
+    b"data: [DONE]\n\n",
+)
+FRAMES = Framing(
+    b"application/vnd.msgpack",
+    lambda chunk: wire.frame([chunk]),
+    lambda status, error: wire.frame(wire.Failure(status, error["message"])),
+    wire.frame([]),
+    wire.frame(wire.End()),
+)
+_FRAMINGS = {framing.media_type: framing for framing in (EVENTS, FRAMES)}
+
+
+@dataclass(frozen=True)
+class Streamed:
+    items: AsyncGenerator[Any, None]
+    framing: Framing
+
+
+@dataclass(frozen=True)
+class Relayed:
+    """Another replica's reply, as ASGI messages. That replica logs it."""
+
+    batches: AsyncGenerator[list[Message], None]
+
+
+Reply = Response | Streamed | Relayed
+Handler = Callable[[Call, RequestContext], Awaitable[Reply]]
+
+
+def json_response(value: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, _HEADERS.get(status), "application/json")
+
+
+async def answer(
+    handler: Handler,
+    call: Call,
+    log: RequestLog,
+    send: Send,
+    headers: Sequence[tuple[bytes, bytes]] = (),
+) -> None:
+    """It is cancelled if the client leaves. `headers` are added to any reply."""
+    context = call.new_context()
+    writer = _Writer(send, headers)
+    status: int | None = CLIENT_LEFT
+    code = None
+    try:
+        reply = await handler(call, context)
+        if isinstance(reply, Relayed):
+            status = None
+            await writer.relay(reply)
+        elif isinstance(reply, Streamed):
+            await writer.stream(reply)
+            status = 200
+            await writer.end(reply.framing.end)
+        else:
+            status = reply.status_code
+            await writer.whole(reply)
+    except ClientDisconnect:
+        pass
+    except Exception as error:
+        status, described = _described(error, call)
+        code = described["code"]
+        await writer.fail(status, described)
+    finally:
+        if status:
+            log.record(call, context, status, code)
+
+
+def _described(error: Exception, call: Call) -> tuple[int, dict[str, Any]]:
+    if isinstance(error, EXPECTED):
+        return describe(error)
+    logger.error("The request %r failed", call.id, exc_info=error)
+    return 500, describe(EngineError("an internal error; the server's log has the cause"))[1]
+
+
+class _Writer:
+    def __init__(self, send: Send, headers: Sequence[tuple[bytes, bytes]]) -> None:
+        self._send = send
+        self._headers = headers
+        self._has_started = False
+        self._framing: Framing | None = None  # of the stream that has started
+        self._is_silent = True
+
+    async def whole(self, response: Response) -> None:
+        await self._start(response.status_code, response.raw_headers)
+        await self.end(bytes(response.body))
+
+    async def stream(self, reply: Streamed) -> None:
+        """The status waits for the first item, so that a refusal still gets its own."""
+        framing = reply.framing
+        keeping_alive = asyncio.create_task(self._keep_alive(framing))
+        try:
+            async with aclosing(reply.items) as items:
+                async for item in items:
+                    await self._write(framing, framing.item(item))
+        finally:
+            await cancel(keeping_alive)
+        if not self._has_started:
+            await self._write(framing, b"")
+
+    async def relay(self, reply: Relayed) -> None:
+        async with aclosing(reply.batches) as batches:
+            async for batch in batches:
+                for message in batch:
+                    if message["type"] == "http.response.start":
+                        await self._start(message["status"], message["headers"])
+                    else:
+                        await self._send(message)
+
+    async def fail(self, status: int, error: dict[str, Any]) -> None:
+        if not self._has_started:
+            await self.whole(json_response({"error": error}, status))
+        elif self._framing:
+            await self.end(self._framing.failure(status, error))
+
+    async def end(self, last: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": last, "more_body": False})
+
+    async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
+        self._has_started = True
+        self._framing = _FRAMINGS.get(dict(headers).get(b"content-type", b""))
+        all_headers = [*headers, *self._headers]
+        await self._send({"type": "http.response.start", "status": status, "headers": all_headers})
+
+    async def _write(self, framing: Framing, data: bytes) -> None:
+        self._is_silent = False
+        if not self._has_started:
+            await self._start(200, [(b"content-type", framing.media_type), *_STREAM_HEADERS])
+        await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def _keep_alive(self, framing: Framing) -> None:
+        """Proxies close a connection that is silent, as a queued request's would be."""
+        while True:
+            self._is_silent = True
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._is_silent:
+                await self._write(framing, framing.keep_alive)

@@ -1,0 +1,47 @@
+"""The server's HTTP side in front of engines of this process, without Ray."""
+
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+from hocket.serve.gateway import Gateway
+from hocket.serve.http import HttpApp
+from hocket.serve.ingress import Ingress
+from hocket.serve.keys import Keys
+from hocket.serve.request_log import RequestLog
+from hocket.serve.routes import ModelRoutes
+from tests.support.processes import free_port
+
+
+class InProcess:
+    def __init__(self, engine):
+        self.config = engine.config
+        self._engine = engine
+        self._routes = ModelRoutes(engine, lambda source, _: engine.update_weights(source))
+        self.reply = self._routes.reply
+
+    async def status(self):
+        return self._routes.card()
+
+    async def all_stats(self):
+        return {"only": await self._engine.stats()}
+
+
+@asynccontextmanager
+async def listening(*engines, port=None, host="127.0.0.1", origins=()):
+    """`cut()` drops every connection, as a dead process does."""
+    port = port or free_port()
+    log = RequestLog()
+
+    async def counts():
+        return {"only": log.counts}
+
+    def cut():
+        for connection in list(ingress._server.server_state.connections):
+            connection.transport.abort()
+
+    gateway = Gateway([InProcess(engine) for engine in engines], Keys(), counts)
+    ingress = Ingress(HttpApp(gateway.reply, gateway.admit, log).asgi(origins), host, port)
+    try:
+        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, cut=cut)
+    finally:
+        await ingress.close()
