@@ -46,7 +46,8 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--system", metavar="TEXT", help="the system message")
     text.add_sampling_flags(sub)
 
-    sub = command("serve", serve.serve, "Serve OpenAI's API.", url=False, nargs="*")
+    sub = command("serve", serve.serve, "Serve OpenAI's API.", url=False, nargs="?")
+    sub.add_argument("more_models", nargs="*", metavar="MODEL", help="others, behind the same URL")
     sub.add_argument("--models", metavar="FILE", help="a list of models' settings, in YAML or JSON")
     sub.add_argument(
         "--allowed-origins",

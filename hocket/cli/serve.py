@@ -51,7 +51,7 @@ async def serve(arguments: argparse.Namespace) -> None:
         note(f"hocket: {failure}")
         abort(1)
 
-    configs = _configs(arguments)
+    configs = model_configs(arguments)
     names = ", ".join(config.name for config in configs)
     origins = read_origins(arguments.allowed_origins)
     host = arguments.host
@@ -95,10 +95,10 @@ async def serve(arguments: argparse.Namespace) -> None:
             note("Letting open requests finish")
 
 
-def _configs(arguments: argparse.Namespace) -> list[EngineConfig]:
+def model_configs(arguments: argparse.Namespace) -> list[EngineConfig]:
     """The flags are each model's defaults."""
     settings = given_settings(arguments)
-    listed = [{"model": model} for model in arguments.model]
+    listed = [{"model": model} for model in (arguments.model, *arguments.more_models) if model]
     if arguments.models:
         listed += _read_list(arguments.models)
     if not listed:

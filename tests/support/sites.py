@@ -28,7 +28,7 @@ class InProcess:
 
 @asynccontextmanager
 async def listening(*engines, port=None, host="127.0.0.1", origins=()):
-    """`cut()` drops every connection, as a dead process does."""
+    """As a dying process would, `cut()` drops every connection and `close()` takes no more."""
     port = port or free_port()
     log = RequestLog()
 
@@ -39,9 +39,13 @@ async def listening(*engines, port=None, host="127.0.0.1", origins=()):
         for connection in list(ingress._server.server_state.connections):
             connection.transport.abort()
 
+    def close():
+        for server in ingress._server.servers:
+            server.close()
+
     gateway = Gateway([InProcess(engine) for engine in engines], Keys(), counts)
     ingress = Ingress(HttpApp(gateway.reply, gateway.admit, log).asgi(origins), host, port)
     try:
-        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, cut=cut)
+        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, cut=cut, close=close)
     finally:
         await ingress.close()

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 from aiohttp import web
 
-from hocket import Chunk, Client, EngineError, InvalidRequestError, OverloadedError, wire
+from hocket import (
+    Chunk,
+    Client,
+    EngineError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestTimeoutError,
+    wire,
+)
 from hocket.bench.workloads import WORKLOADS, Workload
 from hocket.cli.main import build_parser
 from tests.support import reference
@@ -105,7 +113,7 @@ async def test_a_request_that_has_given_nothing_is_retried_and_connections_are_p
     [
         ([[TEXT]], EngineError),
         ([[TEXT, wire.Failure(503, "a shard died")]], EngineError),
-        (["hang"], EngineError),
+        (["hang"], RequestTimeoutError),
         ([400], InvalidRequestError),
         ([401], PermissionError),
         ([429] * 3, OverloadedError),
@@ -129,3 +137,27 @@ async def test_an_update_that_may_have_happened_is_not_sent_again(reply):
         with pytest.raises(EngineError):
             await client.update_weights("somewhere")
     assert len(ports) == 1
+
+
+@pytest.mark.parametrize("url", ["localhost:8000", "127.0.0.1", "ftp://host", "http://", ""])
+def test_a_url_without_its_scheme_is_refused_at_once(url):
+    with pytest.raises(ValueError, match="must begin with http"):
+        Client(url)
+
+
+async def test_a_server_that_was_never_there_is_not_waited_for():
+    async with Client(f"http://me:secret@127.0.0.1:{free_port()}", max_retries=1) as client:
+        with pytest.raises(EngineError, match=r"connection to http://127\S+ failed") as failure:
+            await client.stats()
+    assert "secret" not in str(failure.value) and not isinstance(failure.value, TimeoutError)
+
+
+@pytest.mark.parametrize("bypass", [False, True])
+async def test_the_environments_proxy_is_used_unless_the_host_is_exempt(monkeypatch, bypass):
+    reply = [TEXT, wire.End()]
+    async with scripted(reply) as (proxy, proxied), scripted(reply) as (target, direct):
+        monkeypatch.setenv("http_proxy", proxy._connection.name)
+        monkeypatch.setenv("no_proxy", "127.0.0.1" if bypass else "other")
+        async with Client(target._connection.name) as client:
+            assert (await whole(client.generate("hi"))).text == "a"
+    assert (len(direct), len(proxied)) == ((1, 0) if bypass else (0, 1))

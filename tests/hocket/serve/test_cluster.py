@@ -4,19 +4,20 @@ import asyncio
 import json
 import os
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
+import aiohttp
 import pytest
 import yaml
 
-from hocket import Client, Engine, EngineConfig, EngineError, InvalidRequestError, Result
+from hocket import Client, Engine, EngineConfig, EngineError, Result
 from hocket.cli.main import build_parser
 from tests.support import reference
 from tests.support.checkpoints import edited
+from tests.support.clusters import command, groups, is_up
 from tests.support.engines import greedy, is_idle, prompt, stats_when, until, whole
-from tests.support.processes import free_port, ray_environment
+from tests.support.processes import free_port
 
 ray = pytest.importorskip("ray")
 serve = pytest.importorskip("ray.serve")
@@ -24,32 +25,8 @@ serve = pytest.importorskip("ray.serve")
 ROOT = Path(__file__).parents[3]
 
 
-def command(name, *arguments):
-    """One of Ray's own commands, aimed at the shared cluster."""
-    tools, address = (
-        Path(sys.executable).parent,
-        f"http://{ray._private.worker._global_node.webui_url}",
-    )
-    names = "RAY_API_SERVER_ADDRESS", "RAY_DASHBOARD_ADDRESS", "RAY_ADDRESS"
-    environment = ray_environment() | dict.fromkeys(names, address)
-    return subprocess.run(
-        [tools / name, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True
-    )
-
-
-def groups():
-    return [g for g in ray.util.placement_group_table().values() if g["state"] != "REMOVED"]
-
-
 async def read_all(client, body):
     await client.post("/v1/completions", body)
-
-
-async def is_up(client):
-    try:
-        return await client.stats()
-    except (EngineError, InvalidRequestError):
-        return False
 
 
 @pytest.fixture(scope="module")
@@ -171,6 +148,52 @@ async def test_it_composes_by_handle_and_outlives_a_shard(port, llama, retrained
     reference.assert_greedy(retrained, result)
     await asyncio.to_thread(serve.delete, "composed")
     await until(lambda: not groups())
+
+
+@pytest.mark.exhaustive
+async def test_with_room_to_spare_a_new_setting_stalls_no_request(port, llama):
+    from hocket.serve import build_app
+
+    def deploy(**settings):
+        app = build_app(settings | {"model": llama, "device": "cpu"})
+        return asyncio.to_thread(serve.run, app, name="surged")
+
+    await asyncio.to_thread(serve.start, http_options={"port": port})
+    await deploy()
+    changing = asyncio.create_task(deploy(max_num_seqs=3))
+    async with Client(f"http://127.0.0.1:{port}", max_retries=0) as client:
+        while not changing.done():
+            replicas = (await asyncio.to_thread(serve.status)).applications["surged"].deployments
+            assert replicas["Hocket"].replica_states.get("RUNNING")
+            reference.assert_greedy(llama, await whole(client.generate(prompt(9), greedy(2))))
+            await asyncio.sleep(0.2)
+        await changing
+        assert (await client.model())["capacity"] == 3
+    await asyncio.to_thread(serve.delete, "surged")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("serves_own", [{}, {"max_ongoing_requests": 1, "max_queued_requests": 1}])
+async def test_every_429_has_openais_body_and_one_id(port, llama, serves_own):
+    from hocket.serve import build_app
+
+    settings = {"model": llama, "device": "cpu", "max_num_seqs": 1, "max_waiting_seqs": 0}
+    await asyncio.to_thread(serve.start, http_options={"port": port})
+    app = build_app(settings | {"deployment_config": serves_own})
+    await asyncio.to_thread(serve.run, app, name="full")
+
+    async def post():
+        body = {"prompt": [5], "max_tokens": 400, "ignore_eos": True}
+        async with http.post("/v1/completions", json=body) as reply:
+            assert len(reply.headers.getall("X-Request-Id")) == 1
+            error = (await reply.json()).get("error", {})
+            return reply.status, error.get("code"), reply.headers.get("Retry-After")
+
+    pool = aiohttp.TCPConnector(limit=0)
+    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=pool) as http:
+        replies = await asyncio.gather(*(post() for _ in range(300)))
+    assert set(replies) == {(200, None, None), (429, "overloaded", "1")}
+    await asyncio.to_thread(serve.delete, "full")
 
 
 @pytest.mark.exhaustive
