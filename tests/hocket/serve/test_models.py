@@ -121,7 +121,7 @@ async def test_under_the_command_a_model_that_fails_harms_no_other_and_is_tried_
             Client(url, model=str(late), max_retries=0) as bad,
         ):
             reference.assert_greedy(llama, await whole(good.generate(prompt(9), greedy(5))))
-            with pytest.raises(EngineError, match="late is not loaded: .*does not exist"):
+            with pytest.raises(EngineError, match=r"late is not loaded: .*does not exist"):
                 await bad.complete([[5]])
             shutil.copytree(retrained, late)
             await until(lambda: "late serves again" in log.read_text(), 120)

@@ -144,17 +144,21 @@ async def engine(llama):
 async def test_a_stream_that_waits_is_kept_alive_and_a_client_still_times_out(engine, monkeypatch):
     monkeypatch.setattr("hocket.serve.replies.KEEP_ALIVE_SECONDS", 0.02)
     body = {"prompt": [5], "max_tokens": 2, "stream": True}
-    async with listening(engine) as site, aiohttp.ClientSession(site.url) as http:
-        async with Client(site.url) as patient, Client(site.url, timeout=0.2) as hasty:
-            async with engine._lifecycle.running.streams.paused():
-                waiting = asyncio.create_task(whole(patient.generate([5], greedy(2))))
-                reply = await http.post("/v1/completions", json=body)
-                assert reply.headers["X-Accel-Buffering"] == "no"
-                assert await reply.content.readuntil(b"\n\n") == b": keep-alive\n\n"
-                with pytest.raises(RequestTimeoutError, match=r"timeout of 0\.2 seconds"):
-                    await whole(hasty.generate([5]))
-            assert (await reply.read()).endswith(b"data: [DONE]\n\n")
-            assert len((await waiting).token_ids) == 2
+    async with (
+        listening(engine) as site,
+        aiohttp.ClientSession(site.url) as http,
+        Client(site.url) as patient,
+        Client(site.url, timeout=0.2) as hasty,
+    ):
+        async with engine._lifecycle.running.streams.paused():
+            waiting = asyncio.create_task(whole(patient.generate([5], greedy(2))))
+            reply = await http.post("/v1/completions", json=body)
+            assert reply.headers["X-Accel-Buffering"] == "no"
+            assert await reply.content.readuntil(b"\n\n") == b": keep-alive\n\n"
+            with pytest.raises(RequestTimeoutError, match=r"timeout of 0\.2 seconds"):
+                await whole(hasty.generate([5]))
+        assert (await reply.read()).endswith(b"data: [DONE]\n\n")
+        assert len((await waiting).token_ids) == 2
 
 
 @pytest.mark.parametrize("origins", [(), ("https://a.example",), ("*",)])
@@ -183,16 +187,20 @@ def test_every_ipv6_address_means_ipv4_too(monkeypatch):
 
 async def test_a_restart_is_counted_and_a_failed_stream_is_logged_as_one(llama, caplog):
     caplog.set_level(logging.INFO, "hocket")
-    async with running(llama) as engine, listening(engine) as site:
-        async with aiohttp.ClientSession(site.url) as http, Client(site.url) as client:
-            kill(engine)
-            await stats_when(engine, lambda stats: stats.replica_restarts and stats.shards)
-            assert await value(http, "hocket_replica_restarts_total") == 1
-            router = engine._lifecycle.running.supervisor.router
-            body = {"prompt": [5], "max_tokens": 400, "ignore_eos": True, "stream": True}
-            async with http.post("/v1/completions", json=body) as reply:
-                router._fail(*router._routes.values(), "it broke")
-                assert (reply.status, b"it broke" in await reply.read()) == (200, True)
-            assert (await stats_when(client, is_idle)).requests == {"503": 1}
-            assert (await client.stats()).finished == {"error": 1}
+    async with (
+        running(llama) as engine,
+        listening(engine) as site,
+        aiohttp.ClientSession(site.url) as http,
+        Client(site.url) as client,
+    ):
+        kill(engine)
+        await stats_when(engine, lambda stats: stats.replica_restarts and stats.shards)
+        assert await value(http, "hocket_replica_restarts_total") == 1
+        router = engine._lifecycle.running.supervisor.router
+        body = {"prompt": [5], "max_tokens": 400, "ignore_eos": True, "stream": True}
+        async with http.post("/v1/completions", json=body) as reply:
+            router._fail(*router._routes.values(), "it broke")
+            assert (reply.status, b"it broke" in await reply.read()) == (200, True)
+        assert (await stats_when(client, is_idle)).requests == {"503": 1}
+        assert (await client.stats()).finished == {"error": 1}
     assert "status=503 error=engine_error" in caplog.text

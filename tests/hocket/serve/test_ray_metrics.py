@@ -23,7 +23,11 @@ def scrape(model):
     app = build_app({"model": model, "served_model_name": "tiny", "device": "cpu"})
     llm = serve.run(app, route_prefix=None)
     llm.complete.remote([[5]] * 3, SamplingParams(max_tokens=2, ignore_eos=True)).result()
-    url = f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics"
+    token = open(Cluster.private.environment["RAY_AUTH_TOKEN_PATH"]).read()
+    url = urllib.request.Request(
+        f"http://127.0.0.1:{ray.nodes()[0]['MetricsExportPort']}/metrics",
+        headers={"Authorization": f"Bearer {token}"},
+    )
     deadline = time.monotonic() + 60
     while time.monotonic() < deadline:
         text = urllib.request.urlopen(url).read().decode()

@@ -144,16 +144,22 @@ async def test_an_update_changes_the_fingerprint_and_no_retries_means_no_resumin
 @pytest.mark.parametrize("generated", [[], [[1], [2]], [[-1]], [[10**9]], [[1] * 4], [["a"]], 5])
 async def test_tokens_that_cannot_be_a_replys_are_refused(engine, generated):
     body = {"prompt": [5], "max_tokens": 4, "generated": generated}
-    async with listening(engine) as site, aiohttp.ClientSession() as http:
-        async with http.post(f"{site.url}{wire.PREFIX}/generate", json=body) as reply:
-            assert (reply.status, (await reply.json())["error"]["param"]) == (400, "generated")
+    async with (
+        listening(engine) as site,
+        aiohttp.ClientSession() as http,
+        http.post(f"{site.url}{wire.PREFIX}/generate", json=body) as reply,
+    ):
+        assert (reply.status, (await reply.json())["error"]["param"]) == (400, "generated")
 
 
 async def test_tokens_that_break_the_grammar_fail_that_request_alone(engine):
     body = {"prompt": [5], "max_tokens": 9, "regex": "abc", "generated": [[2, 2]]}
-    async with listening(engine) as site, aiohttp.ClientSession() as http:
-        async with http.post(f"{site.url}{wire.PREFIX}/generate", json=body) as reply:
-            assert reply.status == 400
+    async with (
+        listening(engine) as site,
+        aiohttp.ClientSession() as http,
+        http.post(f"{site.url}{wire.PREFIX}/generate", json=body) as reply,
+    ):
+        assert reply.status == 400
     assert (await engine.stats()).migrations == 0
 
 
