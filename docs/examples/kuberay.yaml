@@ -1,11 +1,16 @@
 # kubectl create secret generic hocket --from-literal=api-key=KEY
 # kubectl apply -f docs/examples/kuberay.yaml
-# IMAGE is yours: rayproject/ray:2.61.0-gpu with Hocket installed.
+# IMAGE is yours: rayproject/ray:2.61.0-py311-gpu with Hocket installed.
+#
+# Send requests to http://hocket-head-svc:8000, and not to hocket-serve-svc. That one takes in
+# every Ready worker, and a worker that holds only shards has no HTTP proxy.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
   name: hocket
 spec:
+  # After an upgrade, the old cluster stays for as long as a replica may drain. The default is 60.
+  rayClusterDeletionDelaySeconds: 600
   serveConfigV2: |
     http_options:
       host: 0.0.0.0
@@ -56,5 +61,9 @@ spec:
               - name: ray-worker
                 image: IMAGE
                 env: *keys
+                # KubeRay's own probe also asks for the proxy, which runs only beside a Serve replica.
+                readinessProbe:
+                  httpGet: {path: /api/local_raylet_healthz, port: 52365}
+                  timeoutSeconds: 5
                 resources:
                   limits: {cpu: "8", memory: 32Gi, nvidia.com/gpu: "1"}
