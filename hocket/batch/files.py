@@ -1,7 +1,6 @@
 """Files at paths and URLs. A store's passing faults are waited out."""
 
 import asyncio
-import errno
 import ftplib
 import logging
 import time
@@ -10,16 +9,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import fsspec
-from fsspec.core import split_protocol
+from fsspec.core import has_magic, split_protocol
 
 from hocket.actors.tasks import off_loop, to_the_end
+from hocket.batch.faults import explain, is_disk_full, may_pass, without_secrets
+from hocket.models.weights.scratch import naming_the_disk
 
 PATIENCE_SECONDS = 60.0
 _FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 5.0
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError)
 _logger = logging.getLogger(__name__)
 
 
@@ -40,7 +39,7 @@ def connect(location: str) -> Iterator[tuple[Any, str]]:
     try:
         store, path = fsspec.url_to_fs(location)
     except (ImportError, ValueError) as error:  # fsspec names the package that a URL needs.
-        raise LocationError(str(error)) from None
+        raise LocationError(without_secrets(str(error))) from None
     store.invalidate_cache()
     try:
         yield store, path
@@ -61,12 +60,15 @@ def download(location: str, target: Path) -> None:
         with suppress(FileNotFoundError):
             info = store.info(path)
         if info.get("type") == "directory":
-            raise LocationError(f"{location} is a folder")
+            raise LocationError(f"{without_secrets(location)} is a folder")
         try:
             store.get_file(path, str(target))
         except Exception as error:
-            if not _says_absent(error):
-                raise
+            if is_disk_full(error):
+                with naming_the_disk():
+                    raise
+            if not _says_absent(error) or (info and isinstance(error, ftplib.error_perm)):
+                raise  # FTP has one code for "not found" and "forbidden".
             if info:
                 raise ConnectionError(f"it was listed, but not found: {error}") from error
             target.unlink(missing_ok=True)
@@ -81,12 +83,14 @@ def _says_absent(error: Exception) -> bool:
     return isinstance(error, FileNotFoundError)
 
 
-def may_pass(error: Exception) -> bool:
-    """Each store has errors of its own, so one that is not known to last may pass."""
-    if isinstance(error, aiohttp.ClientResponseError):
-        return error.status >= 500 or error.status in (408, 429)
-    disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-    return not (disk_full or isinstance(error, _LASTING))
+def move(store: Any, source: str, target: str) -> None:
+    """An object store's `mv` takes `out[1]` for a pattern. Its calls for one file do not."""
+    if has_magic(source):
+        with suppress(NotImplementedError):  # A store that cannot copy renames, with no patterns.
+            store.cp_file(source, target)
+            store.rm_file(source)
+            return
+    store.mv(source, target)
 
 
 async def patiently(
@@ -104,7 +108,7 @@ async def patiently(
         except LocationError:
             raise
         except Exception as error:
-            failure = f"cannot {action}: {type(error).__name__}: {error}"
+            failure = f"cannot {action}: {explain(error)}"
             if not retries(error) or (deadline and time.monotonic() > deadline):
                 raise OSError(failure) from error
             if deadline is None:

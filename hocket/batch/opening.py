@@ -4,6 +4,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from hocket.actors.tasks import off_loop
+from hocket.batch.faults import without_secrets
 from hocket.batch.files import download, local_path, patiently
 from hocket.batch.remote import RemoteStorage
 from hocket.batch.requests import RequestFile
@@ -13,7 +14,7 @@ from hocket.models.weights.scratch import Scratch
 
 async def open_input(location: str, stack: ExitStack) -> RequestFile:
     path = local_path(location) or await _copy("input", location, stack)
-    return await off_loop(RequestFile, location, path)
+    return await off_loop(RequestFile, without_secrets(location), path)
 
 
 async def open_output(location: str, stack: ExitStack) -> Storage:
@@ -34,5 +35,7 @@ async def open_output(location: str, stack: ExitStack) -> Storage:
 async def _copy(role: str, location: str, stack: ExitStack) -> Path:
     """The path has no file if the store has none."""
     path = stack.enter_context(Scratch()) / role
-    await patiently(f"read the {role} {location}", lambda: download(location, path))
+    await patiently(
+        f"read the {role} {without_secrets(location)}", lambda: download(location, path)
+    )
     return path

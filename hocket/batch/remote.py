@@ -12,7 +12,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from hocket.batch.files import connect, patiently
+from hocket.batch.faults import explain, without_secrets
+from hocket.batch.files import connect, move, patiently
 from hocket.batch.storage import Storage
 
 _BLOCK_BYTES = 1 << 20
@@ -23,7 +24,7 @@ _logger = logging.getLogger(__name__)
 class RemoteStorage(Storage):
     def __init__(self, location: str, copy: Path) -> None:
         """`copy` holds what the store has, if it has anything."""
-        super().__init__(location, copy)
+        super().__init__(without_secrets(location), copy)
         self._location = location
         key = hashlib.blake2b(f"{os.getuid()} {location}".encode(), digest_size=8).hexdigest()
         self._unsaved = Path(tempfile.gettempdir(), f"hocket-unsaved-{key}.jsonl")
@@ -48,7 +49,7 @@ class RemoteStorage(Storage):
         if self._inherited:
             self._unsaved.unlink(missing_ok=True)
             self._inherited = False
-            self.name = f"the output {self._location}"
+            self.name = f"the output {without_secrets(self._location)}"
 
     async def save_if_due(self) -> None:
         """The job goes on while the store is away."""
@@ -57,7 +58,8 @@ class RemoteStorage(Storage):
             await super().save_if_due()
         except Exception as error:
             if not was_away:
-                _logger.warning("cannot write %s: %s; %s", self.name, error, self._whereabouts())
+                cause = explain(error)
+                _logger.warning("cannot write %s: %s; %s", self.name, cause, self._whereabouts())
 
     async def finish(self, interrupted: bool) -> None:
         if self._size == self._saved:
@@ -102,7 +104,7 @@ class RemoteStorage(Storage):
                     count = min(_BLOCK_BYTES, size - offset)
                     target.write(os.pread(self._file.fileno(), count, offset))
             try:
-                store.mv(draft, path)
+                move(store, draft, path)
                 store.invalidate_cache()
                 stored = store.info(path).get("size")
             except FileNotFoundError as error:  # A move may ask `exists`, which hides faults.

@@ -38,7 +38,8 @@ class Job:
         return status
 
     def results(self):
-        with fsspec.open(str(self.output)) as file:
+        store, path = fsspec.url_to_fs(str(self.output))
+        with store.open(path) as file:
             found = [json.loads(line) for line in file]
         return sorted(found, key=lambda result: int(result["id"].rpartition("_")[2]))
 

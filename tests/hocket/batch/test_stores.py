@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import ftplib
 import http.server
 import itertools
 import json
@@ -12,7 +13,9 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -171,10 +174,10 @@ def test_rows_outlast_a_store_that_stays_away(
     assert names(job) == NAMES and not [*temporary.iterdir()]
 
 
-@pytest.mark.parametrize("status", [503, 403, 404])
-def test_an_input_over_http_tells_a_fault_from_absence(job, echo, status):
+@contextmanager
+def web_server(faults):
+    """Its address. It serves four rows, after answering with each of these statuses."""
     content = rows(4).encode()
-    faults = [status] * 4
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -186,18 +189,82 @@ def test_an_input_over_http_tells_a_fault_from_absence(job, echo, status):
             self.do_HEAD()
             self.wfile.write(content)
 
+        def log_message(self, *_):
+            pass
+
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        job.input = f"http://127.0.0.1:{server.server_port}/in.jsonl"
         try:
-            exit_status = job.run()
+            yield f"127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [(503, "trying again"), (401, "credentials"), (403, "forbidden"), (404, "is not a file")],
+)
+def test_an_input_over_http_tells_a_fault_from_a_refusal_and_shows_no_secret(
+    job, echo, status, cause
+):
+    with web_server([status] * 4) as address:
+        job.input = f"http://me:SECRET@{address}/my in[1].jsonl?Expires=1&Signature=a%2FSECRET"
+        exit_status = job.run()
+    assert cause in job.err and f"{address}/my in[1].jsonl" in job.err and "SECRET" not in job.err
     if status == 503:
         assert exit_status == 0 and names(job) == NAMES
     else:
-        cause = "cannot read the input" if status == 403 else "is not a file"
-        assert exit_status == 1 and cause in job.err
+        assert exit_status == 1 and "trying again" not in job.err and not job.output.exists()
+
+
+def store_error(name, text, **attributes):
+    return type(name, (Exception,), attributes)(text)
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (store_error("NoCredentialsError", "Unable to locate credentials"), "credentials are"),
+        (store_error("SSOTokenLoadError", "Error loading SSO Token"), "credentials are"),
+        (store_error("HttpError", "Anonymous caller", code=401), "credentials are"),
+        (store_error("AuthenticationException", "Authentication failed."), "credentials are"),
+        (ftplib.error_perm("530 Login incorrect."), "credentials are"),
+        (PermissionError("Access Denied"), "forbidden"),
+        (OSError("Forbidden: b/bucket/o"), "forbidden"),
+        (store_error("HttpResponseError", "https://a/b?sig=SECRET", status_code=403), "forbidden"),
+        (store_error("HTTPError", "403", response=SimpleNamespace(status_code=403)), "forbidden"),
+    ],
+    ids=["s3", "s3 sso", "gcs", "sftp", "ftp", "s3 403", "gcs 403", "azure 403", "hub 403"],
+)
+@pytest.mark.parametrize("role", ["input", "output"])
+def test_a_refusal_ends_the_job_at_once_with_its_cause(job, echo, monkeypatch, role, error, cause):
+    """The errors have the names and attributes that these stores' packages give them."""
+
+    def refuse(*_, **__):
+        raise error
+
+    job.input.write_text(rows(4))
+    setattr(job, role, "memory://bucket/rows.jsonl?token=SECRET")
+    monkeypatch.setattr(MemoryFileSystem, "info", refuse)
+    assert job.run() == 1
+    assert f"the {role} memory://bucket/rows.jsonl" in job.err and cause in job.err
+    assert "trying again" not in job.err and "SECRET" not in job.err
+
+
+@pytest.mark.parametrize("scheme", ["", "file://", "memory://"])
+@pytest.mark.parametrize("name", ["run/out[1]", "run[1]/out", "run/out*", "run/out?"])
+def test_a_name_is_never_a_pattern(job, echo, tmp_path, scheme, name):
+    job.input = f"{scheme}{tmp_path}/in[1].jsonl"
+    job.output = f"{scheme}{tmp_path}/{name}.jsonl"
+    files = fsspec.url_to_fs(job.input, auto_mkdir=True)[0]
+    files.pipe_file(job.input, rows(4).encode())
+    others = [f"{tmp_path}/{other}" for other in ("in1.jsonl", "run/out1.jsonl.partial")]
+    for other in others:
+        files.pipe_file(other, b"mine")
+    assert job.run() == 0 and names(job) == NAMES
+    assert job.run() == 0 and "(4 were done" in job.out
+    assert [files.cat_file(other) for other in others] == [b"mine"] * 2
+    assert not files.exists(f"{job.output}.partial")
 
 
 def no_space(*_):
