@@ -2,13 +2,21 @@
 
 import argparse
 import asyncio
+import itertools
+import logging
+import signal
 import sys
-import threading
-from concurrent.futures import Future
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 
-from hocket.actors.tasks import together
-from hocket.cli.terminal import note, opened, show
+from hocket.actors.tasks import off_loop, together
+from hocket.cli.flags import engine_config, is_url
+from hocket.cli.lines import read_line
+from hocket.cli.terminal import note, opened, progress, show
+from hocket.engine.resolve import resolve_config
+from hocket.outputs import Chunk
 from hocket.params import SamplingParams, check_params
+from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import InvalidRequestError
 
 _SAMPLING_FLAGS = {
@@ -19,6 +27,7 @@ _SAMPLING_FLAGS = {
     "repetition_penalty": float,
     "seed": int,
 }
+_GREETING = "Type a message. /clear forgets the conversation; Ctrl-C stops a reply; Ctrl-D leaves."
 
 
 def add_sampling_flags(parser: argparse.ArgumentParser, **defaults: float) -> None:
@@ -54,38 +63,88 @@ async def generate(arguments: argparse.Namespace) -> None:
             show("\n")
 
 
-async def chat(arguments: argparse.Namespace) -> None:
+async def chat(arguments: argparse.Namespace) -> int:
+    """A script that sent a line which could not be read learns of it by the exit status."""
     params = _params(arguments)
+    if not is_url(arguments):
+        await _check_template(engine_config(arguments))
     opening = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    at_terminal = sys.stdin.isatty()
+    status = 0
     async with opened(arguments) as engine:
-        note("Type a message. /clear forgets the conversation; Ctrl-D leaves.")
+        note(_GREETING)
         history = opening
-        while (line := await _read_line()) is not None:
+        for number in itertools.count(1):
+            try:
+                line = await read_line()
+            except UnicodeError:
+                note(f"Not sent: line {number} is not UTF-8 text")
+                status = 0 if at_terminal else 1
+                continue
+            if line is None:
+                break
             if line == "/clear":
                 history = opening
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
-                reply = ""
                 try:
-                    async for chunk in engine.chat(asked, params):
-                        reply += chunk.text
-                        show(chunk.text)
+                    reply = await _show_reply(engine.chat(asked, params))
                 except InvalidRequestError as error:
-                    if not sys.stdin.isatty():
+                    if not at_terminal:
                         raise
                     note(f"Not sent: {error}")
                     continue
-                show("\n")
-                history = [*asked, {"role": "assistant", "content": reply}]
+                if reply is not None:
+                    history = [*asked, {"role": "assistant", "content": reply}]
+    return status
 
 
-async def _read_line() -> str | None:
-    """None at the end of input. The thread is a daemon, so that Ctrl-C need not wait for Enter."""
-    if sys.stdin.isatty():
-        print("> ", end="", file=sys.stderr, flush=True)
-    line: Future[bytes] = Future()
-    line.set_running_or_notify_cancel()
-    unbuffered = open(sys.stdin.fileno(), "rb", 0, closefd=False)  # noqa: ASYNC230, SIM115
-    threading.Thread(target=lambda: line.set_result(unbuffered.readline()), daemon=True).start()
-    read = await asyncio.wrap_future(line)
-    return read.decode("utf-8-sig").strip() if read else None
+async def _check_template(config: EngineConfig) -> None:
+    """Before the wait for a model."""
+    logging.disable(logging.WARNING)  # The engine's start gives the same ones.
+    try:
+        with progress():
+            settings = (await off_loop(resolve_config, config)).request_settings
+    finally:
+        logging.disable(logging.NOTSET)
+    if settings.tokenizer is None:
+        raise ValueError(
+            f"{config.model} has no tokenizer to chat with: {settings.why_no_tokenizer}"
+        )
+    if settings.template is None:
+        raise ValueError(
+            f"{config.model} has no chat template; use `hocket generate`, or give --chat-template"
+        )
+
+
+async def _show_reply(chunks: AsyncGenerator[Chunk, None]) -> str | None:
+    """As much as was shown; None if Ctrl-C came before any of it."""
+    reply = ""
+    async with _until_ctrl_c() as stop, aclosing(chunks):
+        async for chunk in chunks:
+            reply += chunk.text
+            show(chunk.text)
+    show("\n")
+    return None if stop.expired() and not reply else reply
+
+
+@asynccontextmanager
+async def _until_ctrl_c() -> AsyncIterator[asyncio.Timeout]:
+    """At a terminal, Ctrl-C ends only this block. In a script it ends the command, as ever."""
+    loop = asyncio.get_running_loop()
+    stop = asyncio.timeout(None)
+
+    def expire() -> None:
+        with suppress(RuntimeError):  # The block has just ended.
+            stop.reschedule(loop.time())
+
+    with ExitStack() as stack:
+        if sys.stdin.isatty():
+            before = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(expire))
+            stack.callback(signal.signal, signal.SIGINT, before)
+        try:
+            async with stop:
+                yield stop
+        except TimeoutError:
+            if not stop.expired():
+                raise
