@@ -94,7 +94,7 @@ async def _save_trace(path: str, placement: Placement) -> None:
     try:
         write_trace(path, {name: spans for name, spans in found if isinstance(spans, list)})
     except OSError as error:
-        logger.warning("The trace could not be written: %s", error)
+        logger.warning("The trace could not be written to %s: %s", path, error)
 
 
 async def _memories(placement: Placement) -> list[Memory]:

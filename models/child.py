@@ -3,6 +3,7 @@
 The process takes seconds, so its answer is kept on disk, under a key of all that decides it.
 """
 
+import errno
 import os
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import msgspec
 from huggingface_hub import constants as hub_constants
 
 from hocket.models.weights.digests import digest_bytes
-from hocket.models.weights.scratch import Scratch
+from hocket.models.weights.scratch import Scratch, naming_the_disk
 
 # For a question that is asked in this process: transformers' lazy imports are not thread-safe.
 IMPORTING = threading.Lock()
@@ -38,6 +39,9 @@ def ask_a_process(script: str, question: object, answer_type: Any) -> Any:
             env=same_packages(),
         )
         if ended.returncode:
+            if os.strerror(errno.ENOSPC).encode() in ended.stderr:
+                with naming_the_disk():
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             said = ended.stderr.decode(errors="replace")[-500:]
             raise OSError(f"the process that runs {script} ended with {ended.returncode}: {said}")
         return msgspec.msgpack.decode(answer.read_bytes(), type=answer_type)

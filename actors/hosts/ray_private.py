@@ -4,8 +4,10 @@ By default Ray listens on the host's network address, reports usage, and asks th
 addresses where it runs. This one does none of that, and has a token of its own.
 """
 
+import errno
 import os
 import secrets
+import shutil
 import socket
 import subprocess
 import sys
@@ -55,11 +57,15 @@ _VARIABLES = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     "RAY_SERVE_DEPLOYMENT_ACTOR_HEALTH_CHECK_TIMEOUT_S": str(_PATIENCE),
 }
+_LEAST_FREE_BYTES = 8 << 20
 
 
 def scratch() -> Scratch:
     """Ray's sockets lie deep in its folder, and a socket's path may have only 107 bytes."""
-    return Scratch(None if len(tempfile.gettempdir()) <= 20 else "/tmp")
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) <= 20 else "/tmp"
+    if shutil.disk_usage(parent).free < _LEAST_FREE_BYTES:  # Ray would hang, and not fail.
+        raise OSError(errno.ENOSPC, f"No space left for Ray's files in {parent}")
+    return Scratch(parent)
 
 
 def environment(folder: Path) -> dict[str, str]:

@@ -85,7 +85,7 @@ def write_config(folder: str | Path, config: dict[str, object]) -> str:
 def write_tokenizer(folder: str | Path, vocab_size: int) -> None:
     """With a word for each token, so that random weights have text to stream."""
     words = tokenizers.models.WordLevel({f"w{i}": i for i in range(vocab_size)}, "w0")
-    tokenizers.Tokenizer(words).save(str(Path(folder, "tokenizer.json")))
+    Path(folder, "tokenizer.json").write_text(tokenizers.Tokenizer(words).to_str())
     Path(folder, "tokenizer_config.json").write_text(
         '{"tokenizer_class": "PreTrainedTokenizerFast"}'
     )

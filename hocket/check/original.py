@@ -20,7 +20,7 @@ from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.code import without_code
 from hocket.models.weights.formats.declared import without_declaration
 from hocket.models.weights.names import layer_of
-from hocket.models.weights.scratch import Scratch
+from hocket.models.weights.scratch import Scratch, naming_the_disk
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.devices.cgroups import available_memory
 
@@ -92,7 +92,8 @@ class Original:
     def _read_config(self) -> Any:
         """From a file, since keywords do not reach every key: rope's are converted on reading."""
         with Scratch() as folder:
-            (folder / "config.json").write_text(json.dumps(self._stored))
+            with naming_the_disk():
+                (folder / "config.json").write_text(json.dumps(self._stored))
             for file in self._checkpoint.files:
                 if self._trust and file.endswith(".py") and "/" not in file:
                     shutil.copy(self._checkpoint.path(file), folder)

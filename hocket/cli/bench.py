@@ -11,6 +11,7 @@ from hocket.bench.remote import openai_stream
 from hocket.bench.workloads import ANY_VOCABULARY, WORKLOADS, write_host_model
 from hocket.cli.flags import api_key, engine_config, is_url
 from hocket.cli.terminal import note, show, started
+from hocket.models.weights.scratch import naming_the_disk
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import InvalidRequestError
 
@@ -28,9 +29,11 @@ async def bench(arguments: argparse.Namespace) -> None:
         results = await _measure_engine(config, on_the_model, required)
         if "host" in names:
             with tempfile.TemporaryDirectory() as folder:
+                with naming_the_disk():
+                    model = write_host_model(folder)
                 config = msgspec.structs.replace(
                     config,
-                    model=write_host_model(folder),
+                    model=model,
                     load_format="dummy",
                     revision=None,
                     max_model_len=None,

@@ -51,7 +51,10 @@ async def calibrate(arguments: argparse.Namespace) -> None:
                     note(f"Measured passage {bar.tasks[0].completed:.0f} of {len(passages)}")
 
             channels = await measure_channels(placement.shards, passages, advance)
-    await off_loop(output.write_bytes, encode_channels(config.model, version, channels))
+    try:
+        await off_loop(output.write_bytes, encode_channels(config.model, version, channels))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(output)) from error
     note(f"Wrote {output}, from {sum(map(len, passages))} tokens")
 
 

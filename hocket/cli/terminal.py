@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 import re
 import sys
 from collections.abc import AsyncIterator, Iterator
@@ -35,7 +36,12 @@ def plain(text: str) -> str:
 def show(text: str) -> None:
     """A file or a pipe gets exactly the text."""
     results = _RESULTS.get(sys.stdout)
-    print(plain(text) if results.isatty() else text, end="", file=results, flush=True)
+    try:
+        print(plain(text) if results.isatty() else text, end="", file=results, flush=True)
+    except OSError as error:
+        # Python's exit would try to write the same text again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
+        raise OSError(error.errno, error.strerror, "standard output") from error
 
 
 @contextmanager

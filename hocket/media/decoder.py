@@ -28,7 +28,7 @@ from hocket.media.messages import (
 )
 from hocket.media.urls import open_url
 from hocket.models.child import same_packages
-from hocket.models.weights.scratch import Scratch
+from hocket.models.weights.scratch import Scratch, naming_the_disk
 from hocket.processes import Processes
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.devices.cgroups import total_memory
@@ -58,7 +58,8 @@ class Decoder:
         self._scratch = Scratch() if processor_files else None
         folder = self._scratch.path if self._scratch else Path()
         for name, content in processor_files.items():
-            (folder / name).write_bytes(content)
+            with naming_the_disk():
+                (folder / name).write_bytes(content)
         options = json.dumps(config.mm_processor_kwargs or {})
         command = [sys.executable, "-P", "-m", "hocket.media.worker", str(folder), options]
         self._processes = Processes(command, same_packages() | {"OPENBLAS_NUM_THREADS": "1"})

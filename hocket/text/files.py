@@ -12,7 +12,7 @@ from typing import Any
 
 from hocket.models import child
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
-from hocket.models.weights.scratch import Scratch
+from hocket.models.weights.scratch import Scratch, naming_the_disk
 from hocket.text import resolver
 from hocket.text.resolver import Question, Resolved
 
@@ -130,6 +130,7 @@ def _ask(checkpoint: Checkpoint, files: list[str], question: Question) -> Resolv
 def _copies(contents: dict[str, bytes]) -> Iterator[Path]:
     with Scratch() as folder:
         for file, content in contents.items():
-            (folder / file).parent.mkdir(exist_ok=True)
-            (folder / file).write_bytes(content)
+            with naming_the_disk():
+                (folder / file).parent.mkdir(exist_ok=True)
+                (folder / file).write_bytes(content)
         yield folder

@@ -28,6 +28,7 @@ from hocket.models.weights.digests import (
 from hocket.models.weights.locate import (
     WEIGHT_FORMATS,
     NotFoundError,
+    download,
     list_folder,
     locate,
     why_no_weights,
@@ -102,7 +103,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
         if self.commit is None:
             return Path(self.name, file)
         with self.naming_the_file(file):
-            return Path(hub.hf_hub_download(self.name, file, revision=self.commit))
+            return download(self.name, file, self.commit)
 
     def settings(self, file: str, kind: type = dict) -> Any:
         """The JSON in an optional file: empty if there is no such file."""

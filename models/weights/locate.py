@@ -1,7 +1,9 @@
 """Finds the files that a model's name stands for, or says why there are none that Hocket reads."""
 
+import errno
 import json
 import logging
+import os
 import re
 from collections.abc import Collection
 from contextlib import suppress
@@ -112,9 +114,21 @@ def _is_path(model: str) -> bool:
     return model.startswith((".", "/", "~")) or model.endswith("/")
 
 
+def download(model: str, file: str, revision: str | None) -> Path:
+    """Into the hub's cache. The error of a full disk does not say by itself where that is."""
+    full = os.strerror(errno.ENOSPC)
+    try:
+        return Path(hub.hf_hub_download(model, file, revision=revision))
+    except (OSError, RuntimeError) as error:  # Xet's errors have only the text.
+        if full not in str(error):
+            raise
+        place = f"the hub's cache {hub.constants.HF_HUB_CACHE}, which HF_HOME sets"
+        raise OSError(errno.ENOSPC, f"{full} in {place}") from error
+
+
 def _on_the_hub(model: str, revision: str | None, first_file: str) -> Location:
     try:
-        snapshot = Path(hub.hf_hub_download(model, first_file, revision=revision)).parent
+        snapshot = download(model, first_file, revision).parent
     except RemoteEntryNotFoundError as error:
         reason = None
         with suppress(HfHubHTTPError):

@@ -292,6 +292,12 @@ def test_a_full_disk_leaves_whole_rows_and_no_draft(job, echo, monkeypatch):
     assert job.run() == 0 and names(job) == NAMES
 
 
+def test_a_download_that_fills_the_disk_names_the_folder(job, store, temporary, monkeypatch):
+    monkeypatch.setattr(MemoryFileSystem, "get_file", no_space)
+    assert job.run() == 1 and "trying again" not in job.err
+    assert f"No space left on device in the temporary folder {temporary}" in job.err
+
+
 @pytest.mark.exhaustive
 def test_the_next_job_removes_a_killed_jobs_copies(job, echo, temporary):
     job.input.write_text(rows(4))
