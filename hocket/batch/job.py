@@ -1,27 +1,51 @@
-"""Feeds a file's rows to an engine, and writes each result as it finishes."""
+"""Feeds a file's rows to a backend, and writes each result as it finishes."""
 
 import asyncio
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from hocket.actors.tasks import together
-from hocket.api.body import Fields, decode, with_numbers
-from hocket.api.errors import TooLargeError
+from hocket.api.body import Json
 from hocket.api.service import Service
-from hocket.batch.requests import RequestFile, Row
+from hocket.batch.requests import RequestFile
 from hocket.batch.results import ResultFile
+from hocket.batch.rows import Row
 from hocket.engine import Engine
 from hocket.runtime.errors import EngineError, InvalidRequestError
-from hocket.wire import MAX_BODY_BYTES
 
+ROWS_PER_SEQUENCE = 2  # that are open at once, so that the next is always waiting
 _READ_AT_ONCE = 64
 
 
-async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -> None:
-    """If the engine gives up, the open rows are recorded as its failures and this raises."""
-    service = Service(engine, patient=True)
-    workers = 2 * engine.capacity
+class Backend(Protocol):
+    """What answers the rows: the job's own engine, or a server."""
+
+    capacity: int  # sequences at once
+
+    async def answer(self, path: str, body: Json) -> Any:
+        """The reply. Any error but `InvalidRequestError` and `EngineError` ends the job."""
+
+    async def check(self) -> None:
+        """Raises `EngineError` if no more rows can run."""
+
+
+class EngineBackend:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._service = Service(engine, patient=True)
+        self.capacity = engine.capacity
+
+    async def answer(self, path: str, body: Json) -> Any:
+        return await self._service.answer(path, body)
+
+    async def check(self) -> None:
+        self._engine.check()
+
+
+async def run_rows(backend: Backend, requests: RequestFile, results: ResultFile) -> None:
+    """If the backend gives up, the open rows are recorded as its failures and this raises."""
+    workers = ROWS_PER_SEQUENCE * backend.capacity
     queue: asyncio.Queue[Row | None] = asyncio.Queue(_READ_AT_ONCE)
     failures: list[EngineError] = []
 
@@ -38,12 +62,16 @@ async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -
     async def work() -> None:
         while row := await queue.get():
             if not failures:
-                custom_id, outcome = await _answer(service, row, requests.repeats[row.number])
+                custom_id, outcome = await _answer(backend, row, requests.repeats[row.number])
                 results.write(row, custom_id, outcome)
-                try:
-                    engine.check()
-                except EngineError as error:
-                    failures.append(error)
+                if isinstance(outcome, EngineError) and not failures:
+                    await check()
+
+    async def check() -> None:
+        try:
+            await backend.check()
+        except EngineError as error:
+            failures.append(error)
 
     rows = (row for row in requests.rows() if not results.done[row.number])
     await together(read(rows), *(work() for _ in range(workers)))
@@ -51,23 +79,14 @@ async def run_rows(engine: Engine, requests: RequestFile, results: ResultFile) -
         raise failures[0]
 
 
-async def _answer(service: Service, row: Row, repeated: bool) -> tuple[object, Any]:
+async def _answer(backend: Backend, row: Row, repeated: bool) -> tuple[object, Any]:
     """The row's `custom_id`, and its reply or its error."""
     custom_id = None
     try:
-        if row.data is None:
-            raise TooLargeError(f"a row may have at most {MAX_BODY_BYTES} characters")
-        fields = Fields(decode(row.data))
-        custom_id = fields.need("custom_id", str)
+        custom_id, path, body = row.request()
         if repeated:
             raise InvalidRequestError(f"custom_id: {custom_id!r} is used by an earlier row")
-        if fields.take("method", str, "POST").upper() != "POST":
-            raise InvalidRequestError("method: must be POST")
-        url = fields.need("url", str)
-        body = fields.need("body", dict)
-        if body.get("stream"):
-            raise InvalidRequestError("stream: a batch cannot stream")
-        reply = await service.answer(url, with_numbers(body))
+        reply = await backend.answer(path, body)
         return custom_id, {"text": reply} if isinstance(reply, str) else reply
     except (InvalidRequestError, EngineError) as error:
         return row.readable_id() if custom_id is None else custom_id, error

@@ -2,13 +2,11 @@
 
 import hashlib
 import itertools
-import json
-import math
 import re
 import zlib
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -16,34 +14,11 @@ import msgspec
 import numpy as np
 
 from hocket.batch.arrays import read_items
+from hocket.batch.forms import other_form
+from hocket.batch.rows import CUSTOM_ID, Row, parsed
 from hocket.wire import MAX_BODY_BYTES
 
-_CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]|\\.){0,4096}"|-?\d{1,100}(?=\s*[,}]))')
 _OPENS_ROWS = re.compile(r"\[\s*(\{|$)")
-
-
-@dataclass(frozen=True, slots=True)
-class Row:
-    number: int  # among the rows, from 0; blank lines are not rows
-    line: int
-    data: bytes | None  # None if the line is too long
-    excerpt: str = ""  # of such a line: what looks like its `custom_id`
-
-    def readable_id(self) -> str | float | None:
-        """The `custom_id` of a row that is refused, however broken the rest of it is."""
-        text = self.excerpt if self.data is None else self.data.decode(errors="replace")
-        if isinstance(whole := _parsed(text), dict):
-            found = whole.get("custom_id")
-        else:
-            match = _CUSTOM_ID.search(text)
-            found = _parsed(match[1]) if match else None
-        if isinstance(found, float):
-            return found if math.isfinite(found) else None
-        return found if isinstance(found, str | int) else None
-
-
-class _Named(msgspec.Struct):
-    custom_id: str
 
 
 class RequestFile:
@@ -59,16 +34,20 @@ class RequestFile:
         whole = hashlib.blake2b(digest_size=8)
         names = bytearray()
         self._sums = array("I")
+        has_ids = False
         for row in self._read():
             whole.update((row.data or b"") + b"\n")
             self._sums.append(zlib.crc32(row.data or b""))
             try:
-                name = b"=" + msgspec.json.decode(row.data or b"", type=_Named).custom_id.encode()
+                name = b"=" + msgspec.json.encode(row.custom_id())
+                has_ids = True
             except (ValueError, RecursionError):
                 name = b"%d" % row.number  # It will be refused for that, not as a repeat.
             names += hashlib.blake2b(name, digest_size=16).digest()
         if not self._sums:
             raise ValueError(f"the input {location} has no rows")
+        if not has_ids and (form := other_form(self._path)):
+            raise ValueError(f"the input {location} {form}")
         self.fingerprint = whole.hexdigest()
         self.count = len(self._sums)
         self.repeats = np.ones(self.count, bool)
@@ -80,6 +59,14 @@ class RequestFile:
             if row is None or zlib.crc32(row.data or b"") != expected:
                 raise ValueError("the input changed while the job ran")
             yield row
+
+    def models(self) -> set[str | None]:
+        """Those that the rows name, with None if a row names none. It reads the file again."""
+        names = set()
+        for row in self.rows():
+            with suppress(ValueError, RecursionError):  # The row will be refused.
+                names.add(row.model())
+        return names
 
     def _read(self) -> Iterator[Row]:
         # Bytes that are not UTF-8 pass through, to be refused with their own row.
@@ -93,7 +80,8 @@ class RequestFile:
                 else:
                     yield from _lines(text)
             except ValueError as error:
-                raise ValueError(f"the input {self._location} {error}") from None
+                cause = other_form(self._path) or error
+                raise ValueError(f"the input {self._location} {cause}") from None
 
 
 def _spans_lines(text: TextIO) -> bool:
@@ -101,12 +89,12 @@ def _spans_lines(text: TextIO) -> bool:
     lines = filter(None, (piece.strip() for piece in _pieces(text)))
     first = next(lines, "")
     if "\0" in first:
-        raise ValueError("is not UTF-8 text; it may be UTF-16, or compressed")
+        raise ValueError("is not UTF-8 text")
     # A first line that the second does not continue is only a bad row.
     second = next(lines, "")
     if not first.startswith("["):
         return first == "{" and not second.startswith("{")
-    if _parsed(first) is None and _OPENS_ROWS.match(first):
+    if parsed(first) is None and _OPENS_ROWS.match(first):
         return True
     return not second or second.startswith("[")
 
@@ -120,9 +108,9 @@ def _lines(text: TextIO) -> Iterator[Row]:
             if content := piece.removeprefix("\ufeff").strip():
                 yield Row(next(numbers), line, content.encode(errors="surrogateescape"))
             continue
-        match = _CUSTOM_ID.search(piece)
+        match = CUSTOM_ID.search(piece)
         for rest in pieces:
-            match = match or _CUSTOM_ID.search(rest)
+            match = match or CUSTOM_ID.search(rest)
             if _ends_line(rest):
                 break
         if piece.strip():
@@ -136,11 +124,3 @@ def _pieces(text: TextIO) -> Iterator[str]:
 
 def _ends_line(piece: str) -> bool:
     return len(piece) < MAX_BODY_BYTES or piece.endswith("\n")
-
-
-def _parsed(text: str) -> object:
-    """None if it is not JSON even to Python, which takes NaN and half an emoji."""
-    try:
-        return json.loads(text, strict=False)
-    except (ValueError, RecursionError):
-        return None

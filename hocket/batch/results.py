@@ -10,7 +10,7 @@ import numpy as np
 
 from hocket.api.errors import describe
 from hocket.batch.identity import FORMAT, ChangedError, Identity, split_id
-from hocket.batch.requests import Row
+from hocket.batch.rows import Row
 from hocket.batch.storage import Storage
 
 _START = b'{"id":"batch_req_'

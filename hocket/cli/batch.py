@@ -11,7 +11,7 @@ import msgspec
 
 from hocket.actors.tasks import off_loop, together
 from hocket.batch.identity import Identity
-from hocket.batch.job import run_rows
+from hocket.batch.job import EngineBackend, run_rows
 from hocket.batch.opening import open_input, open_output
 from hocket.batch.requests import RequestFile
 from hocket.batch.results import ResultFile
@@ -63,7 +63,7 @@ async def _run(
 
     async def run() -> None:
         try:
-            await run_rows(engine, requests, results)
+            await run_rows(EngineBackend(engine), requests, results)
         except EngineError as error:
             note(f"hocket: {error}")
         ended.set()
