@@ -3,6 +3,7 @@
 Format 2 is `batch_req_2_INPUT_MODEL_PARTS_ROW`, and format 1 is `batch_req_1_INPUT_MODEL_ROW`.
 ROW counts the input's rows from 0, and the rest are fingerprints. MODEL decides; PARTS has a few
 digits for each kind of file and each setting in it, so that a refusal can name those that differ.
+A job on a server writes format 3, `batch_req_3_INPUT_MODELS_ROW`.
 """
 
 import hashlib
@@ -12,6 +13,7 @@ import re
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Protocol
 
 import msgspec
 
@@ -23,6 +25,7 @@ from hocket.models.weights.digests import names_weights
 from hocket.runtime.config import EngineConfig
 
 FORMAT = 2
+SERVER_FORMAT = 3
 # A change to either list makes a new format.
 _FILES = ("its weights", "config.json", "generation_config.json", "its tokenizer or other files")
 SETTINGS = (
@@ -57,8 +60,15 @@ def split_id(row_id: str) -> tuple[int, str, int] | None:
     return (int(match[1]), match[2], int(match[3])) if match else None
 
 
+class JobIdentity(Protocol):
+    def check(self, version: int, fingerprints: str) -> None:
+        """Raises `ChangedError` unless a row with these is this job's. It blocks."""
+
+    def row_id(self, number: int) -> str: ...
+
+
 class Identity:
-    """Hashing a model takes long, so it is done here only where there are results to check."""
+    """Of a job with its own engine. Hashing a model takes long, so it waits for rows to check."""
 
     def __init__(self, config: EngineConfig, input_fingerprint: str) -> None:
         self._config = config
@@ -70,10 +80,11 @@ class Identity:
         self._prefix: str | None = None
 
     def check(self, version: int, fingerprints: str) -> None:
-        """Raises `ChangedError` unless a row with these is this job's. It blocks."""
         stored_input, _, stored_model = fingerprints.partition("_")
         if stored_input != self._input:
             raise ChangedError("the input has changed")
+        if version == SERVER_FORMAT:
+            raise ChangedError("the job has moved from a server to a model of its own")
         if version == 1:
             self._check_format_1(stored_model)
         if self._checked is None:

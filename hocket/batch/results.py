@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from hocket.api.errors import describe
-from hocket.batch.identity import FORMAT, ChangedError, Identity, split_id
+from hocket.batch.identity import SERVER_FORMAT, ChangedError, JobIdentity, split_id
 from hocket.batch.rows import Row
 from hocket.batch.storage import Storage
 
@@ -46,7 +46,7 @@ class _Line:
 
 
 class ResultFile:
-    def __init__(self, storage: Storage, identity: Identity, count: int) -> None:
+    def __init__(self, storage: Storage, identity: JobIdentity, count: int) -> None:
         """Reads what earlier runs left. Nothing changes unless all of it belongs to this job.
 
         Errors alone are not worth keeping, and tie the output to no job: the cause of a job's
@@ -135,7 +135,7 @@ class ResultFile:
                 continue
             if stored is None or (parts := split_id(stored.id)) is None:
                 raise self._refusal(f"has no result of `hocket batch` in line {count}")
-            if not 1 <= parts[0] <= FORMAT:
+            if not 1 <= parts[0] <= SERVER_FORMAT:
                 raise self._refusal(f"has format {parts[0]}, from a later Hocket")
             self._clean &= line == text + b"\n"
             yield _Line(text + b"\n", *parts, stored.response, stored.error)

@@ -4,45 +4,49 @@ import argparse
 import asyncio
 import sys
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from datetime import timedelta
 
 import msgspec
 
 from hocket.actors.tasks import off_loop, together
-from hocket.batch.identity import Identity
-from hocket.batch.job import EngineBackend, run_rows
+from hocket.batch.identity import Identity, JobIdentity
+from hocket.batch.job import Backend, EngineBackend, run_rows
 from hocket.batch.opening import open_input, open_output
 from hocket.batch.requests import RequestFile
 from hocket.batch.results import ResultFile
+from hocket.batch.server import Server, ServerIdentity
 from hocket.batch.storage import Storage
-from hocket.cli.flags import engine_config
+from hocket.cli.flags import api_key, engine_config, is_url
 from hocket.cli.terminal import note, progress, show, started
-from hocket.engine import Engine
 from hocket.models.weights.scratch import remove_abandoned
+from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 
 ROWS_REMAIN = 3
 
+Start = Callable[[ResultFile], AbstractAsyncContextManager[Backend]]
+
 
 async def batch(arguments: argparse.Namespace) -> int:
-    config = engine_config(arguments)
+    config = None if is_url(arguments) else job_config(arguments)
     remove_abandoned()
     with ExitStack() as stack:
         with progress():
             requests = await open_input(arguments.input, stack)
-            identity = await off_loop(Identity, config, requests.fingerprint)
+            if config is None:
+                identity, start = await _on_a_server(arguments, requests)
+            else:
+                identity, start = await _on_an_engine(config, requests)
             storage = await open_output(arguments.output, stack)
             results = await off_loop(ResultFile, storage, identity, requests.count)
             await storage.begin()
-        if results.model_name:  # Rows may name the model by a path that it has moved from.
-            config = msgspec.structs.replace(config, served_model_name=results.model_name)
         earlier = requests.count - results.remaining
         try:
             if results.remaining:
-                async with started(config) as engine:
-                    identity.bind(engine.weights.digests)
-                    await _run(engine, requests, results, storage)
+                async with start(results) as backend:
+                    await _run(backend, requests, results, storage)
         finally:
             await storage.finish(interrupted=isinstance(sys.exception(), asyncio.CancelledError))
     show(
@@ -56,14 +60,42 @@ async def batch(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def job_config(arguments: argparse.Namespace) -> EngineConfig:
+    """A job fills the free GPUs, unless it is told otherwise."""
+    return engine_config(argparse.Namespace(**{"replicas": "auto"} | vars(arguments)))
+
+
+async def _on_an_engine(config: EngineConfig, requests: RequestFile) -> tuple[JobIdentity, Start]:
+    identity = await off_loop(Identity, config, requests.fingerprint)
+
+    @asynccontextmanager
+    async def start(results: ResultFile) -> AsyncIterator[Backend]:
+        # Rows may name the model by a path that it has moved from.
+        name = results.model_name or config.served_model_name
+        async with started(msgspec.structs.replace(config, served_model_name=name)) as engine:
+            identity.bind(engine.weights.digests)
+            yield EngineBackend(engine)
+
+    return identity, start
+
+
+async def _on_a_server(
+    arguments: argparse.Namespace, requests: RequestFile
+) -> tuple[JobIdentity, Start]:
+    server = Server(arguments.model, api_key(arguments))
+    default = vars(arguments).get("served_model_name")
+    cards = await server.cards(await off_loop(requests.models), default)
+    return ServerIdentity(cards, requests.fingerprint), lambda _: server.backend(cards)
+
+
 async def _run(
-    engine: Engine, requests: RequestFile, results: ResultFile, storage: Storage
+    backend: Backend, requests: RequestFile, results: ResultFile, storage: Storage
 ) -> None:
     ended = asyncio.Event()
 
     async def run() -> None:
         try:
-            await run_rows(EngineBackend(engine), requests, results)
+            await run_rows(backend, requests, results)
         except EngineError as error:
             note(f"hocket: {error}")
         ended.set()

@@ -61,8 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--api-key", metavar="KEY", help="guards the API; or $HOCKET_API_KEY")
     sub.add_argument("--admin-key", metavar="KEY", help="for weight updates; or $HOCKET_ADMIN_KEY")
 
-    sub = command("batch", batch.batch, "Answer a file of OpenAI batch requests.", url=False)
-    sub.set_defaults(replicas="auto")
+    sub = command("batch", batch.batch, "Answer a file of OpenAI batch requests.")
     sub.add_argument("-i", "--input", required=True, help="JSON rows: a path or an fsspec URL")
     sub.add_argument("-o", "--output", required=True, help="the same; a second run resumes it")
 

@@ -150,7 +150,7 @@ def test_a_resume_refuses_what_is_not_the_same_job_and_loses_nothing(job, retrai
     assert job.run() == 1 and "another job" in job.err
     holder.close()
     assert job.output.read_bytes() == kept
-    for content in b"my notes", rows(3).encode(), kept.replace(b"batch_req_2", b"batch_req_3"):
+    for content in b"my notes", rows(3).encode(), kept.replace(b"batch_req_2", b"batch_req_4"):
         job.output.write_bytes(content)
         assert job.run() == 1 and job.output.read_bytes() == content
     job.output = job.input

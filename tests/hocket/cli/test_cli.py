@@ -7,6 +7,7 @@ import pytest
 
 from hocket import EngineConfig
 from hocket.bench.workloads import WORKLOADS, Workload
+from hocket.cli.batch import job_config
 from hocket.cli.flags import engine_config
 from hocket.cli.main import build_parser, main
 from hocket.cli.terminal import plain, results_only, show
@@ -70,7 +71,8 @@ def test_every_setting_is_a_flag():
 
 def test_replicas_and_pools_are_flags_and_batch_jobs_fill_the_gpus():
     def config(line):
-        return engine_config(build_parser().parse_args(line.split()))
+        read = job_config if line.startswith("batch") else engine_config
+        return read(build_parser().parse_args(line.split()))
 
     assert [config(f"batch m -i a -o b {more}").replicas for more in ("", "--replicas 3")] == [
         "auto",

@@ -1,0 +1,158 @@
+"""A running server as a job's backend. Each row runs on its model as it was at the start."""
+
+import hashlib
+import json
+from collections.abc import AsyncIterator, Collection, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
+
+import msgspec
+
+from hocket.api.body import Json
+from hocket.api.errors import NotFoundError
+from hocket.batch.faults import without_secrets
+from hocket.batch.identity import SERVER_FORMAT, ChangedError
+from hocket.batch.job import ROWS_PER_SEQUENCE
+from hocket.client import Client
+from hocket.runtime.errors import (
+    EngineError,
+    FatalRequestError,
+    InvalidRequestError,
+    OverloadedError,
+    WeightsChangedError,
+)
+
+RESUME_SECONDS = 120.0  # for which a server that has gone is awaited
+_REPLY_SECONDS = 3600.0  # A reply comes whole, after its wait in the queue.
+_CARD_SECONDS = 60.0
+_MOST_NAMES = 256
+
+
+class Card(msgspec.Struct, frozen=True):
+    id: str
+    capacity: int
+    fingerprint: str
+
+
+Cards = Mapping[str | None, Card]  # by the name that rows use; None for rows that name no model
+
+
+class Server:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self._url = url
+        self._api_key = api_key
+        self.name = without_secrets(url)
+
+    async def cards(self, names: Collection[str | None], default: str | None) -> Cards:
+        """Of those among `names` that it serves. `default` is for rows that name no model."""
+        if len(names) > _MOST_NAMES:
+            raise ValueError(f"the rows name {len(names)} models; a job may have {_MOST_NAMES}")
+        try:
+            return await self._cards(names, default)
+        except PermissionError as error:
+            remedy = "give its key with --api-key or HOCKET_API_KEY"
+            raise ValueError(f"{self.name} says: {error}; {remedy}") from None
+        except InvalidRequestError as error:
+            remedy = "; name one in each row, or with --served-model-name"
+            raise ValueError(
+                f"{self.name} says: {error}{remedy if error.field == 'model' else ''}"
+            ) from None
+
+    async def card(self, name: str | None) -> Card:
+        async with Client(
+            self._url, self._api_key, model=name, timeout=_CARD_SECONDS, resume_timeout=0
+        ) as client:
+            try:
+                return msgspec.convert(await client.model(), Card)
+            except msgspec.DecodeError:
+                raise EngineError(f"{self.name} does not answer as a Hocket server") from None
+
+    @asynccontextmanager
+    async def backend(self, cards: Cards) -> AsyncIterator["ServerBackend"]:
+        async with Client(
+            self._url,
+            self._api_key,
+            timeout=_REPLY_SECONDS,
+            max_concurrency=ROWS_PER_SEQUENCE * _capacity(cards),
+            resume_timeout=RESUME_SECONDS,
+        ) as client:
+            yield ServerBackend(self, client, cards)
+
+    async def _cards(self, names: Collection[str | None], default: str | None) -> Cards:
+        cards: dict[str | None, Card] = {}
+        if None in names or not names:
+            cards[None] = await self.card(default)
+        elif default is not None:
+            await self.card(default)  # No row needs it, but a mistake should show.
+        refusals = []
+        for name in sorted(name for name in names if name is not None):
+            try:
+                cards[name] = await self.card(name)
+            except InvalidRequestError as error:
+                refusals.append(error)
+        if not cards:
+            raise refusals[0]
+        return cards
+
+
+class ServerBackend:
+    def __init__(self, server: Server, client: Client, cards: Cards) -> None:
+        self._server = server
+        self._client = client
+        self._cards = cards
+        self.capacity = _capacity(cards)
+
+    async def answer(self, path: str, body: Json) -> Any:
+        name = body.get("model")
+        if not isinstance(name, str | None) or name not in self._cards:
+            raise NotFoundError(f"model: {name!r} is not served at {self._server.name}")
+        card = self._cards[name]
+        try:
+            return await self._client.post(
+                path, body | {"model": card.id}, fingerprint=card.fingerprint
+            )
+        except WeightsChangedError:
+            raise ValueError(
+                f"the weights or settings of {card.id} changed while the job ran; "
+                "undo that and run it again, or choose another output"
+            ) from None
+        except FatalRequestError:
+            raise
+        # The route and the model were there at the start, so a 404 is no fault of the row.
+        except (EngineError, NotFoundError, OverloadedError) as error:
+            raise EngineError(str(error)) from error
+
+    async def check(self) -> None:
+        """A row that failed has waited for the server already."""
+        for name in {card.id for card in self._cards.values()}:
+            try:
+                await self._server.card(name)
+            except (NotFoundError, OverloadedError) as error:
+                raise EngineError(f"{self._server.name} says: {error}") from error
+
+
+class ServerIdentity:
+    """The server's fingerprints stand for its models' files and settings. Its URL may change."""
+
+    def __init__(self, cards: Cards, input_fingerprint: str) -> None:
+        self._input = input_fingerprint
+        models = sorted(
+            json.dumps([name, card.id, card.fingerprint]) for name, card in cards.items()
+        )
+        self._models = hashlib.blake2b("".join(models).encode(), digest_size=8).hexdigest()
+
+    def check(self, version: int, fingerprints: str) -> None:
+        stored_input, _, stored_models = fingerprints.partition("_")
+        if stored_input != self._input:
+            raise ChangedError("the input has changed")
+        if version != SERVER_FORMAT:
+            raise ChangedError("the job has moved from a model of its own to a server")
+        if stored_models != self._models:
+            raise ChangedError("the model has changed (its name, weights or settings)")
+
+    def row_id(self, number: int) -> str:
+        return f"batch_req_{SERVER_FORMAT}_{self._input}_{self._models}_{number}"
+
+
+def _capacity(cards: Cards) -> int:
+    return max(1, sum({card.id: card.capacity for card in cards.values()}.values()))
