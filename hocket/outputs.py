@@ -214,6 +214,7 @@ class Stats(Counters, _ByName, kw_only=True, tag=False):
     completion_length: LengthHistogram = msgspec.field(default_factory=LengthHistogram)
     finished: dict[str, int] = {}  # noqa: RUF012  # sequences: stop, length, abort or error
     requests: dict[str, int] = {}  # noqa: RUF012  # of a server, by HTTP status
+    capacity: int = 0  # sequences that can run at once
     weights_version: int = 0
     weights_pause_seconds: float = 0.0  # for which the last update held new requests back
     shards: list[ShardInfo] = msgspec.field(default_factory=list)

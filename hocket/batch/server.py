@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import secrets
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -63,9 +64,11 @@ class Server:
             self._url, self._api_key, model=name, timeout=_CARD_SECONDS, resume_timeout=0
         ) as client:
             try:
-                return msgspec.convert(await client.model(), Card)
+                card = msgspec.convert(await client.model(), Card)
+                of_all_replicas = (await client.stats()).capacity
             except msgspec.DecodeError:
                 raise EngineError(f"{self.name} does not answer as a Hocket server") from None
+        return msgspec.structs.replace(card, capacity=max(card.capacity, of_all_replicas))
 
     @asynccontextmanager
     async def backend(self, cards: Cards) -> AsyncIterator["ServerBackend"]:
@@ -100,6 +103,9 @@ class ServerBackend:
         self._server = server
         self._client = client
         self._cards = cards
+        self._group = secrets.token_hex(
+            8
+        )  # so that the job takes one request's share of the server
         self.capacity = _capacity(cards)
 
     async def answer(self, path: str, body: Json) -> Any:
@@ -109,7 +115,7 @@ class ServerBackend:
         card = self._cards[name]
         try:
             return await self._client.post(
-                path, body | {"model": card.id}, fingerprint=card.fingerprint
+                path, body | {"model": card.id}, fingerprint=card.fingerprint, group=self._group
             )
         except WeightsChangedError:
             raise ValueError(

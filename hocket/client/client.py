@@ -172,13 +172,20 @@ class Client:
         return msgspec.convert(await self.post(f"/v1/audio/{task}", fields), Transcription)
 
     async def post(
-        self, path: str, body: Mapping[str, Any], *, fingerprint: str | None = None
+        self,
+        path: str,
+        body: Mapping[str, Any],
+        *,
+        fingerprint: str | None = None,
+        group: str | None = None,
     ) -> Any:
         """The reply of one of OpenAI's routes, as JSON or text. It waits for room in the queue.
 
-        With a `fingerprint`, a model that has another raises `WeightsChangedError`.
+        With a `fingerprint`, a model that has another raises `WeightsChangedError`. Requests of one
+        `group` share the server's time as if they were one.
         """
-        headers = {wire.FINGERPRINT_HEADER: fingerprint} if fingerprint else {}
+        given = {wire.FINGERPRINT_HEADER: fingerprint, wire.GROUP_HEADER: group}
+        headers = {name: value for name, value in given.items() if value}
         media_type, content = await self._post(path, body, headers)
         return content.decode() if media_type == "text/plain" else msgspec.json.decode(content)
 

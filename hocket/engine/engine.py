@@ -269,6 +269,7 @@ class Engine:
         return msgspec.structs.replace(
             copy.deepcopy(streams.stats),
             **msgspec.structs.asdict(counters),
+            capacity=self.capacity,
             weights_version=supervisor.history.current.number,
             shards=list(_shards(supervisor)),
         )

@@ -31,6 +31,7 @@ _COUNTERS = {
 }
 _GAUGES = {
     "running": "Sequences running",
+    "capacity": "Sequences that can run at once",
     "waiting": "Sequences queued",
     "kv_tokens_held": "KV tokens in use",
     "kv_tokens_capacity": "KV tokens in the pool",

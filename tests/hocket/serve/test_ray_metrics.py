@@ -39,7 +39,7 @@ def scrape(model):
     open(sys.argv[2], "w").write(text)
 
 async def main():
-    ray_private._SETTINGS |= {"enable_metrics_collection": True, "metrics_report_interval_ms": 1000}
+    ray_private._SETTINGS["enable_metrics_collection"] = True
     async with Cluster.connected(include_dashboard=True, dashboard_port=free_port()):
         await asyncio.to_thread(scrape, sys.argv[1])
 
