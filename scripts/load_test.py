@@ -49,7 +49,7 @@ async def run(url: str, server: psutil.Process, streams: int, rounds: int) -> No
     draw = random.Random(0)
     sizes = []
     patience = 1.0
-    async with Client(url) as client, openai_stream(url) as openai:
+    async with Client(url, max_concurrency=streams) as client, openai_stream(url) as openai:
         indices = range(streams)
         expected = await client.complete([[i] for i in indices], [params(i) for i in indices])
         for number in range(1, rounds + 1):

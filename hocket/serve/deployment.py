@@ -5,6 +5,7 @@ each is run by a `Replica`; or, under `hocket serve`, all by the one `Hocket`.
 """
 
 import asyncio
+import logging
 import os
 from collections.abc import AsyncGenerator, Coroutine, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
@@ -38,6 +39,8 @@ from hocket.serve.ray_metrics import RayMetrics
 from hocket.serve.relay import relay
 from hocket.serve.remote_model import RemoteModel
 from hocket.serve.request_log import Counts, RequestLog
+
+logger = logging.getLogger(__name__)
 
 _FOLLOW_SECONDS = 2
 _EXPORT_SECONDS = 5
@@ -187,6 +190,7 @@ class Hocket(Replica):
         self._gateway = Gateway(models, keys, all_counts)
         if command := server.command:
             await self._listen(command)
+        logger.info("The Serve replica %s serves requests", own_name())
 
     def __serve_build_asgi_app__(self) -> Starlette:
         gateway = self._gateway
