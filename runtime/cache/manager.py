@@ -4,6 +4,7 @@ Only numbers are kept here. The blocks themselves are in the shards' stores.
 """
 
 import sys
+from collections import Counter
 
 import msgspec
 
@@ -52,6 +53,37 @@ class StateCopy(msgspec.Struct, frozen=True):
     snapshot: int
     ring_block: int
     likely_hit: bool = True
+
+
+class Shortfall:
+    """The blocks that a waiting sequence would still lack, if some leases were released."""
+
+    def __init__(
+        self, pools: list[BlockPool], needs: list[tuple[int, list[int], int]], paged: list[int]
+    ) -> None:
+        self._pools = pools
+        self._paged = paged
+        self._shared = [set(shared) for _, shared, _ in needs]
+        self._released: list[Counter[int]] = [Counter() for _ in pools]
+        self._lacking = [
+            fresh + sum(not pool.holders(block) for block in shared) - pool.available
+            for pool, (_, shared, fresh) in zip(pools, needs, strict=True)
+        ]
+
+    def exceeds(self, taken: int) -> bool:
+        """Whether it lacks any, once others have `taken` so many pages of each paged group."""
+        return any(
+            lacking + (taken if number in self._paged else 0) > 0
+            for number, lacking in enumerate(self._lacking)
+        )
+
+    def release(self, lease: Lease) -> None:
+        for number, pool in enumerate(self._pools):
+            released = self._released[number]
+            for block in lease.tables[number][lease.first_held[number] :]:
+                released[block] += 1
+                if released[block] == pool.holders(block) and block not in self._shared[number]:
+                    self._lacking[number] -= 1
 
 
 class CacheManager:
@@ -120,6 +152,11 @@ class CacheManager:
         capacities = (len(lease.tables[number]) * PAGE_SIZE for number in self._paged)
         lease.capacity = min(capacities, default=_UNBOUNDED)
         return lease
+
+    def shortfall(self, hit: Hit, length: int) -> Shortfall:
+        """Of the blocks that `lease` would take."""
+        needs = [self._needs(number, hit, length) for number in range(len(self._groups))]
+        return Shortfall(self._pools, needs, self._paged)
 
     def restore(self, lease: Lease, hit: Hit) -> StateCopy | None:
         """The copy that brings the hit's state into the lease's ring, if the hit has one."""

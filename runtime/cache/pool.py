@@ -33,6 +33,9 @@ class BlockPool:
     def held(self) -> int:
         return self._size - self.available
 
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
     def can_give(self, shared: list[int], fresh: int) -> bool:
         """Whether one can `hold` the blocks `shared`, and `take` so many others."""
         return fresh + sum(not self._holders[block] for block in shared) <= self.available

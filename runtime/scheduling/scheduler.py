@@ -129,7 +129,7 @@ class Scheduler:
         waiting = len(table.having(Status.WAITING)) + len(table.having(Status.COMPILING))
         return msgspec.structs.replace(
             self._counters,
-            preemptions=self._planner.preemptions,
+            preemptions=self._planner.preemptor.preemptions,
             running=len(table.by_id) - waiting,
             waiting=waiting,
             kv_tokens_held=self._cache.tokens_held,

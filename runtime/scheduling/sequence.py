@@ -11,6 +11,9 @@ from hocket.runtime.messages import EncoderInput, FinishReason, Logprob, Output,
 from hocket.runtime.scheduling.acceptance import Acceptance
 
 
+GroupKey = tuple[int, int | None, int | None]  # priority; the request's group, or else its id
+
+
 class Status(StrEnum):
     NEW = auto()
     COMPILING = auto()  # out of the queue until its grammar is ready
@@ -57,6 +60,8 @@ class Sequence:
     def __init__(self, request: Request, prefill_only: bool = False) -> None:
         self.request = request
         self.status = Status.NEW
+        alone = request.id if request.group is None else None
+        self.group: GroupKey = request.priority, request.group, alone
         self.tokens = request.prompt + request.generated
         self.prompt_len = len(request.prompt)
         self.scope = Scope.of(request)
@@ -87,6 +92,15 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         return self.computed + 1 == self.known > self.prompt_len
+
+    @property
+    def uncomputed(self) -> int:
+        return self.known - self.computed
+
+    @property
+    def ending(self) -> bool:
+        """Whether its last step is in flight, unless drafts are rejected."""
+        return self.computed == self.max_computed
 
     @property
     def reusable(self) -> int:

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from hocket.models.caches import PAGE_SIZE
 from hocket.runtime.cache.hits import Hit
 from hocket.runtime.cache.manager import CacheManager, Lease
-from hocket.runtime.scheduling.policy import FirstComeFirstServed
+from hocket.runtime.scheduling.policy import FairShare
 from hocket.runtime.scheduling.sequence import TRANSITIONS, Sequence, Status
 
 
 class SequenceTable:
     def __init__(self, cache: CacheManager, slots: int) -> None:
         self._cache = cache
-        self.policy = FirstComeFirstServed()
+        self.policy = FairShare(slots)
         self.by_id: dict[int, Sequence] = {}  # all that are not finished
         self._by_status: dict[Status, dict[Sequence, None]] = {status: {} for status in Status}
         self.free_slots = list(reversed(range(slots)))
@@ -42,13 +42,19 @@ class SequenceTable:
         else:
             self._by_status[status][sequence] = None
 
-        if before is Status.WAITING:  # If it still has a slot, it is draining already.
-            self.policy.dequeue(sequence)
-        elif sequence.slot is not None and status in (Status.WAITING, Status.FINISHED):
+        if before is Status.NEW or before is Status.COMPILING:
+            if status is Status.WAITING:
+                self.policy.add(sequence)
+        elif status is Status.FINISHED:
+            self.policy.remove(sequence)
+            if before is not Status.WAITING:  # If that still has a slot, it is draining already.
+                self._release(sequence)
+        elif status is Status.WAITING:
             sequence.interrupted = True
             self._release(sequence)
-        if status is Status.WAITING:
-            self.policy.enqueue(sequence)
+            self.policy.requeue(sequence)
+        elif before is Status.WAITING:
+            self.policy.admit(sequence)
 
     def allocate(self, sequence: Sequence, hit: Hit) -> bool:
         """Give a waiting sequence a free slot, and blocks. False if there are too few of those."""

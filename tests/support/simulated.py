@@ -206,6 +206,8 @@ def assert_idle(scheduler):
     counters = scheduler.counters()
     assert (counters.running, counters.waiting, counters.kv_tokens_held) == (0, 0, 0)
     assert not scheduler._grammars
+    policy = scheduler._table.policy
+    assert not (policy._groups or policy._queue or policy._unserved or policy._held_by_priority)
     assert sorted(scheduler._table.free_slots) == list(range(scheduler._limits.pools.sequences))
     assert not any(pool.held for pool in scheduler._cache._pools)
     nodes = list(scheduler._cache._tree.root.children.values())
@@ -222,8 +224,9 @@ def plan(scheduler):
 class Bench:
     """One scheduler with its device."""
 
-    def __init__(self, skill=0.7, **limits):
+    def __init__(self, skill=0.7, longest_span=0, **limits):
         self.limits = limits_for(**limits)
+        self.most_rows = self.limits.step_tokens + longest_span
         self.scheduler = Scheduler(self.limits)
         self.device = Device(self.limits, skill)
         self.outputs = defaultdict(list)
@@ -237,7 +240,7 @@ class Bench:
         self.scheduler.orders.clear()
         while step := plan(self.scheduler):
             rows = sum(step.counts)
-            assert min(step.counts) > 0 and 0 <= step.split < rows <= self.limits.step_tokens
+            assert min(step.counts) > 0 and 0 <= step.split < rows <= self.most_rows
             self.device.launch(step)
             self.steps.append(step)
         if not self.device.queue:
@@ -265,11 +268,13 @@ class Bench:
     def events(self):
         """How often each thing happened that a random test is meant to meet."""
         counters = self.scheduler.counters()
+        fair_preemptions = self.scheduler._planner.preemptor.fair_preemptions
         return Counter(
             splits=counters.split_steps,
             accepted_drafts=counters.accepted_tokens,
             rejected_drafts=counters.draft_tokens - counters.accepted_tokens,
-            preemptions=counters.preemptions,
+            preemptions=counters.preemptions - fair_preemptions,
+            fair_preemptions=fair_preemptions,
             hits=sum(each.computed > 0 for step in self.steps for each in step.admissions),
         )
 

@@ -22,7 +22,7 @@ def run_traffic(model, seed):
         model=model,
         draw=draw,
         pages=draw.choice([6, 7, 8, 40]),
-        slots=draw.choice([1, 3, 8, 8]),
+        slots=draw.choice([1, 3, 8, 8, 16]),
         step_tokens=draw.choice([1, 5, 16, 24, 200]),
         steps_in_flight=draw.choice([1, 2, 2, 3]),
         split=draw.choice([SplitPolicy(), SplitPolicy(ALWAYS, ALWAYS, 0.5)]),
@@ -33,6 +33,8 @@ def run_traffic(model, seed):
     stems = [draw.choices(range(VOCAB), k=72) for _ in range(2)]
     requests = []
     outputs_at_abort = {}
+    priorities = draw.choice([[0], [0], [0, 0, 0, -1, 1]])
+    groups = draw.choice([[None], [0, 0, 0, None], [0, 0, 1, 1, 2, None]])
     for request_id in range(16):
         stem = draw.choice(stems)
         prompt = stem[: draw.randint(1, draw.choice([20, 72]))] + draw.choices(
@@ -48,6 +50,8 @@ def run_traffic(model, seed):
             prompt_logprobs=draw.choice([None, None, 0]),
             cache_salt=draw.choice([None, None, "A"]),
             grammar=draw.choice([None, None, "any"]),
+            priority=draw.choice(priorities),
+            group=draw.choice(groups),
         )
         if draw.random() < 0.2:  # Later prompts go on from its reply, as a chat does.
             stems.append(prompt + expected_tokens(request))
@@ -70,12 +74,13 @@ def run_traffic(model, seed):
     return bench.events()
 
 
-@pytest.mark.parametrize("seeds", [30, pytest.param(200, marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("seeds", [45, pytest.param(200, marks=pytest.mark.exhaustive)])
 @pytest.mark.parametrize("model", MODELS)
 def test_aborts_and_tiny_pools_change_no_token_and_strand_nothing(model, seeds):
     events = sum((run_traffic(model, seed) for seed in range(seeds)), Counter())
     assert min(events[name] for name in ["splits", "accepted_drafts", "rejected_drafts"]) > 100
     assert events["hits"] > 10
+    assert events["fair_preemptions"] > 5
     assert events["preemptions"] > 2 or model == "state"  # A ring never grows.
 
 
@@ -104,6 +109,8 @@ def run_with_poison(model, seed):
                 max_tokens=draw.choice([0, 1, 9]),
                 prompt_logprobs=draw.choice([None, None, None, 0]),
                 grammar=draw.choice([None, None, "any"]),
+                priority=draw.choice([0, 0, 0, -1]),
+                group=draw.choice([0, 0, None]),
             )
             requests.append(request)
             bench.scheduler.add(request)
