@@ -46,6 +46,8 @@ class Endpoint:
         self.links: dict[Endpoint, int] = {}  # over which KV can come to it
         self.draining = False
         self.suspicion = 0  # the weight of its requests that have seen a replica fail
+        # No output has come since an abort. A failure now may be the aborted request's fault.
+        self.may_run_aborted = False
 
     def add(self, request_id: int, rank: AttentionRank) -> None:
         self.requests[request_id] = rank

@@ -108,7 +108,8 @@ class RequestRouter:
                 continue
             route.endpoint = None
             route.link = None
-            route.strikes += 1
+            if route.strikes < len(_SUSPICION) - 1 or not endpoint.may_run_aborted:
+                route.strikes += 1
             route.cleared_at = len(route.generated) + _CLEARING_TOKENS
             self._pending[route.request.id] = route
             if route.strikes == len(_SUSPICION):
@@ -192,6 +193,7 @@ class RequestRouter:
                 self._dispatch(route)
                 self.dispatch_pending()
         if live:  # Signs of life come even before the engine has started, and has a listener.
+            endpoint.may_run_aborted = False
             self.listener.deliver(live)
 
     def _dispatch(self, route: _Route) -> None:
@@ -224,7 +226,8 @@ class RequestRouter:
         endpoint.channel.send(placed)
 
     def dispatch_pending(self) -> None:
-        for route in list(self._pending.values()):
+        """Schedulers order what they are sent. But where suspects go one by one, priority counts."""
+        for route in sorted(self._pending.values(), key=lambda route: route.request.priority):
             self._dispatch(route)
 
     def _move(self, route: _Route, endpoint: Endpoint, first_page: int) -> None:
@@ -262,6 +265,7 @@ class RequestRouter:
             route.endpoint.suspicion -= _SUSPICION[route.strikes]
             if abort:
                 route.endpoint.channel.send(Abort(request_id))
+                route.endpoint.may_run_aborted = True
             if _SUSPICION[route.strikes]:
                 self.dispatch_pending()
 

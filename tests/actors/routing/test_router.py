@@ -176,7 +176,9 @@ def run_with_faults(model, seed):
     for request_id in range(20):
         prompt = [*stem[: draw.randint(1, 80)], draw.randrange(40)]
         stops = Sampling(stop_ids=frozenset(draw.sample(range(40), 2)))
-        requests.append(Request(request_id, prompt, draw.choice([1, 2, 30]), stops))
+        max_tokens = draw.choice([1, 2, 30])
+        share = {"priority": sizes.choice([0, 0, 0, -1]), "group": sizes.choice([0, 0, None])}
+        requests.append(Request(request_id, prompt, max_tokens, stops, **share))
         world.router.send(requests[-1])
         for _ in range(draw.choice([0, 10, 100])):
             world.turn()
@@ -236,6 +238,14 @@ def test_a_request_is_not_blamed_for_the_killers_that_come_after_it(roles, seed)
         world.router.send(Abort(request_id))
     world.finish()
     assert world.tokens[0] == expected_tokens(innocent)
+
+
+def test_requests_that_waited_for_a_replica_reach_it_by_priority():
+    world = World(0, [])
+    for request_id, priority in enumerate([1, 0, -1, 0]):
+        world.router.send(Request(request_id, [1], 1, priority=priority))
+    world.start("both")
+    assert [request.id for request in world.nodes[0].inbox] == [2, 1, 3, 0]
 
 
 def test_no_request_that_has_killed_a_replica_is_invited_back():
