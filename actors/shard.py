@@ -100,7 +100,7 @@ class Shard:
         self._settings = settings
         self._location = location
         self._stage, self._attention_rank, self._rank = config.place_of(index)
-        self._transfers = Transfers(settings.link_timeout)
+        self._transfers = Transfers(settings.link_timeout, config.name)
         if location.nccl:  # Only a shard with a process of its own uses NCCL.
             concurrent = settings.role != "both" or config.shards > config.tensor_parallel_size
             set_nccl_variables(timedelta(seconds=settings.link_timeout), concurrent)

@@ -10,13 +10,15 @@ import msgspec
 
 from hocket.actors.channel import Channel
 from hocket.actors.hosts.host import Actor, Placement, ShardLocation, load_host
+from hocket.actors.names import ReplicaName
 from hocket.actors.replica import Replica, serving
 from hocket.actors.sparsity import SharedChannels
 from hocket.actors.tasks import off_loop, together
 from hocket.models.caches import PAGE_SIZE
-from hocket.runtime.cache.memory import Memory, check_weights_fit, size_pools
+from hocket.runtime.cache.memory import Memory, MemoryUse, check_weights_fit, memory_use, size_pools
 from hocket.runtime.cache.sizes import Budget, PoolSizes, Sizing
 from hocket.runtime.errors import EngineError
+from hocket.runtime.log import ModelLog
 from hocket.runtime.messages import Report
 from hocket.runtime.scheduling.limits import Limits
 from hocket.runtime.settings import EngineInfo, Settings
@@ -31,7 +33,8 @@ async def loaded_shards(
 ) -> AsyncIterator[tuple[Settings, Placement, list[Budget]]]:
     """Shards that have their weights and no pools yet, with the settings that they were given."""
     host = await load_host(settings.config)
-    async with host.place(settings.config, secret, settings.replicas) as placement:
+    name = ReplicaName(settings.replica_id, settings.role)
+    async with host.place(settings.config, secret, settings.replicas, name) as placement:
         locations = placement.locations
         settings = msgspec.structs.replace(settings, device=locations[0].device.partition(":")[0])
         check_weights_fit(settings, await _memories(placement))
@@ -49,7 +52,8 @@ async def start_sharded(
     """`promised` is the length of sequence that the engine already accepts, if it serves."""
     secret = secrets.token_bytes(32)
     async with loaded_shards(settings, secret) as (settings, placement, budgets):
-        sizes = size_pools(settings, budgets, await _memories(placement), promised)
+        memories = await _memories(placement)
+        sizes = size_pools(settings, budgets, memories, promised)
         if settings.sparse_replies:
             await channels.give_to(placement.shards, settings)
         quantisation = settings.model.quantisation
@@ -64,11 +68,39 @@ async def start_sharded(
         channel = await _connect(settings, placement, sizes, secret)
         replica = Replica(settings.config, info, placement, channel, sizes.pages)
         async with serving(replica):
+            pools = [budget.needs(sizes) for budget in budgets]
+            use = memory_use(settings, pools, memories, await _memories(placement))
+            _log_summary(settings, info, sizes, use)
             try:
                 yield replica
             finally:
                 if settings.trace:
-                    await _save_trace(settings.trace, placement)
+                    await _save_trace(settings, settings.trace, placement)
+
+
+def _log(settings: Settings) -> ModelLog:
+    return ModelLog(logger, settings.config.name)
+
+
+def _log_summary(settings: Settings, info: EngineInfo, sizes: PoolSizes, use: MemoryUse) -> None:
+    ranks = settings.config.data_parallel_size
+    _log(settings).info(
+        "%s has %s of weights and a KV pool of %s tokens in %s, with %s left on %s; "
+        "max_model_len is %s, and %s sequences run at once",
+        ReplicaName(settings.replica_id, settings.role),
+        _size(use.weights),
+        f"{ranks * sizes.pages * PAGE_SIZE:,}",
+        _size(use.pools),
+        _size(use.left),
+        "its fullest GPU" if settings.device == "cuda" else "the host",
+        f"{info.max_model_len:,}",
+        f"{ranks * sizes.sequences:,}",
+        extra={"lasting": True},
+    )
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
 
 
 def _max_model_len(settings: Settings, sizes: PoolSizes) -> int:
@@ -82,11 +114,11 @@ def _max_model_len(settings: Settings, sizes: PoolSizes) -> int:
             f"a KV pool of {positions} tokens cannot hold an encoder's input and a reply; "
             f"kv_cache_tokens should be {settings.max_model_len} or more"
         )
-    logger.warning("The KV pool limits a prompt and its reply to %d tokens", length)
+    _log(settings).warning("The KV pool limits a prompt and its reply to %d tokens", length)
     return length
 
 
-async def _save_trace(path: str, placement: Placement) -> None:
+async def _save_trace(settings: Settings, path: str, placement: Placement) -> None:
     """With the spans of whichever actors still answer."""
     actors = placement.named()
     calls = (asyncio.wait_for(actor.call("spans"), 10) for actor in actors)
@@ -94,7 +126,7 @@ async def _save_trace(path: str, placement: Placement) -> None:
     try:
         write_trace(path, {name: spans for name, spans in found if isinstance(spans, list)})
     except OSError as error:
-        logger.warning("The trace could not be written: %s", error)
+        _log(settings).warning("The trace could not be written: %s", error)
 
 
 async def _memories(placement: Placement) -> list[Memory]:
@@ -106,8 +138,10 @@ async def _load(settings: Settings, placement: Placement) -> list[Budget]:
     shards = placement.shards
     locations = placement.locations
     device = settings.device.upper()
-    logger.info("Loading the model on %d %s shard(s), %s", len(shards), device, _held_as(settings))
-    logger.info("A first start also compiles kernels, for a minute or two")
+    _log(settings).info(
+        "Loading the model on %d %s shard(s), %s", len(shards), device, _held_as(settings)
+    )
+    _log(settings).info("A first start also compiles kernels, for a minute or two")
     store = await shards[0].call("open_store", None, locations[0].host) if len(shards) > 1 else None
     size = settings.config.stage_shards
     if size > 1 and settings.device == "cpu":
@@ -141,7 +175,7 @@ async def _connect(
 ) -> Channel[Report]:
     config = settings.config
     each = " on each attention rank" if config.data_parallel_size > 1 else ""
-    logger.info("Preparing a KV pool of %d tokens%s", sizes.pages * PAGE_SIZE, each)
+    _log(settings).info("Preparing a KV pool of %d tokens%s", sizes.pages * PAGE_SIZE, each)
     calls = (shard.call("listen", sizes) for shard in placement.shards)
     addresses, splits, (drafts, *_) = zip(*await together(*calls), strict=True)
     shards = [(config.place_of(index)[1], *pair) for index, pair in enumerate(addresses)]
@@ -149,7 +183,7 @@ async def _connect(
     policy = next((each for each in reversed(splits) if each.prefill), splits[-1])
     if config.micro_batching == "auto" and policy.prefill:
         gains = ", ".join(f"{gain:.2f}x at {rows}" for rows, gain in policy.prefill)
-        logger.info("A split step's speed, by tokens: %s", gains)
+        _log(settings).info("A split step's speed, by tokens: %s", gains)
     limits = Limits(
         pools=sizes,
         groups=Sizing.of(settings).groups,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from hocket.actors.tasks import cancel, off_loop
+from hocket.runtime.log import ModelLog
 from hocket.runtime.messages import Moved, Transfer
 
 if TYPE_CHECKING:
@@ -18,9 +19,10 @@ logger = logging.getLogger(__name__)
 class Transfers:
     """Every transfer is answered with one `Moved`. One that fails spends its link, and no more."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, model: str = "") -> None:
         """`timeout` is for each piece. A first piece may wait for a peer's other transfers."""
         self._timeout = timeout
+        self._log = ModelLog(logger, model)
         self.links: dict[int, Link] = {}
         self._turns: dict[int, asyncio.Lock] = {}  # of the links that still work
         self._closing: dict[int, asyncio.Task[None]] = {}  # of those that failed
@@ -63,7 +65,7 @@ class Transfers:
             try:
                 await self._move_blocks(runner, link, transfer)
             except Exception as error:
-                logger.warning("A KV transfer failed: %r", error)
+                self._log.warning("A KV transfer failed: %r", error)
                 # Closing it ends a kernel that still waits here, and tells the other end.
                 if self._turns.pop(number, None):
                     self._closing[number] = asyncio.create_task(off_loop(link.close))

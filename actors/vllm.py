@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import secrets
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
@@ -13,11 +14,13 @@ import psutil
 
 from hocket.actors.channel import Address, Channel, Listener
 from hocket.actors.hosts.host import ShardLocation, load_host
+from hocket.actors.names import ReplicaName
 from hocket.actors.replica import Replica, serving
 from hocket.actors.supervision.vllm_watch import VllmWatch
 from hocket.actors.tasks import off_loop
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
+from hocket.runtime.log import ModelLog
 from hocket.runtime.messages import (
     NOT_FINITE,
     Abort,
@@ -30,6 +33,7 @@ from hocket.runtime.messages import (
     Refusal,
     Report,
     Request,
+    Started,
 )
 from hocket.runtime.settings import EngineInfo
 
@@ -74,12 +78,26 @@ def check_settings(config: EngineConfig) -> None:
 
 
 @asynccontextmanager
-async def start_vllm(config: EngineConfig, replicas: int) -> AsyncIterator[Replica]:
+async def start_vllm(
+    config: EngineConfig, replicas: int, replica_id: int
+) -> AsyncIterator[Replica]:
     secret = secrets.token_bytes(32)
     host = await load_host(config)
-    async with host.place(config, secret, replicas) as placement:
-        logger.info("Starting vLLM")
-        address, info = await placement.scheduler.call("listen", config, placement.locations[0])
+    name = ReplicaName(replica_id)
+    log = ModelLog(logger, config.name)
+    async with host.place(config, secret, replicas, name) as placement:
+        log.info("Starting vLLM")
+        location = placement.locations[0]
+        address, info, kv_tokens = await placement.scheduler.call("listen", config, location)
+        log.info(
+            "%s runs vLLM with a KV pool of %s tokens; "
+            "max_model_len is %s, and %s sequences run at once",
+            name,
+            f"{kv_tokens:,}",
+            f"{info.max_model_len:,}",
+            f"{config.max_num_seqs:,}",
+            extra={"lasting": True},
+        )
         channel: Channel[Report] = await Channel.connect(address, secret, Report, "vLLM")
         async with serving(Replica(config, info, placement, channel, _GUESSED_PAGES)) as replica:
             yield replica
@@ -100,7 +118,8 @@ class VllmActor:
 
     async def listen(
         self, config: EngineConfig, location: ShardLocation
-    ) -> tuple[Address, EngineInfo]:
+    ) -> tuple[Address, EngineInfo, int]:
+        """Also returns the tokens that the KV pool holds."""
         # vLLM reports usage, and probes for its own address, unless it is told otherwise.
         os.environ.update(VLLM_NO_USAGE_STATS="1", DO_NOT_TRACK="1", VLLM_HOST_IP="127.0.0.1")
         for name, value in {
@@ -128,7 +147,7 @@ class VllmActor:
             hidden_size=model.get_hidden_size(),
             quantization=model.quantization,
         )
-        return await self._listener.open(location.host), info
+        return await self._listener.open(location.host), info, self._counters.kv_tokens_total
 
     def _load(self, config: EngineConfig, location: ShardLocation) -> Any:
         try:
@@ -167,6 +186,7 @@ class VllmActor:
 
         settings = {name: getattr(config, name) for name in _SAME_SETTINGS}
         settings["model_impl"] = "vllm" if config.model_impl == "native" else config.model_impl
+        settings["scheduling_policy"] = "priority"
         settings["structured_outputs_config"] = StructuredOutputsConfig(backend="guidance")
         if not config.overlap_scheduling:
             settings["async_scheduling"] = False
@@ -237,10 +257,16 @@ class VllmActor:
 
         prompt = {"prompt_token_ids": request.prompt, "cache_salt": request.cache_salt}
         try:
-            steps = self._llm.generate(prompt, _params(request), str(request.id))
+            steps = self._llm.generate(
+                prompt, _params(request), str(request.id), priority=request.priority
+            )
             async with aclosing(steps):
                 first = True
+                queued = True
                 async for step in steps:
+                    if queued:
+                        engine.send(_started(request, step))
+                        queued = False
                     outputs = list(_outputs(request, step, first))
                     first = first and not outputs
                     if step.finished:
@@ -274,6 +300,12 @@ def _params(request: Request) -> Any:
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )
+
+
+def _started(request: Request, step: Any) -> Started:
+    """vLLM tells only with a first output. Its core is on this node, and so on this clock."""
+    scheduled_at = step.metrics.scheduled_ts if step.metrics else 0.0
+    return Started([request.id], time.monotonic() - scheduled_at if scheduled_at else 0.0)
 
 
 def _outputs(request: Request, step: Any, first: bool) -> Iterator[Output]:

@@ -46,6 +46,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     eos: frozenset[int] = frozenset()
     device: str = "cpu"
     replicas: int = 1  # of the engine, which may share this one's host
+    replica_id: int = 0
     trace: str | None = None
     link_timeout: float = 30.0  # the engine's, which a prefill replica's config cannot tell
 

@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import json
+import time
 
 import openai
 import psutil
@@ -16,12 +17,21 @@ from hocket import (
     Engine,
     EngineConfig,
     EngineError,
+    FatalRequestError,
     InvalidRequestError,
     SamplingParams,
 )
 from hocket.cli.main import main
 from tests.support.checkpoints import REAL_MODEL, edited
-from tests.support.engines import greedy, is_idle, prompt, running, stats_when, whole
+from tests.support.engines import (
+    greedy,
+    is_idle,
+    managed_replica,
+    prompt,
+    running,
+    stats_when,
+    whole,
+)
 from tests.support.processes import alive, beyond_loopback, family
 from tests.support.servers import serving
 
@@ -154,3 +164,54 @@ async def test_it_gets_the_overrides_and_another_tokenizer(llama, tmp_path):
         assert (engine.info.max_model_len, engine.info.hidden_size) == (96, 288)
         reply = await whole(engine.chat([{"role": "user", "content": "hi"}], greedy(2)))
     assert (len(reply.prompt_token_ids), len(reply.token_ids)) == (2, 2)
+
+
+@pytest.fixture(scope="module")
+async def one_slot(llama):
+    overrides = {"head_dim": 32, "hidden_size": 288}
+    settings = {"enforce_eager": True, "load_format": "dummy", "hf_overrides": overrides}
+    async with running(llama, engine="vllm", max_num_seqs=1, **settings) as engine:
+        yield engine
+
+
+@needs_vllm
+@pytest.mark.timeout(900)
+async def test_its_queue_goes_by_priority_and_the_time_there_is_measured(one_slot):
+    ended = []
+
+    async def run(priority):
+        await whole(one_slot.generate(prompt(5), greedy(2, priority=priority)))
+        ended.append(priority)
+
+    before = (await one_slot.stats()).queue
+    blocker = one_slot.generate(prompt(5), greedy(200))
+    await anext(blocker)
+    began = time.monotonic()
+    await asyncio.gather(*map(run, [3, 0, -2, 1]))
+    seconds = time.monotonic() - began
+    await blocker.aclose()
+    assert ended == [-2, 0, 1, 3]
+    queue = (await one_slot.stats()).queue
+    assert sum(queue.counts) - sum(before.counts) == 5
+    assert queue.total - before.total > seconds
+
+
+@needs_vllm
+@pytest.mark.timeout(900)
+async def test_its_recoverable_error_fails_one_request_and_not_the_replica(one_slot, monkeypatch):
+    replica = managed_replica(one_slot, "both").replica
+    llm = replica.placement.scheduler.actor._llm
+    add_request = llm.add_request
+
+    async def failing(request_id, inputs, *args, **kwargs):
+        if inputs["prompt_token_ids"] == [7, 7]:
+            raise RuntimeError("a fault in one request")
+        return await add_request(request_id, inputs, *args, **kwargs)
+
+    monkeypatch.setattr(llm, "add_request", failing)
+    neighbour = asyncio.create_task(whole(one_slot.generate(prompt(5), greedy(50))))
+    with pytest.raises(FatalRequestError, match=r"vLLM failed the request.*a fault in one"):
+        await one_slot.complete([[7, 7]], greedy(2))
+    assert len((await neighbour).token_ids) == 50
+    assert managed_replica(one_slot, "both").replica is replica
+    assert (await one_slot.stats()).migrations == 0

@@ -6,6 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, cast
 
+from hocket.actors.names import ReplicaName
 from hocket.actors.tasks import off_loop
 from hocket.runtime.config import EngineConfig
 
@@ -48,7 +49,7 @@ class Host(Protocol):
         """How many replicas the free GPUs hold; at least one."""
 
     def place(
-        self, config: EngineConfig, secret: bytes, replicas: int
+        self, config: EngineConfig, secret: bytes, replicas: int, name: ReplicaName
     ) -> AbstractAsyncContextManager[Placement]:
         """For vLLM, the scheduler is one actor that holds every device, and there are no shards."""
 

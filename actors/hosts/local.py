@@ -8,6 +8,7 @@ from typing import Any
 
 from hocket.actors.copier import Copier
 from hocket.actors.hosts.host import Placement, ShardLocation
+from hocket.actors.names import ReplicaName
 from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
 from hocket.actors.tasks import to_the_end
@@ -32,7 +33,9 @@ def room(config: EngineConfig) -> int:
 
 
 @asynccontextmanager
-async def place(config: EngineConfig, secret: bytes, replicas: int) -> AsyncIterator[Placement]:
+async def place(
+    config: EngineConfig, secret: bytes, replicas: int, name: ReplicaName
+) -> AsyncIterator[Placement]:
     """Shards talk over gloo even on GPUs: one thread cannot drive several NCCL ranks safely."""
     import torch
 

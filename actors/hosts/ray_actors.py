@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from hocket.actors.hosts.host import Placement, ShardLocation
 from hocket.actors.hosts.ray_cluster import Cluster
 from hocket.actors.hosts.ray_placement import replicas_that_fit, reserve
+from hocket.actors.names import RayNames, ReplicaName
 from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
 from hocket.actors.tasks import together
@@ -63,13 +64,21 @@ class RayVllm(VllmActor, _Located):
 
 class RayActor:
     def __init__(
-        self, actor: type, name: str, secret: bytes, group: PlacementGroup, index: int, gpus: float
+        self,
+        actor: type,
+        name: str,
+        ray_name: str,
+        secret: bytes,
+        group: PlacementGroup,
+        index: int,
+        gpus: float,
     ) -> None:
+        """`name` is for errors."""
         strategy = PlacementGroupSchedulingStrategy(group, index)
         self._name = name
         self.handle: Any = (
             ray.remote(actor)
-            .options(num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)
+            .options(name=ray_name, num_cpus=0, num_gpus=gpus, scheduling_strategy=strategy)
             .remote(secret)
         )
 
@@ -98,19 +107,32 @@ room = replicas_that_fit
 
 
 @asynccontextmanager
-async def place(config: EngineConfig, secret: bytes, replicas: int = 1) -> AsyncIterator[Placement]:
-    async with reserve(config) as group:
+async def place(
+    config: EngineConfig, secret: bytes, replicas: int, name: ReplicaName
+) -> AsyncIterator[Placement]:
+    names = RayNames(config.name, name)
+    async with reserve(config, names) as group:
         bundle_gpus = group.bundle_specs[0].get("GPU", 0)
         bundle_shards = config.shards // group.bundle_count
         shard_gpus = bundle_gpus / bundle_shards
         if config.engine == "vllm":
-            scheduler = RayActor(RayVllm, "vLLM", secret, group, 0, bundle_gpus)
+            scheduler = RayActor(
+                RayVllm, "vLLM", names.actor("vllm"), secret, group, 0, bundle_gpus
+            )
             shards = []
         else:
-            scheduler = RayActor(SchedulerActor, "the scheduler", secret, group, 0, 0)
+            scheduler = RayActor(
+                SchedulerActor, "the scheduler", names.actor("scheduler"), secret, group, 0, 0
+            )
             shards = [
                 RayActor(
-                    RayShard, f"shard {rank}", secret, group, rank // bundle_shards, shard_gpus
+                    RayShard,
+                    f"shard {rank}",
+                    names.actor(f"shard-{rank}"),
+                    secret,
+                    group,
+                    rank // bundle_shards,
+                    shard_gpus,
                 )
                 for rank in range(config.shards)
             ]

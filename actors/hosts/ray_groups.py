@@ -19,9 +19,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hocket.actors.hosts.ray_cluster import Cluster
 from hocket.actors.hosts.ray_internals import actor_is_dead, in_serve_replica, is_driver
+from hocket.actors.names import RayNames
 from hocket.runtime.errors import EngineError
 
 _WATCH_SECONDS = 0.5
+_KEEPERS = "hocket"  # Ray warns of a named, detached actor in an anonymous namespace.
 
 
 class GroupKeeper:
@@ -31,8 +33,8 @@ class GroupKeeper:
         self._handle = ray.get_runtime_context().current_actor
         threading.Thread(target=self._watch, args=(pid, actor_id), daemon=True).start()
 
-    def create(self, bundles: list[dict[str, float]], strategy: str) -> PlacementGroup:
-        return placement_group(bundles, strategy)
+    def create(self, bundles: list[dict[str, float]], strategy: str, name: str) -> PlacementGroup:
+        return placement_group(bundles, strategy, name)
 
     def _watch(self, pid: int, actor_id: str | None) -> None:
         # An actor that goes out of scope is dead, but lingers while it has calls open.
@@ -50,15 +52,15 @@ def is_running(pid: int) -> bool:
 
 @asynccontextmanager
 async def owned_group(
-    bundles: list[dict[str, float]], strategy: str
+    bundles: list[dict[str, float]], strategy: str, names: RayNames
 ) -> AsyncIterator[PlacementGroup]:
-    keeper = None if is_driver() or in_serve_replica() else _start_keeper()
+    keeper = None if is_driver() or in_serve_replica() else _start_keeper(names.actor("keeper"))
     group = None
     try:
         if keeper:
-            group = await _create(keeper, bundles, strategy)
+            group = await _create(keeper, bundles, strategy, names.group)
         else:
-            group = placement_group(bundles, strategy)
+            group = placement_group(bundles, strategy, names.group)
         yield group
     finally:
         if not Cluster.failure():
@@ -68,17 +70,19 @@ async def owned_group(
                 ray.kill(keeper)
 
 
-def _start_keeper() -> Any:
+def _start_keeper(name: str) -> Any:
     context = ray.get_runtime_context()
     here = NodeAffinitySchedulingStrategy(context.get_node_id(), soft=False)
     keeper = ray.remote(GroupKeeper).options(
-        num_cpus=0, lifetime="detached", scheduling_strategy=here
+        name=name, namespace=_KEEPERS, num_cpus=0, lifetime="detached", scheduling_strategy=here
     )
     return keeper.remote(os.getpid(), context.get_actor_id())
 
 
-async def _create(keeper: Any, bundles: list[dict[str, float]], strategy: str) -> PlacementGroup:
+async def _create(
+    keeper: Any, bundles: list[dict[str, float]], strategy: str, name: str
+) -> PlacementGroup:
     try:
-        return await keeper.create.remote(bundles, strategy)
+        return await keeper.create.remote(bundles, strategy, name)
     except RayError as error:
         raise EngineError("the keeper of the placement group died") from error

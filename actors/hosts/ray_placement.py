@@ -14,9 +14,11 @@ from ray.util.placement_group import PlacementGroup, placement_group_table
 from hocket.actors.hosts.ray_cluster import Cluster
 from hocket.actors.hosts.ray_groups import owned_group
 from hocket.actors.hosts.ray_internals import free_resources, node_groups, serve_is_running
+from hocket.actors.names import RayNames
 from hocket.actors.tasks import off_loop
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
+from hocket.runtime.log import ModelLog
 
 logger = logging.getLogger(__name__)
 
@@ -91,7 +93,7 @@ def replicas_that_fit(config: EngineConfig) -> int:
 
 
 @asynccontextmanager
-async def reserve(config: EngineConfig) -> AsyncIterator[PlacementGroup]:
+async def reserve(config: EngineConfig, names: RayNames) -> AsyncIterator[PlacementGroup]:
     """Waits for nodes that an autoscaler can add, and for Serve replicas that are draining."""
     _check_ray()
     size = config.shards
@@ -103,8 +105,8 @@ async def reserve(config: EngineConfig) -> AsyncIterator[PlacementGroup]:
     strategy = "STRICT_PACK" if together == size else strategy
     shared = {name: together * amount for name, amount in bundle.items()}
     possible = sum(_holds(node, shared) for node in inventory.nodes) >= size // together
-    async with owned_group([shared] * (size // together), strategy) as group:
-        logger.info("Placing %d shard(s)", size)
+    async with owned_group([shared] * (size // together), strategy, names) as group:
+        ModelLog(logger, config.name).info("Placing %d shard(s)", size)
         deadline = time.monotonic() + (config.startup_timeout if can_grow else _GRACE_SECONDS)
         while not await asyncio.to_thread(group.wait, 1):  # Short waits, so it can be cancelled.
             _check_ray()

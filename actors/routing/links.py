@@ -11,6 +11,7 @@ from hocket.actors.replica import Replica
 from hocket.actors.routing.affinity import Endpoint
 from hocket.actors.tasks import cancel, together
 from hocket.runtime.errors import EngineError
+from hocket.runtime.log import ModelLog
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,8 @@ class Links:
                     receiver.on_shards("link", number, store, sender.config, False),
                 )
         except (EngineError, RuntimeError, OSError) as error:
-            logger.warning("Two replicas could not be linked: %r", error)
+            log = ModelLog(logger, sender.config.name)
+            log.warning("Two replicas could not be linked: %r", error)
             self._drop(source, target)
             return False
         if self._open.get((source, target)) == number:

@@ -226,7 +226,7 @@ class RequestRouter:
         endpoint.channel.send(placed)
 
     def dispatch_pending(self) -> None:
-        """Schedulers order what they are sent. But where suspects go one by one, priority counts."""
+        """By priority, since the first to arrive start before a scheduler has seen the rest."""
         for route in sorted(self._pending.values(), key=lambda route: route.request.priority):
             self._dispatch(route)
 

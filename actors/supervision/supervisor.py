@@ -3,12 +3,15 @@
 import asyncio
 import itertools
 import logging
+import time
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from hocket.actors.names import ReplicaName
 from hocket.actors.replica import Replica
 from hocket.actors.routing.affinity import Endpoint
 from hocket.actors.routing.links import Links
@@ -19,6 +22,7 @@ from hocket.actors.tasks import cancel, to_the_end, together
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig, Role
 from hocket.runtime.errors import EngineError
+from hocket.runtime.log import ModelLog
 from hocket.runtime.messages import Counters
 from hocket.runtime.settings import EngineInfo
 
@@ -44,10 +48,15 @@ class ManagedReplica:
     replica: Replica | None = None
     endpoint: Endpoint | None = None
     watchdog: Watchdog | None = None
+    failed_at: float = 0.0  # when it last stopped serving
     failed_starts: int = 0
     start_error: BaseException | None = None  # once so many starts have failed that nobody waits
     # Set from `replace` until the next start, whose back-off it cuts short.
     retry: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def name(self) -> ReplicaName:
+        return ReplicaName(self.id, self.role)
 
     @property
     def can_decode(self) -> bool:
@@ -60,6 +69,7 @@ class ManagedReplica:
 class Supervisor:
     def __init__(self, config: EngineConfig, start: Start, history: History) -> None:
         self._config = config
+        self._log = ModelLog(logger, config.name)
         self._start = start
         self._links = Links(config.link_timeout)
         self._ids = itertools.count()
@@ -68,7 +78,7 @@ class Supervisor:
         self.managed: dict[int, ManagedReplica] = {}
         self.weights_lock = asyncio.Lock()  # held while the weights change, or are caught up with
         self.info: EngineInfo | None = None  # once set, every new replica must match it
-        self.retired = Counters()  # the totals of replicas that have ended
+        self.retired = Counters()  # the totals of replicas that have ended, and the restarts
 
     @property
     def ready(self) -> bool:
@@ -172,10 +182,16 @@ class Supervisor:
         if managed.retry.is_set():  # The weights have changed, so this start proves nothing.
             managed.failed_starts = 0
         if managed.failed_starts:
-            logger.error("Replica %d did not start: %r", managed.id, error)
+            self._log_failure(logging.ERROR, f"{managed.name} did not start", error)
         if managed.failed_starts >= _STARTS_TO_WAIT_FOR:
             managed.start_error = error
             self._give_up_if_none_can_start()
+
+    def _log_failure(self, level: int, what: str, error: Exception) -> None:
+        cause = str(error) if isinstance(error, EngineError) else repr(error)
+        self._log.log(level, "%s: %s", what, cause)
+        if logger.isEnabledFor(logging.DEBUG):
+            self._log.debug("%s", "".join(traceback.format_exception(error)))
 
     async def _serve(
         self, managed: ManagedReplica, replica: Replica, loaded: Checkpoint | None
@@ -193,9 +209,8 @@ class Supervisor:
         except Exception as error:
             cause = error
             if managed.endpoint:
-                # A handler that keeps records would keep the error's frames, and so the KV pool.
-                text = str(error)
-                logger.warning("Replica %d failed: %s", managed.id, text, exc_info=error.__cause__)
+                managed.failed_at = time.monotonic()
+                self._log_failure(logging.WARNING, f"{managed.name} failed", error)
             raise
         finally:
             self._links.leave(endpoint)
@@ -227,7 +242,11 @@ class Supervisor:
             managed.failed_starts = 0
             managed.retry.clear()
             self.router.attach(endpoint)
-        if not managed.first_served.done():
+        if managed.first_served.done():
+            self.retired += Counters(replica_restarts=1)
+            seconds = time.monotonic() - managed.failed_at
+            self._log.info("%s serves again, after %.1f s", managed.name, seconds)
+        else:
             managed.first_served.set_result(None)
 
     def _receive(self, endpoint: Endpoint, report: Any) -> None:

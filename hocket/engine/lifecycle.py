@@ -86,10 +86,14 @@ class _ReplicaStarter:
                 revision=self._resolved.checkpoint.commit,
                 tokenizer_revision=tokenizer.commit if tokenizer else None,
             )
-            return start_vllm(at_commits, self._replicas)
+            return start_vllm(at_commits, self._replicas, replica_id)
         trace = f"{config.trace}.{replica_id}" if config.trace and replica_id else config.trace
         settings = msgspec.structs.replace(
-            self._resolved.settings[role], weights=weights, replicas=self._replicas, trace=trace
+            self._resolved.settings[role],
+            weights=weights,
+            replicas=self._replicas,
+            replica_id=replica_id,
+            trace=trace,
         )
         return start_sharded(settings, self._channels, self.promised)
 

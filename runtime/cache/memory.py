@@ -26,6 +26,29 @@ class Memory:
     neighbours: int  # shards of all replicas that share it
 
 
+@dataclass(frozen=True, kw_only=True)
+class MemoryUse:
+    """A replica's bytes."""
+
+    weights: int  # on all its shards
+    pools: int
+    left: int  # on its fullest device
+
+
+def memory_use(
+    settings: Settings, pools: list[int], before: list[Memory], after: list[Memory]
+) -> MemoryUse:
+    """Given each shard's pools, and its memory before and after they were allocated.
+
+    A host counts a pool as free until it is written. A GPU also loses memory to graphs.
+    """
+    left = min(
+        min(before[shards[0]].free - sum(pools[shard] for shard in shards), after[shards[0]].free)
+        for shards in _sharing(before)
+    )
+    return MemoryUse(weights=sum(_weight_bytes(settings)), pools=sum(pools), left=max(left, 0))
+
+
 def check_weights_fit(settings: Settings, memories: list[Memory]) -> None:
     """`memories` has each shard's, before any has loaded."""
     weights = _weight_bytes(settings)
@@ -102,11 +125,7 @@ def _shortage(memories: list[Memory], needs: list[int], held: list[int]) -> str 
     Other replicas may have taken their memory, or not yet, or not touched it. So what is free must
     hold this replica's needs, and the total must hold as much again for each of them.
     """
-    sharing: dict[str | int, list[int]] = defaultdict(list)
-    for shard, memory in enumerate(memories):
-        # Under Ray, each shard calls its own GPU cuda:0.
-        sharing[memory.name if memory.neighbours > 1 else shard].append(shard)
-    for shards in sharing.values():
+    for shards in _sharing(memories):
         memory = memories[shards[0]]
         needed = sum(needs[shard] for shard in shards)
         share = memory.total * len(shards) // max(memory.neighbours, len(shards))
@@ -114,6 +133,15 @@ def _shortage(memories: list[Memory], needs: list[int], held: list[int]) -> str 
         if needed > free:
             return f"{_bytes(needed)} on {memory.name}, where only {_bytes(free)} are free"
     return None
+
+
+def _sharing(memories: list[Memory]) -> list[list[int]]:
+    """The shards that draw on each memory."""
+    sharing: dict[str | int, list[int]] = defaultdict(list)
+    for shard, memory in enumerate(memories):
+        # Under Ray, each shard calls its own GPU cuda:0.
+        sharing[memory.name if memory.neighbours > 1 else shard].append(shard)
+    return list(sharing.values())
 
 
 def _weight_bytes(settings: Settings) -> list[int]:

@@ -34,6 +34,7 @@ from hocket.runtime.execution.sources import encode_sources
 from hocket.runtime.execution.step_sampler import StepSampler
 from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
 from hocket.runtime.execution.warm_up import costliest_steps
+from hocket.runtime.log import ModelLog
 from hocket.runtime.messages import Step, Transfer
 from hocket.runtime.sampling.drafts import Drafter, DraftPlan, NgramDrafter
 from hocket.runtime.settings import Settings
@@ -191,7 +192,7 @@ class Runner:
         rows = settings.max_decode_rows
         if not model.implementation.capturable:
             if self._group.rank == 0:
-                logger.warning(
+                ModelLog(logger, settings.config.name).warning(
                     "Decode steps run without graphs: %s reads tensors' values on the host",
                     model.info.model_type,
                 )

@@ -10,7 +10,6 @@ from hocket.runtime.cache.tree import Scope
 from hocket.runtime.messages import EncoderInput, FinishReason, Logprob, Output, Prefilled, Request
 from hocket.runtime.scheduling.acceptance import Acceptance
 
-
 GroupKey = tuple[int, int | None, int | None]  # priority; the request's group, or else its id
 
 

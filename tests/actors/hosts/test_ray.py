@@ -168,19 +168,21 @@ def test_ranks_use_the_gpus_they_are_given_and_a_shortage_is_counted(isolated, d
         import os, ray, uvloop
         from hocket import EngineConfig, EngineError
         from hocket.actors.hosts import ray_actors, ray_cluster, ray_placement
+        from hocket.actors.names import ReplicaName
 
         async def main():
             ray_placement._GRACE_SECONDS = 1
             async with ray_cluster.Cluster.connected(num_gpus=2):
                 config = EngineConfig("m", tensor_parallel_size=2)
                 assert [ray_actors.room(c) for c in (EngineConfig("m"), config)] == [2, 1]
-                async with ray_actors.place(config, b"") as placed:
+                async with ray_actors.place(config, b"", 1, ReplicaName()) as placed:
                     print(*sorted(location.device for location in placed.locations))
                     look = lambda _: os.environ["CUDA_VISIBLE_DEVICES"].split(",")
                     seen = [await shard.call("__ray_call__", look) for shard in placed.shards]
                     print(*sorted(ids[int(s.device[5:])] for ids, s in zip(seen, placed.locations)))
                 try:
-                    async with ray_actors.place(EngineConfig("m", tensor_parallel_size=3), b""):
+                    config = EngineConfig("m", tensor_parallel_size=3)
+                    async with ray_actors.place(config, b"", 1, ReplicaName()):
                         pass
                 except EngineError as error:
                     print(error)
