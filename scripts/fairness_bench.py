@@ -56,14 +56,19 @@ async def complete(
     began = time.perf_counter()
     async with session.post("/v1/completions", json={"ignore_eos": True, **body}) as reply:
         if not reply.ok:
-            raise SystemExit(await reply.text())
+            raise RuntimeError(await reply.text())
         usage = (await reply.json())["usage"]
     return time.perf_counter() - began, usage["total_tokens"]
 
 
 async def measure(url: str, model: str) -> None:
     big_requests: dict[str, dict[str, Any]] = {
-        "512 choices of 32 tokens": {"prompt": text(8), "n": 512, "max_tokens": 32, "seed": 0},
+        "512 replies of 32 tokens": {
+            "prompt": [text(8) for _ in range(4)],
+            "n": 128,
+            "max_tokens": 32,
+            "seed": 0,
+        },
         "16 prompts of 1,024 tokens": {"prompt": [text(1024) for _ in range(16)], "max_tokens": 1},
     }
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session:

@@ -188,12 +188,14 @@ class Planner:
                 return False
             if sequence.status is Status.WAITING:
                 skipped.add(sequence)
+            else:
+                self.preemptor.admitted(sequence, number)
         return True
 
     def _claim(self, sequence: Sequence, planned: PlannedStep) -> None:
         """Its blocks; and slots for it, and for those behind it that one step could start."""
         number = planned.step.number
-        self.preemptor.for_blocks(sequence, self._find_hit(sequence, number))
+        self.preemptor.for_blocks(sequence, self._find_hit(sequence, number), number)
         if self._table.free_slots:
             return
         claimants = [sequence]

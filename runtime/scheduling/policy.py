@@ -15,7 +15,8 @@ from hocket.runtime.scheduling.sequence import GroupKey, Sequence
 _LARGEST_QUANTUM = 16
 _LEAST_QUANTA = 8  # into which the slots are divided
 _QUANTA_OF_CHOICES = 4  # of one prompt, after which a group with an equal share has a turn
-_MOST_PASSES = 32  # of a group that holds no slot, before it goes first
+_MOST_PASSES = 32  # of a group that holds no slot, before it has a turn
+_MUCH_LARGER = 4  # times another's share: a group of up to a quantum gives way only then
 _EARLIEST = -1  # in virtual time
 
 # Priority, share, virtual time, order of arrival.
@@ -27,6 +28,7 @@ class _Group:
         "admissions",
         "arrival",
         "held",
+        "overdue",
         "passes",
         "place",
         "priority",
@@ -44,6 +46,7 @@ class _Group:
         self.width = 0  # the most sequences that it has had at once
         self.admissions = 0
         self.passes = 0
+        self.overdue = 0  # admissions that it is owed for those
         self.place: _Place | None = None  # in the queue, while any sequence waits
 
 
@@ -77,11 +80,14 @@ class FairShare:
         del group.waiting[sequence]
         self._hold(group, 1)
         group.passes = 0
-        if group.width > self._quantum:
+        if group.overdue:
+            group.overdue -= 1
+        group.admissions += 1
+        if group.width > self._quantum or group.admissions > 2 * group.width:
             self._charge(group, sequence)
         self._update(group, sequence)
         if group.priority in self._unserved:
-            self._count_pass(group.priority)
+            self._count_pass(group)
 
     def requeue(self, sequence: Sequence) -> None:
         """It gives up its slot, and waits again."""
@@ -103,8 +109,8 @@ class FairShare:
     def next_waiting(self, most: int, skipped: Container[Sequence] = ()) -> list[Sequence]:
         """The head of the queue, as far as its order cannot change by admitting these."""
         found: list[Sequence] = []
-        for _, share, _, _, group in self._queue:
-            stop = min(most, len(found) + share - group.held)
+        for _, _, _, _, group in self._queue:
+            stop = min(most, len(found) + self._claimed_share(group) - group.held)
             for sequence in group.waiting:
                 if len(found) == stop:
                     return found
@@ -150,27 +156,26 @@ class FairShare:
             return True
         share = self._claimed_share(group)
         return any(
-            other.held > share and other.priority == group.priority
+            other.held > share and self._yields(other, group, share)
             for other in self._holding_several
         )
 
     def victims(
-        self, waiting: Sequence, running: Collection[Sequence], costly: bool
+        self, waiting: Sequence, running: Collection[Sequence], among_equals: bool
     ) -> list[Sequence]:
-        """Those that give way to it, best first. What they keep is no less than its share.
-
-        Where work would be lost, a group preempts its equals only for its first quantum.
-        """
+        """Those that give way to it, best first. A group of its priority keeps its share."""
         group = self._groups[waiting.group]
         share = self._claimed_share(group)
-        among_equals = not costly or group.held < self._quantum
         found = {
             sequence
             for sequence, other, index in self._indexed(running)
             if other.priority > group.priority
-            or (among_equals and other.priority == group.priority and index >= share)
+            or (among_equals and index >= share and self._yields(other, group, share))
         }
         return [sequence for sequence in self.ranked(running) if sequence in found]
+
+    def has_quantum(self, sequence: Sequence) -> bool:
+        return self._groups[sequence.group].held >= self._quantum
 
     def is_large(self, sequence: Sequence) -> bool:
         """Whether its group has more than a quantum of sequences, and holds a slot already."""
@@ -181,8 +186,21 @@ class FairShare:
         return min(group.width, (held // self._quantum + 1) * self._quantum)
 
     def _claimed_share(self, group: _Group) -> int:
-        """Of a group that waits, as its place has it. Of another, what it holds."""
-        return group.place[1] if group.place else group.held
+        """Of a group with none waiting, what it holds."""
+        if not group.waiting:
+            return group.held
+        return 1 if self._goes_first(group) else self._share(group, group.held)
+
+    def _goes_first(self, group: _Group) -> bool:
+        if group.held:
+            return False
+        return group.overdue > 0 or next(iter(group.waiting)).interrupted
+
+    def _yields(self, holder: _Group, claimant: _Group, share: int) -> bool:
+        """Parting a few choices would cost more than it gives to a request of almost their size."""
+        if holder.priority != claimant.priority or holder is claimant:
+            return False
+        return holder.width > self._quantum or holder.width >= _MUCH_LARGER * share
 
     def _indexed(self, running: Collection[Sequence]) -> list[tuple[Sequence, _Group, int]]:
         """Each with its group, and the number of that group's sequences before it."""
@@ -215,17 +233,18 @@ class FairShare:
     def _charge(self, group: _Group, admitted: Sequence) -> None:
         """Large groups with equal shares take turns by prompt tokens, a prompt at a time."""
         self._virtual_time = max(self._virtual_time, group.virtual_time)
-        group.admissions += 1
         following = next(iter(group.waiting), None)
         prompt_ends = following is None or following.request.prompt != admitted.request.prompt
         if prompt_ends or group.admissions % (_QUANTA_OF_CHOICES * self._quantum) == 0:
             group.virtual_time += admitted.prompt_len
 
-    def _count_pass(self, priority: int) -> None:
-        longest = next(iter(self._unserved[priority]))
-        longest.passes += 1
-        if longest.passes == _MOST_PASSES:
-            self._place(longest)
+    def _count_pass(self, admitted: _Group) -> None:
+        longest = next(iter(self._unserved[admitted.priority]))
+        if admitted.width < longest.width or admitted.arrival > longest.arrival:
+            longest.passes += 1
+            if longest.passes == _MOST_PASSES:
+                longest.overdue = self._share(longest, 0)
+                self._place(longest)
 
     def _update(self, group: _Group, changed: Sequence) -> None:
         if group.place or group.waiting:
@@ -241,9 +260,10 @@ class FairShare:
             group.place = None
         if not group.waiting:
             return
-        resumes = not group.held and next(iter(group.waiting)).interrupted
-        if resumes or group.passes >= _MOST_PASSES:
+        if self._goes_first(group):
             group.place = group.priority, 1, _EARLIEST, group.arrival, group
+        elif group.overdue:  # It may be unable to preempt, so it must not hold up single sequences.
+            group.place = group.priority, 2, _EARLIEST, group.arrival, group
         else:
             share = self._share(group, group.held)
             group.place = group.priority, share, group.virtual_time, group.arrival, group

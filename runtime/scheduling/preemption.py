@@ -10,6 +10,7 @@ from hocket.runtime.scheduling.limits import Limits
 from hocket.runtime.scheduling.sequence import Sequence, Status
 from hocket.runtime.scheduling.table import SequenceTable
 
+_PATIENCE_STEPS = 8  # While the queue moves, pages come free without loss about as soon.
 _SPARE_SLOT_STEPS = 256  # after a costly preemption
 _PREFILL_RESERVE = 1 / 8  # of a prefill replica's slots and pages
 
@@ -27,6 +28,8 @@ class Preemptor:
         drafts = limits.drafts.most if limits.drafts else 0
         self._growth_while_draining = (limits.steps_in_flight + 1) * (1 + drafts)
         self._spare_slot_until = 0
+        self._patient_until = 0
+        self._claimant: int | None = None  # the last request for which pages were taken
         self.preemptions = 0
         self.fair_preemptions = 0  # those that were for a waiting sequence
 
@@ -46,14 +49,17 @@ class Preemptor:
         """Free a slot for each of these in turn, as far as they have a claim."""
         coming = len(self._table.free_slots) + len(self._leaving())
         for sequence in waiting[coming:]:
-            victims = self._victims(sequence, self._costly)
+            # Where work is lost, equals give only a first quantum. The rest comes as they end.
+            victims = self._victims(
+                sequence, not (self._costly and self._policy.has_quantum(sequence))
+            )
             if not victims:
                 return
             self._preempt(victims[-1])
             if self._costly:
                 self._spare_slot_until = step + _SPARE_SLOT_STEPS
 
-    def for_blocks(self, waiting: Sequence, hit: Hit) -> None:
+    def for_blocks(self, waiting: Sequence, hit: Hit, step: int) -> None:
         """Free the blocks that it lacks. Nobody is preempted if that could not be enough."""
         shortfall = self._cache.shortfall(hit, len(waiting.tokens))
         if not shortfall.exceeds(0):
@@ -62,16 +68,23 @@ class Preemptor:
             shortfall.release(sequence.lease)
         # Running sequences are served first, so what they take meanwhile must be freed too.
         growing = {each for each in self._running if self._grows_soon(each)}
-        victims = self._victims(waiting, costly=True)
+        among_equals = step >= self._patient_until and not self._policy.has_quantum(waiting)
+        victims = self._victims(waiting, among_equals)
         chosen = []
         while victims and shortfall.exceeds(len(growing)):
             victim = victims.pop()
             shortfall.release(victim.lease)
             growing.discard(victim)
             chosen.append(victim)
-        if not shortfall.exceeds(0):
+        if chosen and not shortfall.exceeds(0):
+            self._claimant = waiting.request.id
             for victim in chosen:
                 self._preempt(victim)
+
+    def admitted(self, sequence: Sequence, step: int) -> None:
+        """The queue has moved. That counts only if no preemption had a part in it."""
+        if sequence.request.id != self._claimant and not sequence.interrupted:
+            self._patient_until = step + _PATIENCE_STEPS
 
     def must_leave_room(self, waiting: Sequence, step: int) -> bool:
         """Whether a large request must leave what is free to small ones that may yet come.
@@ -93,8 +106,8 @@ class Preemptor:
         few_slots = free_slots <= reserve * pools.sequences
         return few_slots or tokens > (1 - reserve) * pools.pages * PAGE_SIZE
 
-    def _victims(self, waiting: Sequence, costly: bool) -> list[Sequence]:
-        victims = self._policy.victims(waiting, self._running, costly)
+    def _victims(self, waiting: Sequence, among_equals: bool) -> list[Sequence]:
+        victims = self._policy.victims(waiting, self._running, among_equals)
         return [victim for victim in victims if not victim.ending]
 
     def _preempt(self, victim: Sequence) -> None:

@@ -111,7 +111,7 @@ def test_a_small_request_then_gets_a_token_in_every_step(resource):
     limits, big = BIG_REQUESTS[resource]
     traffic = Traffic(**limits)
     traffic.send(**big)
-    traffic.turns(5)
+    traffic.turns(20)
     assert traffic.steps_for(traffic.send(prompt=4, max_tokens=30)) <= 30 + traffic.prompt_wait
 
 
@@ -246,11 +246,19 @@ def test_nothing_starves_under_more_small_requests_than_can_be_served(waiting):
 
 
 def test_nobody_is_preempted_for_pages_that_would_be_too_few():
-    traffic = Traffic(pages=20)
-    traffic.send(prompt=160, max_tokens=16)
-    traffic.send(8, max_tokens=10)
-    traffic.turns(5)
-    traffic.send(prompt=200)
+    traffic = Traffic(pages=48, step_tokens=512)
+    traffic.send(prompt=320, max_tokens=30)
+    traffic.send(8, max_tokens=30)
+    traffic.turns(12)
+    traffic.send(prompt=480)
+    assert not traffic.finish().preemptions
+
+
+def test_pages_that_come_free_within_a_few_steps_are_not_taken_by_force():
+    traffic = Traffic(pages=12, step_tokens=256)
+    traffic.send(40, prompt=40, max_tokens=6)
+    traffic.turns(8)
+    assert traffic.steps_for(traffic.send(prompt=40)) <= traffic.prompt_wait
     assert not traffic.finish().preemptions
 
 
