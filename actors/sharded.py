@@ -126,7 +126,7 @@ async def _save_trace(settings: Settings, path: str, placement: Placement) -> No
     try:
         write_trace(path, {name: spans for name, spans in found if isinstance(spans, list)})
     except OSError as error:
-        _log(settings).warning("The trace could not be written: %s", error)
+        _log(settings).warning("The trace could not be written to %s: %s", path, error)
 
 
 async def _memories(placement: Placement) -> list[Memory]:

@@ -2,10 +2,17 @@
 
 import argparse
 import logging
+import os
 import re
 import sys
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, redirect_stdout
+from contextlib import (
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+    redirect_stdout,
+    suppress,
+)
 from contextvars import ContextVar
 from typing import TextIO
 
@@ -29,7 +36,12 @@ def plain(text: str) -> str:
 def show(text: str) -> None:
     """A file or a pipe gets exactly the text."""
     results = _RESULTS.get(sys.stdout)
-    print(plain(text) if results.isatty() else text, end="", file=results, flush=True)
+    try:
+        print(plain(text) if results.isatty() else text, end="", file=results, flush=True)
+    except OSError as error:
+        # Python's exit would try to write the same text again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
+        raise OSError(error.errno, error.strerror, "standard output") from error
 
 
 @contextmanager
@@ -64,19 +76,31 @@ class _Stages(logging.Handler):
         self._task = self.progress.add_task("Starting")
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.INFO and self.progress.live.is_started:
+        is_stage = record.levelno == logging.INFO and not getattr(record, "lasting", False)
+        if is_stage and self.progress.live.is_started:
             self.progress.update(self._task, description=plain(record.getMessage()))
-        elif record.levelno < logging.ERROR:  # An error reaches the user as the command's end.
+        else:
             note(record.getMessage())
+
+
+class _Lines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):  # A full disk or a closed pipe must not stop a server.
+            note(self.format(record))
+
+
+def timestamped_log() -> None:
+    """For a command that has started, and goes on for long."""
+    lines = _Lines()
+    lines.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logging.getLogger("hocket").handlers = [lines]
 
 
 @contextmanager
 def progress() -> Iterator[None]:
     """Shows the stages of a start, and leaves warnings switched on."""
     stages = _Stages()
-    logger = logging.getLogger("hocket")
-    logger.setLevel(logging.INFO)
-    logger.handlers = [stages]
+    logging.getLogger("hocket").handlers = [stages]
     with stages.progress:
         yield
 
@@ -96,5 +120,6 @@ async def opened(arguments: argparse.Namespace) -> AsyncIterator[Engine | Client
         async with started(engine_config(arguments)) as engine:
             yield engine
         return
-    async with Client(arguments.model, api_key(arguments)) as client:
+    name = vars(arguments).get("served_model_name")
+    async with Client(arguments.model, api_key(arguments), model=name) as client:
         yield client

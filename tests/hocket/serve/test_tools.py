@@ -14,37 +14,13 @@ import pytest
 from tokenizers import AddedToken
 
 from hocket.runtime.sampling.sampler import Sampler
-from hocket.serve.ingress import Ingress
-from hocket.serve.keys import Keys
-from hocket.serve.routes import Routes
 from tests.support import checkpoints
 from tests.support.checkpoints import EOS, edited
 from tests.support.engines import running
-from tests.support.processes import free_port
+from tests.support.sites import listening
+from tests.support.tools import CITY, TEMPLATES, TOOLS, WEATHER
 
-_TURNS = (
-    "{% for t in tools or [] %}[tool {{ t.function.name }}]{% endfor %}"
-    "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
-    "{% for c in m.tool_calls or [] %}CALL{% endfor %}{% endfor %}[assistant]"
-)
-_CALL = '{"name": "{{ c.function.name }}", "KEY": {{ c.function.arguments | tojson }}}'
-TEMPLATES = {
-    "qwen": _TURNS.replace("CALL", f"<tool_call>{_CALL.replace('KEY', 'arguments')}</tool_call>")
-    + "{% if enable_thinking is false %}<think></think>{% endif %}",
-    "llama": _TURNS.replace("CALL", _CALL.replace("KEY", "parameters")),
-}
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
-CITY = {
-    "type": "object",
-    "properties": {
-        "city": {"enum": ["Oslo", "Lima"]},
-        "days": {"type": "integer", "maximum": 9, "minimum": 1},
-    },
-    "required": ["city"],
-    "additionalProperties": False,
-}
-WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
-TOOLS = [WEATHER, {"type": "function", "function": {"name": "time"}}]
 ASKED = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 300}
 OSLO = '{"city": "Oslo"}'
 CALLS = {
@@ -56,12 +32,12 @@ CALLS = {
 @asynccontextmanager
 async def served(model, **settings):
     """The server's routes, without Ray."""
-    async with running(model, served_model_name="tiny", **settings) as engine:
-        port, fleet = free_port(), SimpleNamespace(check=lambda: None)
-        ingress = Ingress(Routes(engine, fleet, Keys(None, None), None).app(), "127.0.0.1", port)
-        async with openai.AsyncOpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="-") as api:
-            yield api
-        await ingress.close()
+    async with (
+        running(model, served_model_name="tiny", **settings) as engine,
+        listening(engine) as site,
+        openai.AsyncOpenAI(base_url=f"{site.url}/v1", api_key="-") as api,
+    ):
+        yield api
 
 
 @pytest.fixture(
