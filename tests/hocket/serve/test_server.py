@@ -68,7 +68,7 @@ async def test_a_client_that_leaves_frees_all_its_choices(http, client, stage, s
         async with http.post("/v1/completions", json=ENDLESS | changes) as reply:
             await reply.read()
 
-    blocker = asyncio.create_task(post(n=4) if stage == "queued" else asyncio.sleep(0))
+    blocker = asyncio.create_task(post(n=4, priority=-1) if stage == "queued" else asyncio.sleep(0))
     before = await stats_when(client, lambda stats: stats.running == 4 * (stage == "queued"))
     long = {"prompt": prompt(60_000), "max_tokens": 5000} if stage == "prefilling" else {}
     leaver = asyncio.create_task(post(n=3, stream=stream, **long))
