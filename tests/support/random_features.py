@@ -60,6 +60,7 @@ def random_params(draw):
         repetition_penalty=draw.choice([None, 1.5]),
         logit_bias=draw.choice([None, {9: 4, 10: -100}]),
         cache_salt=draw.choice([None, "A"]),
+        priority=draw.choice([None, None, -1, 1]),
     )
 
 

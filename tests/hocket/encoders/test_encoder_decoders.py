@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from hocket import CheckpointError, InvalidRequestError, SamplingParams
+from hocket import CheckpointError, InvalidRequestError, Result, SamplingParams
 from tests.support import encoders
 from tests.support.checkpoints import edited
 from tests.support.encoders import assert_generated
@@ -101,6 +101,18 @@ async def test_random_sources_under_random_settings(kind, seed, random_drafts):
         assert (await engine.stats()).preemptions > 0
     for result in results:
         assert_generated(folder, result, min_new_tokens=70)
+
+
+async def test_a_source_that_gives_its_slot_to_a_better_priority_resumes():
+    folder = encoders.checkpoint("flan")
+    async with running(folder, **SMALL | {"max_num_seqs": 1}) as engine:
+        stream = engine.generate(prompt(30), scored(120, min_tokens=120))
+        first = await anext(stream)
+        (urgent,) = await engine.complete([prompt(40)], scored(5, priority=-1))
+        resumed = Result.of([first, *[chunk async for chunk in stream]])
+        assert (await engine.stats()).preemptions == 1
+    assert_generated(folder, urgent)
+    assert_generated(folder, resumed, min_new_tokens=120)
 
 
 async def test_a_stream_outlives_its_replica_and_an_update_voids_the_cache():
