@@ -20,7 +20,7 @@ from typing import Any
 import aiohttp
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SMALL_AFTER_SECONDS = 1, 4, 7
+SMALL_AFTER_SECONDS = 1, 2.5, 4
 
 draw = random.Random(0)
 
@@ -72,7 +72,7 @@ async def measure(url: str, model: str) -> None:
         "16 prompts of 1,024 tokens": {"prompt": [text(1024) for _ in range(16)], "max_tokens": 1},
     }
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session:
-        await complete(session, model=model, prompt=text(600), n=32, max_tokens=2)
+        await complete(session, model=model, prompt=[text(300), text(300)], n=128, max_tokens=3)
         print("| Big request | Its time, s | Its tokens/s | Small ones' waits, s | Longest |")
         print("|---|--:|--:|--:|--:|")
         for name, body in big_requests.items():
