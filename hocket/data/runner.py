@@ -1,0 +1,54 @@
+"""Runs the rows of every open batch on one engine, and tells a row's failure from the engine's."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+
+from hocket.actors.tasks import together
+from hocket.data.tasks import Request, Task
+from hocket.data.values import Row, RowError
+from hocket.engine import Engine
+from hocket.runtime.config import EngineConfig
+from hocket.runtime.errors import FatalRequestError, InvalidRequestError
+
+_ATTEMPTS = 3  # With vLLM as the engine, a replica that dies takes its open streams with it.
+
+
+class Runner:
+    def __init__(self, engine: Engine, task: Task) -> None:
+        self._engine = engine
+        self._task = task
+        # Twice what can run keeps the scheduler's queue from running dry. Rows enter in the order
+        # that they came, so batches end one after another, and not all at once.
+        self._places = asyncio.Semaphore(2 * engine.capacity)
+
+    async def run(self, requests: Sequence[Request | RowError]) -> list[Row | RowError]:
+        """Raises `EngineError` if the engine gives up: a checkpoint would keep rows' errors."""
+        return await together(*map(self._answer, requests))
+
+    async def _answer(self, request: Request | RowError) -> Row | RowError:
+        if isinstance(request, RowError):
+            return request
+        async with self._places:
+            try:
+                return await self._keep_trying(request)
+            except (InvalidRequestError, FatalRequestError) as error:
+                return RowError(str(error))
+
+    async def _keep_trying(self, request: Request) -> Row:
+        for _ in range(_ATTEMPTS):
+            outcome = await self._task.run(self._engine, request)
+            if not isinstance(outcome, Exception):
+                return outcome
+            if isinstance(outcome, InvalidRequestError | FatalRequestError):
+                raise outcome
+            self._engine.check()
+            failure = outcome
+        raise failure
+
+
+@asynccontextmanager
+async def running(config: EngineConfig, task: Task) -> AsyncIterator[Runner]:
+    async with Engine(config) as engine:
+        await task.check(engine)
+        yield Runner(engine, task)
