@@ -25,9 +25,9 @@ class Background(Generic[T]):
         self._thread.start()
         self.value = entered.result()
 
-    def run(self, work: Coroutine[Any, Any, S]) -> S:
-        """Any number of threads may call this at once."""
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+    def submit(self, work: Coroutine[Any, Any, S]) -> Future[S]:
+        """From any thread. Cancelling the future cancels the work."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self, timeout: float | None = None) -> None:
         self._closing.set_result(None)

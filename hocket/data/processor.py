@@ -6,6 +6,7 @@ from typing import Any, Literal
 import pyarrow as pa
 import ray.data
 
+from hocket.data.blocks import cut_blocks
 from hocket.data.pool import Concurrency, Pool
 from hocket.data.recipe import Recipe, RowFunction
 from hocket.data.stage import HocketStage
@@ -35,9 +36,7 @@ class Processor:
         if schema and schema.names:
             self._recipe.check(schema.names)
         pool = pool.fitted(dataset.context)
-        # A task has at least a block, and its rows are written, checkpointed and retried together.
-        blocks = dataset.repartition(target_num_rows_per_block=pool.batch_size)
-        return blocks.map_batches(
+        return cut_blocks(dataset, pool.batch_size, tasks=pool.least).map_batches(
             HocketStage,
             fn_constructor_args=(pool.config, self._recipe),
             batch_format="pyarrow",

@@ -2,15 +2,21 @@
 
 import threading
 import weakref
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
 import pyarrow as pa
+import ray
 
 from hocket.data.background import Background
 from hocket.data.recipe import Recipe
 from hocket.data.runner import running
 from hocket.runtime.config import EngineConfig
 
+T = TypeVar("T")
+
 _CLOSING_SECONDS = 20
+_WATCH_SECONDS = 0.5
 
 
 class HocketStage:
@@ -28,10 +34,20 @@ class HocketStage:
         with self._one_at_a_time:
             prepared = self._recipe.prepare(batch)
         runner = self._background.value
-        outcomes = self._background.run(runner.run([each.request for each in prepared]))
+        work = self._background.submit(runner.run([each.request for each in prepared]))
+        outcomes = _unless_cancelled(work)
         with self._one_at_a_time:
             results = [
                 self._recipe.finish(each, outcome, self._columns)
                 for each, outcome in zip(prepared, outcomes, strict=True)
             ]
             return self._columns.append(batch, results)
+
+
+def _unless_cancelled(work: Future[T]) -> T:
+    """Ray only flags a cancelled call, and keeps the actor and its devices while one is open."""
+    while not wait([work], _WATCH_SECONDS).done:
+        if ray.get_runtime_context().is_canceled():
+            work.cancel()
+            break
+    return work.result()
