@@ -19,13 +19,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # The examples of these need real models, and run in tests/hocket/encoders.
 ENCODER_PAGES = ["images", "encoder-decoders", "embeddings"]
+OWN_TESTS = [*ENCODER_PAGES, "data"]  # Those of the last run in tests/hocket/data.
 
 
 def blocks(language):
     return [
         code
         for page in PAGES
-        if language != "python" or page.stem not in ENCODER_PAGES
+        if language != "python" or page.stem not in OWN_TESTS
         for code in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)
     ]
 

@@ -33,7 +33,9 @@ class Pool:
     # These two are 0 until `fitted`, unless the user chose them.
     batch_size: int
     open_batches: int  # of each engine
+    # These two are for an actor that runs the shards itself.
     actor_gpus: int = 0
+    actor_threads: int = 0
     joins_blocks: bool = True
 
     @classmethod
@@ -57,12 +59,11 @@ class Pool:
         """For blocks that Ray Data could not join into a batch. Each may have a single row."""
         return replace(self, joins_blocks=False, open_batches=self.open_batches or _MOST_BATCHES)
 
-    def fitted(self, context: ray.data.DataContext) -> Self:
-        """To the cluster as it is now."""
-        inventory = Inventory.read()
+    def fitted(self, inventory: Inventory, held_cpus: float) -> Self:
+        """To a cluster, in which other stages' actors hold some CPUs."""
         bundle, _ = plan_group(self.config, inventory)
         if "GPU" not in bundle:
-            return self._on_cpus(inventory, context)._sized()
+            return self._on_cpus(inventory, held_cpus)._sized()
         if self.config.executor == "local":
             return replace(self, actor_gpus=self.config.shards)._sized()
         return self._within_gpus(inventory.addable(bundle))._sized()
@@ -78,22 +79,24 @@ class Pool:
             max_tasks_in_flight_per_actor=self.open_batches + queued,
             enable_true_multi_threading=True,
         )
+        # Ray would give the actor one thread.
+        variables = {"OMP_NUM_THREADS": str(self.actor_threads)}
         return {
             "batch_size": self.batch_size if self.joins_blocks else None,
             "compute": compute,
             "num_cpus": 0,
             "num_gpus": self.actor_gpus,
+            "runtime_env": {"env_vars": variables} if self.actor_threads else None,
         }
 
-    def _on_cpus(self, inventory: Inventory, context: ray.data.DataContext) -> Self:
+    def _on_cpus(self, inventory: Inventory, held_cpus: float) -> Self:
         """A shard reserves a part of a CPU, and a task that finds no whole one never starts."""
-        checkpoints = context.checkpoint_config
-        # A resume by `id_column` has an actor, which holds a CPU.
-        filters = int(bool(checkpoints and not checkpoints.has_generated_id_column))
-        cpus = sum(node.get("CPU", 0) for node in inventory.everywhere)
-        if cpus - 1 - filters >= 1:
+        cpus = [int(node["CPU"]) for node in inventory.everywhere if node.get("CPU")]
+        if self.config.executor == "ray" and sum(cpus) - held_cpus >= 2:
             return self
-        return replace(self, config=msgspec.structs.replace(self.config, executor="local"))
+        config = msgspec.structs.replace(self.config, executor="local")
+        threads = max(1, min(cpus, default=1) // (self.most * config.shards))
+        return replace(self, config=config, actor_threads=threads)
 
     def _within_gpus(self, addable_gpus: int) -> Self:
         """Ray Data does not see the shards' GPUs, and would add an engine that cannot start."""

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import pyarrow as pa
 import ray.data
 
-from hocket.data.blocks import cut_blocks
+from hocket.actors.hosts.ray_placement import Inventory
+from hocket.data.plans import cpus_of_actors, cut_blocks
 from hocket.data.pool import Concurrency, Pool
 from hocket.data.recipe import Recipe, RowFunction
 from hocket.data.stage import HocketStage
@@ -35,7 +36,7 @@ class Processor:
             pool = pool.block_by_block()
         if schema and schema.names:
             self._recipe.check(schema.names)
-        pool = pool.fitted(dataset.context)
+        pool = pool.fitted(Inventory.read(), cpus_of_actors(dataset))
         return cut_blocks(dataset, pool.batch_size, tasks=pool.least).map_batches(
             HocketStage,
             fn_constructor_args=(pool.config, self._recipe),

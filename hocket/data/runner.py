@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
-from hocket.actors.tasks import together
 from hocket.data.tasks import Request, Task
 from hocket.data.values import Row, RowError
 from hocket.engine import Engine
@@ -18,22 +17,31 @@ class Runner:
     def __init__(self, engine: Engine, task: Task) -> None:
         self._engine = engine
         self._task = task
-        # Twice what can run keeps the scheduler's queue from running dry. Rows enter in the order
-        # that they came, so batches end one after another, and not all at once.
+        # Twice what can run keeps the scheduler's queue from running dry.
         self._places = asyncio.Semaphore(2 * engine.capacity)
+        # Batches enter in the order that they came, so they end in turn, and not all at once.
+        self._entering = asyncio.Lock()
 
     async def run(self, requests: Sequence[Request | RowError]) -> list[Row | RowError]:
         """Raises `EngineError` if the engine gives up: a checkpoint would keep rows' errors."""
-        return await together(*map(self._answer, requests))
+        answers = []
+        try:
+            async with asyncio.TaskGroup() as group, self._entering:
+                for request in requests:
+                    await self._places.acquire()
+                    answers.append(group.create_task(self._answer(request)))
+                    answers[-1].add_done_callback(lambda _: self._places.release())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [answer.result() for answer in answers]
 
     async def _answer(self, request: Request | RowError) -> Row | RowError:
         if isinstance(request, RowError):
             return request
-        async with self._places:
-            try:
-                return await self._keep_trying(request)
-            except (InvalidRequestError, FatalRequestError) as error:
-                return RowError(str(error))
+        try:
+            return await self._keep_trying(request)
+        except (InvalidRequestError, FatalRequestError) as error:
+            return RowError(str(error))
 
     async def _keep_trying(self, request: Request) -> Row:
         for _ in range(_ATTEMPTS):

@@ -8,6 +8,7 @@ from typing import TypeVar
 import pyarrow as pa
 import ray
 
+from hocket.actors.hosts.ray_internals import is_driver
 from hocket.data.background import Background
 from hocket.data.recipe import Recipe
 from hocket.data.runner import running
@@ -28,7 +29,7 @@ class HocketStage:
         self._one_at_a_time = threading.Lock()  # The user's functions need not be thread-safe.
         self._background = Background(running(config, recipe.task))
         # Ray Data drops the stage when its actor ends in good order.
-        weakref.finalize(self, self._background.close, _CLOSING_SECONDS)
+        self._close = weakref.finalize(self, self._background.close, _CLOSING_SECONDS)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         with self._one_at_a_time:
@@ -47,7 +48,12 @@ class HocketStage:
 def _unless_cancelled(work: Future[T]) -> T:
     """Ray only flags a cancelled call, and keeps the actor and its devices while one is open."""
     while not wait([work], _WATCH_SECONDS).done:
-        if ray.get_runtime_context().is_canceled():
+        if _is_cancelled():
             work.cancel()
             break
     return work.result()
+
+
+def _is_cancelled() -> bool:
+    """Ray refuses the question outside a worker."""
+    return ray.is_initialized() and not is_driver() and ray.get_runtime_context().is_canceled()

@@ -1,0 +1,35 @@
+"""Reads and extends a dataset's plan, by private names. pyproject.toml bounds Ray's version."""
+
+import ray.data
+from ray.data._internal.logical.interfaces import LogicalPlan
+from ray.data._internal.logical.operators import StreamingRepartition
+
+# `Dataset.repartition` has no such options. Its task gives out about ten blocks a second, and holds
+# a CPU until the stage has taken them all, which on a small cluster starves the writer.
+_OPTIONS = {"num_cpus": 0, "_generator_backpressure_num_objects": -1}
+
+
+def cut_blocks(dataset: ray.data.Dataset, rows: int, tasks: int) -> ray.data.Dataset:
+    """A task has at least a block, and its rows are written, checkpointed and retried together.
+
+    At most `tasks` of the dataset's blocks are being cut or handed out at a time.
+    """
+    cutting = StreamingRepartition(
+        target_num_rows_per_block=rows,
+        input_dependencies=[dataset._logical_plan.dag],
+        ray_remote_args=dict(_OPTIONS),
+        compute=ray.data.TaskPoolStrategy(size=tasks),
+    )
+    return ray.data.Dataset._from_parent(dataset, LogicalPlan(cutting, dataset.context))
+
+
+def cpus_of_actors(dataset: ray.data.Dataset) -> float:
+    """What the actors that make this dataset will hold for as long as it runs."""
+    checkpoints = dataset.context.checkpoint_config
+    # A resume by `id_column` filters the rows in an actor.
+    cpus = 1.0 if checkpoints and not checkpoints.has_generated_id_column else 0.0
+    for operator in dataset._logical_plan.dag.post_order_iter():
+        compute = getattr(operator, "compute", None)
+        if isinstance(compute, ray.data.ActorPoolStrategy):
+            cpus += compute.min_size * getattr(operator, "ray_remote_args", {}).get("num_cpus", 1)
+    return cpus
