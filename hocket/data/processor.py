@@ -7,8 +7,8 @@ import pyarrow as pa
 import ray.data
 
 from hocket.actors.hosts.ray_placement import Inventory
-from hocket.data.plans import cpus_of_actors, cut_blocks
 from hocket.data.pool import Concurrency, Pool
+from hocket.data.ray_internals import cpus_of_actors, cut_blocks, end_stages_on_failure
 from hocket.data.recipe import Recipe, RowFunction
 from hocket.data.stage import HocketStage
 from hocket.data.tasks import Embed, Generate, Task
@@ -37,6 +37,7 @@ class Processor:
         if schema and schema.names:
             self._recipe.check(schema.names)
         pool = pool.fitted(Inventory.read(), cpus_of_actors(dataset))
+        end_stages_on_failure(dataset)
         return cut_blocks(dataset, pool.batch_size, tasks=pool.least).map_batches(
             HocketStage,
             fn_constructor_args=(pool.config, self._recipe),

@@ -30,7 +30,7 @@ def read_rows(table: pa.Table) -> list[Row | RowError]:
     if not table.num_columns:
         return [{} for _ in range(table.num_rows)]
     try:
-        rows = list(BlockAccessor.for_block(table).iter_rows(public_row_format=True))
+        rows: list[Any] = list(BlockAccessor.for_block(table).iter_rows(public_row_format=True))
     except (ValueError, OverflowError) as error:
         if table.num_rows == 1:
             return [RowError.of("the row cannot be read", error)]
@@ -40,7 +40,7 @@ def read_rows(table: pa.Table) -> list[Row | RowError]:
         if _has_struct(field.type):
             for row in rows:
                 row[field.name] = _marked(row[field.name])
-    return list(rows)
+    return rows
 
 
 def is_missing(value: object) -> bool:

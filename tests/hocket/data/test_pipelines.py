@@ -96,6 +96,14 @@ def test_a_model_that_cannot_load_fails_the_job_with_its_cause(cluster, tmp_path
         process(ray.data.from_items([{"prompt": "a"}])).take_all()
 
 
+def test_a_failed_job_gives_the_devices_back_while_its_error_is_kept(cluster, llama):
+    process = hocket.data.build_processor(settings(llama), lambda _: {"prompt": "a"}, batch_size=8)
+    with pytest.raises(RayError, match="ZeroDivisionError") as kept:
+        process(ray.data.range(1000)).map(lambda _: 1 / 0).materialize()
+    wait_until_given_back()
+    assert kept.tb
+
+
 @pytest.mark.exhaustive
 def test_a_shard_that_cannot_load_leaves_nothing(cluster, llama, tmp_path):
     process = hocket.data.build_processor(settings(edited(llama, tmp_path, num_hidden_layers=3)))
@@ -118,7 +126,9 @@ async def test_other_sources_and_empty_ones(cluster, llama, tmp_path):
     assert (texts.count(expected), texts.count(None)) == (4, 1)
 
     assert process(ray.data.from_items([])).take_all() == []
-    process(ray.data.range(5).filter(lambda _: False)).write_parquet(str(tmp_path / "out"))
+    process(ray.data.from_pandas(frame).filter(lambda _: False)).write_parquet(
+        str(tmp_path / "out")
+    )
     wait_until_given_back()
 
 
@@ -243,3 +253,31 @@ def test_the_examples_run_on_a_private_ray_with_the_real_model(tmp_path):
     for folder in "summaries", "sentiments", "vectors":
         assert written(tmp_path / folder)["error"].to_pylist() == [None, None]
     assert set(written(tmp_path / "sentiments")["sentiment"].to_pylist()) <= {"good", "bad"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("cpus", [1, 2])
+def test_few_cpus_are_enough_beside_another_stage_s_actor(llama, tmp_path, cpus):
+    code = f"""
+import asyncio, ray.data, hocket.data
+from hocket.actors.hosts.ray_cluster import Cluster
+
+class Ask:
+    def __call__(self, row):
+        return row | {{"prompt": "a"}}
+
+async def main():
+    async with Cluster.connected(num_cpus={cpus}):
+        with hocket.data.connected():
+            rows = ray.data.range(200, override_num_blocks=20)
+            if {cpus} > 1:
+                rows = rows.map(Ask, compute=ray.data.ActorPoolStrategy(size=1))
+            process = hocket.data.build_processor({settings(llama)!r}, Ask(), batch_size=8)
+            process(rows).write_parquet({str(tmp_path)!r})
+
+asyncio.run(main())
+"""
+    subprocess.run(
+        [sys.executable, "-c", code], env=os.environ | {"RAY_ADDRESS": "local"}, check=True
+    )
+    assert written(tmp_path)["error"].to_pylist() == [None] * 200

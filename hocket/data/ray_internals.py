@@ -1,9 +1,13 @@
-"""Reads and extends a dataset's plan, by private names. pyproject.toml bounds Ray's version."""
+"""Every private name of Ray Data that the stage touches. pyproject.toml bounds Ray's version."""
+
+from typing import Any
 
 import ray.data
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 from ray.data._internal.logical.interfaces import LogicalPlan
 from ray.data._internal.logical.operators import StreamingRepartition
 
+_STAGE = "MapBatches(HocketStage)"
 # `Dataset.repartition` has no such options. Its task gives out about ten blocks a second, and holds
 # a CPU until the stage has taken them all, which on a small cluster starves the writer.
 _OPTIONS = {"num_cpus": 0, "_generator_backpressure_num_objects": -1}
@@ -33,3 +37,33 @@ def cpus_of_actors(dataset: ray.data.Dataset) -> float:
         if isinstance(compute, ray.data.ActorPoolStrategy):
             cpus += compute.min_size * getattr(operator, "ray_remote_args", {}).get("num_cpus", 1)
     return cpus
+
+
+def end_stages_on_failure(dataset: ray.data.Dataset) -> None:
+    callbacks = dataset.context.custom_execution_callback_classes
+    if _EndStages not in callbacks:
+        callbacks.append(_EndStages)
+
+
+class _EndStages(ExecutionCallback):
+    """Ray Data only drops its handles of actors, and an error's traceback keeps some alive."""
+
+    def __init__(self) -> None:
+        self._actors: list[Any] = []
+
+    def on_execution_step(self, executor: Any) -> None:
+        if executor._shutdown:  # A last step may end after the callbacks below.
+            return
+        pools = [each.actor_pool for each in executor._topology if _STAGE in each.name]
+        self._actors = [
+            actor
+            for pool in pools
+            for actor in (*pool.running_actors(), *pool._pending_actors.values())
+        ]
+
+    def after_execution_succeeds(self, executor: Any) -> None:
+        self._actors = []
+
+    def after_execution_fails(self, executor: Any, error: Exception) -> None:
+        while self._actors:
+            ray.kill(self._actors.pop())
