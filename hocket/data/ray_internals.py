@@ -58,7 +58,7 @@ class _EndStages(ExecutionCallback):
         self._actors = [
             actor
             for pool in pools
-            for actor in (*pool.running_actors(), *pool._pending_actors.values())
+            for actor in (*pool._running_actors, *pool._pending_actors.values())
         ]
 
     def after_execution_succeeds(self, executor: Any) -> None:
