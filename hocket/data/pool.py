@@ -10,7 +10,7 @@ import msgspec
 import ray.data
 
 from hocket.actors.hosts.ray_placement import Inventory, plan_group, replicas_that_fit
-from hocket.runtime.config import EngineConfig
+from hocket.runtime.config import EngineConfig, Role
 
 Concurrency = int | tuple[int, int]
 
@@ -37,6 +37,7 @@ class Pool:
     actor_gpus: int = 0
     actor_threads: int = 0
     joins_blocks: bool = True
+    whole_cpus: float = math.inf  # that CPU shards leave, in a cluster that cannot grow
 
     @classmethod
     def plan(
@@ -89,11 +90,21 @@ class Pool:
             "runtime_env": {"env_vars": variables} if self.actor_threads else None,
         }
 
+    @property
+    def _replicas(self) -> dict[Role, int]:
+        return {role: 1 if count == "auto" else count for role, count in self.config.roles.items()}
+
+    @property
+    def _engine_shards(self) -> int:
+        replicas = self._replicas.items()
+        return sum(count * self.config.for_role(role).shards for role, count in replicas)
+
     def _on_cpus(self, inventory: Inventory, held_cpus: float) -> Self:
         """A shard reserves a part of a CPU, and a task that finds no whole one never starts."""
         cpus = [int(node["CPU"]) for node in inventory.everywhere if node.get("CPU")]
-        if self.config.executor == "ray" and sum(cpus) - held_cpus >= 2:
-            return self
+        whole = sum(cpus) - min(len(cpus), self.most * self._engine_shards)
+        if self.config.executor == "ray" and whole - held_cpus >= 1:
+            return self if inventory.kinds else replace(self, whole_cpus=whole)
         config = msgspec.structs.replace(self.config, executor="local")
         threads = max(1, min(cpus, default=1) // (self.most * config.shards))
         return replace(self, config=config, actor_threads=threads)
@@ -104,15 +115,11 @@ class Pool:
         replicas = replicas_that_fit(config)
         if config.replicas == "auto" and not config.prefill_replicas:
             return replace(self, config=msgspec.structs.replace(config, replicas=replicas))
-        engine_gpus = sum(
-            config.for_role(role).shards * int(count) for role, count in config.roles.items()
-        )
-        engines = (replicas * config.shards + addable_gpus) // engine_gpus
+        engines = (replicas * config.shards + addable_gpus) // self._engine_shards
         return replace(self, most=max(self.least, min(self.most, engines)))
 
     def _sized(self) -> Self:
-        replicas = sum(1 if count == "auto" else count for count in self.config.roles.values())
-        capacity = replicas * self.config.running_seqs
+        capacity = sum(self._replicas.values()) * self.config.running_seqs
         batch_size = self.batch_size or min(max(capacity, _LEAST_ROWS), _MOST_ROWS)
         fills = _FILLS_ALONE if self.most == 1 else _FILLS_AMONG_OTHERS
         enough = min(max(math.ceil(fills * capacity / batch_size), _LEAST_BATCHES), _MOST_BATCHES)

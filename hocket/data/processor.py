@@ -37,6 +37,7 @@ class Processor:
         if schema and schema.names:
             self._recipe.check(schema.names)
         pool = pool.fitted(Inventory.read(), cpus_of_actors(dataset))
+        _limit_cpus(dataset.context.execution_options, pool.whole_cpus)
         end_stages_on_failure(dataset)
         return cut_blocks(dataset, pool.batch_size, tasks=pool.least).map_batches(
             HocketStage,
@@ -79,6 +80,12 @@ def build_processor(
     recipe = Recipe(task, preprocess, postprocess, pa.schema(postprocess_schema or []), prefix)
     pool = Pool.plan(config, concurrency, batch_size, max_concurrent_batches)
     return Processor(pool, recipe, ray_remote_args or {})
+
+
+def _limit_cpus(options: ray.data.ExecutionOptions, cpus: float) -> None:
+    """Ray Data would keep for its writer the CPU of which a shard has a part, and stall."""
+    if cpus < options.resource_limits.cpu:
+        options.resource_limits = options.resource_limits.copy(cpu=cpus)
 
 
 def _task(task_type: str, sampling_params: object, pooling_params: object) -> Task:

@@ -37,3 +37,10 @@ def test_open_batches_hold_many_times_what_the_engine_runs(four_free_gpus):
 )
 def test_shards_never_take_from_the_last_whole_cpu(cpus, held, executor):
     assert fitted([{"CPU": cpus}], held_cpus=held).config.executor == executor
+
+
+def test_ray_data_is_told_of_the_cpus_that_shards_break_into():
+    nodes = [{"CPU": 4}] * 3
+    assert fitted(nodes).whole_cpus == 11
+    assert fitted(nodes, concurrency=2, tensor_parallel_size=2).whole_cpus == 9
+    assert fitted(nodes, kinds=[({"CPU": 4}, 5)]).whole_cpus == float("inf")
