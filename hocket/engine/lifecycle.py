@@ -204,7 +204,8 @@ class Lifecycle:
         except Exception as error:
             if started.done():
                 raise
-            raise EngineError(f"could not start {self._config.model}: {error!r}") from error
+            cause = f"{type(error).__name__}: {error}"  # An OSError's repr leaves out its file.
+            raise EngineError(f"could not start {self._config.model}: {cause}") from error
 
 
 def end_forked_child(error: BaseException | None) -> NoReturn:
