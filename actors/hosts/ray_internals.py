@@ -1,4 +1,6 @@
-"""Every private name of Ray and Serve that Hocket touches. pyproject.toml bounds Ray's version."""
+"""Every private name of Ray's core and of Serve that Hocket touches.
+
+Those of Ray Data are in hocket/data. pyproject.toml bounds Ray's version."""
 
 import atexit
 import ctypes

@@ -110,6 +110,8 @@ def with_numbers(body: dict[str, Any]) -> dict[str, Any]:
 
 def _cell(value: Any, kind: type) -> Any:
     """None for one that is empty."""
+    if type(value) is kind and value == value:  # NaN differs from itself.
+        return value
     plain = value.strip() if isinstance(value, str) else value
     is_blank = isinstance(plain, str) and not plain
     if is_blank or (isinstance(plain, float) and math.isnan(plain)):

@@ -8,7 +8,7 @@ from hocket.data.tasks import Request, Task
 from hocket.data.values import Row, RowError
 from hocket.engine import Engine
 from hocket.runtime.config import EngineConfig
-from hocket.runtime.errors import FatalRequestError, InvalidRequestError
+from hocket.runtime.errors import EngineError, FatalRequestError, InvalidRequestError
 
 _ATTEMPTS = 3  # With vLLM as the engine, a replica that dies takes its open streams with it.
 
@@ -44,15 +44,14 @@ class Runner:
             return RowError(str(error))
 
     async def _keep_trying(self, request: Request) -> Row:
-        for _ in range(_ATTEMPTS):
-            outcome = await self._task.run(self._engine, request)
-            if not isinstance(outcome, Exception):
-                return outcome
-            if isinstance(outcome, InvalidRequestError | FatalRequestError):
-                raise outcome
-            self._engine.check()
-            failure = outcome
-        raise failure
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return await self._task.run(self._engine, request)
+            except FatalRequestError:
+                raise
+            except EngineError:
+                self._engine.check()
+        return await self._task.run(self._engine, request)
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """The actor of a stage. Ray Data calls it on several threads, with a batch on each."""
 
+import gc
 import threading
 import weakref
 from concurrent.futures import Future, wait
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _CLOSING_SECONDS = 20
 _WATCH_SECONDS = 0.5
+_ALLOCATIONS_A_COLLECTION = 100_000
 
 
 class HocketStage:
@@ -30,6 +32,9 @@ class HocketStage:
         self._background = Background(running(config, recipe.task))
         # Ray Data drops the stage when its actor ends in good order.
         self._close = weakref.finalize(self, self._background.close, _CLOSING_SECONDS)
+        if _in_worker():  # The collector would walk pandas and every open row, again and again.
+            gc.freeze()
+            gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         with self._one_at_a_time:
@@ -56,4 +61,8 @@ def _unless_cancelled(work: Future[T]) -> T:
 
 def _is_cancelled() -> bool:
     """Ray refuses the question outside a worker."""
-    return ray.is_initialized() and not is_driver() and ray.get_runtime_context().is_canceled()
+    return _in_worker() and ray.get_runtime_context().is_canceled()
+
+
+def _in_worker() -> bool:
+    return ray.is_initialized() and not is_driver()

@@ -8,22 +8,26 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from hocket.chat.tools import ChatArguments
+from hocket.chat.parts import with_parts
+from hocket.chat.tools import ChatArguments, ChatOptions, read_options
 from hocket.data.fields import read_nested, read_pooling, read_sampling
 from hocket.data.values import Row, RowError, is_missing, plain, without_nulls
 from hocket.engine import Engine
+from hocket.engine.jobs import Job
 from hocket.outputs import Chunk, Result
 from hocket.params import SamplingParams, is_conversation
+from hocket.runtime.errors import InvalidRequestError
 
 _CHAT_KEYS = tuple(ChatArguments.__annotations__)
 _TOOL_CHOICES = ("auto", "none", "required")
 _GRAMMARS = {"json_schema", "regex"}
+_NO_OPTIONS = ChatOptions()
 
 
 @dataclass(frozen=True)
 class Request:
     prompt: Any
-    keywords: dict[str, Any]  # of the engine's method
+    keywords: dict[str, Any]  # for the task's own `run`
 
 
 class Task(Protocol):
@@ -36,7 +40,7 @@ class Task(Protocol):
 
     def read(self, input_key: str, given: Mapping[str, Any]) -> Request: ...
 
-    async def run(self, engine: Engine, request: Request) -> Row | Exception: ...
+    async def run(self, engine: Engine, request: Request) -> Row: ...
 
 
 class Generate:
@@ -66,13 +70,14 @@ class Generate:
         chat = {key: _read_chat_field(key, given[key]) for key in _CHAT_KEYS if key in given}
         read_input = _read_messages if input_key == "messages" else _read_prompt
         params = SamplingParams(**defaults | own)
-        return Request(read_input(given[input_key]), {"params": params, **without_nulls(chat)})
+        options = read_options(chat) if chat else _NO_OPTIONS
+        return Request(read_input(given[input_key]), {"params": params, "options": options})
 
-    async def run(self, engine: Engine, request: Request) -> Row | Exception:
-        (result,) = await engine.complete(
-            [request.prompt], **request.keywords, return_exceptions=True
-        )
-        return result if isinstance(result, Exception) else _generated(result)
+    async def run(self, engine: Engine, request: Request) -> Row:
+        keywords = request.keywords
+        job = await engine.validator.prompt(request.prompt, keywords["params"], keywords["options"])
+        stream = with_parts(engine.run([job], patient=True), job.form)
+        return _generated(await Result.collect(stream))
 
 
 class Embed:
@@ -84,19 +89,22 @@ class Embed:
         self._defaults = read_pooling(pooling_params)
 
     async def check(self, engine: Engine) -> None:
-        name = self._defaults.get("prompt_name")
-        cut = self._defaults.get("truncate_prompt_tokens")
-        await engine.validator.vectors.embedding([0], None, name, cut, "model")
+        await _embedding(engine, [0], self._defaults, "model")
 
     def read(self, input_key: str, given: Mapping[str, Any]) -> Request:
         own = read_pooling(given.get("pooling_params"))
         return Request(_read_prompt(given[input_key]), self._defaults | own)
 
-    async def run(self, engine: Engine, request: Request) -> Row | Exception:
-        (vector,) = await engine.embed([request.prompt], **request.keywords, return_exceptions=True)
-        if isinstance(vector, Exception):
-            return vector
-        return {"embeddings": np.array(vector, np.float32)}
+    async def run(self, engine: Engine, request: Request) -> Row:
+        job = await _embedding(engine, request.prompt, request.keywords, "input")
+        result = await Result.collect(engine.run([job], patient=True))
+        return {"embeddings": np.array(result.embedding, np.float32)}
+
+
+async def _embedding(engine: Engine, prompt: Any, pooling: Mapping[str, Any], field: str) -> Job:
+    name = pooling.get("prompt_name")
+    cut = pooling.get("truncate_prompt_tokens")
+    return await engine.validator.vectors.embedding(prompt, None, name, cut, field)
 
 
 def read_request(task: Task, given: Mapping[str, Any], row: Row) -> Request:
@@ -110,6 +118,8 @@ def read_request(task: Task, given: Mapping[str, Any], row: Row) -> Request:
         raise RowError(f"{' and '.join(inputs)}: only one may be given; preprocess can choose")
     try:
         return task.read(inputs[0], given)
+    except InvalidRequestError as error:
+        raise RowError(str(error)) from None
     except RecursionError:
         raise RowError("the request is nested too deeply") from None
 
