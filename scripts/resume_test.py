@@ -7,47 +7,20 @@ import argparse
 import asyncio
 import os
 import random
-import socket
-import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 import psutil
 import uvloop
-from ray import serve
+from serve_layouts import LAYOUTS, server
 
 from hocket import Client, Result, SamplingParams
-from hocket.actors.hosts.ray_cluster import Cluster
 from hocket.actors.tasks import together
-from hocket.bench.server import served
 from hocket.bench.workloads import write_host_model
-from hocket.serve import build_app
 
-# The engines of each: `hocket serve`, an application behind Serve's proxy, and one with `models`.
-LAYOUTS = {"command": 1, "proxy": 2, "gateway": 2}
 USERS = 8
 PROMPTS = 16
-
-
-@asynccontextmanager
-async def server(layout: str, settings: dict[str, str]) -> AsyncIterator[str]:
-    if layout == "command":
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-        command = [sys.executable, "-m", "hocket", "serve", settings["model"], *flags[1:]]
-        with served(command) as running:
-            yield running.url
-        return
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    quiet = {"log_level": "CRITICAL"}
-    model = settings | {"deployment_config": {"num_replicas": 2, "logging_config": quiet}}
-    args = {"models": [model]} if layout == "gateway" else model
-    async with Cluster.connected(log_to_driver=False):
-        await asyncio.to_thread(serve.start, http_options={"port": port}, logging_config=quiet)
-        await asyncio.to_thread(serve.run, build_app(args))
-        yield f"http://127.0.0.1:{port}"
 
 
 def serve_replicas() -> list[psutil.Process]:
@@ -111,11 +84,12 @@ class Trial:
 
 
 async def run(layout: str, settings: dict[str, str], arguments: argparse.Namespace) -> None:
-    async with server(layout, settings) as url, Client(url) as client:
+    engines = 1 if layout == "command" else 2
+    async with server(layout, settings, engines) as url, Client(url) as client:
         trial = Trial(client, arguments.tokens, arguments.seed)
         expected = await client.complete(*zip(*map(trial.request, range(PROMPTS)), strict=True))
         users = [trial.user(expected) for _ in range(USERS)]
-        await together(trial.killer(arguments.kills, LAYOUTS[layout]), *users)
+        await together(trial.killer(arguments.kills, engines), *users)
     print(
         f"{layout}: {trial.kills} kills, {trial.streams} streams right, {trial.interrupted} of "
         f"them open at a kill, longest pause {trial.longest_pause:.1f} s"
