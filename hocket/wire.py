@@ -1,5 +1,6 @@
 """What `Client` and the server say to each other: a JSON request, then msgpack frames."""
 
+import zlib
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -57,3 +58,8 @@ def frames(reply: bytes) -> Iterator[Frame]:
     while len(rest) >= (end := 4 + int.from_bytes(rest[:4])):
         yield FRAMES.decode(rest[4:end])
         rest = rest[end:]
+
+
+def prompt_checksum(ids: list[int]) -> int:
+    """A chat template may write the date, so a stream's prompt may differ when it is resumed."""
+    return zlib.crc32(msgspec.msgpack.encode(ids))

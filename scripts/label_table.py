@@ -24,6 +24,7 @@ from ray.exceptions import RayError
 sys.path.insert(0, str(Path(__file__).parents[1]))  # A job runs the code that it brought.
 
 import hocket.data
+from hocket.batch.faults import without_secrets
 from hocket.cli.flags import add_engine_flags, engine_config
 
 READERS = {
@@ -38,7 +39,7 @@ TYPES = {
     "number": pa.float64(),
     "boolean": pa.bool_(),
 }
-KINDS = {str: "string", int: "integer", float: "number", bool: "boolean"}
+KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -51,7 +52,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--prompt", required=True, help="the user's message, in which {name} is a column's value")
     add("--system", help="the system message")
     add("--format", choices=READERS, help="of the input; default: by its name, or else parquet")
-    add("--prefix", default="", help="put before the name of each new column")
+    add("--prefix", default="", help="put before the name of each label's column")
+    add("--stage-prefix", default="", help="the same for generated_text, error and their like")
     add("--id-column", help="of unique values; with it, running the job again resumes it")
     add("--max-tokens", type=int, default=256, help="of a reply; default: %(default)s")
     add("--temperature", type=float, default=0, help="default: %(default)s")
@@ -72,15 +74,26 @@ def read_schema(given: str) -> dict[str, Any]:
     return {"type": "object", "additionalProperties": False} | schema
 
 
-def column_type(rule: Any) -> pa.DataType | None:
+def column_type(rule: Any, definitions: dict[str, Any]) -> pa.DataType | None:
     """None for a property that is not one kind of scalar. Its column holds JSON."""
-    if not isinstance(rule, dict):
-        return None
-    named = rule.get("type") or [
-        KINDS.get(type(each)) for each in rule.get("enum", []) if each is not None
-    ]
-    kinds = ({named} if isinstance(named, str) else set(named)) - {"null"}
+    kinds = json_types(rule, definitions) - {"null"}
     return TYPES.get(kinds.pop()) if len(kinds) == 1 else None
+
+
+def json_types(rule: Any, definitions: dict[str, Any]) -> set[str]:
+    """Pydantic writes an enum as a `$ref`, and an optional value as an `anyOf`."""
+    if not isinstance(rule, dict):
+        return {"any"}
+    if named := rule.get("type"):
+        return {named} if isinstance(named, str) else set(named)
+    if "$ref" in rule:
+        name = str(rule["$ref"]).rpartition("/")[2]
+        others = {key: each for key, each in definitions.items() if key != name}
+        return json_types(definitions.get(name), others)
+    if choices := rule.get("anyOf") or rule.get("oneOf"):
+        return {kind for choice in choices for kind in json_types(choice, definitions)}
+    values = [rule["const"]] if "const" in rule else rule.get("enum", [])
+    return {KINDS.get(type(value), "any") for value in values} or {"any"}
 
 
 def prompt_columns(prompt: str) -> list[str]:
@@ -89,8 +102,10 @@ def prompt_columns(prompt: str) -> list[str]:
 
 def labeller(arguments: argparse.Namespace) -> hocket.data.Processor:
     schema = read_schema(arguments.schema)
-    types = {name: column_type(rule) for name, rule in schema["properties"].items()}
+    definitions = schema.get("$defs") or schema.get("definitions") or {}
+    types = {name: column_type(rule, definitions) for name, rule in schema["properties"].items()}
     prefix = arguments.prefix
+    stage_prefix = arguments.stage_prefix
     prompt = arguments.prompt
     columns = prompt_columns(prompt)
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
@@ -102,9 +117,9 @@ def labeller(arguments: argparse.Namespace) -> hocket.data.Processor:
         return {"messages": [*system, {"role": "user", "content": prompt.format_map(row)}]}
 
     def label(row: dict[str, Any]) -> dict[str, Any]:
-        if row[f"{prefix}finish_reason"] == "length":
+        if row[f"{stage_prefix}finish_reason"] == "length":
             raise ValueError("--max-tokens cut the reply short")
-        reply = json.loads(row[f"{prefix}generated_text"])
+        reply = json.loads(row[f"{stage_prefix}generated_text"])
         return {
             prefix + name: reply[name] if kind else json.dumps(reply[name], ensure_ascii=False)
             for name, kind in types.items()
@@ -121,7 +136,7 @@ def labeller(arguments: argparse.Namespace) -> hocket.data.Processor:
             "temperature": arguments.temperature,
         },
         postprocess_schema={prefix + name: kind or pa.string() for name, kind in types.items()},
-        prefix=prefix,
+        prefix=stage_prefix,
         batch_size=arguments.batch_size,
     )
 
@@ -129,6 +144,12 @@ def labeller(arguments: argparse.Namespace) -> hocket.data.Processor:
 def located(path: str) -> str:
     """Workers have a working folder of their own."""
     return path.rstrip("/") if "://" in path else os.path.abspath(path)
+
+
+def beside(output: str) -> str:
+    """The folder of its checkpoints. A URL's query names the store, and stays last."""
+    path, mark, query = output.partition("?") if "://" in output else (output, "", "")
+    return f"{path.rstrip('/')}.checkpoints{mark}{query}"
 
 
 def has_files(folder: str) -> bool:
@@ -179,7 +200,7 @@ def report(output: str, error_column: str) -> None:
 def run(arguments: argparse.Namespace) -> None:
     process = labeller(arguments)
     output = located(arguments.output)
-    checkpoints = f"{output}.checkpoints" if arguments.id_column else None
+    checkpoints = beside(output) if arguments.id_column else None
     check_output(output, checkpoints)
     with hocket.data.connected():
         table = read_table(arguments)
@@ -188,7 +209,7 @@ def run(arguments: argparse.Namespace) -> None:
                 arguments.id_column, checkpoints, delete_checkpoint_on_success=False
             )
         process(table).write_parquet(output)
-        report(output, f"{arguments.prefix}error")
+        report(output, f"{arguments.stage_prefix}error")
 
 
 def main() -> None:
@@ -197,7 +218,8 @@ def main() -> None:
         run(parse_arguments())
     except (RayError, ValueError, OSError) as error:
         cause = str(error).strip().splitlines()[-1]  # Ray has logged the traceback.
-        sys.exit(f"label_table: {cause}")
+        cause = cause.replace("give build_processor a prefix", "give --prefix or --stage-prefix")
+        sys.exit(f"label_table: {without_secrets(cause)}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

@@ -21,9 +21,11 @@ from ray._common import constants
 from ray._common.usage import usage_lib
 from ray._private import node, ray_constants, services, utils, worker
 from ray._private.state import state
+from ray.core.generated import gcs_pb2
 from ray.job_config import JobConfig
 
 _core: Any = ray._raylet
+_tables: Any = gcs_pb2
 _serialize_job: Any = JobConfig._serialize
 
 AGENT_PORTS = (
@@ -280,23 +282,54 @@ def deployment_actors(application: str, deployment: str, name: str) -> list[Any]
     return found
 
 
-def stop_outdated_replica() -> bool:
-    """Drains one replica of this one's deployment that has older settings. False if none has."""
+def outdated_bundles(whole_application: bool = False) -> list[tuple[str, dict[str, float]]]:
+    """What the replicas of this one's deployment that have older settings hold, by node."""
+    if not in_serve_replica():
+        return []
+    owners = _in_controller(partial(_outdated_actors, whole_application))
+    table = state._connect_and_get_accessor().get_placement_group_table()
+    return [
+        (bundle.node_id.hex(), dict(bundle.unit_resources))
+        for group in map(_tables.PlacementGroupTableData.FromString, table)
+        if group.state == group.CREATED and group.creator_actor_id.hex() in owners
+        for bundle in group.bundles
+    ]
+
+
+def stop_outdated_replica() -> None:
+    """Drains one of this replica's deployment."""
+    _in_controller(_stop_outdated)
+
+
+def _in_controller(work: Callable[[dict[Any, Any], Any], Any]) -> Any:
+    """It is given the state of each deployment by its id, and the id of this replica's."""
     from ray import serve
 
-    deployment = serve.get_replica_context().replica_id.deployment_id
-    controller = ray.get_actor(_CONTROLLER, namespace="serve")
-    return bool(ray.get(controller.__ray_call__.remote(_stop_outdated, deployment)))
+    own = serve.get_replica_context().replica_id.deployment_id
+
+    def run(controller: Any) -> Any:
+        return work(controller.deployment_state_manager._deployment_states, own)
+
+    return ray.get(ray.get_actor(_CONTROLLER, namespace="serve").__ray_call__.remote(run))
 
 
-def _stop_outdated(controller: Any, deployment: object) -> bool:
-    """Runs in the controller. Of several new replicas that ask, one is served at a time."""
+def _outdated_actors(whole_application: bool, deployments: dict[Any, Any], own: Any) -> list[str]:
+    return [
+        replica.actor_id
+        for key, deployment in deployments.items()
+        if key == own or (whole_application and key.app_name == own.app_name)
+        for replica in deployment._replicas.get()
+        if replica.version.requires_actor_restart(deployment.target_version)
+    ]
+
+
+def _stop_outdated(deployments: dict[Any, Any], own: Any) -> None:
+    """However many new replicas ask, one goes at a time."""
     from ray.serve._private.common import ReplicaState
 
-    state = controller.deployment_state_manager._deployment_states[deployment]
-    if state._replicas.count(states=[ReplicaState.STOPPING]):
-        return True
-    return bool(state._stop_or_update_outdated_version_replicas(max_to_stop=1))
+    deployment = deployments[own]
+    if not deployment._replicas.count(states=[ReplicaState.STOPPING]):
+        deployment._stop_or_update_outdated_version_replicas(max_to_stop=1)
 
 
 def begin_deleting(application: str) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from hocket.actors.hosts.ray_internals import (
     free_resources,
     in_serve_replica,
     node_groups,
+    outdated_bundles,
     serve_is_running,
     stop_outdated_replica,
 )
@@ -92,7 +94,7 @@ def replicas_that_fit(config: EngineConfig) -> int:
     bundle, strategy = plan_group(config, Inventory.read())
     if "GPU" not in bundle:
         return 1
-    node_shards = [_holds(node, bundle) for node in free_resources().values()]
+    node_shards = [_holds(node, bundle) for node in _free_with(outdated_bundles())]
     if strategy == "STRICT_PACK":
         return max(1, sum(shards // config.shards for shards in node_shards))
     return max(1, sum(node_shards) // config.shards)
@@ -114,15 +116,16 @@ async def reserve(config: EngineConfig, names: RayNames) -> AsyncIterator[Placem
     async with owned_group([shared] * (size // together), strategy, names) as group:
         ModelLog(logger, config.name).info("Placing %d shard(s)", size)
         deadline = time.monotonic() + (config.startup_timeout if can_grow else _GRACE_SECONDS)
+        rounds = config.startup_timeout / _GRACE_SECONDS
         while not await asyncio.to_thread(group.wait, 1):  # Short waits, so it can be cancelled.
             _check_ray()
             if possible and await off_loop(_may_come_free, group):
                 deadline = max(deadline, time.monotonic() + _GRACE_SECONDS)
             elif time.monotonic() > deadline:
-                # A deployment's new replica starts beside the old ones only where there is room.
-                may_replace = possible and in_serve_replica()
-                if not (may_replace and await off_loop(stop_outdated_replica)):
+                rounds -= 1
+                if rounds < 0 or not await off_loop(_make_room, shared, size // together):
                     raise EngineError(_shortage(bundle, size, strategy, can_grow))
+                deadline = time.monotonic() + _GRACE_SECONDS
         yield group
 
 
@@ -144,6 +147,32 @@ def _may_come_free(group: PlacementGroup) -> bool:
         for application in serve.status().applications.values()
         for deployment in application.deployments.values()
     )
+
+
+def _make_room(bundle: Resources, count: int) -> bool:
+    """Whether a Serve replica may still be placed, as those with older settings go. This blocks.
+
+    With no room beside its deployment's old replicas, one of them goes first, if that can help.
+    The device may then go to another model's new replica, whose own old one will follow.
+    """
+
+    def fits(given_back: list[tuple[str, dict[str, float]]]) -> bool:
+        return sum(_holds(node, bundle) for node in _free_with(given_back)) >= count
+
+    if not in_serve_replica():
+        return False
+    if not fits([]) and fits(outdated_bundles()):
+        stop_outdated_replica()
+        return True
+    return fits(outdated_bundles(whole_application=True))
+
+
+def _free_with(bundles: list[tuple[str, dict[str, float]]]) -> list[Resources]:
+    """Each node's free resources, once these have been given back."""
+    nodes: dict[str, Counter[str]] = defaultdict(Counter)
+    for node, resources in *free_resources().items(), *bundles:
+        nodes[node].update(resources)
+    return list(nodes.values())
 
 
 def _shortage(bundle: dict[str, float], size: int, strategy: str, can_grow: bool) -> str:

@@ -20,13 +20,13 @@ _LASTING = (
 # As in botocore's NoCredentialsError and SSOTokenLoadError, Google's RefreshError, and Azure's
 # and paramiko's errors of authentication.
 _CREDENTIALS = re.compile("Credential|Authentication|Token|RefreshError|ProfileNotFound|Logon")
-_USER = re.compile(r"(?<=://)([^\s/]*|[^\s/]*:\S*)@")
+_USER = re.compile(r"(?<=://)([^\s/]*:\S*|[^\s/]*)@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s']+|\?[^\s']*=[^\s']*")
 
 
 def without_secrets(text: str) -> str:
     """A URL may have a password before its host, and a signature or a token in its query."""
-    return _USER.sub("...@", _QUERY.sub(r"\1?...", text))
+    return _QUERY.sub(r"\1?...", _USER.sub("...@", text))
 
 
 def is_disk_full(error: Exception) -> bool:

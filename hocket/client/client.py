@@ -2,8 +2,9 @@
 
 import os
 import secrets
-from collections.abc import AsyncGenerator, Iterable, Mapping
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import aclosing, suppress
+from functools import partial
 from operator import itemgetter
 from typing import Any, Self, Unpack, cast
 from urllib.parse import quote
@@ -32,7 +33,7 @@ from hocket.params import (
     pair_up,
 )
 from hocket.prompts import AudioFile, Prompt, read_audio
-from hocket.runtime.errors import InvalidRequestError
+from hocket.runtime.errors import InvalidRequestError, WeightsChangedError
 
 
 class Client:
@@ -93,6 +94,9 @@ class Client:
         **chat: Unpack[ChatArguments],
     ) -> list[Any]:
         """A `Result` for each prompt or conversation, in order."""
+        if isinstance(params, Sequence) and not return_exceptions:
+            for own in params:  # before any is sent
+                check_params(own)
         return await in_order(
             self.as_completed(
                 prompts, params, return_exceptions=return_exceptions, progress=progress, **chat
@@ -149,18 +153,22 @@ class Client:
         if not all(isinstance(text, str) for text in texts):
             raise InvalidRequestError("documents: expected a list of texts")
 
-        async def run(places: list[int]) -> list[float]:
+        async def run(places: list[int], fingerprint: str | None) -> list[float]:
             body = {
                 "query": query,
                 "documents": [texts[place] for place in places],
                 "return_documents": False,
                 "truncate_prompt_tokens": truncate_prompt_tokens,
             }
-            results = (await self.post("/v1/rerank", body))["results"]
+            results = (await self.post("/v1/rerank", body, fingerprint=fingerprint))["results"]
             return [one["relevance_score"] for one in sorted(results, key=itemgetter("index"))]
 
         requests = list(groups(texts, range(len(texts))))
-        return [score for scores in await each(run, requests, 2) for score in scores]
+        while True:  # If the weights change part of the way through, it begins again.
+            fingerprint = (await self.model())["fingerprint"] if len(requests) > 1 else None
+            with suppress(WeightsChangedError):
+                parts = await each(partial(run, fingerprint=fingerprint), requests, 2)
+                return [score for scores in parts for score in scores]
 
     async def transcribe(
         self, audio: AudioFile, params: TranscriptionParams | None = None

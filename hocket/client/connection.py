@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 
@@ -44,12 +45,13 @@ class Connection:
             raise ValueError("max_concurrency: must be 1 or more")
         self._url = base_url(url)
         self._api_key = api_key
-        self.name = re.sub(r"//[^/]*@", "//", self._url)  # for messages, so with no password
+        self.name = re.sub(r"//.*@", "//", self._url)  # for messages, so with no password
         self.timeout = timeout or math.inf
         self.max_retries = max_retries
         self.max_concurrency = max_concurrency
         self.resume_timeout = min(resume_timeout, self.timeout) if max_retries else 0
         self._session: aiohttp.ClientSession | None = None
+        self._replies: WeakSet[aiohttp.ClientResponse] = WeakSet()
         self._was_reached = False
         self._away_since: float | None = None
 
@@ -63,6 +65,8 @@ class Connection:
     async def close(self) -> None:
         session = self._session
         self._session = None
+        for reply in list(self._replies):  # Closing the session wakes none of their readers.
+            reply.close()
         if session:
             await session.close()
 
@@ -130,6 +134,7 @@ class Connection:
             is_last = retries >= self.max_retries
             try:
                 reply = await self._attempt(request, data)
+                self._replies.add(reply)
                 waits = self._is_waited_out(request, reply, patience)
                 if not waits and (is_last or not _is_retried(request, reply)):
                     return reply, await reply.read() if whole else b""

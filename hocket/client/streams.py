@@ -26,11 +26,11 @@ class ResumedStream:
         self._request = replace(request, body=self._body)
         self._generated: list[list[int] | None] = [[] for _ in range(self._body.get("n", 1))]
         self._fingerprint: str | None = None
+        self._checksum: int | None = None
         self._has_given = False
         self._was_accepted = False  # by the server, in the current attempt
-        # Since the last chunk.
-        self._cuts = 0
-        self._deadline: float | None = None
+        self._cuts = 0  # since the last chunk
+        self._deadline: float | None = None  # for a server to accept it again
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
         async with self._connection.places(len(self._generated)):
@@ -59,6 +59,7 @@ class ResumedStream:
         heard = time.monotonic()
         async with connection.streamed(self._next_request()) as content:
             self._was_accepted = True
+            self._deadline = None
             while True:
                 size = int.from_bytes(await content.readexactly(4))
                 match wire.FRAMES.decode(await content.readexactly(size)):
@@ -80,7 +81,7 @@ class ResumedStream:
             return self._request
         return replace(
             self._request,
-            body=self._body | {"generated": self._generated},
+            body=self._body | {"generated": self._generated, "prompt_checksum": self._checksum},
             headers={**self._request.headers, wire.FINGERPRINT_HEADER: self._fingerprint},
             patient=True,
         )
@@ -88,8 +89,9 @@ class ResumedStream:
     def _remember(self, chunk: Chunk) -> None:
         self._has_given = True
         self._cuts = 0
-        self._deadline = None
-        self._fingerprint = self._fingerprint or chunk.fingerprint
+        if chunk.fingerprint and not self._fingerprint:
+            self._fingerprint = chunk.fingerprint
+            self._checksum = wire.prompt_checksum(chunk.prompt_token_ids or [])
         if chunk.finish_reason:
             self._generated[chunk.index] = None
         else:

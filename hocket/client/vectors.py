@@ -11,7 +11,7 @@ from hocket.bulk import REQUEST_ERRORS
 from hocket.client.payloads import groups, plain
 from hocket.outputs import Chunk
 from hocket.prompts import Prompt
-from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.runtime.errors import EngineError, FatalRequestError, InvalidRequestError
 
 _BLAME = re.compile(r"(.*) \(in inputs\[(\d+)\]\)", re.DOTALL)
 
@@ -30,7 +30,7 @@ class Embeddings:
         self._advance = advance
         self._inputs: dict[int, str | list[int]] = {}
         self._done: dict[int, Chunk | Exception] = {}
-        self._newest = 0  # the weights of the latest reply
+        self._newest: object = None  # the weights of the latest reply
 
     async def of(self, inputs: Iterable[Prompt]) -> list[Any]:
         """If the weights change part of the way through, the earlier inputs are embedded again."""
@@ -45,7 +45,7 @@ class Embeddings:
             stale = [
                 place
                 for place, done in self._done.items()
-                if isinstance(done, Chunk) and done.weights_version != self._newest
+                if isinstance(done, Chunk) and _weights(done) != self._newest
             ]
         outcomes = (self._done[place] for place in range(len(self._done)))
         return [done.embedding if isinstance(done, Chunk) else done for done in outcomes]
@@ -61,11 +61,15 @@ class Embeddings:
                     continue
                 if not self._return_exceptions:
                     raise
+                if isinstance(error, FatalRequestError) and len(places) > 1:  # It is of one input.
+                    await self._run(places[::2])
+                    await self._run(places[1::2])
+                    return
                 for place in places:
                     self._settle(place, error)
                 return
             for chunk in chunks:
-                self._newest = chunk.weights_version
+                self._newest = _weights(chunk)
                 self._settle(places[chunk.index], chunk)
             return
 
@@ -78,6 +82,11 @@ class Embeddings:
         if place not in self._done:
             self._advance(1)
         self._done[place] = outcome
+
+
+def _weights(chunk: Chunk) -> object:
+    """Every new server begins at version 0."""
+    return chunk.fingerprint, chunk.weights_version
 
 
 def _chunks(reply: bytes) -> list[Chunk]:

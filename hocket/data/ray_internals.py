@@ -4,6 +4,7 @@ from typing import Any
 
 import ray.data
 from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 from ray.data._internal.logical.interfaces import LogicalPlan
 from ray.data._internal.logical.operators import StreamingRepartition
 
@@ -54,7 +55,11 @@ class _EndStages(ExecutionCallback):
     def on_execution_step(self, executor: Any) -> None:
         if executor._shutdown:  # A last step may end after the callbacks below.
             return
-        pools = [each.actor_pool for each in executor._topology if _STAGE in each.name]
+        pools: list[Any] = [
+            each.actor_pool
+            for each in executor._topology
+            if isinstance(each, ActorPoolMapOperator) and _STAGE in each.name
+        ]
         self._actors = [
             actor
             for pool in pools

@@ -29,6 +29,13 @@ class Recipe:
     postprocess_schema: pa.Schema
     prefix: str
 
+    def __post_init__(self) -> None:
+        for name in self._own_types.keys() & set(self.postprocess_schema.names):
+            raise ValueError(
+                f"postprocess_schema has {name!r}, which the stage adds itself: "
+                "rename it, or give build_processor a prefix"
+            )
+
     def columns(self) -> Columns:
         return Columns(self._types, error=f"{self.prefix}error")
 
@@ -64,9 +71,12 @@ class Recipe:
 
     @property
     def _types(self) -> dict[str, pa.DataType]:
+        return {field.name: field.type for field in self.postprocess_schema} | self._own_types
+
+    @property
+    def _own_types(self) -> dict[str, pa.DataType]:
         ours = self.task.COLUMNS | {"error": pa.string()}
-        theirs = {field.name: field.type for field in self.postprocess_schema}
-        return theirs | {self.prefix + name: kind for name, kind in ours.items()}
+        return {self.prefix + name: kind for name, kind in ours.items()}
 
     def _prepare(self, row: Row | RowError) -> Prepared:
         if isinstance(row, RowError):

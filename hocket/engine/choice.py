@@ -124,7 +124,7 @@ class Choice:
         self._stats.prompt_tokens += job.prompt_len
         self._stats.cached_tokens += self._cached
         chunk.fingerprint = self.stream.fingerprint
-        chunk.prompt_token_ids = [] if job.embeds else job.prompt[: job.prompt_len]
+        chunk.prompt_token_ids = job.shown_prompt
         if job.prompt_logprobs is not None:
             chunk.prompt_logprobs = [None, *prefilled.logprobs]
         if job.pooling:

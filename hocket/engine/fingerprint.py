@@ -4,7 +4,7 @@ import json
 
 from hocket.actors.supervision.history import History, Version
 from hocket.engine.resolve import ResolvedConfig
-from hocket.models.weights.digests import digest_bytes
+from hocket.models.weights.digests import digest_bytes, names_weights
 from hocket.runtime.settings import EngineInfo
 
 # The others change only rounding.
@@ -23,9 +23,12 @@ _SETTINGS = (
 class Fingerprint:
     def __init__(self, history: History, resolved: ResolvedConfig, info: EngineInfo) -> None:
         self._history = history
+        files = history.current.digests
         self._settings = [
             *(getattr(resolved.config, name) for name in _SETTINGS),
             resolved.request_settings.given_template,
+            # An update leaves the tokenizer, the templates and the defaults as they were.
+            {name: digest for name, digest in files.items() if not names_weights(name)},
             info.dtype,
             info.quantization,
         ]

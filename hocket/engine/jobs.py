@@ -55,6 +55,10 @@ class Job:
         return (self.layout and self.layout.source_len) or len(self.prompt)
 
     @property
+    def shown_prompt(self) -> list[int]:
+        return [] if self.embeds else self.prompt[: self.prompt_len]
+
+    @property
     def media_bytes(self) -> int:
         """Of one choice, which travels with its own copy."""
         return sum(len(each.data) for each in self.encoder_inputs)

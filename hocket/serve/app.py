@@ -71,8 +71,7 @@ def _behind_gateway(
     deployments = []
     for model in models:
         name = re.sub(r"[^\w.-]+", "_", model.config.name, flags=re.ASCII)[-80:]
-        named = {"name": f"Hocket-{name}"} if are_several else {}
-        options = deployment_options(model.config, named | model.deployment)
+        options = deployment_options(model.config, {"name": f"Hocket-{name}"} | model.deployment)
         deployment = serve.deployment(Replica, **options)
         deployments.append(deployment.bind([model.config], server, are_several))
     defaults = {"name": "Gateway", "max_ongoing_requests": _GATEWAY_REQUESTS}
@@ -96,6 +95,7 @@ def deployment_options(
         # The engine's queue fills first, and it answers 429 itself.
         "max_ongoing_requests": most + _SPARE_REQUESTS,
         "max_queued_requests": most,
+        "backpressure_config": {"status_code": 429, "retry_after_s": 1},
     } | given
     if given.get("autoscaling_config") or given.get("num_replicas") == "auto":
         target = {"target_ongoing_requests": 0.75 * running}

@@ -44,6 +44,7 @@ logger = logging.getLogger(__name__)
 
 _FOLLOW_SECONDS = 2
 _EXPORT_SECONDS = 5
+_STRAGGLER_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -91,14 +92,22 @@ class Replica:
         for model in self._local:
             self._stack.push_async_callback(model.close)
         if is_one_of_several:
-            await together(*(model.try_loading() for model in self._local))
-            await self.check_health()
             for model in self._local:
                 self._keep_running(model.keep_loaded())
+            await self._until_tried()
+            await self.check_health()
         else:
             await together(*(model.load() for model in self._local))
         if command is None or command.has_ray_metrics:
             self._keep_running(self._export_metrics())
+
+    async def _until_tried(self) -> None:
+        """Once a model has loaded, a slow one holds it back only for a while."""
+        tries = {asyncio.create_task(model.was_tried.wait()) for model in self._local}
+        while tries and all(model.failure for model in self._local):
+            _, tries = await asyncio.wait(tries, return_when=asyncio.FIRST_COMPLETED)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*tries), _STRAGGLER_SECONDS)
 
     async def check_health(self) -> None:
         """Serve replaces a replica that fails this, and stops the whole application's roll-out."""
@@ -110,7 +119,9 @@ class Replica:
             await stack.aclose()
 
     def _keep_running(self, work: Coroutine[Any, Any, None]) -> None:
-        self._stack.push_async_callback(cancel, asyncio.create_task(work))
+        task = asyncio.create_task(work)
+        task.add_done_callback(_log_failure)
+        self._stack.push_async_callback(cancel, task)
 
     async def _own_counts(self) -> dict[str, Counts]:
         return {own_name(): self._log.counts}
@@ -216,6 +227,11 @@ class Hocket(Replica):
         ingress = Ingress(self.__serve_build_asgi_app__(), command.host, command.port)
         self._stack.push_async_callback(ingress.close)
         self._keep_running(_end_with(command, ingress))
+
+
+def _log_failure(task: asyncio.Task[None]) -> None:
+    if not task.cancelled() and (error := task.exception()):
+        logger.error("A task of the Serve replica has ended", exc_info=error)
 
 
 async def _end_with(command: Command, ingress: Ingress) -> None:

@@ -48,7 +48,8 @@ class LocalModel:
         self._log = log
         self._loaded: _Loaded | None = None
         self._stack = AsyncExitStack()
-        self.failure: Exception | None = EngineError("it is loading")  # while it is not loaded
+        self.failure: str | None = "it is loading"  # while it is not loaded
+        self.was_tried = asyncio.Event()
 
     # Its life
 
@@ -66,15 +67,16 @@ class LocalModel:
             self.failure = None
             self._stack = stack.pop_all()
 
-    async def try_loading(self) -> None:
-        """For one of several models, whose failure must not be the application's."""
+    async def _try_loading(self) -> None:
         try:
             await self.load()
         except Exception as error:
             await self._fail(error)
 
     async def keep_loaded(self) -> None:
-        """For the same: after a failure, it is loaded again here."""
+        """For one of several models, whose failure must not be the application's."""
+        await self._try_loading()
+        self.was_tried.set()
         pause = _FIRST_RETRY_SECONDS
         while True:
             if self._loaded:
@@ -87,7 +89,7 @@ class LocalModel:
             else:
                 await asyncio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
-                await self.try_loading()
+                await self._try_loading()
                 if self._loaded:
                     logger.info("%s serves again", self.config.name)
 
@@ -102,16 +104,16 @@ class LocalModel:
     async def give_way(self) -> None:
         """Raises its failure if another replica has the model, and should get all requests."""
         context = serve.get_replica_context()
-        if failure := self.failure:
+        if self.failure:
             statuses, _ = await survey(context.deployment, self._fleet_name, "status")
             if self.failure and any("error" not in status for status in statuses.values()):
-                raise failure
+                raise EngineError(self._reason)
 
     async def close(self) -> None:
         await self._stack.aclose()
 
     async def _fail(self, error: Exception) -> None:
-        self.failure = error
+        self.failure = str(error) or repr(error)  # The error's frames may hold a KV pool.
         self._loaded = None
         logger.error("%s", self._reason)
         await self.close()

@@ -23,6 +23,7 @@ from hocket.runtime.errors import EngineError, OverloadedError
 from hocket.serve.calls import Call
 from hocket.serve.fleet import fleet_name
 from hocket.serve.replies import Relayed, Reply
+from hocket.serve.routes import framing_of
 
 
 async def survey(deployment: str, fleet: str, method: str) -> tuple[dict[str, Any], str | None]:
@@ -44,9 +45,7 @@ class RemoteModel:
         self._streaming: Any = handle.options(stream=True)
 
     async def reply(self, call: Call, _: RequestContext) -> Reply:
-        batches = self.stream("relay", call)
-        await anext(batches)  # From here on, that replica logs it.
-        return Relayed(batches)
+        return Relayed(self.stream("relay", call), framing_of(call))
 
     async def call(self, method: str, *args: Any, **options: Any) -> Any:
         with self._translating_errors():
@@ -63,10 +62,21 @@ class RemoteModel:
                 raise
 
     async def status(self) -> Json:
-        """With no replica and no failure, it is starting or scaled to zero, and requests wait."""
         statuses, failure = await self._survey("status")
-        without_replica = {"error": failure} if failure else {}
-        return min(statuses.values(), key=lambda each: "error" in each, default=without_replica)
+        if statuses:
+            return min(statuses.values(), key=lambda each: "error" in each)
+        failure = failure or await asyncio.to_thread(self._why_none_answers)
+        return {"error": failure} if failure else {}
+
+    def _why_none_answers(self) -> str | None:
+        """None while it is starting or scaled to zero, since requests then wait."""
+        application = serve.status().applications[serve.get_replica_context().app_name]
+        deployment = application.deployments.get(self._handle.deployment_name)
+        if deployment is None or deployment.status in ("DEPLOY_FAILED", "UNHEALTHY"):
+            return "its Serve replicas have failed; `serve status` has the cause"
+        return (
+            "its Serve replicas do not answer" if "RUNNING" in deployment.replica_states else None
+        )
 
     async def all_stats(self) -> dict[str, Stats]:
         return (await self._survey("stats"))[0]

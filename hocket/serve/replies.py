@@ -2,8 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
-from contextlib import aclosing
+import traceback
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,9 +72,10 @@ class Streamed:
 
 @dataclass(frozen=True)
 class Relayed:
-    """Another replica's reply, as ASGI messages. That replica logs it."""
+    """Another replica's reply, as ASGI messages. From its first batch on, that replica logs it."""
 
     batches: AsyncGenerator[list[Message], None]
+    framing: Framing | None  # if it will be a stream
 
 
 Reply = Response | Streamed | Relayed
@@ -99,8 +101,11 @@ async def answer(
     try:
         reply = await handler(call, context)
         if isinstance(reply, Relayed):
-            status = None
-            await writer.relay(reply)
+            async with aclosing(reply.batches) as batches:
+                async with writer.keeping_alive(reply.framing):  # A replica may have to start.
+                    await anext(batches)
+                status = None
+                await writer.relay(batches)
         elif isinstance(reply, Streamed):
             await writer.stream(reply)
             status = 200
@@ -122,7 +127,8 @@ async def answer(
 def _described(error: Exception, call: Call) -> tuple[int, dict[str, Any]]:
     if isinstance(error, EXPECTED):
         return describe(error)
-    logger.error("The request %r failed", call.id, exc_info=error)
+    frames = "".join(traceback.format_tb(error.__traceback__))  # Its message may quote the request.
+    logger.error("The request %r failed with %s at\n%s", call.id, type(error).__name__, frames)
     return 500, describe(EngineError("an internal error; the server's log has the cause"))[1]
 
 
@@ -141,24 +147,33 @@ class _Writer:
     async def stream(self, reply: Streamed) -> None:
         """The status waits for the first item, so that a refusal still gets its own."""
         framing = reply.framing
-        keeping_alive = asyncio.create_task(self._keep_alive(framing))
-        try:
-            async with aclosing(reply.items) as items:
-                async for item in items:
-                    await self._write(framing, framing.item(item))
-        finally:
-            await cancel(keeping_alive)
+        async with self.keeping_alive(framing), aclosing(reply.items) as items:
+            async for item in items:
+                await self._write(framing, framing.item(item))
         if not self._has_started:
             await self._write(framing, b"")
 
-    async def relay(self, reply: Relayed) -> None:
-        async with aclosing(reply.batches) as batches:
-            async for batch in batches:
-                for message in batch:
-                    if message["type"] == "http.response.start":
-                        await self._start(message["status"], message["headers"])
-                    else:
-                        await self._send(message)
+    async def relay(self, batches: AsyncIterator[list[Message]]) -> None:
+        late_status = 200  # of a reply whose stream was begun here while it waited
+        async for batch in batches:
+            for message in batch:
+                if "status" in message and self._has_started:
+                    late_status = message["status"]
+                elif "status" in message:
+                    await self._start(message["status"], message["headers"])
+                elif late_status != 200:
+                    await self.fail(late_status, msgspec.json.decode(message["body"])["error"])
+                else:
+                    await self._send(message)
+
+    @asynccontextmanager
+    async def keeping_alive(self, framing: Framing | None) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._keep_alive(framing)) if framing else None
+        try:
+            yield
+        finally:
+            if task:
+                await cancel(task)
 
     async def fail(self, status: int, error: dict[str, Any]) -> None:
         if not self._has_started:

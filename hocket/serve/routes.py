@@ -15,8 +15,9 @@ from hocket.engine import Engine
 from hocket.engine.context import RequestContext
 from hocket.engine.jobs import Job
 from hocket.outputs import Chunk
+from hocket.runtime.errors import WeightsChangedError
 from hocket.serve.calls import Call
-from hocket.serve.replies import EVENTS, FRAMES, Reply, Streamed, json_response
+from hocket.serve.replies import EVENTS, FRAMES, Framing, Reply, Streamed, json_response
 
 UPDATE_PATH = f"{wire.PREFIX}/update_weights"
 
@@ -68,9 +69,12 @@ class ModelRoutes:
         self, check: Callable[[], Awaitable[Job]], fields: Fields, context: RequestContext
     ) -> Streamed:
         generated = fields.take("generated", list[list[int] | None])
+        checksum = fields.take("prompt_checksum", int)
         fields.finish()
         self._engine.check_decoding()
         job = await check()
+        if checksum is not None and checksum != wire.prompt_checksum(job.shown_prompt):
+            raise WeightsChangedError("the model now makes another prompt of this request")
         if generated is not None:
             job = self._engine.validator.resumed(job, generated)
         chunks = with_parts(self._engine.run([job], context=context), job.form)
@@ -101,6 +105,13 @@ ROUTES: dict[tuple[str, str], Callable[[ModelRoutes, Json, RequestContext], Awai
     ("POST", UPDATE_PATH): ModelRoutes._update_weights,
     ("GET", f"{wire.PREFIX}/model"): ModelRoutes._model,
 }
+
+
+def framing_of(call: Call) -> Framing | None:
+    """Of its reply, if that will be a stream."""
+    if call.path.removeprefix(wire.PREFIX) in ("/generate", "/chat", "/embed"):
+        return FRAMES
+    return EVENTS if call.body.get("stream") in (True, "true") else None
 
 
 async def _after(count: int, chunks: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:

@@ -63,6 +63,7 @@ class Shortfall:
     ) -> None:
         self._pools = pools
         self._paged = paged
+        self.blocks_counted = 0
         self._shared = [set(shared) for _, shared, _ in needs]
         self._released: list[Counter[int]] = [Counter() for _ in pools]
         self._lacking = [
@@ -80,6 +81,7 @@ class Shortfall:
     def release(self, lease: Lease) -> None:
         for number, pool in enumerate(self._pools):
             released = self._released[number]
+            self.blocks_counted += len(lease.tables[number])
             for block in lease.tables[number][lease.first_held[number] :]:
                 released[block] += 1
                 if released[block] == pool.holders(block) and block not in self._shared[number]:

@@ -45,6 +45,14 @@ class Planner:
     def fill(self, planned: PlannedStep) -> list[Reserved]:
         """Returns the hand-offs for which blocks were reserved meanwhile."""
         self._reserved = []
+        preemptions = None
+        # With no step in flight, victims' blocks are free at once, and nothing else would wake it.
+        while not planned.rows and preemptions != self.preemptor.preemptions:
+            preemptions = self.preemptor.preemptions
+            self._fill_once(planned)
+        return self._reserved
+
+    def _fill_once(self, planned: PlannedStep) -> None:
         if self._prefills:
             self._forget_ended_prefills()
         held_back = self._room_for_claims()
@@ -60,7 +68,6 @@ class Planner:
             all_fit &= self._advance_prefills(planned)
         if self._waiting:
             self._admit_waiting(planned, all_fit)
-        return self._reserved
 
     # Running sequences
 

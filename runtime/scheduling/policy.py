@@ -16,7 +16,7 @@ _LARGEST_QUANTUM = 16
 _LEAST_QUANTA = 8  # into which the slots are divided
 _QUANTA_OF_CHOICES = 4  # of one prompt, after which a group with an equal share has a turn
 _MOST_PASSES = 32  # of a group that holds no slot, before it has a turn
-_MUCH_LARGER = 4  # times another's share: a group of up to a quantum gives way only then
+_MUCH_LARGER = 4  # times another's width: a group of up to a quantum gives way only then
 _EARLIEST = -1  # in virtual time
 
 # Priority, share, virtual time, order of arrival.
@@ -156,8 +156,7 @@ class FairShare:
             return True
         share = self._claimed_share(group)
         return any(
-            other.held > share and self._yields(other, group, share)
-            for other in self._holding_several
+            other.held > share and self._yields(other, group) for other in self._holding_several
         )
 
     def victims(
@@ -170,7 +169,7 @@ class FairShare:
             sequence
             for sequence, other, index in self._indexed(running)
             if other.priority > group.priority
-            or (among_equals and index >= share and self._yields(other, group, share))
+            or (among_equals and index >= share and self._yields(other, group))
         }
         return [sequence for sequence in self.ranked(running) if sequence in found]
 
@@ -196,11 +195,11 @@ class FairShare:
             return False
         return group.overdue > 0 or next(iter(group.waiting)).interrupted
 
-    def _yields(self, holder: _Group, claimant: _Group, share: int) -> bool:
+    def _yields(self, holder: _Group, claimant: _Group) -> bool:
         """Parting a few choices would cost more than it gives to a request of almost their size."""
         if holder.priority != claimant.priority or holder is claimant:
             return False
-        return holder.width > self._quantum or holder.width >= _MUCH_LARGER * share
+        return holder.width > self._quantum or holder.width >= _MUCH_LARGER * claimant.width
 
     def _indexed(self, running: Collection[Sequence]) -> list[tuple[Sequence, _Group, int]]:
         """Each with its group, and the number of that group's sequences before it."""

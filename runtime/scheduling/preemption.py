@@ -12,6 +12,7 @@ from hocket.runtime.scheduling.table import SequenceTable
 
 _PATIENCE_STEPS = 8  # While the queue moves, pages come free without loss about as soon.
 _SPARE_SLOT_STEPS = 256  # after a costly preemption
+_COUNTED_BLOCKS_A_STEP = 2048  # on average, for a claim that keeps failing
 _PREFILL_RESERVE = 1 / 8  # of a prefill replica's slots and pages
 
 
@@ -30,6 +31,8 @@ class Preemptor:
         self._spare_slot_until = 0
         self._patient_until = 0
         self._claimant: int | None = None  # the last request for which pages were taken
+        self._failed_claim: tuple[int, bool] | None = None
+        self._retry_step = 0
         self.preemptions = 0
         self.fair_preemptions = 0  # those that were for a waiting sequence
 
@@ -61,6 +64,10 @@ class Preemptor:
 
     def for_blocks(self, waiting: Sequence, hit: Hit, step: int) -> None:
         """Free the blocks that it lacks. Nobody is preempted if that could not be enough."""
+        among_equals = step >= self._patient_until and not self._policy.has_quantum(waiting)
+        claim = waiting.request.id, among_equals
+        if claim == self._failed_claim and step < self._retry_step:
+            return
         shortfall = self._cache.shortfall(hit, len(waiting.tokens))
         if not shortfall.exceeds(0):
             return
@@ -68,7 +75,6 @@ class Preemptor:
             shortfall.release(sequence.lease)
         # Running sequences are served first, so what they take meanwhile must be freed too.
         growing = {each for each in self._running if self._grows_soon(each)}
-        among_equals = step >= self._patient_until and not self._policy.has_quantum(waiting)
         victims = self._victims(waiting, among_equals)
         chosen = []
         while victims and shortfall.exceeds(len(growing)):
@@ -80,6 +86,9 @@ class Preemptor:
             self._claimant = waiting.request.id
             for victim in chosen:
                 self._preempt(victim)
+        else:
+            self._failed_claim = claim
+            self._retry_step = step + shortfall.blocks_counted // _COUNTED_BLOCKS_A_STEP
 
     def admitted(self, sequence: Sequence, step: int) -> None:
         """The queue has moved. That counts only if no preemption had a part in it."""

@@ -22,6 +22,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from hocket.batch import files, remote, storage
+from hocket.batch.faults import without_secrets
 from tests.support.batches import rows
 
 NAMES = [f"r{index}" for index in range(4)]
@@ -313,3 +314,8 @@ def test_the_next_job_removes_a_killed_jobs_copies(job, echo, temporary):
     assert [*temporary.glob("hocket-*/output")]
     assert job.run() == 0
     assert not [*temporary.glob("hocket-*")] and not draft.exists()
+
+
+@pytest.mark.parametrize("password", ["pa?ss", "p@ss/x", "a#b"])
+def test_no_part_of_a_password_is_shown(password):
+    assert without_secrets(f"at ftp://u:{password}@h/f?token=1 now") == "at ftp://...@h/f?... now"

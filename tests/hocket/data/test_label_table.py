@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 import ray
 
+import hocket.data
 from hocket import SamplingParams
 from tests.support.engines import running
 from tests.support.processes import ray_environment
@@ -104,3 +106,18 @@ def test_without_a_cluster_it_reads_csv_on_a_private_ray(script, tmp_path):
     assert "is not empty" in label("out", "--prefix", "llm_").stderr
     short = label("short", "--prefix", "llm_", "--max-tokens", "2")
     assert short.returncode == 1 and "--max-tokens cut the reply short" in short.stderr
+
+
+def test_labels_keep_their_types_and_names_and_checkpoints_stay_in_the_store():
+    script = runpy.run_path(str(ROOT / "scripts/label_table.py"))
+    definitions = {"Mood": {"enum": ["good", None]}, "Loop": {"$ref": "#/$defs/Loop"}}
+    for rule, kind in [
+        ({"$ref": "#/$defs/Mood"}, pa.string()),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, pa.int64()),
+        ({"anyOf": [{"type": "integer"}, {}]}, None),
+        ({"$ref": "#/$defs/Loop"}, None),
+    ]:
+        assert script["column_type"](rule, definitions) == kind
+    assert script["beside"]("s3://b/out/?region=x") == "s3://b/out.checkpoints?region=x"
+    with pytest.raises(ValueError, match="'error', which the stage adds itself"):
+        hocket.data.build_processor({"model": "m"}, postprocess_schema={"error": pa.bool_()})

@@ -281,3 +281,10 @@ asyncio.run(main())
         [sys.executable, "-c", code], env=os.environ | {"RAY_ADDRESS": "local"}, check=True
     )
     assert written(tmp_path)["error"].to_pylist() == [None] * 200
+
+
+@pytest.mark.exhaustive
+def test_its_rows_can_be_joined_with_others(cluster, llama):
+    process = hocket.data.build_processor(settings(llama), sampling_params=FOUR)
+    rows = process(ray.data.from_items([{"prompt": "a"}])).union(ray.data.range(2)).take_all()
+    assert len(rows) == 3

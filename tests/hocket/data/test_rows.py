@@ -274,7 +274,9 @@ def test_a_clash_of_names_is_refused_and_a_prefix_avoids_it(stage, llama):
         stage(table)
     with pytest.raises(ValueError, match=r"needs a column 'prompt' or 'messages'.*\['text'\]"):
         stage(pa.table({"text": ["a"]}))
-    with local_stage(llama, None, lambda row: {"prompt": row["prompt"][:1]}, prefix="a_") as other:
+    with local_stage(
+        llama, None, lambda row: {"prompt": row["prompt"][:1]}, prefix="a_", sampling_params=GREEDY
+    ) as other:
         (row,) = other(table).to_pylist()
         with pytest.raises(ValueError, match="changes the dataset's own column 'prompt'"):
             other(pa.table({"prompt": ["ab"]}))
@@ -287,10 +289,12 @@ def test_only_a_row_s_own_failure_is_recorded(stage, monkeypatch):
 
     async def run(task, engine, request):
         if request.prompt == "fatal":
-            return FatalRequestError("it kills replicas")
+            raise FatalRequestError("it kills replicas")
         if request.prompt == "down":
-            return EngineError("no replica starts")
-        return passing.pop() if passing else await real(task, engine, request)
+            raise EngineError("no replica starts")
+        if passing:
+            raise passing.pop()
+        return await real(task, engine, request)
 
     monkeypatch.setattr(Generate, "run", run)
     errors = stage(pa.table({"prompt": ["a", "fatal"]}))["error"]

@@ -1,5 +1,6 @@
 """Several models behind one URL."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -215,6 +216,45 @@ async def test_the_yaml_example_scales_each_model_by_itself(shared_ray, llama, r
     finally:
         await serve.shutdown_async()
     await until(lambda: not groups())
+
+
+@pytest.mark.exhaustive
+async def test_models_that_fill_the_cluster_all_come_back_from_a_change(shared_ray, llama):
+    from hocket.actors.hosts.ray_placement import _CPU_SHARE
+
+    free = {"ray_actor_options": {"num_cpus": 0}}
+    models = [{"model": llama, "served_model_name": name} for name in "ab"]
+    shared = {"models": models, "device": "cpu", "deployment_config": free, "gateway_config": free}
+    port = free_port()
+    await asyncio.to_thread(serve.start, http_options={"port": port})
+    rest = ray.util.placement_group([{"CPU": ray.cluster_resources()["CPU"] - 2.5 * _CPU_SHARE}])
+    try:
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http:
+            for size in 2, 3:
+                await asyncio.to_thread(serve.run, build_app(shared | {"max_num_seqs": size}))
+                assert [card.get("capacity") for card in (await listed(http)).values()] == [
+                    size
+                ] * 2
+    finally:
+        ray.util.remove_placement_group(rest)
+        await serve.shutdown_async()
+
+
+@pytest.mark.exhaustive
+async def test_a_gateway_whose_only_model_has_failed_is_not_healthy(shared_ray):
+    options = {"max_queued_requests": 5, "max_constructor_retry_count": 1}
+    port = free_port()
+    await asyncio.to_thread(serve.start, http_options={"port": port})
+    try:
+        with pytest.raises(RuntimeError):
+            app = build_app({"model": "/no/such", "deployment_config": options})
+            await asyncio.to_thread(serve.run, app)
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http:
+            async with http.get("/health") as reply:
+                assert reply.status == 503
+            assert "have failed" in (await listed(http))["/no/such"]["error"]
+    finally:
+        await serve.shutdown_async()
 
 
 def living_actors():

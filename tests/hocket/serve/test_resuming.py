@@ -1,17 +1,25 @@
 """`Client` takes up a stream that was cut, and its caller sees what it would have seen."""
 
 import asyncio
+import itertools
 import random
+from pathlib import Path
 
 import aiohttp
 import pytest
 
-from hocket import Client, EngineError, SamplingParams, WeightsChangedError, wire
+from hocket import Client, Engine, EngineError, SamplingParams, WeightsChangedError, wire
 from hocket.chat.replies import ReplyForm, ReplyParser
 from hocket.chat.tools import HERMES, LLAMA
 from hocket.serve import replies
-from tests.support.engines import greedy, is_idle, prompt, running, stats_when, whole
-from tests.support.sites import listening
+from hocket.serve.calls import Call
+from hocket.serve.relay import relay
+from hocket.serve.request_log import RequestLog
+from hocket.serve.routes import framing_of
+from tests.support import reference
+from tests.support.checkpoints import edited
+from tests.support.engines import greedy, is_idle, prompt, running, stats_when, until, whole
+from tests.support.sites import InProcess, listening
 from tests.support.tools import TEMPLATES, TOOLS
 
 HI = [{"role": "user", "content": "hi"}]
@@ -181,3 +189,80 @@ def test_how_much_a_parser_has_given_does_not_depend_on_the_cuts(calls):
     for text in f" <think>\nso  on \n</think>\n\n{call} and  more <t", f'{{"no": 1}} a  {call} b':
         for end in range(len(text)):
             assert given(text[:end]) == given([text[:end]]), text[:end]
+
+
+async def test_an_updated_engine_is_not_taken_for_one_that_started_from_those_files(
+    llama, retrained, tmp_path
+):
+    """It keeps the defaults that it started with."""
+    other = edited(retrained, tmp_path)
+    Path(other, "generation_config.json").write_text('{"top_k": 2}')
+    async with running(llama) as updated, running(other) as fresh:
+        await updated.update_weights(other)
+        assert updated.weights.fingerprint == fresh.weights.fingerprint
+        assert updated.fingerprint != fresh.fingerprint
+
+
+async def test_a_template_that_writes_another_prompt_by_then_is_noticed(llama, monkeypatch):
+    template = "{{ strftime_now('%S%f') }}{{ messages[0].content }}"
+    async with (
+        running(llama, chat_template=template) as engine,
+        listening(engine) as site,
+        Client(site.url) as client,
+    ):
+        cutting(monkeypatch, site, lambda: True)
+        with pytest.raises(WeightsChangedError, match="another prompt"):
+            await whole(client.chat(HI, greedy(400)))
+
+
+async def test_vectors_of_two_servers_weights_are_never_mixed(llama, retrained, monkeypatch):
+    monkeypatch.setattr("hocket.client.payloads._INPUTS_AT_ONCE", 1)
+    inputs = [[5], [6], [7], [8], [9]]
+    async with running(llama) as old, running(retrained) as new:
+        with monkeypatch.context() as patch:
+            engines = itertools.chain([old], itertools.repeat(new))
+            patch.setattr(
+                Engine, "run", lambda _, *a, run=Engine.run, **k: run(next(engines), *a, **k)
+            )
+            async with listening(old) as site, Client(site.url) as client:
+                vectors = await client.embed(inputs)
+    assert vectors == [reference.embedding(retrained, ids) for ids in inputs]
+
+
+async def test_closing_a_client_ends_its_streams(engine, monkeypatch):
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.05)
+    async with listening(engine) as site, engine._lifecycle.running.streams.paused():
+        async with Client(site.url) as client:
+            reading = asyncio.create_task(whole(client.generate([5])))
+            await asyncio.sleep(0.2)
+        with pytest.raises(EngineError):
+            await asyncio.wait_for(reading, 10)
+
+
+@pytest.mark.parametrize("refused", [False, True])
+async def test_a_gateway_keeps_a_stream_alive_while_its_replica_starts(
+    engine, monkeypatch, refused
+):
+    monkeypatch.setattr(replies, "KEEP_ALIVE_SECONDS", 0.02)
+    model = InProcess(engine)
+    sent = []
+
+    async def late(call):
+        await until(lambda: sent)
+        async for batch in relay(model.reply, call, RequestLog()):
+            yield batch
+
+    async def handler(call, _):
+        return replies.Relayed(late(call), framing_of(call))
+
+    async def send(message):
+        sent.append(message)
+
+    body = {"prompt": [-1 if refused else 5], "max_tokens": 2, "stream": True}
+    await replies.answer(
+        handler, Call("a", "POST", "/v1/completions", {}, body), RequestLog(), send
+    )
+    start, *parts = sent
+    first, *_, last = b"".join(part["body"] for part in parts).strip().split(b"\n\n")
+    assert (start["status"], first, parts[-1]["more_body"]) == (200, b": keep-alive", False)
+    assert last.startswith(b'data: {"error":{"message":"prompt' if refused else b"data: [DONE]")

@@ -2,6 +2,7 @@
 
 import random
 from itertools import count
+from unittest.mock import patch
 
 import pytest
 
@@ -289,3 +290,36 @@ def test_a_decode_replica_preempts_for_a_small_requests_kv():
     (small,) = traffic.send(max_tokens=9, generated=[1], incoming=True)
     traffic.turns(traffic.prompt_wait)
     assert [report.id for report in traffic.scheduler.reports] == [small.id]
+
+
+@pytest.mark.parametrize("turns", range(1, 9))
+def test_a_step_is_planned_though_a_claim_has_just_emptied_the_pool(turns):
+    traffic = Traffic(pages=8, step_tokens=16, steps_in_flight=1)
+    traffic.send(prompt=12, max_tokens=50, priority=1)
+    traffic.turn()
+    traffic.send(prompt=110, max_tokens=2)
+    traffic.turns(turns)
+    traffic.send(prompt=40, priority=-1)
+    traffic.finish()
+
+
+def test_equal_requests_in_a_tight_pool_take_nothing_from_each_other():
+    traffic = Traffic(slots=32, pages=60)
+    for _ in range(30):
+        traffic.send(4, prompt=20, max_tokens=100, choices=4)
+    assert traffic.finish().preemptions > 0
+    assert traffic.scheduler._planner.preemptor.fair_preemptions == 0
+
+
+def test_a_claim_that_cannot_be_met_is_not_counted_again_in_every_step(monkeypatch):
+    monkeypatch.setattr("hocket.runtime.scheduling.preemption._COUNTED_BLOCKS_A_STEP", 8)
+    traffic = Traffic(slots=32, pages=80, step_tokens=512)
+    traffic.send(16, prompt=321, max_tokens=40, choices=16)
+    traffic.turns(2)
+    traffic.send(prompt=1200)
+    traffic.turns(10)
+    cache = traffic.scheduler._cache
+    with patch.object(cache, "shortfall", wraps=cache.shortfall) as counted:
+        traffic.turns(12)
+    assert counted.call_count <= 1 and traffic.scheduler.counters().waiting == 1
+    traffic.finish()
