@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.fs
 import ray.data
 from ray.data.checkpoint import CheckpointConfig
@@ -27,9 +28,18 @@ import hocket.data
 from hocket.batch.faults import without_secrets
 from hocket.cli.flags import add_engine_flags, engine_config
 
+
+def read_csv(path: str) -> ray.data.Dataset:
+    """Every column stays the text that it is, so that 01234 does not become a number."""
+    parsing = pyarrow.csv.ParseOptions(newlines_in_values=True)
+    names = ray.data.read_csv(path, parse_options=parsing).columns() or []
+    texts = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    return ray.data.read_csv(path, parse_options=parsing, convert_options=texts)
+
+
 READERS = {
     "parquet": ray.data.read_parquet,
-    "csv": ray.data.read_csv,
+    "csv": read_csv,
     "jsonl": ray.data.read_json,
     "json": ray.data.read_json,
 }
@@ -112,7 +122,7 @@ def labeller(arguments: argparse.Namespace) -> hocket.data.Processor:
 
     def ask(row: dict[str, Any]) -> dict[str, Any]:
         for name in columns:
-            if row[name] is None:
+            if row[name] is None or row[name] == "":
                 raise ValueError(f"{name!r} is empty")
         return {"messages": [*system, {"role": "user", "content": prompt.format_map(row)}]}
 

@@ -10,6 +10,8 @@ from hocket.runtime.errors import (
     WeightsChangedError,
 )
 
+NOT_LOADED = "is not loaded"  # in the 503 of one of several models
+
 
 class NotFoundError(InvalidRequestError):
     """No such model or route."""
@@ -41,6 +43,7 @@ _KINDS: list[tuple[type[Exception], int, str, str]] = [
     (FatalRequestError, 422, "invalid_request_error", "request_failed"),
     (EngineError, 503, "server_error", "engine_error"),
 ]
+STATUSES = tuple(status for _, status, *_ in _KINDS)
 EXPECTED = tuple(kind for kind, *_ in _KINDS)
 
 

@@ -3,7 +3,7 @@
 Format 2 is `batch_req_2_INPUT_MODEL_PARTS_ROW`, and format 1 is `batch_req_1_INPUT_MODEL_ROW`.
 ROW counts the input's rows from 0, and the rest are fingerprints. MODEL decides; PARTS has a few
 digits for each kind of file and each setting in it, so that a refusal can name those that differ.
-A job on a server writes format 3, `batch_req_3_INPUT_MODELS_ROW`.
+A job on a server writes format 3, `batch_req_3_INPUT_MODEL_ROW`, with each row's own model.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ from typing import Protocol
 
 import msgspec
 
+from hocket.api.body import Json
 from hocket.batch import format_1
 from hocket.engine.channel_file import read_channel_file
 from hocket.engine.resolve import describe_model, read_version
@@ -64,7 +65,8 @@ class JobIdentity(Protocol):
     def check(self, version: int, fingerprints: str) -> None:
         """Raises `ChangedError` unless a row with these is this job's. It blocks."""
 
-    def row_id(self, number: int) -> str: ...
+    def row_id(self, number: int, body: Json | None) -> str:
+        """`body` is the row's, if it has a reply."""
 
 
 class Identity:
@@ -99,7 +101,7 @@ class Identity:
             raise ValueError("the model has changed while it was loading")
         self._prefix = f"batch_req_{FORMAT}_{self._input}_{_fingerprints(parts)}"
 
-    def row_id(self, number: int) -> str:
+    def row_id(self, number: int, body: Json | None) -> str:
         assert self._prefix is not None
         return f"{self._prefix}_{number}"
 

@@ -62,8 +62,8 @@ async def run_rows(backend: Backend, requests: RequestFile, results: ResultFile)
     async def work() -> None:
         while row := await queue.get():
             if not failures:
-                custom_id, outcome = await _answer(backend, row, requests.repeats[row.number])
-                results.write(row, custom_id, outcome)
+                custom_id, body, outcome = await _answer(backend, row, requests.repeats[row.number])
+                results.write(row, custom_id, body, outcome)
                 if isinstance(outcome, EngineError) and not failures:
                     await check()
 
@@ -79,14 +79,14 @@ async def run_rows(backend: Backend, requests: RequestFile, results: ResultFile)
         raise failures[0]
 
 
-async def _answer(backend: Backend, row: Row, repeated: bool) -> tuple[object, Any]:
-    """The row's `custom_id`, and its reply or its error."""
+async def _answer(backend: Backend, row: Row, repeated: bool) -> tuple[object, Json | None, Any]:
+    """The row's `custom_id`, and its body and reply, or else None and its error."""
     custom_id = None
     try:
         custom_id, path, body = row.request()
         if repeated:
             raise InvalidRequestError(f"custom_id: {custom_id!r} is used by an earlier row")
         reply = await backend.answer(path, body)
-        return custom_id, {"text": reply} if isinstance(reply, str) else reply
+        return custom_id, body, {"text": reply} if isinstance(reply, str) else reply
     except (InvalidRequestError, EngineError) as error:
-        return row.readable_id() if custom_id is None else custom_id, error
+        return row.readable_id() if custom_id is None else custom_id, None, error

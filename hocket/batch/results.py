@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from hocket.api.body import Json
 from hocket.api.errors import describe
 from hocket.batch.identity import SERVER_FORMAT, ChangedError, JobIdentity, split_id
 from hocket.batch.rows import Row
@@ -80,8 +81,10 @@ class ResultFile:
         """Rows that have not run, or that failed for the engine's reasons."""
         return len(self.done) - self.succeeded - self.refused
 
-    def write(self, row: Row, custom_id: object, outcome: dict[str, Any] | Exception) -> None:
-        row_id = self._identity.row_id(row.number)
+    def write(
+        self, row: Row, custom_id: object, body: Json | None, outcome: Json | Exception
+    ) -> None:
+        row_id = self._identity.row_id(row.number, body)
         response: dict[str, Any] | None = None
         error: dict[str, Any] | None = None
         if isinstance(outcome, Exception):

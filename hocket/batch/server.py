@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from hocket.api.body import Json
-from hocket.api.errors import NotFoundError
+from hocket.api.errors import NOT_LOADED, NotFoundError
 from hocket.batch.faults import without_secrets
 from hocket.batch.identity import SERVER_FORMAT, ChangedError
 from hocket.batch.job import ROWS_PER_SEQUENCE
@@ -27,6 +27,7 @@ RESUME_SECONDS = 120.0  # for which a server that has gone is awaited
 _REPLY_SECONDS = 3600.0  # A reply comes whole, after its wait in the queue.
 _CARD_SECONDS = 60.0
 _MOST_NAMES = 256
+_NO_MODEL = "0"  # in the id of a row that has an error
 
 
 class Card(msgspec.Struct, frozen=True):
@@ -43,6 +44,7 @@ class Server:
         self._url = url
         self._api_key = api_key
         self.name = without_secrets(url)
+        self.not_loaded: dict[str | None, str] = {}  # why, by the name that rows use
 
     async def cards(self, names: Collection[str | None], default: str | None) -> Cards:
         """Of those among `names` that it serves. `default` is for rows that name no model."""
@@ -82,19 +84,24 @@ class Server:
             yield ServerBackend(self, client, cards)
 
     async def _cards(self, names: Collection[str | None], default: str | None) -> Cards:
-        cards: dict[str | None, Card] = {}
-        if None in names or not names:
-            cards[None] = await self.card(default)
-        elif default is not None:
+        if names and None not in names and default is not None:
             await self.card(default)  # No row needs it, but a mistake should show.
-        refusals = []
-        for name in sorted(name for name in names if name is not None):
+        cards: dict[str | None, Card] = {}
+        failures: list[Exception] = []
+        for name in sorted(names or [None], key=lambda name: name or ""):
             try:
-                cards[name] = await self.card(name)
+                cards[name] = await self.card(default if name is None else name)
             except InvalidRequestError as error:
-                refusals.append(error)
+                if name is None:
+                    raise
+                failures.append(error)
+            except EngineError as error:
+                if NOT_LOADED not in str(error):
+                    raise
+                self.not_loaded[name] = str(error)
+                failures.append(error)
         if not cards:
-            raise refusals[0]
+            raise failures[0]
         return cards
 
 
@@ -110,6 +117,8 @@ class ServerBackend:
 
     async def answer(self, path: str, body: Json) -> Any:
         name = body.get("model")
+        if isinstance(name, str | None) and name in self._server.not_loaded:
+            raise EngineError(self._server.not_loaded[name])
         if not isinstance(name, str | None) or name not in self._cards:
             raise NotFoundError(f"model: {name!r} is not served at {self._server.name}")
         card = self._cards[name]
@@ -129,12 +138,17 @@ class ServerBackend:
             raise EngineError(str(error)) from error
 
     async def check(self) -> None:
-        """A row that failed has waited for the server already."""
+        """A row that failed has waited for the server already. The job goes on with any model."""
         for name in {card.id for card in self._cards.values()}:
             try:
                 await self._server.card(name)
             except (NotFoundError, OverloadedError) as error:
-                raise EngineError(f"{self._server.name} says: {error}") from error
+                failure = EngineError(f"{self._server.name} says: {error}")
+            except EngineError as error:
+                failure = error
+            else:
+                return
+        raise failure
 
 
 class ServerIdentity:
@@ -142,10 +156,7 @@ class ServerIdentity:
 
     def __init__(self, cards: Cards, input_fingerprint: str) -> None:
         self._input = input_fingerprint
-        models = sorted(
-            json.dumps([name, card.id, card.fingerprint]) for name, card in cards.items()
-        )
-        self._models = hashlib.blake2b("".join(models).encode(), digest_size=8).hexdigest()
+        self._models = {name: _digest(name, card) for name, card in cards.items()}
 
     def check(self, version: int, fingerprints: str) -> None:
         stored_input, _, stored_models = fingerprints.partition("_")
@@ -153,11 +164,17 @@ class ServerIdentity:
             raise ChangedError("the input has changed")
         if version != SERVER_FORMAT:
             raise ChangedError("the job has moved from a model of its own to a server")
-        if stored_models != self._models:
-            raise ChangedError("the model has changed (its name, weights or settings)")
+        if stored_models not in (_NO_MODEL, *self._models.values()):
+            raise ChangedError("the model has changed (its name, weights or settings) or has gone")
 
-    def row_id(self, number: int) -> str:
-        return f"batch_req_{SERVER_FORMAT}_{self._input}_{self._models}_{number}"
+    def row_id(self, number: int, body: Json | None) -> str:
+        digest = self._models[body.get("model")] if body else _NO_MODEL
+        return f"batch_req_{SERVER_FORMAT}_{self._input}_{digest}_{number}"
+
+
+def _digest(name: str | None, card: Card) -> str:
+    parts = json.dumps([name, card.id, card.fingerprint])
+    return hashlib.blake2b(parts.encode(), digest_size=8).hexdigest()
 
 
 def _capacity(cards: Cards) -> int:

@@ -3,12 +3,15 @@
 import argparse
 import json
 import os
+import re
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
 from hocket.runtime.config import EngineConfig
+
+_ADDRESS = re.compile(r"([\w.-]+|\[[\w:]+\]):\d+(/v1)?/?")
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -39,6 +42,8 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def is_url(arguments: argparse.Namespace) -> bool:
     if not arguments.model.startswith(("http://", "https://")):
+        if _ADDRESS.fullmatch(arguments.model) and not os.path.exists(arguments.model):
+            raise ValueError(f"a server's URL needs its scheme: http://{arguments.model}")
         return False
     for name in vars(arguments).keys() & set(EngineConfig.__struct_fields__):
         if name not in ("model", "served_model_name"):

@@ -23,6 +23,7 @@ from hocket.cli.flags import api_key, engine_config, is_url
 from hocket.client import Client
 from hocket.engine import Engine
 from hocket.runtime.config import EngineConfig
+from hocket.runtime.errors import InvalidRequestError
 
 _RESULTS: ContextVar[TextIO] = ContextVar("results")
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -122,4 +123,9 @@ async def opened(arguments: argparse.Namespace) -> AsyncIterator[Engine | Client
         return
     name = vars(arguments).get("served_model_name")
     async with Client(arguments.model, api_key(arguments), model=name) as client:
-        yield client
+        try:
+            yield client
+        except InvalidRequestError as error:
+            if str(error).startswith("model: is required"):
+                raise ValueError(f"{error}; choose one with --served-model-name") from None
+            raise

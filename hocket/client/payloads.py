@@ -6,6 +6,7 @@ from typing import Any
 
 import aiohttp
 import msgspec
+import numpy as np
 
 from hocket import wire
 from hocket.prompts import Prompt, check_ids, check_text, read_embeds
@@ -21,12 +22,23 @@ def payload(body: Mapping[str, Any]) -> Callable[[], Any]:
     if isinstance(file, bytes):
         return _form(body, file)
     try:
-        data = msgspec.json.encode(body)
+        data = msgspec.json.encode(body, enc_hook=_builtin)
     except (TypeError, UnicodeError, RecursionError) as error:
         raise InvalidRequestError(f"the request cannot be sent as JSON: {error}") from None
     if len(data) > _INLINE_BYTES:
         return lambda: aiohttp.BytesIOPayload(io.BytesIO(data), content_type="application/json")
     return lambda: aiohttp.BytesPayload(data, content_type="application/json")
+
+
+def _builtin(value: object) -> object:
+    """What `Engine` takes too."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise TypeError(f"it has a {type(value).__name__}")
 
 
 def _form(body: Mapping[str, Any], file: bytes) -> Callable[[], Any]:

@@ -39,6 +39,11 @@ class Processor:
         pool = pool.fitted(Inventory.read(), cpus_of_actors(dataset))
         _limit_cpus(dataset.context.execution_options, pool.whole_cpus)
         end_stages_on_failure(dataset)
+        if pool.joins_blocks and not (schema and isinstance(schema.base_schema, pa.Schema)):
+            # Converted a batch at a time, a pandas column that is null there would lose its type.
+            dataset = dataset.map_batches(
+                _as_arrow, batch_size=None, batch_format="pyarrow", udf_modifying_row_count=False
+            )
         return cut_blocks(dataset, pool.batch_size, tasks=pool.least).map_batches(
             HocketStage,
             fn_constructor_args=(pool.config, self._recipe),
@@ -80,6 +85,10 @@ def build_processor(
     recipe = Recipe(task, preprocess, postprocess, pa.schema(postprocess_schema or []), prefix)
     pool = Pool.plan(config, concurrency, batch_size, max_concurrent_batches)
     return Processor(pool, recipe, ray_remote_args or {})
+
+
+def _as_arrow(block: pa.Table) -> pa.Table:
+    return block
 
 
 def _limit_cpus(options: ray.data.ExecutionOptions, cpus: float) -> None:

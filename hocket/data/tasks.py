@@ -110,6 +110,8 @@ async def _embedding(engine: Engine, prompt: Any, pooling: Mapping[str, Any], fi
 def read_request(task: Task, given: Mapping[str, Any], row: Row) -> Request:
     """`given` is the row itself, or what `preprocess` made of it."""
     present = [key for key in task.INPUTS if _is_given(key, given.get(key))]
+    if len(present) > 1:  # In a CSV file, the cell of the one that is not given is empty.
+        present = [key for key in present if not _is_empty(given[key])]
     # `{**row, "messages": ...}` carries a table's own `prompt` along.
     inputs = [key for key in present if given[key] is not row.get(key)] or present
     if not inputs:
@@ -125,8 +127,11 @@ def read_request(task: Task, given: Mapping[str, Any], row: Row) -> Request:
 
 
 def _is_given(key: str, value: object) -> bool:
-    is_empty_cell = key == "messages" and isinstance(value, str) and not value
-    return not (is_missing(value) or is_empty_cell)
+    return not (is_missing(value) or (key == "messages" and _is_empty(value)))
+
+
+def _is_empty(value: object) -> bool:
+    return isinstance(value, str) and not value
 
 
 def _read_prompt(value: Any) -> Any:

@@ -100,6 +100,8 @@ class Choice:
 
     def end(self, reason: str) -> None:
         """Counts it, whether it has finished, was aborted or has failed."""
+        if self._job.pooling and reason == "length":  # A vector is whole, and was not cut short.
+            reason = "stop"
         finished = self._stats.finished
         finished[reason] = finished.get(reason, 0) + 1
         context = self.stream.context

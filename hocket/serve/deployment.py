@@ -138,9 +138,13 @@ class Replica:
             metrics.export(readings)
             await asyncio.sleep(_EXPORT_SECONDS)
 
-    async def relay(self, call: Call) -> AsyncGenerator[list[Message], None]:
+    async def relay(self, call: Call) -> AsyncGenerator[list[Message] | EngineError, None]:
         (model,) = self._local
-        model.require()
+        try:
+            model.require()
+        except EngineError as error:
+            yield EngineError(str(error))  # Serve would log a traceback for one that is raised.
+            return
         async with aclosing(relay(model.reply, call, self._log)) as batches:
             async for batch in batches:
                 yield batch

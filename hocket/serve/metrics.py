@@ -12,7 +12,9 @@ from prometheus_client.core import (
 )
 from prometheus_client.exposition import choose_encoder
 
+from hocket.api.errors import STATUSES
 from hocket.outputs import Stats
+from hocket.serve.replies import CLIENT_LEFT
 from hocket.serve.request_log import Counts
 
 _COUNTERS = {
@@ -48,7 +50,7 @@ _HISTOGRAMS = {
 }
 # These are there from the start, since `rate` misses the first count of a series that is new.
 _REASONS = dict.fromkeys(["stop", "length", "abort", "error"], 0)
-_STATUSES = dict.fromkeys(["200", "400", "429", "499", "503"], 0)
+_STATUSES = dict.fromkeys(map(str, sorted({200, CLIENT_LEFT, 500, *STATUSES})), 0)
 _LABELS = ["model", "replica"]
 
 

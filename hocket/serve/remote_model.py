@@ -56,6 +56,8 @@ class RemoteModel:
             response = getattr(self._streaming, method).remote(*args, **options)
             try:
                 async for item in response:
+                    if isinstance(item, EngineError):
+                        raise item
                     yield item
             except (asyncio.CancelledError, GeneratorExit):
                 response.cancel()

@@ -6,6 +6,7 @@ import json
 from contextlib import aclosing
 from typing import Literal
 
+import numpy as np
 import pydantic
 import pytest
 
@@ -180,3 +181,12 @@ async def test_a_bulk_call_is_one_request_to_the_scheduler(llm, engine, monkeypa
     assert [request.priority for request in sent] == [0] * 4 + [-3] * 4
     assert [request.group for request in sent] == [sent[0].group] * 4 + [sent[4].group] * 4
     assert sent[0].group != sent[4].group
+
+
+async def test_numpys_texts_are_texts(llm):
+    texts = np.array(["a", "b"])
+    prompts = [*texts, [{"role": "user", "content": texts[0]}]]
+    plain = ["a", "b", [{"role": "user", "content": "a"}]]
+    got, expected = [await llm.complete(each, greedy(2)) for each in (prompts, plain)]
+    assert [result.token_ids for result in got] == [result.token_ids for result in expected]
+    assert len(await llm.embed(texts)) == 2

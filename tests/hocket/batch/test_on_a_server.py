@@ -62,6 +62,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self._refuse(400, "model: is required")
         if name is not None and name not in models:
             return self._refuse(404, f"model: {name!r} is not served here")
+        if name is not None and models[name] is None:
+            return self._refuse(503, f"{name} is not loaded: it broke")
         return name or next(iter(models))
 
     def _refuse(self, status, message):
@@ -208,7 +210,17 @@ def test_a_row_that_always_fails_stops_no_other(remote, mock, status, code):
 
 def test_the_ids_of_format_3_never_change():
     cards = {None: on_a_server.Card("a", 1, "aa"), "b": on_a_server.Card("b", 9, "bb")}
-    assert on_a_server.ServerIdentity(cards, "0").row_id(7) == "batch_req_3_0_38c475a15da766b3_7"
+    identity = on_a_server.ServerIdentity(cards, "0")
+    assert identity.row_id(7, {"model": "b"}) == "batch_req_3_0_4135a9ebee6aa9b5_7"
+    assert identity.row_id(7, None) == "batch_req_3_0_0_7"
+
+
+def test_the_rows_of_a_model_that_is_not_loaded_are_left_to_retry(remote, mock):
+    mock.models = {"a": "aa", "b": None}
+    assert remote.run("".join(row(i, prompt="p", model="ba"[i % 2]) + "\n" for i in range(20))) == 3
+    assert sorted(remote.codes(), key=bool) == [None] * 10 + ["engine_error"] * 10
+    mock.models["b"] = "bb"
+    assert remote.run() == 0 and "(10 were done" in remote.out
 
 
 @pytest.mark.exhaustive

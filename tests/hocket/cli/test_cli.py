@@ -102,3 +102,9 @@ def test_bench_reports_each_workload(llama, capsys, monkeypatch):
     rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [row["workload"] for row in rows] == list(WORKLOADS)
     assert all(row["tokens_per_second"] * row["seconds"] == pytest.approx(16) for row in rows)
+
+
+@pytest.mark.parametrize("address", ["localhost:8000", "127.0.0.1:1/v1", "[::1]:80"])
+def test_an_address_without_its_scheme_is_not_taken_for_a_model(address, capsys):
+    assert main(["generate", address, "hi"]) == 1
+    assert f"needs its scheme: http://{address}" in capsys.readouterr().err

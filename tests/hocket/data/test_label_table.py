@@ -91,7 +91,7 @@ async def test_a_ray_job_labels_a_table_and_a_second_adds_only_new_rows(
 
 @pytest.mark.exhaustive
 def test_without_a_cluster_it_reads_csv_on_a_private_ray(script, tmp_path):
-    (tmp_path / "in.csv").write_text('text,mood\n"so, so",mine\n')
+    (tmp_path / "in.csv").write_text('text,mood,zip\n"so,\nso",mine,01234\n')
     environment = os.environ | {"RAY_ADDRESS": "local"}
 
     def label(output, *flags):
@@ -102,7 +102,7 @@ def test_without_a_cluster_it_reads_csv_on_a_private_ray(script, tmp_path):
     done = label("out", "--prefix", "llm_")
     assert done.returncode == 0, done.stderr
     (row,) = pq.read_table(tmp_path / "out").to_pylist()
-    assert row["mood"] == "mine" and row["llm_mood"] in ("good", "bad")
+    assert (row["mood"], row["zip"]) == ("mine", "01234") and row["llm_mood"] in ("good", "bad")
     assert "is not empty" in label("out", "--prefix", "llm_").stderr
     short = label("short", "--prefix", "llm_", "--max-tokens", "2")
     assert short.returncode == 1 and "--max-tokens cut the reply short" in short.stderr

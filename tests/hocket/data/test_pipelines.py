@@ -288,3 +288,13 @@ def test_its_rows_can_be_joined_with_others(cluster, llama):
     process = hocket.data.build_processor(settings(llama), sampling_params=FOUR)
     rows = process(ray.data.from_items([{"prompt": "a"}])).union(ray.data.range(2)).take_all()
     assert len(rows) == 3
+
+
+@pytest.mark.exhaustive
+def test_pandas_columns_keep_their_types_in_a_batch_where_they_are_null(cluster, llama, tmp_path):
+    notes = {"note": [None, None, "a", "b"], "k": pd.array([None, None, 1, 2], "Int64")}
+    frame = pd.DataFrame({"id": range(4), "prompt": ["a"] * 4, **notes})
+    process = hocket.data.build_processor(settings(llama), sampling_params=FOUR, batch_size=2)
+    process(ray.data.from_pandas(frame)).write_parquet(str(tmp_path))
+    assert len({pq.read_schema(file) for file in tmp_path.iterdir()}) == 1
+    assert written(tmp_path)["k"].to_pylist() == [None, None, 1, 2]

@@ -344,3 +344,8 @@ def test_defaults_that_no_row_could_run_with_fail_the_start(llama):
 def test_bad_arguments_are_refused_at_once(message, options):
     with pytest.raises((TypeError, ValueError), match=message):
         build_processor(**{"config": {"model": "m"}} | options)
+
+
+def test_an_empty_cell_beside_the_other_input_is_left_out(stage):
+    rows = [{"prompt": "", "messages": json.dumps(HI)}, {"prompt": "a", "messages": ""}]
+    assert [row["error"] for row in rows_of(stage, rows)] == [None, None]

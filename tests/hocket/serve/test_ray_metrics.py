@@ -32,7 +32,7 @@ def scrape(model):
     while time.monotonic() < deadline:
         text = urllib.request.urlopen(url).read().decode()
         if "ray_hocket_finished_total" in text:
-            time.sleep(12)  # Another export must count nothing twice.
+            time.sleep(12)  # for an export from after the requests
             text = urllib.request.urlopen(url).read().decode()
             break
         time.sleep(1)
@@ -60,5 +60,6 @@ def test_they_have_the_same_names_after_rays_prefix(llama, tmp_path):
     assert values["ray_hocket_up", None] == 1
     assert values["ray_hocket_finished_total", "length"] == 3
     assert values["ray_hocket_completion_tokens_total", None] == 6
+    assert values["ray_hocket_replica_restarts_total", None] == 0
     lengths = "ray_hocket_completion_length_tokens_bucket"
     assert [values[lengths, bound] for bound in ("1.0", "2.0", "+Inf")] == [0, 3, 3]
