@@ -111,7 +111,7 @@ async def place(
     config: EngineConfig, secret: bytes, replicas: int, name: ReplicaName
 ) -> AsyncIterator[Placement]:
     names = RayNames(config.name, name)
-    async with reserve(config, names) as group:
+    async with reserve(config, names, replicas) as group:
         bundle_gpus = group.bundle_specs[0].get("GPU", 0)
         bundle_shards = config.shards // group.bundle_count
         shard_gpus = bundle_gpus / bundle_shards

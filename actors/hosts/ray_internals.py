@@ -286,7 +286,15 @@ def outdated_bundles(whole_application: bool = False) -> list[tuple[str, dict[st
     """What the replicas of this one's deployment that have older settings hold, by node."""
     if not in_serve_replica():
         return []
-    owners = _in_controller(partial(_outdated_actors, whole_application))
+    return _bundles_of(_in_controller(partial(_outdated_actors, whole_application)))
+
+
+def own_bundles() -> list[tuple[str, dict[str, float]]]:
+    """What this Serve replica holds already, by node."""
+    return _bundles_of([ray.get_runtime_context().get_actor_id()])
+
+
+def _bundles_of(owners: list[Any]) -> list[tuple[str, dict[str, float]]]:
     table = state._connect_and_get_accessor().get_placement_group_table()
     return [
         (bundle.node_id.hex(), dict(bundle.unit_resources))

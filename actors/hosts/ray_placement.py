@@ -19,6 +19,7 @@ from hocket.actors.hosts.ray_internals import (
     in_serve_replica,
     node_groups,
     outdated_bundles,
+    own_bundles,
     serve_is_running,
     stop_outdated_replica,
 )
@@ -31,6 +32,7 @@ from hocket.runtime.log import ModelLog
 logger = logging.getLogger(__name__)
 
 Resources = Mapping[str, float]
+Need = tuple[Resources, int]  # so many of this bundle
 
 # A bundle must reserve something. CPU shards share their node's cores, however many they are.
 _CPU_SHARE = 0.01
@@ -87,7 +89,8 @@ def _bundled(config: EngineConfig, inventory: Inventory, bundle: Resources, stra
 
 
 def _holds(node: Resources, bundle: Resources) -> int:
-    return int(min(node.get(name, 0) / amount for name, amount in bundle.items()))
+    # Sums of hundredths are not exact.
+    return int(min(node.get(name, 0) / amount for name, amount in bundle.items()) + 1e-6)
 
 
 def replicas_that_fit(config: EngineConfig) -> int:
@@ -101,7 +104,9 @@ def replicas_that_fit(config: EngineConfig) -> int:
 
 
 @asynccontextmanager
-async def reserve(config: EngineConfig, names: RayNames) -> AsyncIterator[PlacementGroup]:
+async def reserve(
+    config: EngineConfig, names: RayNames, replicas: int = 1
+) -> AsyncIterator[PlacementGroup]:
     """Waits for nodes that an autoscaler can add, and for Serve replicas that are draining."""
     _check_ray()
     size = config.shards
@@ -116,6 +121,9 @@ async def reserve(config: EngineConfig, names: RayNames) -> AsyncIterator[Placem
     async with owned_group([shared] * (size // together), strategy, names) as group:
         ModelLog(logger, config.name).info("Placing %d shard(s)", size)
         deadline = time.monotonic() + (config.startup_timeout if can_grow else _GRACE_SECONDS)
+        group_need = shared, size // together
+        # The other pool's replicas may be of another size, so they count as the least.
+        engine_need = bundle, size + (replicas - 1) * (1 if config.prefill_replicas else size)
         rounds = config.startup_timeout / _GRACE_SECONDS
         while not await asyncio.to_thread(group.wait, 1):  # Short waits, so it can be cancelled.
             _check_ray()
@@ -123,7 +131,7 @@ async def reserve(config: EngineConfig, names: RayNames) -> AsyncIterator[Placem
                 deadline = max(deadline, time.monotonic() + _GRACE_SECONDS)
             elif time.monotonic() > deadline:
                 rounds -= 1
-                if rounds < 0 or not await off_loop(_make_room, shared, size // together):
+                if rounds < 0 or not await off_loop(_make_room, group_need, engine_need):
                     raise EngineError(_shortage(bundle, size, strategy, can_grow))
                 deadline = time.monotonic() + _GRACE_SECONDS
         yield group
@@ -149,7 +157,7 @@ def _may_come_free(group: PlacementGroup) -> bool:
     )
 
 
-def _make_room(bundle: Resources, count: int) -> bool:
+def _make_room(group: Need, engine: Need) -> bool:
     """Whether a Serve replica may still be placed, as those with older settings go. This blocks.
 
     With no room beside its deployment's old replicas, one of them goes first, if that can help.
@@ -157,7 +165,7 @@ def _make_room(bundle: Resources, count: int) -> bool:
     """
 
     def fits(given_back: list[tuple[str, dict[str, float]]]) -> bool:
-        return sum(_holds(node, bundle) for node in _free_with(given_back)) >= count
+        return _meets(group, given_back) and _meets(engine, given_back + own_bundles())
 
     if not in_serve_replica():
         return False
@@ -165,6 +173,11 @@ def _make_room(bundle: Resources, count: int) -> bool:
         stop_outdated_replica()
         return True
     return fits(outdated_bundles(whole_application=True))
+
+
+def _meets(need: Need, given_back: list[tuple[str, dict[str, float]]]) -> bool:
+    bundle, count = need
+    return sum(_holds(node, bundle) for node in _free_with(given_back)) >= count
 
 
 def _free_with(bundles: list[tuple[str, dict[str, float]]]) -> list[Resources]:

@@ -22,11 +22,13 @@ _LASTING = (
 _CREDENTIALS = re.compile("Credential|Authentication|Token|RefreshError|ProfileNotFound|Logon")
 _USER = re.compile(r"(?<=://)([^\s/]*:\S*|[^\s/]*)@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s']+|\?[^\s']*=[^\s']*")
+# With a `?` before an `@`, either of the two may be a part of a secret.
+_EITHER = re.compile(r"(?<=://)[^\s?]*\?[^\s@]*@[^\s']*")
 
 
 def without_secrets(text: str) -> str:
     """A URL may have a password before its host, and a signature or a token in its query."""
-    return _QUERY.sub(r"\1?...", _USER.sub("...@", text))
+    return _QUERY.sub(r"\1?...", _USER.sub("...@", _EITHER.sub("...", text)))
 
 
 def is_disk_full(error: Exception) -> bool:

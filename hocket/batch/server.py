@@ -1,8 +1,10 @@
 """A running server as a job's backend. Each row runs on its model as it was at the start."""
 
+import asyncio
 import hashlib
 import json
 import secrets
+import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
@@ -26,6 +28,7 @@ from hocket.runtime.errors import (
 RESUME_SECONDS = 120.0  # for which a server that has gone is awaited
 _REPLY_SECONDS = 3600.0  # A reply comes whole, after its wait in the queue.
 _CARD_SECONDS = 60.0
+_CHECK_SECONDS = 2.0  # between two, however many rows fail
 _MOST_NAMES = 256
 _NO_MODEL = "0"  # in the id of a row that has an error
 
@@ -110,6 +113,9 @@ class ServerBackend:
         self._server = server
         self._client = client
         self._cards = cards
+        self._checking = asyncio.Lock()
+        self._next_check = 0.0
+        self._failure: EngineError | None = None
         self._group = secrets.token_hex(
             8
         )  # so that the job takes one request's share of the server
@@ -139,6 +145,14 @@ class ServerBackend:
 
     async def check(self) -> None:
         """A row that failed has waited for the server already. The job goes on with any model."""
+        async with self._checking:
+            if time.monotonic() >= self._next_check:
+                self._failure = await self._why_no_model()
+                self._next_check = time.monotonic() + _CHECK_SECONDS
+        if self._failure:
+            raise self._failure
+
+    async def _why_no_model(self) -> EngineError | None:
         for name in {card.id for card in self._cards.values()}:
             try:
                 await self._server.card(name)
@@ -147,14 +161,17 @@ class ServerBackend:
             except EngineError as error:
                 failure = error
             else:
-                return
-        raise failure
+                return None
+        return failure
 
 
 class ServerIdentity:
     """The server's fingerprints stand for its models' files and settings. Its URL may change."""
 
-    def __init__(self, cards: Cards, input_fingerprint: str) -> None:
+    def __init__(
+        self, cards: Cards, input_fingerprint: str, not_loaded: Collection[str] = ()
+    ) -> None:
+        self._not_loaded = not_loaded  # each model's reason
         self._input = input_fingerprint
         self._models = {name: _digest(name, card) for name, card in cards.items()}
 
@@ -165,6 +182,8 @@ class ServerIdentity:
         if version != SERVER_FORMAT:
             raise ChangedError("the job has moved from a model of its own to a server")
         if stored_models not in (_NO_MODEL, *self._models.values()):
+            for reason in self._not_loaded:
+                raise ValueError(f"the earlier results cannot be checked while {reason}")
             raise ChangedError("the model has changed (its name, weights or settings) or has gone")
 
     def row_id(self, number: int, body: Json | None) -> str:

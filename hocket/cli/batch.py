@@ -85,7 +85,8 @@ async def _on_a_server(
     server = Server(arguments.model, api_key(arguments))
     default = vars(arguments).get("served_model_name")
     cards = await server.cards(await off_loop(requests.models), default)
-    return ServerIdentity(cards, requests.fingerprint), lambda _: server.backend(cards)
+    identity = ServerIdentity(cards, requests.fingerprint, server.not_loaded.values())
+    return identity, lambda _: server.backend(cards)
 
 
 async def _run(

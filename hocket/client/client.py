@@ -16,10 +16,10 @@ from hocket.actors.tasks import each
 from hocket.bulk import Progress, as_finished, counting, in_order
 from hocket.chat.parts import with_parsed
 from hocket.chat.tools import ChatArguments, check_unused, read_options
-from hocket.client.connection import Connection, Request
+from hocket.client.connection import Connection, Request, back_off
 from hocket.client.payloads import groups, plain_prompt
 from hocket.client.streams import ResumedStream, read_ahead
-from hocket.client.vectors import Embeddings
+from hocket.client.vectors import KEEPS_CHANGING, MOST_PASSES, Embeddings
 from hocket.outputs import Chunk, Result, Stats, Transcription
 from hocket.params import (
     AnyPrompt,
@@ -164,11 +164,13 @@ class Client:
             return [one["relevance_score"] for one in sorted(results, key=itemgetter("index"))]
 
         requests = list(groups(texts, range(len(texts))))
-        while True:  # If the weights change part of the way through, it begins again.
+        for attempt in range(MOST_PASSES):  # If the weights change on the way, it begins again.
             fingerprint = (await self.model())["fingerprint"] if len(requests) > 1 else None
             with suppress(WeightsChangedError):
                 parts = await each(partial(run, fingerprint=fingerprint), requests, 2)
                 return [score for scores in parts for score in scores]
+            await back_off(attempt)
+        raise WeightsChangedError(KEEPS_CHANGING)
 
     async def transcribe(
         self, audio: AudioFile, params: TranscriptionParams | None = None

@@ -137,7 +137,7 @@ class Connection:
                 self._replies.add(reply)
                 waits = self._is_waited_out(request, reply, patience)
                 if not waits and (is_last or not _is_retried(request, reply)):
-                    return reply, await reply.read() if whole else b""
+                    return reply, await self._read(reply) if whole else b""
                 reply.release()
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
                 waits = self._awaits_return()
@@ -151,6 +151,14 @@ class Connection:
             await back_off(attempt)
             attempt += 1
             retries += not waits
+
+    async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
+        """Keep-alives would put off the socket's own time-out for ever."""
+        try:
+            async with asyncio.timeout(None if self.timeout == math.inf else self.timeout):
+                return await reply.read()
+        except TimeoutError as error:
+            raise self.timed_out() from error
 
     async def _attempt(
         self, request: Request, data: Callable[[], Any] | None

@@ -13,7 +13,12 @@ from hocket.actors.tasks import cancel
 from hocket.api.errors import from_status
 from hocket.client.connection import Connection, Request, back_off
 from hocket.outputs import Chunk
-from hocket.runtime.errors import EngineError, InvalidRequestError, WeightsChangedError
+from hocket.runtime.errors import (
+    EngineError,
+    InvalidRequestError,
+    OverloadedError,
+    WeightsChangedError,
+)
 
 
 class ResumedStream:
@@ -46,7 +51,7 @@ class ResumedStream:
                         raise
                     kind = type(error) if isinstance(error, EngineError) else EngineError
                     raise kind(f"the stream was cut, and cannot go on: {error}") from None
-                except EngineError as error:
+                except (EngineError, OverloadedError) as error:
                     if all(tokens is None for tokens in self._generated):
                         return
                     if not self._may_go_on(error):
@@ -97,10 +102,10 @@ class ResumedStream:
         else:
             cast(list[int], self._generated[chunk.index]).extend(chunk.token_ids)
 
-    def _may_go_on(self, error: EngineError) -> bool:
-        """Its subclasses are the request's own failures. An older server sends no fingerprint."""
+    def _may_go_on(self, error: Exception) -> bool:
+        """Other errors are the request's own. An older server sends no fingerprint."""
         connection = self._connection
-        if type(error) is not EngineError or not connection.is_open:
+        if type(error) not in (EngineError, OverloadedError) or not connection.is_open:
             return False
         self._cuts += self._was_accepted
         if self._cuts > connection.max_retries:

@@ -11,8 +11,18 @@ from hocket.bulk import REQUEST_ERRORS
 from hocket.client.payloads import groups, plain
 from hocket.outputs import Chunk
 from hocket.prompts import Prompt
-from hocket.runtime.errors import EngineError, FatalRequestError, InvalidRequestError
+from hocket.runtime.errors import (
+    EngineError,
+    FatalRequestError,
+    InvalidRequestError,
+    OverloadedError,
+    WeightsChangedError,
+)
 
+MOST_PASSES = 16
+KEEPS_CHANGING = "the server's weights keep changing, or differ from replica to replica"
+
+_LATE_RETRIES = 4
 _BLAME = re.compile(r"(.*) \(in inputs\[(\d+)\]\)", re.DOTALL)
 
 
@@ -40,13 +50,17 @@ class Embeddings:
             except InvalidRequestError as error:
                 self._refuse(place, str(error))
         stale = list(self._inputs)
-        while stale:
+        for _ in range(MOST_PASSES):
             await each(self._run, list(groups(self._inputs, stale)), 2)
             stale = [
                 place
                 for place, done in self._done.items()
                 if isinstance(done, Chunk) and _weights(done) != self._newest
             ]
+            if not stale:
+                break
+        else:
+            raise WeightsChangedError(KEEPS_CHANGING)
         outcomes = (self._done[place] for place in range(len(self._done)))
         return [done.embedding if isinstance(done, Chunk) else done for done in outcomes]
 
@@ -54,7 +68,7 @@ class Embeddings:
         """The server checks a whole request before it runs any of it, and names a bad input."""
         while places:
             try:
-                chunks = _chunks(await self._send([self._inputs[place] for place in places]))
+                chunks = await self._fetch([self._inputs[place] for place in places])
             except REQUEST_ERRORS as error:
                 if blame := _BLAME.fullmatch(str(error)):
                     self._refuse(places.pop(int(blame[2])), blame[1])
@@ -72,6 +86,17 @@ class Embeddings:
                 self._newest = _weights(chunk)
                 self._settle(places[chunk.index], chunk)
             return
+
+    async def _fetch(self, inputs: list[Any]) -> list[Chunk]:
+        """A reply that was kept alive while it waited has any refusal inside it."""
+        for _ in range(_LATE_RETRIES):
+            reply = await self._send(inputs)
+            try:
+                return _chunks(reply)
+            except (EngineError, OverloadedError) as error:
+                if isinstance(error, FatalRequestError):
+                    raise
+        return _chunks(await self._send(inputs))
 
     def _refuse(self, place: int, message: str) -> None:
         if not self._return_exceptions:

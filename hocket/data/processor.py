@@ -36,13 +36,18 @@ class Processor:
             pool = pool.block_by_block()
         if schema and schema.names:
             self._recipe.check(schema.names)
-        pool = pool.fitted(Inventory.read(), cpus_of_actors(dataset))
+        held_cpus = cpus_of_actors(dataset)
+        pool = pool.fitted(Inventory.read(), held_cpus)
         _limit_cpus(dataset.context.execution_options, pool.whole_cpus)
         end_stages_on_failure(dataset)
         if pool.joins_blocks and not (schema and isinstance(schema.base_schema, pa.Schema)):
             # Converted a batch at a time, a pandas column that is null there would lose its type.
             dataset = dataset.map_batches(
-                _as_arrow, batch_size=None, batch_format="pyarrow", udf_modifying_row_count=False
+                _as_arrow,
+                batch_size=None,
+                batch_format="pyarrow",
+                udf_modifying_row_count=False,
+                num_cpus=0 if held_cpus else None,  # Those actors may hold all.
             )
         return cut_blocks(dataset, pool.batch_size, tasks=pool.least).map_batches(
             HocketStage,

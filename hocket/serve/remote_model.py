@@ -15,6 +15,7 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from hocket.actors.hosts.ray_internals import deployment_actors
+from hocket.actors.tasks import off_loop
 from hocket.api.body import Json
 from hocket.engine.context import RequestContext
 from hocket.outputs import Stats
@@ -24,6 +25,8 @@ from hocket.serve.calls import Call
 from hocket.serve.fleet import fleet_name
 from hocket.serve.replies import Relayed, Reply
 from hocket.serve.routes import framing_of
+
+_CONTROLLER_SECONDS = 2
 
 
 async def survey(deployment: str, fleet: str, method: str) -> tuple[dict[str, Any], str | None]:
@@ -67,7 +70,9 @@ class RemoteModel:
         statuses, failure = await self._survey("status")
         if statuses:
             return min(statuses.values(), key=lambda each: "error" in each)
-        failure = failure or await asyncio.to_thread(self._why_none_answers)
+        with suppress(TimeoutError, RayError, KeyError):  # Serve's controller may be away.
+            async with asyncio.timeout(_CONTROLLER_SECONDS):
+                failure = failure or await off_loop(self._why_none_answers)
         return {"error": failure} if failure else {}
 
     def _why_none_answers(self) -> str | None:

@@ -127,9 +127,15 @@ async def answer(
 def _described(error: Exception, call: Call) -> tuple[int, dict[str, Any]]:
     if isinstance(error, EXPECTED):
         return describe(error)
-    frames = "".join(traceback.format_tb(error.__traceback__))  # Its message may quote the request.
-    logger.error("The request %r failed with %s at\n%s", call.id, type(error).__name__, frames)
+    logger.error("The request %r failed with %s", call.id, _without_messages(error))
     return 500, describe(EngineError("an internal error; the server's log has the cause"))[1]
+
+
+def _without_messages(error: BaseException) -> str:
+    """Its type and frames, and those of its causes. A message may quote the request."""
+    causes = error.exceptions if isinstance(error, BaseExceptionGroup) else [error.__cause__]
+    own = f"{type(error).__name__} at\n" + "".join(traceback.format_tb(error.__traceback__))
+    return own + "".join(f"caused by {_without_messages(cause)}" for cause in causes if cause)
 
 
 class _Writer:

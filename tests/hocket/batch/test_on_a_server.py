@@ -221,6 +221,8 @@ def test_the_rows_of_a_model_that_is_not_loaded_are_left_to_retry(remote, mock):
     assert sorted(remote.codes(), key=bool) == [None] * 10 + ["engine_error"] * 10
     mock.models["b"] = "bb"
     assert remote.run() == 0 and "(10 were done" in remote.out
+    mock.models["b"] = None
+    assert remote.run() == 1 and "cannot be checked while b is not loaded" in remote.err
 
 
 @pytest.mark.exhaustive

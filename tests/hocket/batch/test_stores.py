@@ -316,6 +316,11 @@ def test_the_next_job_removes_a_killed_jobs_copies(job, echo, temporary):
     assert not [*temporary.glob("hocket-*")] and not draft.exists()
 
 
-@pytest.mark.parametrize("password", ["pa?ss", "p@ss/x", "a#b"])
+@pytest.mark.parametrize("password", ["p@ss/x", "a#b"])
 def test_no_part_of_a_password_is_shown(password):
     assert without_secrets(f"at ftp://u:{password}@h/f?token=1 now") == "at ftp://...@h/f?... now"
+
+
+@pytest.mark.parametrize("url", ["ftp://u:pa?ss@h/f", "https://h:9/f?user=a@b.com&sig=SECRET"])
+def test_a_url_whose_secret_may_be_anywhere_is_left_out_whole(url):
+    assert without_secrets(f"at {url} now") == f"at {url.partition('//')[0]}//... now"

@@ -15,6 +15,7 @@ from hocket import (
     InvalidRequestError,
     OverloadedError,
     RequestTimeoutError,
+    WeightsChangedError,
     wire,
 )
 from hocket.bench.workloads import WORKLOADS, Workload
@@ -161,3 +162,19 @@ async def test_the_environments_proxy_is_used_unless_the_host_is_exempt(monkeypa
         async with Client(target._connection.name) as client:
             assert (await whole(client.generate("hi"))).text == "a"
     assert (len(direct), len(proxied)) == ((1, 0) if bypass else (0, 1))
+
+
+async def test_a_refusal_that_came_after_keep_alives_is_retried():
+    late = [[], wire.Failure(429, "the queue is full")]
+    vector = [[Chunk(embedding=[1.0])], wire.End()]
+    async with scripted(late, [TEXT, wire.End()], late, vector) as (client, _):
+        assert (await client.complete(["hi"]))[0].text == "a"
+        assert await client.embed(["hi"]) == [[1.0]]
+
+
+async def test_replicas_that_never_agree_end_an_embedding(monkeypatch):
+    monkeypatch.setattr("hocket.client.payloads._INPUTS_AT_ONCE", 1)
+    replies = [[[Chunk(embedding=[1.0], fingerprint=str(i))], wire.End()] for i in range(40)]
+    async with scripted(*replies) as (client, _):
+        with pytest.raises(WeightsChangedError, match="keep changing"):
+            await client.embed(["a", "b"])

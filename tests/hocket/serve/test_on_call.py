@@ -7,12 +7,16 @@ import re
 import shlex
 import socket
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from hocket import Client, RequestTimeoutError
+from hocket.serve.calls import Call
+from hocket.serve.replies import answer
+from hocket.serve.request_log import RequestLog
 from tests.support.engines import greedy, is_idle, kill, running, stats_when, until, whole
 from tests.support.sites import listening
 
@@ -157,6 +161,8 @@ async def test_a_stream_that_waits_is_kept_alive_and_a_client_still_times_out(en
             assert await reply.content.readuntil(b"\n\n") == b": keep-alive\n\n"
             with pytest.raises(RequestTimeoutError, match=r"timeout of 0\.2 seconds"):
                 await whole(hasty.generate([5]))
+            with pytest.raises(RequestTimeoutError):
+                await hasty.embed([[5]])
         assert (await reply.read()).endswith(b"data: [DONE]\n\n")
         assert len((await waiting).token_ids) == 2
 
@@ -204,3 +210,14 @@ async def test_a_restart_is_counted_and_a_failed_stream_is_logged_as_one(llama, 
         assert (await stats_when(client, is_idle)).requests == {"503": 1}
         assert (await client.stats()).finished == {"error": 1}
     assert "status=503 error=engine_error" in caplog.text
+
+
+async def test_an_internal_error_is_logged_by_its_types_and_frames_alone(caplog):
+    async def handler(call, _):
+        raise RuntimeError(call.body["prompt"]) from KeyError(call.body["prompt"])
+
+    log = RequestLog()
+    await answer(handler, Call("a", "POST", "/", {}, {"prompt": SECRET}), log, AsyncMock())
+    assert log.counts == {"": {"500": 1}}
+    assert re.search(r"RuntimeError at.*in handler.*caused by KeyError", caplog.text, re.S)
+    assert SECRET not in caplog.text
