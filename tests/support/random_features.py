@@ -114,9 +114,10 @@ async def compare_at_random(model, draw, settings, embeds=True, served=None):
     async with running(served or model, **settings) as engine:
         users = [user(ids, random_params(draw), draw.choice([0, 0, 1, 4])) for ids in prompts]
         await asyncio.gather(*users, user(prompt(3), long_reply))
-        # Among the others, timing decides whether the long replies meet. Alone they start together.
-        if not (await engine.stats()).preemptions:
-            await user(prompt(3), long_reply)
+        # Timing decides whether the long replies meet: among the others, and after hand-offs.
+        for _ in range(10):
+            if not (await engine.stats()).preemptions:
+                await user(prompt(3), long_reply)
         stats = await engine.stats()
     assert stats.preemptions > 0
     assert (stats.split_steps > 0) == (settings["micro_batching"] == "on")

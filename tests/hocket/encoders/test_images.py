@@ -150,8 +150,14 @@ async def test_random_chats_under_random_settings(model_type, seed, monkeypatch,
     async with running(folder, **settings) as engine:
         chats = [asking(*parts()) for _ in range(8)]
         await answered(engine, folder, chats, scored(120))
-        # A hybrid has states for only a few sequences at once.
-        assert (await engine.stats()).preemptions > 0 or model_type == "qwen3_5"
+        if model_type == "qwen3_5":  # A hybrid has states for only a few sequences at once.
+            return
+        # The order in which their images are decoded decides which chats meet in the pool.
+        for _ in range(5):
+            if not (await engine.stats()).preemptions:
+                draw.shuffle(chats)
+                await answered(engine, folder, chats, scored(120))
+        assert (await engine.stats()).preemptions > 0
 
 
 async def test_an_update_changes_the_tower_and_voids_what_it_encoded():

@@ -240,15 +240,23 @@ async def test_a_new_setting_waits_for_the_device_of_a_draining_replica(port, ll
 async def test_a_deployment_that_fails_while_loading_says_why_and_leaves_nothing(
     port, llama, tmp_path
 ):
+    def living():
+        return {
+            key: a["ActorClassName"]
+            for key, a in ray._private.state.actors().items()
+            if a["State"] != "DEAD"
+        }
+
+    before = living()  # Ray Data keeps some for good.
     broken = edited(llama, tmp_path, num_hidden_layers=3)
     arguments = build_parser().parse_args(["serve", broken, "--device", "cpu", "--port", "0"])
     with pytest.raises(EngineError, match=r"^\S+ lacks the tensor model\.layers\.2\.\S+$"):
         await arguments.run(arguments)
     await until(lambda: not groups())
-    living = [
-        a["ActorClassName"] for a in ray._private.state.actors().values() if a["State"] != "DEAD"
-    ]
-    assert set(living) <= {"ServeController", "ProxyActor"}
+    assert {name for key, name in living().items() if key not in before} <= {
+        "ServeController",
+        "ProxyActor",
+    }
 
 
 @pytest.fixture

@@ -83,7 +83,10 @@ def test_an_empty_name_is_not_the_working_folder(llama, monkeypatch):
 async def test_files_saved_on_windows_give_the_same_result(llama, tmp_path):
     for path in list(Path(edited(llama, tmp_path)).glob("*.json")):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n") + b"\r\n\r\n")
-    assert await one(str(tmp_path)) == await one(llama)
+    saved, clean = await one(str(tmp_path)), await one(llama)
+    for result in saved, saved.choices[0], clean, clean.choices[0]:
+        result.fingerprint = None  # It is of the files' bytes.
+    assert saved == clean
 
 
 @pytest.mark.parametrize("type_key", ["type", "rope_type"])
