@@ -36,7 +36,7 @@ from hocket import Client, SamplingParams, Stats
 from hocket.bench.measure import Measurement, measure, warm_up
 from hocket.bench.remote import openai_stream
 from hocket.bench.server import Server, memory
-from hocket.bench.workloads import SHORT_WORKLOADS, WORKLOADS, Workload, write_host_model
+from hocket.bench.workloads import SHORT_WORKLOADS, WORKLOADS, Workload
 from hocket.models.describe import describe
 from hocket.models.weights.checkpoint import Checkpoint
 
@@ -185,13 +185,6 @@ def run(arguments: argparse.Namespace, contest: Contest, failures: Failures) -> 
         match.report_memory()
 
 
-def host_model(cache: Path) -> str:
-    """Always at one path, by which vLLM finds what it has compiled before."""
-    folder = cache.absolute() / "host"
-    folder.mkdir(parents=True, exist_ok=True)
-    return write_host_model(str(folder))
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -263,7 +256,7 @@ def main() -> None:
             info = describe(Checkpoint.open(model), quantization=quantization)
             run(arguments, Contest(model, info, workloads, tokenizer, quantization), failures)
     if host and "none" in arguments.quantization:
-        model = host_model(arguments.cache)
+        model = peers.host_model(arguments.cache)
         run(arguments, Contest(model, describe(Checkpoint.open(model)), {"host": host}), failures)
     failures.exit()
 

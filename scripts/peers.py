@@ -5,16 +5,20 @@ Converted models are kept in a cache folder, under a name that changes with the 
 
 import argparse
 import ctypes.util
+import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
+from hocket.actors.hosts.ray_cluster import private_environment
+from hocket.bench.workloads import write_host_model
 from hocket.models.weights.checkpoint import Checkpoint, folder_stamps
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -38,6 +42,10 @@ class Launch(NamedTuple):
 
 def add_vllm_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vllm", type=Path, metavar="VENV", help="as scripts/test-vllm makes")
+
+
+def add_ray_llm_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ray-llm", type=Path, metavar="VENV", help="as scripts/ray_llm.py says")
 
 
 def add_llama_cpp_option(parser: argparse.ArgumentParser) -> None:
@@ -64,15 +72,30 @@ def hocket(model: str, flags: Sequence[str] = (), checkout: Path = ROOT) -> Laun
 def vllm(
     venv: Path, model: str, context: int, dtype: str = VLLM_DTYPE, flags: Sequence[str] = ()
 ) -> Launch:
-    """With every core, no logs, and the allocator and OpenMP that its documentation asks for."""
+    """With no logs."""
+    command = [f"{venv}/bin/python", "-m", "vllm.entrypoints.launchers.api_server.entry"]
+    command += ["--model", model, "--dtype", dtype, "--max-model-len", str(context)]
+    command += ["--disable-log-stats", "--disable-uvicorn-access-log", *flags]
+    return Launch(command, _vllm_environment(venv))
+
+
+@contextmanager
+def ray_llm(venv: Path, settings: dict[str, Any], arguments: Sequence[str]) -> Iterator[Launch]:
+    """`settings` are Hocket's, of those that vLLM shares. Its Ray is set up as Hocket's own is."""
+    engine = {"dtype": VLLM_DTYPE, "max_model_len": 2048, "disable_log_stats": True} | settings
+    script = [f"{venv}/bin/python", str(ROOT / "scripts/ray_llm.py")]
+    command = [*script, engine.pop("model"), json.dumps(engine), *arguments]
+    with private_environment() as private:
+        yield Launch(command, private | _vllm_environment(venv) | {"RAY_DATA_USAGE_DISABLED": "1"})
+
+
+def _vllm_environment(venv: Path) -> dict[str, str]:
+    """With every core, and the allocator and OpenMP that its documentation asks for."""
     tcmalloc = ctypes.util.find_library("tcmalloc_minimal")
     if not tcmalloc:
         raise SystemExit("vLLM is at its best only with tcmalloc: install libtcmalloc-minimal4")
     preloads = [tcmalloc, *venv.glob("lib/libiomp5.so")]
-    command = [f"{venv}/bin/python", "-m", "vllm.entrypoints.launchers.api_server.entry"]
-    command += ["--model", model, "--dtype", dtype, "--max-model-len", str(context)]
-    command += ["--disable-log-stats", "--disable-uvicorn-access-log", *flags]
-    environment = {
+    return {
         "VLLM_CPU_KVCACHE_SPACE": str(VLLM_KV_GIB),
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, CORES)),
         "LD_PRELOAD": ":".join(map(str, preloads)),
@@ -82,7 +105,6 @@ def vllm(
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
     }
-    return Launch(command, environment)
 
 
 def llama_tool(source: Path, name: str) -> str:
@@ -125,6 +147,13 @@ def w8a8_checkpoint(venv: Path, model: str, cache: Path) -> Path:
         _run(venv / "bin/python", ROOT / "scripts/write_w8a8.py", folder_of(model), target)
 
     return cached(cache / f"{_cache_name(model)}-w8a8", write)
+
+
+def host_model(cache: Path) -> str:
+    """Always at one path, by which vLLM finds what it has compiled before."""
+    folder = cache.absolute() / "host"
+    folder.mkdir(parents=True, exist_ok=True)
+    return write_host_model(str(folder))
 
 
 def folder_of(model: str) -> Path:

@@ -5,7 +5,6 @@ It exits non-zero if a stream fails, or differs from an undisturbed run.
 
 import argparse
 import asyncio
-import os
 import random
 import tempfile
 import time
@@ -13,10 +12,11 @@ from contextlib import suppress
 
 import psutil
 import uvloop
-from serve_layouts import LAYOUTS, server
+from serve_layouts import LAYOUTS, launch
 
 from hocket import Client, Result, SamplingParams
 from hocket.actors.tasks import together
+from hocket.bench.server import served
 from hocket.bench.workloads import write_host_model
 
 USERS = 8
@@ -83,9 +83,8 @@ class Trial:
         self.ending = True
 
 
-async def run(layout: str, settings: dict[str, str], arguments: argparse.Namespace) -> None:
-    engines = 1 if layout == "command" else 2
-    async with server(layout, settings, engines) as url, Client(url) as client:
+async def run(layout: str, url: str, engines: int, arguments: argparse.Namespace) -> None:
+    async with Client(url) as client:
         trial = Trial(client, arguments.tokens, arguments.seed)
         expected = await client.complete(*zip(*map(trial.request, range(PROMPTS)), strict=True))
         users = [trial.user(expected) for _ in range(USERS)]
@@ -104,7 +103,6 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=400)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    os.environ["RAY_ADDRESS"] = "local"
     with tempfile.TemporaryDirectory() as folder:
         settings = {
             "model": arguments.model or write_host_model(folder),
@@ -113,7 +111,9 @@ def main() -> None:
             "dtype": "float32",
         }
         for layout in arguments.layouts:
-            uvloop.run(run(layout, settings, arguments))
+            engines = 1 if layout == "command" else 2
+            with served(*launch(layout, settings, engines)) as server:
+                uvloop.run(run(layout, server.url, engines, arguments))
 
 
 if __name__ == "__main__":

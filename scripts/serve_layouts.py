@@ -1,36 +1,48 @@
 """A model's server on a private Ray, in each of the ways that a request can reach it."""
 
+import argparse
 import asyncio
-import socket
-import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import json
+from typing import Any
 
+import peers
+import uvloop
 from ray import serve
 
 from hocket.actors.hosts.ray_cluster import Cluster
-from hocket.bench.server import served
 from hocket.serve import build_app
 
 # `hocket serve`; an application behind Serve's proxy; and one with `models`.
 LAYOUTS = ("command", "proxy", "gateway")
+QUIET = {"log_level": "CRITICAL"}
 
 
-@asynccontextmanager
-async def server(layout: str, settings: dict[str, str], replicas: int) -> AsyncIterator[str]:
+def launch(layout: str, settings: dict[str, str], replicas: int) -> peers.Launch:
     """`settings` begins with `model`. The command always has one Serve replica."""
     if layout == "command":
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-        command = [sys.executable, "-m", "hocket", "serve", settings["model"], *flags[1:]]
-        with served(command) as running:
-            yield running.url
-        return
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    quiet = {"log_level": "CRITICAL"}
-    model = settings | {"deployment_config": {"num_replicas": replicas, "logging_config": quiet}}
+        return peers.hocket(settings["model"], flags[1:])
+    model = settings | {"deployment_config": {"num_replicas": replicas, "logging_config": QUIET}}
     args = {"models": [model]} if layout == "gateway" else model
+    return peers.python([__file__, json.dumps(args)])
+
+
+async def deploy(args: dict[str, Any], host: str, port: int) -> None:
     async with Cluster.connected(log_to_driver=False):
-        await asyncio.to_thread(serve.start, http_options={"port": port}, logging_config=quiet)
+        options = {"host": host, "port": port}
+        await asyncio.to_thread(serve.start, http_options=options, logging_config=QUIET)
         await asyncio.to_thread(serve.run, build_app(args))
-        yield f"http://127.0.0.1:{port}"
+        await asyncio.Event().wait()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("args", type=json.loads, help="the application's")
+    parser.add_argument("--host")
+    parser.add_argument("--port", type=int)
+    arguments = parser.parse_args()
+    uvloop.run(deploy(arguments.args, arguments.host, arguments.port))
+
+
+if __name__ == "__main__":
+    main()
