@@ -34,7 +34,7 @@ async def loaded_shards(
     """Shards that have their weights and no pools yet, with the settings that they were given."""
     host = await load_host(settings.config)
     name = ReplicaName(settings.replica_id, settings.role)
-    async with host.place(settings.config, secret, settings.replicas, name) as placement:
+    async with host.place(settings.config, secret, settings.replica_sizes, name) as placement:
         locations = placement.locations
         settings = msgspec.structs.replace(settings, device=locations[0].device.partition(":")[0])
         check_weights_fit(settings, await _memories(placement))

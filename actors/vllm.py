@@ -79,13 +79,13 @@ def check_settings(config: EngineConfig) -> None:
 
 @asynccontextmanager
 async def start_vllm(
-    config: EngineConfig, replicas: int, replica_id: int
+    config: EngineConfig, replica_sizes: tuple[int, ...], replica_id: int
 ) -> AsyncIterator[Replica]:
     secret = secrets.token_bytes(32)
     host = await load_host(config)
     name = ReplicaName(replica_id)
     log = ModelLog(logger, config.name)
-    async with host.place(config, secret, replicas, name) as placement:
+    async with host.place(config, secret, replica_sizes, name) as placement:
         log.info("Starting vLLM")
         location = placement.locations[0]
         address, info, kv_tokens = await placement.scheduler.call("listen", config, location)

@@ -45,7 +45,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: str | None = None  # the text of tokenizer.json, for grammars
     eos: frozenset[int] = frozenset()
     device: str = "cpu"
-    replicas: int = 1  # of the engine, which may share this one's host
+    replica_sizes: tuple[int, ...] = (1,)  # the shards of each, which may share this one's host
     replica_id: int = 0
     trace: str | None = None
     link_timeout: float = 30.0  # the engine's, which a prefill replica's config cannot tell

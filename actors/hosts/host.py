@@ -49,7 +49,7 @@ class Host(Protocol):
         """How many replicas the free GPUs hold; at least one."""
 
     def place(
-        self, config: EngineConfig, secret: bytes, replicas: int, name: ReplicaName
+        self, config: EngineConfig, secret: bytes, replica_sizes: tuple[int, ...], name: ReplicaName
     ) -> AbstractAsyncContextManager[Placement]:
         """For vLLM, the scheduler is one actor that holds every device, and there are no shards."""
 

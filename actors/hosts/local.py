@@ -34,7 +34,7 @@ def room(config: EngineConfig) -> int:
 
 @asynccontextmanager
 async def place(
-    config: EngineConfig, secret: bytes, replicas: int, name: ReplicaName
+    config: EngineConfig, secret: bytes, replica_sizes: tuple[int, ...], name: ReplicaName
 ) -> AsyncIterator[Placement]:
     """Shards talk over gloo even on GPUs: one thread cannot drive several NCCL ranks safely."""
     import torch
@@ -49,7 +49,7 @@ async def place(
             host="127.0.0.1",
             pid=os.getpid(),
             device=device,
-            neighbours=devices.count(device) * replicas,
+            neighbours=devices.count(device) * len(replica_sizes),
         )
         for device in devices
     ]

@@ -108,10 +108,10 @@ room = replicas_that_fit
 
 @asynccontextmanager
 async def place(
-    config: EngineConfig, secret: bytes, replicas: int, name: ReplicaName
+    config: EngineConfig, secret: bytes, replica_sizes: tuple[int, ...], name: ReplicaName
 ) -> AsyncIterator[Placement]:
     names = RayNames(config.name, name)
-    async with reserve(config, names, replicas) as group:
+    async with reserve(config, names, sum(replica_sizes)) as group:
         bundle_gpus = group.bundle_specs[0].get("GPU", 0)
         bundle_shards = config.shards // group.bundle_count
         shard_gpus = bundle_gpus / bundle_shards
@@ -140,7 +140,7 @@ async def place(
             locations = await together(*(actor.call("location") for actor in shards or [scheduler]))
             # Replicas on CPUs are taken to be spread evenly over the nodes.
             live_nodes = [node for node in ray.nodes() if node["Alive"]]
-            node_replicas = math.ceil(replicas / len(live_nodes))
+            node_replicas = math.ceil(len(replica_sizes) / len(live_nodes))
             shared = [_share_node(location, locations, node_replicas) for location in locations]
             pid = await scheduler.call("__ray_call__", lambda _: os.getpid())
             yield Placement(scheduler, [*shards], shared, pid)

@@ -105,7 +105,7 @@ def replicas_that_fit(config: EngineConfig) -> int:
 
 @asynccontextmanager
 async def reserve(
-    config: EngineConfig, names: RayNames, replicas: int = 1
+    config: EngineConfig, names: RayNames, engine_shards: int
 ) -> AsyncIterator[PlacementGroup]:
     """Waits for nodes that an autoscaler can add, and for Serve replicas that are draining."""
     _check_ray()
@@ -122,8 +122,7 @@ async def reserve(
         ModelLog(logger, config.name).info("Placing %d shard(s)", size)
         deadline = time.monotonic() + (config.startup_timeout if can_grow else _GRACE_SECONDS)
         group_need = shared, size // together
-        # The other pool's replicas may be of another size, so they count as the least.
-        engine_need = bundle, size + (replicas - 1) * (1 if config.prefill_replicas else size)
+        engine_need = bundle, engine_shards
         rounds = config.startup_timeout / _GRACE_SECONDS
         while not await asyncio.to_thread(group.wait, 1):  # Short waits, so it can be cancelled.
             _check_ray()

@@ -4,28 +4,39 @@ import json
 
 from hocket.actors.supervision.history import History, Version
 from hocket.engine.resolve import ResolvedConfig
+from hocket.models.channels import Channels
 from hocket.models.weights.digests import digest_bytes, names_weights
 from hocket.runtime.settings import EngineInfo
 
 # The others change only rounding.
 _SETTINGS = (
-    "double_sparsity",
     "engine",
     "hf_overrides",
     "kv_cache_dtype",
     "load_format",
     "logprobs_mode",
-    "max_model_len",
     "mm_processor_kwargs",
 )
 
 
 class Fingerprint:
-    def __init__(self, history: History, resolved: ResolvedConfig, info: EngineInfo) -> None:
+    def __init__(
+        self,
+        history: History,
+        resolved: ResolvedConfig,
+        channels: Channels | None,
+        info: EngineInfo,
+    ) -> None:
         self._history = history
         files = history.current.digests
+        config = resolved.config
+        sparsity = config.sparsity
+        # Not the length that the KV pool allows, which free memory decides.
+        lengths = [settings.length for settings in resolved.settings.values()]
         self._settings = [
-            *(getattr(resolved.config, name) for name in _SETTINGS),
+            *(getattr(config, name) for name in _SETTINGS),
+            min(lengths, default=config.max_model_len),
+            sparsity and (sparsity.channels, sparsity.tokens, channels),
             resolved.request_settings.given_template,
             # An update leaves the tokenizer, the templates and the defaults as they were.
             {name: digest for name, digest in files.items() if not names_weights(name)},

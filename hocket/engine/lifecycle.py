@@ -50,11 +50,13 @@ class Running:
 class _ReplicaStarter:
     """Starts an engine's replicas, and lets none serve whose files changed as it read them."""
 
-    def __init__(self, resolved: ResolvedConfig, channels: Channels | None, replicas: int) -> None:
+    def __init__(
+        self, resolved: ResolvedConfig, channels: Channels | None, roles: list[Role]
+    ) -> None:
         self._config = resolved.config
         self._channels = SharedChannels(channels)
         self._resolved = resolved
-        self._replicas = replicas
+        self._sizes = tuple(self._config.for_role(role).shards for role in roles)
         self.promised = 0  # the engine's max_model_len, once its first replicas are up
 
     @asynccontextmanager
@@ -87,12 +89,12 @@ class _ReplicaStarter:
                 revision=self._resolved.checkpoint.commit,
                 tokenizer_revision=tokenizer.commit if tokenizer else None,
             )
-            return start_vllm(at_commits, self._replicas, replica_id)
+            return start_vllm(at_commits, self._sizes, replica_id)
         trace = f"{config.trace}.{replica_id}" if config.trace and replica_id else config.trace
         settings = msgspec.structs.replace(
             self._resolved.settings[role],
             weights=weights,
-            replicas=self._replicas,
+            replica_sizes=self._sizes,
             replica_id=replica_id,
             trace=trace,
         )
@@ -123,7 +125,7 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             for role, count in config.roles.items()
             for _ in range(host.room(config) if count == "auto" else count)
         ]
-        starter = _ReplicaStarter(resolved, channels, len(roles))
+        starter = _ReplicaStarter(resolved, channels, roles)
         supervisor = Supervisor(config, starter, History(first))
         media = Decoder(config, resolved.request_settings.processor_files)
         try:
@@ -134,7 +136,7 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             starter.promised = info.max_model_len
             await off_loop(starter.verify, first.base)
             validator = Validator(resolved, info, media)
-            fingerprint = Fingerprint(supervisor.history, resolved, info)
+            fingerprint = Fingerprint(supervisor.history, resolved, channels, info)
             streams = Streams(
                 supervisor.router.send, validator.tokenizer, supervisor.history, media, fingerprint
             )

@@ -59,7 +59,7 @@ def check_weights_fit(settings: Settings, memories: list[Memory]) -> None:
         advice = f"raise {sizes} to use more devices"
         if smaller := _smaller_weights(settings):
             advice = f"set {' or '.join(smaller)}, or {advice}"
-        if settings.replicas > 1:
+        if len(settings.replica_sizes) > 1:
             advice += ", or lower replicas"
         raise CheckpointError(f"the weights of {settings.config.model} need {shortage}; {advice}")
 

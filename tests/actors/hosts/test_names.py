@@ -46,7 +46,7 @@ async def test_owners_of_one_model_share_a_namespace_and_name_their_keepers(shar
         async def names_meanwhile():
             config = EngineConfig("kept", device="cpu")
             first, second = (RayNames(config.name, ReplicaName(2, "decode")) for _ in range(2))
-            async with reserve(config, first), reserve(config, second):
+            async with reserve(config, first, 1), reserve(config, second, 1):
                 actors = ray.util.list_named_actors(all_namespaces=True)
                 return [each["name"] for each in actors if ":kept:" in each["name"]]
 

@@ -175,14 +175,14 @@ def test_ranks_use_the_gpus_they_are_given_and_a_shortage_is_counted(isolated, d
             async with ray_cluster.Cluster.connected(num_gpus=2):
                 config = EngineConfig("m", tensor_parallel_size=2)
                 assert [ray_actors.room(c) for c in (EngineConfig("m"), config)] == [2, 1]
-                async with ray_actors.place(config, b"", 1, ReplicaName()) as placed:
+                async with ray_actors.place(config, b"", (config.shards,), ReplicaName()) as placed:
                     print(*sorted(location.device for location in placed.locations))
                     look = lambda _: os.environ["CUDA_VISIBLE_DEVICES"].split(",")
                     seen = [await shard.call("__ray_call__", look) for shard in placed.shards]
                     print(*sorted(ids[int(s.device[5:])] for ids, s in zip(seen, placed.locations)))
                 try:
                     config = EngineConfig("m", tensor_parallel_size=3)
-                    async with ray_actors.place(config, b"", 1, ReplicaName()):
+                    async with ray_actors.place(config, b"", (config.shards,), ReplicaName()):
                         pass
                 except EngineError as error:
                     print(error)

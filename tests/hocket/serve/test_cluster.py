@@ -225,9 +225,10 @@ async def test_a_new_setting_waits_for_the_device_of_a_draining_replica(port, ll
         new = await changing
         assert (await new.stats.remote()).shards[0].pid != shard
         serving = (await new.stats.remote()).shards
-        for larger in "tensor_parallel_size", "replicas":
+        pools = {"prefill_replicas": 1, "decode_replicas": 1}
+        for larger in {"tensor_parallel_size": 2}, {"replicas": 2}, pools:
             with pytest.raises(RuntimeError):  # Even the old replica's device would not be enough.
-                await deploy(**{larger: 2})
+                await deploy(**larger)
             assert (await new.stats.remote()).shards == serving
         with pytest.raises(EngineError, match="no autoscaler can add enough"):  # None is draining.
             await Engine(EngineConfig(llama, device="cpu")).__aenter__()

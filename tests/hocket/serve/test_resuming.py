@@ -203,6 +203,17 @@ async def test_an_updated_engine_is_not_taken_for_one_that_started_from_those_fi
         assert updated.fingerprint != fresh.fingerprint
 
 
+async def test_a_fingerprint_has_the_length_that_was_asked_for_however_that_was_said(llama):
+    async with running(llama) as usual:
+        for settings, is_same in [
+            ({"max_model_len": usual.info.max_model_len}, True),
+            ({"kv_cache_tokens": 64}, True),
+            ({"max_model_len": 64}, False),
+        ]:
+            async with running(llama, **settings) as other:
+                assert (other.fingerprint == usual.fingerprint) == is_same
+
+
 async def test_a_template_that_writes_another_prompt_by_then_is_noticed(llama, monkeypatch):
     template = "{{ strftime_now('%S%f') }}{{ messages[0].content }}"
     async with (
