@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 # True draws a bar. A function is given the count that is done, and the total if that is known.
 Progress = bool | Callable[[int, int | None], object]
+OPEN_PER_SEQUENCE = 2  # Twice what can run keeps the scheduler's queue from running dry.
 REQUEST_ERRORS = (InvalidRequestError, OverloadedError, EngineError)
 
 

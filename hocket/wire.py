@@ -1,7 +1,6 @@
 """What `Client` and the server say to each other: a JSON request, then msgpack frames."""
 
 import zlib
-from collections.abc import Iterator
 from typing import Any, Self
 
 import msgspec
@@ -50,14 +49,6 @@ FRAMES = msgspec.msgpack.Decoder(Frame)
 def frame(message: Any) -> bytes:
     body = msgspec.msgpack.encode(message)
     return len(body).to_bytes(4) + body
-
-
-def frames(reply: bytes) -> Iterator[Frame]:
-    """Those that are whole."""
-    rest = memoryview(reply)
-    while len(rest) >= (end := 4 + int.from_bytes(rest[:4])):
-        yield FRAMES.decode(rest[4:end])
-        rest = rest[end:]
 
 
 def prompt_checksum(ids: list[int]) -> int:

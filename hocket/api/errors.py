@@ -10,7 +10,7 @@ from hocket.runtime.errors import (
     WeightsChangedError,
 )
 
-NOT_LOADED = "is not loaded"  # in the 503 of one of several models
+MODEL_NOT_FOUND = "model_not_found"
 
 
 class NotFoundError(InvalidRequestError):
@@ -53,7 +53,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     field = error.field if isinstance(error, InvalidRequestError) else None
     # A message may quote what the caller sent, which need not be valid Unicode.
     message = str(error)[:2000].encode(errors="backslashreplace").decode()
-    code = "model_not_found" if status == 404 and field == "model" else code
+    code = MODEL_NOT_FOUND if status == 404 and field == "model" else code
     return status, {"message": message, "type": kind, "param": field, "code": code}
 
 

@@ -11,10 +11,10 @@ from hocket.api.service import Service
 from hocket.batch.requests import RequestFile
 from hocket.batch.results import ResultFile
 from hocket.batch.rows import Row
+from hocket.bulk import OPEN_PER_SEQUENCE
 from hocket.engine import Engine
 from hocket.runtime.errors import EngineError, InvalidRequestError
 
-ROWS_PER_SEQUENCE = 2  # that are open at once, so that the next is always waiting
 _READ_AT_ONCE = 64
 
 
@@ -45,7 +45,7 @@ class EngineBackend:
 
 async def run_rows(backend: Backend, requests: RequestFile, results: ResultFile) -> None:
     """If the backend gives up, the open rows are recorded as its failures and this raises."""
-    workers = ROWS_PER_SEQUENCE * backend.capacity
+    workers = OPEN_PER_SEQUENCE * backend.capacity
     queue: asyncio.Queue[Row | None] = asyncio.Queue(_READ_AT_ONCE)
     failures: list[EngineError] = []
 

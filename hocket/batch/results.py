@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from hocket.api.body import Json
-from hocket.api.errors import describe
+from hocket.api.errors import MODEL_NOT_FOUND, describe
 from hocket.batch.identity import SERVER_FORMAT, ChangedError, JobIdentity, split_id
 from hocket.batch.rows import Row
 from hocket.batch.storage import Storage
@@ -44,6 +44,12 @@ class _Line:
     row: int
     response: _Response | None
     error: _Error | None
+
+    @property
+    def runs_again(self) -> bool:
+        """A server may have a model by now that it lacked."""
+        code = self.error and self.error.code
+        return code == _RETRIED or (code == MODEL_NOT_FOUND and self.version == SERVER_FORMAT)
 
 
 class ResultFile:
@@ -112,7 +118,7 @@ class ResultFile:
                 checked.add((line.version, line.fingerprints))
             if line.row >= len(seen):
                 raise self._refusal(f"has a result for row {line.row}, which the input lacks")
-            if seen[line.row] or (line.error and line.error.code == _RETRIED):
+            if seen[line.row] or line.runs_again:
                 self._clean = False
                 continue
             seen[line.row] = True

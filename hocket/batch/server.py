@@ -11,12 +11,14 @@ from typing import Any
 
 import msgspec
 
+from hocket.actors.tasks import together
 from hocket.api.body import Json
-from hocket.api.errors import NOT_LOADED, NotFoundError
+from hocket.api.errors import NotFoundError
 from hocket.batch.faults import without_secrets
 from hocket.batch.identity import SERVER_FORMAT, ChangedError
-from hocket.batch.job import ROWS_PER_SEQUENCE
+from hocket.bulk import OPEN_PER_SEQUENCE
 from hocket.client import Client
+from hocket.client.session import ProxyError
 from hocket.runtime.errors import (
     EngineError,
     FatalRequestError,
@@ -27,6 +29,7 @@ from hocket.runtime.errors import (
 
 RESUME_SECONDS = 120.0  # for which a server that has gone is awaited
 _REPLY_SECONDS = 3600.0  # A reply comes whole, after its wait in the queue.
+_LOADING_SECONDS = 600.0  # A model that is scaled to zero loads when it is first asked for.
 _CARD_SECONDS = 60.0
 _CHECK_SECONDS = 2.0  # between two, however many rows fail
 _MOST_NAMES = 256
@@ -47,7 +50,7 @@ class Server:
         self._url = url
         self._api_key = api_key
         self.name = without_secrets(url)
-        self.not_loaded: dict[str | None, str] = {}  # why, by the name that rows use
+        self.unavailable: dict[str | None, str] = {}  # why, by the name that rows use
 
     async def cards(self, names: Collection[str | None], default: str | None) -> Cards:
         """Of those among `names` that it serves. `default` is for rows that name no model."""
@@ -64,9 +67,9 @@ class Server:
                 f"{self.name} says: {error}{remedy if error.field == 'model' else ''}"
             ) from None
 
-    async def card(self, name: str | None) -> Card:
+    async def card(self, name: str | None, patience: float) -> Card:
         async with Client(
-            self._url, self._api_key, model=name, timeout=_CARD_SECONDS, resume_timeout=0
+            self._url, self._api_key, model=name, timeout=patience, resume_timeout=0
         ) as client:
             try:
                 card = msgspec.convert(await client.model(), Card)
@@ -81,30 +84,32 @@ class Server:
             self._url,
             self._api_key,
             timeout=_REPLY_SECONDS,
-            max_concurrency=ROWS_PER_SEQUENCE * _capacity(cards),
+            max_concurrency=OPEN_PER_SEQUENCE * _capacity(cards),
             resume_timeout=RESUME_SECONDS,
         ) as client:
             yield ServerBackend(self, client, cards)
 
     async def _cards(self, names: Collection[str | None], default: str | None) -> Cards:
-        if names and None not in names and default is not None:
-            await self.card(default)  # No row needs it, but a mistake should show.
         cards: dict[str | None, Card] = {}
-        failures: list[Exception] = []
-        for name in sorted(names or [None], key=lambda name: name or ""):
+        failures: dict[str | None, Exception] = {}
+
+        async def ask(name: str | None) -> None:
             try:
-                cards[name] = await self.card(default if name is None else name)
+                cards[name] = await self.card(default if name is None else name, _LOADING_SECONDS)
             except InvalidRequestError as error:
                 if name is None:
                     raise
-                failures.append(error)
+                failures[name] = error
             except EngineError as error:
-                if NOT_LOADED not in str(error):
-                    raise
-                self.not_loaded[name] = str(error)
-                failures.append(error)
+                self.unavailable[name] = str(error)
+                failures[name] = error
+
+        if names and None not in names and default is not None:
+            # No row needs it, but a mistake should show.
+            await self.card(default, _LOADING_SECONDS)
+        await together(*map(ask, names or [None]))
         if not cards:
-            raise failures[0]
+            raise failures[min(failures, key=str)]
         return cards
 
 
@@ -116,15 +121,13 @@ class ServerBackend:
         self._checking = asyncio.Lock()
         self._next_check = 0.0
         self._failure: EngineError | None = None
-        self._group = secrets.token_hex(
-            8
-        )  # so that the job takes one request's share of the server
+        self._group = secrets.token_hex(8)  # The job takes one request's share of the server.
         self.capacity = _capacity(cards)
 
     async def answer(self, path: str, body: Json) -> Any:
         name = body.get("model")
-        if isinstance(name, str | None) and name in self._server.not_loaded:
-            raise EngineError(self._server.not_loaded[name])
+        if isinstance(name, str | None) and name in self._server.unavailable:
+            raise EngineError(self._server.unavailable[name])
         if not isinstance(name, str | None) or name not in self._cards:
             raise NotFoundError(f"model: {name!r} is not served at {self._server.name}")
         card = self._cards[name]
@@ -142,6 +145,10 @@ class ServerBackend:
         # The route and the model were there at the start, so a 404 is no fault of the row.
         except (EngineError, NotFoundError, OverloadedError) as error:
             raise EngineError(str(error)) from error
+        except (InvalidRequestError, PermissionError) as error:
+            if isinstance(error.__cause__, ProxyError):
+                raise EngineError(str(error)) from error
+            raise
 
     async def check(self) -> None:
         """A row that failed has waited for the server already. The job goes on with any model."""
@@ -155,7 +162,7 @@ class ServerBackend:
     async def _why_no_model(self) -> EngineError | None:
         for name in {card.id for card in self._cards.values()}:
             try:
-                await self._server.card(name)
+                await self._server.card(name, _CARD_SECONDS)
             except (NotFoundError, OverloadedError) as error:
                 failure = EngineError(f"{self._server.name} says: {error}")
             except EngineError as error:
@@ -169,9 +176,9 @@ class ServerIdentity:
     """The server's fingerprints stand for its models' files and settings. Its URL may change."""
 
     def __init__(
-        self, cards: Cards, input_fingerprint: str, not_loaded: Collection[str] = ()
+        self, cards: Cards, input_fingerprint: str, unavailable: Collection[str] = ()
     ) -> None:
-        self._not_loaded = not_loaded  # each model's reason
+        self._unavailable = unavailable  # each model's reason
         self._input = input_fingerprint
         self._models = {name: _digest(name, card) for name, card in cards.items()}
 
@@ -182,8 +189,9 @@ class ServerIdentity:
         if version != SERVER_FORMAT:
             raise ChangedError("the job has moved from a model of its own to a server")
         if stored_models not in (_NO_MODEL, *self._models.values()):
-            for reason in self._not_loaded:
-                raise ValueError(f"the earlier results cannot be checked while {reason}")
+            if self._unavailable:
+                reasons = "; ".join(self._unavailable)
+                raise ValueError(f"the earlier results cannot be checked: {reasons}")
             raise ChangedError("the model has changed (its name, weights or settings) or has gone")
 
     def row_id(self, number: int, body: Json | None) -> str:

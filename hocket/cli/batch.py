@@ -85,7 +85,7 @@ async def _on_a_server(
     server = Server(arguments.model, api_key(arguments))
     default = vars(arguments).get("served_model_name")
     cards = await server.cards(await off_loop(requests.models), default)
-    identity = ServerIdentity(cards, requests.fingerprint, server.not_loaded.values())
+    identity = ServerIdentity(cards, requests.fingerprint, server.unavailable.values())
     return identity, lambda _: server.backend(cards)
 
 

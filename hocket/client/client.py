@@ -18,7 +18,7 @@ from hocket.chat.parts import with_parsed
 from hocket.chat.tools import ChatArguments, check_unused, read_options
 from hocket.client.connection import Connection, Request, back_off
 from hocket.client.payloads import groups, plain_prompt
-from hocket.client.streams import ResumedStream, read_ahead
+from hocket.client.streams import ResumedStream, all_chunks, read_ahead
 from hocket.client.vectors import KEEPS_CHANGING, MOST_PASSES, Embeddings
 from hocket.outputs import Chunk, Result, Stats, Transcription
 from hocket.params import (
@@ -139,12 +139,14 @@ class Client:
         options = {"prompt_name": prompt_name, "truncate_prompt_tokens": truncate_prompt_tokens}
         group = _new_group()
 
-        async def send(some: list[Any]) -> bytes:
-            return (await self._post(f"{wire.PREFIX}/embed", options | {"input": some}, group))[1]
+        async def fetch(some: list[Any]) -> list[Chunk]:
+            body = self._named(options | {"input": some})
+            request = Request(f"{wire.PREFIX}/embed", body, group, patient=True)
+            return await all_chunks(self._connection, request)
 
         inputs = [inputs] if isinstance(inputs, str) else list(inputs)
         with counting(progress, len(inputs)) as advance:
-            return await Embeddings(send, return_exceptions, advance).of(inputs)
+            return await Embeddings(fetch, return_exceptions, advance).of(inputs)
 
     async def rerank(
         self, query: str, documents: Iterable[str], *, truncate_prompt_tokens: int | None = None
@@ -196,7 +198,9 @@ class Client:
         """
         given = {wire.FINGERPRINT_HEADER: fingerprint, wire.GROUP_HEADER: group}
         headers = {name: value for name, value in given.items() if value}
-        media_type, content = await self._post(path, body, headers)
+        request = Request(path, self._named(body), headers, patient=True)
+        async with self._connection.places(1):
+            media_type, content = await self._connection.fetch(request)
         return content.decode() if media_type == "text/plain" else msgspec.json.decode(content)
 
     async def update_weights(
@@ -223,13 +227,6 @@ class Client:
         """It takes no place, so that a program can watch its own load."""
         query = "" if self._model is None else f"?model={quote(self._model, safe='')}"
         return (await self._connection.fetch(Request(path + query)))[1]
-
-    async def _post(
-        self, path: str, body: Mapping[str, Any], headers: Mapping[str, str]
-    ) -> tuple[str, bytes]:
-        request = Request(path, self._named(body), headers, patient=True)
-        async with self._connection.places(1):
-            return await self._connection.fetch(request)
 
     def _named(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
         if self._model is None or body.get("model") is not None:

@@ -5,7 +5,7 @@ import math
 import random
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,10 +13,13 @@ from weakref import WeakSet
 
 import aiohttp
 
+from hocket import wire
 from hocket.actors.tasks import check_loop
+from hocket.api.errors import from_status
 from hocket.client.payloads import payload
 from hocket.client.session import base_url, check_reply, open_session
-from hocket.runtime.errors import EngineError, RequestTimeoutError
+from hocket.outputs import Chunk
+from hocket.runtime.errors import EngineError, OverloadedError, RequestTimeoutError
 
 _NOT_ACTED_ON = (408, 429)
 _MAY_PASS = (502, 503)
@@ -70,10 +73,6 @@ class Connection:
         if session:
             await session.close()
 
-    @property
-    def is_open(self) -> bool:
-        return self._session is not None
-
     @asynccontextmanager
     async def places(self, sequences: int) -> AsyncIterator[None]:
         """Of `max_concurrency`. A request with more sequences than that runs alone."""
@@ -104,7 +103,30 @@ class Connection:
                 await check_reply(reply)
                 yield reply.content
 
-    def timed_out(self) -> RequestTimeoutError:
+    async def chunks(self, content: aiohttp.StreamReader) -> AsyncGenerator[Chunk, None]:
+        """Of a reply that is `streamed`. If it was kept alive, a refusal comes inside it."""
+        heard = time.monotonic()
+        while True:
+            size = int.from_bytes(await content.readexactly(4))
+            match wire.FRAMES.decode(await content.readexactly(size)):
+                case []:  # It only keeps the connection open.
+                    if time.monotonic() - heard > self.timeout:
+                        raise self._timed_out()
+                case list() as chunks:
+                    heard = time.monotonic()
+                    for chunk in chunks:
+                        yield chunk
+                case wire.Failure(status, message):
+                    raise from_status(status, message)
+                case _:
+                    await content.read()  # To its end, so that the connection is used again.
+                    return
+
+    def may_pass(self, error: Exception) -> bool:
+        """Other errors are the request's own."""
+        return type(error) in (EngineError, OverloadedError) and self._session is not None
+
+    def _timed_out(self) -> RequestTimeoutError:
         return RequestTimeoutError(
             f"{self.name} did not answer within the client's timeout of {self.timeout:g} seconds"
         )
@@ -114,7 +136,7 @@ class Connection:
         try:
             yield
         except aiohttp.SocketTimeoutError as error:
-            raise self.timed_out() from error
+            raise self._timed_out() from error
         except (aiohttp.ClientError, asyncio.IncompleteReadError) as error:
             raise EngineError(f"the connection to {self.name} failed: {error}") from error
 
@@ -137,7 +159,7 @@ class Connection:
                 self._replies.add(reply)
                 waits = self._is_waited_out(request, reply, patience)
                 if not waits and (is_last or not _is_retried(request, reply)):
-                    return reply, await self._read(reply) if whole else b""
+                    return reply, await reply.read() if whole else b""
                 reply.release()
             except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
                 waits = self._awaits_return()
@@ -151,14 +173,6 @@ class Connection:
             await back_off(attempt)
             attempt += 1
             retries += not waits
-
-    async def _read(self, reply: aiohttp.ClientResponse) -> bytes:
-        """Keep-alives would put off the socket's own time-out for ever."""
-        try:
-            async with asyncio.timeout(None if self.timeout == math.inf else self.timeout):
-                return await reply.read()
-        except TimeoutError as error:
-            raise self.timed_out() from error
 
     async def _attempt(
         self, request: Request, data: Callable[[], Any] | None

@@ -11,6 +11,10 @@ from hocket.api.errors import from_status
 _CONNECT_SECONDS = 10
 
 
+class ProxyError(Exception):
+    """The cause of an error that came from something in front of the server."""
+
+
 def base_url(url: str) -> str:
     if not url.lower().startswith(("http://", "https://")) or not urlsplit(url).hostname:
         raise ValueError(f"url: must begin with http:// or https:// and a host, not be {url!r}")
@@ -37,6 +41,7 @@ async def check_reply(reply: aiohttp.ClientResponse) -> None:
     text = await reply.text(errors="replace")
     try:
         message = str(msgspec.json.decode(text)["error"]["message"])
-    except (ValueError, KeyError, TypeError):  # From a proxy in front of the server.
+    except (ValueError, KeyError, TypeError):
         message = f"HTTP {reply.status}: {text[:200]}"
+        raise from_status(reply.status, message) from ProxyError(reply.reason)
     raise from_status(reply.status, message)

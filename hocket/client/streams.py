@@ -10,7 +10,6 @@ from typing import cast
 
 from hocket import wire
 from hocket.actors.tasks import cancel
-from hocket.api.errors import from_status
 from hocket.client.connection import Connection, Request, back_off
 from hocket.outputs import Chunk
 from hocket.runtime.errors import (
@@ -38,10 +37,17 @@ class ResumedStream:
         self._deadline: float | None = None  # for a server to accept it again
 
     async def chunks(self) -> AsyncGenerator[Chunk, None]:
-        async with self._connection.places(len(self._generated)):
+        connection = self._connection
+        async with connection.places(len(self._generated)):
             while True:
+                self._was_accepted = False
                 try:
-                    async with aclosing(self._attempt()) as chunks:
+                    async with (
+                        connection.streamed(self._next_request()) as content,
+                        aclosing(connection.chunks(content)) as chunks,
+                    ):
+                        self._was_accepted = True
+                        self._deadline = None
                         async for chunk in chunks:
                             self._remember(chunk)
                             yield chunk
@@ -57,29 +63,6 @@ class ResumedStream:
                     if not self._may_go_on(error):
                         raise
                 await back_off(self._cuts)
-
-    async def _attempt(self) -> AsyncGenerator[Chunk, None]:
-        connection = self._connection
-        self._was_accepted = False
-        heard = time.monotonic()
-        async with connection.streamed(self._next_request()) as content:
-            self._was_accepted = True
-            self._deadline = None
-            while True:
-                size = int.from_bytes(await content.readexactly(4))
-                match wire.FRAMES.decode(await content.readexactly(size)):
-                    case []:  # It only keeps the connection open.
-                        if time.monotonic() - heard > connection.timeout:
-                            raise connection.timed_out()
-                    case list() as chunks:
-                        heard = time.monotonic()
-                        for chunk in chunks:
-                            yield chunk
-                    case wire.Failure(status, message):
-                        raise from_status(status, message)
-                    case _:
-                        await content.read()  # To its end, so that the connection is used again.
-                        return
 
     def _next_request(self) -> Request:
         if not self._fingerprint:
@@ -103,9 +86,9 @@ class ResumedStream:
             cast(list[int], self._generated[chunk.index]).extend(chunk.token_ids)
 
     def _may_go_on(self, error: Exception) -> bool:
-        """Other errors are the request's own. An older server sends no fingerprint."""
+        """An older server sends no fingerprint."""
         connection = self._connection
-        if type(error) not in (EngineError, OverloadedError) or not connection.is_open:
+        if not connection.may_pass(error):
             return False
         self._cuts += self._was_accepted
         if self._cuts > connection.max_retries:
@@ -114,6 +97,27 @@ class ResumedStream:
             return self._was_accepted  # Any other has had its retries.
         self._deadline = self._deadline or time.monotonic() + connection.resume_timeout
         return bool(self._fingerprint) and time.monotonic() < self._deadline
+
+
+async def all_chunks(connection: Connection, request: Request) -> list[Chunk]:
+    """Its caller sees none before the last, so a reply that fails part of the way begins again."""
+    cuts = 0
+    async with connection.places(1):
+        while True:
+            content = None
+            try:
+                async with connection.streamed(request) as content:
+                    return [chunk async for chunk in connection.chunks(content)]
+            except (EngineError, OverloadedError) as error:
+                cuts += 1
+                # One that the server did not accept has had its retries.
+                if (
+                    content is None
+                    or not connection.may_pass(error)
+                    or cuts > connection.max_retries
+                ):
+                    raise
+            await back_off(cuts)
 
 
 async def read_ahead(stream: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:

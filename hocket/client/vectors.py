@@ -4,25 +4,20 @@ import re
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
-from hocket import wire
 from hocket.actors.tasks import each
-from hocket.api.errors import from_status
 from hocket.bulk import REQUEST_ERRORS
 from hocket.client.payloads import groups, plain
 from hocket.outputs import Chunk
 from hocket.prompts import Prompt
 from hocket.runtime.errors import (
-    EngineError,
     FatalRequestError,
     InvalidRequestError,
-    OverloadedError,
     WeightsChangedError,
 )
 
 MOST_PASSES = 16
 KEEPS_CHANGING = "the server's weights keep changing, or differ from replica to replica"
 
-_LATE_RETRIES = 4
 _BLAME = re.compile(r"(.*) \(in inputs\[(\d+)\]\)", re.DOTALL)
 
 
@@ -31,11 +26,11 @@ class Embeddings:
 
     def __init__(
         self,
-        send: Callable[[list[Any]], Awaitable[bytes]],
+        fetch: Callable[[list[Any]], Awaitable[list[Chunk]]],
         return_exceptions: bool,
         advance: Callable[[int], None],
     ) -> None:
-        self._send = send
+        self._fetch = fetch
         self._return_exceptions = return_exceptions
         self._advance = advance
         self._inputs: dict[int, str | list[int]] = {}
@@ -87,17 +82,6 @@ class Embeddings:
                 self._settle(places[chunk.index], chunk)
             return
 
-    async def _fetch(self, inputs: list[Any]) -> list[Chunk]:
-        """A reply that was kept alive while it waited has any refusal inside it."""
-        for _ in range(_LATE_RETRIES):
-            reply = await self._send(inputs)
-            try:
-                return _chunks(reply)
-            except (EngineError, OverloadedError) as error:
-                if isinstance(error, FatalRequestError):
-                    raise
-        return _chunks(await self._send(inputs))
-
     def _refuse(self, place: int, message: str) -> None:
         if not self._return_exceptions:
             raise InvalidRequestError(f"{message} (in inputs[{place}])") from None
@@ -112,14 +96,3 @@ class Embeddings:
 def _weights(chunk: Chunk) -> object:
     """Every new server begins at version 0."""
     return chunk.fingerprint, chunk.weights_version
-
-
-def _chunks(reply: bytes) -> list[Chunk]:
-    chunks: list[Chunk] = []
-    for frame in wire.frames(reply):
-        if isinstance(frame, wire.Failure):
-            raise from_status(frame.status, frame.message)
-        if isinstance(frame, wire.End):
-            return chunks
-        chunks += frame
-    raise EngineError("the server's reply was cut short")

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
+from hocket.bulk import OPEN_PER_SEQUENCE
 from hocket.data.tasks import Request, Task
 from hocket.data.values import Row, RowError
 from hocket.engine import Engine
@@ -17,8 +18,7 @@ class Runner:
     def __init__(self, engine: Engine, task: Task) -> None:
         self._engine = engine
         self._task = task
-        # Twice what can run keeps the scheduler's queue from running dry.
-        self._places = asyncio.Semaphore(2 * engine.capacity)
+        self._places = asyncio.Semaphore(OPEN_PER_SEQUENCE * engine.capacity)
         # Batches enter in the order that they came, so they end in turn, and not all at once.
         self._entering = asyncio.Lock()
 

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from hocket.api.body import with_numbers
 from hocket.chat.parts import with_parts
 from hocket.chat.tools import ChatArguments, ChatOptions, read_options
 from hocket.data.fields import read_nested, read_pooling, read_sampling
@@ -70,7 +71,7 @@ class Generate:
         chat = {key: _read_chat_field(key, given[key]) for key in _CHAT_KEYS if key in given}
         read_input = _read_messages if input_key == "messages" else _read_prompt
         params = SamplingParams(**defaults | own)
-        options = read_options(chat) if chat else _NO_OPTIONS
+        options = read_options(with_numbers(chat)) if chat else _NO_OPTIONS
         return Request(read_input(given[input_key]), {"params": params, "options": options})
 
     async def run(self, engine: Engine, request: Request) -> Row:
@@ -151,7 +152,7 @@ def _read_messages(value: Any) -> Any:
 
 def _read_chat_field(key: str, value: Any) -> Any:
     is_word = key == "tool_choice" and isinstance(value, str) and value in _TOOL_CHOICES
-    return value if is_word else read_nested(key, value)
+    return plain(value) if is_word or key == "parallel_tool_calls" else read_nested(key, value)
 
 
 def _generated(result: Result) -> Row:

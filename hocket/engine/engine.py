@@ -11,7 +11,7 @@ import msgspec
 from hocket.actors.supervision.history import Version
 from hocket.actors.supervision.supervisor import Supervisor
 from hocket.actors.tasks import together
-from hocket.bulk import Progress, as_finished, in_order
+from hocket.bulk import OPEN_PER_SEQUENCE, Progress, as_finished, in_order
 from hocket.chat.parts import with_parsed, with_parts
 from hocket.chat.tools import ChatArguments, read_options
 from hocket.engine.context import RequestContext
@@ -280,8 +280,7 @@ class Engine:
 
     @property
     def _at_once(self) -> int:
-        """Twice what can run keeps the scheduler's queue from running dry."""
-        return 2 * self.capacity
+        return OPEN_PER_SEQUENCE * self.capacity
 
     async def _stream(self, check: Callable[[], Awaitable[Job]]) -> AsyncGenerator[Chunk, None]:
         job = await check()

@@ -132,8 +132,10 @@ class Replica:
             readings = Readings()
             for model in self._local:
                 readings.up[model.config.name] = "error" not in await model.status()
+                stats = Stats()  # Ray would keep the last values of an engine that has failed.
                 with suppress(EngineError):
-                    readings.add_engine(model.config.name, own_name(), await model.own_stats())
+                    stats = await model.own_stats()
+                readings.add_engine(model.config.name, own_name(), stats)
             readings.add_requests(own_name(), self._log.counts)
             metrics.export(readings)
             await asyncio.sleep(_EXPORT_SECONDS)

@@ -13,7 +13,6 @@ from ray.exceptions import RayError
 
 from hocket.actors.tasks import cancel
 from hocket.api.body import Json
-from hocket.api.errors import NOT_LOADED
 from hocket.engine import Engine
 from hocket.engine.context import RequestContext
 from hocket.outputs import Chunk, Stats
@@ -124,7 +123,7 @@ class LocalModel:
 
     @property
     def _reason(self) -> str:
-        return f"{self.config.name} {NOT_LOADED}: {self.failure}"
+        return f"{self.config.name} is not loaded: {self.failure}"
 
     def require(self) -> _Loaded:
         if self._loaded is None:

@@ -222,7 +222,41 @@ def test_the_rows_of_a_model_that_is_not_loaded_are_left_to_retry(remote, mock):
     mock.models["b"] = "bb"
     assert remote.run() == 0 and "(10 were done" in remote.out
     mock.models["b"] = None
-    assert remote.run() == 1 and "cannot be checked while b is not loaded" in remote.err
+    assert remote.run() == 1 and "cannot be checked: b is not loaded" in remote.err
+
+
+def test_a_model_that_takes_too_long_to_load_stops_no_other(remote, mock, monkeypatch):
+    monkeypatch.setattr(on_a_server, "_LOADING_SECONDS", 1)
+    mock.models = {"a": "aa", "b": "bb"}
+    loaded = threading.Event()
+    get = Handler.do_GET
+
+    def get_when_loaded(handler):
+        if "model=b" not in handler.path or loaded.is_set():
+            get(handler)
+        loaded.wait(30 * ("model=b" in handler.path))
+
+    monkeypatch.setattr(Handler, "do_GET", get_when_loaded)
+    status = remote.run("".join(row(name, prompt="p", model=name) + "\n" for name in "ab"))
+    loaded.set()
+    assert (status, remote.codes()) == (3, [None, "engine_error"])
+    assert remote.run() == 0 and remote.codes() == [None, None]
+
+
+def test_rows_of_a_model_that_the_server_lacked_run_once_it_has_it(remote, mock):
+    assert remote.run("".join(row(name, prompt="p", model=name) + "\n" for name in "ab")) == 0
+    assert remote.run() == 0 and remote.codes() == [None, "model_not_found"]
+    mock.models = {"a": "aa", "b": "bb"}
+    assert remote.run() == 0 and remote.codes() == [None, None]
+
+
+@pytest.mark.parametrize("status", [400, 403, 413])
+def test_a_row_that_a_proxy_refuses_is_left_to_retry(remote, mock, monkeypatch, status):
+    mock.fault = lambda prompt: status if prompt == "naïve r0" else None
+    monkeypatch.setattr(Handler, "_refuse", lambda handler, status, _: handler.send_error(status))
+    assert remote.run(rows(3)) == 3 and remote.codes() == ["engine_error", None, None]
+    mock.fault = lambda prompt: None
+    assert remote.run() == 0 and remote.codes() == [None] * 3
 
 
 @pytest.mark.exhaustive

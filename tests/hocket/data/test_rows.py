@@ -146,7 +146,11 @@ def test_a_forced_tool_call_is_in_openai_s_shape(llama, tmp_path):
     ]
     choice = {"type": "function", "function": {"name": "coat"}}
     with local_stage(model, sampling_params={"max_tokens": 200, "temperature": 0}) as stage:
-        (row,) = rows_of(stage, [{"messages": HI, "tools": tools, "tool_choice": choice}])
+        request = {"messages": HI, "tools": tools, "tool_choice": choice}
+        (row,) = rows_of(stage, [request])
+        for flag in "TRUE", "", 1.0, False:
+            (flagged,) = rows_of(stage, [request | {"parallel_tool_calls": flag}])
+            assert flagged["error"] is None
     (made,) = json.loads(row["tool_calls"])
     assert made["function"]["name"] == "coat"
     assert list(json.loads(made["function"]["arguments"])) == ["coat"]

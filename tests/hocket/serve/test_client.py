@@ -88,6 +88,13 @@ async def scripted(*replies, **options):
             request.transport.abort()
         if reply == "hang":
             await asyncio.sleep(0.5)
+        if isinstance(reply, tuple):  # a frame at a time
+            slow = web.StreamResponse()
+            await slow.prepare(request)
+            for frame in reply:
+                await slow.write(wire.frame(frame))
+                await asyncio.sleep(0.1)
+            return slow
         if isinstance(reply, list):
             return web.Response(body=b"".join(map(wire.frame, reply)))
         return web.Response(status=reply if isinstance(reply, int) else 200)
@@ -170,6 +177,23 @@ async def test_a_refusal_that_came_after_keep_alives_is_retried():
     async with scripted(late, [TEXT, wire.End()], late, vector) as (client, _):
         assert (await client.complete(["hi"]))[0].text == "a"
         assert await client.embed(["hi"]) == [[1.0]]
+
+
+@pytest.mark.parametrize("max_retries", [0, 2])
+async def test_an_embeddings_late_refusals_use_up_its_retries(max_retries):
+    late = [[], wire.Failure(429, "the queue is full")]
+    async with scripted(*[late] * 9, max_retries=max_retries) as (client, ports):
+        with pytest.raises(OverloadedError):
+            await client.embed(["hi"])
+    assert len(ports) == 1 + max_retries
+
+
+async def test_the_timeout_bounds_the_wait_for_each_vector_and_keep_alives_do_not_put_it_off():
+    vectors = [[Chunk(index=index, embedding=[index])] for index in range(15)]
+    async with scripted((*vectors, wire.End()), ([],) * 15, timeout=1) as (client, _):
+        assert await client.embed(["hi"] * 15) == [[index] for index in range(15)]
+        with pytest.raises(RequestTimeoutError):
+            await client.embed(["hi"])
 
 
 async def test_replicas_that_never_agree_end_an_embedding(monkeypatch):
