@@ -9,6 +9,7 @@ On a cluster that has Hocket's dependencies, put `ray job submit --working-dir .
 import argparse
 import json
 import os
+import re
 import signal
 import string
 import sys
@@ -32,8 +33,7 @@ from hocket.cli.flags import add_engine_flags, engine_config
 def read_csv(path: str) -> ray.data.Dataset:
     """Every column stays the text that it is, so that 01234 does not become a number."""
     parsing = pyarrow.csv.ParseOptions(newlines_in_values=True)
-    names = ray.data.read_csv(path, parse_options=parsing).columns() or []
-    texts = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+    texts = pyarrow.csv.ConvertOptions(default_column_type=pa.string())
     return ray.data.read_csv(path, parse_options=parsing, convert_options=texts)
 
 
@@ -50,6 +50,8 @@ TYPES = {
     "boolean": pa.bool_(),
 }
 KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+
+CSV_ADVICE = "It must be UTF-8, with commas between cells and as many cells in each row."
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -222,14 +224,21 @@ def run(arguments: argparse.Namespace) -> None:
         report(output, f"{arguments.stage_prefix}error")
 
 
+def cause_of(error: Exception) -> str:
+    """Ray has logged the traceback. It adds lines about retries, and drops Arrow's own error."""
+    text = str(error).strip()
+    raised = re.findall(r"^[\w.]+Error: .*", text, re.MULTILINE)
+    cause = (raised or text.splitlines() or [repr(error)])[-1]
+    cause = re.sub("Please check the CSV file .*", CSV_ADVICE, cause)
+    return cause.replace("give build_processor a prefix", "give --prefix or --stage-prefix")
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # as `ray job stop` sends it
     try:
         run(parse_arguments())
     except (RayError, ValueError, OSError) as error:
-        cause = str(error).strip().splitlines()[-1]  # Ray has logged the traceback.
-        cause = cause.replace("give build_processor a prefix", "give --prefix or --stage-prefix")
-        sys.exit(f"label_table: {without_secrets(cause)}")
+        sys.exit(f"label_table: {without_secrets(cause_of(error))}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
 

@@ -106,6 +106,16 @@ def test_without_a_cluster_it_reads_csv_on_a_private_ray(script, tmp_path):
     assert "is not empty" in label("out", "--prefix", "llm_").stderr
     short = label("short", "--prefix", "llm_", "--max-tokens", "2")
     assert short.returncode == 1 and "--max-tokens cut the reply short" in short.stderr
+    (tmp_path / "in.csv").write_text("text,zip\none,cell,too many\n")
+    assert "as many cells in each row" in label("ragged").stderr.splitlines()[-1]
+
+
+@pytest.mark.exhaustive
+def test_a_csv_column_that_looks_like_numbers_for_megabytes_stays_text(cluster, tmp_path):
+    (tmp_path / "in.csv").write_text("zip\n" + "01234\n" * 500_000 + "K1A 0B1\n")
+    script = runpy.run_path(str(ROOT / "scripts/label_table.py"))
+    table = script["read_csv"](str(tmp_path / "in.csv")).to_pandas()
+    assert table["zip"].value_counts().to_dict() == {"01234": 500_000, "K1A 0B1": 1}
 
 
 def test_labels_keep_their_types_and_names_and_checkpoints_stay_in_the_store():
