@@ -1,4 +1,4 @@
-"""The Ray Data stage beside `hocket batch` on the same rows, and its memory at ten times the rows.
+"""The Ray Data stage beside `hocket batch` and Ray Data LLM, and its memory at ten times the rows.
 
 Each job is a process with a private Ray of its own. "Running" is the time from the engine's being
 ready to the last row's being written, and "whole" that of the process.
@@ -13,22 +13,26 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import peers
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from turns import note, print_header, print_row, speed_ratio
 
-from hocket.bench.workloads import write_host_model
-
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"max_num_seqs": 32}  # so that a short job fills its engine many times over
 TINY_SETTINGS = {"load_format": "dummy"}
 FILE_ROWS = 5000
+PEER = "Ray Data LLM"
+
+# From the engine's settings, the folder of rows and that of the output.
+Launcher = Callable[[dict[str, Any], Path, Path], AbstractContextManager[peers.Launch]]
 
 
 @dataclass(frozen=True)
@@ -103,8 +107,21 @@ def batch_job(settings: dict[str, Any], rows: Path, output: Path) -> None:
 
 JOBS: dict[str, Callable[[dict[str, Any], Path, Path], None]] = {
     "stage": stage_job,
-    "batch": batch_job,
+    "hocket batch": batch_job,
 }
+
+
+def our_job(
+    kind: str, settings: dict[str, Any], rows: Path, output: Path
+) -> AbstractContextManager[peers.Launch]:
+    arguments = [__file__, "--job", kind, json.dumps(settings), str(rows), str(output)]
+    return nullcontext(peers.python(arguments))
+
+
+def peer_job(
+    venv: Path, settings: dict[str, Any], rows: Path, output: Path
+) -> AbstractContextManager[peers.Launch]:
+    return peers.ray_llm(venv, settings, ["data", str(rows / "table"), str(output)])
 
 
 def memory_now(driver: psutil.Process) -> dict[str, int]:
@@ -122,15 +139,17 @@ def memory_now(driver: psutil.Process) -> dict[str, int]:
     return sizes
 
 
-def run(kind: str, settings: dict[str, Any], rows: Path, watch_memory: bool = False) -> Job:
+def run(
+    kind: str, launcher: Launcher, settings: dict[str, Any], rows: Path, watch_memory: bool = False
+) -> Job:
     output = Path(tempfile.mkdtemp(dir=rows))
-    command = [sys.executable, __file__, "--job", kind, json.dumps(settings), rows, output]
     environment = os.environ | {"RAY_ADDRESS": "local"}
     peaks: dict[str, int] = {}
     began = time.time()
     with (
         (output / "log").open("w") as log,
-        psutil.Popen(command, env=environment, stdout=log, stderr=log) as process,
+        launcher(settings, rows, output) as (command, variables),
+        psutil.Popen(command, env=environment | variables, stdout=log, stderr=log) as process,
     ):
         while watch_memory and process.poll() is None:
             for name, size in memory_now(process).items():
@@ -142,25 +161,30 @@ def run(kind: str, settings: dict[str, Any], rows: Path, watch_memory: bool = Fa
         raise SystemExit(f"The {kind} job failed:\n{(output / 'log').read_text()[-3000:]}")
     if kind == "stage":
         errors = pq.read_table(output / "results")["error"]
-        assert errors.null_count == len(errors) == pq.read_table(rows / "table").num_rows
+        assert errors.null_count == len(errors)
+    if kind != "hocket batch":
+        assert pq.read_table(output / "results").num_rows == pq.read_table(rows / "table").num_rows
     last = max(file.stat().st_mtime for file in (output / "results").iterdir())
     running = last - (output / "ready").stat().st_mtime
     note(f"{kind}: {running:.1f} s running, {whole:.1f} s whole")
     return Job(running, whole, peaks)
 
 
-def compare_rates(settings: dict[str, Any], rows: Path, count: int, turns: int) -> None:
-    jobs: dict[str, list[Job]] = {kind: [] for kind in JOBS}
-    order = list(JOBS)
+def compare_rates(
+    launchers: dict[str, Launcher], settings: dict[str, Any], rows: Path, count: int, turns: int
+) -> None:
+    jobs: dict[str, list[Job]] = {kind: [] for kind in launchers}
+    order = list(launchers)
     for _ in range(turns):
         for kind in order:
-            jobs[kind].append(run(kind, settings, rows))
+            jobs[kind].append(run(kind, launchers[kind], settings, rows))
         order.reverse()
-    print_header(["Time"], ["Stage, rows a second", "`hocket batch`", "Ratio"])
+    print_header(["Time", "Job"], ["Rows a second", "Stage / this"])
     for span in "running", "whole":
-        seconds = [[getattr(job, span) for job in jobs[kind]] for kind in JOBS]
-        rates = [f"{count / statistics.median(each):.1f}" for each in seconds]
-        print_row(span, *rates, speed_ratio(*seconds))
+        seconds = {kind: [getattr(job, span) for job in each] for kind, each in jobs.items()}
+        for kind, each in seconds.items():
+            ratio = "" if kind == "stage" else speed_ratio(seconds["stage"], each)
+            print_row(span, kind, f"{count / statistics.median(each):.1f}", ratio)
 
 
 def compare_memory(settings: dict[str, Any], folder: Path, count: int) -> None:
@@ -168,7 +192,8 @@ def compare_memory(settings: dict[str, Any], folder: Path, count: int) -> None:
     for size in count, 10 * count:
         rows = folder / f"memory-{size}"
         write_rows(rows, size, tokens_in=8, most_out=2)
-        peaks[size] = run("stage", settings, rows, watch_memory=True).peak_bytes
+        job = run("stage", partial(our_job, "stage"), settings, rows, watch_memory=True)
+        peaks[size] = job.peak_bytes
     print_header(["Rows"], [f"Peak MB, {name}" for name in peaks[count]])
     for size, peak in peaks.items():
         print_row(size, *(f"{each / 1e6:.0f}" for each in peak.values()))
@@ -181,21 +206,25 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=400, help="for the rates")
     parser.add_argument("--turns", type=int, default=3, help="0 leaves the rates out")
     parser.add_argument("--memory-rows", type=int, default=6000, help="0 leaves the memory out")
+    peers.add_ray_llm_option(parser)
+    peers.add_cache_option(parser)
     parser.add_argument("--job", nargs=4, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.job:
         kind, settings, rows, output = arguments.job
         JOBS[kind](json.loads(settings), Path(rows), Path(output))
         return
+    launchers: dict[str, Launcher] = {kind: partial(our_job, kind) for kind in JOBS}
+    if arguments.ray_llm:
+        launchers[PEER] = partial(peer_job, arguments.ray_llm)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "tiny").mkdir()
-        tiny = {"model": write_host_model(str(folder / "tiny")), **TINY_SETTINGS}
+        tiny = {"model": peers.host_model(arguments.cache), **TINY_SETTINGS}
         settings = tiny if arguments.model == "tiny" else {"model": arguments.model, **SETTINGS}
         if arguments.turns:
             write_rows(folder / "rates", arguments.rows, tokens_in=32, most_out=32)
             chosen = settings | arguments.settings
-            compare_rates(chosen, folder / "rates", arguments.rows, arguments.turns)
+            compare_rates(launchers, chosen, folder / "rates", arguments.rows, arguments.turns)
         if arguments.memory_rows:
             compare_memory(tiny, folder, arguments.memory_rows)
 

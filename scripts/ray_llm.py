@@ -2,13 +2,14 @@
 
 It runs in an environment of theirs, with the pair of Ray and vLLM that Ray pins, and no Hocket:
 
-    scripts/setup-vllm VENV 0.29.0 'ray[serve,data]==2.60.1' torch jsonref
+    scripts/setup-vllm VENV 0.29.0 'ray[serve,data]==2.60.1' torch jsonref jsonschema
 """
 
 import argparse
 import json
 import os
 import signal
+import time
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +60,19 @@ def process_rows(arguments: argparse.Namespace) -> None:
     )
 
     def request(row: dict[str, Any]) -> dict[str, Any]:
-        return {"prompt": "", "tokenized_prompt": row["prompt"], "sampling_params": row["sampling_params"]}
+        return {
+            "prompt": "",
+            "tokenized_prompt": row["prompt"],
+            "sampling_params": row["sampling_params"],
+        }
 
     def result(row: dict[str, Any]) -> dict[str, Any]:
-        return {"id": row["id"], "generated_text": row["generated_text"]}
+        """The engine was ready no later than when the first of these rows began."""
+        if not ready.exists():
+            began = time.time() - row["time_taken_llm"]
+            ready.touch()
+            os.utime(ready, (began, began))
+        return {"id": row["id"], "tokens": row["num_generated_tokens"]}
 
     process = build_processor(config, preprocess=request, postprocess=result)
     table = ray.data.read_parquet(arguments.table)
