@@ -5,8 +5,8 @@ import hashlib
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import msgspec
@@ -45,6 +45,17 @@ class Card(msgspec.Struct, frozen=True):
 Cards = Mapping[str | None, Card]  # by the name that rows use; None for rows that name no model
 
 
+@contextmanager
+def _proxy_errors_as_outages() -> Iterator[None]:
+    """Whatever its status, a proxy's reply says nothing of a row, a model or its weights."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error.__cause__, ProxyError):
+            raise EngineError(str(error)) from error
+        raise
+
+
 class Server:
     def __init__(self, url: str, api_key: str | None) -> None:
         self._url = url
@@ -72,8 +83,9 @@ class Server:
             self._url, self._api_key, model=name, timeout=patience, resume_timeout=0
         ) as client:
             try:
-                card = msgspec.convert(await client.model(), Card)
-                of_all_replicas = (await client.stats()).capacity
+                with _proxy_errors_as_outages():
+                    card = msgspec.convert(await client.model(), Card)
+                    of_all_replicas = (await client.stats()).capacity
             except msgspec.DecodeError:
                 raise EngineError(f"{self.name} does not answer as a Hocket server") from None
         return msgspec.structs.replace(card, capacity=max(card.capacity, of_all_replicas))
@@ -132,9 +144,10 @@ class ServerBackend:
             raise NotFoundError(f"model: {name!r} is not served at {self._server.name}")
         card = self._cards[name]
         try:
-            return await self._client.post(
-                path, body | {"model": card.id}, fingerprint=card.fingerprint, group=self._group
-            )
+            with _proxy_errors_as_outages():
+                return await self._client.post(
+                    path, body | {"model": card.id}, fingerprint=card.fingerprint, group=self._group
+                )
         except WeightsChangedError:
             raise ValueError(
                 f"the weights or settings of {card.id} changed while the job ran; "
@@ -145,10 +158,6 @@ class ServerBackend:
         # The route and the model were there at the start, so a 404 is no fault of the row.
         except (EngineError, NotFoundError, OverloadedError) as error:
             raise EngineError(str(error)) from error
-        except (InvalidRequestError, PermissionError) as error:
-            if isinstance(error.__cause__, ProxyError):
-                raise EngineError(str(error)) from error
-            raise
 
     async def check(self) -> None:
         """A row that failed has waited for the server already. The job goes on with any model."""

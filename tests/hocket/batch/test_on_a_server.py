@@ -250,13 +250,21 @@ def test_rows_of_a_model_that_the_server_lacked_run_once_it_has_it(remote, mock)
     assert remote.run() == 0 and remote.codes() == [None, None]
 
 
-@pytest.mark.parametrize("status", [400, 403, 413])
+@pytest.mark.parametrize("status", [400, 401, 403, 412, 413, 422])
 def test_a_row_that_a_proxy_refuses_is_left_to_retry(remote, mock, monkeypatch, status):
     mock.fault = lambda prompt: status if prompt == "naïve r0" else None
     monkeypatch.setattr(Handler, "_refuse", lambda handler, status, _: handler.send_error(status))
     assert remote.run(rows(3)) == 3 and remote.codes() == ["engine_error", None, None]
     mock.fault = lambda prompt: None
     assert remote.run() == 0 and remote.codes() == [None] * 3
+
+
+@pytest.mark.parametrize("status", [400, 403, 404])
+def test_a_model_whose_card_a_proxy_refuses_is_left_to_retry(remote, mock, monkeypatch, status):
+    mock.models = {"a": "aa", "b": None}
+    monkeypatch.setattr(Handler, "_refuse", lambda handler, *_: handler.send_error(status))
+    assert remote.run("".join(row(name, prompt="p", model=name) + "\n" for name in "ab")) == 3
+    assert remote.codes() == [None, "engine_error"]
 
 
 @pytest.mark.exhaustive
