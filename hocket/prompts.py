@@ -36,6 +36,8 @@ async def read_audio(audio: AudioFile) -> bytes | str:
 
 def check_ids(field: str, values: Any) -> list[int]:
     """Token ids as plain integers."""
+    if values is None or isinstance(values, float):  # as a table marks a gap
+        raise InvalidRequestError(f"{field}: is {values}, which is neither a text nor token ids")
     try:
         if isinstance(values := _array(values), list | tuple | range | dict | np.ndarray):
             return list(map(operator.index, values))

@@ -201,7 +201,9 @@ class ServerIdentity:
             if self._unavailable:
                 reasons = "; ".join(self._unavailable)
                 raise ValueError(f"the earlier results cannot be checked: {reasons}")
-            raise ChangedError("the model has changed (its name, weights or settings) or has gone")
+            raise ChangedError(
+                "the model has changed (its weights, its settings or --served-model-name) or gone"
+            )
 
     def row_id(self, number: int, body: Json | None) -> str:
         digest = self._models[body.get("model")] if body else _NO_MODEL

@@ -64,6 +64,11 @@ class _Message(Struct):
     function_call: _Function | None = None  # OpenAI's older form of one call
     audio: None = None
 
+    def __post_init__(self) -> None:
+        """A misspelt key would otherwise be answered as an empty message."""
+        if self.content is None and self.role in ("system", "developer", "user"):
+            raise ValueError(f"a {self.role} message needs `content`")
+
 
 _Messages = Annotated[list[_Message], msgspec.Meta(min_length=1)]
 

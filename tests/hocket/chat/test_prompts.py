@@ -172,6 +172,8 @@ async def test_an_ordinary_chat_is_rendered_once_and_a_format_is_proved_once(mon
         ),
         (source(), {"role": "assistant", "audio": {"id": "1"}}, "audio"),
         (source(), {"role": "user", "content": [{"type": "text", "content": "hi"}]}, "text"),
+        (source(), {"role": "user", "contents": "hi"}, "a user message needs `content`"),
+        (source(), {"role": "system", "content": None}, "a system message needs `content`"),
     ],
 )
 async def test_what_cannot_be_shown_is_refused(text, message, cause):

@@ -179,6 +179,12 @@ async def test_a_refusal_that_came_after_keep_alives_is_retried():
         assert await client.embed(["hi"]) == [[1.0]]
 
 
+async def test_a_gap_among_texts_is_named():
+    async with scripted() as (client, _):
+        errors = await client.embed([None, float("nan")], return_exceptions=True)
+    assert [str(error).partition(",")[0] for error in errors] == ["input: is None", "input: is nan"]
+
+
 @pytest.mark.parametrize("max_retries", [0, 2])
 async def test_an_embeddings_late_refusals_use_up_its_retries(max_retries):
     late = [[], wire.Failure(429, "the queue is full")]
