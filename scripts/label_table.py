@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.csv
+import pyarrow.compute as pc
 import pyarrow.fs
 import ray.data
 from ray.data.checkpoint import CheckpointConfig
@@ -28,14 +28,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))  # A job runs the code that i
 import hocket.data
 from hocket.batch.faults import without_secrets
 from hocket.cli.flags import add_engine_flags, engine_config
-
-
-def read_csv(path: str) -> ray.data.Dataset:
-    """Every column stays the text that it is, so that 01234 does not become a number."""
-    parsing = pyarrow.csv.ParseOptions(newlines_in_values=True)
-    texts = pyarrow.csv.ConvertOptions(default_column_type=pa.string())
-    return ray.data.read_csv(path, parse_options=parsing, convert_options=texts)
-
+from hocket.data.csv_files import read_csv
 
 READERS = {
     "parquet": ray.data.read_parquet,
@@ -50,8 +43,6 @@ TYPES = {
     "boolean": pa.bool_(),
 }
 KINDS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-
-CSV_ADVICE = "It must be UTF-8, with commas between cells and as many cells in each row."
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -192,6 +183,18 @@ def read_table(arguments: argparse.Namespace) -> ray.data.Dataset:
     return table
 
 
+def check_ids(table: ray.data.Dataset, column: str) -> None:
+    """A resume skips every row whose id it has seen."""
+    batches = table.select_columns([column]).iter_batches(batch_size=None, batch_format="pyarrow")
+    ids = pa.concat_tables(batches, promote_options="permissive")[column]
+    if ids.null_count:
+        raise ValueError(f"--id-column: {ids.null_count} row(s) have no {column!r}")
+    counts = ids.value_counts()
+    for repeated in counts.filter(pc.greater(counts.field("counts"), 1)):
+        value, count = repeated.as_py().values()
+        raise ValueError(f"--id-column: {count} rows have the {column!r} {value!r}")
+
+
 def report(output: str, error_column: str) -> None:
     if not has_files(output):
         raise ValueError("the table has no rows")
@@ -206,7 +209,9 @@ def report(output: str, error_column: str) -> None:
         example = example or (errors[0].as_py() if len(errors) else None)
     print(f"{rows} rows: {rows - failed} labelled, {failed} with an error")
     if failed == rows:
-        raise ValueError(f"no row was labelled; {example}")
+        raise ValueError(
+            f"no row was labelled; {example}; to try them again, choose another output"
+        )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -217,6 +222,7 @@ def run(arguments: argparse.Namespace) -> None:
     with hocket.data.connected():
         table = read_table(arguments)
         if checkpoints:
+            check_ids(table, arguments.id_column)
             table.context.checkpoint_config = CheckpointConfig(
                 arguments.id_column, checkpoints, delete_checkpoint_on_success=False
             )
@@ -225,11 +231,10 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def cause_of(error: Exception) -> str:
-    """Ray has logged the traceback. It adds lines about retries, and drops Arrow's own error."""
+    """Ray has logged the traceback. It adds lines about retries after the cause."""
     text = str(error).strip()
     raised = re.findall(r"^[\w.]+Error: .*", text, re.MULTILINE)
     cause = (raised or text.splitlines() or [repr(error)])[-1]
-    cause = re.sub("Please check the CSV file .*", CSV_ADVICE, cause)
     return cause.replace("give build_processor a prefix", "give --prefix or --stage-prefix")
 
 

@@ -107,7 +107,9 @@ def test_without_a_cluster_it_reads_csv_on_a_private_ray(script, tmp_path):
     short = label("short", "--prefix", "llm_", "--max-tokens", "2")
     assert short.returncode == 1 and "--max-tokens cut the reply short" in short.stderr
     (tmp_path / "in.csv").write_text("text,zip\none,cell,too many\n")
-    assert "as many cells in each row" in label("ragged").stderr.splitlines()[-1]
+    assert "in.csv, line 2: commas" in label("ragged").stderr.splitlines()[-1]
+    (tmp_path / "in.csv").write_text("text,id\na,7\nb,8\nc,7\n")
+    assert "2 rows have the 'id' '7'" in label("ids", "--id-column", "id").stderr.splitlines()[-1]
 
 
 @pytest.mark.exhaustive
