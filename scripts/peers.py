@@ -85,8 +85,14 @@ def ray_llm(venv: Path, settings: dict[str, Any], arguments: Sequence[str]) -> I
     engine = {"dtype": VLLM_DTYPE, "max_model_len": 2048, "disable_log_stats": True} | settings
     script = [f"{venv}/bin/python", str(ROOT / "scripts/ray_llm.py")]
     command = [*script, engine.pop("model"), json.dumps(engine), *arguments]
+    variables = {
+        "RAY_DATA_USAGE_DISABLED": "1",
+        # Those of Serve's switches for throughput that open no more ports.
+        "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+        "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    }
     with private_environment() as private:
-        yield Launch(command, private | _vllm_environment(venv) | {"RAY_DATA_USAGE_DISABLED": "1"})
+        yield Launch(command, private | _vllm_environment(venv) | variables)
 
 
 def _vllm_environment(venv: Path) -> dict[str, str]:
