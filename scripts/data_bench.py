@@ -37,7 +37,7 @@ Launcher = Callable[[dict[str, Any], Path, Path], AbstractContextManager[peers.L
 
 @dataclass(frozen=True)
 class Job:
-    running: float
+    running: float | None  # Ray Data LLM does not tell when its engine is ready.
     whole: float
     peak_bytes: dict[str, int]
 
@@ -165,8 +165,8 @@ def run(
     if kind != "hocket batch":
         assert pq.read_table(output / "results").num_rows == pq.read_table(rows / "table").num_rows
     last = max(file.stat().st_mtime for file in (output / "results").iterdir())
-    running = last - (output / "ready").stat().st_mtime
-    note(f"{kind}: {running:.1f} s running, {whole:.1f} s whole")
+    running = None if kind == PEER else last - (output / "ready").stat().st_mtime
+    note(f"{kind}: {whole:.1f} s" + (f", {running:.1f} of them running" if running else ""))
     return Job(running, whole, peaks)
 
 
@@ -183,6 +183,8 @@ def compare_rates(
     for span in "running", "whole":
         seconds = {kind: [getattr(job, span) for job in each] for kind, each in jobs.items()}
         for kind, each in seconds.items():
+            if None in each:
+                continue
             ratio = "" if kind == "stage" else speed_ratio(seconds["stage"], each)
             print_row(span, kind, f"{count / statistics.median(each):.1f}", ratio)
 

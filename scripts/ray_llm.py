@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import signal
-import time
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +47,6 @@ def process_rows(arguments: argparse.Namespace) -> None:
     """The prompts are token ids, so only the engine's stage is needed."""
     from ray.data.llm import build_processor, vLLMEngineProcessorConfig
 
-    ready = arguments.output / "ready"
     config = vLLMEngineProcessorConfig(
         model_source=arguments.model,
         engine_kwargs=arguments.engine,
@@ -67,11 +65,6 @@ def process_rows(arguments: argparse.Namespace) -> None:
         }
 
     def result(row: dict[str, Any]) -> dict[str, Any]:
-        """The engine was ready no later than when the first of these rows began."""
-        if not ready.exists():
-            began = time.time() - row["time_taken_llm"]
-            ready.touch()
-            os.utime(ready, (began, began))
         return {"id": row["id"], "tokens": row["num_generated_tokens"]}
 
     process = build_processor(config, preprocess=request, postprocess=result)
