@@ -55,7 +55,7 @@ def test_quantised_weights_count_as_they_are_packed(llama):
 
 
 def test_other_replicas_count_once_whether_or_not_they_have_touched_their_pools(llama):
-    settings = replace(settings_for(llama, kv_cache_tokens=16 * 400), replicas=2)
+    settings = replace(settings_for(llama, kv_cache_tokens=16 * 400), replica_sizes=(1, 1))
     page = 1 << 20
     budgets = [Budget(page, (page,))]
     touched = memory(free=450 * page, total=900 * page, neighbours=2)
