@@ -185,6 +185,28 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     mm_processor_kwargs: Annotated[
         dict[str, Any] | None, _about("options of the model's image processor, as JSON")
     ] = None
+    served_model_aliases: Annotated[
+        tuple[str, ...], _about("other names that a request may give")
+    ] = ()
+    seed: Annotated[int | None, _about("makes the requests that have no seed repeatable")] = None
+    tool_call_parser: Annotated[
+        str | None, _about("vLLM's name for the format of tool calls; default: the template's")
+    ] = None
+    reasoning_parser: Annotated[
+        str | None, _about("vLLM's name for the format of thoughts; default: the template's")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any] | None, _about("template variables that a request does not set, as JSON")
+    ] = None
+    generation_config: Annotated[
+        Literal["auto", "vllm"], _about("vllm: take no sampling defaults from the checkpoint")
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None, _about("keys that replace those of generation_config.json, as JSON")
+    ] = None
+    vllm_args: Annotated[
+        dict[str, Any] | None, _about('arguments for vLLM itself, with engine="vllm", as JSON')
+    ] = None
 
     def __post_init__(self) -> None:
         for field in msgspec.structs.fields(self):
@@ -309,3 +331,8 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All that are listed for clients."""
+        return (self.name, *self.served_model_aliases)

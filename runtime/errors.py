@@ -10,6 +10,10 @@ class InvalidRequestError(ValueError):
         return name if colon and name.isidentifier() else None
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt, or the prompt and its reply, cannot fit the context."""
+
+
 class OverloadedError(RuntimeError):
     """The engine has no room for the request now. Trying later may work."""
 

@@ -1,5 +1,6 @@
 """Errors as HTTP statuses and OpenAI's error body, and back."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from hocket.runtime.errors import (
@@ -55,6 +56,13 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     message = str(error)[:2000].encode(errors="backslashreplace").decode()
     code = MODEL_NOT_FOUND if status == 404 and field == "model" else code
     return status, {"message": message, "type": kind, "param": field, "code": code}
+
+
+def as_sent(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
+    """The same error, blaming the field by the name that its caller used."""
+    if error.field is None or error.field not in names:
+        return error
+    return type(error)(names[error.field] + str(error).removeprefix(error.field))
 
 
 def from_status(status: int, message: str) -> Exception:

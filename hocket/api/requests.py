@@ -19,7 +19,7 @@ class GenerationRequest:
     echo: bool = False
     stream: bool = False
     stream_usage: bool = False
-    schema_field: str = "json_schema"  # the body's name for `params.json_schema`
+    field_names: dict[str, str] = field(default_factory=dict)  # the body's, by the engine's
 
 
 @dataclass(frozen=True, kw_only=True)

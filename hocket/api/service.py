@@ -7,7 +7,7 @@ from contextlib import aclosing
 import msgspec
 
 from hocket.api.body import Fields, Json
-from hocket.api.errors import NotFoundError
+from hocket.api.errors import NotFoundError, as_sent
 from hocket.api.openai import audio
 from hocket.api.openai.read import READERS
 from hocket.api.openai.write import CompletionWriter, write_embeddings, write_ranking
@@ -66,9 +66,8 @@ class Service:
         try:
             jobs = await self._jobs(request)
         except InvalidRequestError as error:
-            message = str(error).replace("json_schema", request.schema_field, 1)
-            raise InvalidRequestError(message) from None
-        writer = CompletionWriter(request, jobs[0], self._name, self._engine.validator.tokenizer)
+            raise as_sent(error, request.field_names) from None
+        writer = CompletionWriter(request, jobs, self._name, self._engine.validator.tokenizer)
         if request.stream:
             return self._stream(request, jobs, writer, context)
         result = await Result.collect(self._engine.run(jobs, self._patient, context))

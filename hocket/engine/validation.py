@@ -24,7 +24,8 @@ from hocket.engine.transcription import Transcriber
 from hocket.engine.vectors import VectorJobs
 from hocket.engine.whisper import Whisper
 from hocket.grammar.checker import Checker
-from hocket.grammar.lark import Demand, read_demand, write_grammar
+from hocket.grammar.demand import Demand, read_demand
+from hocket.grammar.lark import write_grammar
 from hocket.media.decoder import Decoder
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.params import AnyPrompt, Messages, SamplingParams, check_params, is_conversation

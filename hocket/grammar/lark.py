@@ -2,65 +2,19 @@
 
 import json
 import re
-import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
 
 from llguidance import regex_to_lark
 
-from hocket.chat.bulk import check_bulk
 from hocket.chat.replies import ReplyForm
-from hocket.chat.tools import END_THINK, PYTHON_TAG, THINK, ChatOptions, Function
-from hocket.grammar.schemas import write_schema
-from hocket.runtime.errors import InvalidRequestError
-
-MAX_GRAMMAR_CHARS = 500_000
+from hocket.chat.tools import END_THINK, PYTHON_TAG, THINK, Function
+from hocket.grammar.demand import Demand, check_chars, check_length, json_rule
 
 # Forced text would be tokenised, and where that gives an added token, the match would fail.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 TokenOf = Callable[[str], int | None]
-
-
-@dataclass(frozen=True)
-class Demand:
-    blame: str  # the field that its faults are of
-    answer: str | None  # the rule for an answer; None leaves it free
-    options: ChatOptions = field(default_factory=ChatOptions)
-    after_space: bool = False  # The model begins with one, which its text leaves out.
-
-    @property
-    def binds_all(self) -> bool:
-        """Whether the reply has no free text."""
-        return self.answer is not None or self.options.must_call
-
-
-def read_demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
-    if "json_schema" in given and "regex" in given:
-        raise InvalidRequestError("regex: cannot be combined with a JSON schema")
-    if options.must_call:
-        return Demand("tools", None, options)
-    if "json_schema" in given:
-        return Demand("json_schema", _json("json_schema", given["json_schema"]), options)
-    if (regex := given.get("regex")) is not None:
-        check_length("regex", regex)
-        if (len(regex) - len(regex.rstrip("\\"))) % 2:
-            raise InvalidRequestError("regex: ends in the middle of an escape")
-        return Demand("regex", f"/{regex_to_lark(regex, 'dws')}/", options)
-    strict = any(function.strict for function in options.callable)
-    return Demand("tools", None, options) if strict else None
-
-
-def check_length(field: str, text: str) -> str:
-    _check_size(field, len(text))
-    return text
-
-
-def _check_size(field: str, chars: int) -> None:
-    if chars > MAX_GRAMMAR_CHARS:
-        raise InvalidRequestError(f"{field}: is too large; {MAX_GRAMMAR_CHARS} characters fit")
 
 
 def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
@@ -95,7 +49,7 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
             head = f'"{{" {key} /: ?/ {name} /, ?/ {arguments} /: ?/'
             rules.append(f'call_{i}: {head} {_arguments(function, options.must_call)} "}}"')
             size += len(rules[-1])
-            _check_size("tools", size)
+            check_chars("tools", size)
         rules.append("call: " + " | ".join(f"call_{i}" for i in range(len(options.callable))))
         rest = f'"\\n" call "\\n" {marker(calls.closer)}'
         if not calls.opener:  # Llama's template takes only one call in a message.
@@ -122,17 +76,4 @@ def write_grammar(demand: Demand, form: ReplyForm, token_of: TokenOf) -> str:
 
 def _arguments(function: Function, forced: bool) -> str:
     schema = function.parameters or _NO_PARAMETERS if forced or function.strict else {}
-    return _json("tools", {"type": "object", **schema})
-
-
-def _json(field: str, schema: dict[str, Any] | str) -> str:
-    check_bulk(field, schema, MAX_GRAMMAR_CHARS // 2, sys.getrecursionlimit())
-    try:
-        text = schema if isinstance(schema, str) else json.dumps(schema)
-        if not isinstance(parsed := json.loads(check_length(field, text)), dict):
-            raise ValueError("expected a JSON object")
-        return "%json " + write_schema(parsed)
-    except InvalidRequestError:
-        raise
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidRequestError(f"{field}: {error}") from None
+    return json_rule("tools", {"type": "object", **schema})

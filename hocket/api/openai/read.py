@@ -98,7 +98,7 @@ READERS: dict[str, Callable[[Fields], AnyRequest]] = {
 
 def _generation(fields: Fields, params: SamplingParams, **rest: Any) -> GenerationRequest:
     """Adds the fields that both kinds of completion have."""
-    schema_field = "json_schema"
+    field_names = {}
     response_format = fields.take("response_format", _ResponseFormat)
     if response_format and response_format.type != "text":
         if params.json_schema is not None or params.regex is not None:
@@ -106,13 +106,13 @@ def _generation(fields: Fields, params: SamplingParams, **rest: Any) -> Generati
                 "response_format: cannot be combined with json_schema or regex"
             )
         params.json_schema = _schema_of(response_format)
-        schema_field = "response_format"
+        field_names["json_schema"] = "response_format"
     stream_options = fields.take("stream_options", _StreamOptions, _StreamOptions())
     return GenerationRequest(
         params=params,
         stream=fields.take("stream", bool, False),
         stream_usage=bool(stream_options.include_usage),
-        schema_field=schema_field,
+        field_names=field_names,
         **rest,
     )
 

@@ -19,9 +19,9 @@ class CompletionWriter:
     """One reply. Call `whole`; or `events` for each chunk, and then `last_events`."""
 
     def __init__(
-        self, request: GenerationRequest, job: Job, model: str, tokenizer: Tokenizer | None
+        self, request: GenerationRequest, jobs: list[Job], model: str, tokenizer: Tokenizer | None
     ) -> None:
-        """`job` is the request's first."""
+        job = jobs[0]
         self._n = job.n
         self._stream_usage = request.stream and request.stream_usage
         self._choices: ChatChoices | TextChoices

@@ -7,7 +7,7 @@ from random import Random
 import pytest
 
 from hocket.chat.tools import ChatOptions
-from hocket.grammar.lark import read_demand
+from hocket.grammar.demand import read_demand
 from hocket.runtime.errors import InvalidRequestError
 from tests.support.schemas import (
     FORMATS,
