@@ -3,14 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import msgspec
 from msgspec import Meta
 
+from hocket.runtime.spellings import respell
+
 Count = Annotated[int, Meta(ge=1)]
+Name = Annotated[str, Meta(min_length=1)]
 Role = Literal["both", "prefill", "decode"]
 Quantization = Literal[
     # For 16-bit weights.
@@ -29,14 +32,29 @@ Quantization = Literal[
     "mxfp4",
 ]
 
+# These change replies with the same weights. Each joins a fingerprint only where it is set.
+REPLY_SETTINGS = (
+    "seed",
+    "tool_call_parser",
+    "reasoning_parser",
+    "default_chat_template_kwargs",
+    "generation_config",
+    "override_generation_config",
+    "vllm_args",
+)
 _CAPACITY = {
     *("accelerator_type", "enforce_eager", "gpu_memory_utilization", "kv_cache_tokens"),
     *("max_num_batched_tokens", "max_num_seqs", "micro_batching", "overlap_scheduling"),
 }
-_JSON_SETTINGS = (
-    *("double_sparsity", "hf_overrides", "limit_mm_per_prompt"),
-    *("mm_processor_kwargs", "prefill_overrides"),
+_PASSED_ON = (
+    "default_chat_template_kwargs",
+    "hf_overrides",
+    "mm_processor_kwargs",
+    "override_generation_config",
+    "vllm_args",
 )
+_JSON_SETTINGS = (*_PASSED_ON, "double_sparsity", "limit_mm_per_prompt", "prefill_overrides")
+_NAMES = ("served_model_name", "served_model_aliases")
 _IMAGES = 32
 _HOST = re.compile(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*")
 _PREFILL_ONLY = ("prefill_overrides", "prefill_tensor_parallel_size", "prefill_data_parallel_size")
@@ -60,6 +78,32 @@ def _host(given: str) -> str:
             f"allowed_media_domains names whole hosts, with no scheme, port or *, not {given!r}"
         )
     return host
+
+
+def _respelled(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Of several served names, the first is the name and the others are aliases."""
+    given = {}
+    for name, value in settings.items():
+        try:
+            given[name] = respell(
+                name, os.fspath(value) if isinstance(value, os.PathLike) else value
+            )
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be {value!r}: {error}") from None
+    if isinstance(alias := given.get("served_model_aliases"), str):
+        given["served_model_aliases"] = [alias]
+    names = given.get("served_model_name")
+    aliases = given.get("served_model_aliases", ())
+    if names and isinstance(names, list | tuple) and isinstance(aliases, list | tuple):
+        given["served_model_name"] = names[0]
+        given["served_model_aliases"] = [*names[1:], *aliases]
+    return given
+
+
+def _is_json(name: str, value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    return name in _JSON_SETTINGS or (name in _NAMES and value.startswith('["'))
 
 
 class Sparsity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -186,14 +230,17 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         dict[str, Any] | None, _about("options of the model's image processor, as JSON")
     ] = None
     served_model_aliases: Annotated[
-        tuple[str, ...], _about("other names that a request may give")
+        tuple[Name, ...], _about("other names that a request may give")
     ] = ()
-    seed: Annotated[int | None, _about("makes the requests that have no seed repeatable")] = None
+    seed: Annotated[
+        Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None,
+        _about("makes the requests that have no seed repeatable"),
+    ] = None
     tool_call_parser: Annotated[
-        str | None, _about("vLLM's name for the format of tool calls; default: the template's")
+        Name | None, _about("vLLM's name for the format of tool calls; default: the template's")
     ] = None
     reasoning_parser: Annotated[
-        str | None, _about("vLLM's name for the format of thoughts; default: the template's")
+        Name | None, _about("vLLM's name for the format of thoughts; default: the template's")
     ] = None
     default_chat_template_kwargs: Annotated[
         dict[str, Any] | None, _about("template variables that a request does not set, as JSON")
@@ -209,15 +256,15 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = None
 
     def __post_init__(self) -> None:
+        values = _respelled(msgspec.structs.asdict(self))
         for field in msgspec.structs.fields(self):
-            value = getattr(self, field.name)
+            value = values[field.name]
             try:
-                plain = os.fspath(value) if isinstance(value, os.PathLike) else value
-                msgspec.structs.force_setattr(self, field.name, msgspec.convert(plain, field.type))
+                msgspec.structs.force_setattr(self, field.name, msgspec.convert(value, field.type))
             except msgspec.ValidationError as error:
                 reason = _choices(field.type) or error
                 raise ValueError(f"{field.name} cannot be {value!r}: {reason}") from None
-        for name in "hf_overrides", "mm_processor_kwargs":
+        for name in _PASSED_ON:
             try:
                 json.dumps(getattr(self, name))
             except (TypeError, ValueError) as error:
@@ -227,8 +274,8 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         if self.double_sparsity is not None:
             whole = msgspec.structs.asdict(Sparsity.read(self.double_sparsity))
             msgspec.structs.force_setattr(self, "double_sparsity", whole)
-        if self.kv_cache_dtype == "fp8":  # vLLM's short name
-            msgspec.structs.force_setattr(self, "kv_cache_dtype", "fp8_e4m3")
+        if self.vllm_args and self.engine != "vllm":
+            raise ValueError('vllm_args needs engine="vllm"')
         if self.tokenizer == "":
             raise ValueError("tokenizer must not be empty")
         if self.num_speculative_tokens and not self.speculative_model:
@@ -251,9 +298,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         """From a file's or a command's values, where a text may stand for a number or for JSON."""
         given = {}
         for name, value in settings.items():
-            if isinstance(value, os.PathLike):
-                value = os.fspath(value)
-            elif name in _JSON_SETTINGS and isinstance(value, str):
+            if _is_json(name, value):
                 try:
                     value = json.loads(value)
                 except ValueError as error:
@@ -262,9 +307,18 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                     ) from None
             given[name] = value
         try:
-            return msgspec.convert(given, cls, strict=False)
-        except msgspec.ValidationError as error:
+            return msgspec.convert(_respelled(given), cls, strict=False)
+        except ValueError as error:
             raise ValueError(f"bad settings for Hocket: {error}") from None
+
+    def changed(self, names: Collection[str]) -> dict[str, str]:
+        """Those of the settings that say more than their defaults do, each as canonical JSON."""
+        return {
+            field.name: json.dumps(value, sort_keys=True)
+            for field in msgspec.structs.fields(self)
+            if field.name in names
+            and (value := getattr(self, field.name)) not in (field.default, {})
+        }
 
     def for_role(self, role: Role) -> Self:
         if role != "prefill":
@@ -335,4 +389,4 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def names(self) -> tuple[str, ...]:
         """All that are listed for clients."""
-        return (self.name, *self.served_model_aliases)
+        return tuple(dict.fromkeys((self.name, *self.served_model_aliases)))

@@ -23,7 +23,7 @@ from hocket.engine.channel_file import read_channel_file
 from hocket.engine.resolve import describe_model, read_version
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.digests import names_weights
-from hocket.runtime.config import EngineConfig
+from hocket.runtime.config import REPLY_SETTINGS, EngineConfig
 
 FORMAT = 2
 SERVER_FORMAT = 3
@@ -46,6 +46,7 @@ _OPTIONAL = (
     ("quantization",),
     ("double_sparsity",),
     ("mm_processor_kwargs",),
+    REPLY_SETTINGS,
 )
 _PART_DIGITS = 3
 _ID = re.compile(r"batch_req_(\d+)_([0-9a-f_]+)_(\d+)")
@@ -150,7 +151,7 @@ def _settings(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, object]
     settings["double_sparsity"] = _sparsity(config)
     options = config.mm_processor_kwargs
     settings["mm_processor_kwargs"] = json.dumps(options, sort_keys=True) if options else None
-    return settings
+    return settings | dict.fromkeys(REPLY_SETTINGS) | config.changed(REPLY_SETTINGS)
 
 
 def _sparsity(config: EngineConfig) -> object:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -14,10 +15,10 @@ from hocket.runtime.config import EngineConfig
 _ADDRESS = re.compile(r"([\w.-]+|\[[\w:]+\]):\d+(/v1)?/?")
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     group = parser.add_argument_group("engine settings")
     for field in msgspec.structs.fields(EngineConfig):
-        if field.name == "model":
+        if field.name == "model" or field.name in without:
             continue
         described = inspect.type_info(field.type)
         assert isinstance(described, inspect.Metadata) and described.extra_json_schema

@@ -35,7 +35,8 @@ def build_parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--log-level", type=str.lower, choices=LOG_LEVELS, default="info", help="default: info"
         )
-        add_engine_flags(sub)
+        # Where the command makes the requests, --seed is theirs.
+        add_engine_flags(sub, without=["seed"] if name in ("generate", "chat") else [])
         return sub
 
     sub = command("generate", text.generate, "Continue each prompt.")

@@ -34,6 +34,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser, **defaults: float) -> No
     for name, kind in _SAMPLING_FLAGS.items():
         parser.add_argument(
             "--" + name.replace("_", "-"),
+            dest=f"sampling_{name}",  # `seed` is an engine setting too.
             type=kind,
             metavar="N" if kind is int else "X",
             default=defaults.get(name),
@@ -43,9 +44,8 @@ def add_sampling_flags(parser: argparse.ArgumentParser, **defaults: float) -> No
 
 
 def _params(arguments: argparse.Namespace) -> SamplingParams:
-    params = SamplingParams(
-        **{name: getattr(arguments, name) for name in [*_SAMPLING_FLAGS, "stop"]}
-    )
+    given = {name: getattr(arguments, f"sampling_{name}") for name in _SAMPLING_FLAGS}
+    params = SamplingParams(**given, stop=arguments.stop)
     check_params(params)  # before the wait for a model
     return params
 

@@ -6,6 +6,7 @@ from hocket.actors.supervision.history import History, Version
 from hocket.engine.resolve import ResolvedConfig
 from hocket.models.channels import Channels
 from hocket.models.weights.digests import digest_bytes, names_weights
+from hocket.runtime.config import REPLY_SETTINGS
 from hocket.runtime.settings import EngineInfo
 
 # The others change only rounding.
@@ -33,7 +34,7 @@ class Fingerprint:
         sparsity = config.sparsity
         # Not the length that the KV pool allows, which free memory decides.
         lengths = [settings.length for settings in resolved.settings.values()]
-        self._settings = [
+        self._settings: list[object] = [
             *(getattr(config, name) for name in _SETTINGS),
             min(lengths, default=config.max_model_len),
             sparsity and (sparsity.channels, sparsity.tokens, channels),
@@ -43,6 +44,9 @@ class Fingerprint:
             info.dtype,
             info.quantization,
         ]
+        # Only where one is set, so that the fingerprints in stored batch results still match.
+        if changed := config.changed(REPLY_SETTINGS):
+            self._settings.append(changed)
         self._version: Version | None = None
         self._digest = ""
 

@@ -24,7 +24,7 @@ def read_models(args: Mapping[str, Any]) -> list[ModelArguments]:
     shared = {name: value for name, value in args.items() if name != "models"}
     if args.get("models") is None:
         return [_read_model(shared, {})]
-    for name in shared.keys() & {"model", "served_model_name"}:
+    for name in shared.keys() & {"model", "served_model_name", "served_model_aliases"}:
         raise ValueError(f"{name} belongs in an item of models, not beside it")
     models = []
     for place, own in enumerate(_listed("models", args["models"], dict[str, Any])):
@@ -34,7 +34,7 @@ def read_models(args: Mapping[str, Any]) -> list[ModelArguments]:
             raise ValueError(f"{error} (in models[{place}])") from None
     if not models:
         raise ValueError("models must not be empty")
-    names = [model.config.name for model in models]
+    names = [name for model in models for name in model.config.names]
     for name in {name for name in names if names.count(name) > 1}:
         raise ValueError(f"two models are named {name!r}: give one another served_model_name")
     return models

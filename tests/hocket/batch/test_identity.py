@@ -26,7 +26,7 @@ FREE = {
     *("micro_batching", "micro_batching_layers", "overlap_scheduling", "enable_prefix_caching"),
     *("enforce_eager", "max_num_seqs", "max_waiting_seqs", "max_num_batched_tokens"),
     *("gpu_memory_utilization", "kv_cache_tokens", "speculative_model", "num_speculative_tokens"),
-    *("model_impl", "allowed_media_domains", "limit_mm_per_prompt"),
+    *("model_impl", "allowed_media_domains", "limit_mm_per_prompt", "served_model_aliases"),
 }
 # These count by the files that they bring in.
 BY_FILES = {"tokenizer", "tokenizer_revision", "trust_remote_code"}
@@ -43,6 +43,13 @@ CHANGES = {
     "quantization": "int4",
     "double_sparsity": '{"tokens": 9}',
     "mm_processor_kwargs": '{"do_resize": false}',
+    "seed": "0",
+    "tool_call_parser": "hermes",
+    "reasoning_parser": "qwen3",
+    "default_chat_template_kwargs": '{"enable_thinking": false}',
+    "generation_config": "vllm",
+    "override_generation_config": '{"temperature": 0.5}',
+    "vllm_args": '{"block_size": 32}',
 }
 
 
@@ -67,7 +74,8 @@ def test_every_setting_is_known_to_change_results_or_not():
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_changed_setting_is_refused_by_name(job, echo, name):
     kept = half_done(job)
-    assert job.run(flags=["--" + name.replace("_", "-"), CHANGES[name]]) == 1
+    engine = ["--engine", "vllm"] if name == "vllm_args" else []
+    assert job.run(flags=["--" + name.replace("_", "-"), CHANGES[name], *engine]) == 1
     assert f"{name}) since" in job.err and job.output.read_bytes() == kept
 
 
