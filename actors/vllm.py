@@ -1,6 +1,7 @@
 """vLLM as a replica. It takes the scheduler's messages, so everything above it is shared."""
 
 import asyncio
+import dataclasses
 import logging
 import math
 import os
@@ -10,6 +11,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
+import numpy as np
 import psutil
 
 from hocket.actors.channel import Address, Channel, Listener
@@ -56,6 +58,23 @@ _OWN_SETTINGS = (
     "speculative_model",
     "trace",
 )
+# vLLM's arguments that `vllm_args` may not set either, each with the reason.
+_TAKEN_ARGUMENTS = {
+    **{
+        name: f"set Hocket's own {name}"
+        for name in (
+            *_SAME_SETTINGS,
+            *("data_parallel_size", "generation_config", "model_impl", "seed"),
+            *("override_generation_config", "served_model_name", "reasoning_parser"),
+        )
+    },
+    "async_scheduling": "set Hocket's own overlap_scheduling",
+    "disable_log_stats": "Hocket reads vLLM's steps itself",
+    "distributed_executor_backend": "Hocket places vLLM's processes",
+    "scheduling_policy": "requests have priorities",
+    "skip_tokenizer_init": "grammars need the tokenizer",
+    "structured_outputs_config": "Hocket's grammars are for the guidance backend",
+}
 _SAME_SAMPLING = (
     *("temperature", "top_k", "min_p", "min_tokens", "logprobs"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -75,6 +94,15 @@ def check_settings(config: EngineConfig) -> None:
     for name in _OWN_SETTINGS:
         if getattr(config, name):
             raise ValueError(f'{name} cannot be honoured with engine="vllm"')
+    for name in _passed_arguments(config):
+        if reason := _TAKEN_ARGUMENTS.get(name):
+            raise ValueError(f"vllm_args cannot set {name}: {reason}")
+
+
+def _passed_arguments(config: EngineConfig) -> dict[str, Any]:
+    """A key may be spelled as its flag is."""
+    given = config.vllm_args or {}
+    return {name.lstrip("-").replace("-", "_"): value for name, value in given.items()}
 
 
 @asynccontextmanager
@@ -162,6 +190,10 @@ class VllmActor:
         built_for = current_platform.device_type or "no device"
         if not location.device.startswith(built_for):
             raise EngineError(f"device: this vLLM runs on {built_for}, not on {location.device}")
+        passed = _passed_arguments(config)
+        known = {field.name for field in dataclasses.fields(vllm.AsyncEngineArgs)}
+        if unknown := sorted(passed.keys() - known):
+            raise EngineError(f"vllm_args: vLLM has no engine argument {', '.join(unknown)}")
         actor = self
         counters = self._counters
 
@@ -193,7 +225,9 @@ class VllmActor:
         if config.shards > 1:
             settings["distributed_executor_backend"] = "mp"
         given = {name: value for name, value in settings.items() if value is not None}
-        arguments = vllm.AsyncEngineArgs(**given, generation_config="vllm", disable_log_stats=True)
+        arguments = vllm.AsyncEngineArgs(
+            **given, **passed, generation_config="vllm", disable_log_stats=True
+        )
         return AsyncLLM.from_engine_args(arguments, stat_loggers=[Recorder])
 
     async def serve(self) -> None:
@@ -287,11 +321,17 @@ def _params(request: Request) -> Any:
     from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
     asked = request.sampling
+    bias = {token: amount for token, amount in asked.logit_bias.items() if amount > -math.inf}
+    words = [[token] for token in asked.logit_bias.keys() - bias.keys()]
+    words += map(list, asked.bad_words)
+    allowed = np.unpackbits(np.frombuffer(asked.allowed, np.uint8), bitorder="little")
     return SamplingParams(
         **{name: getattr(asked, name) for name in _SAME_SAMPLING},
         top_p=max(asked.top_p, 1e-9),
         seed=asked.key[0] << 31 ^ asked.key[1],
-        logit_bias=asked.logit_bias or None,
+        logit_bias=bias or None,
+        allowed_token_ids=np.flatnonzero(allowed).tolist() or None,
+        _bad_words_token_ids=words or None,  # what vLLM makes of `bad_words`, and then reads
         max_tokens=max(request.max_tokens, 1),  # vLLM cannot only score: its one token is dropped.
         prompt_logprobs=request.prompt_logprobs,
         stop_token_ids=sorted(asked.stop_ids),
@@ -317,7 +357,7 @@ def _outputs(request: Request, step: Any, first: bool) -> Iterator[Output]:
     prefilled = None
     if first:
         scored = zip(request.prompt[1:], (step.prompt_logprobs or [None])[1:], strict=False)
-        entries = [_logprob(token, ranked, request.prompt_logprobs) for token, ranked in scored]
+        entries = [_scored(token, ranked, request.prompt_logprobs) for token, ranked in scored]
         prefilled = Prefilled(step.num_cached_tokens or 0, entries, [])
     if not request.max_tokens and step.finished:
         yield Output(request.id, None, None, "length", prefilled)
@@ -327,6 +367,12 @@ def _outputs(request: Request, step: Any, first: bool) -> Iterator[Output]:
         logprob = None if top is None else _logprob(token, new.logprobs[index], top)
         reason = new.finish_reason if index == len(new.token_ids) - 1 else None
         yield Output(request.id, token, logprob, reason, None if index else prefilled)
+
+
+def _scored(token: int, ranked: dict[int, Any], top: int | None) -> Logprob:
+    entry = _logprob(token, ranked, top)
+    entry.rank = ranked[token].rank
+    return entry
 
 
 def _logprob(token: int, ranked: dict[int, Any], top: int | None) -> Logprob:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from hocket.params import SamplingParams, TranscriptionParams
     from hocket.runtime.config import EngineConfig
     from hocket.runtime.errors import (
+        ContextLengthError,
         EngineError,
         FatalRequestError,
         InvalidRequestError,
@@ -36,6 +37,7 @@ __all__ = [
     "CheckpointError",
     "Chunk",
     "Client",
+    "ContextLengthError",
     "Engine",
     "EngineConfig",
     "EngineError",

@@ -57,6 +57,7 @@ class Chunk(Struct, kw_only=True):
     token_ids: list[int] = []
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
     weights_version: int = 0
     # On a choice's first chunk. The first prompt token has no logprob.
     prompt_token_ids: list[int] | None = None
@@ -98,6 +99,7 @@ class Chunk(Struct, kw_only=True):
         if self.logprobs is not None:
             self.logprobs += later.logprobs or []
         self.finish_reason = later.finish_reason
+        self.stop_reason = later.stop_reason
         self.usage = later.usage
         self.parsed = later.parsed
 

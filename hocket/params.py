@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from functools import lru_cache
-from typing import Annotated, Any, TypeAlias, TypeGuard
+from typing import Annotated, Any, Literal, TypeAlias, TypeGuard
 
 import msgspec
 import numpy as np
@@ -17,12 +17,17 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARS = 2048  # of all stop strings together
 MAX_TOKEN_LIST = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARS = 1 << 14  # of all together
+MAX_ALLOWED_IDS = 1 << 20  # The engine allows as many as its vocabulary has.
 
 _Count = Annotated[int, Meta(ge=0, le=1 << 31)]
 _Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=MAX_STOP_CHARS)]
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
+_BadWords = Annotated[list[Annotated[str, Meta(min_length=1)]], Meta(max_length=MAX_BAD_WORDS)]
+_AllowedIds = Annotated[list[int], Meta(min_length=1, max_length=MAX_ALLOWED_IDS)]
 
 
 class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -49,6 +54,14 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     json_schema: Any = None  # a dict, its text, or a Pydantic class
     regex: str | None = None
     priority: Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)] | None = None
+    structured_outputs: dict[str, Any] | None = None  # in vLLM's shape
+    bad_words: _BadWords | None = None
+    allowed_token_ids: _AllowedIds | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=(1 << 63) - 1)] | None = None
+    truncation_side: Literal["left", "right"] | None = None
 
 
 class TranscriptionParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -77,6 +90,11 @@ def check_params(params: SamplingParams | None) -> dict[str, Any]:
     given = check_fields(values)
     if sum(map(len, given.get("stop", ""))) > MAX_STOP_CHARS:
         raise InvalidRequestError(f"stop: at most {MAX_STOP_CHARS} characters in all")
+    if sum(map(len, given.get("bad_words", ""))) > MAX_BAD_WORD_CHARS:
+        raise InvalidRequestError(f"bad_words: at most {MAX_BAD_WORD_CHARS} characters in all")
+    check_text("bad_words", "".join(given.get("bad_words", "")))
+    if given.get("truncate_prompt_tokens") == 0:
+        raise InvalidRequestError("truncate_prompt_tokens: must be -1, or 1 or more")
     for name in "cache_salt", "regex":
         check_text(name, given.get(name, ""))
     return given

@@ -1,5 +1,7 @@
 """The errors that a request can end with."""
 
+from typing import Self
+
 
 class InvalidRequestError(ValueError):
     """The request can never run as written. The message names the field at fault."""
@@ -11,7 +13,29 @@ class InvalidRequestError(ValueError):
 
 
 class ContextLengthError(InvalidRequestError):
-    """The prompt, or the prompt and its reply, cannot fit the context."""
+    """The prompt, or the prompt and its reply, cannot fit the context.
+
+    Gateways know this error by OpenAI's wording.
+    """
+
+    @classmethod
+    def of_prompt(cls, field: str, limit: int, tokens: int | None, note: str = "") -> Self:
+        """`tokens` is None if the prompt was refused before it was tokenised."""
+        count = f"more than {limit}" if tokens is None else tokens
+        return cls._worded(field, limit, f"your {field} resulted in {count} tokens", field, note)
+
+    @classmethod
+    def of_reply(cls, field: str, limit: int, prompt: int, reply: int, note: str = "") -> Self:
+        parts = f"{prompt} in the messages, {reply} in the completion"
+        asked = f"you requested {prompt + reply} tokens ({parts})"
+        return cls._worded(field, limit, asked, "messages or completion", note)
+
+    @classmethod
+    def _worded(cls, field: str, limit: int, excess: str, culprit: str, note: str) -> Self:
+        return cls(
+            f"{field}: This model's maximum context length is {limit} tokens. However, {excess}. "
+            f"Please reduce the length of the {culprit}." + (f" ({note})" if note else "")
+        )
 
 
 class OverloadedError(RuntimeError):

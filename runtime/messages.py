@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from hocket.models.caches import whole_pages
 
 FinishReason = Literal["stop", "length"]
+Word = tuple[int, ...]  # its tokens
 
 REJECTED = -1  # in place of a token that was sampled after a wrong draft
 
@@ -23,6 +24,7 @@ class Logprob(Struct, gc=False):
     token_id: int
     logprob: float
     top: dict[int, float]
+    rank: int | None = None  # of a prompt's token: 1 for the likeliest
 
 
 class Timestamps(Struct, array_like=True, frozen=True):
@@ -54,6 +56,13 @@ class Sampling(Struct, array_like=True, frozen=True):
     forced: dict[int, list[int]] = {}
     no_repeat_ngram_size: int = 0
     timestamps: Timestamps | None = None
+    allowed: bytes = b""  # a bit for each token, lowest first, set if it may come; empty for all
+    # Words of several tokens, whose last never follows the others.
+    bad_words: list[Word] = []  # the request's, within the reply
+    bad_words_ids: list[Word] = []  # the checkpoint's, which may begin in the prompt
+
+    def allows(self, token: int) -> bool:
+        return not self.allowed or bool(self.allowed[token // 8] >> token % 8 & 1)
 
 
 class Layout(Struct, array_like=True, frozen=True):

@@ -1,7 +1,6 @@
 """A reply's chunks. A stream that is cut is sent again with its tokens so far, and goes on."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -21,12 +20,15 @@ from hocket.runtime.errors import (
 
 
 class ResumedStream:
-    """A token depends only on logits, seed and position, so any replica can take it up."""
+    """A token depends only on logits, seed and position, so any replica can take it up.
+
+    A request without a seed gets one from each replica, since any continues a sample as well.
+    """
 
     def __init__(self, connection: Connection, request: Request) -> None:
         assert request.body is not None
         self._connection = connection
-        self._body = {"seed": secrets.randbits(63), **request.body}
+        self._body = dict(request.body)
         self._request = replace(request, body=self._body)
         self._generated: list[list[int] | None] = [[] for _ in range(self._body.get("n", 1))]
         self._fingerprint: str | None = None

@@ -4,6 +4,7 @@ import asyncio
 import time
 
 from hocket.engine.context import RequestContext
+from hocket.engine.free_text import FreeText
 from hocket.engine.jobs import Job
 from hocket.outputs import Chunk, Stats, Usage
 from hocket.runtime.messages import Output, Prefilled
@@ -34,9 +35,7 @@ class Choice:
         self._job = job
         self._index = index
         self._stats = stats
-        self._detokenizer = (
-            Detokenizer(tokenizer, job.stops, job.starts_text) if tokenizer else None
-        )
+        self._detokenizer = _detokenizer(job, tokenizer) if tokenizer else None
         self._queued = True
         self._resumed = 0  # of `_generated`: the tokens that came from another engine
         self._generated = 0
@@ -85,11 +84,15 @@ class Choice:
             chunk.token_ids.append(token)
             if output.logprob and chunk.logprobs is not None:
                 chunk.logprobs.append(output.logprob)
+        if reason == "stop" and token in job.stop_token_ids:
+            chunk.stop_reason = token
         if self._detokenizer:
-            shown = None if reason == "stop" else token  # A stop token is counted but not shown.
-            text, stopped = self._detokenizer.push(shown, reason is not None, self._may_stop)
+            shown = None if reason == "stop" and not job.shows_stop else token
+            text, stop = self._detokenizer.push(shown, reason is not None, self._may_stop)
             chunk.text += text
-            reason = "stop" if stopped else reason
+            if stop:
+                reason = "stop"
+                chunk.stop_reason = stop
         if reason:
             chunk.finish_reason = reason
             chunk.usage = Usage(job.prompt_len, self._generated, self._cached)
@@ -131,3 +134,14 @@ class Choice:
             chunk.prompt_logprobs = [None, *prefilled.logprobs]
         if job.pooling:
             chunk.embedding = job.pooling.vector(prefilled.sums, len(job.prompt))
+
+
+def _detokenizer(job: Job, tokenizer: Tokenizer) -> Detokenizer:
+    return Detokenizer(
+        tokenizer,
+        job.stops,
+        job.starts_text,
+        hidden=job.hidden(tokenizer),
+        shows_stop=job.shows_stop,
+        is_free=FreeText(job.form).push if job.grammar and job.stops else None,
+    )

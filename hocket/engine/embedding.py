@@ -13,7 +13,7 @@ from hocket.engine.dense import Dense
 from hocket.engine.generation import text_settings
 from hocket.engine.pooling import Mode, Pooling
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
-from hocket.runtime.errors import InvalidRequestError
+from hocket.runtime.errors import ContextLengthError, InvalidRequestError
 from hocket.text.files import TokenizerFiles
 from hocket.text.tokenizer import Tokenizer
 
@@ -165,10 +165,8 @@ class _SentenceEmbedder(Embedder):
                     "truncate_prompt_tokens: would cut the model's chat template"
                 )
         if self._limit is not None and len(ids) > self._limit:
-            raise InvalidRequestError(
-                f"{field}: has {len(ids)} tokens; the model's max_seq_length is {self._limit}; "
-                "truncate_prompt_tokens=-1 cuts a text to fit"
-            )
+            note = "that is its max_seq_length; truncate_prompt_tokens=-1 cuts a text to fit"
+            raise ContextLengthError.of_prompt(field, self._limit, len(ids), note)
         skipped = self._skipped.get(prompt, 0)
         if skipped and len(ids) <= skipped:
             raise InvalidRequestError(f"{field}: is empty, and the model's prompt is not pooled")

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 from contextlib import suppress
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from msgspec import Meta, Struct
 
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.params import check_fields
+from hocket.runtime.config import EngineConfig
 from hocket.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -19,6 +21,7 @@ AS_PARAMS = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
 }
+_PENALTIES = ("presence_penalty", "frequency_penalty")  # vLLM's keys, read from an override alone
 # Each with the value at which it does nothing, as None does too.
 REFUSED: dict[str, Any] = {
     "assistant_ensemble_weight": None,
@@ -95,6 +98,7 @@ class GenerationSettings:
         hf_overrides: dict[str, Any],
         tokenizer: Tokenizer | None,
         source: str | None = None,
+        config: EngineConfig | None = None,
     ) -> None:
         """As in transformers, config.json's keys count only where there is no other file."""
         stored = text_settings(model_config)
@@ -103,12 +107,20 @@ class GenerationSettings:
             file = "generation_config.json"
             tokens = {name: stored.get(name) for name in ("eos_token_id", "decoder_start_token_id")}
             stored = tokens | checkpoint.settings(file)
+        if config and config.generation_config == "vllm":
+            needed = _needed_keys(source)
+            stored = {name: value for name, value in stored.items() if name in needed}
         # Checkpoints copy these keys into the other file, where an override must reach them too.
         stored |= text_settings(hf_overrides) | hf_overrides
+        overrides = _known_overrides(config.override_generation_config or {}) if config else {}
+        if overrides:
+            stored |= overrides
+            file = f"override_generation_config or {file}"
         try:
             honoured = msgspec.convert(stored, HonouredKeys, strict=False)
             self.decoder = msgspec.convert(stored if source else {}, DecoderKeys, strict=False)
             given = {ours: stored.get(theirs) for theirs, ours in AS_PARAMS.items()}
+            given |= {name: overrides.get(name) for name in _PENALTIES}
             given["stop"] = honoured.stop_strings or None
             self._defaults: dict[str, Any] = {"temperature": 1.0} | check_fields(
                 given, strict=False
@@ -116,10 +128,14 @@ class GenerationSettings:
         except ValueError as error:
             raise CheckpointError(f"{file} of {checkpoint.name}: {error}") from None
         self._stored = honoured
+        # As in vLLM, this one override also binds the requests that ask for more.
+        is_capped = overrides.get("max_new_tokens") is not None
+        self.most_tokens: int = self._defaults["max_tokens"] if is_capped else sys.maxsize
         if source == "audio" and honoured.max_length:  # Whisper's leaves its prompt out.
             self._defaults.setdefault("max_tokens", honoured.max_length)
         # A translation or a summary is greedy unless it is told otherwise, as in transformers.
-        if honoured.do_sample is False or (source and not honoured.do_sample):
+        is_greedy = honoured.do_sample is False or (source and not honoured.do_sample)
+        if is_greedy and (overrides.get("temperature") is None or "do_sample" in overrides):
             self._defaults["temperature"] = 0.0
 
         listed = honoured.eos_token_id
@@ -134,7 +150,8 @@ class GenerationSettings:
         self.stop_ids = _hidden_stops(tokenizer, stops) if tokenizer else frozenset()
 
         self.bias = {words[0]: bias for words, bias in honoured.sequence_bias or []}
-        self.bias |= {words[0]: -math.inf for words in banned}
+        self.bias |= {words[0]: -math.inf for words in banned if len(words) == 1}
+        self.bad_words_ids = [tuple(words) for words in banned if len(words) > 1]
         self.bias |= dict.fromkeys(honoured.suppress_tokens or [], -math.inf)
         self.suppressed_first = frozenset(honoured.begin_suppress_tokens or [])
 
@@ -151,7 +168,7 @@ class GenerationSettings:
         refused = ", ".join(_refused(stored, honoured))
         self.refusal = refused and (
             f"{file} of {checkpoint.name} sets {refused}, which Hocket does not implement; "
-            "to generate without, use a copy of the checkpoint that does not"
+            "to generate without, set it to null in override_generation_config"
         )
 
     def defaults(self, prompt_len: int) -> dict[str, Any]:
@@ -166,6 +183,22 @@ def text_settings(model_config: dict[str, Any]) -> dict[str, Any]:
     inner = model_config.get("text_config")
     outer = {name: value for name, value in model_config.items() if value is not None}
     return inner | outer if isinstance(inner, dict) else outer
+
+
+def _needed_keys(source: str | None) -> set[str]:
+    """Those that say what a model's tokens mean, and not how to choose among them."""
+    decoder = {*DecoderKeys.__struct_fields__} - {*_FOR_AUDIO} if source else set()
+    return {"eos_token_id", *decoder}
+
+
+def _known_overrides(overrides: dict[str, Any]) -> dict[str, Any]:
+    known = {*AS_PARAMS, *_PENALTIES, *HonouredKeys.__struct_fields__}
+    known |= {*DecoderKeys.__struct_fields__, *REFUSED, *REFUSED_IF_SAMPLING, *REFUSED_IF_GREEDY}
+    if idle := sorted(overrides.keys() - known):
+        logger.warning(
+            "override_generation_config sets %s, which changes nothing", ", ".join(map(repr, idle))
+        )
+    return {name: value for name, value in overrides.items() if name in known}
 
 
 def _hidden_stops(tokenizer: Tokenizer, stops: list[str]) -> frozenset[int]:
@@ -188,8 +221,6 @@ def _is_idle(value: object, idle: object) -> bool:
 def _refused(stored: dict[str, Any], honoured: HonouredKeys) -> list[str]:
     idle_at = REFUSED | (REFUSED_IF_SAMPLING if honoured.do_sample else REFUSED_IF_GREEDY)
     names = [name for name, idle in idle_at.items() if not _is_idle(stored.get(name), idle)]
-    if any(len(words) > 1 for words in honoured.bad_words_ids or []):
-        names.append("bad_words_ids of several tokens")
     if any(len(words) > 1 for words, _ in honoured.sequence_bias or []):
         names.append("sequence_bias of several tokens")
     return names

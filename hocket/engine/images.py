@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from hocket.chat.messages import ImagePart
+from hocket.engine.inputs import Inputs
 from hocket.engine.jobs import MAX_MEDIA_BYTES
 from hocket.media.decoder import Decoder
 from hocket.media.messages import BadFileError, Image
@@ -12,7 +13,7 @@ from hocket.runtime.messages import EncoderInput, Layout
 
 
 async def read_images(
-    parts: list[ImagePart], media: Decoder, max_rows: int, cache_salt: str | None
+    parts: list[ImagePart], media: Decoder, inputs: Inputs, cache_salt: str | None
 ) -> list[Image]:
     """No more is decoded once they cannot fit."""
     images: list[Image] = []
@@ -20,7 +21,7 @@ async def read_images(
         for part in parts:
             try:
                 images.append(await media.image(part.url, cache_salt))
-                _check_size(images, max_rows)
+                _check_size(images, inputs, part.place)
             except BadFileError as error:
                 raise InvalidRequestError(f"messages: {error} (in {part.place})") from None
     return images
@@ -57,9 +58,9 @@ def place_images(
     return inputs, Layout(spans, grids)
 
 
-def _check_size(images: list[Image], max_rows: int) -> None:
+def _check_size(images: list[Image], inputs: Inputs, place: str) -> None:
     rows = sum(each.rows for image in images for each in image.inputs)
-    if rows > max_rows:
-        raise BadFileError(f"the images take {rows} tokens or more; the context has {max_rows}")
+    if rows > inputs.max_tokens:
+        raise inputs.too_long("messages", None, f"the images up to {place} take {rows} tokens")
     if sum(image.nbytes for image in images) > MAX_MEDIA_BYTES:
         raise BadFileError(f"the images may have {MAX_MEDIA_BYTES} bytes, once resized")

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import cast
 
@@ -12,6 +12,7 @@ from hocket.chat.replies import ReplyForm
 from hocket.engine.pooling import PairScore, Pooling
 from hocket.runtime.errors import InvalidRequestError
 from hocket.runtime.messages import EncoderInput, Layout, Request, Sampling
+from hocket.text.tokenizer import Tokenizer
 
 MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
 MAX_TOTAL_LOGPROBS = 1 << 22  # the same, alternatives included; for prompts and replies each
@@ -30,6 +31,9 @@ class Job:
     n: int = 1
     stops: list[str] = field(default_factory=list)
     stops_from: int = 0  # the count of tokens from which `stops` are looked for
+    stop_token_ids: frozenset[int] = frozenset()  # of the sampling's `stop_ids`, those not an EOS
+    shows_stop: bool = False  # the text ends with the stop string or token
+    skip_special_tokens: bool = True
     starts_text: bool = False  # SentencePiece's mark of a first word is then no space
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
@@ -62,6 +66,10 @@ class Job:
     def media_bytes(self) -> int:
         """Of one choice, which travels with its own copy."""
         return sum(len(each.data) for each in self.encoder_inputs)
+
+    def hidden(self, tokenizer: Tokenizer) -> Set[int]:
+        """The tokens that add nothing to its text. Nor does a stop token, unless `shows_stop`."""
+        return tokenizer.hidden if self.skip_special_tokens else frozenset()
 
     def after_source(self, source: EncoderInput, ids: list[int]) -> "Job":
         """With this job's prompt as the decoder's. `ids` are those of a text, or empty."""
@@ -140,7 +148,7 @@ async def check_each(
             jobs.append(await check)
         except InvalidRequestError as error:
             if not keep_errors:
-                raise InvalidRequestError(f"{error} (in {field}[{len(jobs)}])") from None
+                raise type(error)(f"{error} (in {field}[{len(jobs)}])") from None
             jobs.append(error)
         await asyncio.sleep(0)  # Other callers' streams go on during a long list.
     return jobs

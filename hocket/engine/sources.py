@@ -12,7 +12,10 @@ from hocket.runtime.messages import EncoderInput
 
 
 def decoder_prompt(keys: DecoderKeys, has_grammar: bool) -> list[int]:
-    """A grammar knows no forced first token, so there it is a part of the prompt."""
+    """A grammar knows no forced first token, so there it is a part of the prompt.
+
+    `allowed_token_ids` counts as a grammar here.
+    """
     forced = keys.forced_bos_token_id
     return [keys.start, forced] if has_grammar and forced is not None else [keys.start]
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-import secrets
+import random
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -10,13 +10,12 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from hocket.chat.messages import ImagePart
-from hocket.chat.template import ChatPrompt
 from hocket.chat.tools import ChatOptions, check_unused
+from hocket.engine.bans import Bans, also_allowing
 from hocket.engine.context import RequestContext
-from hocket.engine.images import place_images, read_images, with_images
 from hocket.engine.inputs import Inputs
 from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, check_size
+from hocket.engine.prompt_ids import PromptIds, Tokenising
 from hocket.engine.resolve import ResolvedConfig
 from hocket.engine.sources import decoder_prompt, with_source
 from hocket.engine.streams import Streams
@@ -30,12 +29,17 @@ from hocket.media.decoder import Decoder
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.params import AnyPrompt, Messages, SamplingParams, check_params, is_conversation
 from hocket.prompts import Prompt, read_embeds, stand_in_ids
-from hocket.runtime.errors import InvalidRequestError
+from hocket.runtime.errors import ContextLengthError, InvalidRequestError
 from hocket.runtime.messages import Sampling
 from hocket.runtime.settings import EngineInfo
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat reply may fill the context
 _NO_OPTIONS = ChatOptions()
+_SAME_SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "min_tokens", "logit_bias", "logprobs"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+)
+_DECIDE_STOPS = ("ignore_eos", "min_tokens", "stop_token_ids", "bad_words", "allowed_token_ids")
 
 
 class Validator:
@@ -43,7 +47,6 @@ class Validator:
         request_settings = resolved.request_settings
         unsupported = resolved.unsupported
         self._model = resolved.model
-        self._max_images = resolved.config.max_images
         self._media = media
         self.tokenizer = request_settings.tokenizer
         self._request_settings = request_settings
@@ -51,6 +54,10 @@ class Validator:
         self._checker = Checker()
         self._max_model_len = info.max_model_len
         self._inputs = Inputs(resolved, info)
+        self._prompt_ids = PromptIds(resolved, self._inputs, media)
+        self._bans = Bans(resolved, self._inputs)
+        seed = resolved.config.seed
+        self._seeds = random.Random(None if seed is None else str(seed))  # An int loses its sign.
         self.vectors = VectorJobs(resolved, self._inputs)
         self._hidden_size = info.hidden_size
         generation = request_settings.generation
@@ -61,8 +68,11 @@ class Validator:
         self._suppressed_first = frozenset(
             filter(self._inputs.has_token, generation.suppressed_first)
         )
+        self._bad_words_ids = [
+            word for word in generation.bad_words_ids if all(map(self._inputs.has_token, word))
+        ]
         suppresses = self._suppressed_first or -math.inf in self._bias.values()
-        if suppresses and unsupported.suppressed_tokens:
+        if (suppresses or self._bad_words_ids) and unsupported.suppressed_tokens:
             raise CheckpointError(
                 "the checkpoint's suppress_tokens, begin_suppress_tokens or bad_words_ids are "
                 + unsupported.suppressed_tokens
@@ -93,49 +103,44 @@ class Validator:
         return replace(job, generated=generated)
 
     async def completion(self, prompt: Prompt, params: SamplingParams | None) -> Job:
-        given = check_params(params)
-        self._check_generates()
+        given = self._given(params)
+        how = self._prompt_ids.tokenising(given)
         demand = await _demand(given, _NO_OPTIONS)
         if (embeds := read_embeds(prompt)) is None:
-            ids = await self._completion_ids(prompt)
-            job = self._continuing(ids, given, _COMPLETION_TOKENS, bool(demand))
+            ids = await self._prompt_ids.of_prompt(prompt, how)
+            job = self._continuing("prompt", ids, given, _COMPLETION_TOKENS, bool(demand))
         else:
-            job = await self._embedded(embeds, given)
+            job = await self._embedded(how.truncated(embeds), given)
         return await self._constrained(job, demand, given) if demand else job
 
     async def chat(
         self, messages: Messages, params: SamplingParams | None, options: ChatOptions = _NO_OPTIONS
     ) -> Job:
-        given = check_params(params)
-        self._check_generates()
-        tokenizer = self._inputs.need_tokenizer("messages")
-        template = self._request_settings.template
-        if template is None:
-            raise InvalidRequestError(
-                "messages: the model has no chat template; "
-                "send a completion, or start the engine with chat_template"
-            )
-        if tokenizer.resolved.sanitize_control_tokens:
-            raise InvalidRequestError("messages: sanitize_control_tokens is not supported")
+        given = self._given(params)
+        how = self._prompt_ids.tokenising(given)
         demand = await _demand(given, options)
         bound = bool(demand and demand.binds_all)
-        prompt = await template.prompt(
-            messages,
-            options,
-            bound,
-            self._max_model_len,
-            self._inputs.max_chars,
-            self._check_images,
-        )
-        self._inputs.check_text("messages", prompt.text)
-        if prompt.images:
-            job = await self._with_images(prompt, given)
-        else:
-            ids = await self._chat_ids(prompt.text)
-            job = self._continuing(ids, given, self._max_model_len, bool(demand))
+        chat = await self._prompt_ids.of_chat(messages, options, bound, how)
+        job = self._continuing("messages", chat.ids, given, self._max_model_len, bool(demand))
+        if chat.encoder_inputs:
+            job = replace(job, layout=chat.layout, encoder_inputs=chat.encoder_inputs)
+            check_size([job])
         # A grammar has counted a first space as a part of the text.
-        job = replace(job, form=prompt.form, starts_text=not bound)
+        job = replace(job, form=chat.form, starts_text=not bound)
         return await self._constrained(job, demand, given) if demand else job
+
+    async def tokenize(
+        self,
+        prompt: str | Messages,
+        options: ChatOptions = _NO_OPTIONS,
+        add_special_tokens: bool | None = None,
+    ) -> list[int]:
+        """The ids that a generation would begin with, even if they would not fit the context."""
+        how = Tokenising(add_special_tokens=add_special_tokens, must_fit=False)
+        if isinstance(prompt, str):
+            check_unused(options)
+            return cast(list[int], await self._prompt_ids.of_prompt(prompt, how))
+        return (await self._prompt_ids.of_chat(prompt, options, options.must_call, how)).ids
 
     def transcriber(self, streams: Streams, context: RequestContext) -> Transcriber:
         generation = self._request_settings.generation
@@ -145,76 +150,61 @@ class Validator:
         whisper = Whisper(
             generation.decoder,
             self._inputs.need_tokenizer("model"),
-            partial(self._job, usual=self._max_model_len),
+            partial(self._job, "prompt", usual=self._max_model_len),
             self._max_model_len,
             self._model.vocab_size,
         )
         return Transcriber(whisper, self._model.audio_positions, self._media, streams, context)
 
-    def _check_generates(self) -> None:
+    def _given(self, params: SamplingParams | None) -> dict[str, Any]:
+        """The seed is drawn before any await, so that requests get theirs in order of arrival."""
+        given = check_params(params)
         if reason := self._unsupported.generate or self._request_settings.generation.refusal:
             raise InvalidRequestError(f"model: {reason}")
+        return given | {"seed": self._seed(given)}
 
-    def _continuing(self, ids: list[int], given: dict[str, Any], usual: int, bound: bool) -> Job:
+    def _seed(self, given: dict[str, Any]) -> int:
+        return given["seed"] if "seed" in given else self._seeds.getrandbits(64)
+
+    def _continuing(
+        self, field: str, unchecked: Any, given: dict[str, Any], usual: int, bound: bool
+    ) -> Job:
         """`bound` says that a grammar will hold the reply."""
+        ids = self._inputs.prompt_ids(field, unchecked)
         if not (self._model and self._model.source):
-            return self._job(ids, given, usual)
+            return self._job(field, ids, given, usual)
         if "prompt_logprobs" in given:
             raise InvalidRequestError(
                 "prompt_logprobs: an encoder's input has none, so neither has logprobs with echo"
             )
         keys = self._request_settings.generation.decoder
-        return with_source(self._job(decoder_prompt(keys, bound), given, usual), ids, keys, bound)
-
-    def _check_images(self, images: list[ImagePart]) -> None:
-        if reason := self._unsupported.images:
-            place = images[0].place
-            raise InvalidRequestError(f"messages: images are not supported: {reason} (in {place})")
-        if len(images) > self._max_images:
-            raise InvalidRequestError(
-                f"messages: has {len(images)} images; {self._max_images} are allowed"
-            )
-
-    async def _with_images(self, prompt: ChatPrompt, given: dict[str, Any]) -> Job:
-        assert self._model and self._model.vision
-        salt = given.get("cache_salt")
-        images = await read_images(prompt.images, self._media, self._max_model_len, salt)
-        ids = await self._chat_ids(with_images(prompt.text, images))
-        inputs, layout = place_images(ids, images, self._model.vision)
-        job = replace(
-            self._job(ids, given, self._max_model_len), layout=layout, encoder_inputs=inputs
-        )
-        check_size([job])
-        return job
-
-    async def _chat_ids(self, text: str) -> list[int]:
-        ids = await self._inputs.need_tokenizer("messages").encode(text, add_special_tokens=False)
-        return self._inputs.prompt_ids("messages", ids)
+        bound = bound or "allowed_token_ids" in given
+        job = self._job(field, decoder_prompt(keys, bound), given, usual)
+        return with_source(job, ids, keys, bound)
 
     async def _embedded(self, embeds: np.ndarray, given: dict[str, Any]) -> Job:
         if reason := self._unsupported.prompt_embeds:
             raise InvalidRequestError(f"prompt: embeddings are {reason}")
-        if not 0 < len(embeds) <= self._max_model_len or embeds.shape[1] != self._hidden_size:
+        if not len(embeds) or embeds.shape[1] != self._hidden_size:
             raise InvalidRequestError(
                 f"prompt: embeddings must be [1 to {self._max_model_len}, {self._hidden_size}], "
                 f"not {list(embeds.shape)}"
             )
+        if len(embeds) > self._max_model_len:
+            raise self._inputs.too_long("prompt", len(embeds))
         if "prompt_logprobs" in given:
             raise InvalidRequestError("prompt_logprobs: a prompt of embeddings has no tokens")
         data = embeds.tobytes()  # The caller may change its tensor meanwhile.
         rows = np.frombuffer(data, np.float32).reshape(embeds.shape)
-        job = self._job(await asyncio.to_thread(stand_in_ids, rows), given, _COMPLETION_TOKENS)
-        return replace(job, embeds=data)
+        ids = await asyncio.to_thread(stand_in_ids, rows)
+        return replace(self._job("prompt", ids, given, _COMPLETION_TOKENS), embeds=data)
 
     async def _constrained(self, job: Job, demand: Demand, given: dict[str, Any]) -> Job:
         """A reply that stops is valid, so only the grammar decides where it may stop."""
         if self.tokenizer is None or not self._eos:
             raise InvalidRequestError(f"{demand.blame}: the model lacks a tokenizer or an EOS")
-        # A forced call has no text to search.
-        if given.get("stop") and not demand.options.must_call:
-            raise InvalidRequestError(f"stop: could cut short what {demand.blame} demands")
         if reason := self._unsupported.stops_with_grammar:
-            for name in "ignore_eos", "min_tokens", "stop_token_ids":
+            for name in _DECIDE_STOPS:
                 if given.get(name):
                     raise InvalidRequestError(f"{name}: with a grammar, {reason}")
         if job.layout and job.layout.source_len:
@@ -224,7 +214,7 @@ class Validator:
         await self._checker.check(demand.blame, trial)
         return replace(
             job,
-            stops=[],
+            stops=[] if demand.binds_all else job.stops,
             sampling=self._ending_by_grammar(job, given),
             grammar=await asyncio.to_thread(
                 write_grammar, demand, job.form, self.tokenizer.added.get
@@ -237,11 +227,17 @@ class Validator:
         stop_ids = sampling.stop_ids | self._eos
         least = job.max_tokens if given.get("ignore_eos") else sampling.min_tokens
         bias = sampling.logit_bias
-        if all(bias.get(token) == -math.inf for token in stop_ids):
+        allowed = sampling.allowed
+        open_stops = {
+            token for token in stop_ids if bias.get(token) != -math.inf and sampling.allows(token)
+        }
+        if not open_stops:
             bias = {token: amount for token, amount in bias.items() if token not in stop_ids}
+            allowed = also_allowing(allowed, stop_ids)
+            open_stops = set(stop_ids)
             least = job.max_tokens
         suppressed_first = sampling.suppressed_first
-        if all(token in suppressed_first or bias.get(token) == -math.inf for token in stop_ids):
+        if open_stops <= suppressed_first:
             suppressed_first -= stop_ids
             least = max(least, min(1, job.max_tokens))
         return msgspec.structs.replace(
@@ -250,42 +246,40 @@ class Validator:
             stop_ids=stop_ids,
             logit_bias=bias,
             suppressed_first=suppressed_first,
+            allowed=allowed,
         )
 
-    async def _completion_ids(self, prompt: Any) -> list[int]:
-        if isinstance(prompt, str):
-            self._inputs.check_text("prompt", prompt)
-            tokenizer = self._inputs.need_tokenizer("prompt")
-            ids = await tokenizer.encode(prompt)
-            # A prompt that its caller made with the chat template brings the BOS with it.
-            if ids[:2] == [tokenizer.bos_id, tokenizer.bos_id] and tokenizer.adds_bos:
-                del ids[0]
-            prompt = ids
-        return self._inputs.prompt_ids("prompt", prompt)
-
-    def _job(self, prompt: list[int], given: dict[str, Any], usual: int) -> Job:
+    def _job(self, field: str, prompt: list[int], given: dict[str, Any], usual: int) -> Job:
         generation = self._request_settings.generation
         asked = generation.defaults(len(prompt)) | given
-        max_tokens = self._max_tokens(len(prompt), given, asked.get("max_tokens", usual))
+        max_tokens = self._max_tokens(field, len(prompt), given, asked.get("max_tokens", usual))
         asked["min_tokens"] = min(asked.get("min_tokens", 0), max_tokens)
         stops = asked.get("stop", [])
         stops = [stops] if isinstance(stops, str) else stops
         if stops and self.tokenizer is None:
             raise InvalidRequestError("stop: the model has no tokenizer; use stop_token_ids")
-        stop_ids = frozenset(
+        listed = frozenset(
             self._inputs.token_ids("stop_token_ids", asked.get("stop_token_ids", ()))
         )
-        if not asked.get("ignore_eos"):
-            stop_ids |= self._eos
+        eos = frozenset() if asked.get("ignore_eos") else self._eos
+        stop_ids = listed | eos
         if "stop" not in given:
             stop_ids |= generation.stop_ids
         asked["logit_bias"] = self._biases(given.get("logit_bias", {}))
-        shared = {name: asked[name] for name in Sampling.__struct_fields__ if name in asked}
+        sampling = Sampling(
+            **{name: asked[name] for name in _SAME_SAMPLING if name in asked},
+            stop_ids=stop_ids,
+            suppressed_first=self._suppressed_first,
+            bad_words_ids=self._bad_words_ids,
+        )
         job = Job(
             prompt=prompt,
             max_tokens=max_tokens,
-            sampling=Sampling(**shared, stop_ids=stop_ids, suppressed_first=self._suppressed_first),
-            seed=asked["seed"] if "seed" in asked else secrets.randbits(64),
+            sampling=self._bans.added(sampling, given),
+            seed=self._seed(given),
+            stop_token_ids=listed - eos,
+            shows_stop=given.get("include_stop_str_in_output", False),
+            skip_special_tokens=given.get("skip_special_tokens", True),
             n=asked.get("n", 1),
             stops=stops,
             # transformers' own minimum holds back only the EOS.
@@ -297,28 +291,30 @@ class Validator:
         check_size([job])
         return job
 
-    def _max_tokens(self, prompt_len: int, given: dict[str, Any], default: int) -> int:
+    def _max_tokens(self, field: str, prompt_len: int, given: dict[str, Any], default: int) -> int:
         room = self._max_model_len - prompt_len
         max_tokens = given.get("max_tokens")
         if max_tokens is None:
             if not room:
-                raise InvalidRequestError(
-                    f"prompt: fills the context of {self._max_model_len} tokens"
-                )
+                raise self._no_room(field, prompt_len, 1)
             max_tokens = min(max(default, given.get("min_tokens", 0)), room)
             if "logprobs" in given:  # A default must not break their limit.
                 per_token = given.get("n", 1) * (given["logprobs"] + 1)
                 max_tokens = min(max_tokens, MAX_TOTAL_LOGPROBS // per_token)
-        if max_tokens > room and self._model and self._model.source:
-            raise InvalidRequestError(f"max_tokens: the decoder has room for {room}")
+        elif given.get("truncate_prompt_tokens") == -1:  # The prompt has taken what fits.
+            max_tokens = min(max_tokens, room)
+        max_tokens = min(max_tokens, self._request_settings.generation.most_tokens)
         if max_tokens > room:
-            raise InvalidRequestError(
-                f"max_tokens: {max_tokens} and the prompt's {prompt_len} tokens exceed the "
-                f"context of {self._max_model_len}{self._inputs.why_no_longer}"
-            )
+            raise self._no_room("max_tokens", prompt_len, max_tokens)
         if given.get("min_tokens", 0) > max_tokens:
             raise InvalidRequestError(f"min_tokens: at most {max_tokens} tokens may be generated")
         return max_tokens
+
+    def _no_room(self, field: str, prompt_len: int, reply: int) -> ContextLengthError:
+        note = self._inputs.why_no_longer
+        if self._model and self._model.source:
+            note = f"the decoder has room for {self._max_model_len - prompt_len}"
+        return ContextLengthError.of_reply(field, self._max_model_len, prompt_len, reply, note)
 
     def _biases(self, asked: dict[int, float]) -> dict[int, float]:
         """The caller's add to the checkpoint's, so a token that it suppresses stays so."""
@@ -328,6 +324,6 @@ class Validator:
 
 async def _demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
     """Mending a large schema would stall other callers' streams."""
-    if "json_schema" in given:
+    if "json_schema" in given or "structured_outputs" in given:
         return await asyncio.to_thread(read_demand, given, options)
     return read_demand(given, options)

@@ -74,10 +74,8 @@ class VectorJobs:
         texts = [query, self._text("documents", document, cut)]
         ids, second_text = await self._inputs.need_tokenizer("query").encode_cut(texts, cut)
         if len(ids) > self._inputs.max_tokens:
-            raise InvalidRequestError(
-                f"documents: has {len(ids)} tokens with the query; {self._inputs.max_tokens} fit; "
-                "truncate_prompt_tokens=-1 cuts a pair to fit"
-            )
+            note = "with the query; truncate_prompt_tokens=-1 cuts a pair to fit"
+            raise self._inputs.too_long("documents", len(ids), note)
         return self._pooled(self._inputs.prompt_ids("documents", ids), score, None, second_text)
 
     def _pooled(

@@ -79,7 +79,9 @@ class Whisper:
 
     def text(self, tokens: list[int]) -> str:
         """A model may write times though it is told not to."""
-        return self._tokenizer.continuation([token for token in tokens if token < self.first_time])
+        hidden = self._tokenizer.hidden
+        shown = [token for token in tokens if token < self.first_time and token not in hidden]
+        return self._tokenizer.continuation(shown)
 
     def _code(self, language: str | None) -> str:
         """From a code, a token or an English name."""

@@ -37,6 +37,7 @@ class Tokenizer:
         self.bos_id = self._special_id("bos_token")
         self.eos_id = self._special_id("eos_token")
         self.adds_bos = self.encode_now("")[:1] == [self.bos_id]
+        self.special_count = len(self.encode_now(""))  # that it adds to a text
         self._anchor = backend.encode("a", add_special_tokens=False).ids
         self._anchor_chars = len(self.decode(self._anchor))
         self._forms: dict[tuple[int, bool], list[tuple[int | None, int, int]]] = {}
@@ -70,7 +71,11 @@ class Tokenizer:
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
     async def encode_cut(
-        self, texts: list[str], limit: int | None, add_special_tokens: bool = True
+        self,
+        texts: list[str],
+        limit: int | None,
+        add_special_tokens: bool = True,
+        keep_end: bool = False,
     ) -> tuple[list[int], int]:
         """One text or a pair, cut to `limit` tokens as transformers cuts the longer first.
 
@@ -79,19 +84,20 @@ class Tokenizer:
         if len(texts) == 1 and limit is None:
             return await self.encode(texts[0], add_special_tokens), 0
         if sum(map(len, texts)) <= _INLINE_CHARS:
-            return self._encode_cut(texts, limit, add_special_tokens)
-        return await asyncio.to_thread(self._encode_cut, texts, limit, add_special_tokens)
+            return self._encode_cut(texts, limit, add_special_tokens, keep_end)
+        return await asyncio.to_thread(self._encode_cut, texts, limit, add_special_tokens, keep_end)
 
     def _encode_cut(
-        self, texts: list[str], limit: int | None, special: bool
+        self, texts: list[str], limit: int | None, special: bool, keep_end: bool
     ) -> tuple[list[int], int]:
         """The library's own truncation would pair each cut piece with each of the other text."""
-        parts = [self._beginning(text, limit) for text in texts]
+        parts = [self._enough(text, limit, keep_end) for text in texts]
         form = self._form(len(parts), special)
         if limit is not None:
             room = limit - sum(text is None for text, _, _ in form)
             for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
-                del part[max(room // left, 0) :]
+                kept = min(max(room // left, 0), len(part))
+                part[:] = part[len(part) - kept :] if keep_end else part[:kept]
                 room -= len(part)
         ids: list[int] = []
         second = 0
@@ -101,11 +107,12 @@ class Tokenizer:
             ids += [token] if text is None else parts[text]
         return ids, second
 
-    def _beginning(self, text: str, tokens: int | None) -> list[int]:
+    def _enough(self, text: str, tokens: int | None, from_end: bool) -> list[int]:
         """At least so many of its tokens, if it has them. No more of it is read than that takes."""
         chars = len(text) if tokens is None else tokens * MAX_CHARS_PER_TOKEN + _INLINE_CHARS
         while True:
-            ids = self.encode_now(text[:chars], add_special_tokens=False)
+            part = text[-chars:] if from_end else text[:chars]
+            ids = self.encode_now(part, add_special_tokens=False)
             if chars >= len(text) or len(ids) > 2 * (tokens or 0):
                 return ids
             chars *= 4
@@ -133,7 +140,7 @@ class Tokenizer:
         alone = len(ids) == 1 and not first  # Nearly every token of a reply is decoded so.
         if alone and ids[0] in self._token_texts:
             return self._token_texts[ids[0]]
-        text = self._text([token for token in ids if token not in self.hidden], first)
+        text = self._text(list(ids), first)
         if alone:
             self._token_texts[ids[0]] = text
         return text

@@ -30,7 +30,7 @@ class Launched:
         self._number = number
         self._results = results
         rankings = results.sampled + results.scored
-        ranked = [tensor for ranking in rankings for tensor in (ranking.ids, ranking.values)]
+        ranked = [tensor for ranking in rankings for tensor in ranking.tensors]
         tensors = [results.tokens, results.checksums, *ranked, *results.sums]
         self._copies, self.arrived = device.download(tensors)
 
@@ -43,8 +43,8 @@ class Launched:
         result = StepResult(self._number, next(copies).tolist(), failures=self._results.failures)
         result.not_finite = (~np.isfinite(next(copies).numpy())).nonzero()[0].tolist()
         for ranking in self._results.sampled:
-            result.logprobs |= Ranking(next(copies), next(copies), ranking.wanted).entries()
+            result.logprobs |= ranking.on_host(copies).entries()
         for ranking in self._results.scored:
-            result.scored += Ranking(next(copies), next(copies), ranking.wanted).entries().values()
+            result.scored += ranking.on_host(copies).entries().values()
         result.sums = [total.numpy().tobytes() for total in copies]
         return result

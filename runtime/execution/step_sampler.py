@@ -18,7 +18,7 @@ from hocket.runtime.execution.loaded_model import LoadedModel
 from hocket.runtime.messages import Admission, Scoring, Step
 from hocket.runtime.sampling.drafts import verify
 from hocket.runtime.sampling.grammars import Grammars, Masks, PendingMasks
-from hocket.runtime.sampling.logprobs import Ranking, rank
+from hocket.runtime.sampling.logprobs import Ranking, rank, with_ranks
 from hocket.runtime.sampling.pooling import summarise
 from hocket.runtime.sampling.sampler import Sampler
 from hocket.runtime.settings import Settings
@@ -173,7 +173,8 @@ class StepSampler:
             for part in self._blocks(logits):
                 logprobs = logits[part].log_softmax(1)
                 wanted = dict.fromkeys(range(len(logprobs)), scoring.top)
-                results.scored.append(rank(self._device.ops, logprobs, tokens[block][part], wanted))
+                ranking = rank(self._device.ops, logprobs, tokens[block][part], wanted)
+                results.scored.append(with_ranks(ranking, logprobs))
             model.coordinator.on_progress()
 
 

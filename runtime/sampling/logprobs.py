@@ -1,7 +1,8 @@
 """Logprobs of tokens and of their best alternatives: found on the device, read on the host."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +16,17 @@ class Ranking:
     ids: Tensor  # [rows, 1 + alternatives]: the token itself, then the likeliest
     values: Tensor
     wanted: dict[int, int]  # for each of these rows, its number in the step and its alternatives
+    ranks: Tensor | None = None  # [rows], of a prompt's tokens
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.ids, self.values] + ([] if self.ranks is None else [self.ranks])
+
+    def on_host(self, copies: Iterator[Tensor]) -> "Ranking":
+        """Takes the copies of its `tensors`."""
+        ids = next(copies)
+        values = next(copies)
+        return Ranking(ids, values, self.wanted, None if self.ranks is None else next(copies))
 
     def entries(self) -> dict[int, Logprob]:
         """By row. The tensors must be on the host."""
@@ -24,6 +36,9 @@ class Ranking:
             best = zip(ids[1 : wanted + 1], values[1:], strict=False)
             top = {token: value for token, value in best if value > -math.inf}
             entries[row] = Logprob(ids[0], values[0], top)
+        if self.ranks is not None:
+            for entry, place in zip(entries.values(), self.ranks.tolist(), strict=True):
+                entry.rank = place
         return entries
 
 
@@ -33,3 +48,9 @@ def rank(ops: Ops, logprobs: Tensor, tokens: Tensor, wanted: dict[int, int]) -> 
     if count := min(max(wanted.values()), logprobs.shape[1]):
         ids = torch.cat([ids, ops.likeliest(logprobs, count)], dim=1)
     return Ranking(ids, logprobs.gather(1, ids), wanted)
+
+
+def with_ranks(ranking: Ranking, logprobs: Tensor) -> Ranking:
+    """Overwrites `logprobs`, which spares a copy. A token that ties with the best has rank 1."""
+    likelier = logprobs.gt_(ranking.values[:, :1]).sum(1)
+    return replace(ranking, ranks=likelier.long() + 1)

@@ -18,6 +18,7 @@ from hocket.runtime.sampling.grammars import Masks
 from hocket.runtime.sampling.logprobs import Ranking, rank
 from hocket.runtime.sampling.repeats import ban_repeats, penalise
 from hocket.runtime.sampling.timestamps import order_timestamps
+from hocket.runtime.sampling.words import BannedWords, ban_words
 
 _GREEDY_BELOW = 1e-5  # a smaller temperature could overflow the logits, and changes nothing
 _NEVER = 1 << 40  # past every position
@@ -33,10 +34,12 @@ _SETTINGS = np.dtype(
         ("timed_from", np.int64),  # the start of a reply with timestamps, or else 0
         ("cuts", np.float32, 3),  # top_k, top_p, log of min_p
         ("logprobs", np.int64),  # -1 for none
+        ("restricted", bool),  # to some tokens
+        ("bans_words", bool),
         ("edited", bool),
         ("penalised", bool),
         ("cut", bool),
-        ("altered", bool),  # by any of those three, by n-grams, timestamps or the temperature
+        ("altered", bool),  # by any of those five, by n-grams, timestamps or the temperature
     ]
 )
 
@@ -53,6 +56,8 @@ class Sampler:
         self._settings = np.zeros(slots.padding, _SETTINGS)
         # By slot: [n, 3] of a token and the range of positions of its edit, and [n] to add.
         self._edits: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._allowed: dict[int, np.ndarray] = {}  # by slot, as a row of `Masks.bits`
+        self._words: dict[int, BannedWords] = {}  # by slot
         self._timestamps: Timestamps | None = None  # the model's, so all requests have the same
 
     def admit(self, admission: Admission) -> None:
@@ -79,7 +84,17 @@ class Sampler:
         log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
         cuts = (top_k, sampling.top_p, log_min_p) if random else (vocab, 1, -math.inf)
         temperature = sampling.temperature if random else 1
-        stages = (bool(edits), penalties != (0, 0, 1), cuts != (vocab, 1, -math.inf))
+        if sampling.allowed:
+            self._allowed[admission.slot] = np.frombuffer(sampling.allowed, np.uint8)
+        if words := BannedWords.of(admission, vocab):
+            self._words[admission.slot] = words
+        stages = (
+            bool(sampling.allowed),
+            words is not None,
+            bool(edits),
+            penalties != (0, 0, 1),
+            cuts != (vocab, 1, -math.inf),
+        )
         self._settings[admission.slot] = (
             (*sampling.key, 0 if noisy else -_NEVER),
             temperature,
@@ -159,6 +174,16 @@ class Sampler:
             logits[rows] = order_timestamps(
                 logits[rows], self._timestamps, history, endings, first, lengths
             )
+        if settings["bans_words"].any():
+            picked = np.flatnonzero(settings["bans_words"])
+            words = [self._words[slot] for slot in host_slots[picked]]
+            ban_words(
+                self._device, self._slots, logits, picked, host_slots[picked], words, positions
+            )
+        if settings["restricted"].any():
+            picked = np.flatnonzero(settings["restricted"])
+            bits = np.stack([self._allowed[slot] for slot in host_slots[picked]])
+            self._mask(logits, Masks(picked, bits, {}))
         if masks:
             self._mask(logits, masks)
         if (settings["temperature"] != 1).any():
