@@ -7,6 +7,13 @@ from hocket.runtime.errors import InvalidRequestError
 
 MAX_DEPTH = 100  # printed with indents, a value costs the square of its depth
 _SCALARS = (str, int, float, type(None))  # ruled out first, since asking `Mapping` is slow
+# A JSON value that is shown takes a token or more. The rest is room for those that are not shown.
+_VALUES_PER_TOKEN = 2
+_SPARE_VALUES = 1 << 14
+
+
+def max_chat_values(max_tokens: int) -> int:
+    return _VALUES_PER_TOKEN * max_tokens + _SPARE_VALUES
 
 
 def check_bulk(field: str, value: Any, max_values: int, max_depth: int = MAX_DEPTH) -> None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Struct
 
-from hocket.runtime.errors import InvalidRequestError
+from hocket.runtime.errors import ContextLengthError, InvalidRequestError
 
 Message = dict[str, Any]
 
@@ -18,6 +18,7 @@ Message = dict[str, Any]
 _EDGE = f"<{secrets.token_hex(16)}>"
 _IMAGE = f"<{secrets.token_hex(16)}>"
 _MARKS = re.compile(f"{_EDGE}|({_IMAGE})")
+THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of them
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,22 @@ class ImagePart:
 
 class _TextPart(Struct, tag="text"):
     text: str
+
+
+class _InputTextPart(_TextPart, tag="input_text"):
+    pass
+
+
+class _OutputTextPart(_TextPart, tag="output_text"):
+    pass
+
+
+class _ThinkingPart(Struct, tag="thinking"):
+    text: str = msgspec.field(name="thinking")
+
+
+class _ToolReferencePart(Struct, tag="tool_reference"):
+    text: str = msgspec.field(name="name")
 
 
 class _RefusalPart(Struct, tag="refusal"):
@@ -46,22 +63,43 @@ class _ImagePart(Struct, tag="image_url"):
         return self.image_url if isinstance(self.image_url, str) else self.image_url.url
 
 
+class _InputImagePart(_ImagePart, tag="input_image"):
+    pass
+
+
+_Part = (
+    str
+    | _TextPart
+    | _InputTextPart
+    | _OutputTextPart
+    | _ThinkingPart
+    | _ToolReferencePart
+    | _RefusalPart
+    | _ImagePart
+    | _InputImagePart
+)
+
+
 class _Function(Struct):
     name: str
-    arguments: str | dict[str, Any] = ""
+    arguments: str | dict[str, Any] | None = None
 
 
 class _Call(Struct):
     function: _Function
-    id: str = ""
+    id: str | None = None
 
 
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[_TextPart | _RefusalPart | _ImagePart] | None = None
+    content: str | list[_Part] | None = None
     refusal: str | None = None
     tool_calls: list[_Call] | None = None
     function_call: _Function | None = None  # OpenAI's older form of one call
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
     audio: None = None
 
     def __post_init__(self) -> None:
@@ -74,7 +112,7 @@ _Messages = Annotated[list[_Message], msgspec.Meta(min_length=1)]
 
 
 def read_messages(
-    given: Any, max_chars: int, knows_tools: bool
+    given: Any, max_tokens: int, max_chars: int, knows_tools: bool
 ) -> tuple[list[Message], list[ImagePart]]:
     """Each has its text as `content`. Arguments stay as they were sent."""
     try:
@@ -85,7 +123,7 @@ def read_messages(
     chars = sum(len(message["content"]) for message in messages)
     chars += sum(len(function["arguments"]) for function in functions(messages))
     if chars > max_chars:
-        raise InvalidRequestError(f"messages: {chars} characters cannot fit the context")
+        raise too_long(f"{chars} characters", max_tokens)
     images = [
         ImagePart(part.url, f"messages[{i}].content[{j}]")
         for i, message in enumerate(checked)
@@ -94,6 +132,13 @@ def read_messages(
         if isinstance(part, _ImagePart)
     ]
     return messages, images
+
+
+def too_long(amount: str, max_tokens: int) -> ContextLengthError:
+    return ContextLengthError(
+        f"messages: This model's maximum context length is {max_tokens} tokens. "
+        f"{amount} cannot fit it"
+    )
 
 
 def in_parts(message: Message, always: bool) -> Message:
@@ -107,6 +152,10 @@ def in_parts(message: Message, always: bool) -> Message:
         if piece
     ]
     return message | {"content": parts or [{"type": "text", "text": ""}]}
+
+
+def joined(*contents: str) -> str:
+    return "\n\n".join(filter(None, contents))
 
 
 def functions(messages: list[Message]) -> list[dict[str, Any]]:
@@ -138,28 +187,34 @@ def _plain(given: Any, message: _Message, knows_tools: bool) -> Message:
         for key, value in given.items()
         if key not in ("refusal", "function_call") and value not in (None, [], ())
     }
-    if "reasoning" in plain:
-        plain.setdefault("reasoning_content", plain["reasoning"])
+    if thought := message.reasoning_content or message.reasoning or message.thinking:
+        plain |= dict.fromkeys(THOUGHT_KEYS, thought)
     if isinstance(message.content, list):
-        texts = [_IMAGE if isinstance(part, _ImagePart) else part.text for part in message.content]
+        texts = list(map(_text, message.content))
     else:
         texts = [message.content] if message.content else []
     if message.refusal:
         texts.append(message.refusal)
     calls = message.tool_calls or []
-    if message.function_call and knows_tools:
-        calls = [*calls, _Call(message.function_call)]
-    elif message.function_call:
-        texts.append(call_as_text(message.function_call.name, message.function_call.arguments))
+    if (old_call := message.function_call) and knows_tools:
+        calls = [*calls, _Call(old_call)]
+    elif old_call:
+        texts.append(call_as_text(old_call.name, old_call.arguments or ""))
     if calls:
         plain["tool_calls"] = [_plain_call(call) for call in calls]
     role = "tool" if message.role == "function" else message.role
     return plain | {"role": role, "content": (_EDGE if _IMAGE in texts else "\n").join(texts)}
 
 
+def _text(part: _Part) -> str:
+    if isinstance(part, _ImagePart):
+        return _IMAGE
+    return part if isinstance(part, str) else part.text
+
+
 def _plain_call(call: _Call) -> dict[str, Any]:
     function = {"name": call.function.name, "arguments": call.function.arguments or "{}"}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": call.id or "", "type": "function", "function": function}
 
 
 def _exact(digits: str) -> float:

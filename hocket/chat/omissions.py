@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from hocket.chat.messages import Message, call_as_text, functions
+from hocket.chat.messages import Message, call_as_text, functions, joined
 from hocket.runtime.errors import InvalidRequestError
 
 Render = Callable[[list[Message]], str]
@@ -19,7 +19,15 @@ _TAGS = re.compile(_TAG.format(r"\d{8}"))
 
 def all_shown(messages: list[Message], render: Render) -> list[Message]:
     """The messages in a shape of which the template leaves out no instruction, call or result."""
-    left_out = _left_out(messages, render)
+    try:
+        left_out = _left_out(messages, render)
+    except InvalidRequestError as refusal:
+        if not _has_unusual_instructions(messages):
+            raise
+        try:  # Some templates refuse all but one system message, at the start.
+            return all_shown(_one_system_message(messages), render)
+        except InvalidRequestError:
+            raise refusal from None
     if not left_out:
         return messages
     reshaped = [
@@ -53,10 +61,15 @@ def _reshaped(message: Message, left_out: str | None) -> list[Message]:
     return [no_calls | {"content": "\n".join(filter(None, [message["content"], *calls]))}]
 
 
+def _has_unusual_instructions(messages: list[Message]) -> bool:
+    later = (message["role"] in _INSTRUCTING for message in messages[1:])
+    return messages[0]["role"] == "developer" or any(later)
+
+
 def _one_system_message(messages: list[Message]) -> list[Message]:
     texts = [message["content"] for message in messages if message["role"] in _INSTRUCTING]
     others = [message for message in messages if message["role"] not in _INSTRUCTING]
-    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
+    return [{"role": "system", "content": joined(*texts)}, *others]
 
 
 def _left_out(messages: list[Message], render: Render) -> dict[int, str]:
@@ -69,7 +82,7 @@ def _left_out(messages: list[Message], render: Render) -> dict[int, str]:
         return text + new
 
     in_doubt = {"tool"}
-    if messages[0]["role"] == "developer" or any(m["role"] in _INSTRUCTING for m in messages[1:]):
+    if _has_unusual_instructions(messages):
         in_doubt.update(_INSTRUCTING)
     tagged = [dict(message) for message in messages]
     for index, message in enumerate(tagged):

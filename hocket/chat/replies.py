@@ -26,6 +26,8 @@ class ReplyForm:
     names: frozenset[str] = frozenset()
     one_call: bool = False  # the caller wants the first call only
     parallel: bool = True  # if the template cannot take two calls back, a further one is answer
+    shown_ids: frozenset[int] = frozenset()  # special tokens that the parser has to see
+    stop_ids: frozenset[int] = frozenset()  # tokens that end a turn of calls
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypedDict, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -14,6 +14,9 @@ THINK = "<think>"
 END_THINK = "</think>"
 ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
 PYTHON_TAG = "<|python_tag|>"  # Llama may open a call with it
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[str, ...] = get_args(Effort)
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,11 @@ class ChatOptions:
     must_call: bool = False
     one_call: bool = False
     template_kwargs: dict[str, Any] = field(default_factory=dict)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] = field(default_factory=list)
+    is_restricted: bool = False  # `allowed_tools` has barred all that are not `callable`
 
 
 class ChatArguments(TypedDict, total=False):
@@ -61,15 +69,30 @@ class ChatArguments(TypedDict, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    reasoning_effort: str | None
+    documents: Sequence[Mapping[str, Any]] | None
 
 
 class _Name(Struct):
     name: str
 
 
-class _NamedChoice(Struct):
-    type: Literal["function"]
+class _NamedChoice(Struct, tag="function"):
     function: _Name
+
+
+class _Allowed(Struct):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[_NamedChoice], Meta(max_length=MAX_TOOLS)]
+
+
+class _AllowedChoice(Struct, tag="allowed_tools"):
+    allowed_tools: _Allowed
+
+
+_Choice = Literal["auto", "none", "required"] | _NamedChoice | _AllowedChoice
 
 
 def read_options(given: Mapping[str, Any]) -> ChatOptions:
@@ -88,18 +111,47 @@ def read_options(given: Mapping[str, Any]) -> ChatOptions:
     functions = [tool.function for tool in read("tools", list[Tool], [])]
     if len({function.name for function in functions}) < len(functions):
         raise InvalidRequestError("tools: two have the same name")
-    choice = read("tool_choice", Literal["auto", "none", "required"] | _NamedChoice, "auto")
-    is_named = isinstance(choice, _NamedChoice)
-    must_call = is_named or choice == "required"
-    if is_named:
-        functions = [function for function in functions if function.name == choice.function.name]
-    elif choice == "none":
-        functions = []
-    if must_call and not functions:
+    choice = read("tool_choice", _Choice, "auto")
+    functions, must_call = _chosen(functions, choice)
+    is_restricted = isinstance(choice, _AllowedChoice)
+    if is_restricted:  # The model would call any that it is shown.
+        allowed = {function.name for function in functions}
+        tools = [tool for tool in tools if tool["function"]["name"] in allowed]
+    continues = read("continue_final_message", bool, False)
+    adds_prompt = read("add_generation_prompt", bool, not continues)
+    if continues and adds_prompt:
+        raise InvalidRequestError(
+            "continue_final_message: cannot be combined with add_generation_prompt"
+        )
+    return ChatOptions(
+        tools=tools,
+        callable=functions,
+        must_call=must_call,
+        one_call=not read("parallel_tool_calls", bool, True) or isinstance(choice, _NamedChoice),
+        template_kwargs=read("chat_template_kwargs", dict[str, Any], {}),
+        add_generation_prompt=adds_prompt,
+        continue_final_message=continues,
+        reasoning_effort=read("reasoning_effort", Effort, None),
+        documents=read("documents", list[dict[str, Any]], []),
+        is_restricted=is_restricted,
+    )
+
+
+def _chosen(functions: list[Function], choice: _Choice) -> tuple[list[Function], bool]:
+    """Those that the reply may call, and whether it must call one."""
+    if isinstance(choice, _NamedChoice):
+        names = {choice.function.name}
+        must_call = True
+    elif isinstance(choice, _AllowedChoice):
+        names = {tool.function.name for tool in choice.allowed_tools.tools}
+        must_call = choice.allowed_tools.mode == "required"
+    else:
+        names = set() if choice == "none" else {function.name for function in functions}
+        must_call = choice == "required"
+    chosen = [function for function in functions if function.name in names]
+    if len(chosen) < len(names) or (must_call and not chosen):
         raise InvalidRequestError("tool_choice: asks for a tool that is not in tools")
-    one_call = not read("parallel_tool_calls", bool, True) or is_named
-    template_kwargs = read("chat_template_kwargs", dict[str, Any], {})
-    return ChatOptions(tools, functions, must_call, one_call, template_kwargs)
+    return chosen, must_call
 
 
 def check_unused(options: ChatOptions) -> None:
@@ -107,6 +159,8 @@ def check_unused(options: ChatOptions) -> None:
     for field_name, value in (
         ("tools", options.tools),
         ("chat_template_kwargs", options.template_kwargs),
+        ("continue_final_message", options.continue_final_message),
+        ("documents", options.documents),
     ):
         if value:
             raise InvalidRequestError(f"{field_name}: needs a conversation, not a plain prompt")

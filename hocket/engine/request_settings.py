@@ -75,7 +75,12 @@ class RequestSettings:
             if self.processor_files and not given_template:
                 for_images = _processor_template(files.checkpoint).get("default")
             if "default" in sources:
-                self.template = ChatTemplate(sources, resolved.special_tokens, for_images)
+                self.template = ChatTemplate(
+                    sources,
+                    resolved.special_tokens,
+                    for_images,
+                    config.default_chat_template_kwargs,
+                )
 
 
 def _read_template(given: str | None) -> dict[str, str]:

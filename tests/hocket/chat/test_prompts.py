@@ -157,7 +157,7 @@ async def test_an_ordinary_chat_is_rendered_once_and_a_format_is_proved_once(mon
     messages = [said("system", "a"), USER, said("assistant", "b"), USER]
     await template.prompt(messages, TOOLS, False, 1000, 1000)
     renders = []
-    monkeypatch.setattr(template, "_render", lambda *given, **_: renders.append(given) or "")
+    monkeypatch.setattr(template._usual, "render", lambda *given: renders.append(given) or "")
     assert (await template.prompt(messages, TOOLS, False, 1000, 1000)).form.calls == HERMES
     assert len(renders) == 1
 
@@ -198,5 +198,5 @@ def nested(depth):
 )
 async def test_bulk_is_refused_before_the_template_runs(field, message, options):
     text = "{{ raise_exception('it ran') }}{{ tools }}"
-    with pytest.raises(InvalidRequestError, match=f"^{field}: (is too|is nested|40002 char)"):
+    with pytest.raises(InvalidRequestError, match=f"^{field}: (is too|is nested|.* 40002 char)"):
         await prompt(text, message, options=ChatOptions(**options))

@@ -230,7 +230,13 @@ async def test_bad_tools_are_named(chat, field, extras):
     assert refusal.value.param == field
 
 
-async def test_a_template_that_knows_no_tools_says_so(llama):
+async def test_an_agent_runs_on_a_template_that_knows_no_tools(llama):
+    asked = ASKED | {"tools": TOOLS[1:], "max_tokens": 100, "parallel_tool_calls": False}
     async with served(llama) as api:
-        with pytest.raises(openai.BadRequestError, match="template knows no tools"):
-            await api.chat.completions.create(**ASKED, tools=TOOLS)
+        create = api.chat.completions.create
+        (choice,) = (await create(**asked, tool_choice="required")).choices
+        assert called(choice) == [("time", "{}")]
+        call_id = choice.message.tool_calls[0].id
+        result = {"role": "tool", "tool_call_id": call_id, "content": "rain"}
+        asked |= {"messages": [*ASKED["messages"], choice.message, result], "max_tokens": 1}
+        assert (await create(**asked, tool_choice="auto")).usage.completion_tokens == 1
