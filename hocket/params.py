@@ -86,7 +86,11 @@ def check_params(params: SamplingParams | None) -> dict[str, Any]:
         raise InvalidRequestError(f"params: expected SamplingParams, not {type(params).__name__}")
     values = msgspec.structs.asdict(params) if params else {}
     if schema_class := reply_class(params):
-        values["json_schema"] = _schema_of(schema_class)
+        if values["json_schema"] is schema_class:
+            values["json_schema"] = _schema_of("json_schema", schema_class)
+        else:
+            schema = _schema_of("structured_outputs", schema_class)
+            values["structured_outputs"] = values["structured_outputs"] | {"json": schema}
     given = check_fields(values)
     if sum(map(len, given.get("stop", ""))) > MAX_STOP_CHARS:
         raise InvalidRequestError(f"stop: at most {MAX_STOP_CHARS} characters in all")
@@ -103,15 +107,17 @@ def check_params(params: SamplingParams | None) -> dict[str, Any]:
 def reply_class(params: SamplingParams | None) -> Any:
     """The Pydantic class that was given as the schema, if one was."""
     schema = getattr(params, "json_schema", None)
+    if schema is None and isinstance(outputs := getattr(params, "structured_outputs", None), dict):
+        schema = outputs.get("json")
     return schema if isinstance(schema, type) and hasattr(schema, "model_json_schema") else None
 
 
 @lru_cache(64)  # Pydantic takes a millisecond, and many prompts share a class.
-def _schema_of(schema_class: Any) -> dict[str, Any]:
+def _schema_of(field: str, schema_class: Any) -> dict[str, Any]:
     try:
         return _closed(schema_class.model_json_schema())
     except (TypeError, RuntimeError) as error:
-        raise InvalidRequestError(f"json_schema: {error}") from None
+        raise InvalidRequestError(f"{field}: {error}") from None
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

@@ -12,8 +12,7 @@ from hocket.data.values import RowError, plain, without_nulls
 from hocket.params import SamplingParams
 
 _POOLING = ("prompt_name", "truncate_prompt_tokens")
-_VLLM_GRAMMARS = ("structured_outputs", "guided_decoding")
-_VLLM_NAMES = {"json": "json_schema", "regex": "regex"}
+_VLLM_GRAMMARS = ("guided_decoding", "structured_outputs")  # its older name, and today's
 
 
 def read_nested(name: str, value: Any) -> Any:
@@ -31,10 +30,11 @@ def read_sampling(value: Any) -> dict[str, Any]:
     if isinstance(value, SamplingParams):
         value = msgspec.structs.asdict(value)
     given = _read_settings("sampling_params", value)
+    grammar = {}
     for name in _VLLM_GRAMMARS:
-        grammar = _read_settings(name, given.pop(name, None))
-        _check_names(name, grammar, tuple(_VLLM_NAMES))
-        given |= {_VLLM_NAMES[key]: each for key, each in grammar.items()}
+        grammar |= _read_settings(name, given.pop(name, None))
+    if grammar:
+        given["structured_outputs"] = grammar
     _check_names("sampling_params", given, SamplingParams.__struct_fields__)
     if "logit_bias" in given:
         given["logit_bias"] = _read_bias(given["logit_bias"])

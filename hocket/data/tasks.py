@@ -21,7 +21,11 @@ from hocket.runtime.errors import InvalidRequestError
 
 _CHAT_KEYS = tuple(ChatArguments.__annotations__)
 _TOOL_CHOICES = ("auto", "none", "required")
-_GRAMMARS = {"json_schema", "regex"}
+_CHAT_SCALARS = (
+    *("add_generation_prompt", "continue_final_message"),
+    *("parallel_tool_calls", "reasoning_effort"),
+)
+_GRAMMARS = {"json_schema", "regex", "structured_outputs"}
 _NO_OPTIONS = ChatOptions()
 
 
@@ -68,7 +72,10 @@ class Generate:
         own = read_sampling(given.get("sampling_params"))
         replaced = _GRAMMARS if own.keys() & _GRAMMARS else ()
         defaults = {name: value for name, value in self._defaults.items() if name not in replaced}
-        chat = {key: _read_chat_field(key, given[key]) for key in _CHAT_KEYS if key in given}
+        keys = [key for key in _CHAT_KEYS if key in given]
+        if "documents" in keys and not (input_key == "messages" and _are_documents(given)):
+            keys.remove("documents")
+        chat = {key: _read_chat_field(key, given[key]) for key in keys}
         read_input = _read_messages if input_key == "messages" else _read_prompt
         params = SamplingParams(**defaults | own)
         options = read_options(with_numbers(chat)) if chat else _NO_OPTIONS
@@ -152,7 +159,18 @@ def _read_messages(value: Any) -> Any:
 
 def _read_chat_field(key: str, value: Any) -> Any:
     is_word = key == "tool_choice" and isinstance(value, str) and value in _TOOL_CHOICES
-    return plain(value) if is_word or key == "parallel_tool_calls" else read_nested(key, value)
+    if is_word or key in _CHAT_SCALARS:
+        return None if _is_empty(value) else plain(value)
+    return read_nested(key, value)
+
+
+def _are_documents(given: Mapping[str, Any]) -> bool:
+    """Many tables have a column of this name for their own ends. A chat's is a list of dicts."""
+    try:
+        documents = read_nested("documents", given["documents"])
+    except RowError:
+        return False
+    return isinstance(documents, list) and all(isinstance(each, dict) for each in documents)
 
 
 def _generated(result: Result) -> Row:

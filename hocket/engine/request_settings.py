@@ -53,6 +53,7 @@ class RequestSettings:
             config.hf_overrides or {},
             self.tokenizer,
             model.source if model else None,
+            config,
         )
         self.processor_files: dict[str, bytes] = {}
         if model and model.vision and self.tokenizer:

@@ -56,8 +56,8 @@ class Validator:
         self._inputs = Inputs(resolved, info)
         self._prompt_ids = PromptIds(resolved, self._inputs, media)
         self._bans = Bans(resolved, self._inputs)
-        seed = resolved.config.seed
-        self._seeds = random.Random(None if seed is None else str(seed))  # An int loses its sign.
+        self._engine_seed = resolved.config.seed
+        self.branch_seeds(0)
         self.vectors = VectorJobs(resolved, self._inputs)
         self._hidden_size = info.hidden_size
         generation = request_settings.generation
@@ -80,6 +80,11 @@ class Validator:
 
     def close(self) -> None:
         self._checker.close()
+
+    def branch_seeds(self, number: int) -> None:
+        """Engines that have one `seed` give their requests other seeds if their numbers differ."""
+        seed = self._engine_seed
+        self._seeds = random.Random(None if seed is None else f"{seed} {number}")
 
     async def prompt(
         self, prompt: AnyPrompt, params: SamplingParams | None, options: ChatOptions

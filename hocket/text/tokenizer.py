@@ -163,5 +163,15 @@ class Tokenizer:
             return bytes(_BYTES[letter] for letter in piece)
         return text.encode()
 
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """As the vocabulary spells them. An id that it lacks has an empty one."""
+        return [self._backend.id_to_token(token) or "" for token in ids]
+
+    async def decode_long(self, ids: Sequence[int]) -> str:
+        """On a thread, where a batch releases the GIL."""
+        decode = self._backend.decode_batch
+        (text,) = await asyncio.to_thread(decode, [list(ids)], skip_special_tokens=False)
+        return str(text)
+
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=False)
