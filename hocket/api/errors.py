@@ -1,9 +1,12 @@
 """Errors as HTTP statuses and OpenAI's error body, and back."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from hocket.runtime.errors import (
+    ContextLengthError,
     EngineError,
     FatalRequestError,
     InvalidRequestError,
@@ -12,6 +15,7 @@ from hocket.runtime.errors import (
 )
 
 MODEL_NOT_FOUND = "model_not_found"
+_PLACE = re.compile(r"(?<=\(in )[\w.\[\]]+(?=\)$)")
 
 
 class NotFoundError(InvalidRequestError):
@@ -34,6 +38,7 @@ class AuthenticationError(PermissionError):
 _KINDS: list[tuple[type[Exception], int, str, str]] = [
     (NotFoundError, 404, "invalid_request_error", "not_found"),
     (TooLargeError, 413, "invalid_request_error", "request_too_large"),
+    (ContextLengthError, 400, "invalid_request_error", "context_length_exceeded"),
     (InvalidRequestError, 400, "invalid_request_error", "invalid_request"),
     (AuthenticationError, 401, "invalid_request_error", "invalid_api_key"),
     (PermissionError, 403, "invalid_request_error", "permission_denied"),
@@ -58,12 +63,20 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"message": message, "type": kind, "param": field, "code": code}
 
 
-def as_sent(error: InvalidRequestError, names: Mapping[str, str]) -> InvalidRequestError:
-    """The same error, blaming the field by the name that its caller used."""
-    if error.field is None or error.field not in names:
-        return error
-    return type(error)(names[error.field] + str(error).removeprefix(error.field))
+@contextmanager
+def blaming(names: Mapping[str, str]) -> Iterator[None]:
+    """A refusal then names its field, and the place in it, as its caller's body does."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        field = error.field or ""
+        message = names.get(field, field) + str(error).removeprefix(field)
+        error.args = (_PLACE.sub(lambda place: names.get(place[0], place[0]), message),)
+        raise
 
 
-def from_status(status: int, message: str) -> Exception:
-    return next((kind for kind, known, *_ in _KINDS if known == status), EngineError)(message)
+def from_status(status: int, message: str, code: str | None = None) -> Exception:
+    """Of several kinds with that status, the one with that code, or else the most general."""
+    kinds = {known: kind for kind, own, _, known in _KINDS if own == status}
+    general = next(reversed(kinds.values()), EngineError)
+    return kinds.get(code or "", general)(message)

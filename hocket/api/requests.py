@@ -1,5 +1,6 @@
 """What the service is asked to do, whichever format it was asked in."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,4 +50,33 @@ class TranscriptionRequest:
     stream: bool
 
 
-AnyRequest = GenerationRequest | EmbeddingRequest | RerankRequest | TranscriptionRequest
+@dataclass(frozen=True, kw_only=True)
+class TokenizeRequest:
+    prompt: str | list[Any]  # a text, or a chat's messages
+    options: ChatOptions
+    add_special_tokens: bool | None
+    with_pieces: bool
+
+
+@dataclass(frozen=True)
+class DetokenizeRequest:
+    token_ids: list[int]
+
+
+@dataclass(frozen=True)
+class CountRequest:
+    """For the number of a chat's prompt tokens."""
+
+    chat: GenerationRequest
+    write: Callable[[int], dict[str, Any]]
+
+
+AnyRequest = (
+    GenerationRequest
+    | EmbeddingRequest
+    | RerankRequest
+    | TranscriptionRequest
+    | TokenizeRequest
+    | DetokenizeRequest
+    | CountRequest
+)

@@ -3,29 +3,37 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 import msgspec
 
-from hocket.api.body import Fields, Json
-from hocket.api.errors import NotFoundError, as_sent
+from hocket.api.body import MAX_BODY_VALUES, Fields, Json
+from hocket.api.errors import NotFoundError, blaming
 from hocket.api.openai import audio
-from hocket.api.openai.read import READERS
-from hocket.api.openai.write import CompletionWriter, write_embeddings, write_ranking
+from hocket.api.openai.write import write_embeddings, write_ranking
 from hocket.api.requests import (
+    AnyRequest,
+    CountRequest,
+    DetokenizeRequest,
     EmbeddingRequest,
     GenerationRequest,
     RerankRequest,
+    TokenizeRequest,
     TranscriptionRequest,
 )
+from hocket.api.routes import PATHS, ROUTES, Route, Writer
+from hocket.api.tokens import write_tokens
+from hocket.chat.bulk import check_bulk, find_excess, max_chat_values
 from hocket.engine import Engine
 from hocket.engine.context import RequestContext
 from hocket.engine.jobs import Job, check_all
 from hocket.engine.pooling import relevances
 from hocket.outputs import Chunk, Result, Transcription
-from hocket.runtime.errors import InvalidRequestError
+from hocket.params import SamplingParams
+from hocket.runtime.errors import ContextLengthError, InvalidRequestError
 
-PATHS = tuple(READERS)
-FORM_PATHS = tuple(audio.READERS)  # which also take an uploaded file
+_CHAT_FIELDS = ("input", "messages", "system", "tools")
+_INLINE_VALUES = 2048  # converting more is left to a thread
 _INLINE_TOKENS = 512  # writing more is left to a thread; an alternative counts as a token
 
 
@@ -40,34 +48,56 @@ class Service:
         self, path: str, body: Json, context: RequestContext | None = None
     ) -> Json | str | AsyncGenerator[Json, None]:
         """A reply, or its events if it is streamed."""
-        if path not in READERS:
+        if path not in ROUTES:
             raise NotFoundError(f"url: {path!r} is not one of {', '.join(PATHS)}")
-        fields = Fields(body)
-        self._check_model(fields.take("model", str))
-        request = READERS[path](fields)
-        fields.finish()
+        route = ROUTES[path]
+        if route.converts and find_excess(body, _INLINE_VALUES):
+            request = await asyncio.to_thread(self._read_bulky, route, body)
+        else:
+            request = self._read(route, body)
+        if isinstance(request, DetokenizeRequest):
+            return await self._detokenize(request)
         if not self._patient:
             self._engine.check_decoding()
+        if isinstance(request, TokenizeRequest):
+            return await self._tokenize(request)
+        if isinstance(request, CountRequest):
+            return await self._count(request)
         if isinstance(request, EmbeddingRequest):
             return await self._embed(request, context)
         if isinstance(request, RerankRequest):
             return await self._rerank(request, context)
         if isinstance(request, TranscriptionRequest):
             return await self._transcribe(request, context)
-        return await self._generate(request, context)
+        return await self._generate(route, request, context)
+
+    def _read(self, route: Route, body: Json) -> AnyRequest:
+        fields = Fields(body)
+        self._check_model(fields.take("model", str))
+        request = route.read(fields)
+        fields.finish()
+        return request
+
+    def _read_bulky(self, route: Route, body: Json) -> AnyRequest:
+        """A chat's limits hold before it is converted. `SamplingParams` have their own."""
+        most = max_chat_values(self._engine.info.max_model_len)
+        for name in body.keys() - SamplingParams.__struct_fields__:
+            check_bulk(name, body[name], most if name in _CHAT_FIELDS else MAX_BODY_VALUES)
+        return self._read(route, body)
 
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._name, self._engine.config.model):
+        if name not in (None, *self._engine.config.names, self._engine.config.model):
             raise NotFoundError(f"model: {name!r} is not served here; {self._name!r} is")
 
     async def _generate(
-        self, request: GenerationRequest, context: RequestContext | None
+        self, route: Route, request: GenerationRequest, context: RequestContext | None
     ) -> Json | AsyncGenerator[Json, None]:
         try:
-            jobs = await self._jobs(request)
-        except InvalidRequestError as error:
-            raise as_sent(error, request.field_names) from None
-        writer = CompletionWriter(request, jobs, self._name, self._engine.validator.tokenizer)
+            with blaming(request.field_names):
+                jobs = await self._jobs(request)
+        except ContextLengthError as error:
+            raise route.too_long(error) from None
+        writer = route.writer(request, jobs, self._name, self._engine.validator.tokenizer)
         if request.stream:
             return self._stream(request, jobs, writer, context)
         result = await Result.collect(self._engine.run(jobs, self._patient, context))
@@ -91,7 +121,7 @@ class Service:
         self,
         request: GenerationRequest,
         jobs: list[Job],
-        writer: CompletionWriter,
+        writer: Writer,
         context: RequestContext | None,
     ) -> AsyncGenerator[Json, None]:
         async with aclosing(self._engine.run(jobs, context=context)) as chunks:
@@ -104,6 +134,32 @@ class Service:
                     yield event
         for event in writer.last_events():
             yield event
+
+    async def _tokenize(self, request: TokenizeRequest) -> Json:
+        validator = self._engine.validator
+        ids = await validator.tokenize(request.prompt, request.options, request.add_special_tokens)
+        assert validator.tokenizer is not None
+        write = partial(
+            write_tokens, request, ids, validator.tokenizer, self._engine.info.max_model_len
+        )
+        return await asyncio.to_thread(write) if len(ids) > _INLINE_TOKENS else write()
+
+    async def _detokenize(self, request: DetokenizeRequest) -> Json:
+        tokenizer = self._engine.validator.tokenizer
+        if tokenizer is None:
+            raise InvalidRequestError("tokens: the model has no tokenizer")
+        ids = request.token_ids
+        size = max(tokenizer.size, self._engine.info.vocab_size)
+        if ids and not 0 <= min(ids) <= max(ids) < size:
+            raise InvalidRequestError(f"tokens: token ids must be 0 to {size - 1}")
+        return {"prompt": await tokenizer.decode_long(ids)}
+
+    async def _count(self, request: CountRequest) -> Json:
+        chat = request.chat
+        assert chat.messages is not None
+        with blaming(chat.field_names):
+            ids = await self._engine.validator.tokenize(chat.messages, chat.options, None)
+        return request.write(len(ids))
 
     async def embedding_jobs(self, request: EmbeddingRequest, field: str) -> list[Job]:
         validator = self._engine.validator

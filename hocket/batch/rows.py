@@ -10,7 +10,7 @@ import msgspec
 
 from hocket.api.body import Fields, Json, decode, with_numbers
 from hocket.api.errors import NotFoundError, TooLargeError
-from hocket.api.service import PATHS
+from hocket.api.routes import PATHS
 from hocket.runtime.errors import InvalidRequestError
 from hocket.wire import MAX_BODY_BYTES
 

@@ -3,6 +3,8 @@
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from importlib.metadata import version
+from itertools import chain
 from typing import Any, Protocol
 
 from starlette.responses import Response
@@ -23,7 +25,8 @@ from hocket.serve.request_log import Counts
 from hocket.serve.routes import ROUTES, UPDATE_PATH
 
 _MODELS_PATH = "/v1/models"
-_OWN_PATHS = (_MODELS_PATH, "/health", "/metrics", "/stats")
+_OWN_PATHS = (_MODELS_PATH, "/health", "/metrics", "/stats", "/version")
+_STATEFUL_PATHS = ("/v1/responses/", "/v1/conversations", "/v1/messages/batches", "/v1/files")
 _LONGEST_NAME = 200  # of a model that is not served, as an error repeats it
 
 
@@ -60,28 +63,29 @@ class Gateway:
         self._created = int(time.time())
         sources = [model.config.model for model in models]
         self._by_name = {m.config.model: m for m in models if sources.count(m.config.model) == 1}
-        self._by_name |= {model.config.name: model for model in models}
+        self._by_name |= {name: model for model in models for name in model.config.names}
 
     def pick(self, name: object) -> Model:
         if name is None and len(self._models) == 1:
             return self._models[0]
         if isinstance(name, str) and name in self._by_name:
             return self._by_name[name]
-        served = ", ".join(repr(model.config.name) for model in self._models)
+        served = ", ".join(repr(each) for model in self._models for each in model.config.names)
         if name is None:
             raise InvalidRequestError(f"model: is required, since these are served: {served}")
         if not isinstance(name, str):
             raise InvalidRequestError(f"model: Expected `str`, got `{type(name).__name__}`")
         raise NotFoundError(f"model: {name[:_LONGEST_NAME]!r} is not served here, only {served}")
 
-    def admit(self, call: Call, authorization: str) -> None:
+    def admit(self, call: Call, shown_keys: list[bytes]) -> None:
         if len(self._models) == 1:
             call.model = self._models[0].config.name
         if (call.method, call.path) != ("GET", "/health"):
-            self._keys.check(authorization, admin_only=call.path == UPDATE_PATH)
+            self._keys.check(shown_keys, admin_only=call.path == UPDATE_PATH)
         is_own = call.path in _OWN_PATHS or call.path.startswith(f"{_MODELS_PATH}/")
         if not ((call.method, call.path) in ROUTES or (is_own and call.method == "GET")):
-            raise NotFoundError(f"there is no route {call.method} {call.path}")
+            why = ": the server stores nothing" if call.path.startswith(_STATEFUL_PATHS) else ""
+            raise NotFoundError(f"there is no route {call.method} {call.path}{why}")
 
     async def reply(self, call: Call, context: RequestContext) -> Reply:
         name = call.body.get("model")
@@ -91,6 +95,8 @@ class Gateway:
             return await model.reply(call, context)
         if call.path == "/health":
             return await self._health()
+        if call.path == "/version":
+            return json_response({"version": version("hocket")})
         if call.path == "/stats":
             return json_response(await self.stats(name))
         if call.path == "/metrics":
@@ -98,9 +104,10 @@ class Gateway:
             content, media_type = exposition(readings, call.headers.get("accept", ""))
             return Response(content, headers={"content-type": media_type})
         if name := call.path.removeprefix(_MODELS_PATH).removeprefix("/"):
-            return json_response(await self._card(self.pick(name)))
-        cards = await together(*map(self._card, self._models))
-        return json_response({"object": "list", "data": cards})
+            cards = await self._cards(self.pick(name))
+            return json_response(next((card for card in cards if card["id"] == name), cards[0]))
+        by_model = await together(*map(self._cards, self._models))
+        return json_response({"object": "list", "data": list(chain(*by_model))})
 
     async def stats(self, name: str | None = None) -> Stats:
         """Of one model, or else of all."""
@@ -114,8 +121,13 @@ class Gateway:
         total.requests = dict(requests)
         return total
 
-    async def _card(self, model: Model) -> Json:
-        return write_model(model.config.name, self._created) | await model.status()
+    async def _cards(self, model: Model) -> list[Json]:
+        """One for each of its names."""
+        config = model.config
+        status = await model.status()
+        return [
+            status | write_model(name, self._created, root=config.model) for name in config.names
+        ]
 
     async def _health(self) -> Response:
         """It needs no key, so of several models it names none."""

@@ -16,11 +16,13 @@ from hocket import wire
 from hocket.actors.tasks import cancel
 from hocket.api.body import decode
 from hocket.api.errors import StalledError, TooLargeError
-from hocket.api.service import FORM_PATHS
+from hocket.api.routes import FORM_PATHS
 from hocket.engine.context import RequestContext
 from hocket.runtime.errors import InvalidRequestError
 from hocket.serve.calls import ID_HEADER, Call
+from hocket.serve.dialects import dialect_of
 from hocket.serve.forms import MAX_FORM_BYTES, decode_form, is_form
+from hocket.serve.keys import shown_keys
 from hocket.serve.replies import Handler, Reply, answer
 from hocket.serve.request_log import RequestLog
 
@@ -31,7 +33,7 @@ _SLOWEST_BYTES_A_SECOND = 500
 @dataclass(frozen=True)
 class HttpApp:
     handler: Handler
-    admit: Callable[[Call, str], None]  # given its authorization, before its body is read
+    admit: Callable[[Call, list[bytes]], None]  # given its keys, before its body is read
     log: RequestLog
     sends_id: bool = True  # Serve's proxy does that itself.
 
@@ -41,7 +43,7 @@ class HttpApp:
             allow_origins=allowed_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[ID_HEADER, "retry-after"],
+            expose_headers=[ID_HEADER, "request-id", "retry-after"],
         )
         return Starlette(
             routes=[Route("/{path:path}", self)], middleware=[cors] if allowed_origins else []
@@ -53,7 +55,7 @@ class HttpApp:
         is_read = asyncio.Event()
 
         async def handle(call: Call, context: RequestContext) -> Reply:
-            self.admit(call, request.headers.get("authorization", ""))
+            self.admit(call, shown_keys(request.headers))
             call.body = await _body(request, call)
             is_read.set()
             return await self.handler(call, context)
@@ -64,6 +66,8 @@ class HttpApp:
                 pass
 
         headers = [(ID_HEADER.encode(), call.id.encode())] if self.sends_id else []
+        if id_header := dialect_of(call.path).id_header:
+            headers.append((id_header, call.id.encode()))
         answering = asyncio.create_task(answer(handle, call, self.log, send, headers))
         leaving = asyncio.create_task(until_disconnect())
         try:

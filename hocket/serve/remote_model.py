@@ -24,7 +24,7 @@ from hocket.runtime.errors import EngineError, OverloadedError
 from hocket.serve.calls import Call
 from hocket.serve.fleet import fleet_name
 from hocket.serve.replies import Relayed, Reply
-from hocket.serve.routes import framing_of
+from hocket.serve.routes import will_stream
 
 _CONTROLLER_SECONDS = 2
 
@@ -48,7 +48,7 @@ class RemoteModel:
         self._streaming: Any = handle.options(stream=True)
 
     async def reply(self, call: Call, _: RequestContext) -> Reply:
-        return Relayed(self.stream("relay", call), framing_of(call))
+        return Relayed(self.stream("relay", call), will_stream(call))
 
     async def call(self, method: str, *args: Any, **options: Any) -> Any:
         with self._translating_errors():

@@ -13,12 +13,12 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Message, Send
 
-from hocket import wire
 from hocket.actors.tasks import cancel
 from hocket.api.errors import EXPECTED, describe
 from hocket.engine.context import RequestContext
 from hocket.runtime.errors import EngineError
 from hocket.serve.calls import Call
+from hocket.serve.dialects import Dialect, count_named_events, dialect_of
 from hocket.serve.request_log import RequestLog
 
 logger = logging.getLogger(__name__)
@@ -35,39 +35,8 @@ _STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"
 
 
 @dataclass(frozen=True)
-class Framing:
-    media_type: bytes
-    item: Callable[[Any], bytes]
-    failure: Callable[[int, dict[str, Any]], bytes]
-    keep_alive: bytes
-    end: bytes
-
-
-def _event(data: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(data) + b"\n\n"
-
-
-EVENTS = Framing(
-    b"text/event-stream",
-    _event,
-    lambda _, error: _event({"error": error}),
-    b": keep-alive\n\n",
-    b"data: [DONE]\n\n",
-)
-FRAMES = Framing(
-    b"application/vnd.msgpack",
-    lambda chunk: wire.frame([chunk]),
-    lambda status, error: wire.frame(wire.Failure(status, error["message"])),
-    wire.frame([]),
-    wire.frame(wire.End()),
-)
-_FRAMINGS = {framing.media_type: framing for framing in (EVENTS, FRAMES)}
-
-
-@dataclass(frozen=True)
 class Streamed:
     items: AsyncGenerator[Any, None]
-    framing: Framing
 
 
 @dataclass(frozen=True)
@@ -75,7 +44,7 @@ class Relayed:
     """Another replica's reply, as ASGI messages. From its first batch on, that replica logs it."""
 
     batches: AsyncGenerator[list[Message], None]
-    framing: Framing | None  # if it will be a stream
+    will_stream: bool
 
 
 Reply = Response | Streamed | Relayed
@@ -95,21 +64,22 @@ async def answer(
 ) -> None:
     """It is cancelled if the client leaves. `headers` are added to any reply."""
     context = call.new_context()
-    writer = _Writer(send, headers)
+    dialect = dialect_of(call.path)
+    writer = _Writer(send, headers, dialect)
     status: int | None = CLIENT_LEFT
     code = None
     try:
         reply = await handler(call, context)
         if isinstance(reply, Relayed):
             async with aclosing(reply.batches) as batches:
-                async with writer.keeping_alive(reply.framing):  # A replica may have to start.
+                async with writer.keeping_alive(reply.will_stream):  # A replica may have to start.
                     await anext(batches)
                 status = None
                 await writer.relay(batches)
         elif isinstance(reply, Streamed):
             await writer.stream(reply)
             status = 200
-            await writer.end(reply.framing.end)
+            await writer.end(dialect.end)
         else:
             status = reply.status_code
             await writer.whole(reply)
@@ -139,11 +109,15 @@ def _without_messages(error: BaseException) -> str:
 
 
 class _Writer:
-    def __init__(self, send: Send, headers: Sequence[tuple[bytes, bytes]]) -> None:
+    def __init__(
+        self, send: Send, headers: Sequence[tuple[bytes, bytes]], dialect: Dialect
+    ) -> None:
         self._send = send
+        self._dialect = dialect
         self._headers = headers
         self._has_started = False
-        self._framing: Framing | None = None  # of the stream that has started
+        self._is_stream = False
+        self._items_sent = 0
         self._is_silent = True
 
     async def whole(self, response: Response) -> None:
@@ -152,12 +126,12 @@ class _Writer:
 
     async def stream(self, reply: Streamed) -> None:
         """The status waits for the first item, so that a refusal still gets its own."""
-        framing = reply.framing
-        async with self.keeping_alive(framing), aclosing(reply.items) as items:
+        async with self.keeping_alive(True), aclosing(reply.items) as items:
             async for item in items:
-                await self._write(framing, framing.item(item))
+                await self._write(self._dialect.item(item))
+                self._items_sent += 1
         if not self._has_started:
-            await self._write(framing, b"")
+            await self._write(b"")
 
     async def relay(self, batches: AsyncIterator[list[Message]]) -> None:
         late_status = 200  # of a reply whose stream was begun here while it waited
@@ -171,10 +145,11 @@ class _Writer:
                     await self.fail(late_status, msgspec.json.decode(message["body"])["error"])
                 else:
                     await self._send(message)
+                    self._items_sent += count_named_events(message["body"])
 
     @asynccontextmanager
-    async def keeping_alive(self, framing: Framing | None) -> AsyncIterator[None]:
-        task = asyncio.create_task(self._keep_alive(framing)) if framing else None
+    async def keeping_alive(self, will_stream: bool) -> AsyncIterator[None]:
+        task = asyncio.create_task(self._keep_alive()) if will_stream else None
         try:
             yield
         finally:
@@ -183,29 +158,29 @@ class _Writer:
 
     async def fail(self, status: int, error: dict[str, Any]) -> None:
         if not self._has_started:
-            await self.whole(json_response({"error": error}, status))
-        elif self._framing:
-            await self.end(self._framing.failure(status, error))
+            await self.whole(json_response(self._dialect.error_body(status, error), status))
+        elif self._is_stream:
+            await self.end(self._dialect.failure(status, error, self._items_sent))
 
     async def end(self, last: bytes) -> None:
         await self._send({"type": "http.response.body", "body": last, "more_body": False})
 
     async def _start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         self._has_started = True
-        self._framing = _FRAMINGS.get(dict(headers).get(b"content-type", b""))
+        self._is_stream = dict(headers).get(b"content-type") == self._dialect.media_type
         all_headers = [*headers, *self._headers]
         await self._send({"type": "http.response.start", "status": status, "headers": all_headers})
 
-    async def _write(self, framing: Framing, data: bytes) -> None:
+    async def _write(self, data: bytes) -> None:
         self._is_silent = False
         if not self._has_started:
-            await self._start(200, [(b"content-type", framing.media_type), *_STREAM_HEADERS])
+            await self._start(200, [(b"content-type", self._dialect.media_type), *_STREAM_HEADERS])
         await self._send({"type": "http.response.body", "body": data, "more_body": True})
 
-    async def _keep_alive(self, framing: Framing) -> None:
+    async def _keep_alive(self) -> None:
         """Proxies close a connection that is silent, as a queued request's would be."""
         while True:
             self._is_silent = True
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._is_silent:
-                await self._write(framing, framing.keep_alive)
+                await self._write(self._dialect.keep_alive)

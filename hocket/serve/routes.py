@@ -1,4 +1,4 @@
-"""The routes that one model answers: OpenAI's, and those of `Client`."""
+"""The routes that one model answers: the APIs', and those of `Client`."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
@@ -9,7 +9,8 @@ from starlette.responses import PlainTextResponse
 from hocket import wire
 from hocket.api.body import Fields, Json
 from hocket.api.openai.read import read_chat_options, read_embedding
-from hocket.api.service import PATHS, Service
+from hocket.api.routes import PATHS
+from hocket.api.service import Service
 from hocket.chat.parts import with_parts
 from hocket.engine import Engine
 from hocket.engine.context import RequestContext
@@ -17,7 +18,7 @@ from hocket.engine.jobs import Job
 from hocket.outputs import Chunk
 from hocket.runtime.errors import WeightsChangedError
 from hocket.serve.calls import Call
-from hocket.serve.replies import EVENTS, FRAMES, Framing, Reply, Streamed, json_response
+from hocket.serve.replies import Reply, Streamed, json_response
 
 UPDATE_PATH = f"{wire.PREFIX}/update_weights"
 
@@ -44,11 +45,11 @@ class ModelRoutes:
         body = {name: value for name, value in call.body.items() if name != "model"}
         return await ROUTES[call.method, call.path](self, body, context)
 
-    async def _openai(self, body: Json, context: RequestContext, path: str) -> Reply:
+    async def _api(self, body: Json, context: RequestContext, path: str) -> Reply:
         reply = await self._service.answer(path, body, context)
         if isinstance(reply, str):
             return PlainTextResponse(reply)
-        return json_response(reply) if isinstance(reply, dict) else Streamed(reply, EVENTS)
+        return json_response(reply) if isinstance(reply, dict) else Streamed(reply)
 
     async def _generate(self, body: Json, context: RequestContext) -> Reply:
         fields = Fields(body)
@@ -80,11 +81,11 @@ class ModelRoutes:
         chunks = with_parts(self._engine.run([job], context=context), job.form)
         if resumed := sum(map(bool, generated or ())):
             chunks = _after(resumed, chunks)
-        return Streamed(chunks, FRAMES)
+        return Streamed(chunks)
 
     async def _embed(self, body: Json, context: RequestContext) -> Reply:
         jobs = await self._service.embedding_jobs(read_embedding(Fields(body)), "inputs")
-        return Streamed(self._engine.run(jobs, context=context), FRAMES)
+        return Streamed(self._engine.run(jobs, context=context))
 
     async def _update_weights(self, body: Json, _: RequestContext) -> Reply:
         fields = Fields(body)
@@ -98,7 +99,7 @@ class ModelRoutes:
 
 
 ROUTES: dict[tuple[str, str], Callable[[ModelRoutes, Json, RequestContext], Awaitable[Reply]]] = {
-    **{("POST", path): partial(ModelRoutes._openai, path=path) for path in PATHS},
+    **{("POST", path): partial(ModelRoutes._api, path=path) for path in PATHS},
     ("POST", f"{wire.PREFIX}/generate"): ModelRoutes._generate,
     ("POST", f"{wire.PREFIX}/chat"): ModelRoutes._chat,
     ("POST", f"{wire.PREFIX}/embed"): ModelRoutes._embed,
@@ -107,11 +108,9 @@ ROUTES: dict[tuple[str, str], Callable[[ModelRoutes, Json, RequestContext], Awai
 }
 
 
-def framing_of(call: Call) -> Framing | None:
-    """Of its reply, if that will be a stream."""
-    if call.path.removeprefix(wire.PREFIX) in ("/generate", "/chat", "/embed"):
-        return FRAMES
-    return EVENTS if call.body.get("stream") in (True, "true") else None
+def will_stream(call: Call) -> bool:
+    is_of_client = call.path.removeprefix(wire.PREFIX) in ("/generate", "/chat", "/embed")
+    return is_of_client or call.body.get("stream") in (True, "true")
 
 
 async def _after(count: int, chunks: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:

@@ -10,7 +10,7 @@ import pytest
 from hocket import Client, FatalRequestError
 from hocket.serve.http import HttpApp
 from hocket.serve.ingress import Ingress
-from hocket.serve.replies import EVENTS, Streamed, json_response
+from hocket.serve.replies import Streamed, json_response
 from hocket.serve.request_log import RequestLog
 from tests.support.engines import until, whole
 from tests.support.processes import free_port
@@ -43,7 +43,7 @@ async def site(monkeypatch):
     async def handle(call, _):
         paths.append(call.path)
         if call.path == "/flood":
-            return Streamed(flood(), EVENTS)
+            return Streamed(flood())
         if call.path == "/slow":
             await asyncio.sleep(2 * STALL)
             return json_response("done")

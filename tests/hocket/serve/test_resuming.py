@@ -15,7 +15,7 @@ from hocket.serve import replies
 from hocket.serve.calls import Call
 from hocket.serve.relay import relay
 from hocket.serve.request_log import RequestLog
-from hocket.serve.routes import framing_of
+from hocket.serve.routes import will_stream
 from tests.support import reference
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, is_idle, prompt, running, stats_when, until, whole
@@ -49,13 +49,13 @@ def cutting(monkeypatch, site, when):
     cuts = []
     write = replies._Writer._write
 
-    async def write_or_cut(writer, framing, data):
+    async def write_or_cut(writer, data):
         if writer._has_started and when():
             cuts.append(data)
             await asyncio.sleep(0.01)  # What was sent is read first.
             site.cut()
             await asyncio.Event().wait()
-        await write(writer, framing, data)
+        await write(writer, data)
 
     async def at_once(_):
         await asyncio.sleep(0.01)
@@ -264,7 +264,7 @@ async def test_a_gateway_keeps_a_stream_alive_while_its_replica_starts(
             yield batch
 
     async def handler(call, _):
-        return replies.Relayed(late(call), framing_of(call))
+        return replies.Relayed(late(call), will_stream(call))
 
     async def send(message):
         sent.append(message)

@@ -41,9 +41,9 @@ async def test_the_key_guards_every_route_but_health(server):
 
 
 def test_without_an_admin_key_nobody_updates_weights():
-    for keys in Keys(), Keys(digest("api_key", "user")):
+    for keys in Keys(), Keys([digest("api_key", "user")]):
         with pytest.raises(PermissionError, match="no admin key"):
-            keys.check("Bearer user", admin_only=True)
+            keys.check([b"user"], admin_only=True)
 
 
 async def test_a_bad_body_gets_openais_error(http):
