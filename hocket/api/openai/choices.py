@@ -8,7 +8,7 @@ from itertools import islice
 import msgspec
 
 from hocket.api.body import Json
-from hocket.api.openai.spelling import Speller
+from hocket.api.openai.logprobs import ContentLogprobs, token_name
 from hocket.api.requests import GenerationRequest
 from hocket.chat.lexer import Span
 from hocket.chat.parts import call_id
@@ -19,16 +19,6 @@ from hocket.runtime.messages import Logprob
 from hocket.text.tokenizer import Tokenizer
 
 _ENCODED_AT_ONCE = 2048  # tokens; the encoder holds the interpreter's lock
-
-
-class _Alternative(msgspec.Struct, gc=False):
-    token: str
-    logprob: float
-    bytes: tuple[int, ...]
-
-
-class _Entry(_Alternative, gc=False):
-    top_logprobs: list[_Alternative]
 
 
 class _Choices:
@@ -51,12 +41,8 @@ class _Choices:
 class ChatChoices(_Choices):
     def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, job: Job) -> None:
         super().__init__(request, tokenizer)
-        token_bytes = self._bytes
+        self._content_logprobs = ContentLogprobs(tokenizer, job)
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(job.form))
-        self._spellers: dict[int, Speller] = defaultdict(
-            lambda: Speller(tokenizer, token_bytes, job.starts_text)
-        )
-        self._spelling = cache(lambda data: (_name(data), tuple(data)))
         # The `openai` package's stream helper files choices in the order that they start in, and
         # counts the logprobs of a later choice's first event twice. So several start empty.
         if request.stream and job.n > 1:
@@ -83,17 +69,7 @@ class ChatChoices(_Choices):
     def _logprobs(self, chunk: Chunk, content: list[Span]) -> Json | None:
         if chunk.logprobs is None:
             return None
-        last = chunk.finish_reason is not None
-        spelled = self._spellers[chunk.index].push(chunk.logprobs, content, last)
-        return {"content": _encoded(self._entry(*token) for token in spelled), "refusal": None}
-
-    def _entry(self, entry: Logprob, data: bytes) -> _Entry:
-        top = []
-        for token, logprob in entry.top.items():
-            name, numbers = self._spelling(data if token == entry.token_id else self._bytes(token))
-            top.append(_Alternative(name, logprob, numbers))
-        name, numbers = self._spelling(data)
-        return _Entry(name, entry.logprob, numbers, top)
+        return {"content": _encoded(self._content_logprobs.push(chunk, content)), "refusal": None}
 
 
 class TextChoices(_Choices):
@@ -101,7 +77,7 @@ class TextChoices(_Choices):
         super().__init__(request, tokenizer)
         self._offsets: dict[int, int] = {}
         token_bytes = self._bytes
-        self._name = cache(lambda token: _name(token_bytes(token)))
+        self._name = cache(lambda token: token_name(token_bytes(token)))
 
     def __call__(self, chunk: Chunk) -> Json:
         echoed = chunk.prompt_token_ids if self._request.echo else None
@@ -168,13 +144,6 @@ def _encoded(items: Iterable[object]) -> msgspec.Raw:
 
 def _stand_in(token: int) -> bytes:
     return b"token_id:%d" % token
-
-
-def _name(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeError:  # Parts of characters stay distinct, in OpenAI's spelling.
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def _opening(index: int) -> Json:

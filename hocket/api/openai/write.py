@@ -90,8 +90,17 @@ def write_ranking(request: RerankRequest, scores: list[float], model: str, token
     }
 
 
-def write_model(model: str, created: int) -> Json:
-    return {"id": model, "object": "model", "created": created, "owned_by": "hocket"}
+def write_model(name: str, created: int, root: str) -> Json:
+    """`root` is the checkpoint that is served under the name."""
+    return {
+        "id": name,
+        "object": "model",
+        "created": created,
+        "owned_by": "hocket",
+        "root": root,
+        "parent": None,
+        "permission": [],
+    }
 
 
 def _fingerprint(chunk: Chunk) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from hocket.api.blocks import Block, BlockWriter
 from hocket.api.body import Json
-from hocket.api.openai.spelling import ContentLogprobs
+from hocket.api.openai.logprobs import ContentLogprobs
 from hocket.api.responses.read import ResponseRequest
 from hocket.api.responses.tools import CUSTOM_ARGUMENT
 from hocket.chat.messages import parse_arguments
