@@ -1,17 +1,33 @@
 """`EngineConfig`'s fields as command-line flags, and back."""
 
 import argparse
-import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 import msgspec
 from msgspec import inspect
 
+from hocket.cli.words import read_object
 from hocket.runtime.config import EngineConfig
+from hocket.runtime.spellings import COUNTS, respell
 
+_METAVARS = {
+    "generation_config": "{auto,vllm,FOLDER}",
+    "reasoning_parser": "NAME",
+    "served_model_aliases": "NAME",
+    "served_model_name": "NAME",
+    "tool_call_parser": "NAME",
+    "trace": "FILE",
+}
+_SHORT = {
+    "data_parallel_size": ["-dp"],
+    "pipeline_parallel_size": ["-pp"],
+    "quantization": ["-q"],
+    "tensor_parallel_size": ["-tp"],
+}
 _ADDRESS = re.compile(r"([\w.-]+|\[[\w:]+\]):\d+(/v1)?/?")
 
 
@@ -23,9 +39,18 @@ def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] =
         described = inspect.type_info(field.type)
         assert isinstance(described, inspect.Metadata) and described.extra_json_schema
         about = described.extra_json_schema["description"]
-        parsing: Any = {"metavar": "FILE"} if field.name == "trace" else _parsing(described.type)
+        parsing = _parsing(described.type)
+        if field.name in _METAVARS:
+            parsing["metavar"] = _METAVARS[field.name]
+        if not parsing.keys() & {"action", "nargs"}:
+            parsing["type"] = partial(_read_value, field, parsing.get("type", str))
+        if "choices" in parsing and field.default is None:
+            parsing["metavar"] = "NAME"
+            about += f". One of {', '.join(parsing['choices'])}"
+            parsing["choices"] = (*parsing["choices"], None)
         group.add_argument(
             "--" + field.name.replace("_", "-"),
+            *_SHORT.get(field.name, ()),
             default=argparse.SUPPRESS,
             help=about if field.default in (None, ()) else f"{about} (default: {field.default})",
             **parsing,
@@ -56,11 +81,13 @@ def api_key(arguments: argparse.Namespace) -> str | None:
     return arguments.api_key or os.environ.get("HOCKET_API_KEY")
 
 
-def _json(text: str) -> Any:
+def _read_value(field: msgspec.structs.FieldInfo, read: Callable[[str], Any], text: str) -> Any:
+    if text == "None" and field.default is None:  # as vLLM unsets a flag
+        return None
     try:
-        return json.loads(text)
+        return respell(field.name, text if field.name in COUNTS else read(text))
     except ValueError as error:
-        raise argparse.ArgumentTypeError(f"it is not JSON: {error}") from None
+        raise argparse.ArgumentTypeError(error) from None
 
 
 def _parsing(kind: inspect.Type) -> dict[str, Any]:
@@ -74,7 +101,7 @@ def _parsing(kind: inspect.Type) -> dict[str, Any]:
         case inspect.Metadata(type=inner):
             return _parsing(inner)
         case inspect.DictType():
-            return {"type": _json, "metavar": "JSON"}
+            return {"type": partial(read_object, "it"), "metavar": "JSON"}
         case inspect.UnionType(types=(first, *_)):
             return _parsing(first)
         case inspect.LiteralType():

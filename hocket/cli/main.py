@@ -6,27 +6,42 @@ import logging
 import os
 import signal
 import sys
+from importlib.metadata import version
 from typing import Any
 
 import uvloop
+from huggingface_hub import constants as hub_constants
 
 from hocket.bench.workloads import WORKLOADS
 from hocket.cli import batch, bench, calibrate, check, serve, text
 from hocket.cli.flags import add_engine_flags
+from hocket.cli.parser import CommandParser
 from hocket.cli.terminal import note, results_only
 from hocket.runtime.errors import EngineError, OverloadedError
 from hocket.serve.arguments import LOG_LEVELS, read_log_level
 
+_VLLM_HELP = (
+    "vLLM's flags and spellings work too. Each is honoured, noted as having no effect, or refused: "
+    "--help=all lists them, and --help=WORD those with WORD in their names."
+)
+
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hocket", description="LLM inference on Ray.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    release = version("hocket")
+    parser.add_argument("-v", "--version", action="version", version=release)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=CommandParser)
 
     def command(
-        name: str, run: object, about: str, url: bool = True, **model: Any
+        name: str, run: object, about: str, usage: str = "", url: bool = True, **model: Any
     ) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=about, description=about)
+        usage = f"%(prog)s {'MODEL_OR_URL' if url else 'MODEL'}{usage} [flags]"
+        sub = commands.add_parser(
+            name, help=about, description=about, usage=usage, epilog=_VLLM_HELP
+        )
         sub.set_defaults(run=run)
+        sub.add_argument("--version", action="version", version=release)
+        sub.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
         if url:
             sub.add_argument("model", metavar="MODEL_OR_URL", help="hub id, folder or server")
             sub.add_argument("--api-key", metavar="KEY", help="default: $HOCKET_API_KEY")
@@ -39,7 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
         add_engine_flags(sub, without=["seed"] if name in ("generate", "chat") else [])
         return sub
 
-    sub = command("generate", text.generate, "Continue each prompt.")
+    sub = command("generate", text.generate, "Continue each prompt.", " PROMPT...")
     sub.add_argument("prompts", metavar="PROMPT", nargs="+")
     text.add_sampling_flags(sub, max_tokens=64, temperature=0)
 
@@ -47,7 +62,9 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--system", metavar="TEXT", help="the system message")
     text.add_sampling_flags(sub)
 
-    sub = command("serve", serve.serve, "Serve OpenAI's API.", url=False, nargs="?")
+    sub = command(
+        "serve", serve.serve, "Serve OpenAI's and Anthropic's APIs.", "...", url=False, nargs="?"
+    )
     sub.add_argument("more_models", nargs="*", metavar="MODEL", help="others, behind the same URL")
     sub.add_argument("--models", metavar="FILE", help="a list of models' settings, in YAML or JSON")
     sub.add_argument(
@@ -59,17 +76,19 @@ def build_parser() -> argparse.ArgumentParser:
     )
     sub.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     sub.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0: any")
-    sub.add_argument("--api-key", metavar="KEY", help="guards the API; or $HOCKET_API_KEY")
+    sub.add_argument(
+        "--api-key", nargs="+", metavar="KEY", help="guards the API; or $HOCKET_API_KEY"
+    )
     sub.add_argument("--admin-key", metavar="KEY", help="for weight updates; or $HOCKET_ADMIN_KEY")
 
-    sub = command("batch", batch.batch, "Answer a file of OpenAI batch requests.")
+    sub = command("batch", batch.batch, "Answer a file of OpenAI batch requests.", " -i IN -o OUT")
     sub.add_argument("-i", "--input", required=True, help="JSON rows: a path or an fsspec URL")
     sub.add_argument("-o", "--output", required=True, help="the same; a second run resumes it")
 
     command("check", check.check, "Compare this machine's results with transformers'.", url=False)
 
     about = "Write a channel file for double sparsity."
-    sub = command("calibrate", calibrate.calibrate, about, url=False)
+    sub = command("calibrate", calibrate.calibrate, about, " -o FILE", url=False)
     sub.add_argument("-o", "--output", required=True, metavar="FILE", help="the file to write")
     sub.add_argument("--text", metavar="FILE", help="in UTF-8; default: Python's help topics")
     sub.add_argument(
@@ -94,9 +113,22 @@ async def _run(arguments: argparse.Namespace) -> int:
     return await arguments.run(arguments) or 0
 
 
+def _prepare(arguments: argparse.Namespace) -> None:
+    for line in arguments.notes:
+        note(f"hocket: {line}")
+    logging.getLogger("hocket").setLevel(read_log_level(arguments.log_level))
+    os.environ.update(arguments.environment)
+    if cache := arguments.environment.get("HF_HUB_CACHE"):
+        hub_constants.HF_HUB_CACHE = cache  # This process read the variable as it started.
+    if "HF_TOKEN" in arguments.environment:  # Ray records the command line.
+        from hocket.actors.hosts.ray_internals import set_command_line
+
+        set_command_line("hocket")
+
+
 def main(argv: list[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
-    logging.getLogger("hocket").setLevel(read_log_level(arguments.log_level))
+    _prepare(arguments)
     try:
         with results_only():
             return uvloop.run(_run(arguments))

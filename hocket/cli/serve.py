@@ -24,6 +24,10 @@ from hocket.serve.arguments import read_log_level, read_models, read_origins
 # `timeout` signals the command and then its group, and launchers pass on a terminal's Ctrl-C.
 _ECHO_SECONDS = 0.3
 _GUARD_SECONDS = 1
+_REFUSED_VARIABLES = {
+    "VLLM_BATCH_INVARIANT": "there is no batch invariance yet; unset it, or write --engine vllm",
+    "VLLM_USE_MODELSCOPE": "unset it, and give the folder of a model downloaded from ModelScope",
+}
 
 
 async def serve(arguments: argparse.Namespace) -> None:
@@ -52,11 +56,12 @@ async def serve(arguments: argparse.Namespace) -> None:
         abort(1)
 
     configs = model_configs(arguments)
+    _check_vllm_variables(configs)
     names = ", ".join(config.name for config in configs)
     origins = read_origins(arguments.allowed_origins)
     host = arguments.host
     keys = (
-        KeySource("api_key", key=arguments.api_key),
+        KeySource("api_key", key=api_keys(arguments)),
         KeySource("admin_key", key=arguments.admin_key),
     )
     read_keys(keys)
@@ -93,6 +98,28 @@ async def serve(arguments: argparse.Namespace) -> None:
             abort(1)
         except asyncio.CancelledError:
             note("Letting open requests finish")
+
+
+def api_keys(arguments: argparse.Namespace) -> list[str] | None:
+    """A server that `$VLLM_API_KEY` guarded must not open because one word was changed."""
+    key = os.environ.get("VLLM_API_KEY")
+    if arguments.api_key or key is None:
+        return arguments.api_key
+    if "HOCKET_API_KEY" in os.environ:
+        note("hocket: $VLLM_API_KEY has no effect: the key is $HOCKET_API_KEY")
+        return None
+    if not key.strip():
+        raise ValueError("$VLLM_API_KEY must not be empty: unset it for a server with no key")
+    note("hocket: the API key is $VLLM_API_KEY")
+    return [key]
+
+
+def _check_vllm_variables(configs: list[EngineConfig]) -> None:
+    """Those that change vLLM's results. Hocket's own engine reads none."""
+    for name, instead in _REFUSED_VARIABLES.items():
+        is_on = os.environ.get(name, "").lower() in ("1", "true")
+        if is_on and any(config.engine == "hocket" for config in configs):
+            raise ValueError(f"${name} is not supported: {instead}")
 
 
 def model_configs(arguments: argparse.Namespace) -> list[EngineConfig]:
