@@ -2,14 +2,22 @@
 
 import json
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
+import msgspec
 from llguidance import regex_to_lark
 
 from hocket.chat.bulk import check_bulk
 from hocket.chat.tools import ChatOptions
-from hocket.grammar.schemas import write_schema
+from hocket.grammar.gbnf import lark_string
+from hocket.grammar.nested import nested_rule
+from hocket.grammar.schemas import USUAL_LAYOUT, Layout, write_schema
+from hocket.grammar.structured_outputs import StructuredOutputs
+from hocket.prompts import check_text
 from hocket.runtime.errors import InvalidRequestError
 
 MAX_GRAMMAR_CHARS = 500_000
@@ -29,17 +37,15 @@ class Demand:
 
 
 def read_demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
-    if "json_schema" in given and "regex" in given:
-        raise InvalidRequestError("regex: cannot be combined with a JSON schema")
+    fields = [name for name in _FIELDS if name in given]
+    if len(fields) > 1:
+        other = "a JSON schema" if fields[0] == "json_schema" else fields[0]
+        raise InvalidRequestError(f"{fields[1]}: cannot be combined with {other}")
     if options.must_call:
         return Demand("tools", None, options)
-    if "json_schema" in given:
-        return Demand("json_schema", json_rule("json_schema", given["json_schema"]), options)
-    if (regex := given.get("regex")) is not None:
-        check_length("regex", regex)
-        if (len(regex) - len(regex.rstrip("\\"))) % 2:
-            raise InvalidRequestError("regex: ends in the middle of an escape")
-        return Demand("regex", f"/{regex_to_lark(regex, 'dws')}/", options)
+    for name in fields:
+        with _blaming(name):
+            return Demand(name, _FIELDS[name](name, given[name]), options)
     strict = any(function.strict for function in options.callable)
     return Demand("tools", None, options) if strict else None
 
@@ -54,14 +60,63 @@ def check_chars(field: str, chars: int) -> None:
         raise InvalidRequestError(f"{field}: is too large; {MAX_GRAMMAR_CHARS} characters fit")
 
 
-def json_rule(field: str, schema: dict[str, Any] | str) -> str:
+def json_rule(field: str, schema: dict[str, Any] | str, layout: Layout = USUAL_LAYOUT) -> str:
     check_bulk(field, schema, MAX_GRAMMAR_CHARS // 2, sys.getrecursionlimit())
-    try:
+    with _blaming(field):
         text = schema if isinstance(schema, str) else json.dumps(schema)
         if not isinstance(parsed := json.loads(check_length(field, text)), dict):
             raise ValueError("expected a JSON object")
-        return "%json " + write_schema(parsed)
+        return "%json " + write_schema(parsed, layout)
+
+
+def _regex_rule(field: str, regex: str) -> str:
+    check_text(field, check_length(field, regex))
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:
+        raise ValueError("ends in the middle of an escape")
+    return f"/{regex_to_lark(regex, 'dws')}/"
+
+
+def _choice_rule(field: str, choices: list[str]) -> str:
+    check_chars(field, sum(map(len, choices)) + len(choices))
+    check_text(field, "".join(choices))
+    # As one terminal, thousands of choices cost the parser no more than one does.
+    listed = " | ".join(map(lark_string, choices))
+    return f"%lark {{\nstart: CHOICE\nCHOICE: {listed}\n}}"
+
+
+def _structured_rule(field: str, given: dict[str, Any]) -> str:
+    check_bulk(field, given, MAX_GRAMMAR_CHARS // 2, sys.getrecursionlimit())
+    outputs = msgspec.convert(given, StructuredOutputs)
+    kind = outputs.kind()
+    value = getattr(outputs, kind)
+    write_json = partial(json_rule, field, layout=outputs.layout())
+    match kind:
+        case "json":
+            return write_json(value)
+        case "json_object":
+            return write_json({"type": "object"})
+        case "regex":
+            return _regex_rule(field, value)
+        case "choice":
+            return _choice_rule(field, value)
+        case "grammar":
+            check_text(field, check_length(field, value))
+            return nested_rule(value, write_json)
+    raise ValueError(f"{kind} is not supported; for calls within text, use tools with strict")
+
+
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
     except InvalidRequestError:
         raise
     except (TypeError, ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{field}: {error}") from None
+
+
+_FIELDS: dict[str, Callable[[str, Any], str]] = {
+    "json_schema": json_rule,
+    "regex": _regex_rule,
+    "structured_outputs": _structured_rule,
+}

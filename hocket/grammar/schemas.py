@@ -6,6 +6,7 @@ Every change narrows: what fits the new schema fits the given one.
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,15 +24,26 @@ _MENDED = NUMBER_KEYWORDS | {
     *("patternProperties", "properties", "required", "uniqueItems"),
 }
 _MOST_LISTED = 8192
-# Given free white space, a model can write it until its tokens run out.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # With `\u`, a key of the model's own could spell a declared one, and escape that one's schema.
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
-def write_schema(schema: Schema) -> str:
+@dataclass(frozen=True)
+class Layout:
+    # Given free white space, a model can write it until its tokens run out.
+    space: str = " ?"  # the regex for what follows a comma or a colon
+    closed: bool = False  # Objects that declare keys get no others, unless they say so.
+
+
+USUAL_LAYOUT = Layout()
+
+
+def write_schema(schema: Schema, layout: Layout) -> str:
     """The JSON for llguidance. It changes `schema`, and raises `ValueError` to refuse it."""
     parts = [part for part in _subschemas(schema) if not part.keys().isdisjoint(_MENDED)]
+    for part in parts if layout.closed else ():
+        if "properties" in part or "patternProperties" in part:
+            part.setdefault("additionalProperties", False)
     needs_escapes = any(_names_control(part) for part in parts)
     listed_numbers = 0
     for part in parts:
@@ -45,7 +57,12 @@ def write_schema(schema: Schema) -> str:
         _mend_array(part)
         _mend_object(part, needs_escapes)
     # A schema's own options could let invalid output through.
-    schema["x-guidance"] = _LAYOUT if needs_escapes else _LAYOUT | _SHORT_ESCAPES
+    schema["x-guidance"] = {
+        "whitespace_flexible": False,
+        "item_separator": "," + layout.space,
+        "key_separator": ":" + layout.space,
+        **({} if needs_escapes else _SHORT_ESCAPES),
+    }
     json.dumps(schema, allow_nan=False)  # This refuses NaN, for which msgspec would write null.
     return msgspec.json.encode(schema, enc_hook=_digits).decode()
 

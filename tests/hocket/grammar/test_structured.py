@@ -65,6 +65,18 @@ async def test_a_regex_matches_the_whole_reply(engine, regex):
     assert stopped and all(re.fullmatch(regex, c.text, re.ASCII) for c in stopped)
 
 
+@pytest.mark.parametrize(
+    ("outputs", "regex"),
+    [
+        ({"choice": ["yes", "yes!", "猫"]}, "yes!?|猫"),
+        ({"grammar": 'root ::= "(" root ")" | [0-9]'}, r"\(*\d\)*"),
+    ],
+)
+async def test_vllms_structured_outputs_hold(engine, outputs, regex):
+    for choice in await choices(engine, structured_outputs=outputs):
+        assert choice.finish_reason == "stop" and re.fullmatch(regex, choice.text)
+
+
 async def test_a_sentencepiece_reply_keeps_its_spaces(tiny, tmp_path):
     model = edited(tiny("spare_rows"), tmp_path)
     checkpoints.sentencepiece().save(f"{model}/tokenizer.json")
