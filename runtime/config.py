@@ -15,6 +15,8 @@ from hocket.runtime.spellings import respell
 Count = Annotated[int, Meta(ge=1)]
 Name = Annotated[str, Meta(min_length=1)]
 Role = Literal["both", "prefill", "decode"]
+KvCacheDtype = Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"]
+LoadFormat = Literal["auto", "dummy"]
 Quantization = Literal[
     # For 16-bit weights.
     "int8",
@@ -141,9 +143,9 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         Literal["auto", "bfloat16", "float16", "float32"],
         _about("auto: the checkpoint's; float32 is exact throughout"),
     ] = "auto"
-    load_format: Annotated[
-        Literal["auto", "dummy"], _about("dummy: random weights from the config alone")
-    ] = "auto"
+    load_format: Annotated[LoadFormat, _about("dummy: random weights from the config alone")] = (
+        "auto"
+    )
     engine: Annotated[Literal["hocket", "vllm"], _about("vllm: vLLM runs the model")] = "hocket"
     executor: Annotated[Literal["ray", "local"], _about("local: one process, no Ray")] = "ray"
     tensor_parallel_size: Annotated[Count, _about("shards that share each layer")] = 1
@@ -185,9 +187,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         float, Meta(gt=0, le=1), _about("how full the KV pool may leave a GPU")
     ] = 0.9
     kv_cache_tokens: Annotated[Count | None, _about("a fixed size for the KV pool")] = None
-    kv_cache_dtype: Annotated[
-        Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], _about("auto: as dtype")
-    ] = "auto"
+    kv_cache_dtype: Annotated[KvCacheDtype, _about("auto: as dtype")] = "auto"
     speculative_model: Annotated[
         str | None, _about("ngram, or a smaller model of the same vocabulary, to draft tokens")
     ] = None

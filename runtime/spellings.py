@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 COUNTS = ("kv_cache_tokens", "max_model_len", "max_num_batched_tokens")
-SYNONYMS = {
+_SYNONYMS: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_dtype": {"fp8": "fp8_e4m3"},
     "model_impl": {"vllm": "native"},
+    "quantization": {"auto_awq": "awq", "auto_gptq": "gptq", "gpt_oss_mxfp4": "mxfp4"},
+    "reasoning_parser": {"": None},
 }
 _SCALED = re.compile(r"(\d+(?:\.\d+)?)([kmgt])", re.IGNORECASE | re.ASCII)
 
@@ -35,8 +37,8 @@ def respell(name: str, value: Any) -> Any:
         return None
     if name in COUNTS and isinstance(value, str):
         return read_count(value)
-    if name in SYNONYMS and isinstance(value, str):
-        return SYNONYMS[name].get(value, value)
+    if name in _SYNONYMS and isinstance(value, str):
+        return _SYNONYMS[name].get(value, value)
     if name == "limit_mm_per_prompt" and isinstance(value, dict):
         # The sizes beside a count are only those of the inputs with which vLLM measures memory.
         return {

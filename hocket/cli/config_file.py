@@ -26,6 +26,8 @@ def read_config(path: str, vocabulary: Vocabulary) -> list[Given]:
         return _flags(yaml.SafeLoader(content), vocabulary)
     except yaml.MarkedYAMLError as error:
         problem = re.sub(r" '[^'<]{3,}'", "", error.problem)
+        if "\N{NO-BREAK SPACE}".encode() in content:  # as pasted from a web page
+            problem += "; the file has no-break spaces, where YAML needs plain ones"
         where = f"line {error.problem_mark.line + 1}"
         raise ValueError(f"--config {path} is not YAML: {where}: {problem}") from None
     except yaml.YAMLError:

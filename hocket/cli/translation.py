@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from hocket.cli.vllm_flags import VLLM_FLAGS, VllmFlag
 from hocket.cli.words import Given, read_object
 from hocket.engine.generation import AS_PARAMS
-from hocket.runtime.spellings import SYNONYMS, read_count
+from hocket.runtime.config import KvCacheDtype, LoadFormat, Quantization
+from hocket.runtime.spellings import read_count, respell
 
 _NONE = ("", "None")  # as vLLM reads an optional value
 _SPECULATION = {
@@ -24,6 +25,12 @@ _SAME_WEIGHTS = (
     "runai_streamer",
 )
 _KERNELS = ("moe_wna16", "marlin", "gptq_marlin_24", "gptq_bitblas", "bitblas", "ipex")
+# vLLM has more values for these flags.
+_OWN_VALUES = {
+    "--kv-cache-dtype": get_args(KvCacheDtype),
+    "--load-format": get_args(LoadFormat),
+    "--quantization": (*get_args(Quantization), "None"),
+}
 
 
 class Translation:
@@ -49,8 +56,10 @@ class Translation:
             self.flags.append(flag)
         elif flag.name == "--speculative-config" or flag.name in _SPECULATION:
             pass  # They are read together.
-        elif known.to_vllm and self._runs_vllm:
-            self._add("vllm_args", {flag.name[2:].replace("-", "_"): _value(known, flag)})
+        elif _has_own_value(flag):
+            self.flags.append(flag)
+        elif self._runs_vllm and (known.to_vllm or flag.name in _OWN_VALUES):
+            self._add("vllm_args", {_setting(flag): _value(known, flag)})
         elif special := _SPECIAL.get(flag.name):
             special(self, flag)
         elif flag.name in self._own:
@@ -100,7 +109,7 @@ class Translation:
 
     def _rope(self, flag: Given) -> None:
         value = _value(VLLM_FLAGS[flag.name], flag)
-        self._add("hf_overrides", {flag.name[2:].replace("-", "_"): value})
+        self._add("hf_overrides", {_setting(flag): value})
 
     def _language_model_only(self, flag: Given) -> None:
         if flag.on:
@@ -118,10 +127,8 @@ class Translation:
 
     def _load_format(self, flag: Given) -> None:
         (value,) = flag.values
-        if value.lower() in _SAME_WEIGHTS:
+        if value in _SAME_WEIGHTS:
             self._note(f"{flag.name} {value}", "the weights are read as with auto")
-        elif value.lower() in ("auto", "dummy"):
-            self._set(flag.name, value.lower())
         else:
             self._refuse(f"{flag.name} {value}", "write auto for safetensors, or dummy")
 
@@ -130,17 +137,20 @@ class Translation:
         if value in _KERNELS:
             self._note(f"{flag.name} {value}", "a quantised checkpoint runs in its own format")
         else:
-            self.flags.append(flag)
+            self._refuse(
+                f"{flag.name} {value}",
+                "write int8, int4 or fp8 to quantise 16-bit weights, leave it out for a quantised "
+                "checkpoint, or write --engine vllm",
+            )
 
     def _kv_cache_dtype(self, flag: Given) -> None:
         """vLLM may name the model's own dtype here."""
         (value,) = flag.values
-        dtype = self._text("--dtype") or "auto"
+        dtype = respell("dtype", self._text("--dtype") or "auto")
         if value not in ("bfloat16", "float16"):
-            self.flags.append(flag)
-        elif SYNONYMS["dtype"].get(dtype, dtype) in ("auto", value):
-            self._last["--dtype"] = Given("--dtype", [value])  # in place of one that comes later
-            self._set("--dtype", value)
+            self._refuse(f"{flag.name} {value}", "write auto, fp8 or fp8_e5m2, or --engine vllm")
+        elif dtype in ("auto", value):
+            self._note(f"{flag.name} {value}", "the cache has the model's dtype; see --dtype")
         else:
             self._refuse(f"{flag.name} {value}", "write auto, since the cache follows --dtype")
 
@@ -236,6 +246,15 @@ _SPECIAL: dict[str, Callable[[Translation, Given], None]] = {
     "--speculative-model": Translation._speculative_model,
     "--structured-outputs-config": Translation._structured_outputs,
 }
+
+
+def _setting(flag: Given) -> str:
+    return flag.name.removeprefix("--").replace("-", "_")
+
+
+def _has_own_value(flag: Given) -> bool:
+    values = _OWN_VALUES.get(flag.name)
+    return values is not None and respell(_setting(flag), flag.values[0]) in values
 
 
 def _value(known: VllmFlag, flag: Given) -> Any:

@@ -276,7 +276,8 @@ _TABLE = [
         --scheduler-delay-factor X, --use-v2-block-manager, --num-lookahead-slots N,
         --disable-async-output-proc, --max-seq-len-to-capture N, --cuda-graph-sizes N...,
         --max-num-partial-prefills N, --max-long-partial-prefills N,
-        --disable-mm-preprocessor-cache
+        --disable-mm-preprocessor-cache, --max-context-len-to-capture N, --engine-use-ray,
+        --enable-multimodal-encoder-data-parallel, --tokenizer-pool-type TEXT
         """,
     ),
     *_noted(
@@ -284,7 +285,7 @@ _TABLE = [
         """
         --ngram-prompt-lookup-max N, --ngram-prompt-lookup-min N,
         --speculative-draft-tensor-parallel-size N, --speculative-max-model-len N,
-        --speculative-disable-by-batch-size N
+        --speculative-disable-by-batch-size N, --speculative-disable-mqa-scorer
         """,
     ),
     # Logs and metrics.
@@ -366,7 +367,8 @@ _TABLE = [
         --enable-lora, --max-loras N, --max-lora-rank N, --max-cpu-loras N, --lora-dtype TEXT,
         --fully-sharded-loras, --lora-target-modules TEXT..., --enable-tower-connector-lora,
         --specialize-active-lora, --enable-mixed-moe-lora-format, --enable-moe-shared-loras,
-        --max-lora-cls-labels N, --lora-extra-vocab-size N
+        --max-lora-cls-labels N, --lora-extra-vocab-size N,
+        --long-lora-scaling-factors X...
         """,
     ),
     # Security.

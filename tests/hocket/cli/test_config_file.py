@@ -74,6 +74,7 @@ ALIASES = "".join(f"  k{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(1
         ("api-key:sk-secret", "a line `flag: value`"),
         ("api-key: *sk-secret", "is not YAML: line 1"),
         ("api-key:", "--api-key must not be empty"),
+        ("port:\xa01\nhost: a", "no-break spaces"),
         ("- port", "a line `flag: value`"),
         ("port: [1, 2]", "--port cannot take 2 values"),
         ("dtype: {a: 1}", "--dtype takes no keys"),

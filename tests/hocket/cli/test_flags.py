@@ -25,6 +25,8 @@ HONOURED = {
     "--tensor-parallel 2": {"tensor_parallel_size": 2},
     "-q fp8": {"quantization": "fp8"},
     "--quantization None": {},
+    "--quantization auto_awq": {"quantization": "awq"},
+    "--reasoning-parser ''": {},
     "--max-model-len 32k": {"max_model_len": 32_000},
     "--max_model_len=32K": {"max_model_len": 32_768},
     "--max-model-len 25.6k": {"max_model_len": 25_600},
@@ -90,6 +92,8 @@ NOTED = [
     "--tokenizer-mode mistral",
     "--config-format mistral",
     "--load-format safetensors",
+    "--kv-cache-dtype bfloat16",
+    "--quantization moe_wna16",
     "--max-logprobs 5",
     "--mm-encoder-tp-mode data",
     "--mm-processor-cache-gb 0",
@@ -131,6 +135,9 @@ def test_a_flag_that_changes_no_result_gets_one_line(flags):
         ('--kv-transfer-config \'{"kv_role": "kv_both"}\'', "--prefill-replicas"),
         ("--convert classify", "--convert is not supported"),
         ("--load-format gguf", "write auto"),
+        ("-q bitsandbytes", "write int8, int4 or fp8"),
+        ("--kv-cache-dtype nvfp4", "write auto, fp8"),
+        ("--kv-cache-dtype bfloat16 --dtype half", "follows --dtype"),
         ("--max-model-lne 9", "did you mean --max-model-len?"),
         ("--max-num 9", "could be any of"),
         ("--max-model-len 1.5K", "32K (32,768)"),
@@ -184,6 +191,12 @@ def test_with_vllm_as_the_engine_its_own_flags_join_vllm_args():
         "speculative_config": {"method": "mtp"},
         "watermark": 0.5,
     }
+
+
+def test_a_value_that_only_vllm_has_joins_vllm_args():
+    config = served("m --engine vllm -q quark --kv-cache-dtype fp8 --load-format mistral")
+    assert config.vllm_args == {"quantization": "quark", "load_format": "mistral"}
+    assert (config.quantization, config.kv_cache_dtype) == (None, "fp8_e4m3")
 
 
 @pytest.mark.parametrize(
