@@ -14,35 +14,80 @@ from hocket.runtime.errors import InvalidRequestError
 
 Json = dict[str, Any]
 
-# These label or route a request at OpenAI, and have no bearing on its result.
+# What becomes of the fields of OpenAI's and vLLM's requests that a route does not read.
 _IGNORED = {
-    "metadata",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "safety_identifier",
-    "service_tier",
-    "store",
-    "user",
+    # These label or route a request.
+    *("metadata", "safety_identifier", "service_tier", "session_id", "store", "user"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "request_id"),
+    # These are about how a reply is made or sent, and not what it says.
+    *("guided_decoding_backend", "prediction", "stream_interval"),
+    # Only OpenAI's own models are given this hint.
+    "verbosity",
+    # These belong to beam search, which is refused.
+    *("early_stopping", "length_penalty"),
+    # vLLM reads these only on routes that Hocket lacks.
+    *("mm_payload", "return_mm_kwargs", "return_token_offsets"),
+    # Special tokens are spelt as the tokenizer spells them, with no space added.
+    "spaces_between_special_tokens",
 }
-# These are not implemented, but clients send them with a value that asks for nothing.
+
+# Clients send these with a value that asks for nothing.
 _NEUTRAL: dict[str, list[Any]] = {
-    "suffix": [""],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
     "chunking_strategy": ["auto"],
+    "ec_transfer_params": [{}],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "kv_transfer_params": [{}],
+    "logprob_token_ids": [[]],
+    "media_io_kwargs": [{}],
+    "mm_processor_kwargs": [{}],
     "modalities": [["text"]],
+    "repetition_detection": [{}],
+    "routed_experts_prompt_start": [0],
+    "suffix": [""],
+    "thinking_token_budget": [-1],
+    "use_beam_search": [False],
+    "vllm_xargs": [{}],
+    "watermarking": [False],
+    # Of embeddings and rankings.
+    "add_special_tokens": [True],
+    "chat_template_kwargs": [{}],
+    "embed_dtype": ["float32"],
+    "endianness": ["native", "little"],
+    "max_tokens_per_doc": [0],
+    "max_tokens_per_query": [0],
+    "padding": ["do_not_pad"],
+    "priority": [0],
+    "truncation_side": ["right"],
+    "use_activation": [True],
+}
+
+_INSTEAD = {
+    "chat_template": "start the server with --chat-template",
+    "function_call": "send tool_choice",
+    "functions": "send tools",
+    "logprob_token_ids": "ask for the likeliest tokens, or score a prompt with prompt_logprobs",
+    "max_tokens_per_doc": "send truncate_prompt_tokens",
+    "max_tokens_per_query": "send truncate_prompt_tokens",
+    "thinking_token_budget": "send max_tokens, or reasoning_effort",
+    "use_beam_search": "send n for several samples",
 }
 
 _INTEGERS = (
     *("best_of", "dimensions", "logprobs", "max_completion_tokens", "max_tokens", "min_tokens"),
     *("n", "priority", "prompt_logprobs", "seed", "top_k", "top_logprobs", "top_n"),
-    "truncate_prompt_tokens",
+    *("max_output_tokens", "truncate_prompt_tokens"),
 )
 _REALS = (
     *("frequency_penalty", "min_p", "presence_penalty"),
     *("repetition_penalty", "temperature", "top_p"),
 )
-_FLAGS = ("echo", "ignore_eos", "parallel_tool_calls", "return_documents", "stream", "timestamps")
+_FLAGS = (
+    *("add_generation_prompt", "add_special_tokens", "continue_final_message", "echo"),
+    *("ignore_eos", "include_reasoning", "include_stop_str_in_output", "parallel_tool_calls"),
+    *("return_documents", "return_prompt_text", "return_token_ids", "return_tokens_as_token_ids"),
+    *("skip_special_tokens", "stream", "timestamps", "use_beam_search"),
+)
 _SCALARS: dict[str, type] = {
     **dict.fromkeys(_INTEGERS, int),
     **dict.fromkeys(_REALS, float),
@@ -54,6 +99,7 @@ _NOT_OPENING = bytes(byte for byte in range(256) if byte not in b'"[{')
 _BULKY_FIELDS = (
     *("chat_template_kwargs", "documents", "input", "json_schema", "logit_bias", "messages"),
     *("prompt", "response_format", "stop", "stop_token_ids", "tools"),
+    *("bad_words", "guided_choice", "guided_json", "structured_outputs"),
 )
 _Bulky = msgspec.defstruct("_Bulky", [(name, msgspec.Raw, msgspec.Raw()) for name in _BULKY_FIELDS])
 
@@ -97,8 +143,9 @@ def with_numbers(body: dict[str, Any]) -> dict[str, Any]:
         body[name] = _cell(body[name], kinds[name])
     for name in body.keys() & {"input", "prompt"}:
         body[name] = _token_ids(body[name])
-    if isinstance(stops := body.get("stop_token_ids"), list):
-        body["stop_token_ids"] = [_cell(token, int) for token in stops]
+    for name in body.keys() & {"allowed_token_ids", "stop_token_ids"}:
+        if isinstance(body[name], list):
+            body[name] = [_cell(token, int) for token in body[name]]
     if isinstance(biases := body.get("logit_bias"), dict):
         # From Parquet, each row has the tokens of all rows, with null for those of the others.
         cells = {str(_cell(token, int)): _cell(bias, float) for token, bias in biases.items()}
@@ -157,6 +204,9 @@ class Fields:
         except msgspec.ValidationError as error:
             raise InvalidRequestError(f"{name}: {error}") from None
 
+    def peek(self, name: str) -> Any:
+        return self._left.get(name)
+
     def need(self, name: str, kind: Any) -> Any:
         if name not in self._left:
             raise InvalidRequestError(f"{name}: is required")
@@ -185,4 +235,5 @@ class Fields:
     def finish(self) -> None:
         for name, value in self._left.items():
             if name not in _IGNORED and value not in _NEUTRAL.get(name, []):
-                raise InvalidRequestError(f"{name}: is not supported")
+                hint = f"; {_INSTEAD[name]}" if name in _INSTEAD else ""
+                raise InvalidRequestError(f"{name}: is not supported{hint}")

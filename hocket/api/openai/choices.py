@@ -1,15 +1,17 @@
 """Chunks as the `choices` of OpenAI's replies. A whole reply is a stream of one chunk a choice."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from functools import cache
-from itertools import islice
-
-import msgspec
+from functools import cache, cached_property
 
 from hocket.api.body import Json
-from hocket.api.openai.logprobs import ContentLogprobs, token_name
-from hocket.api.requests import GenerationRequest
+from hocket.api.openai.logprobs import (
+    ContentLogprobs,
+    PromptLogprobs,
+    id_name,
+    json_array,
+    token_name,
+)
+from hocket.api.openai.request import CompletionRequest
 from hocket.chat.lexer import Span
 from hocket.chat.parts import call_id
 from hocket.chat.replies import CallPiece, ReplyParser
@@ -18,31 +20,57 @@ from hocket.outputs import Chunk
 from hocket.runtime.messages import Logprob
 from hocket.text.tokenizer import Tokenizer
 
-_ENCODED_AT_ONCE = 2048  # tokens; the encoder holds the interpreter's lock
+_ABSENT = {"refusal": None, "reasoning": None}  # in a whole message
 
 
 class _Choices:
-    """Logprobs leave as JSON text: as objects they would fill memory and tie up its collector."""
-
-    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: CompletionRequest, tokenizer: Tokenizer | None) -> None:
         self.openings: list[Json] = []  # what a stream sends before its first chunk
         self._request = request
         self._tokenizer = tokenizer
-        self._bytes = cache(tokenizer.token_bytes if tokenizer else _stand_in)
+        self._with_token_ids = request.with_token_ids
+
+    def of_prompt(self, first: Chunk) -> Json:
+        """What a reply says of a choice's prompt. A whole one has every key, as vLLM's has."""
+        request = self._request
+        said: Json = {} if request.stream else {"prompt_token_ids": None, "prompt_logprobs": None}
+        if request.with_token_ids:
+            said["prompt_token_ids"] = first.prompt_token_ids
+        if first.prompt_logprobs and request.params.prompt_logprobs is not None:
+            said["prompt_logprobs"] = self._prompt_logprobs(first.prompt_logprobs)
+        if request.with_prompt_text:
+            said["prompt_text"] = self._decoded(first.prompt_token_ids or [])
+        return said
+
+    @cached_property
+    def _prompt_logprobs(self) -> PromptLogprobs:
+        return PromptLogprobs(self._tokenizer)
+
+    def _decoded(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids) if self._tokenizer else ""
 
     def _choice(self, chunk: Chunk, content: Json, logprobs: Json | None) -> Json:
         choice = {"index": chunk.index, **content, "logprobs": logprobs}
         choice["finish_reason"] = chunk.finish_reason
-        if chunk.prompt_logprobs and self._request.params.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = _encoded(chunk.prompt_logprobs)
+        if chunk.finish_reason:
+            choice["stop_reason"] = chunk.stop_reason
+            choice["token_ids"] = None
+        if self._with_token_ids:
+            choice["token_ids"] = chunk.token_ids
         return choice
 
 
 class ChatChoices(_Choices):
-    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer, job: Job) -> None:
+    def __init__(self, request: CompletionRequest, tokenizer: Tokenizer, job: Job) -> None:
         super().__init__(request, tokenizer)
-        self._content_logprobs = ContentLogprobs(tokenizer, job)
+        self._content_logprobs = ContentLogprobs(tokenizer, job, request.ids_as_tokens)
         self._parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(job.form))
+        self._echoed = _echoed_message(request)
+        # Whoever asks for ids pairs each with a logprob. But they would spell a hidden thought.
+        self._lists_every_token = request.with_token_ids or request.ids_as_tokens
+        if job.form.may_think and not request.with_reasoning:
+            self._with_token_ids = False
+            self._lists_every_token = False
         # The `openai` package's stream helper files choices in the order that they start in, and
         # counts the logprobs of a later choice's first event twice. So several start empty.
         if request.stream and job.n > 1:
@@ -53,14 +81,18 @@ class ChatChoices(_Choices):
         stream = self._request.stream
         piece = parser.push(chunk.text, chunk.finish_reason is not None)
         message: Json = {"content": piece.answer or (None if parser.calls else "")}
-        if chunk.prompt_token_ids is not None and not self.openings:
-            message["role"] = "assistant"
-        if piece.thinking:  # Clients know it by one name or the other.
+        if chunk.prompt_token_ids is not None:
+            if not self.openings:
+                message["role"] = "assistant"
+            if self._echoed:
+                message["content"] = self._echoed + piece.answer
+        if piece.thinking and self._request.with_reasoning:
+            # Clients know it by one name or the other.
             message["reasoning"] = piece.thinking
             message["reasoning_content"] = piece.thinking
         if piece.calls:
             message["tool_calls"] = [_call(call, stream) for call in piece.calls]
-        content = {"delta": message} if stream else {"message": {**message, "refusal": None}}
+        content = {"delta": message} if stream else {"message": _ABSENT | message}
         choice = self._choice(chunk, content, self._logprobs(chunk, piece.spans))
         if chunk.finish_reason == "stop" and parser.called:
             choice["finish_reason"] = "tool_calls"
@@ -69,45 +101,57 @@ class ChatChoices(_Choices):
     def _logprobs(self, chunk: Chunk, content: list[Span]) -> Json | None:
         if chunk.logprobs is None:
             return None
-        return {"content": _encoded(self._content_logprobs.push(chunk, content)), "refusal": None}
+        if self._lists_every_token:
+            entries = self._content_logprobs.of_every_token(chunk)
+        else:
+            entries = self._content_logprobs.push(chunk, content)
+        return {"content": json_array(entries), "refusal": None}
 
 
 class TextChoices(_Choices):
-    def __init__(self, request: GenerationRequest, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, request: CompletionRequest, tokenizer: Tokenizer | None, job: Job) -> None:
         super().__init__(request, tokenizer)
         self._offsets: dict[int, int] = {}
-        token_bytes = self._bytes
-        self._name = cache(lambda token: token_name(token_bytes(token)))
+        self._hidden = job.hidden(tokenizer) if tokenizer else frozenset()
+        token_bytes = cache(tokenizer.token_bytes if tokenizer else lambda _: b"")
+        self._bytes = token_bytes
+        by_id = request.ids_as_tokens or tokenizer is None
+        self._name = cache(id_name if by_id else lambda token: token_name(token_bytes(token)))
 
     def __call__(self, chunk: Chunk) -> Json:
         echoed = chunk.prompt_token_ids if self._request.echo else None
         prompt = self._prompt_text(chunk.index, echoed) if echoed else ""
-        if chunk.logprobs is None:
-            return self._choice(chunk, {"text": prompt + chunk.text}, None)
+        logprobs = None if chunk.logprobs is None else self._logprobs(chunk, echoed or [], prompt)
+        choice = self._choice(chunk, {"text": prompt + chunk.text}, logprobs)
+        if chunk.prompt_token_ids is not None:
+            choice |= self.of_prompt(chunk)
+        return choice
 
-        ids = [*(echoed or []), *chunk.token_ids]
+    def _logprobs(self, chunk: Chunk, echoed: list[int], prompt: str) -> Json:
         prompt_entries = chunk.prompt_logprobs if echoed else None
-        entries = [*(prompt_entries or []), *chunk.logprobs]
-        offsets = self._locate(echoed or [], prompt.encode())
+        entries = [*(prompt_entries or []), *(chunk.logprobs or [])]
+        offsets = self._locate(echoed, prompt.encode())
         offset = self._offsets.get(chunk.index, len(prompt))
         for token in chunk.token_ids:
             offsets.append(offset)
-            if self._tokenizer and token not in self._tokenizer.hidden:
+            if token not in self._hidden:
                 offset += _characters(self._bytes(token))
         self._offsets[chunk.index] = offset
-        logprobs = {
-            "tokens": [self._name(token) for token in ids],
+        return {
+            "tokens": [self._name(token) for token in (*echoed, *chunk.token_ids)],
             "token_logprobs": [entry and entry.logprob for entry in entries],
-            "top_logprobs": _encoded(entry and self._top(entry) for entry in entries),
+            "top_logprobs": json_array(entry and self._top(entry) for entry in entries),
             "text_offset": offsets,
         }
-        return self._choice(chunk, {"text": prompt + chunk.text}, logprobs)
 
     def _prompt_text(self, index: int, ids: list[int]) -> str:
-        prompt = self._request.prompts[index // (self._request.params.n or 1)]
-        if isinstance(prompt, str):
+        request = self._request
+        if request.with_token_ids:  # As in vLLM, its ids stand for it.
+            return ""
+        prompt = request.prompts[index // (request.params.n or 1)]
+        if isinstance(prompt, str) and request.params.truncate_prompt_tokens is None:
             return prompt
-        return self._tokenizer.decode(ids) if self._tokenizer else ""
+        return self._decoded(ids)
 
     def _top(self, entry: Logprob) -> dict[str, float]:
         """As at OpenAI, the token itself is always among them."""
@@ -133,17 +177,18 @@ class TextChoices(_Choices):
         return offsets
 
 
-def _encoded(items: Iterable[object]) -> msgspec.Raw:
-    """A JSON array."""
-    remaining = iter(items)
-    parts = []
-    while batch := list(islice(remaining, _ENCODED_AT_ONCE)):
-        parts.append(msgspec.json.encode(batch)[1:-1])
-    return msgspec.Raw(b"[%b]" % b",".join(parts))
-
-
-def _stand_in(token: int) -> bytes:
-    return b"token_id:%d" % token
+def _echoed_message(request: CompletionRequest) -> str:
+    """The text of the last message, if `echo` asks for it and the reply is in the same role."""
+    if not (request.echoes_message and request.messages):
+        return ""
+    last = request.messages[-1]
+    if request.options.add_generation_prompt and last["role"] != "assistant":
+        return ""
+    content = last.get("content") or ""
+    if isinstance(content, str):
+        return content
+    texts = (part if isinstance(part, str) else part.get("text") for part in content)
+    return "\n".join(text for text in texts if isinstance(text, str))
 
 
 def _opening(index: int) -> Json:

@@ -7,7 +7,9 @@ import msgspec
 
 from hocket.api.body import Fields
 from hocket.api.openai import audio
-from hocket.api.requests import AnyRequest, EmbeddingRequest, GenerationRequest, RerankRequest
+from hocket.api.openai.constraints import read_constraint
+from hocket.api.openai.request import CompletionRequest
+from hocket.api.requests import AnyRequest, EmbeddingRequest, RerankRequest
 from hocket.chat.tools import ChatArguments, ChatOptions, read_options
 from hocket.params import MAX_LOGPROBS, MAX_SEQUENCES, SamplingParams
 from hocket.runtime.errors import InvalidRequestError
@@ -15,15 +17,7 @@ from hocket.runtime.errors import InvalidRequestError
 
 class _StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
-
-
-class _Schema(msgspec.Struct):
-    schema: dict[str, Any]
-
-
-class _ResponseFormat(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _Schema | None = None
+    continuous_usage_stats: bool | None = None
 
 
 class _Document(msgspec.Struct):
@@ -33,21 +27,24 @@ class _Document(msgspec.Struct):
 _Documents = Annotated[
     list[str | _Document], msgspec.Meta(min_length=1, max_length=MAX_SEQUENCES - 1)
 ]
+_RequestId = Annotated[str, msgspec.Meta(max_length=256)]  # Every event repeats it.
 
 
-def read_completion(fields: Fields) -> GenerationRequest:
+def read_completion(fields: Fields) -> CompletionRequest:
+    if fields.take("prompt_embeds", Any):
+        raise InvalidRequestError("prompt_embeds: is not supported; hocket.Client sends embeddings")
     prompts = fields.prompts("prompt")
     params = fields.params()
+    if params.logprobs is True:  # as a chat has it, and as vLLM reads it
+        params.logprobs = 1
     echo = fields.take("echo", bool, False)
-    n = params.n or 1
-    if fields.take("best_of", int, n) != n:
-        raise InvalidRequestError("best_of: only a value equal to n is supported")
+    field_names = {"prompt_logprobs": "logprobs"} if params.prompt_logprobs is None else {}
     if isinstance(params.n, int) and len(prompts) * params.n > MAX_SEQUENCES:
         raise InvalidRequestError(f"n: at most {MAX_SEQUENCES} choices fit in one request")
-    return _generation(fields, params, prompts=prompts, echo=echo)
+    return _generation(fields, params, field_names, prompts=prompts, echo=echo)
 
 
-def read_chat(fields: Fields) -> GenerationRequest:
+def read_chat(fields: Fields) -> CompletionRequest:
     messages = fields.need("messages", list)
     wants_logprobs = fields.take("logprobs", bool, False)
     params = fields.params()
@@ -55,8 +52,20 @@ def read_chat(fields: Fields) -> GenerationRequest:
     if not 0 <= top <= MAX_LOGPROBS or (top and not wants_logprobs):
         raise InvalidRequestError(f"top_logprobs: must be 0 to {MAX_LOGPROBS}, with logprobs true")
     params.logprobs = top if wants_logprobs else None
-    params.max_tokens = fields.take("max_completion_tokens", int, params.max_tokens)
-    return _generation(fields, params, messages=messages, options=read_chat_options(fields))
+    field_names = {"logprobs": "top_logprobs"} if top else {}
+    if (max_tokens := fields.take("max_completion_tokens", int)) is not None:
+        params.max_tokens = max_tokens
+        field_names["max_tokens"] = "max_completion_tokens"
+    return _generation(
+        fields,
+        params,
+        field_names,
+        messages=messages,
+        options=read_chat_options(fields),
+        with_reasoning=fields.take("include_reasoning", bool, True),
+        with_prompt_text=fields.take("return_prompt_text", bool, False),
+        echoes_message=fields.take("echo", bool, False),
+    )
 
 
 def read_chat_options(fields: Fields) -> ChatOptions:
@@ -64,6 +73,8 @@ def read_chat_options(fields: Fields) -> ChatOptions:
 
 
 def read_embedding(fields: Fields) -> EmbeddingRequest:
+    if fields.take("messages", Any):
+        raise InvalidRequestError("messages: is not supported; send texts as input")
     encoding = fields.take("encoding_format", Literal["float", "base64"])
     return EmbeddingRequest(
         base64=encoding == "base64",
@@ -77,7 +88,9 @@ def read_embedding(fields: Fields) -> EmbeddingRequest:
 
 def read_rerank(fields: Fields) -> RerankRequest:
     """In the shape that Jina, Cohere and vLLM share."""
-    documents = fields.need("documents", _Documents)
+    documents = fields.need("documents", str | _Documents)
+    if isinstance(documents, str):
+        documents = [documents]
     return RerankRequest(
         query=fields.need("query", str),
         documents=[each if isinstance(each, str) else each.text for each in documents],
@@ -96,30 +109,23 @@ READERS: dict[str, Callable[[Fields], AnyRequest]] = {
 }
 
 
-def _generation(fields: Fields, params: SamplingParams, **rest: Any) -> GenerationRequest:
+def _generation(
+    fields: Fields, params: SamplingParams, field_names: dict[str, str], **rest: Any
+) -> CompletionRequest:
     """Adds the fields that both kinds of completion have."""
-    field_names = {}
-    response_format = fields.take("response_format", _ResponseFormat)
-    if response_format and response_format.type != "text":
-        if params.json_schema is not None or params.regex is not None:
-            raise InvalidRequestError(
-                "response_format: cannot be combined with json_schema or regex"
-            )
-        params.json_schema = _schema_of(response_format)
-        field_names["json_schema"] = "response_format"
+    n = params.n or 1
+    if fields.take("best_of", int, n) != n:
+        raise InvalidRequestError("best_of: only a value equal to n is supported")
+    field_names |= read_constraint(fields, params)
     stream_options = fields.take("stream_options", _StreamOptions, _StreamOptions())
-    return GenerationRequest(
+    return CompletionRequest(
         params=params,
         stream=fields.take("stream", bool, False),
         stream_usage=bool(stream_options.include_usage),
+        continuous_usage=bool(stream_options.continuous_usage_stats),
+        id=fields.take("request_id", _RequestId),
+        with_token_ids=fields.take("return_token_ids", bool, False),
+        ids_as_tokens=fields.take("return_tokens_as_token_ids", bool, False),
         field_names=field_names,
         **rest,
     )
-
-
-def _schema_of(response_format: _ResponseFormat) -> dict[str, Any]:
-    if response_format.type == "json_object":
-        return {"type": "object"}
-    if response_format.json_schema is None:
-        raise InvalidRequestError("response_format: json_schema is required")
-    return response_format.json_schema.schema

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from hocket.chat.lexer import Span
+from hocket.engine.jobs import Job
 from hocket.runtime.messages import Logprob
 from hocket.text.detokenizer import Detokenizer
 from hocket.text.tokenizer import Tokenizer
@@ -33,13 +34,12 @@ class Speller:
     A token that is only partly content, such as one that runs into a stop string, is cut to that.
     """
 
-    def __init__(
-        self, tokenizer: Tokenizer, token_bytes: Callable[[int], bytes], starts_text: bool
-    ) -> None:
+    def __init__(self, tokenizer: Tokenizer, token_bytes: Callable[[int], bytes], job: Job) -> None:
         self._tokenizer = tokenizer
         self._token_bytes = token_bytes
-        self._detokenizer = Detokenizer(tokenizer, [], starts_text)
-        self._first = starts_text
+        self._hidden = job.hidden(tokenizer)
+        self._detokenizer = Detokenizer(tokenizer, [], job.starts_text, hidden=self._hidden)
+        self._first = job.starts_text
         self._tokens: list[SpelledToken] = []  # of the run that is not whole yet
         self._texts: list[str] = []
         self._position = 0
@@ -50,7 +50,7 @@ class Speller:
     def push(self, entries: list[Logprob], content: list[Span], last: bool) -> list[SpelledToken]:
         """Takes a chunk's tokens, and the content that the parser found with it."""
         for entry in entries:
-            if entry.token_id not in self._tokenizer.hidden:
+            if entry.token_id not in self._hidden:
                 self._decode(entry)
         if last:
             self._texts.append(self._detokenizer.push(None, last=True)[0])

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 
 from hocket.api.openai.choices import ChatChoices
-from hocket.api.requests import GenerationRequest
+from hocket.api.openai.request import CompletionRequest
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import HERMES
 from hocket.engine.jobs import Job
@@ -43,7 +43,7 @@ def chunks_of(tokenizer, ids):
 
 
 def reply(tokenizer, chunks, stream):
-    choices = ChatChoices(GenerationRequest(params=SamplingParams(), stream=stream), tokenizer, JOB)
+    choices = ChatChoices(CompletionRequest(params=SamplingParams(), stream=stream), tokenizer, JOB)
     events = msgspec.json.decode(msgspec.json.encode([choices(chunk) for chunk in chunks]))
     content = "".join(event["delta" if stream else "message"]["content"] or "" for event in events)
     return content, [entry for event in events for entry in event["logprobs"]["content"]]

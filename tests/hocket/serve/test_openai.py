@@ -170,10 +170,10 @@ REFUSED = [
     ("completions", "use_beam_search", True),
     ("chat", "messages", IMAGE),
     ("chat", "top_logprobs", 2),
-    ("chat", "tools", [{"type": "function", "function": {"name": "f"}}]),
+    ("chat", "tools", [{"type": "function", "function": {}}]),
     ("chat", "response_format", {"type": "json_schema"}),
     ("chat", "response_format", {"type": "json_schema", "json_schema": {"schema": {"type": 1}}}),
-    ("chat", "reasoning_effort", "high"),
+    ("chat", "reasoning_effort", "utmost"),
 ]
 
 
