@@ -36,6 +36,7 @@ class Embeds(msgspec.Struct):
 class Failure(msgspec.Struct, tag=True):
     status: int
     message: str
+    code: str | None = None  # as in OpenAI's error body
 
 
 class End(msgspec.Struct, tag=True):

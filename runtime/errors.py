@@ -1,5 +1,6 @@
 """The errors that a request can end with."""
 
+import re
 from typing import Self
 
 
@@ -11,49 +12,48 @@ class InvalidRequestError(ValueError):
         name, colon, _ = str(self).partition(": ")
         return name if colon and name.isidentifier() else None
 
-    def reworded(self, message: str) -> Self:
-        """Of the same kind, and with the same attributes."""
-        error = type(self)(message)
-        vars(error).update(vars(self))
-        return error
-
 
 class ContextLengthError(InvalidRequestError):
     """The prompt, or the prompt and its reply, cannot fit the context.
 
-    Gateways know this error by OpenAI's wording.
+    Gateways know this error by OpenAI's wording. Its sizes, in tokens, are read from that too, so
+    they reach a client. One that is not known is None.
     """
-
-    # In tokens, where they are known.
-    context: int | None = None
-    prompt_tokens: int | None = None
-    max_tokens: int | None = None
 
     @classmethod
     def of_prompt(cls, field: str, limit: int, tokens: int | None, note: str = "") -> Self:
         """`tokens` is None if the prompt was refused before it was tokenised."""
         count = f"more than {limit}" if tokens is None else tokens
-        error = cls._worded(field, limit, f"your {field} resulted in {count} tokens", field, note)
-        error.prompt_tokens = tokens
-        return error
+        return cls._worded(field, limit, f"your {field} resulted in {count} tokens", field, note)
 
     @classmethod
     def of_reply(cls, field: str, limit: int, prompt: int, reply: int, note: str = "") -> Self:
         parts = f"{prompt} in the messages, {reply} in the completion"
         asked = f"you requested {prompt + reply} tokens ({parts})"
-        error = cls._worded(field, limit, asked, "messages or completion", note)
-        error.prompt_tokens = prompt
-        error.max_tokens = reply
-        return error
+        return cls._worded(field, limit, asked, "messages or completion", note)
 
     @classmethod
     def _worded(cls, field: str, limit: int, excess: str, culprit: str, note: str) -> Self:
-        error = cls(
+        return cls(
             f"{field}: This model's maximum context length is {limit} tokens. However, {excess}. "
             f"Please reduce the length of the {culprit}." + (f" ({note})" if note else "")
         )
-        error.context = limit
-        return error
+
+    @property
+    def context(self) -> int | None:
+        return self._size(r"context length is (\d+) tokens")
+
+    @property
+    def prompt_tokens(self) -> int | None:
+        return self._size(r"(?:resulted in |tokens \()(\d+)")
+
+    @property
+    def max_tokens(self) -> int | None:
+        return self._size(r"(\d+) in the completion")
+
+    def _size(self, pattern: str) -> int | None:
+        found = re.search(pattern, str(self))
+        return int(found[1]) if found else None
 
 
 class OverloadedError(RuntimeError):

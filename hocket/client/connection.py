@@ -116,8 +116,8 @@ class Connection:
                     heard = time.monotonic()
                     for chunk in chunks:
                         yield chunk
-                case wire.Failure(status, message):
-                    raise from_status(status, message)
+                case wire.Failure(status, message, code):
+                    raise from_status(status, message, code)
                 case _:
                     await content.read()  # To its end, so that the connection is used again.
                     return

@@ -40,8 +40,9 @@ async def check_reply(reply: aiohttp.ClientResponse) -> None:
         return
     text = await reply.text(errors="replace")
     try:
-        message = str(msgspec.json.decode(text)["error"]["message"])
+        error = msgspec.json.decode(text)["error"]
+        message = str(error["message"])
     except (ValueError, KeyError, TypeError):
         message = f"HTTP {reply.status}: {text[:200]}"
         raise from_status(reply.status, message) from ProxyError(reply.reason)
-    raise from_status(reply.status, message)
+    raise from_status(reply.status, message, str(error.get("code")))

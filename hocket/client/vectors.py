@@ -43,7 +43,7 @@ class Embeddings:
             try:
                 self._inputs[place] = plain("input", one)
             except InvalidRequestError as error:
-                self._refuse(place, str(error))
+                self._refuse(place, error)
         stale = list(self._inputs)
         for _ in range(MOST_PASSES):
             await each(self._run, list(groups(self._inputs, stale)), 2)
@@ -66,7 +66,7 @@ class Embeddings:
                 chunks = await self._fetch([self._inputs[place] for place in places])
             except REQUEST_ERRORS as error:
                 if blame := _BLAME.fullmatch(str(error)):
-                    self._refuse(places.pop(int(blame[2])), blame[1])
+                    self._refuse(places.pop(int(blame[2])), type(error)(blame[1]))
                     continue
                 if not self._return_exceptions:
                     raise
@@ -82,10 +82,10 @@ class Embeddings:
                 self._settle(places[chunk.index], chunk)
             return
 
-    def _refuse(self, place: int, message: str) -> None:
+    def _refuse(self, place: int, error: Exception) -> None:
         if not self._return_exceptions:
-            raise InvalidRequestError(f"{message} (in inputs[{place}])") from None
-        self._settle(place, InvalidRequestError(message))
+            raise type(error)(f"{error} (in inputs[{place}])") from None
+        self._settle(place, error)
 
     def _settle(self, place: int, outcome: Chunk | Exception) -> None:
         if place not in self._done:

@@ -30,7 +30,7 @@ def read_sampling(value: Any) -> dict[str, Any]:
     if isinstance(value, SamplingParams):
         value = msgspec.structs.asdict(value)
     given = _read_settings("sampling_params", value)
-    grammar = {}
+    grammar: dict[str, Any] = {}
     for name in _VLLM_GRAMMARS:
         grammar |= _read_settings(name, given.pop(name, None))
     if grammar:

@@ -148,7 +148,7 @@ async def check_each(
             jobs.append(await check)
         except InvalidRequestError as error:
             if not keep_errors:
-                raise error.reworded(f"{error} (in {field}[{len(jobs)}])") from None
+                raise type(error)(f"{error} (in {field}[{len(jobs)}])") from None
             jobs.append(error)
         await asyncio.sleep(0)  # Other callers' streams go on during a long list.
     return jobs

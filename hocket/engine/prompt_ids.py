@@ -133,7 +133,7 @@ class PromptIds:
                 messages, options, bound, max_tokens, max_chars, self._check_images
             )
         except ContextLengthError as error:  # The template does not know the context's length.
-            cause = str(error).removeprefix("messages: ")
+            cause = str(error).rpartition(" tokens. ")[2]
             raise self._inputs.too_long("messages", None, cause) from None
 
     def _check_images(self, images: list[ImagePart]) -> None:

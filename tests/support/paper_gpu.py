@@ -204,6 +204,8 @@ async def report_steps(model, dtype, ranks=2, **extras):
         groups.exchange._stream.name = "exchange"
     runner = Runner(settings, device, groups)
     everything = Sampling((1, 2), 0.7, 40, 0.9, 0.1, 1, 1, 1.1, {5: 1}, 4, frozenset([1]), 3)
+    allowed = b"\xfe" * (settings.model.vocab_size // 8 + 1)
+    everything = replace(everything, allowed=allowed, bad_words=[(4, 5), (4, 5, 6)])
     admissions = [Admission(0, [1] * 90, 0, 90, everything), Admission(1, [1], 0, 1, Sampling())]
     prefill = Step(
         0,

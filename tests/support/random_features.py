@@ -5,6 +5,7 @@ import math
 from contextlib import aclosing
 
 import torch
+import transformers
 
 from hocket import Result, SamplingParams
 from tests.support import checkpoints, reference
@@ -12,6 +13,8 @@ from tests.support.engines import prompt, running
 
 BYTES = checkpoints.byte_level()
 WORDS = "[a-f]{3,}!"
+FEW_TOKENS = [checkpoints.EOS, *map(BYTES.token_to_id, "abcdef!")]
+BAD_WORDS = ["f", "aa", "bb", "ab", "ca", "de", "ed", "ccc", "bad", "dddd"]
 
 
 async def assert_sampled(engine, model, ids, params, result, ended=True):
@@ -23,7 +26,7 @@ async def assert_sampled(engine, model, ids, params, result, ended=True):
         tokens = choice.token_ids
         rows = reference.logits(model, job.prompt + tokens)[len(job.prompt) - 1 :]
         for count, token in enumerate(tokens):
-            row = rows[count]
+            row = with_bans(rows[count], params, tokens[:count])
             if job.grammar:
                 row = row.where(_allowed(tokens[:count], sampling.stop_ids), -math.inf)
             assert token == reference.sample(row, sampling, job.prompt, tokens[:count])
@@ -31,6 +34,18 @@ async def assert_sampled(engine, model, ids, params, result, ended=True):
         assert not sampling.stop_ids & set(tokens[:-1])
         if ended:
             assert len(tokens) == job.max_tokens or tokens[-1] in sampling.stop_ids
+
+
+def with_bans(row, params, generated):
+    """A request's words lie within its reply, so no token of theirs stands for the prompt."""
+    if params.bad_words:
+        words = [BYTES.encode(word, add_special_tokens=False).ids for word in params.bad_words]
+        ban = transformers.NoBadWordsLogitsProcessor(words)
+        row = ban(torch.tensor([[-1, *generated]]), row[None])[0]
+    if params.allowed_token_ids:
+        allowed = torch.isin(torch.arange(len(row)), torch.tensor(params.allowed_token_ids))
+        row = row.where(allowed, -math.inf)
+    return row
 
 
 def _allowed(tokens, stop_ids):
@@ -61,6 +76,8 @@ def random_params(draw):
         logit_bias=draw.choice([None, {9: 4, 10: -100}]),
         cache_salt=draw.choice([None, "A"]),
         priority=draw.choice([None, None, -1, 1]),
+        bad_words=draw.choice([None, draw.sample(BAD_WORDS, 6)]),
+        allowed_token_ids=draw.choice([None, None, FEW_TOKENS]),
     )
 
 
@@ -110,6 +127,7 @@ async def compare_at_random(model, draw, settings, embeds=True, served=None):
         n=3 * settings.get("data_parallel_size", 1),
         ignore_eos=True,
         logit_bias=dict.fromkeys(range(2, 6), 6),
+        bad_words=['!"', "###", "$!$"],  # of those tokens
     )
     async with running(served or model, **settings) as engine:
         users = [user(ids, random_params(draw), draw.choice([0, 0, 1, 4])) for ids in prompts]

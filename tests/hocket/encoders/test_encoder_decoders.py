@@ -156,7 +156,7 @@ async def test_t5_never_runs_in_float16(tmp_path):
 async def test_requests_that_it_cannot_take_are_told_why():
     async with running(encoders.checkpoint("t5"), **SMALL) as engine:
         refused = {
-            "prompt: has 129 tokens": engine.complete([prompt(129)]),
+            "prompt resulted in 129 tokens": engine.complete([prompt(129)]),
             "max_tokens": engine.complete([prompt(1)], scored(128)),
             "prompt_logprobs": engine.complete([prompt(1)], scored(1, prompt_logprobs=1)),
             "no embeddings": engine.embed(["a"]),

@@ -47,11 +47,11 @@ async def test_pooling_dense_layers_and_prompts(tmp_path, mode, dense):
             np.testing.assert_allclose(found, expected, atol=1e-5)
         cosines = model.similarity(model.encode_query(["Why?"]), model.encode_document(TEXTS))
         np.testing.assert_allclose(await engine.rerank("Why?", TEXTS), cosines[0], atol=1e-5)
-        with pytest.raises(InvalidRequestError, match="max_seq_length is 64"):
+        with pytest.raises(InvalidRequestError, match=r"is 64 tokens.*max_seq_length"):
             await engine.embed([long[:100]])
-        with pytest.raises(InvalidRequestError, match=r"^query: has \d+ tokens"):
+        with pytest.raises(InvalidRequestError, match=r"^query: .*query resulted in \d+ tokens"):
             await engine.rerank(long[:100], TEXTS)
-        with pytest.raises(InvalidRequestError, match=r"^documents: has .*documents\[1\]"):
+        with pytest.raises(InvalidRequestError, match=r"^documents: This .*documents\[1\]"):
             await engine.rerank("Why?", ["a", long[:100]])
         with pytest.raises(InvalidRequestError, match=r"prompt_name: .* query, document, other"):
             await engine.embed(TEXTS, prompt_name="passage")
@@ -81,7 +81,7 @@ async def test_pairs_get_a_cross_encoders_scores(kind, layout):
         (shortest,) = await engine.rerank("a" * 4000, ["b" * 4000], truncate_prompt_tokens=5)
         assert shortest == pytest.approx(reference.predict(("a", "b")), abs=1e-5)
         assert await engine.rerank("Which?", []) == []
-        with pytest.raises(InvalidRequestError, match=r"128 fit.*documents\[4\]"):
+        with pytest.raises(InvalidRequestError, match=r"is 128 tokens.*documents\[4\]"):
             await engine.rerank("Which?", documents)
         with pytest.raises(InvalidRequestError, match="rerank"):
             await engine.embed(["a"])

@@ -99,7 +99,7 @@ async def test_a_request_whose_choices_would_fill_memory_is_refused(engine):
     job = await engine.validator.completion([5] * 500, greedy(0, n=128, prompt_logprobs=20))
     with pytest.raises(InvalidRequestError, match=r"^prompt_logprobs: "):
         engine.run([job] * 4, patient=True)
-    with pytest.raises(InvalidRequestError, match=r"^messages: 1000000 cannot fit"):
+    with pytest.raises(InvalidRequestError, match=r"^messages: .*\(1000000 messages cannot fit"):
         await anext(engine.chat([{"role": "user"}] * 10**6))
 
 

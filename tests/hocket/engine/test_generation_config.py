@@ -54,6 +54,8 @@ CASES = {
     "suppress_tokens": lambda usual: {"suppress_tokens": [*usual[:3], 99999]},
     "begin_suppress_tokens": lambda _: {"begin_suppress_tokens": [EOS], "sequence_bias": EAGER},
     "bad_words_ids": lambda usual: {"bad_words_ids": [[usual[1]], [EOS]]},
+    "a bad word": lambda usual: {"bad_words_ids": [usual[2:5], [5, 6]]},
+    "a bad word from the prompt on": lambda usual: {"bad_words_ids": [PROMPT[-2:] + usual[:1]]},
     "sequence_bias": lambda usual: {"sequence_bias": [[[9], 4.0]], "repetition_penalty": 3.0},
     "min_length": lambda _: {"min_length": 10, "sequence_bias": EAGER},
     "min_new_tokens": lambda _: {"min_length": 10, "min_new_tokens": 2, "sequence_bias": EAGER},
@@ -127,7 +129,6 @@ async def test_an_embedder_starts_with_a_key_that_only_its_generation_minds(llam
         {"forced_eos_token_id": 0},
         {"typical_p": 0.5, "do_sample": True},
         {"penalty_alpha": 0.6, "top_k": 4},
-        {"bad_words_ids": [[5, 6]]},
         {"sequence_bias": [[[5, 6], 1.0]]},
         {"suppress_tokens": "all"},
     ],
@@ -172,3 +173,31 @@ def test_an_overridden_eos_replaces_the_one_in_either_file(llama, tmp_path, over
     model = edited(llama, tmp_path, FILE, eos_token_id=7)
     assert settings_of(model).eos & {7, 9} == {7}
     assert settings_of(model, hf_overrides=override).eos & {7, 9} == {9}
+
+
+def test_an_override_replaces_keys_and_can_null_a_refused_one(llama, tmp_path):
+    model = edited(llama, tmp_path, FILE, num_beams=4, top_k=5, top_p=0.5, do_sample=False)
+    override = {"num_beams": None, "top_p": None, "temperature": 0.5, "presence_penalty": 1}
+    settings = settings_of(model, override_generation_config=override)
+    assert settings.defaults(5) == {"temperature": 0.5, "top_k": 5, "presence_penalty": 1}
+
+
+@pytest.mark.parametrize("override", [{"temperature": -1}, {"num_beams": 2}, {"top_k": "many"}])
+def test_a_bad_override_is_named(llama, override):
+    with pytest.raises(CheckpointError, match=f"override_generation.*{next(iter(override))}"):
+        settings_of(llama, override_generation_config=override)
+
+
+def test_vllms_defaults_keep_only_the_checkpoints_eos(llama, tmp_path):
+    stored = {"top_k": 5, "do_sample": False, "num_beams": 4, "suppress_tokens": [9]}
+    model = edited(llama, tmp_path, FILE, eos_token_id=7, **stored)
+    settings = settings_of(model, generation_config="vllm", override_generation_config={"top_p": 0})
+    assert (settings.defaults(5), settings.bias) == ({"temperature": 1, "top_p": 0}, {})
+    assert 7 in settings.eos
+
+
+async def test_overridden_max_new_tokens_bind_every_request(llama):
+    asked = [SamplingParams(ignore_eos=True, max_tokens=count) for count in (None, 2, 9)]
+    async with running(llama, override_generation_config={"max_new_tokens": 3}) as engine:
+        results = await engine.complete([PROMPT] * 3, asked)
+    assert [len(result.token_ids) for result in results] == [3, 2, 3]

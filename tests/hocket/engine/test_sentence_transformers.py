@@ -131,7 +131,7 @@ async def test_a_text_that_it_would_cut_is_refused(saved, tmp_path, changes):
     longest = "x" * (40 - len("B[user]\n"))
     async with running(folder) as engine:
         (vector,) = await engine.embed([longest])
-        with pytest.raises(InvalidRequestError, match=r"41 tokens.*max_seq_length is 40"):
+        with pytest.raises(InvalidRequestError, match=r"is 40 tokens.*41 tokens.*max_seq_length"):
             await engine.embed([longest + "x"])
     expected = load(folder).encode(longest, normalize_embeddings=True)
     assert vector == pytest.approx(expected.tolist(), abs=2e-5)

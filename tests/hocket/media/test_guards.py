@@ -95,7 +95,7 @@ async def test_a_bad_image_is_refused_with_its_place(engine, given, cause):
 async def test_limits_and_a_texts_own_placeholders(engine):
     refused = {
         "4 images; 3 are allowed": asking(*[b"never decoded"] * 4),
-        "has 302 tokens; 1 to 300 fit": asking(picture(), picture()),
+        "resulted in 302 tokens": asking(picture(), picture()),
         "a text may not hold <image>": asking(picture(), "<image>"),
     }
     for cause, chat in refused.items():

@@ -11,6 +11,7 @@ from aiohttp import web
 from hocket import (
     Chunk,
     Client,
+    ContextLengthError,
     EngineError,
     InvalidRequestError,
     OverloadedError,
@@ -21,7 +22,7 @@ from hocket import (
 from hocket.bench.workloads import WORKLOADS, Workload
 from hocket.cli.main import build_parser
 from tests.support import reference
-from tests.support.engines import greedy, prompt, whole
+from tests.support.engines import greedy, prompt, running, whole
 from tests.support.processes import free_port
 
 
@@ -42,6 +43,33 @@ async def test_results_and_errors_are_the_engines(client, llama):
             await client.complete(bad)
     with pytest.raises(InvalidRequestError, match="temperature"):
         await client.complete(["hi"], greedy(1, temperature=float("nan")))
+
+
+async def test_vllms_fields_and_chat_options_reach_the_server(client, llama):
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ab"}]
+    few = {"allowed_token_ids": [0, 66, 67], "logit_bias": {0: 3}}
+    asked = [
+        greedy(9, **few, bad_words=["aa", "bb"], skip_special_tokens=False, priority=-1),
+        greedy(9, allowed_token_ids=[66], stop="aa", include_stop_str_in_output=True),
+        greedy(9, allowed_token_ids=[66], stop_token_ids=[66], add_special_tokens=True),
+        greedy(2, truncate_prompt_tokens=4, truncation_side="right"),
+    ]
+    async with running(llama) as engine:
+        expected = await engine.complete([chat] * 4, asked, continue_final_message=True)
+    results = await client.complete([chat] * 4, asked, continue_final_message=True)
+    for name in "prompt_token_ids", "token_ids", "text", "stop_reason":
+        assert [getattr(r, name) for r in results] == [getattr(r, name) for r in expected]
+    assert [result.stop_reason for result in results] == [None, "aa", 66, None]
+
+
+async def test_a_full_context_has_its_own_error_with_its_sizes(client):
+    with pytest.raises(ContextLengthError, match=r"prompts\[0\]") as failure:
+        await client.complete([prompt(9)], greedy(65530))
+    error = failure.value
+    assert (error.context, error.prompt_tokens, error.max_tokens) == (65536, 9, 65530)
+    long, bad = await client.embed([[5] * 65537, [-1]], return_exceptions=True)
+    assert (long.context, long.prompt_tokens, long.max_tokens) == (65536, 65537, None)
+    assert type(bad) is InvalidRequestError
 
 
 def test_using_it_loads_neither_torch_nor_ray(server):
@@ -121,6 +149,7 @@ async def test_a_request_that_has_given_nothing_is_retried_and_connections_are_p
     [
         ([[TEXT]], EngineError),
         ([[TEXT, wire.Failure(503, "a shard died")]], EngineError),
+        ([[[], wire.Failure(400, "too long", "context_length_exceeded")]], ContextLengthError),
         (["hang"], RequestTimeoutError),
         ([400], InvalidRequestError),
         ([401], PermissionError),

@@ -31,6 +31,9 @@ REQUESTS = {
     ),
     "choices": lambda llm: llm.chat(HI, SamplingParams(**HOT, n=5, stop=["a", "bc", "e "])),
     "logprobs": lambda llm: llm.generate("hi", greedy(30, logprobs=2, prompt_logprobs=1)),
+    "bans": lambda llm: llm.generate(
+        "ab", SamplingParams(**HOT, allowed_token_ids=[66, 67, 68], bad_words=["aa", "bcb", "cc"])
+    ),
     "regex": lambda llm: llm.chat(HI, SamplingParams(**HOT, regex="(é|日本){12}end")),
     "calls": lambda llm: llm.chat(
         HI, SamplingParams(seed=3, max_tokens=150), tools=TOOLS, tool_choice="required"
@@ -90,13 +93,14 @@ async def test_a_stream_that_is_cut_again_and_again_gives_the_same(engine, monke
     await stats_when(engine, is_idle)
 
 
-async def test_a_stream_without_a_seed_keeps_the_one_that_the_client_chose(engine, monkeypatch):
-    monkeypatch.setattr("hocket.client.streams.secrets.randbits", lambda _: 3)
+async def test_a_stream_without_a_seed_takes_the_servers_and_goes_on(engine, monkeypatch):
+    params = SamplingParams(max_tokens=20, ignore_eos=True, temperature=2)
     async with listening(engine) as site, Client(site.url) as client:
+        monkeypatch.setattr(engine.validator._seeds, "getrandbits", lambda _: 3)
         cuts = cutting(monkeypatch, site, lambda: True)
-        result = await whole(client.generate([5], SamplingParams(max_tokens=20, ignore_eos=True)))
-    expected = await whole(engine.generate([5], SamplingParams(**HOT)))
-    assert cuts and result.token_ids == expected.token_ids[:20]
+        result = await whole(client.generate([5], params))
+    params.seed = 3
+    assert cuts and result.token_ids == (await whole(engine.generate([5], params))).token_ids
 
 
 @pytest.mark.parametrize("successor", ["the same", "other weights", "other settings", "none"])
