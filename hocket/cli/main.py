@@ -82,8 +82,12 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument("--admin-key", metavar="KEY", help="for weight updates; or $HOCKET_ADMIN_KEY")
 
     sub = command("batch", batch.batch, "Answer a file of OpenAI batch requests.", " -i IN -o OUT")
-    sub.add_argument("-i", "--input", required=True, help="JSON rows: a path or an fsspec URL")
-    sub.add_argument("-o", "--output", required=True, help="the same; a second run resumes it")
+    sub.add_argument(
+        "-i", "--input", "--input-file", required=True, help="JSON rows: a path or an fsspec URL"
+    )
+    sub.add_argument(
+        "-o", "--output", "--output-file", required=True, help="the same; a second run resumes it"
+    )
 
     command("check", check.check, "Compare this machine's results with transformers'.", url=False)
 

@@ -76,6 +76,11 @@ async def serve(arguments: argparse.Namespace) -> None:
             resolved = await off_loop(resolve_config, configs[0]) if len(configs) == 1 else None
             await stack.enter_async_context(Cluster.connected())
             stack.push_async_callback(cancel, asyncio.create_task(guard()))
+            if arguments.environment and not Cluster.private:
+                variables = " and ".join(arguments.environment)
+                note(
+                    f"hocket: the cluster's nodes do not get {variables} from a flag; set it there"
+                )
             # The shards will be on this machine, where their own downloads would show no progress.
             if (
                 Cluster.private

@@ -20,6 +20,7 @@ _SPECULATION = {
 }
 _DRAFT_HEAD = re.compile(r"eagle|medusa|speculator|dflash|dspark|[-_]mtp", re.IGNORECASE)
 _MOST_DRAFTS = 32
+_SAMPLING_KEYS = (*AS_PARAMS, "presence_penalty", "frequency_penalty")
 _SAME_WEIGHTS = (
     *("safetensors", "fastsafetensors", "instanttensor", "hf", "mistral", "pt", "npcache"),
     "runai_streamer",
@@ -165,7 +166,7 @@ class Translation:
             stored = read_object(str(file), file.read_text("utf-8-sig"))
         except (OSError, UnicodeError) as error:
             raise ValueError(f"{flag.name} is auto, vllm or a folder: {error}") from None
-        defaults = {name: value for name, value in stored.items() if name in AS_PARAMS}
+        defaults = {name: value for name, value in stored.items() if name in _SAMPLING_KEYS}
         overrides = "--override-generation-config"
         self._set(flag.name, "vllm")
         self._add(

@@ -255,6 +255,11 @@ def test_the_hubs_flags_become_its_variables():
     assert environment == {"HF_HUB_CACHE": "/models", "HF_TOKEN": "hf_1"}
 
 
+def test_a_batch_job_takes_the_flags_of_run_batch():
+    arguments = parsed("batch --input-file a --output_file b --model m -tp 2")
+    assert (arguments.input, arguments.output, arguments.model) == ("a", "b", "m")
+
+
 def test_prompts_are_left_as_they_are():
     arguments = parsed("generate m --served-model-name a '- a_b' --enforce-eager true -- --x_y.z")
     assert arguments.prompts == ["- a_b", "true", "--x_y.z"]
