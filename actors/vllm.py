@@ -75,6 +75,8 @@ _TAKEN_ARGUMENTS = {
     "skip_tokenizer_init": "grammars need the tokenizer",
     "structured_outputs_config": "Hocket's grammars are for the guidance backend",
 }
+# vLLM has more values for these than Hocket's settings take.
+_WIDER_ARGUMENTS = {"kv_cache_dtype", "load_format", "quantization"}
 _SAME_SAMPLING = (
     *("temperature", "top_k", "min_p", "min_tokens", "logprobs"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
@@ -94,8 +96,9 @@ def check_settings(config: EngineConfig) -> None:
     for name in _OWN_SETTINGS:
         if getattr(config, name):
             raise ValueError(f'{name} cannot be honoured with engine="vllm"')
+    free = _WIDER_ARGUMENTS - config.changed(_WIDER_ARGUMENTS).keys()
     for name in _passed_arguments(config):
-        if reason := _TAKEN_ARGUMENTS.get(name):
+        if name not in free and (reason := _TAKEN_ARGUMENTS.get(name)):
             raise ValueError(f"vllm_args cannot set {name}: {reason}")
 
 
@@ -226,7 +229,7 @@ class VllmActor:
             settings["distributed_executor_backend"] = "mp"
         given = {name: value for name, value in settings.items() if value is not None}
         arguments = vllm.AsyncEngineArgs(
-            **given, **passed, generation_config="vllm", disable_log_stats=True
+            **given | passed, generation_config="vllm", disable_log_stats=True
         )
         return AsyncLLM.from_engine_args(arguments, stat_loggers=[Recorder])
 

@@ -4,7 +4,8 @@ import importlib.util
 
 import pytest
 
-from hocket import EngineError, InvalidRequestError, SamplingParams
+from hocket import EngineConfig, EngineError, InvalidRequestError, SamplingParams
+from hocket.actors.vllm import check_settings
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.engines import greedy, managed_replica, running
 
@@ -36,6 +37,13 @@ async def test_an_argument_that_hocket_sets_is_refused(llama, name):
     with pytest.raises(ValueError, match="vllm_args cannot set"):
         async with running(llama, engine="vllm", vllm_args={name: 1}):
             pass
+
+
+def test_a_value_that_only_vllm_has_passes_unless_hockets_setting_is_given(llama):
+    passed = {"engine": "vllm", "vllm_args": {"load_format": "mistral"}}
+    check_settings(EngineConfig(llama, **passed))
+    with pytest.raises(ValueError, match="vllm_args cannot set load_format"):
+        check_settings(EngineConfig(llama, **passed, load_format="dummy"))
 
 
 @needs_vllm

@@ -69,7 +69,7 @@ class Job:
 
     def hidden(self, tokenizer: Tokenizer) -> Set[int]:
         """The tokens that add nothing to its text. Nor does a stop token, unless `shows_stop`."""
-        return tokenizer.hidden if self.skip_special_tokens else frozenset()
+        return tokenizer.hidden - self.form.shown_ids if self.skip_special_tokens else frozenset()
 
     def after_source(self, source: EncoderInput, ids: list[int]) -> "Job":
         """With this job's prompt as the decoder's. `ids` are those of a text, or empty."""

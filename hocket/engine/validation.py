@@ -126,7 +126,9 @@ class Validator:
         demand = await _demand(given, options)
         bound = bool(demand and demand.binds_all)
         chat = await self._prompt_ids.of_chat(messages, options, bound, how)
-        job = self._continuing("messages", chat.ids, given, self._max_model_len, bool(demand))
+        job = self._continuing(
+            "messages", chat.ids, given, self._max_model_len, bool(demand), chat.form.stop_ids
+        )
         if chat.encoder_inputs:
             job = replace(job, layout=chat.layout, encoder_inputs=chat.encoder_inputs)
             check_size([job])
@@ -172,19 +174,25 @@ class Validator:
         return given["seed"] if "seed" in given else self._seeds.getrandbits(64)
 
     def _continuing(
-        self, field: str, unchecked: Any, given: dict[str, Any], usual: int, bound: bool
+        self,
+        field: str,
+        unchecked: Any,
+        given: dict[str, Any],
+        usual: int,
+        bound: bool,
+        ends: frozenset[int] = frozenset(),
     ) -> Job:
         """`bound` says that a grammar will hold the reply."""
         ids = self._inputs.prompt_ids(field, unchecked)
         if not (self._model and self._model.source):
-            return self._job(field, ids, given, usual)
+            return self._job(field, ids, given, usual, ends)
         if "prompt_logprobs" in given:
             raise InvalidRequestError(
                 "prompt_logprobs: an encoder's input has none, so neither has logprobs with echo"
             )
         keys = self._request_settings.generation.decoder
         bound = bound or "allowed_token_ids" in given
-        job = self._job(field, decoder_prompt(keys, bound), given, usual)
+        job = self._job(field, decoder_prompt(keys, bound), given, usual, ends)
         return with_source(job, ids, keys, bound)
 
     async def _embedded(self, embeds: np.ndarray, given: dict[str, Any]) -> Job:
@@ -254,7 +262,15 @@ class Validator:
             allowed=allowed,
         )
 
-    def _job(self, field: str, prompt: list[int], given: dict[str, Any], usual: int) -> Job:
+    def _job(
+        self,
+        field: str,
+        prompt: list[int],
+        given: dict[str, Any],
+        usual: int,
+        ends: frozenset[int] = frozenset(),
+    ) -> Job:
+        """`ends` are tokens that count as an EOS in this reply."""
         generation = self._request_settings.generation
         asked = generation.defaults(len(prompt)) | given
         max_tokens = self._max_tokens(field, len(prompt), given, asked.get("max_tokens", usual))
@@ -266,7 +282,9 @@ class Validator:
         listed = frozenset(
             self._inputs.token_ids("stop_token_ids", asked.get("stop_token_ids", ()))
         )
-        eos = frozenset() if asked.get("ignore_eos") else self._eos
+        eos = self._eos.union(filter(self._inputs.has_token, ends))
+        if asked.get("ignore_eos"):
+            eos = frozenset()
         stop_ids = listed | eos
         if "stop" not in given:
             stop_ids |= generation.stop_ids
