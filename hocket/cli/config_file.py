@@ -14,6 +14,15 @@ _JSON_LISTS = ("--allowed-headers", "--allowed-methods", "--lora-modules", "--mo
 _MOST_BYTES = 1 << 20
 
 
+class _Loader(yaml.SafeLoader):
+    """To PyYAML's own, `1e6` is a text."""
+
+
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
+)
+
+
 def read_config(path: str, vocabulary: Vocabulary) -> list[Given]:
     try:
         with Path(path).expanduser().open("rb") as file:
@@ -23,7 +32,7 @@ def read_config(path: str, vocabulary: Vocabulary) -> list[Given]:
     if len(content) > _MOST_BYTES:
         raise ValueError(f"--config {path} is larger than 1 MiB")
     try:
-        return _flags(yaml.SafeLoader(content), vocabulary)
+        return _flags(_Loader(content), vocabulary)
     except yaml.MarkedYAMLError as error:
         problem = re.sub(r" '[^'<]{3,}'", "", error.problem)
         if "\N{NO-BREAK SPACE}".encode() in content:  # as pasted from a web page

@@ -90,6 +90,13 @@ def _read_value(field: msgspec.structs.FieldInfo, read: Callable[[str], Any], te
         raise argparse.ArgumentTypeError(error) from None
 
 
+def _read_whole(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ValueError(f"it takes a whole number, not {text!r}") from None
+
+
 def _parsing(kind: inspect.Type) -> dict[str, Any]:
     match kind:
         case inspect.UnionType(types=(inspect.IntType(), inspect.LiteralType())):
@@ -109,7 +116,7 @@ def _parsing(kind: inspect.Type) -> dict[str, Any]:
         case inspect.BoolType():
             return {"action": argparse.BooleanOptionalAction}
         case inspect.IntType():
-            return {"type": int, "metavar": "N"}
+            return {"type": _read_whole, "metavar": "N"}
         case inspect.FloatType():
             return {"type": float, "metavar": "X"}
     return {"metavar": "TEXT"}

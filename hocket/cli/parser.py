@@ -12,7 +12,7 @@ from hocket.cli.config_file import read_config
 from hocket.cli.terminal import plain
 from hocket.cli.translation import Translation
 from hocket.cli.vllm_flags import VLLM_FLAGS
-from hocket.cli.words import Given, Shape, Vocabulary, join_keys, split
+from hocket.cli.words import Given, Shape, Vocabulary, check_pasted, join_keys, split
 
 _SECRETS = ("--api-key", "--admin-key", "--hf-token")
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+")
@@ -90,6 +90,8 @@ class CommandParser(argparse.ArgumentParser):
             if word.startswith("--help="):
                 self._explain(word.removeprefix("--help="))
         vocabulary = self._vocabulary()
+        if not self._has_prompts:
+            check_pasted(line, vocabulary)
         flags, others = split(line, vocabulary, self._has_prompts)
         files = [flag.values[0] for flag in flags if flag.name == "--config"]
         if len(files) > 1:
@@ -100,6 +102,8 @@ class CommandParser(argparse.ArgumentParser):
         if self._has_prompts:
             names_model = len(others) > 1 and line[0] == others[0]
         else:
+            if any(word.isspace() for word in others):
+                raise ValueError("a word is blank: is there a space after a line's backslash?")
             if not (others or model or stored_model):
                 flags, others = _release_models(flags)
             if model and others:

@@ -179,8 +179,10 @@ class Translation:
             what = f"{flag.name}.{key}"
             if key == "reasoning_parser" and value:
                 self._set("--reasoning-parser", value)
-            elif key in ("backend", "disable_fallback") or not value:
+            elif key in ("backend", "disable_fallback"):
                 self._note(what, VLLM_FLAGS["--guided-decoding-backend"].says)
+            elif not value:
+                self._note(what, VLLM_FLAGS[flag.name].says_if_idle)
             else:
                 self._refuse(what, "leave it out, or say so in the request's schema or grammar")
 

@@ -12,6 +12,8 @@ from typing import Any
 from hocket.runtime.spellings import read_count
 
 _NEGATIVE_NUMBER = re.compile(r"-\d+|-\d*\.\d+")
+# A flag as a web page leaves it: with a long dash, or after a backslash and spaces.
+_PASTED = re.compile(r"(?:\s+--?|-?[\u2010-\u2015\u2212]+-?)([\w-]+)([.=].*)?")
 _TRUTHS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -60,6 +62,8 @@ class Vocabulary:
             switches = [name for name, shape in self._shapes.items() if shape.most == 0]
             if found := self._abbreviated(negated, switches):
                 return found, False
+        if (opposite := spelling.replace("--disable-", "--enable-")) in self._shapes:
+            raise ValueError(f"unknown flag {spelling}: did you mean --no-{opposite[2:]}?")
         nearest = difflib.get_close_matches("--" + spelling.lstrip("-")[:80], self._shapes, n=1)
         hint = f"did you mean {nearest[0]}?" if nearest else "--help lists the flags"
         raise ValueError(f"unknown flag {spelling}: {hint}")
@@ -104,6 +108,17 @@ def split(
             values.append(words.popleft())
         flags.append(with_values(shape, values, keys))
     return flags, others
+
+
+def check_pasted(line: Iterable[str], vocabulary: Vocabulary) -> None:
+    """Such a flag and its value would pass for two more models, names or keys."""
+    for word in line:
+        if pasted := _PASTED.fullmatch(word):
+            for spelling in f"-{pasted[1]}", f"--{pasted[1].replace('_', '-')}":
+                if spelling in vocabulary or spelling.replace("--no-", "--") in vocabulary:
+                    raise ValueError(
+                        f"type {spelling} again: it starts with a long dash or with a space"
+                    )
 
 
 def with_values(shape: Shape, values: Sequence[str], keys: tuple[str, ...] = ()) -> Given:

@@ -20,7 +20,7 @@ enable-prefix-caching: false
 trust-remote-code: yes
 quantization: null
 swap-space: 4
-hf-overrides: {a: {b: 1}}
+hf-overrides: {a: {b: 1e6}}
 speculative-config: '{"method": "ngram"}'
 """
 SETTINGS = {
@@ -30,7 +30,7 @@ SETTINGS = {
     "max_model_len": 32_000,
     "enable_prefix_caching": False,
     "trust_remote_code": True,
-    "hf_overrides": {"a": {"b": 1}},
+    "hf_overrides": {"a": {"b": 1e6}},
     "speculative_model": "ngram",
 }
 
@@ -57,7 +57,7 @@ def test_the_command_line_wins_wherever_it_stands(file):
     changed = {
         "tensor_parallel_size": 4,
         "trust_remote_code": False,
-        "hf_overrides": {"a": {"b": 1, "c": 2}},
+        "hf_overrides": {"a": {"b": 1e6, "c": 2}},
     }
     assert served(line) == EngineConfig("other", **SETTINGS | changed)
     assert parsed(f"serve --config {file} --api-key sk-2").api_key == ["sk-2"]

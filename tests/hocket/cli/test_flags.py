@@ -139,6 +139,12 @@ def test_a_flag_that_changes_no_result_gets_one_line(flags):
         ("--kv-cache-dtype nvfp4", "write auto, fp8"),
         ("--kv-cache-dtype bfloat16 --dtype half", "follows --dtype"),
         ("--max-model-lne 9", "did you mean --max-model-len?"),
+        ("--disable-prefix-caching", "did you mean --no-enable-prefix-caching?"),
+        ("--api-key k \N{EN DASH}tp 2", "type -tp again"),
+        ("\N{EM DASH}max_model_len=9", "type --max-model-len again"),
+        ("\\ --no-enforce-eager", "type --no-enforce-eager again"),
+        ("\\  --port 1", "a space after a line's backslash"),
+        ("-tp two", "takes a whole number"),
         ("--max-num 9", "could be any of"),
         ("--max-model-len 1.5K", "32K (32,768)"),
         ("--max-model-len", "needs a value"),
@@ -197,6 +203,7 @@ def test_a_value_that_only_vllm_has_joins_vllm_args():
     config = served("m --engine vllm -q quark --kv-cache-dtype fp8 --load-format mistral")
     assert config.vllm_args == {"quantization": "quark", "load_format": "mistral"}
     assert (config.quantization, config.kv_cache_dtype) == (None, "fp8_e4m3")
+    check_settings(config)
 
 
 @pytest.mark.parametrize(
