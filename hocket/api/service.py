@@ -23,6 +23,7 @@ from hocket.api.requests import (
 )
 from hocket.api.routes import PATHS, ROUTES, Route, Writer
 from hocket.api.tokens import write_tokens
+from hocket.api.truncation import fitted_chat
 from hocket.chat.bulk import check_bulk, find_excess, max_chat_values
 from hocket.engine import Engine
 from hocket.engine.context import RequestContext
@@ -45,9 +46,9 @@ class Service:
         self._name = engine.config.name
 
     async def answer(
-        self, path: str, body: Json, context: RequestContext | None = None
+        self, path: str, body: Json, context: RequestContext | None = None, seed: int | None = None
     ) -> Json | str | AsyncGenerator[Json, None]:
-        """A reply, or its events if it is streamed."""
+        """A reply, or its events if it is streamed. `seed` is for a generation that has none."""
         if path not in ROUTES:
             raise NotFoundError(f"url: {path!r} is not one of {', '.join(PATHS)}")
         route = ROUTES[path]
@@ -69,6 +70,8 @@ class Service:
             return await self._rerank(request, context)
         if isinstance(request, TranscriptionRequest):
             return await self._transcribe(request, context)
+        if request.params.seed is None:
+            request.params.seed = seed
         return await self._generate(route, request, context)
 
     def _read(self, route: Route, body: Json) -> AnyRequest:
@@ -108,6 +111,11 @@ class Service:
     async def _jobs(self, request: GenerationRequest) -> list[Job]:
         validator = self._engine.validator
         params = request.params
+        if request.messages is not None and request.drops_turns:
+            context = self._engine.info.max_model_len
+            return [
+                await fitted_chat(validator, request.messages, params, request.options, context)
+            ]
         if request.messages is not None:
             return [await validator.chat(request.messages, params, request.options)]
         if request.echo and params.prompt_logprobs is None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -23,7 +24,7 @@ class Backend(Protocol):
 
     capacity: int  # sequences at once
 
-    async def answer(self, path: str, body: Json) -> Any:
+    async def answer(self, path: str, body: Json, row: int) -> Any:
         """The reply. Any error but `InvalidRequestError` and `EngineError` ends the job."""
 
     async def check(self) -> None:
@@ -36,8 +37,11 @@ class EngineBackend:
         self._service = Service(engine, patient=True)
         self.capacity = engine.capacity
 
-    async def answer(self, path: str, body: Json) -> Any:
-        return await self._service.answer(path, body)
+    async def answer(self, path: str, body: Json, row: int) -> Any:
+        # Seeds drawn in order of arrival would come round again when the job resumes.
+        job_seed = self._engine.config.seed
+        seed = None if job_seed is None else random.Random(f"{job_seed} {row}").getrandbits(63)
+        return await self._service.answer(path, body, seed=seed)
 
     async def check(self) -> None:
         self._engine.check()
@@ -86,7 +90,7 @@ async def _answer(backend: Backend, row: Row, repeated: bool) -> tuple[object, J
         custom_id, path, body = row.request()
         if repeated:
             raise InvalidRequestError(f"custom_id: {custom_id!r} is used by an earlier row")
-        reply = await backend.answer(path, body)
+        reply = await backend.answer(path, body, row.number)
         return custom_id, body, {"text": reply} if isinstance(reply, str) else reply
     except (InvalidRequestError, EngineError) as error:
         return row.readable_id() if custom_id is None else custom_id, None, error

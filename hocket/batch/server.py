@@ -136,7 +136,7 @@ class ServerBackend:
         self._group = secrets.token_hex(8)  # The job takes one request's share of the server.
         self.capacity = _capacity(cards)
 
-    async def answer(self, path: str, body: Json) -> Any:
+    async def answer(self, path: str, body: Json, row: int) -> Any:
         name = body.get("model")
         if isinstance(name, str | None) and name in self._server.unavailable:
             raise EngineError(self._server.unavailable[name])

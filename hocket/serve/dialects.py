@@ -58,7 +58,7 @@ ANTHROPIC = replace(
 CLIENT = Dialect(
     b"application/vnd.msgpack",
     lambda chunk: wire.frame([chunk]),
-    lambda status, error, _: wire.frame(wire.Failure(status, error["message"])),
+    lambda status, error, _: wire.frame(wire.Failure(status, error["message"], error["code"])),
     wire.frame([]),
     wire.frame(wire.End()),
 )

@@ -57,6 +57,7 @@ class LocalModel:
         async with AsyncExitStack() as stack:
             engine = Engine(await at_first_commit(self.config, self._fleet_name))
             await stack.enter_async_context(engine)
+            engine.validator.branch_seeds(serve.get_replica_context().rank.rank)
             methods = {"stats": self.own_stats, "status": self.status}
             fleet = FleetClient(self._fleet_name, engine, methods)
             await fleet.join()

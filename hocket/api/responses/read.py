@@ -76,7 +76,7 @@ def read_response(fields: Fields) -> ResponseRequest:
     read_input(given, conversation)
     continues = ends_unfinished(given) and conversation.ends_with_assistant
     messages, places = conversation.finish()
-    if not messages:
+    if not given and isinstance(given, list):
         raise InvalidRequestError("input: is empty")
 
     tools = read_tools(echoed["tools"])
@@ -99,8 +99,8 @@ def read_response(fields: Fields) -> ResponseRequest:
     if _LOGPROBS in fields.take("include", list[str], []) or echoed["top_logprobs"]:
         params.logprobs = echoed["top_logprobs"]
         field_names["logprobs"] = "top_logprobs"
-    if echoed["truncation"] == "auto" and params.truncate_prompt_tokens is None:
-        params.truncate_prompt_tokens = -1
+    drops_turns = echoed["truncation"] == "auto" and params.truncate_prompt_tokens is None
+    if drops_turns:
         field_names["truncate_prompt_tokens"] = "truncation"
     if (schema := _schema(echoed["text"]["format"])) is None:
         del field_names["json_schema"]
@@ -112,6 +112,7 @@ def read_response(fields: Fields) -> ResponseRequest:
         params=params,
         messages=messages,
         options=options,
+        drops_turns=drops_turns,
         stream=fields.take("stream", bool, False),
         field_names=field_names,
         tools={flat_name(tool.namespace, tool.name): tool for tool in tools},

@@ -14,7 +14,7 @@ from tests.support.tools import CITY
 
 WEATHER = {"type": "function", "name": "weather", "parameters": CITY, "strict": False}
 CLOCK = {"type": "function", "name": "time", "parameters": None, "strict": False}
-ASKED = {"model": "tiny", "input": "hi", "max_output_tokens": 300}
+ASKED = {"model": "tiny", "input": "hi", "max_output_tokens": 250}
 OSLO = '{"city": "Oslo"}'
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 
@@ -221,8 +221,25 @@ async def test_bad_input_names_its_field(post, field, value, words):
     assert (reply["error"]["code"] == "context_length_exceeded") == ("context" in words)
 
 
-async def test_a_long_input_is_truncated_on_request_and_nothing_can_be_fetched_again(api):
-    response = await api.create(**ASKED | {"input": "x" * 600}, truncation="auto", store=True)
-    assert response.usage.input_tokens == 512 - 300
+async def test_truncation_drops_the_oldest_turns_and_leaves_room_for_the_reply(api, script):
+    prompt = script("ok")
+    turns = [
+        {"role": role, "content": f"{turn}" * 40}
+        for turn in range(9)
+        for role in ("user", "assistant")
+    ]
+    asked = {"model": "tiny", "instructions": "Be brief.", "truncation": "auto"}
+    for limit, first in (250, 7), (150, 6), (None, 5):
+        response = await api.create(**asked, input=turns[:-1], max_output_tokens=limit)
+        assert response.output_text == "ok"
+        assert prompt().startswith(f"[system]Be brief.[end][user]{first}")
+    await api.create(**asked, input=turns[:3])
+    assert "[user]000" in prompt()
+    response = await api.create(**asked, input="x" * 600, max_output_tokens=250)
+    assert response.usage.input_tokens == 512 - 250
+
+
+async def test_nothing_can_be_fetched_again(api):
+    response = await api.create(**ASKED | {"max_output_tokens": 1}, store=True)
     with pytest.raises(openai.NotFoundError, match="stores nothing"):
         await api.retrieve(response.id)

@@ -203,3 +203,24 @@ def test_a_batch_job_takes_responses_and_messages(llama, tmp_path):
     text = Response.model_validate(response["response"]["body"]).output_text
     assert text and text == message["response"]["body"]["content"][0]["text"]
     assert refused["error"]["param"] == "previous_response_id"
+
+
+def test_with_a_seed_a_row_gets_its_own_reply_wherever_the_job_resumes(llama, tmp_path):
+    rows = [row(name, "/v1/responses", input="hi", max_output_tokens=12) for name in "abcd"]
+    (tmp_path / "in").write_text("\n".join(rows))
+    out = tmp_path / "out"
+
+    def texts():
+        assert (
+            main(["batch", llama, "-i", f"{tmp_path}/in", "-o", str(out), *LOCAL, "--seed=3"]) == 0
+        )
+        results = map(json.loads, out.read_text().splitlines())
+        return {
+            result["custom_id"]: Response.model_validate(result["response"]["body"]).output_text
+            for result in results
+        }
+
+    whole = texts()
+    assert len(set(whole.values())) == 4
+    out.write_text("".join(out.read_text().splitlines(keepends=True)[:2]))
+    assert texts() == whole

@@ -21,9 +21,11 @@ def echo(monkeypatch):
 
     @asynccontextmanager
     async def started(config):
-        yield SimpleNamespace(weights=read_version(config), capacity=1, check=lambda: None)
+        yield SimpleNamespace(
+            weights=read_version(config), capacity=1, check=lambda: None, config=config
+        )
 
-    async def answer(url, body):
+    async def answer(url, body, seed):
         if "model" in body:
             raise InvalidRequestError("model: is not served here")
         echo.answered.append(body["prompt"])

@@ -13,10 +13,10 @@ import pydantic
 import pytest
 from tokenizers import AddedToken
 
-from hocket.runtime.sampling.sampler import Sampler
 from tests.support import checkpoints
-from tests.support.checkpoints import EOS, edited
+from tests.support.checkpoints import edited
 from tests.support.engines import running
+from tests.support.scripted import scripter
 from tests.support.sites import listening
 from tests.support.tools import CITY, TEMPLATES, TOOLS, WEATHER
 
@@ -58,21 +58,7 @@ async def chat(request, tiny, tmp_path_factory):
 
 @pytest.fixture
 def script(chat, monkeypatch):
-    """The model wants to say this, and says it as far as a grammar allows."""
-    sample, admit, prompts = Sampler.sample, Sampler.admit, []
-
-    def write(text):
-        ids = [*chat.tokenizer.encode(text, add_special_tokens=False).ids, EOS]
-
-        def scripted(sampler, logits, which, slots, positions, *others):
-            logits[0, ids[min(positions[0] - len(prompts[-1]), len(ids) - 1)]] = 1000
-            return sample(sampler, logits, which, slots, positions, *others)
-
-        monkeypatch.setattr(Sampler, "sample", scripted)
-        monkeypatch.setattr(Sampler, "admit", lambda s, a: prompts.append(a.tokens) or admit(s, a))
-        return lambda: chat.tokenizer.decode(prompts[-1], skip_special_tokens=False)
-
-    return write
+    return scripter(chat.tokenizer, monkeypatch)
 
 
 def called(choice):
