@@ -115,7 +115,7 @@ class Choice:
 
     @property
     def _may_stop(self) -> bool:
-        return self._generated >= self._job.stops_from
+        return self._generated > self._job.stops_from
 
     def _first_token(self, now: float) -> None:
         self._stats.first_token.observe(now - self.stream.began)

@@ -30,7 +30,7 @@ class Job:
     seed: int = 0
     n: int = 1
     stops: list[str] = field(default_factory=list)
-    stops_from: int = 0  # the count of tokens from which `stops` are looked for
+    stops_from: int = 0  # none of `stops` may end within so many tokens
     stop_token_ids: frozenset[int] = frozenset()  # of the sampling's `stop_ids`, those not an EOS
     shows_stop: bool = False  # the text ends with the stop string or token
     skip_special_tokens: bool = True

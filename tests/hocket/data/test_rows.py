@@ -97,6 +97,30 @@ async def test_a_map_column_is_a_logit_bias(stage, engine):
     assert table["generated_text"].to_pylist() == [expected.text]
 
 
+async def test_vllms_fields_and_chat_options_come_from_cells(llama, engine):
+    begun = [*HI, {"role": "assistant", "content": "ab"}]
+    cells = {
+        "allowed_token_ids": [0.0, 66, 67],
+        "bad_words": ["aa"],
+        "skip_special_tokens": "false",
+    }
+    choice = {"structured_outputs": {"choice": ["x y"]}, "ignore_eos": False}
+    rows = [
+        {"sampling_params": json.dumps(cells), "continue_final_message": "true", "documents": "7"},
+        {"sampling_params": '{"truncate_prompt_tokens": "4"}', "continue_final_message": ""},
+        {"sampling_params": json.dumps(choice)},
+    ]
+    asked = greedy(9, allowed_token_ids=[0, 66, 67], bad_words=["aa"], skip_special_tokens=False)
+    expected = await engine.complete([begun], asked, continue_final_message=True)
+    expected += await engine.complete([begun], greedy(9, truncate_prompt_tokens=4))
+    with local_stage(llama, sampling_params=GREEDY | {"max_tokens": 9}) as stage:
+        *found, chosen = rows_of(stage, [row | {"messages": begun} for row in rows])
+    assert [(row["generated_text"], row["num_input_tokens"]) for row in found] == [
+        (result.text, result.usage.prompt_tokens) for result in expected
+    ]
+    assert chosen["generated_text"] == "x y"
+
+
 def test_schemas_in_a_struct_column_do_not_take_each_other_s_keys(stage):
     params = {"max_tokens": 200, "ignore_eos": False}
     rows = [

@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+import torch
 
 from hocket import CheckpointError, InvalidRequestError, Result, SamplingParams
 from tests.support import encoders
@@ -151,6 +152,18 @@ async def test_t5_never_runs_in_float16(tmp_path):
     with pytest.raises(CheckpointError, match="dtype cannot be 'float16'"):
         async with running(folder, dtype="float16"):
             pass
+
+
+async def test_a_checkpoints_bad_word_may_begin_with_the_start_token(tmp_path):
+    folder = encoders.checkpoint("bart")
+    reference = encoders.model(folder)
+    usual = reference.generate(torch.tensor([prompt(9)]), num_beams=1, max_new_tokens=9)[0].tolist()
+    banning = edited(folder, tmp_path, "generation_config.json", bad_words_ids=[usual[:3]])
+    async with running(banning, **SMALL) as engine:
+        (result,) = await answered(engine, banning, [prompt(9)], 9)
+        (few,) = await engine.complete([prompt(9)], scored(9, allowed_token_ids=[70]))
+    assert result.token_ids != usual[1:]
+    assert few.token_ids == [70] * 9
 
 
 async def test_requests_that_it_cannot_take_are_told_why():

@@ -49,6 +49,12 @@ async def test_a_words_form_after_a_space_is_banned_if_it_has_as_many_tokens(tin
     async with running(model) as engine:
         params = SamplingParams(bad_words=[" ab", "bc"])
         job = await engine.validator.completion("x", params)
+        # The model has more rows than the tokenizer has tokens, and those are never sampled.
+        for regex in None, "a+":
+            spare = await reply(engine, allowed_token_ids=[A, 999], regex=regex, max_tokens=2)
+            assert spare.text == "aa"
+        with pytest.raises(InvalidRequestError, match=r"^allowed_token_ids: could leave no"):
+            await reply(engine, allowed_token_ids=[999])
     assert job.sampling.bad_words == [(A, B), (tokenizer.token_to_id(" a"), B), (B, C)]
 
 
@@ -88,6 +94,8 @@ async def test_a_grammar_keeps_to_the_bans_and_may_always_end(engine):
         ({"include_stop_str_in_output": True, "skip_special_tokens": False}, "ab<s> cd</s>", None),
         ({"stop": ["d", "b c"]}, "a", "b c"),
         ({"stop": "b c", "include_stop_str_in_output": True}, "ab c", "b c"),
+        ({"stop": ["b", "d"], "min_tokens": 1}, "a", "b"),
+        ({"stop": ["b", "d"], "min_tokens": 2}, "ab c", "d"),
         ({"stop": "<s"}, "ab cd", None),
         ({"stop": "<s", "skip_special_tokens": False}, "ab", "<s"),
         ({"stop_token_ids": [C]}, "ab ", C),

@@ -78,7 +78,7 @@ async def test_a_stop_string_ends_the_request_and_its_count(llama):
         )
     assert (cut.text, cut.finish_reason) == (text[: text.index(stop)], "stop")
     assert cut.usage.completion_tokens == len(cut.token_ids) == text.index(stop) + 3
-    assert late.text == text[: text.index(text[0], 2)]
+    assert late.text == text[: text.index(text[0], 3)]
 
 
 async def test_there_is_one_bos_by_every_route(llama):
