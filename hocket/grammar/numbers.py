@@ -18,7 +18,7 @@ _STEP_UNITS = 3 * 10**8
 _LISTED_MULTIPLES = 256
 _SIDES = {-1: ("minimum", "exclusiveMinimum"), 1: ("maximum", "exclusiveMaximum")}
 NUMBER_KEYWORDS = {"const", "enum", "multipleOf", *_SIDES[-1], *_SIDES[1]}
-_COMBINING = {"$ref", "allOf", "anyOf", "const", "enum", "oneOf"}
+_COMBINING = {"$ref", "allOf", "anyOf", "const", "enum"}
 
 
 def mend_numbers(schema: dict[str, Any]) -> list[float] | None:
@@ -53,18 +53,12 @@ def mend_numbers(schema: dict[str, Any]) -> list[float] | None:
     return listed
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
 def _take_bound(schema: dict[str, Any], side: int) -> float:
     """Removes the bounds of one side, and returns the outermost number that they allow."""
     inclusive, exclusive = _SIDES[side]
-    # In draft 4, the exclusive keyword is a flag on the other one.
-    flagged = isinstance(schema.get(exclusive), bool) and schema.pop(exclusive)
     outermost = math.inf
     for name in inclusive, exclusive:
-        if not _is_number(schema.get(name)):
+        if name not in schema:
             continue
         bound = schema.pop(name) * side  # From here on, it is an upper bound.
         if isinstance(bound, float) and math.isnan(bound):
@@ -73,7 +67,7 @@ def _take_bound(schema: dict[str, Any], side: int) -> float:
             bound = _EXACT
         elif bound < -_EXACT:  # Both its double and that double's digits may be rounded outwards.
             bound = max(bound, -1e300) * (1 + 2**-50)
-        elif flagged or name == exclusive:
+        elif name == exclusive:
             bound = math.nextafter(bound, -math.inf)
         outermost = min(outermost, bound)
     return outermost * side or 0  # Never a negative zero.
@@ -104,7 +98,7 @@ def _decimals(number: float) -> int:
 def _mend_step(schema: dict[str, Any], low: float, high: float) -> list[float] | None:
     """Where remainders would overflow, takes a coarser `multipleOf` or lists the multiples."""
     given = schema.get("multipleOf")
-    if given is None or not _is_number(given):
+    if given is None:
         return None
     if not 0 < given <= _EXACT:
         raise ValueError("multipleOf must be above 0 and below 2**53")

@@ -1,18 +1,10 @@
-"""Restates the formats and patterns of strings that llguidance would match too freely."""
+"""Restates the patterns of strings that llguidance would match too freely, and writes others."""
 
 import re
 
-_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
-_DAY = "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_BY_FOUR}|{_BY_FOUR}00)-02-29)"
-_MINUTE = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_MINUTE}:[0-5][0-9](\.[0-9]+)?([zZ]|[+-]{_MINUTE})"
+from hocket.grammar.formats import WITHOUT_LOOKAHEAD
 
-# llguidance's own allow the year 0, 29 February of any year, and a 61st second in any minute.
-FORMATS = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[tT]{_TIME}$"}
-LONGEST_HOSTNAME = 253
-
+_MOST_EXCLUDED = 64  # characters in one string, since the pattern nests once for each
 _TOKEN = re.compile(r"\\(?:x|u00)[0-9a-fA-F]{2}-?|\\.|\[\^?\]?|\]", re.DOTALL)
 # In ECMAScript these classes are ASCII, and to Python's and Rust's validators they are Unicode.
 _UNICODE = {"d": r"\p{Nd}", "w": r"\p{L}\p{M}\p{N}\p{Pc}"}
@@ -29,7 +21,7 @@ class Pattern:
         self.depends_on_dialect = bool(_DIALECT_CLASS.search(given))
         self.names_control = has_rare_control(given)
         self._classes: list[bool] = []  # for each class that is open, whether it is negated
-        self.text = _TOKEN.sub(self._narrow, given)
+        self.text = _TOKEN.sub(self._narrow, WITHOUT_LOOKAHEAD.get(given, given))
 
     def _narrow(self, match: re.Match[str]) -> str:
         token = match[0]
@@ -59,6 +51,22 @@ def _bounds_text(escape: re.Match[str]) -> bool:
     if escape[0].endswith("-"):
         return not _LOW_ESCAPE.match(escape.string, escape.end())
     return escape.string.endswith("-", 0, escape.start())
+
+
+def other_than(texts: list[str]) -> str | None:
+    """A pattern for every string but those, unless one is too long."""
+    if max(map(len, texts)) > _MOST_EXCLUDED:
+        return None
+    return f"^{_other_than(texts)}$"
+
+
+def _other_than(texts: list[str]) -> str:
+    rests: dict[str, list[str]] = {}
+    for text in filter(None, texts):
+        rests.setdefault(rf"\x{{{ord(text[0]):x}}}", []).append(text[1:])
+    ways = [first + _other_than(rest) for first, rest in rests.items()]
+    ways.append(rf"[^{''.join(rests)}][\s\S]*" if rests else r"[\s\S]+")
+    return f"({'|'.join(ways)})" if "" in texts else f"({'|'.join(ways)})?"
 
 
 def has_rare_control(text: str) -> bool:

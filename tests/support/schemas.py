@@ -2,18 +2,22 @@
 
 import ipaddress
 import json
+import math
 import re
 from datetime import date, datetime, time
 from fractions import Fraction
+from functools import cache
 
 import jsonschema
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
+from referencing import Registry
 
 BYTES = LLTokenizer("byte")
 FORMATS = [
     *("date", "time", "date-time", "duration", "email"),
     *("hostname", "ipv4", "ipv6", "uuid", "uri"),
+    *("json-pointer", "relative-json-pointer", "uri-reference", "uri-template", "regex", "iri"),
 ]
 NUMBERS = [
     *(0, -0.0, 1, 2, 10, 99, 0.5, 0.25, 0.1, 0.105, 0.999, 1.5, 2.75, 100.01, 1 / 3, 0.1 + 0.2),
@@ -26,6 +30,17 @@ PATTERNS = [
 ]
 KEYS = ["a", "b", "ab", "é", 'q"', "default", "x\n"]
 
+SMALL = [
+    *({"type": kind} for kind in ("integer", "number", "string", "boolean", ["null", "object"])),
+    *({"const": value} for value in (1, True, "a", "ab", [], {"a": 1})),
+    *({"enum": values} for values in ([1.0, 2, 2.5], ["a", "b", None], [True, 1, "", [1]])),
+    *({"required": [key]} for key in "abc"),
+    *({"required": ["a"], "properties": {"a": {"const": tag}}} for tag in (1, "a", "b")),
+    {"$ref": "#/$defs/shared"},
+    {"$ref": "#/$defs/shared", "type": "object"},
+]
+NAMES = [{"type": "string"}, {"enum": ["a", "b"]}, {"pattern": "^[ac]"}, {"maxLength": 1}, False]
+
 
 def matcher_for(grammar):
     return LLMatcher(BYTES, grammar, log_level=0)
@@ -37,7 +52,23 @@ def accepts(matcher, text):
     return matcher.try_consume_tokens(data) == len(data) and matcher.is_accepting()
 
 
-def walk(matcher, random, limit=300):
+class Vocabulary:
+    """A tokenizer's tokens of text, by which a walk is steered."""
+
+    def __init__(self, tokenizer):
+        self.tokenizer = tokenizer
+        ids = range(tokenizer.vocab_size)
+        self.texts = [
+            b"" if tokenizer.is_special_token(i) else tokenizer.decode_bytes([i]) for i in ids
+        ]
+        # 255 begins no UTF-8, and stands for the special tokens.
+        self.firsts = np.array([text[0] if text else 255 for text in self.texts])
+
+
+_BYTE_VOCABULARY = Vocabulary(BYTES)
+
+
+def walk(matcher, random, limit=300, vocabulary=_BYTE_VOCABULARY):
     """A finished text, or None. Each walk has its favourite bytes, which lead it to the edges."""
     matcher = matcher.deep_copy()
     weights = np.full(256, 0.02)
@@ -45,22 +76,26 @@ def walk(matcher, random, limit=300):
     weights[list(b'"]}')] = 12
     weights[list(b"0123456789.,")] = 4
     for favourites in random.sample(
-        [b"0", b"9", b"-.", b"\\u06", b"ab", b"29", b"\xc3\xd9\xa1"], 2
+        [b"0", b"9", b"-.", b"\\u06", b"ab", b"29", b"\xc3\xd9\xa1", b",{["], 2
     ):
         weights[list(favourites)] *= random.choice([5, 100])
+    weights[255] = 0
     stopping = random.choice([0.03, 0.5])
+    firsts = vocabulary.firsts
     text = bytearray()
     while len(text) < limit:
-        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)[:32]
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         assert not matcher.is_error(), (matcher.get_error(), text)
-        allowed = np.unpackbits(mask, bitorder="little")
-        allowed[255] = 0
-        if matcher.is_accepting() and (not allowed.any() or random.random() < stopping):
+        allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")[: len(firsts)])
+        chances = (np.bincount(firsts[allowed], minlength=256) > 0) * weights
+        if matcher.is_accepting() and (not chances.any() or random.random() < stopping):
             return text.decode()
-        assert allowed.any(), ("a dead end", text)
-        sums = np.cumsum(allowed * weights)
-        text.append(int(np.searchsorted(sums, random.random() * sums[-1], "right")))
-        matcher.consume_token(text[-1])
+        assert chances.any(), ("a dead end", text)
+        sums = np.cumsum(chances)
+        first = np.searchsorted(sums, random.random() * sums[-1], "right")
+        token = int(random.choice(allowed[firsts[allowed] == first]))
+        text += vocabulary.texts[token]
+        matcher.consume_token(token)
     return None
 
 
@@ -136,13 +171,74 @@ def random_schema(random, depth=2):
     return dict(random.sample(keywords, len(keywords)))
 
 
+def random_logic(random, depth=2):
+    """From so few values and keys that its schemas often overlap."""
+
+    def part():
+        return random_logic(random, depth - 1) if depth else random.choice([*SMALL, True, False])
+
+    def keys():
+        return random.sample("abc", random.choice([1, 1, 2]))
+
+    of_kind = {
+        "number": {
+            "minimum": lambda: random.choice([0, 1.5]),
+            "exclusiveMaximum": lambda: random.choice([2, 3]),
+            "multipleOf": lambda: 2,
+        },
+        "string": {
+            "minLength": lambda: 2,
+            "maxLength": lambda: random.choice([1, 2]),
+            "pattern": lambda: random.choice(["^a", "^b+$", r"^\w$", "^é"]),
+        },
+        "array": {
+            "items": part,
+            "prefixItems": lambda: [part()],
+            "minItems": lambda: 1,
+            "maxItems": lambda: random.choice([1, 3]),
+            "uniqueItems": lambda: True,
+            "contains": part,
+        },
+        "object": {
+            "properties": lambda: {key: part() for key in keys()},
+            "required": keys,
+            "additionalProperties": lambda: random.choice([False, part()]),
+            "dependencies": lambda: {keys()[0]: random.choice([keys(), part()])},
+            "dependentRequired": lambda: {keys()[0]: keys()},
+            "dependentSchemas": lambda: {keys()[0]: part()},
+            "propertyNames": lambda: random.choice(NAMES),
+            "patternProperties": lambda: {"^[ab]": part()},
+            "minProperties": lambda: 1,
+            "maxProperties": lambda: random.choice([1, 3]),
+        },
+    }
+    if not depth and random.random() < 0.6:
+        return random.choice(SMALL)
+    kind = random.choice([*of_kind, "object", "object"])
+    schema = {"type": kind} if random.random() < 0.6 else {}
+    for name, make in of_kind[kind].items():
+        is_rare = kind == "object" and name not in ("properties", "required")
+        if random.random() < (0.1 if is_rare else 0.6 if kind == "object" else 0.35):
+            schema[name] = make()
+    logic = (
+        random.choice(["oneOf", "oneOf", "anyOf", "allOf", "not", "if", None]) if depth else None
+    )
+    if logic == "if":
+        schema |= {"if": part(), "then": part(), "else": part()}
+    elif logic:
+        schema[logic] = part() if logic == "not" else [part() for _ in range(random.choice([2, 3]))]
+    return schema
+
+
 def _some(random, choices, share):
     return {name: random.choice(of) for name, of in choices.items() if random.random() < share}
 
 
 def _multiple_of(validator, step, instance, schema):
     """In decimal, as the standard has it: jsonschema divides doubles, and refuses 0.3 for 0.1."""
-    if validator.is_type(instance, "number") and Fraction(repr(instance)) % Fraction(repr(step)):
+    if not validator.is_type(instance, "number"):
+        return
+    if abs(instance) == math.inf or Fraction(repr(instance)) % Fraction(repr(step)):
         yield jsonschema.ValidationError(f"{instance} is no multiple of {step}")
 
 
@@ -164,12 +260,16 @@ def _formats():
     return checker
 
 
-_Validator = jsonschema.validators.extend(
-    jsonschema.Draft202012Validator, {"multipleOf": _multiple_of}
-)
 _FORMATS = _formats()
 
 
+@cache
+def _in_decimal(draft):
+    return jsonschema.validators.extend(draft, {"multipleOf": _multiple_of})
+
+
 def faults(schema, text):
-    validator = _Validator(schema, format_checker=_FORMATS)
+    draft = jsonschema.validators.validator_for(schema, jsonschema.Draft202012Validator)
+    # An empty registry, or jsonschema would fetch a remote `$ref`.
+    validator = _in_decimal(draft)(schema, format_checker=_FORMATS, registry=Registry())
     return [error.message for error in validator.iter_errors(json.loads(text))]

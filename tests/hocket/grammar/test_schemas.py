@@ -2,18 +2,23 @@
 
 import calendar
 import json
+from pathlib import Path
 from random import Random
+from typing import Annotated, Literal
 
 import pytest
+from pydantic import UUID4, BaseModel, Field, TypeAdapter
 
 from hocket.chat.tools import ChatOptions
 from hocket.grammar.demand import read_demand
 from hocket.runtime.errors import InvalidRequestError
 from tests.support.schemas import (
     FORMATS,
+    SMALL,
     accepts,
     faults,
     matcher_for,
+    random_logic,
     random_range,
     random_schema,
     walk,
@@ -50,6 +55,21 @@ def test_replies_fit_random_schemas(seeds):
         finished += valid_replies(shared, random)
         finished += valid_replies(random_schema(random) | {"$defs": {"shared": shared}}, random)
     assert finished > 7 * len(seeds)
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(150), pytest.param(range(150, 5000), marks=pytest.mark.exhaustive)]
+)
+def test_replies_fit_random_logic(seeds):
+    finished = 0
+    for seed in seeds:
+        random = Random(seed)
+        shared = {"properties": {"a": {"$ref": "#/$defs/shared"}, "b": random.choice(SMALL)}}
+        schema = random_logic(random, random.choice([1, 1, 2])) | {"$defs": {"shared": shared}}
+        if draft := random.choice([None, None, 4, 7]):
+            schema["$schema"] = f"http://json-schema.org/draft-0{draft}/schema#"
+        finished += valid_replies(schema, random)
+    assert finished > 2 * len(seeds)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -112,6 +132,54 @@ CASES = [
         ['"2024-02-29"'],
         ['"2023-02-29"'],
     ),
+    *(({"type": "string", "format": name}, ['""', '"a b"'], ["1"]) for name in ("path", "binary")),
+    ({"format": "uri-reference"}, ['"../a?b#c"', '"http://a:1/b"', '"urn:a"'], ['"a b"', '":"']),
+    ({"format": "regex"}, [r'"^(a|[0-9.]+)\\d{2}$"'], ['"("', '"*"', '"[z-a]"']),
+    ({"pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}, ['"-1.5"', '".5"'], ['"-."', '""']),
+    ({"propertyNames": {"type": "string"}}, ['{"": 1, "b": 2}'], []),
+    ({"propertyNames": {"enum": ["a", "b"]}}, ['{"a": 1, "b": 2}', "{}"], ['{"c": 1}']),
+    ({"propertyNames": {"maxLength": 1}}, ['{"a": 1}'], ['{"ab": 1}']),
+    (
+        {"properties": {"a": {}, "b": {}}, "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
+        ['{"a": 1}', '{"b": 1}'],
+        ["{}", '{"a": 1, "b": 1}', "1"],
+    ),
+    ({"oneOf": [{"minimum": 2}, {"maximum": 3}]}, ["1", "3.5"], ["2", "2.5", "3", "null"]),
+    ({"oneOf": [{"type": "string"}, {"enum": ["ab", 1]}]}, ['"a"', '"abc"', "1"], ['"ab"']),
+    (
+        {"type": "string", "oneOf": [{"pattern": "^#"}, {"enum": ["#a", "b"]}, {"pattern": "^c"}]},
+        ['"#b"', '"b"', '"c"'],
+        ['"#a"', '"d"'],
+    ),
+    ({"type": "integer", "not": {"enum": [0, 2]}}, ["-1", "1", "3"], ["0", "2", "-0"]),
+    (
+        {
+            "properties": {"a": {"type": "boolean"}, "b": {"type": "null"}},
+            "if": {"properties": {"a": {"const": True}}},
+            "then": {"required": ["b"]},
+        },
+        ['{"a": true, "b": null}', '{"a": false}'],
+        ['{"a": true}', "{}"],
+    ),
+    ({"dependencies": {"a": ["b"]}}, ["{}", '{"b": 1}', '{"a": 1, "b": 1}'], ['{"a": 1}']),
+    ({"items": {"enum": [1, 1.0, 2]}, "uniqueItems": True}, ["[]", "[2, 1]"], ["[1, 1]"]),
+    ({"items": {"enum": list(range(6))}, "uniqueItems": True}, ["[0, 4, 5]"], ["[4, 4]"]),
+    ({"contains": {"const": 1}}, ["[1]", "[1, 2]"], ["[]", "[2]"]),
+    ({"properties": {"a": {}, "b": {}}, "minProperties": 1}, ['{"b": 1}'], ["{}"]),
+    (
+        {"type": "object", "properties": {"a": {"$ref": "#", "required": ["b"]}, "b": {}}},
+        ['{"a": {"a": {"b": 1}, "b": 1}}'],
+        ['{"a": {"a": {}, "b": 1}}'],
+    ),
+    (
+        {
+            "$id": "https://example.com/a/root",
+            "items": {"$ref": "inner#point"},
+            "$defs": {"a": {"$id": "inner", "$defs": {"b": {"$anchor": "point", "const": 1}}}},
+        },
+        ["[1]"],
+        ["[2]"],
+    ),
 ]
 
 
@@ -121,6 +189,52 @@ def test_the_edges_of_a_schema(schema, valid, invalid):
     assert [text for text in valid + invalid if accepts(start, text)] == valid
 
 
+class Leaf(BaseModel):
+    kind: Literal["leaf"] = "leaf"
+    id: UUID4
+    file: Path
+    sides: set[Literal["left", "right"]]
+
+
+class Branch(BaseModel):
+    kind: Literal["branch"] = "branch"
+    child: "Tree"
+
+
+Tree = Annotated[Leaf | Branch, Field(discriminator="kind")]
+
+
+def test_pydantic_reads_the_replies_to_its_recursive_union():
+    adapter = TypeAdapter(Tree)
+    start = matcher(adapter.json_schema())
+    random = Random(0)
+    texts = filter(None, (walk(start, random, 600) for _ in range(20)))
+    assert {type(adapter.validate_json(text)) for text in texts} == {Leaf, Branch}
+
+
+def test_a_union_with_tags_may_be_long():
+    cases = [
+        {"type": "object", "properties": {"tag": {"const": tag}}, "required": ["tag"]}
+        for tag in range(1000)
+    ]
+    assert accepts(matcher({"oneOf": cases}), '{"tag": 999}')
+
+
+@pytest.mark.parametrize(
+    ("part", "advice"),
+    [
+        ({"items": {"type": "string"}, "uniqueItems": True}, "uniqueItems .* leave it out"),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "oneOf .* use anyOf"),
+        ({"type": "string", "not": {"pattern": "a"}}, "not .* list what is allowed"),
+        ({"unevaluatedProperties": False}, "unevaluatedProperties .* use additionalProperties"),
+        ({"minLength": "1"}, "minLength has a value of the wrong type"),
+    ],
+)
+def test_a_refusal_says_where_and_what_to_do(part, advice):
+    with pytest.raises(InvalidRequestError, match=f"^json_schema: at '#/properties/a', {advice}"):
+        matcher({"properties": {"a": part}})
+
+
 def test_a_long_number_in_an_enum_is_matched_exactly():
     random = Random(0)
     numbers = [random.uniform(-1, 1) for _ in range(60)]
@@ -128,7 +242,28 @@ def test_a_long_number_in_an_enum_is_matched_exactly():
     assert all(accepts(start, json.dumps(number)) for number in numbers)
 
 
-def test_a_schema_cannot_make_its_mending_endless():
-    schema = {"prefixItems": [{"multipleOf": 10**9 + index} for index in range(10_000)]}
-    with pytest.raises(InvalidRequestError, match="multipleOf"):
+def doubling(keyword):
+    defs = {str(i): {keyword: [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(40)}
+    return {"not": {"$ref": "#/$defs/0"}, "$defs": defs | {"40": {"minimum": 1}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "reason"),
+    [
+        ({"prefixItems": [{"multipleOf": 10**9 + i} for i in range(10_000)]}, "multipleOf"),
+        (doubling("allOf"), "too intricate"),
+        ({"oneOf": [{"$ref": "#"}, {}]}, "recursion"),
+        *(
+            pytest.param(schema, "too intricate", marks=pytest.mark.exhaustive)
+            for schema in (
+                doubling("oneOf"),
+                {"oneOf": [{"required": [str(i)]} for i in range(5000)]},
+                {"type": "string", "oneOf": [{"pattern": f"^{i}$"} for i in range(5000)]},
+                {"prefixItems": [{"items": {"enum": [*"abcd"]}, "uniqueItems": True}] * 5000},
+            )
+        ),
+    ],
+)
+def test_a_schema_cannot_make_its_mending_endless(schema, reason):
+    with pytest.raises(InvalidRequestError, match=reason):
         matcher(schema)

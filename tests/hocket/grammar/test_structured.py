@@ -92,7 +92,6 @@ async def test_a_schema_may_be_text_and_a_cut_reply_says_length(engine):
 async def test_what_could_make_a_stopped_reply_invalid_is_refused(engine):
     lenient = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
     for field, params in {
-        "stop": {"json_schema": PERSON, "stop": ","},
         "regex": {"json_schema": PERSON, "regex": "a"},
         "json_schema": {"json_schema": lenient},
     }.items():
