@@ -17,6 +17,7 @@ class GenerationRequest:
     prompts: list[Prompt] = field(default_factory=list)
     messages: list[Any] | None = None
     options: ChatOptions = field(default_factory=ChatOptions)
+    clamps: bool = False  # its `max_tokens` to what fits
     drops_turns: bool = False  # the oldest, if the chat does not fit
     echo: bool = False
     stream: bool = False

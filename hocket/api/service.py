@@ -117,7 +117,7 @@ class Service:
                 await fitted_chat(validator, request.messages, params, request.options, context)
             ]
         if request.messages is not None:
-            return [await validator.chat(request.messages, params, request.options)]
+            return [await validator.chat(request.messages, params, request.options, request.clamps)]
         if request.echo and params.prompt_logprobs is None:
             params = msgspec.structs.replace(params, prompt_logprobs=params.logprobs)
         if len(request.prompts) == 1:

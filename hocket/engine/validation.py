@@ -119,9 +119,15 @@ class Validator:
         return await self._constrained(job, demand, given) if demand else job
 
     async def chat(
-        self, messages: Messages, params: SamplingParams | None, options: ChatOptions = _NO_OPTIONS
+        self,
+        messages: Messages,
+        params: SamplingParams | None,
+        options: ChatOptions = _NO_OPTIONS,
+        clamps: bool = False,
     ) -> Job:
+        """If it `clamps`, a `max_tokens` past the context means what fits."""
         given = self._given(params)
+        given["clamps"] = clamps
         how = self._prompt_ids.tokenising(given)
         demand = await _demand(given, options)
         bound = bool(demand and demand.binds_all)
@@ -324,7 +330,7 @@ class Validator:
             if "logprobs" in given:  # A default must not break their limit.
                 per_token = given.get("n", 1) * (given["logprobs"] + 1)
                 max_tokens = min(max_tokens, MAX_TOTAL_LOGPROBS // per_token)
-        elif given.get("truncate_prompt_tokens") == -1:  # The prompt has taken what fits.
+        elif room and (given.get("clamps") or given.get("truncate_prompt_tokens") == -1):
             max_tokens = min(max_tokens, room)
         max_tokens = min(max_tokens, self._request_settings.generation.most_tokens)
         if max_tokens > room:

@@ -1,7 +1,7 @@
 """Reads a request for a message, or for the count of its tokens."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -17,6 +17,8 @@ from hocket.runtime.errors import InvalidRequestError
 
 _NEED_STATE = ("container", "mcp_servers", "compaction", "thread", "resumption")
 _IGNORED = ("diagnostics", "inference_geo", "speed", "user_profile_id", "workspace_id")
+# The API needs a `max_tokens`, so clients send up to this much, whatever the context.
+_LARGEST_USUAL_LIMIT = 1 << 17
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -72,7 +74,7 @@ def read_request(fields: Fields) -> MessageRequest:
         raise InvalidRequestError("max_tokens: is required")
     if request.params.max_tokens == 0:
         raise InvalidRequestError("max_tokens: must be at least 1")
-    return request
+    return replace(request, clamps=request.params.max_tokens <= _LARGEST_USUAL_LIMIT)
 
 
 def read_prompt(fields: Fields) -> MessageRequest:

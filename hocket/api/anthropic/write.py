@@ -32,6 +32,8 @@ class MessageWriter(BlockWriter):
         (job,) = jobs
         super().__init__(job)
         self._counts_cached = request.asks_for_caching
+        was_clamped = job.max_tokens != request.params.max_tokens
+        self._length_reason = "model_context_window_exceeded" if was_clamped else "max_tokens"
         self._content: list[Json] = []
         self._head: Json = {
             "id": f"msg_{secrets.token_hex(16)}",
@@ -92,7 +94,7 @@ class MessageWriter(BlockWriter):
         assert last.usage is not None
         ending: Json = {"stop_reason": "end_turn", "stop_sequence": None}
         if last.finish_reason == "length":
-            ending["stop_reason"] = "max_tokens"
+            ending["stop_reason"] = self._length_reason
         elif any(block["type"] == "tool_use" for block in self._content):
             ending["stop_reason"] = "tool_use"
         elif isinstance(last.stop_reason, str):

@@ -173,7 +173,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
     [
         ("max_tokens", None, "required"),
         ("max_tokens", 0, "at least 1"),
-        ("max_tokens", 600, "input length and `max_tokens` exceed context limit: 24 + 600 > 512"),
+        ("max_tokens", 10**6, "`max_tokens` exceed context limit: 24 + 1000000 > 512"),
         ("messages", [{"role": "user", "content": "x" * 600}], "prompt is too long: 622 tokens"),
         ("messages", [{"role": "user", "content": "x" * 99_000}], "prompt is too long"),
         ("messages", [], "length"),
@@ -205,3 +205,9 @@ async def test_bad_input_names_its_field(post, field, value, words):
     assert reply["error"]["type"] == "invalid_request_error"
     assert reply["error"]["message"].startswith(f"{field}: ")
     assert words in reply["error"]["message"]
+
+
+async def test_a_clients_default_limit_gets_what_fits(post):
+    status, reply = await post("/v1/messages", **ASKED | {"max_tokens": 32_000}, ignore_eos=True)
+    assert (status, reply["stop_reason"]) == (200, "model_context_window_exceeded")
+    assert reply["usage"]["input_tokens"] + reply["usage"]["output_tokens"] == 512
