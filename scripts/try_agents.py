@@ -25,7 +25,10 @@ class Place(pydantic.BaseModel):
 
 async def try_pydantic_ai(model: str) -> None:
     """Its plain `output_type` is a forced call."""
-    for output_type in Place, pydantic_ai.NativeOutput(Place):
+    output_types: list[Any] = [Place]
+    if not model.startswith("anthropic:"):  # There it sends a schema only to Claude's models.
+        output_types.append(pydantic_ai.NativeOutput(Place))
+    for output_type in output_types:
         agent: Any = pydantic_ai.Agent(model, output_type=output_type)
         first = await agent.run(QUESTION)
         async with agent.run_stream("Are you sure?", message_history=first.all_messages()) as run:
