@@ -13,7 +13,7 @@ from features.jobs import Job, Outcome, Reply
 from hocket import Client, Engine, Result, SamplingParams
 from hocket.actors.tasks import together
 from hocket.batch.identity import Identity
-from hocket.batch.job import run_rows
+from hocket.batch.job import EngineBackend, run_rows
 from hocket.batch.requests import RequestFile
 from hocket.batch.results import ResultFile
 from hocket.batch.storage import Storage
@@ -116,7 +116,7 @@ async def through_batch(engine: Engine, job: Job) -> Outcome:
             results = ResultFile(storage, identity, requests.count)
             await storage.begin()
             identity.bind(engine.weights.digests)
-            await run_rows(engine, requests, results)
+            await run_rows(EngineBackend(engine), requests, results)
             await storage.finish(interrupted=False)
         seconds = time.perf_counter() - began
 

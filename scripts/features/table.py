@@ -181,6 +181,22 @@ FEATURES = {
     "experts": Feature(GRANITE, Size(1, 24, 8), Size(10, 24, 8)),
     "window": Feature(GEMMA, Size(1, 160, 4), Size(1, 1600, 40)),
     "hybrid": Feature(LFM2, Size(1, 48, 8), Size(10, 48, 8)),
+    "bad-words": Feature(
+        SMOL,
+        _FEW,
+        _MANY,
+        {"bad_words": ["the", "a", "is", "of the", "in the", "to be", "."]},
+        changes_text=True,
+        by_default=False,
+    ),
+    "allowed-tokens": Feature(
+        SMOL,
+        _FEW,
+        _MANY,
+        {"allowed_token_ids": list(range(1000, 3000))},
+        changes_text=True,
+        by_default=False,
+    ),
     # vLLM's Qwen3.5 imports torchvision, which its environment lacks.
     "delta-rule": Feature(QWEN, Size(1, 96, 8), Size(10, 96, 8), vllm_flags=None, by_default=False),
     "ngram": Feature(
