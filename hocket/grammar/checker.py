@@ -37,6 +37,7 @@ class Checker:
             # The rest points into our own grammar, which the caller has never seen.
             reason = re.sub(r"^at \d+\(\d+\): |\n +\d+ \|.*", "", error, flags=re.DOTALL)
             reason = "no text can match it" if reason.startswith("NoExtension") else reason
+            reason = reason.replace("anyOf is empty", "no value fits any of its alternatives")
             raise InvalidRequestError(f"{field}: {reason.removesuffix('<non-verbose/>').strip()}")
 
     def close(self) -> None:

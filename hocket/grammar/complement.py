@@ -4,6 +4,7 @@ A way is such a schema. It holds only together with the facts from which it was 
 """
 
 import json
+import math
 import operator
 import re
 from collections.abc import Iterable, Iterator
@@ -137,11 +138,14 @@ class Complement:
             if not own or (facts.values is not None and own.keys().isdisjoint(facts.values)):
                 yield ALWAYS
             elif facts.kind == "number":
-                ends = [None, *sorted(own.values()), None]
-                self._document.spend(len(ends))
-                for between in pairwise(ends):
-                    pairs = zip(BOUNDS[2:], between, strict=True)
-                    yield {name: end for name, end in pairs if end is not None}
+                ends = [-math.inf, *sorted(own.values()), math.inf]
+                self._document.spend(16 * len(ends))
+                between = [
+                    _range(facts, {"exclusiveMinimum": low, "exclusiveMaximum": high})
+                    for low, high in pairwise(ends)
+                    if not (facts.is_whole and high - low <= 1 and not low % 1)
+                ]
+                yield {"anyOf": between}
             elif facts.kind == "string" and (pattern := other_than(list(own.values()))):
                 self._document.spend(len(pattern) // 8)
                 yield {"pattern": pattern}
@@ -151,13 +155,15 @@ class Complement:
     def _by_size(self, facts: Facts, schema: Schema) -> Iterator[Schema]:
         low, high = facts.span
         if facts.kind == "number":
-            is_whole = any("number" not in types_of(part) for part in facts.parts)
-            self.gaps += "multipleOf" in schema or not (is_whole or "number" in types_of(schema))
+            self.gaps += "multipleOf" in schema or not (
+                facts.is_whole or "number" in types_of(schema)
+            )
             for name in BOUNDS:
                 if name in schema:
                     inside = [_HOLDS[name](end, schema[name]) for end in (low, high)]
                     if not all(inside):
-                        yield {_OPPOSITE[name]: schema[name]} if any(inside) else ALWAYS
+                        way = _range(facts, {_OPPOSITE[name]: schema[name]})
+                        yield way if any(inside) else ALWAYS
         elif facts.kind != "object":  # A key that is repeated would count twice.
             least, most = SIZES[facts.kind]
             if low < schema.get(least, 0):
@@ -239,6 +245,11 @@ def either(ways: dict[str, list[Schema]]) -> Schema:
     if all(each == [ALWAYS] for each in ways.values()):
         return ALWAYS
     return {"anyOf": [{"type": kind, **way} for kind, each in ways.items() for way in each]}
+
+
+def _range(facts: Facts, bounds: Schema) -> Schema:
+    finite = {name: bound for name, bound in bounds.items() if abs(bound) != math.inf}
+    return {"type": "integer" if facts.is_whole else "number"} | finite
 
 
 def _only_bans(way: Schema, facts: Facts) -> bool:

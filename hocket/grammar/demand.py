@@ -13,6 +13,7 @@ from llguidance import regex_to_lark
 
 from hocket.chat.bulk import check_bulk
 from hocket.chat.tools import ChatOptions
+from hocket.grammar.document import Budget
 from hocket.grammar.gbnf import lark_string
 from hocket.grammar.nested import nested_rule
 from hocket.grammar.schemas import USUAL_LAYOUT, Layout, write_schema
@@ -60,13 +61,19 @@ def check_chars(field: str, chars: int) -> None:
         raise InvalidRequestError(f"{field}: is too large; {MAX_GRAMMAR_CHARS} characters fit")
 
 
-def json_rule(field: str, schema: dict[str, Any] | str, layout: Layout = USUAL_LAYOUT) -> str:
+def json_rule(
+    field: str,
+    schema: dict[str, Any] | str,
+    layout: Layout = USUAL_LAYOUT,
+    budget: Budget | None = None,
+) -> str:
+    """The schemas of one request should share a `budget`."""
     check_bulk(field, schema, MAX_GRAMMAR_CHARS // 2, sys.getrecursionlimit())
     with _blaming(field):
         text = schema if isinstance(schema, str) else json.dumps(schema)
         if not isinstance(parsed := json.loads(check_length(field, text)), dict):
             raise ValueError("expected a JSON object")
-        return "%json " + write_schema(parsed, layout)
+        return "%json " + write_schema(parsed, layout, budget or Budget())
 
 
 def _regex_rule(field: str, regex: str) -> str:
@@ -89,7 +96,7 @@ def _structured_rule(field: str, given: dict[str, Any]) -> str:
     outputs = msgspec.convert(given, StructuredOutputs)
     kind = outputs.kind()
     value = getattr(outputs, kind)
-    write_json = partial(json_rule, field, layout=outputs.layout())
+    write_json = partial(json_rule, field, layout=outputs.layout(), budget=Budget())
     match kind:
         case "json":
             return write_json(value)
@@ -111,7 +118,7 @@ def _blaming(field: str) -> Iterator[None]:
         yield
     except InvalidRequestError:
         raise
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"{field}: {error}") from None
 
 

@@ -42,21 +42,38 @@ DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 _OLD_DRAFT = re.compile(r"json-schema\.org/draft-0(\d)/")
 _DRAFT_2019 = 8
 _NEWEST = 9
-_SINCE = {"const": 6, "contains": 6, "propertyNames": 6, "if": 7, "then": 7, "else": 7}
-_SINCE |= dict.fromkeys(("dependentRequired", "dependentSchemas"), _DRAFT_2019)
+# The draft from which on a keyword means anything.
+_SINCE = (
+    {"contains": 6, "propertyNames": 6, "if": 7, "then": 7, "else": 7}
+    | dict.fromkeys(("dependentRequired", "dependentSchemas", "$recursiveRef"), _DRAFT_2019)
+    | dict.fromkeys(("minContains", "maxContains"), _DRAFT_2019)
+    | dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), _DRAFT_2019)
+    | {"prefixItems": _NEWEST, "$dynamicRef": _NEWEST}
+)
 _DATA = {"const", "default", "enum", "examples"}
 _MOST_STEPS = 400_000
 _LONGEST_ID = 2048
 
 
+class Budget:
+    """All work on a request's schemas is counted here, which bounds its time and its result."""
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MOST_STEPS:
+            raise ValueError("is too large or too intricate; anyOf costs far less than oneOf")
+
+
 class Document:
     """Raises `ValueError` to refuse a schema. `closed` forbids the keys that are not declared."""
 
-    def __init__(self, given: Schema, closed: bool) -> None:
+    def __init__(self, given: Schema, closed: bool, budget: Budget) -> None:
         self._given = given
-        self._closed = closed
         self._draft = _draft_of(given)
-        self._steps = 0
+        self.spend = budget.spend
         self._places: dict[int, str] = {}
         self._bases: dict[int, str] = {}
         self._by_uri: dict[str, Any] = {}
@@ -67,12 +84,6 @@ class Document:
         while self._unread:
             name, target, place = self._unread.pop()
             self.targets[name] = self._read(target, place, closed)
-
-    def spend(self, steps: int) -> None:
-        """All work on a schema is counted here, which bounds its time and its result's size."""
-        self._steps += steps
-        if self._steps > _MOST_STEPS:
-            raise ValueError("is too large or too intricate; anyOf costs far less than oneOf")
 
     def refusal(self, schema: Schema, reason: str) -> ValueError:
         return ValueError(f"at {self._places.get(id(schema), '#')!r}, {reason}")
@@ -115,6 +126,8 @@ class Document:
         types = types if isinstance(types, list) else [types]
         if not all(each in KINDS or each == "integer" for each in types):
             raise ValueError(f"at {place!r}, type must be one of integer, {', '.join(KINDS)}")
+        if isinstance(given.get("type"), list):
+            given["type"] = list(dict.fromkeys(types))
         kinds = {None, *("number" if each == "integer" else each for each in types)}
         found = {}
         for name, value in given.items():
@@ -127,12 +140,7 @@ class Document:
         return found
 
     def _set_aside(self, schema: Schema, given: Schema, closed: bool) -> None:
-        only_ref = "$ref" in schema and self._draft < _DRAFT_2019
-        doubtful = [
-            name
-            for name in schema
-            if (only_ref and name != "$ref") or _SINCE.get(name, 0) > self._draft
-        ]
+        doubtful = [name for name in schema if self._is_doubtful(name, given)]
         also = [{name: schema.pop(name) for name in doubtful}] if doubtful else []
         for part in also:
             self._places[id(part)] = self._places[id(schema)]
@@ -146,6 +154,12 @@ class Document:
         tag = given.get("discriminator")
         if "oneOf" in schema and isinstance(tag, dict) and isinstance(tag.get("propertyName"), str):
             schema["discriminator"] = tag["propertyName"]
+
+    def _is_doubtful(self, name: str, given: Schema) -> bool:
+        if "$ref" in given and self._draft < _DRAFT_2019:
+            return name != "$ref"
+        is_newer = name == "const" or (name in BOUNDS[2:] and given[name] is not True)
+        return is_newer and self._draft <= 4
 
     def _name_of(self, holder: Schema, reference: str) -> str:
         if not self._bases:
@@ -204,12 +218,8 @@ def _draft_of(given: Schema) -> int:
 
 
 def _respelled(given: Schema, draft: int) -> Schema:
-    """With tuples and exclusive bounds as the newest draft has them."""
-    given = dict(given)
-    if draft < _NEWEST:
-        given.pop("prefixItems", None)
-    if draft < _DRAFT_2019:
-        given.pop("minContains", None)
+    """Without the keywords of later drafts, and with tuples and bounds as the newest has them."""
+    given = {name: value for name, value in given.items() if _SINCE.get(name, 0) <= draft}
     if isinstance(given.get("items"), list):
         given["prefixItems"] = given["items"]
         given["items"] = given.get("additionalItems", True)

@@ -124,6 +124,10 @@ class Facts:
         self.document.spend(len(keys) // 16)
         return dict.fromkeys(keys)
 
+    @property
+    def is_whole(self) -> bool:
+        return any("number" not in types_of(part) for part in self.parts)
+
     def each(self, keyword: str) -> list[Any]:
         return [part[keyword] for part in self.parts if keyword in part]
 

@@ -141,7 +141,7 @@ class _Logic:
                 continue
             advice = (
                 f"oneOf cannot be enforced, as a value of its schema {i} may fit another too; "
-                "use anyOf, or give each a required property with a const of its own"
+                "use anyOf, or give each a required property with an enum of its own"
             )
             only = tagged
             if only is None:

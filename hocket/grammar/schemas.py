@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from hocket.grammar.cycles import DEFS, subschemas
-from hocket.grammar.document import Document, Schema
+from hocket.grammar.document import Budget, Document, Schema
 from hocket.grammar.formats import BUILT_IN, FORMATS, LONGEST_HOSTNAME
 from hocket.grammar.logic import restated
 from hocket.grammar.numbers import NUMBER_KEYWORDS, Spelled, mend_numbers
@@ -36,9 +36,9 @@ class Layout:
 USUAL_LAYOUT = Layout()
 
 
-def write_schema(given: Schema, layout: Layout) -> str:
+def write_schema(given: Schema, layout: Layout, budget: Budget) -> str:
     """The JSON for llguidance. Raises `ValueError` to refuse the schema."""
-    schema = restated(Document(given, layout.closed))
+    schema = restated(Document(given, layout.closed, budget))
     parts = [part for part in subschemas(schema) if not part.keys().isdisjoint(_MENDED)]
     targets = schema["$defs"]
     needs_escapes = any(_names_control(part) for part in parts)

@@ -192,7 +192,7 @@ def random_logic(random, depth=2):
             "pattern": lambda: random.choice(["^a", "^b+$", r"^\w$", "^é"]),
         },
         "array": {
-            "items": part,
+            "items": lambda: {"allOf": [part()]},  # Draft 4 takes no boolean here.
             "prefixItems": lambda: [part()],
             "minItems": lambda: 1,
             "maxItems": lambda: random.choice([1, 3]),

@@ -151,7 +151,11 @@ CASES = [
         ['"#b"', '"b"', '"c"'],
         ['"#a"', '"d"'],
     ),
-    ({"type": "integer", "not": {"enum": [0, 2]}}, ["-1", "1", "3"], ["0", "2", "-0"]),
+    (
+        {"type": "integer", "not": {"enum": [0, *range(2, 30, 2)]}},
+        ["-1", "1", "30"],
+        ["0", "2", "-0"],
+    ),
     (
         {
             "properties": {"a": {"type": "boolean"}, "b": {"type": "null"}},
@@ -164,6 +168,11 @@ CASES = [
     ({"dependencies": {"a": ["b"]}}, ["{}", '{"b": 1}', '{"a": 1, "b": 1}'], ['{"a": 1}']),
     ({"items": {"enum": [1, 1.0, 2]}, "uniqueItems": True}, ["[]", "[2, 1]"], ["[1, 1]"]),
     ({"items": {"enum": list(range(6))}, "uniqueItems": True}, ["[0, 4, 5]"], ["[4, 4]"]),
+    (
+        {"$schema": "http://json-schema.org/draft-07/schema#", "unevaluatedProperties": False},
+        ['{"a": 1}'],
+        [],
+    ),
     ({"contains": {"const": 1}}, ["[1]", "[1, 2]"], ["[]", "[2]"]),
     ({"properties": {"a": {}, "b": {}}, "minProperties": 1}, ['{"b": 1}'], ["{}"]),
     (

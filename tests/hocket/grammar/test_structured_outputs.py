@@ -1,5 +1,7 @@
 """Each kind of vLLM's `structured_outputs` allows its texts and no others."""
 
+import json
+
 import pytest
 
 from hocket.chat.tools import ChatOptions
@@ -8,6 +10,7 @@ from hocket.runtime.errors import InvalidRequestError
 from tests.support.schemas import accepts, matcher_for
 
 PAIR = {"properties": {"a": {"type": "integer"}}, "required": ["a"], "type": "object"}
+INTRICATE = {"oneOf": [{"required": [str(i)]} for i in range(40)]}
 SUMS = """\ufeff# Sums, as an editor on Windows saves them.\r
 root ::= sum-of "=" [0-9]{1, 2}\r
 sum-of ::= term ("+" term)*  # a comment with a " in it\r
@@ -70,6 +73,7 @@ REFUSED = [
     ({"grammar": r'root ::= "\q"'}, "no escape"),
     ({"grammar": 'root ::= "a'}, "line 1"),
     ({"grammar": 'start: "a"\n}\nb: %lark {\nstart: "b"'}, "braces"),
+    ({"grammar": "start: " + f"%json {json.dumps(INTRICATE)} " * 20}, "too intricate"),
     ({"grammar": "start: <|im_end|>"}, "im_end"),
     ({"grammar": "start: a\na[max_tokens=3]: /.*/"}, "max_tokens"),
     ({"grammar": '%llguidance {"allow_invalid_utf8": true}\nstart: "a"'}, "options"),
