@@ -26,6 +26,15 @@ class Jinja:
         shaped = [in_parts(message, reads_only_parts) for message in messages]
         return self._run(variables, shaped, tools or no_tools)
 
+    def render_with(
+        self, variables: dict[str, Any], messages: list[Message], tools: Tools, prompts: bool
+    ) -> str:
+        """For a trial, to which a refusal is an answer: it gives no text."""
+        try:
+            return self.render(variables | {"add_generation_prompt": prompts}, messages, tools)
+        except InvalidRequestError:
+            return ""
+
     def nearest_effort(self, asked: str) -> str | None:
         """Some templates raise at a `reasoning_effort` that their model does not know."""
         if asked not in self._efforts:

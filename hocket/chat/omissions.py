@@ -92,8 +92,11 @@ def _left_out(messages: list[Message], render: Render) -> dict[int, str]:
             message["tool_calls"] = [
                 call | {"function": dict(call["function"])} for call in message["tool_calls"]
             ]
-            for function in functions([message]):
-                function["name"] = tag(function["name"], index, "calls")
+            for call in message["tool_calls"]:
+                name = call["function"]["name"]
+                call["function"]["name"] = tagged_name = tag(name, index, "calls")
+                # Kimi's templates show a name only as a part of its id.
+                call["id"] = call["id"].replace(f".{name}:", f".{tagged_name}:")
     if not owners:
         return {}
     shown = set(_TAGS.findall(render(tagged)))

@@ -19,7 +19,7 @@ async def with_parts(
     stream: AsyncGenerator[Chunk, None], form: ReplyForm
 ) -> AsyncGenerator[Chunk, None]:
     parsers: dict[int, ReplyParser] = defaultdict(lambda: ReplyParser(form))
-    is_plain = form.calls is None and not (form.may_think or form.is_thinking)
+    is_plain = form.is_plain
     async with aclosing(stream):
         async for chunk in stream:
             if is_plain:

@@ -27,8 +27,12 @@ def with_tools_listed(
     return [*messages[:at], first, *messages[at + 1 :]]
 
 
-def with_calls_as_text(messages: list[Message], write: WriteCalls) -> list[Message]:
+def with_calls_as_text(
+    messages: list[Message], write: WriteCalls, keeps_results: bool
+) -> list[Message]:
     """Results are the user's, in one turn with the text beside them, so that roles alternate."""
+    if keeps_results:
+        return [_without_calls(message, write) for message in messages]
     shaped = []
     for is_users, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
         run = list(group)

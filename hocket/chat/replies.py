@@ -1,19 +1,23 @@
 """Parts a reply's text into thinking, answer and tool calls, however it is cut into pieces.
 
-Only the format itself is dropped: its markers, the white space beside them, and the JSON around a
-call's name and arguments. All else that is neither a thought nor a call is answer, as written.
+Only the format itself is dropped: its markers, the white space beside them, and what stands around
+a call's name and arguments. All else that is neither a thought nor a call is answer, as written.
 """
 
-import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import lru_cache
+from typing import NamedTuple
 
+from hocket.chat.formats import CallFormat, JsonCall, Literals, Tags, ThoughtFormat, is_bare
+from hocket.chat.json_calls import Head, JsonReader
+from hocket.chat.known import THINK
 from hocket.chat.lexer import Lexer, Reading, Span
-from hocket.chat.tools import ARGUMENT_KEYS, END_THINK, PYTHON_TAG, THINK, CallFormat
-
-# After the arguments. Every call that is returned has that type.
-_PLAIN_END = re.compile(r'\s*+(,\s*+("type"\s*:\s*"function"\s*)?)?\}?')
-_CLOSING = {"{": "}", "[": "]"}
+from hocket.chat.pairs import LiteralReader, TagReader
+from hocket.chat.parameters import Parameters
+from hocket.chat.phrases import AHEAD, END, Found, Phrases, is_tagged, phrases
 
 
 @dataclass(frozen=True)
@@ -26,8 +30,17 @@ class ReplyForm:
     names: frozenset[str] = frozenset()
     one_call: bool = False  # the caller wants the first call only
     parallel: bool = True  # if the template cannot take two calls back, a further one is answer
-    shown_ids: frozenset[int] = frozenset()  # special tokens that the parser has to see
+    thoughts: ThoughtFormat = THINK
+    is_answering: bool = False  # the prompt has begun the answer already
+    parameters: Mapping[str, Parameters] = field(default_factory=dict)  # by a tool's name
+    special: tuple[str, ...] = ()  # the formats' special tokens, which are never text
+    shown_ids: frozenset[int] = frozenset()  # the same, which the parser has to see
     stop_ids: frozenset[int] = frozenset()  # tokens that end a turn of calls
+
+    @property
+    def is_plain(self) -> bool:
+        is_framed = self.thoughts.answer_opener or self.thoughts.answer_closer
+        return not (self.calls or self.may_think or self.is_thinking or is_framed or self.special)
 
 
 @dataclass
@@ -48,13 +61,24 @@ class Piece:
         return "".join(span.text for span in self.spans)
 
 
-@dataclass
-class _Head:
-    """A call's object, up to where it is certain to be a call."""
+class _Means(Enum):
+    THOUGHT = auto()
+    ANSWER = auto()
+    CALL = auto()
+    CALL_END = auto()
+    CLOSER = auto()
+    NOTHING = auto()
 
-    name: str | None = None
-    arguments: str | None = None  # None if they are an object that is still to be read
-    others: list[Span] = field(default_factory=list)  # members that a call has no place for
+
+class _State(NamedTuple):
+    """All that decides which phrases may come next."""
+
+    may_think: bool
+    may_call: bool
+    answered: bool
+    after_call: bool
+    call_end_due: bool
+    closer_due: bool
 
 
 class ReplyParser:
@@ -62,16 +86,17 @@ class ReplyParser:
 
     def __init__(self, form: ReplyForm) -> None:
         self._form = form
-        self._opener = form.calls.opener if form.calls else ""
-        self._closer = form.calls.closer if form.calls else ""
-        self._lexer = Lexer({THINK, END_THINK, PYTHON_TAG, self._opener, self._closer} - {""})
+        self._lexer = Lexer()
         self._reading: Reading[None] | None = self._reply()  # None once all the rest is answer
         self._may_think = form.may_think
         self._answered = False
         self._after_call = False  # no answer has come since the last call
+        self._call_end_due = False
         self._closer_due = False
+        self._known_stops: dict[_State, tuple[Phrases, dict[str, _Means]]] = {}
         self._open: set[int] = set()  # calls whose arguments have not closed
         self._space: list[Span] = []  # answer only if more answer follows
+        self._earlier_space = 0  # how many of those came before the last call
         self.calls = 0
         # What the next piece will have.
         self._thinking: list[str] = []
@@ -106,41 +131,68 @@ class ReplyParser:
     def _is_wanted(self, index: int) -> bool:
         return index == 0 or not self._form.one_call
 
-    @property
-    def _may_call(self) -> bool:
+    def _stops(self) -> tuple[Phrases, dict[str, _Means]]:
         form = self._form
-        if form.calls is None or (self.calls and not (form.parallel or form.one_call)):
-            return False
-        return bool(self._opener) or not self._answered  # Only a marker can follow text.
+        state = _State(
+            self._may_think or form.thoughts.has_channels,
+            not self.calls or form.parallel or form.one_call,
+            self._answered,
+            self._after_call,
+            self._call_end_due,
+            self._closer_due,
+        )
+        if state not in self._known_stops:
+            self._known_stops[state] = _stops(form.calls, form.thoughts, form.special, state)
+        return self._known_stops[state]
 
     def _reply(self) -> Reading[None]:
         lexer = self._lexer
         if self._form.is_thinking:
             yield from self._thought()
-        while self._may_think or self._may_call or self._after_call or self._closer_due:
-            lexeme = yield from lexer.peek()
-            if not lexeme:
+        while True:
+            stops, meanings = self._stops()
+            if not (stops.each or self._after_call):
                 break
-            if lexeme.isspace():
-                lexer.take()
-                self._space.append(lexer.release())
-            elif lexeme == THINK and self._may_think:
-                lexer.take()
-                yield from self._thought()
-            elif lexeme == self._closer and self._closer_due:
-                lexer.take()
-                lexer.release()
-                self._closer_due = False
-                self._after_call = True
-            elif lexeme == self._opener:
-                yield from self._marked_calls()
-            elif self._may_call and not self._opener:
-                yield from self._bare_call()
+            following = yield from lexer.take_space()
+            if (space := lexer.release()).text:
+                self._space.append(space)
+            if not following:
+                break
+            if found := (yield from lexer.take_text(stops)):
+                yield from self._phrase(found, meanings[found.phrase])
             else:
-                lexer.take()
-                self._answer(lexer.release())
+                self._text(lexer.release())
         if not self._after_call:
             self._spans += self._space
+
+    def _phrase(self, found: Found, means: _Means) -> Reading[None]:
+        lexer = self._lexer
+        if means is _Means.CALL:
+            if self._after_call and self._closer_due:  # The space between two calls is no text's.
+                del self._space[self._earlier_space :]
+            yield from self._call(found)
+            return
+        lexer.drop(found.length)
+        if means is _Means.THOUGHT:
+            yield from self._thought()
+        elif means is _Means.ANSWER and not self._answered:
+            self._space.clear()
+            yield from lexer.take_if("\n")
+            lexer.release()
+            self._answered = not self._form.thoughts.marks_answers
+        elif means in (_Means.CALL_END, _Means.CLOSER):
+            if self._after_call:
+                del self._space[self._earlier_space :]
+            self._earlier_space = len(self._space)
+            self._after_call = True
+            self._call_end_due = False
+            self._closer_due &= means is _Means.CALL_END
+
+    def _text(self, span: Span) -> None:
+        text = span.text.rstrip()
+        self._answer(Span(span.start, text))
+        if len(text) < len(span.text):
+            self._space.append(Span(span.start + len(text), span.text[len(text) :]))
 
     def _answer(self, span: Span) -> None:
         if self._answered or not self.calls:
@@ -151,57 +203,65 @@ class ReplyParser:
         self._after_call = False
         self._may_think = False
 
+    def _no_call(self, span: Span) -> None:
+        """What began as a call is answer, but for its special tokens."""
+        special = "|".join(map(re.escape, self._form.special)) or "(?!)"
+        start = span.start
+        for index, text in enumerate(re.split(f"({special})", span.text)):
+            if text and index % 2 == 0:
+                self._answer(Span(start, text))
+            start += len(text)
+
     def _thought(self) -> Reading[None]:
         """A call in a thought is only thought of, and stays there."""
         lexer = self._lexer
+        form = self._form
+        thoughts = form.thoughts
         self._may_think = False
         self._space.clear()
+        yield from lexer.take_if(thoughts.opener)  # The prompt had one, and the model repeats it.
         while (yield from lexer.take_if("\n")):
             pass
         lexer.release()
-        while (lexeme := (yield from lexer.take_space())) not in ("", END_THINK):
-            lexer.take()
-            self._thinking.append(lexer.release().text)
-        if not lexeme:
-            self._thinking.append(lexer.release().text)
-            return
-        lexer.take()
-        # One blank line parts thought and answer. Any more is the answer's own.
-        yield from lexer.take_if("\n")
-        yield from lexer.take_if("\n")
-        lexer.release()
-
-    def _bare_call(self) -> Reading[None]:
-        lexer = self._lexer
-        if self.calls:
-            yield from lexer.take_if(";")
-            yield from lexer.take_space()
-        yield from lexer.take_if(PYTHON_TAG)
-        if not (yield from self._call()):
-            self._answer(lexer.release())
-
-    def _marked_calls(self) -> Reading[None]:
-        """A model may forget the closer, or put two calls before one."""
-        lexer = self._lexer
-        lexer.take()
-        self._closer_due = False
-        while self._may_call and (yield from self._call()):
-            self._closer_due = True
-            following = yield from lexer.take_space()
-            space = lexer.release()
-            if following != self._closer:
-                self._space.append(space)
-            if following != "{":
+        calls = form.calls.heads(form.calls.opener) if form.calls and thoughts.ends_at_call else []
+        stops = phrases(thoughts.closer, *calls, *form.special)
+        space = ""
+        while (yield from lexer.take_space()):
+            space += lexer.release().text
+            found = yield from lexer.take_text(stops)
+            if found is None:
+                text = lexer.release().text
+                self._thinking += [space, text.rstrip()]
+                space = text[len(self._thinking[-1]) :]
+                continue
+            if found.phrase in calls:
                 return
-        if (failed := lexer.release()).text:
-            self._answer(failed)
+            lexer.drop(found.length)
+            if found.phrase == thoughts.closer:
+                # One blank line parts thought and answer. Any more is the answer's own.
+                yield from lexer.take_if("\n")
+                yield from lexer.take_if("\n")
+                lexer.release()
+                return
+        self._thinking += [space, lexer.release().text]
 
-    def _call(self) -> Reading[bool]:
-        """If it is no call, what has been read of it is left with the lexer."""
+    def _call(self, found: Found) -> Reading[None]:
+        """A marked call of an unknown tool is still a call, which its caller can answer."""
         lexer = self._lexer
-        head = yield from self._head()
-        if head is None:
-            return False
+        form = self._form
+        assert form.calls
+        opener = found.phrase.partition(AHEAD)[0]
+        is_marked = is_tagged(form.calls.opener) and (is_tagged(opener) or self._after_call)
+        names = None if is_marked else form.names
+        reader = JsonReader(lexer, form.calls)
+        is_object = isinstance(form.calls.body, JsonCall)
+        lexer.take(found.length)
+        head: Head | None = Head(found.word)
+        if is_object:
+            head = yield from reader.head(names)
+        if head is None or (names is not None and head.name not in names):
+            self._no_call(lexer.release())
+            return
         lexer.release()
         for member in head.others:
             self._answer(member)
@@ -210,118 +270,76 @@ class ReplyParser:
         self.calls += 1
         if head.arguments is None:
             self._open.add(index)
-            if (yield from self._value(streamed=True)):
+            if (yield from self._arguments(form.calls, head.name, reader)):
                 self._open.remove(index)
-        yield from self._value(opened="{")
+        self._earlier_space = len(self._space)
         self._after_call = True
-        if not _PLAIN_END.fullmatch((end := lexer.release()).text):
-            self._answer(end)
-        return True
+        self._call_end_due = True
+        self._closer_due = True
+        if is_object and (end := (yield from reader.rest())):
+            self._no_call(end)
+        elif (left := lexer.release()).text.strip():
+            self._no_call(left)
 
-    def _head(self) -> Reading[_Head | None]:
-        """A marked call of an unknown tool is still a call, which its caller can answer."""
+    def _arguments(self, calls: CallFormat, name: str, reader: JsonReader) -> Reading[bool]:
         lexer = self._lexer
-        head = _Head()
-        yield from lexer.take_space()
-        if not (yield from lexer.take_if("{")):
-            return None
-        while (yield from lexer.take_space()) == '"':
-            member = lexer.mark()
-            key = _string((yield from self._value_text()))
-            yield from lexer.take_space()
-            if key is None or not (yield from lexer.take_if(":")):
-                return None
-            following = yield from lexer.take_space()
-            is_arguments = key in ARGUMENT_KEYS and head.arguments is None
-            if is_arguments and head.name and following == "{":
-                return head
-            value = yield from self._value_text()
-            if not value:
-                return None
-            if is_arguments:
-                head.arguments = _arguments(value)
-            elif key == "name" and head.name is None:
-                head.name = _string(value)
-                if not head.name or not (self._opener or head.name in self._form.names):
-                    return None
-            elif (key, _string(value)) != ("type", "function"):
-                if not self._opener:  # It is an answer in JSON.
-                    return None
-                head.others.append(lexer.since(member))
-            if head.name and head.arguments is not None:
-                return head
-            yield from lexer.take_space()
-            if not (yield from lexer.take_if(",")):
-                break
-        # A name alone is a call. Beside other members, those may be meant as its arguments.
-        if self._opener and head.name and not head.others and (yield from lexer.peek()) == "}":
-            return _Head(head.name, "{}")
-        return None
+        parameters = self._form.parameters.get(name) or Parameters()
+        if isinstance(calls.body, Tags):
+            return (yield from TagReader(lexer, calls, calls.body).read(parameters, self._emit))
+        if isinstance(calls.body, Literals):
+            return (yield from LiteralReader(lexer, calls.body).read(parameters, self._emit))
+        following = yield from lexer.take_space()
+        lexer.release()
+        if following != "{":
+            self._emit("{}")
+            return True
+        return (yield from reader.value(emit=self._emit))
 
-    def _value_text(self) -> Reading[str]:
-        """Empty if it is left open."""
-        start = self._lexer.mark()
-        whole = yield from self._value()
-        return self._lexer.since(start).text.rstrip() if whole else ""
-
-    def _value(self, opened: str = "", streamed: bool = False) -> Reading[bool]:
-        """Takes one JSON value, valid or not, or the rest of an `opened` one. True if it closes.
-
-        A string may have raw line breaks and markers in it. But a stray quote would then hide
-        the closer, so one that has the last line of a call to itself still counts.
-        """
-        lexer = self._lexer
-        first = opened or (yield from lexer.peek())
-        closing = _CLOSING.get(first)
-        depth = len(opened)
-        quoted = False
-        escaped = False
-        quotes_a_call = False
-        previous = ""
-        while lexeme := (yield from lexer.peek()):
-            if not quoted and lexeme in (self._opener, self._closer):
-                return False
-            if not (quoted or closing) and lexeme in (",", "}"):
-                return True
-            lexer.take()
-            quotes_a_call |= lexeme == self._opener
-            if streamed:
-                may_close = lexeme == self._closer and previous == "\n" and not quotes_a_call
-                if may_close and (yield from lexer.take_space()) in ("", self._opener):
-                    lexer.release()
-                    return False
-                parts = self._call_parts.setdefault(self.calls - 1, (None, []))[1]
-                parts.append(lexer.release().text)
-            previous = lexeme
-            if escaped:
-                escaped = False
-            elif lexeme == '"':
-                quoted = not quoted
-                if not quoted and first == '"':
-                    return True
-            elif quoted:
-                escaped = lexeme == "\\"
-            elif closing and lexeme in (first, closing):
-                depth += 1 if lexeme == first else -1
-                if not depth:
-                    return True
-        return False
+    def _emit(self, arguments: str) -> None:
+        if arguments:
+            self._call_parts.setdefault(self.calls - 1, (None, []))[1].append(arguments)
 
 
-def _string(value: str) -> str | None:
-    """What a JSON string says. None for other values, and for half a surrogate pair."""
-    if not value.startswith('"'):
-        return None
-    try:
-        text: str = json.loads(value, strict=False)
-        text.encode()
-    except ValueError:
-        return None
-    return text
+@lru_cache(1024)
+def _stops(
+    calls: CallFormat | None, thoughts: ThoughtFormat, special: tuple[str, ...], state: _State
+) -> tuple[Phrases, dict[str, _Means]]:
+    """The phrases that may come next, with the first to be tried first."""
+    meanings: dict[str, _Means] = {}
+
+    def add(means: _Means, *texts: str) -> None:
+        for text in texts:
+            meanings.setdefault(text, means)
+
+    if state.may_think:
+        add(_Means.THOUGHT, thoughts.opener)
+    if thoughts.has_channels or not state.answered:
+        add(_Means.ANSWER, thoughts.answer_opener, *thoughts.other_headers)
+    if calls:
+        if state.call_end_due and (state.after_call or is_tagged(calls.call_end)):
+            add(_Means.CALL_END, calls.call_end)
+        if state.may_call:
+            add(
+                _Means.CALL,
+                *(head for each in _openers(calls, state) for head in calls.heads(each)),
+            )
+        if state.closer_due and (state.after_call or is_tagged(calls.closer)):
+            add(_Means.CLOSER, calls.closer)
+        if state.closer_due and state.after_call:  # The model has left some of its ending out.
+            add(_Means.NOTHING, *calls.endings)
+    if thoughts.has_channels:
+        add(_Means.NOTHING, thoughts.closer)
+    if thoughts.answer_closer:
+        add(_Means.NOTHING, thoughts.answer_closer + END)
+    add(_Means.NOTHING, *special)
+    return phrases(*meanings), meanings
 
 
-def _arguments(value: str) -> str:
-    """Some models put them in a string, as the API does."""
-    if value in ("null", '""'):
-        return "{}"
-    return _string(value) or value
+def _openers(calls: CallFormat, state: _State) -> list[str]:
+    """Only a marker can follow text."""
+    openers = [each for each in calls.openers if not (state.answered and is_bare(each))]
+    if not (state.after_call and state.closer_due):
+        return openers
+    if state.call_end_due and isinstance(calls.body, JsonCall):
+        openers += ["", ";"]  # A model may put two calls before one closer.
+    return [calls.next_opener, *openers]

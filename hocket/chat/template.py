@@ -1,35 +1,38 @@
 """Chat messages to prompt text, through the model's Jinja template."""
 
 import asyncio
-import json
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from hocket.chat.bulk import check_bulk, find_excess, max_chat_values
 from hocket.chat.continuation import continued
+from hocket.chat.formats import CallFormat, ThoughtFormat
+from hocket.chat.history import shape_past_calls
 from hocket.chat.jinja import Jinja
-from hocket.chat.messages import (
-    ImagePart,
-    Message,
-    functions,
-    parse_arguments,
-    read_messages,
-    too_long,
+from hocket.chat.known import (
+    HERMES,
+    MISTRAL,
+    REASONING_PARSERS,
+    THINK,
+    TOOL_CALL_PARSERS,
 )
+from hocket.chat.messages import ImagePart, Message, functions, read_messages, too_long
 from hocket.chat.omissions import all_shown
+from hocket.chat.parameters import Parameters
 from hocket.chat.plain_tools import with_calls_as_text, with_tools_listed
 from hocket.chat.proof import Proof, prove
 from hocket.chat.replies import ReplyForm
-from hocket.chat.tools import END_THINK, HERMES, THINK, ChatOptions
+from hocket.chat.thoughts import find_thoughts
+from hocket.chat.tools import ChatOptions
+from hocket.chat.writing import write_calls
 from hocket.runtime.errors import InvalidRequestError
 
 CheckImages = Callable[[list[ImagePart]], None]
 
 _INLINE_VALUES = 128
-_USUAL_VARIABLES: list[dict[str, Any]] = [{}, {"enable_thinking": False}, {"enable_thinking": True}]
+_KEPT_PROOFS = 64
 # Arguments of transformers' renderer. A caller who could set `chat_template` could run their own.
 _RESERVED = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversations"),
@@ -51,8 +54,19 @@ class ChatTemplate:
         special_tokens: dict[str, str],
         for_images: str | None = None,
         defaults: dict[str, Any] | None = None,
+        *,
+        special_ids: Mapping[str, int] | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
     ) -> None:
-        """`for_images` is a processor's own template. `defaults` are variables of every chat."""
+        """`for_images` is a processor's own template. `defaults` are variables of every chat.
+
+        `special_ids` has all the tokens that a reply's text would leave out.
+        """
+        self._named_calls = TOOL_CALL_PARSERS[tool_call_parser] if tool_call_parser else None
+        self._named_thoughts = REASONING_PARSERS[reasoning_parser] if reasoning_parser else None
+        self._special_ids = special_ids or {}
+        self._eos = special_tokens.get("eos_token", "")
         self._usual = Jinja(sources["default"], special_tokens)
         self._for_tools = self._usual
         if "tool_use" in sources:
@@ -62,10 +76,8 @@ class ChatTemplate:
         self._defaults = defaults or {}
         for name in self._defaults.keys() & self._reserved:
             raise ValueError(f"default_chat_template_kwargs: {name} cannot be set")
-        self._knows_tools = bool(re.search(r"\{[{%][^}]*\btools\b", self._for_tools.source))
-        signs = (THINK, END_THINK, "enable_thinking")
-        self._thinks = any(sign in self._usual.source + self._for_tools.source for sign in signs)
-        self._proofs: dict[int, Proof | None] = {}
+        self._kept_proof = lru_cache(_KEPT_PROOFS)(self._prove)
+        self._special_in = lru_cache(_KEPT_PROOFS)(self._find_special)
         self._warm = False
 
     async def prompt(
@@ -106,14 +118,11 @@ class ChatTemplate:
         check_bulk("tools", options.tools, max_values)
         check_bulk("chat_template_kwargs", options.template_kwargs, max_values)
         check_bulk("documents", options.documents, max_values)
-        knows_tools = self._knows_tools
-        messages, images = read_messages(
-            given, max_tokens, max_chars, knows_tools or bool(options.callable)
-        )
+        takes_calls = bool(options.callable) or "tool" in self._for_tools.source
+        messages, images = read_messages(given, max_tokens, max_chars, takes_calls)
         if images:
             check_images(images)
-        past_calls = functions(messages)
-        uses_tools = bool(options.callable or past_calls)
+        uses_tools = bool(options.callable or functions(messages))
         jinja = self._for_tools if uses_tools else self._for_images if images else self._usual
         variables = self._variables(jinja, options)
 
@@ -121,15 +130,6 @@ class ChatTemplate:
         direct = bound and variables.get("enable_thinking") is not True
         if direct:
             variables = variables | {"enable_thinking": False}
-        proof = self._proof(variables) if uses_tools and knows_tools else None
-        if options.callable and knows_tools and proof is None:
-            raise InvalidRequestError(
-                "tools: the model's chat template writes a call in neither the Hermes nor the "
-                "Llama 3 format"
-            )
-        if past_calls:
-            _shape_arguments(past_calls, proof)
-            check_bulk("messages", messages, max_values)
         for message in messages:
             # OpenAI's newer name for the system role is unknown to most templates.
             if message["role"] == "developer" and "developer" not in jinja.source:
@@ -137,37 +137,113 @@ class ChatTemplate:
 
         # Tools that may not be called are not shown, or the model would call them all the same.
         tools = options.tools if options.callable else []
-        if uses_tools and not knows_tools:
-            messages = with_calls_as_text(messages, _hermes)
-            messages = with_tools_listed(messages, tools, _hermes) if tools else messages
-            proof = Proof(HERMES, parallel=True, wants_text=False)
+        proof = self.proof(variables) if uses_tools else Proof()
+        calls = self._call_format(proof, options)
+        if uses_tools:
+            messages = shape_past_calls(messages, proof)
+            check_bulk("messages", messages, max_values)
+            write = partial(write_calls, calls or HERMES)
+            if calls and not proof.renders_calls:
+                messages = with_calls_as_text(messages, write, proof.renders_results)
+            if tools and not proof.lists_tools:
+                messages = with_tools_listed(messages, tools, write)
+                tools = []
         if options.documents:
             variables = variables | {"documents": options.documents}
 
         def render(chat: list[Message], prompts: bool = options.add_generation_prompt) -> str:
-            return jinja.render(variables | {"add_generation_prompt": prompts}, chat, tools)
+            shown = list(map(proof.shaped, chat))
+            return jinja.render(variables | {"add_generation_prompt": prompts}, shown, tools)
 
         messages = all_shown(messages, render)
-        if options.continue_final_message:
-            text, opened = continued(messages, render)
-            may_think = False
-        else:
-            text = render(messages)
-            may_think = self._thinks and not direct
-            opened = self._thinks and text.rstrip().endswith(THINK)
-            if opened and direct:
-                text += f"\n{END_THINK}\n\n"
-                opened = False
+        text, form = self._opening(messages, render, options.continue_final_message, direct)
         self._warm = True  # The first rendering imports transformers, which takes a second.
-        form = ReplyForm(
-            may_think=may_think,
-            is_thinking=opened,
-            calls=proof.format if proof and options.callable else None,
-            names=frozenset(function.name for function in options.callable),
-            one_call=options.one_call,
-            parallel=not proof or proof.parallel,
-        )
+        if options.callable:
+            form = replace(
+                form,
+                calls=calls,
+                names=frozenset(function.name for function in options.callable),
+                one_call=options.one_call,
+                parallel=proof.parallel,
+                parameters={
+                    function.name: Parameters(function, options.must_call or bool(function.strict))
+                    for function in options.callable
+                },
+            )
+        form = self._with_tokens(form, proof)
+        if bound and not options.must_call:  # A grammar's answer may spell a marker.
+            form = replace(form, special=())
         return ChatPrompt(text, form, images)
+
+    def _opening(
+        self, messages: list[Message], render: Callable[..., str], continues: bool, direct: bool
+    ) -> tuple[str, ReplyForm]:
+        """The prompt, and where in a reply it leaves the model."""
+        thoughts = self.thoughts
+        if continues:
+            thoughts = thoughts if thoughts.opener else THINK
+            text, opened = continued(messages, render, thoughts)
+            return text, ReplyForm(is_thinking=opened, thoughts=thoughts, is_answering=not opened)
+        text = render(messages)
+        opened = thoughts.is_opened_by(text)
+        if direct:
+            text += thoughts.closing if opened else ""
+            if not (thoughts.has_channels or thoughts.answer_opener.startswith("<|")):
+                # Only a token can frame a grammar's answer. Anything else is a part of it.
+                thoughts = replace(thoughts, answer_opener="", answer_closer="")
+            return text, ReplyForm(thoughts=thoughts)
+        return text, ReplyForm(bool(thoughts.opener), opened, thoughts=thoughts)
+
+    def _call_format(self, proof: Proof, options: ChatOptions) -> CallFormat | None:
+        if self._named_calls == MISTRAL and proof.format and "[TOOL_CALLS]" in proof.format.opener:
+            return proof.format  # That one name stands for each of Mistral's formats.
+        if calls := self._named_calls or proof.format:
+            return calls
+        # A model that was taught no format is shown one, and a grammar holds a forced call to any.
+        if options.must_call or not (proof.lists_tools or proof.renders_calls):
+            return HERMES
+        if options.callable:
+            raise InvalidRequestError(
+                "tools: the model's chat template shows no format of calls that can be read back; "
+                "name one with tool_call_parser, or force a call with tool_choice"
+            )
+        return None
+
+    def _with_tokens(self, form: ReplyForm, proof: Proof) -> ReplyForm:
+        if form.is_plain and not form.thoughts.opener:
+            return form
+        texts = (*form.thoughts.texts, *(form.calls.texts if form.calls else ()))
+        special = self._special_in(*texts)
+        ends = self._special_in(proof.turn_end, *form.calls.turn_ends) if form.calls else {}
+        return replace(
+            form,
+            special=tuple(special),
+            shown_ids=frozenset(special.values()),
+            stop_ids=frozenset(ends.values()),
+        )
+
+    def _find_special(self, *texts: str) -> dict[str, int]:
+        joined = "\0".join(texts)
+        return {text: token for text, token in self._special_ids.items() if text in joined}
+
+    @cached_property
+    def thoughts(self) -> ThoughtFormat:
+        variables = self._defaults | {"enable_thinking": True}
+        sources = self._usual.source + self._for_tools.source
+        found = find_thoughts(partial(self._usual.render_with, variables), sources)
+        named = self._named_thoughts
+        return named if named and named.closer != found.closer else found
+
+    def proof(self, variables: dict[str, Any]) -> Proof:
+        """Variables may change the format. One that is a container cannot be a proof's key."""
+        given = tuple(variables.items())
+        is_key = all(isinstance(value, str | int | float | None) for _, value in given)
+        return self._kept_proof(given) if is_key else self._prove(given)
+
+    def _prove(self, variables: tuple[tuple[str, Any], ...]) -> Proof:
+        render = partial(self._for_tools.render_with, dict(variables))
+        signs = "".join([self._for_tools.source, *self._special_ids])
+        return prove(render, self.thoughts, self._eos, signs)
 
     def _variables(self, jinja: Jinja, options: ChatOptions) -> dict[str, Any]:
         for name in options.template_kwargs.keys() & self._reserved:
@@ -177,20 +253,6 @@ class ChatTemplate:
         variables = self._defaults | {"enable_thinking": effort != "none"} | options.template_kwargs
         known = jinja.nearest_effort(effort)
         return variables | {"reasoning_effort": known} if known else variables
-
-    def _proof(self, variables: dict[str, Any]) -> Proof | None:
-        """Variables may change the format. Only the usual ones' proofs are kept."""
-        if variables not in _USUAL_VARIABLES:
-            return prove(partial(self._for_tools.render, variables))
-        index = _USUAL_VARIABLES.index(variables)
-        if index not in self._proofs:
-            self._proofs[index] = prove(partial(self._for_tools.render, _USUAL_VARIABLES[index]))
-        return self._proofs[index]
-
-
-def _hermes(calls: list[dict[str, Any]]) -> str:
-    bodies = (json.dumps(call, ensure_ascii=False) for call in calls)
-    return "\n".join(f"{HERMES.opener}\n{body}\n{HERMES.closer}" for body in bodies)
 
 
 def _is_short(messages: Any, options: ChatOptions) -> bool:
@@ -202,15 +264,3 @@ def _is_short(messages: Any, options: ChatOptions) -> bool:
         not isinstance(message, dict) or message.get("tool_calls") or message.get("function_call")
         for message in messages
     )
-
-
-def _shape_arguments(past_calls: list[dict[str, Any]], proof: Proof | None) -> None:
-    for function in past_calls:
-        arguments = function["arguments"]
-        if not (proof and proof.wants_text):
-            function["arguments"] = parse_arguments(arguments)
-        elif not isinstance(arguments, str):
-            try:
-                function["arguments"] = json.dumps(arguments, ensure_ascii=False)
-            except (TypeError, ValueError) as error:
-                raise InvalidRequestError(f"messages: {error}") from None

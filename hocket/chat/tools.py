@@ -1,4 +1,4 @@
-"""The tools that a chat offers, and the ways in which models write a call."""
+"""The tools that a chat offers, and its other options."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,28 +10,9 @@ from msgspec import Meta, Struct
 from hocket.runtime.errors import InvalidRequestError
 
 MAX_TOOLS = 128
-THINK = "<think>"
-END_THINK = "</think>"
-ARGUMENT_KEYS = ("arguments", "parameters")  # models mix them up
-PYTHON_TAG = "<|python_tag|>"  # Llama may open a call with it
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
-
-
-@dataclass(frozen=True)
-class CallFormat:
-    """A call is `{"name": ..., key: {...}}`, between two markers if the format has them."""
-
-    key: str
-    opener: str = ""
-    closer: str = ""
-
-
-HERMES = CallFormat("arguments", "<tool_call>", "</tool_call>")
-LLAMA = CallFormat("parameters")
-FORMATS = (HERMES, LLAMA)
-MARKERS = frozenset([THINK, END_THINK, HERMES.opener, HERMES.closer])
 
 
 class Function(Struct):

@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
+from hocket.chat.known import check_parser_names
 from hocket.chat.template import ChatTemplate
-from hocket.chat.tools import MARKERS
 from hocket.engine.embedding import read_embedder
 from hocket.engine.generation import GenerationSettings
 from hocket.engine.pooling import read_pair_score
@@ -28,13 +28,14 @@ class RequestSettings:
         model: ModelInfo | None = None,
     ) -> None:
         """`other_tokenizer` holds the files of `config.tokenizer`. This reads files, and blocks."""
+        check_parser_names(config.tool_call_parser, config.reasoning_parser)
         given_template = _read_template(config.chat_template)
         self.given_template = given_template
         files = TokenizerFiles(other_tokenizer or checkpoint, config.trust_remote_code)
         self.tokenizer: Tokenizer | None = None
         self.why_no_tokenizer = ""
         try:
-            self.tokenizer = Tokenizer(files.resolve(), MARKERS)
+            self.tokenizer = Tokenizer(files.resolve())
         except NoTokenizerError as error:
             if other_tokenizer:
                 raise
@@ -81,6 +82,13 @@ class RequestSettings:
                     resolved.special_tokens,
                     for_images,
                     config.default_chat_template_kwargs,
+                    special_ids={
+                        text: token
+                        for text, token in self.tokenizer.added.items()
+                        if token in self.tokenizer.hidden
+                    },
+                    tool_call_parser=config.tool_call_parser,
+                    reasoning_parser=config.reasoning_parser,
                 )
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from hocket.api.openai.choices import ChatChoices
 from hocket.api.openai.request import CompletionRequest
+from hocket.chat.known import HERMES
 from hocket.chat.replies import ReplyForm
-from hocket.chat.tools import HERMES
 from hocket.engine.jobs import Job
 from hocket.outputs import Chunk, Result
 from hocket.params import SamplingParams

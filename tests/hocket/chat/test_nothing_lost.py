@@ -3,14 +3,15 @@
 import random
 import re
 from collections import Counter
-from itertools import count, pairwise
-from types import SimpleNamespace
+from itertools import count
 
 import pytest
 
+from hocket.chat.formats import ARGUMENTS
+from hocket.chat.known import HERMES, LLAMA
 from hocket.chat.lexer import Lexer
-from hocket.chat.replies import ReplyForm, ReplyParser
-from hocket.chat.tools import HERMES, LLAMA
+from hocket.chat.replies import ReplyForm
+from tests.support.formats import parse
 
 # The format has none of these characters, so not one may go missing.
 PAYLOAD = re.compile(r"[A-Z0-9é你\x00]")
@@ -24,34 +25,17 @@ NOISE = [
 ]
 
 
-def parse(form, text, cuts=()):
-    parser = ReplyParser(form)
-    edges = [0, *sorted(cuts), len(text)]
-    pieces = [parser.push(text[start:end], False) for start, end in pairwise(edges)]
-    pieces.append(parser.push("", True))
-    calls = {}
-    for call in [call for piece in pieces for call in piece.calls]:
-        name, arguments = calls.get(call.index, (call.name, ""))
-        calls[call.index] = (name, arguments + call.arguments)
-    spans = [span for piece in pieces for span in piece.spans]
-    assert all(text[span.start : span.end] == span.text for span in spans)
-    assert all(earlier.end <= later.start for earlier, later in pairwise(spans))
-    return SimpleNamespace(
-        thinking="".join(piece.thinking for piece in pieces),
-        answer="".join(piece.answer for piece in pieces),
-        calls=list(calls.values()),
-        called=parser.called,
-    )
-
-
 def write_call(draw, calls, word, values):
     name = draw.choice(["F", "G", word])
     members = (f'"{word}":{draw.choice(values)}' for _ in range(draw.randrange(3)))
     arguments = "{" + ", ".join(members) + "}"
-    parts = [f'"name": "{name}"', f'"{calls.key}": {arguments}']
+    parts = [f'"name": "{name}"', f'"{calls.body.key_of(ARGUMENTS)}": {arguments}']
     draw.shuffle(parts)
     space = draw.choice(["", "\n"])
-    return f"{calls.opener}{space}{{{', '.join(parts)}}}{space}{calls.closer}", (name, arguments)
+    return f"{calls.opener.strip()}{space}{{{', '.join(parts)}}}{space}{calls.call_end.strip()}", (
+        name,
+        arguments,
+    )
 
 
 def test_sound_calls_arrive_as_written_among_text_and_thought():
@@ -115,7 +99,7 @@ def test_a_damaged_reply_loses_nothing_wherever_it_is_cut():
 
 @pytest.mark.parametrize("calls", [HERMES, LLAMA])
 def test_a_call_that_is_cut_short_does_not_count_as_made(calls):
-    head = f'{calls.opener}{{"name": "F", "{calls.key}": '
+    head = f'{calls.opener}{{"name": "F", "{calls.body.key_of(ARGUMENTS)}": '
     text = head + '{"A": "}\n", "B": {}}'
     form = ReplyForm(calls=calls, names=frozenset("F"))
     assert parse(form, text).called
@@ -146,7 +130,7 @@ def test_no_character_is_read_more_than_a_few_times(monkeypatch, start, repeated
     since = Lexer.since
 
     def counted_feed(lexer, text, last):
-        read.append(len(lexer._undecided) + len(text))
+        read.append(len(lexer._text) - lexer._at + len(text))
         feed(lexer, text, last)
 
     def counted_since(lexer, mark):

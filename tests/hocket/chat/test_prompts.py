@@ -2,8 +2,9 @@
 
 import pytest
 
+from hocket.chat.known import HERMES
 from hocket.chat.template import ChatTemplate
-from hocket.chat.tools import HERMES, LLAMA, CallFormat, ChatOptions, Function
+from hocket.chat.tools import ChatOptions, Function
 from hocket.runtime.errors import InvalidRequestError
 
 TOOLS = ChatOptions([{"type": "function", "function": {"name": "f"}}], [Function("f")])
@@ -41,51 +42,54 @@ def past(arguments, **more):
 
 
 @pytest.mark.parametrize(
-    ("text", "calls", "single"),
+    ("text", "opener", "single"),
     [
-        (source(), HERMES, False),
-        (source(content="{{ '<think></think>' if m.tool_calls }}{{ m.content }}"), HERMES, False),
-        (source(MARKED.replace(" | tojson", "")), HERMES, False),
-        (source(ONE_ONLY + BARE), LLAMA, True),
-        (source(BARE, end="{{ '<|eom_id|>' if m.tool_calls else '<|eot_id|>' }}"), LLAMA, False),
-        (source(BARE.replace("parameters", "arguments")), CallFormat("arguments"), False),
+        (source(), "<tool_call>\n", False),
+        (
+            source(content="{{ '<think></think>' if m.tool_calls }}{{ m.content }}"),
+            "<tool_call>\n",
+            False,
+        ),
+        (source(MARKED.replace(" | tojson", "")), "<tool_call>\n", False),
+        (source(ONE_ONLY + BARE), "", True),
+        (source(BARE).replace("<|start_h", "{{ ' ' if m and m.tool_calls }}<|start_h"), "", False),
+        (source(BARE, end="{{ '<|eom_id|>' if m.tool_calls else '<|eot_id|>' }}"), "", False),
+        (source(f"<function={NAME}>{JSON}</function>"), "<function={name}>", False),
+        (source(f"[TOOL_CALLS]{BARE}"), "[TOOL_CALLS]", False),
+        (source(f"<tool_call>{NAME}\n{JSON}</tool_call>"), "<tool_call>{name}\n", False),
+        (source(f"<tool_call>[{BARE}]</tool_call>"), "<tool_call>[", False),
+        (source(MARKED.replace('"name"', '"tool"')), "<tool_call>\n", False),
     ],
 )
-async def test_a_format_that_parses_back_is_taken(text, calls, single):
+async def test_a_format_that_parses_back_is_taken(text, opener, single):
     made = await prompt(text, past('{"a": "b"}'))
-    assert (made.form.calls, made.form.parallel) == (calls, not single)
-    assert f'"{calls.key}": {{"a": "b"}}' in made.text
+    assert (made.form.calls.opener, made.form.parallel) == (opener, not single)
+    assert '{"a": "b"}' in made.text
 
 
 @pytest.mark.parametrize(
     "call",
     [
         "",
-        f"[{NAME}({PAIRS})]",
-        f"<function={NAME}>{JSON}</function>",
-        f"[{BARE}]",
-        f"[TOOL_CALLS]{BARE}",
-        f"<|function_call|>{BARE}",
-        f"{BARE}<|end_of_call|>",
-        f"<tool_call>{NAME}\n{JSON}</tool_call>",
-        f"<tool_call>[{BARE}]</tool_call>",
-        MARKED.replace('"name"', '"tool"'),
         MARKED.replace(JSON, "{}"),
+        f"{NAME}: {{{{ c.function.arguments.values() | join(' ') }}}}",
+        MARKED.replace("tojson", "tojson | replace('&', '&amp;')"),
         "{{ raise_exception('no') }}",
     ],
 )
-async def test_any_other_is_refused_only_beside_tools(call):
-    with pytest.raises(InvalidRequestError, match=r"^tools: .* neither the Hermes"):
+async def test_any_other_is_refused_only_where_the_model_may_choose_to_call(call):
+    with pytest.raises(InvalidRequestError, match=r"^tools: .* name one with tool_call_parser"):
         await prompt(source(call))
     assert (await prompt(source(call), options=ChatOptions())).form.calls is None
+    forced = ChatOptions(TOOLS.tools, TOOLS.callable, must_call=True)
+    assert (await prompt(source(call), options=forced)).form.calls == HERMES
 
 
 async def test_a_variable_that_changes_the_format_is_noticed():
     text = source("{% if python %}" + f"[{NAME}({PAIRS})]" + "{% else %}" + BARE + "{% endif %}")
-    assert (await prompt(text)).form.calls == LLAMA
+    assert (await prompt(text)).form.calls.opener == ""
     options = ChatOptions(TOOLS.tools, TOOLS.callable, template_kwargs={"python": True})
-    with pytest.raises(InvalidRequestError, match=r"^tools: "):
-        await prompt(text, options=options)
+    assert (await prompt(text, options=options)).form.calls.opener == "[{name}"
 
 
 @pytest.mark.parametrize(
@@ -158,7 +162,7 @@ async def test_an_ordinary_chat_is_rendered_once_and_a_format_is_proved_once(mon
     await template.prompt(messages, TOOLS, False, 1000, 1000)
     renders = []
     monkeypatch.setattr(template._usual, "render", lambda *given: renders.append(given) or "")
-    assert (await template.prompt(messages, TOOLS, False, 1000, 1000)).form.calls == HERMES
+    assert (await template.prompt(messages, TOOLS, False, 1000, 1000)).form.calls
     assert len(renders) == 1
 
 

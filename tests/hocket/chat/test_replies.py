@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
+from hocket.chat.known import HERMES, LLAMA
 from hocket.chat.replies import ReplyForm, ReplyParser
-from hocket.chat.tools import HERMES, LLAMA
 
 QWEN = ReplyForm(may_think=True, calls=HERMES, names=frozenset("fg"))
 LLAMA3 = ReplyForm(calls=LLAMA, names=frozenset("fg"))

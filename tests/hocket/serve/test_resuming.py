@@ -9,8 +9,8 @@ import aiohttp
 import pytest
 
 from hocket import Client, Engine, EngineError, SamplingParams, WeightsChangedError, wire
+from hocket.chat.known import HERMES, LLAMA
 from hocket.chat.replies import ReplyForm, ReplyParser
-from hocket.chat.tools import HERMES, LLAMA
 from hocket.serve import replies
 from hocket.serve.calls import Call
 from hocket.serve.relay import relay
@@ -178,7 +178,7 @@ async def test_tokens_that_break_the_grammar_fail_that_request_alone(engine):
 @pytest.mark.parametrize("calls", [HERMES, LLAMA])
 def test_how_much_a_parser_has_given_does_not_depend_on_the_cuts(calls):
     """A new server's parser gets the earlier text in one piece."""
-    call = f'{calls.opener} {{"name": "f", "{calls.key}": {{"a": "x  y"}}}}\n{calls.closer}'
+    call = f'{calls.opener} {{"name": "f", "arguments": {{"a": "x  y"}}}}{calls.call_end}'
     form = ReplyForm(may_think=True, calls=calls, names=frozenset("f"))
 
     def given(pieces):

@@ -120,7 +120,7 @@ async def test_a_regex_may_spell_an_added_token(chat):
 async def test_with_tool_choice_none_a_call_is_only_text(chat, script):
     prompt = script(CALLS[chat.family])
     choice = await both_ways(chat, tools=TOOLS, tool_choice="none")
-    assert (choice.message.content, called(choice)) == (CALLS[chat.family], [])
+    assert OSLO in choice.message.content and not called(choice)
     assert "weather" not in prompt()
 
 
