@@ -33,6 +33,7 @@ class EmbeddingRequest:
     cache_salt: str | None
     prompt_name: str | None
     truncate: int | None
+    priority: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +43,8 @@ class RerankRequest:
     top_n: int | None
     with_documents: bool
     truncate: int | None
+    cache_salt: str | None = None
+    priority: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -177,7 +178,7 @@ class Service:
             )
             for prompt in request.inputs
         )
-        return await check_all(field, checks)
+        return [replace(job, priority=request.priority) for job in await check_all(field, checks)]
 
     async def _embed(self, request: EmbeddingRequest, context: RequestContext | None) -> Json:
         jobs = await self.embedding_jobs(request, "input")
@@ -192,6 +193,9 @@ class Service:
         jobs = await self._engine.validator.vectors.ranking(
             request.query, request.documents, request.truncate
         )
+        jobs = [
+            replace(job, priority=request.priority, cache_salt=request.cache_salt) for job in jobs
+        ]
         result = await Result.collect(self._engine.run(jobs, self._patient, context))
         vectors = [chunk.embedding or [] for chunk in result.choices]
         scores = relevances(vectors, len(request.documents))
