@@ -116,7 +116,9 @@ def _mend_object(schema: Schema, targets: Schema, has_escapes: bool) -> None:
     invents = others is not False or by_pattern
     if invents and _field(schema, "minProperties", int) > max(1, len(set(required))):
         raise ValueError("minProperties above 1 needs additionalProperties to be false")
-    if invents and any(letter < " " for name in properties for letter in name):
+    # Python's `$` matches before a last line break, so such a name may or may not fit a pattern.
+    names = [*properties, *required] if by_pattern else properties
+    if invents and any(letter < " " for name in names for letter in name):
         raise ValueError("a property's name has a control character")
     patterns = {given: Pattern(given) for given in by_pattern}
     if by_pattern:

@@ -44,32 +44,29 @@ def valid_replies(schema, random, count=5):
     return finished
 
 
+def plain_schemas(random):
+    shared = random_range(random)
+    return [shared, random_schema(random) | {"$defs": {"shared": shared}}]
+
+
+def logical_schemas(random):
+    shared = {"properties": {"a": {"$ref": "#/$defs/shared"}, "b": random.choice(SMALL)}}
+    schemas = [random_logic(random, depth) | {"$defs": {"shared": shared}} for depth in (1, 1, 2)]
+    draft = random.choice([4, 7])
+    schemas[0]["$schema"] = f"http://json-schema.org/draft-0{draft}/schema#"
+    return schemas
+
+
+@pytest.mark.parametrize(("make", "least"), [(plain_schemas, 7), (logical_schemas, 6)])
 @pytest.mark.parametrize(
     "seeds", [range(100), pytest.param(range(100, 1500), marks=pytest.mark.exhaustive)]
 )
-def test_replies_fit_random_schemas(seeds):
+def test_replies_fit_random_schemas(make, least, seeds):
     finished = 0
     for seed in seeds:
         random = Random(seed)
-        shared = random_range(random)
-        finished += valid_replies(shared, random)
-        finished += valid_replies(random_schema(random) | {"$defs": {"shared": shared}}, random)
-    assert finished > 7 * len(seeds)
-
-
-@pytest.mark.parametrize(
-    "seeds", [range(150), pytest.param(range(150, 5000), marks=pytest.mark.exhaustive)]
-)
-def test_replies_fit_random_logic(seeds):
-    finished = 0
-    for seed in seeds:
-        random = Random(seed)
-        shared = {"properties": {"a": {"$ref": "#/$defs/shared"}, "b": random.choice(SMALL)}}
-        schema = random_logic(random, random.choice([1, 1, 2])) | {"$defs": {"shared": shared}}
-        if draft := random.choice([None, None, 4, 7]):
-            schema["$schema"] = f"http://json-schema.org/draft-0{draft}/schema#"
-        finished += valid_replies(schema, random)
-    assert finished > 2 * len(seeds)
+        finished += sum(valid_replies(schema, random) for schema in make(random))
+    assert finished > least * len(seeds)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -131,10 +131,10 @@ async def test_harmless_keywords_are_taken(engine):
 async def test_a_grammar_that_is_slow_to_follow_fails_alone(llama, monkeypatch, stuck):
     gate, allowed, slowed = threading.Event(), guide.Guide._allowed, []
 
-    def slowly(self):
+    def slowly(self, drafts):
         if self._earliest_stop > 5:
             slowed.append(gate.wait(60) if stuck else self.grammar.charge(0.6))
-        return allowed(self)
+        return allowed(self, drafts)
 
     monkeypatch.setattr(guide.Guide, "_allowed", slowly)
     async with running(llama) as engine:
