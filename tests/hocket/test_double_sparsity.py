@@ -48,7 +48,7 @@ async def test_with_room_for_every_token_it_is_dense_attention(tiny, device, nam
         assert await faults(engine, model) == []
 
 
-@pytest.mark.parametrize("seed", cases(range(24), quick=[0, 3]))
+@pytest.mark.parametrize("seed", cases(range(24), quick=[0]))
 async def test_labels_follow_their_pages_under_random_features(
     tiny, device, random_drafts, used, seed
 ):

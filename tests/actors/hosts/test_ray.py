@@ -33,7 +33,10 @@ def script(code, **environment):
     return subprocess.Popen(command, env=environment, stdin=-1, stdout=-1, text=True)
 
 
-@pytest.mark.parametrize("size", ["tensor_parallel_size", "pipeline_parallel_size"])
+@pytest.mark.parametrize(
+    "size",
+    ["tensor_parallel_size", pytest.param("pipeline_parallel_size", marks=pytest.mark.exhaustive)],
+)
 async def test_shards_on_ray_match_the_reference_and_leave_nothing(shared_ray, llama, size):
     async with running(llama, executor="ray", micro_batching="on", **{size: 2}) as engine:
         results = await engine.complete([prompt(40), prompt(3)], greedy(8, logprobs=2))

@@ -96,6 +96,7 @@ def test_a_model_that_cannot_load_fails_the_job_with_its_cause(cluster, tmp_path
         process(ray.data.from_items([{"prompt": "a"}])).take_all()
 
 
+@pytest.mark.exhaustive
 def test_a_failed_job_gives_the_devices_back_while_its_error_is_kept(cluster, llama):
     process = hocket.data.build_processor(settings(llama), lambda _: {"prompt": "a"}, batch_size=8)
     with pytest.raises(RayError, match="ZeroDivisionError") as kept:

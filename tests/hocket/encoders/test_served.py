@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 import aiohttp
@@ -17,9 +18,10 @@ from hocket import Client, InvalidRequestError, TranscriptionParams
 from hocket.cli.main import main
 from tests.support import encoders, vision
 from tests.support.encoders import audio_file, sound
-from tests.support.engines import running, whole
+from tests.support.engines import cases, running, whole
 from tests.support.processes import ray_environment
 from tests.support.servers import serving
+from tests.support.sites import listening
 
 DOCS = Path(__file__).parents[3] / "docs"
 DOCUMENTS = ["A ferry.", "The post.", "Twelve cars and a pilot."]
@@ -34,14 +36,18 @@ def run_batch(model, tmp_path, url, *bodies):
     return sorted(results, key=lambda row: row["custom_id"])
 
 
-async def test_audio_through_the_official_client(tmp_path):
+@pytest.mark.parametrize("on_ray", cases([False, True], quick=[False]))
+async def test_audio_through_the_official_client(tmp_path, on_ray):
     folder = encoders.checkpoint("timed_whisper")
     wav = audio_file(sound(2.5))
-    async with running(folder) as engine:
+    async with running(folder) as engine, AsyncExitStack() as stack:
         expected = await engine.transcribe(wav)
         timed = await engine.transcribe(wav, TranscriptionParams(timestamps=True))
         german = await engine.transcribe(wav, TranscriptionParams(language="de", translate=True))
-    with serving(folder, tmp_path / "log", "--device", "cpu") as (_, url):
+        if on_ray:
+            _, url = stack.enter_context(serving(folder, tmp_path / "log", "--device", "cpu"))
+        else:
+            url = (await stack.enter_async_context(listening(engine))).url
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="x", max_retries=0) as api:
             create = api.audio.transcriptions.create
             asked = {"model": folder, "file": ("a.wav", wav)}

@@ -9,7 +9,7 @@ from hocket import Engine, EngineConfig, EngineError, Result, SamplingParams, Us
 from hocket.models.native.decoder import Layer
 from hocket.runtime.devices.device import CpuDevice
 from tests.support.checkpoints import EOS, edited
-from tests.support.engines import assert_idle, greedy, prompt, running, whole
+from tests.support.engines import assert_idle, cases, greedy, prompt, running, whole
 from tests.support.reference import assert_greedy
 
 
@@ -143,7 +143,7 @@ async def test_a_slow_device_with_members_changing_at_every_step(llama, monkeypa
             assert_greedy(llama, result)
 
 
-@pytest.mark.parametrize(("shards", "rank"), [(1, 0), (2, 0), (3, 1)])
+@pytest.mark.parametrize(("shards", "rank"), cases([(1, 0), (2, 0), (3, 1)], quick=[(3, 1)]))
 async def test_an_exception_in_the_second_half_at_layer_3_fails_its_request_alone(
     tiny, monkeypatch, shards, rank
 ):

@@ -13,7 +13,7 @@ from hocket.runtime.devices import device as devices
 from hocket.runtime.execution.runner import Runner
 from tests.support import encoders, tiny_models, vision
 from tests.support.checkpoints import edited
-from tests.support.engines import cases, prompt, running
+from tests.support.engines import prompt, running
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -47,7 +47,9 @@ def test_every_kernel_compiles_for_an_h100_before_serving(report):
     ("name", "sizes", "drafter", "pool", "attention"),
     [
         ("deepseek", {"kv_lora_rank": 512, "qk_rope_head_dim": 64}, "ngram", "e4m3", "latents"),
-        ("mixtral", {"head_dim": 128}, "itself", "e5m2", "singles"),
+        pytest.param(
+            "mixtral", {"head_dim": 128}, "itself", "e5m2", "singles", marks=pytest.mark.exhaustive
+        ),
     ],
 )
 def test_experts_latents_fp8_and_drafts_never_wait_for_the_gpu(
@@ -167,9 +169,8 @@ async def test_a_slow_gpu_is_never_waited_for_and_no_buffer_is_reused_early(
     assert [r.token_ids for r in results] == [r.token_ids for r in expected]
 
 
-@pytest.mark.parametrize(
-    "kind", cases(["flan", "bart", "whisper", "bert_ranker", "roberta", "gemma3"], quick=["flan"])
-)
+@pytest.mark.parametrize("kind", ["flan", "bart", "whisper", "bert_ranker", "roberta", "gemma3"])
+@pytest.mark.exhaustive
 def test_encoders_compile_before_serving_and_their_decoders_replay(kind):
     folder = vision.checkpoint(kind) if kind == "gemma3" else encoders.checkpoint(kind)
     limit = {} if kind == "whisper" else {"max_model_len": 128}
