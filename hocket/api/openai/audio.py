@@ -69,11 +69,17 @@ def write_transcription(request: TranscriptionRequest, whole: Transcription) -> 
 
 
 def write_delta(text: str) -> Json:
-    return {"type": "transcript.text.delta", "delta": text}
+    return {"type": "transcript.text.delta", "delta": text} | _chunk(text, None)
 
 
 def write_done(text: str) -> Json:
-    return {"type": "transcript.text.done", "text": text}
+    return {"type": "transcript.text.done", "text": text} | _chunk("", "stop")
+
+
+def _chunk(text: str, finish_reason: str | None) -> Json:
+    """vLLM's clients read an event so."""
+    choice = {"delta": {"content": text}, "finish_reason": finish_reason, "stop_reason": None}
+    return {"object": "transcription.chunk", "choices": [choice]}
 
 
 def _cues(whole: Transcription, point: str) -> list[str]:

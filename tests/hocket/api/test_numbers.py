@@ -19,6 +19,8 @@ CHAT = {"messages": [{"role": "user", "content": "8"}]}
         ({"logprobs": 1.0}, {"logprobs": 1}),
         (CHAT | {"logprobs": 1.0}, CHAT | {"logprobs": True}),
         ({"prompt": [1, 2.0], "input": [[3.0], [4]]}, {"prompt": [1, 2], "input": [[3], [4]]}),
+        ({"max_output_tokens": 8.0}, {"max_output_tokens": 8}),
+        ({"allowed_token_ids": [1.0]}, {"allowed_token_ids": [1]}),
         ({"stop_token_ids": [1.0, "2"]}, {"stop_token_ids": [1, 2]}),
         ({"logit_bias": {"5.0": "-1", "6": None}}, {"logit_bias": {"5": -1.0}}),
         (

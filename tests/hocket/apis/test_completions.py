@@ -145,6 +145,11 @@ async def test_echo(ask, script):
         ({"guided_json": YES}, '"yes"'),
         ({"guided_json": json.dumps(YES), "guided_decoding_backend": "xgrammar"}, '"yes"'),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": YES}}}, '"yes"'),
+        ({"guided_json": {"const": [1, 2]}, "guided_whitespace_pattern": ""}, "[1,2]"),
+        ({"guided_regex": "y(es)"}, "yes"),
+        ({"guided_choice": ["yes"]}, "yes"),
+        ({"guided_grammar": 'root ::= "yes"'}, "yes"),
+        ({"structured_outputs": {"choice": ["yes"], "json": None}}, "yes"),
     ],
 )
 async def test_each_spelling_of_a_constraint(ask, constraint, expected):
@@ -244,6 +249,10 @@ TEXT = ("/v1/completions", {"prompt": "hi"})
         (CHAT, "max_completion_tokens", -1, {"max_tokens": 1}),
         (CHAT, "guided_json", {"type": 1}, {}),
         (CHAT, "guided_json", 1, {}),
+        (CHAT, "guided_choice", [], {}),
+        (CHAT, "guided_regex", "(", {}),
+        (CHAT, "guided_grammar", "root ::= missing", {}),
+        (CHAT, "response_format", {"type": "structural_tag", "format": {}}, {}),
         (CHAT, "guided_regex", "a", {"response_format": {"type": "json_object"}}),
         (CHAT, "response_format", {"type": "json_object"}, {"structured_outputs": {"regex": "a"}}),
         (CHAT, "guided_whitespace_pattern", " ", {}),
