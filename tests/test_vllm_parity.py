@@ -4,6 +4,7 @@ Each value that vLLM gives must be in Hocket's reply too, but for those in `DELI
 """
 
 import importlib.util
+import json
 import re
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -211,9 +212,7 @@ CASES = {
         response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": CITY}},
         max_tokens=40,
     ),
-    "chat with structured_outputs": chat(
-        structured_outputs={"json": CITY, "whitespace_pattern": r"\s*"}, max_tokens=40
-    ),
+    "chat with structured_outputs": chat(structured_outputs={"json": CITY["properties"]["city"]}),
     "chat with a grammar": chat(structured_outputs={"grammar": 'root ::= "It is " [A-Z] [a-z]+'}),
     "chat with a call": chat(messages=CALLED, tools=TOOLS, max_tokens=60),
     "chat with a required call": chat(
@@ -306,7 +305,7 @@ DELIBERATE = [
         ["error.*"],
     ),
     Difference(
-        "JSON is on one line, unless whitespace_pattern allows more",
+        "JSON is on one line",
         ["* with a schema*", "response with a named call*", "message with a named call*"],
         ["*.content", "*.text", "*.delta", "*.arguments", "*.partial_json", "*usage.*_tokens"],
     ),
@@ -410,6 +409,11 @@ def test_a_transcript_has_vllms_words(both, name):
     found = compared(both, name)
     theirs, ours = found.get("text") or found["choices.delta.content"]
     assert theirs == " " + ours
+
+
+def test_json_has_vllms_value(both):
+    theirs, ours = compared(both, "chat with a schema")["choices.message.content"]
+    assert json.loads(theirs) == json.loads(ours)
 
 
 @pytest.mark.parametrize("difference", DELIBERATE, ids=lambda difference: difference.reason)

@@ -57,7 +57,6 @@ _NEUTRAL: dict[str, list[Any]] = {
     "max_tokens_per_doc": [0],
     "max_tokens_per_query": [0],
     "padding": ["do_not_pad"],
-    "priority": [0],
     "truncation_side": ["right"],
     "use_activation": [True],
 }

@@ -11,7 +11,7 @@ from hocket.api.openai.constraints import read_constraint
 from hocket.api.openai.request import CompletionRequest
 from hocket.api.requests import AnyRequest, EmbeddingRequest, RerankRequest
 from hocket.chat.tools import ChatArguments, ChatOptions, read_options
-from hocket.params import MAX_LOGPROBS, MAX_SEQUENCES, SamplingParams
+from hocket.params import MAX_LOGPROBS, MAX_SEQUENCES, SamplingParams, check_params
 from hocket.runtime.errors import InvalidRequestError
 
 
@@ -79,10 +79,10 @@ def read_embedding(fields: Fields) -> EmbeddingRequest:
     return EmbeddingRequest(
         base64=encoding == "base64",
         dimensions=fields.take("dimensions", int),
-        cache_salt=fields.take("cache_salt", str),
         inputs=fields.prompts("input"),
         prompt_name=fields.take("prompt_name", str),
         truncate=fields.take("truncate_prompt_tokens", int),
+        **_scheduling(fields),
     )
 
 
@@ -97,7 +97,17 @@ def read_rerank(fields: Fields) -> RerankRequest:
         top_n=fields.take("top_n", Annotated[int, msgspec.Meta(ge=0)]) or None,
         with_documents=fields.take("return_documents", bool, True),
         truncate=fields.take("truncate_prompt_tokens", int),
+        **_scheduling(fields),
     )
+
+
+def _scheduling(fields: Fields) -> dict[str, Any]:
+    """What embeddings and rankings share with `SamplingParams`."""
+    params = SamplingParams(
+        priority=fields.take("priority", Any, 0), cache_salt=fields.take("cache_salt", Any)
+    )
+    check_params(params)
+    return {"priority": params.priority, "cache_salt": params.cache_salt}
 
 
 READERS: dict[str, Callable[[Fields], AnyRequest]] = {

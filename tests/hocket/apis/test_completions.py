@@ -5,8 +5,11 @@ import json
 import openai
 import pytest
 
+from hocket.api.body import Fields
+from hocket.api.openai.read import read_rerank
 from tests.support import reference
 from tests.support.checkpoints import BOS, EOS
+from tests.support.scripted import call
 
 HI = [{"role": "user", "content": "hi"}]
 YES = {"const": "yes"}
@@ -156,6 +159,19 @@ async def test_each_spelling_of_a_constraint(ask, constraint, expected):
     assert text(await ask(prompt="hi", stop="\n", **constraint)) == expected
 
 
+async def test_allowed_tools_narrow_a_required_call(ask, script):
+    script(call("first", "{}"))
+    closed = {"type": "object", "properties": {}, "additionalProperties": False}
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": closed}}
+        for name in ("first", "other")
+    ]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
+    events = await ask(tools=tools, tool_choice=choice, parallel_tool_calls=False)
+    calls = [each for message in messages(events) for each in message.get("tool_calls", [])]
+    assert calls[0]["function"]["name"] == "other"
+
+
 async def test_bans(ask, site):
     allowed = list(map(site.tokenizer.token_to_id, "ab"))
     events = await ask(prompt="hi", allowed_token_ids=allowed, bad_words=["a"], max_tokens=3)
@@ -239,6 +255,17 @@ async def test_an_embeddings_defaults_change_nothing(post):
     assert reply["data"] == plain["data"]
 
 
+async def test_embeddings_and_rankings_have_a_priority_and_a_salt(post, site, monkeypatch):
+    jobs = []
+    run = site.engine.run
+    monkeypatch.setattr(site.engine, "run", lambda own, *rest: jobs.extend(own) or run(own, *rest))
+    await post("/v1/embeddings", input="hi", priority=-3, cache_salt="a")
+    assert [(job.priority, job.cache_salt) for job in jobs] == [(-3, "a")]
+    body = {"query": "a", "documents": "bc", "priority": -3, "cache_salt": "a"}
+    request = read_rerank(Fields(body))
+    assert (request.documents, request.priority, request.cache_salt) == (["bc"], -3, "a")
+
+
 CHAT = ("/v1/chat/completions", {"messages": HI})
 TEXT = ("/v1/completions", {"prompt": "hi"})
 
@@ -267,6 +294,7 @@ TEXT = ("/v1/completions", {"prompt": "hi"})
         (TEXT, "return_token_ids", "yes", {}),
         (("/v1/embeddings", {}), "messages", HI, {}),
         (("/v1/embeddings", {"input": "hi"}), "embed_dtype", "float16", {}),
+        (("/v1/embeddings", {"input": "hi"}), "priority", 1 << 63, {}),
     ],
 )
 async def test_a_refusal_names_the_field_that_was_sent(post, route, field, value, others):
