@@ -48,8 +48,9 @@ def _glm(pad: str) -> CallFormat:
     return CallFormat(f"<tool_call>{NAME}", tags, f"{pad}</tool_call>")
 
 
-def _gemma(opener: str, closer: str, quote: str) -> CallFormat:
-    return CallFormat(f"{opener}call:{NAME}", Literals("{", "}", ":", ",", quote), closer)
+def _gemma(opener: str, closer: str, quote: str, turn_end: str) -> CallFormat:
+    body = Literals("{", "}", ":", ",", quote)
+    return CallFormat(f"{opener}call:{NAME}", body, closer, turn_ends=(turn_end,))
 
 
 def _deepseek(head: str, end: str) -> CallFormat:
@@ -99,6 +100,7 @@ _COHERE = _array(
     "<|END_ACTION|>",
     JsonCall('{"tool_call_id": "{index}", "tool_name": "{name}", "parameters": {arguments}}'),
 )
+_FUNCTOOLS = _array("functools")
 _QWEN_XML = _functions("tool_call", "\n")
 
 # None stands for whatever the template shows.
@@ -115,8 +117,10 @@ TOOL_CALL_PARSERS: dict[str, CallFormat | None] = {
     "deepseek_v41": _invokes("｜DSML｜ calls", "｜DSML｜ ", typed=True),
     "dots": _invokes("dots_function_call"),
     "ernie45": HERMES,
-    "functiongemma": _gemma("<start_function_call>", "<end_function_call>", "<escape>"),
-    "gemma4": _gemma("<|tool_call>", "<tool_call|>", '<|"|>'),
+    "functiongemma": _gemma(
+        "<start_function_call>", "<end_function_call>", "<escape>", "<start_function_response>"
+    ),
+    "gemma4": _gemma("<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
     "gigachat3": CallFormat("<|function_call|>", _OBJECT).also_after("function call<|role_sep|>"),
     "glm45": _glm("\n"),
     "glm47": _glm(""),
@@ -137,7 +141,7 @@ TOOL_CALL_PARSERS: dict[str, CallFormat | None] = {
     "mistral": MISTRAL,
     "olmo3": CallFormat("<function_calls>{name}", Literals(), "", "\n{name}", "</function_calls>"),
     "openai": HARMONY,
-    "phi4_mini_json": _array("functools"),
+    "phi4_mini_json": _FUNCTOOLS,
     "pythonic": PYTHONIC,
     "qwen3_coder": _QWEN_XML,
     "qwen3_xml": _QWEN_XML,
@@ -149,12 +153,19 @@ TOOL_CALL_PARSERS: dict[str, CallFormat | None] = {
     **dict.fromkeys(("qwen3_json", "step3")),
 }
 
-# For a template that renders no call: what its text or its tokenizer has if it asks for these.
+# The words by which a prompt asks for a format.
 ANNOUNCED = (
-    (GRANITE, (r"<\|tool_call\|> followed by a JSON list",)),
-    (HERMES, (r'<tool_call>\s*\{"name":',)),
-    (KIMI, (r"<\|tool_call_argument_begin\|>",)),
-    (LFM2, (r"List of tools: ", r"<\|tool_(list|call)_start\|>")),
+    (r"<\|tool_call\|> followed by a JSON list", GRANITE),
+    (r'<tool_call>\s*\{"name":', HERMES),
+    (r"<function=\w+>\s*\{", CallFormat("<function={name}>", _JSON, "</function>")),
+    (r"\bfunctools\[", _FUNCTOOLS),
+    (r"\[\w+\(\w+=", PYTHONIC),
+)
+# Markers that a template or its tokenizer has for one format alone.
+MARKED = (
+    ("<|tool_call_argument_begin|>", KIMI),
+    ("<|tool_list_start|>", LFM2),
+    ("<|tool_call_start|>", LFM2),
 )
 
 NO_THOUGHTS = ThoughtFormat()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from hocket.chat.derive import IDS, NAMES, SAMPLE, Call, derive, opener_in
 from hocket.chat.formats import CallFormat, ThoughtFormat, is_bare
-from hocket.chat.known import ANNOUNCED, CHANNELS, HARMONY, KIMI
+from hocket.chat.known import ANNOUNCED, CHANNELS, HARMONY, KIMI, MARKED
 from hocket.chat.messages import Message
 from hocket.chat.parameters import Parameters
 from hocket.chat.phrases import TAG, common_end, common_start
@@ -66,27 +66,26 @@ def prove(render: Render, thoughts: ThoughtFormat, eos: str, signs: str) -> Proo
     """`signs` is the text in which a template that renders no call may name its format."""
     prompt = render([{"role": "user", "content": QUESTION}], _TOOLS, True)
     unproved = Proof(lists_tools=NAMES[0] in prompt)
+    asked = next((calls for words, calls in ANNOUNCED if re.search(words, prompt)), None)
     kinds_of_id: tuple[Ids, ...] = ("any", "named")
     for ids, wants_null, wants_text in product(kinds_of_id, (False, True), (False, True)):
+        if unproved.renders_calls and (ids, wants_null) != (unproved.ids, unproved.wants_null):
+            break  # Calls are shown, so any other shape would only add to them, as "None" does.
         needs = replace(unproved, wants_text=wants_text, wants_null=wants_null, ids=ids)
         trial = _Trial(render, thoughts, eos, needs)
-        if NAMES[0] not in trial.turn([(NAMES[0], SAMPLE)]):
+        if not trial.shows_call():
             continue
-        if proof := trial.prove():
+        if proof := trial.prove(asked):
             return proof
         if not unproved.renders_calls:
             unproved = replace(needs, renders_calls=True)
     if unproved.renders_calls or not unproved.lists_tools:
         return unproved
-    announced = (
-        calls
-        for calls, patterns in ANNOUNCED
-        if all(re.search(pattern, prompt + signs) for pattern in patterns)
-    )
+    marked = next((calls for marker, calls in MARKED if marker in signs), None)
     result = {"role": "tool", "content": _RESULT, "tool_call_id": IDS[0], "name": NAMES[0]}
     chat = [{"role": "user", "content": QUESTION}, {"role": "assistant", "content": ANSWER}, result]
     renders_results = _RESULT in render(chat, _TOOLS, True)
-    return replace(unproved, format=next(announced, None), renders_results=renders_results)
+    return replace(unproved, format=asked or marked, renders_results=renders_results)
 
 
 class _Trial:
@@ -119,8 +118,16 @@ class _Trial:
         reply = needs.shaped({"content": content, "tool_calls": tool_calls})
         return after_question(self._render, _TOOLS, reply)
 
-    def prove(self) -> Proof | None:
+    def shows_call(self) -> bool:
+        """A template may list its tools after the question too."""
+        listed = (self._before + self._after).count(NAMES[0])
+        return self.turn([(NAMES[0], SAMPLE)]).count(NAMES[0]) > listed
+
+    def prove(self, asked: CallFormat | None) -> Proof | None:
         calls = HARMONY if self._thoughts == CHANNELS else derive(self._write)
+        if calls and asked and not calls.opener.strip():
+            # The model will do as its prompt asks, whatever past calls look like.
+            calls = asked.also_after(calls.opener)
         if calls is None or not all(self._reads(calls, [call]) for call in _HARD):
             return None
         # After text, a call may have another header.
@@ -159,7 +166,9 @@ class _Trial:
 
     def _write(self, calls: list[Call]) -> str:
         turn = self.turn(calls)
-        first = min((at for at in map(turn.find, (*NAMES, *IDS)) if at >= 0), default=0)
+        listed = len(common_start(turn, self._before))
+        places = (turn.find(known, listed) for known in (*NAMES, *IDS))
+        first = min((at for at in places if at >= 0), default=0)
         lead, before, prompt = map(self._thoughtless, (turn[:first], self._before, self._prompt))
         shared = common_start(_spaceless(lead), _spaceless(before))
         # Where an answer has a header of its own, a call's may begin as that does.

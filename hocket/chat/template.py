@@ -1,7 +1,8 @@
 """Chat messages to prompt text, through the model's Jinja template."""
 
 import asyncio
-from collections.abc import Callable, Mapping
+import hashlib
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -32,7 +33,7 @@ from hocket.runtime.errors import InvalidRequestError
 CheckImages = Callable[[list[ImagePart]], None]
 
 _INLINE_VALUES = 128
-_KEPT_PROOFS = 64
+_KEPT = 64  # proofs, and sets of special tokens
 # Arguments of transformers' renderer. A caller who could set `chat_template` could run their own.
 _RESERVED = {
     *("add_generation_prompt", "chat_template", "continue_final_message", "conversations"),
@@ -55,17 +56,19 @@ class ChatTemplate:
         for_images: str | None = None,
         defaults: dict[str, Any] | None = None,
         *,
-        special_ids: Mapping[str, int] | None = None,
+        added: Mapping[str, int] | None = None,
+        hidden: Set[int] = frozenset(),
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
     ) -> None:
         """`for_images` is a processor's own template. `defaults` are variables of every chat.
 
-        `special_ids` has all the tokens that a reply's text would leave out.
+        `added` has the tokenizer's added tokens, of which a reply's text leaves `hidden` out.
         """
         self._named_calls = TOOL_CALL_PARSERS[tool_call_parser] if tool_call_parser else None
         self._named_thoughts = REASONING_PARSERS[reasoning_parser] if reasoning_parser else None
-        self._special_ids = special_ids or {}
+        self._added = added or {}
+        self._special_ids = {text: token for text, token in self._added.items() if token in hidden}
         self._eos = special_tokens.get("eos_token", "")
         self._usual = Jinja(sources["default"], special_tokens)
         self._for_tools = self._usual
@@ -76,8 +79,8 @@ class ChatTemplate:
         self._defaults = defaults or {}
         for name in self._defaults.keys() & self._reserved:
             raise ValueError(f"default_chat_template_kwargs: {name} cannot be set")
-        self._kept_proof = lru_cache(_KEPT_PROOFS)(self._prove)
-        self._special_in = lru_cache(_KEPT_PROOFS)(self._find_special)
+        self._proofs: dict[bytes, Proof] = {}
+        self._special_in = lru_cache(_KEPT)(self._find_special)
         self._warm = False
 
     async def prompt(
@@ -214,12 +217,12 @@ class ChatTemplate:
             return form
         texts = (*form.thoughts.texts, *(form.calls.texts if form.calls else ()))
         special = self._special_in(*texts)
-        ends = self._special_in(proof.turn_end, *form.calls.turn_ends) if form.calls else {}
+        ends = (proof.turn_end, *form.calls.turn_ends) if form.calls else ()
         return replace(
             form,
             special=tuple(special),
             shown_ids=frozenset(special.values()),
-            stop_ids=frozenset(ends.values()),
+            stop_ids=frozenset(self._added[end] for end in ends if end in self._added),
         )
 
     def _find_special(self, *texts: str) -> dict[str, int]:
@@ -235,15 +238,17 @@ class ChatTemplate:
         return named if named and named.closer != found.closer else found
 
     def proof(self, variables: dict[str, Any]) -> Proof:
-        """Variables may change the format. One that is a container cannot be a proof's key."""
-        given = tuple(variables.items())
-        is_key = all(isinstance(value, str | int | float | None) for _, value in given)
-        return self._kept_proof(given) if is_key else self._prove(given)
-
-    def _prove(self, variables: tuple[tuple[str, Any], ...]) -> Proof:
-        render = partial(self._for_tools.render_with, dict(variables))
-        signs = "".join([self._for_tools.source, *self._special_ids])
-        return prove(render, self.thoughts, self._eos, signs)
+        """Variables may change the format, if the template reads them."""
+        source = self._for_tools.source
+        variables = {name: value for name, value in variables.items() if name in source}
+        key = hashlib.blake2b(ascii(variables).encode()).digest()
+        if (proof := self._proofs.get(key)) is None:
+            render = partial(self._for_tools.render_with, variables)
+            proof = prove(render, self.thoughts, self._eos, "".join([source, *self._added]))
+            if len(self._proofs) >= _KEPT:
+                self._proofs.clear()
+            self._proofs[key] = proof
+        return proof
 
     def _variables(self, jinja: Jinja, options: ChatOptions) -> dict[str, Any]:
         for name in options.template_kwargs.keys() & self._reserved:

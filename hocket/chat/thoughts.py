@@ -49,27 +49,25 @@ def find_thoughts(render: Render, source: str) -> ThoughtFormat:
 
 
 def _is_named(known: ThoughtFormat, source: str) -> bool:
-    texts = [known.closer, known.answer_opener, known.answer_closer]
     if known.has_channels:
-        texts = [known.answer_opener]
-    elif known.answer_closer and known.closer == THINK.closer:
-        texts.append(known.opener)
-    return all(text in source for text in texts)
+        return known.answer_opener in source
+    framing = [known.answer_opener, known.answer_closer] if known.answer_opener else []
+    return all(text in source for text in (known.closer, *framing))
 
 
 def _answer_header(prompt: str, plain: str) -> str:
     """What the model writes before an answer, where the generation prompt leaves it a choice."""
     before, has_answer, _ = plain.partition(ANSWER)
     is_open = has_answer and is_tagged(prompt) and before.startswith(prompt)
-    return before.removeprefix(prompt).strip() if is_open else ""
+    return before.removeprefix(prompt).rstrip().lstrip("\n") if is_open else ""
 
 
 def _derived(prompt: str, before: str, between: str, header: str) -> ThoughtFormat | None:
-    opener = before.removeprefix(common_start(prompt, before)).strip()
+    opener = before.removeprefix(common_start(prompt, before)).rstrip().lstrip("\n")
     if not opener:  # The prompt has opened the thought.
         opener = "".join(TAG.findall(before)[-1:])
-    between = between.strip()
-    if between == header or common_end(between, header) != header:
+    between = between.rstrip()
+    if between.strip() == header.strip() or common_end(between, header) != header:
         header = ""
     closer = between.removesuffix(header).strip()
     if not (is_tagged(opener) and is_tagged(closer)):

@@ -82,11 +82,8 @@ class RequestSettings:
                     resolved.special_tokens,
                     for_images,
                     config.default_chat_template_kwargs,
-                    special_ids={
-                        text: token
-                        for text, token in self.tokenizer.added.items()
-                        if token in self.tokenizer.hidden
-                    },
+                    added=self.tokenizer.added,
+                    hidden=self.tokenizer.hidden,
                     tool_call_parser=config.tool_call_parser,
                     reasoning_parser=config.reasoning_parser,
                 )

@@ -9,12 +9,11 @@ from hocket.chat.parameters import ANNOTATIONS, Parameters, Schema
 from hocket.chat.phrases import KEY, NAME, TAG
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import ChatOptions, Function
-from hocket.grammar.demand import json_rule
 from hocket.grammar.rules import Rules
 from hocket.runtime.errors import InvalidRequestError
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
-_LAYOUT = re.compile(r'"[^"]*"|\{arguments\}|\{index\}|\w+|\S')
+_LAYOUT = re.compile(r'"[^"]*"|\{arguments\}|\{index\}|\w+|\n\s*|\S')
 _COMBINING = {
     *("anyOf", "oneOf", "allOf", "not", "if", "$ref", "enum", "const", "propertyNames"),
     *("minProperties", "maxProperties", "patternProperties", "unevaluatedProperties"),
@@ -92,7 +91,7 @@ class CallRules:
         body = self._calls.body
         if isinstance(body, Tags | Literals):
             return _Pairs(self._rules, body, function.name, schema).rule()
-        arguments = self._rules.add("json", json_rule("tools", schema))
+        arguments = self._rules.json(schema)
         if not isinstance(body, JsonCall):
             return arguments
         # In JSON's own lexemes: the lexer is greedy, and a longer one would shut answers out.
@@ -200,7 +199,7 @@ class _Pairs:
         if '"$ref"' in json.dumps(schema):
             root = {key: value for key, value in self._root.items() if key != "$id"}
             alone = {"allOf": [_moved(schema)], "$defs": {"parameters": _moved(root)}}
-        return self._rules.add("json", json_rule("tools", alone))
+        return self._rules.json(alone)
 
 
 def _moved(schema: Any) -> Any:

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from llguidance import regex_to_lark
 
 from hocket.chat.phrases import ID, INDEX, KEY, TAG
-from hocket.grammar.demand import check_chars
+from hocket.grammar.demand import check_chars, json_rule
+from hocket.grammar.document import Budget
 
 TokenOf = Callable[[str], int | None]
 
@@ -23,6 +25,7 @@ class Rules:
         self._token_of = token_of
         self._names: dict[tuple[str, str, str], str] = {}
         self._chars = 0
+        self._budget = Budget()  # one for all the schemas of a request
 
     def add(self, kind: str, body: str, options: str = "") -> str:
         """Returns its name. In Lark's way, that is a terminal's if `kind` is in upper case."""
@@ -33,6 +36,9 @@ class Rules:
             if kind != "answer":
                 check_chars("tools", self._chars)
         return self._names[kind, body, options]
+
+    def json(self, schema: dict[str, Any]) -> str:
+        return self.add("json", json_rule("tools", schema, budget=self._budget))
 
     def is_token(self, text: str) -> bool:
         return self._token_of(text) is not None

@@ -103,6 +103,10 @@ def special_ids(text):
     return {tag: 256 + index for index, tag in enumerate(sorted(tags))}
 
 
+def all_special(ids):
+    return {"added": ids, "hidden": set(ids.values())}
+
+
 async def prompted(text, messages=(USER,), settings=None, bound=False, **chat):
     template = ChatTemplate({"default": text}, {}, **(settings or {}))
     options = read_options(chat)

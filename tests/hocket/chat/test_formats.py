@@ -14,10 +14,12 @@ from hocket.chat.known import (
 from hocket.chat.lexer import Lexer
 from hocket.chat.replies import ReplyParser
 from hocket.chat.writing import write_calls
+from hocket.runtime.errors import InvalidRequestError
 from tests.support.formats import (
     CHANNELS,
     SOURCES,
     USER,
+    all_special,
     parse,
     prompted,
     read,
@@ -161,7 +163,7 @@ async def test_python_calls_are_read_as_models_write_them(reply, calls):
 )
 async def test_channels_part_thought_answer_and_call(header):
     ids = special_ids(CHANNELS)
-    form = (await prompted(CHANNELS, settings={"special_ids": ids}, tools=TOOLS)).form
+    form = (await prompted(CHANNELS, settings=all_special(ids), tools=TOOLS)).form
     more = "<|end|><|start|>assistant"
     thought = f"<|channel|>analysis<|message|>Hm.{more}"
     assert read(form, f"{thought}<|channel|>final<|message|>Yes.") == ("Hm.", "Yes.", [])
@@ -173,10 +175,10 @@ async def test_channels_part_thought_answer_and_call(header):
 async def test_special_markers_reach_the_parser_and_never_the_answer():
     text = SOURCES["name in a tag"]
     ids = special_ids(text)
-    form = (await prompted(text, settings={"special_ids": ids}, tools=TOOLS)).form
+    form = (await prompted(text, settings=all_special(ids), tools=TOOLS)).form
     assert (form.shown_ids, form.stop_ids) == ({ids["</run>"]}, {ids["<|wait|>"]})
     assert read(form, "a</run>b") == ("", "ab", [])
-    assert (await prompted(text, settings={"special_ids": ids})).form.is_plain
+    assert (await prompted(text, settings=all_special(ids))).form.is_plain
 
 
 @pytest.mark.parametrize(
@@ -239,3 +241,21 @@ async def test_a_template_that_only_asks_for_a_format_gets_it():
     made = await prompted(asking, past(CALLS), tools=TOOLS)
     reply = made.text.partition("[assistant]")[2].partition(";[tool]ok")[0]
     assert reply.startswith("<|tool_call|>[{") and read(made.form, reply) == ("", "", CALLS)
+
+
+async def test_a_prompt_that_asks_for_another_format_than_it_renders_is_not_misread():
+    bare = SOURCES["bare object"]
+    form = (await prompted("Write functools[...]" + bare, tools=TOOLS)).form
+    call = '{"name": "find", "arguments": {}}'
+    assert read(form, f"functools[{call}]") == read(form, call) == ("", "", [("find", {})])
+    for example in "[f(a=1)]", "<function=f>{}</function>":
+        with pytest.raises(InvalidRequestError, match=r"^tools: "):
+            await prompted(f"Write {example}" + bare, tools=TOOLS)
+
+
+async def test_tools_that_are_listed_after_the_question_are_no_part_of_a_call():
+    listing, _, turns = SOURCES["name in a tag"].partition("{% for m")
+    text = "{% for m" + turns.replace(
+        "{{ m.content }}", "{{ m.content }}{% if loop.first %}" + listing + "{% endif %}"
+    )
+    assert (await prompted(text, tools=TOOLS)).form.calls.opener == "<run={name}>"

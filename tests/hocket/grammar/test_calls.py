@@ -14,7 +14,7 @@ from hocket.grammar.demand import read_demand
 from hocket.grammar.lark import write_grammar
 from hocket.runtime.errors import InvalidRequestError
 from tests.support import checkpoints
-from tests.support.formats import CHANNELS, SOURCES, parse, prompted, special_ids, tool
+from tests.support.formats import CHANNELS, SOURCES, all_special, parse, prompted, special_ids, tool
 
 PROPERTIES = {
     "note": {"type": "string"},
@@ -48,7 +48,7 @@ class Model:
         self.weights = np.array([20 if text in special or text in '"]}<' else 1 for text in texts])
 
     async def start(self, text, **chat):
-        self.form = (await prompted(text, settings={"special_ids": self.ids}, **chat)).form
+        self.form = (await prompted(text, settings=all_special(self.ids), **chat)).form
         grammar = write_grammar(read_demand({}, read_options(chat)), self.form, self.ids.get)
         self.matcher = LLMatcher(self.tokenizer, grammar, log_level=0)
         assert not self.matcher.get_error()
