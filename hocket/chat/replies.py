@@ -255,10 +255,12 @@ class ReplyParser:
         names = None if is_marked else form.names
         reader = JsonReader(lexer, form.calls)
         is_object = isinstance(form.calls.body, JsonCall)
-        lexer.take(found.length)
         head: Head | None = Head(found.word)
         if is_object:
+            lexer.take(found.length)
             head = yield from reader.head(names)
+        else:
+            lexer.take(found.length or 1)  # With no name it is no call, and the reply must go on.
         if head is None or (names is not None and head.name not in names):
             self._no_call(lexer.release())
             return

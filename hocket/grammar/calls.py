@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import cached_property
 from typing import Any
 
 from hocket.chat.formats import ARGUMENTS, JsonCall, Literals, Tags, ThoughtFormat, is_bare
@@ -9,6 +10,7 @@ from hocket.chat.parameters import ANNOTATIONS, Parameters, Schema
 from hocket.chat.phrases import KEY, NAME, TAG
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import ChatOptions, Function
+from hocket.grammar.demand import json_rule
 from hocket.grammar.rules import Rules
 from hocket.runtime.errors import InvalidRequestError
 
@@ -90,6 +92,7 @@ class CallRules:
         schema = {"type": "object", **(function.parameters or _NO_PARAMETERS if is_held else {})}
         body = self._calls.body
         if isinstance(body, Tags | Literals):
+            json_rule("tools", schema, budget=self._rules.budget)  # It refuses what is no schema.
             return _Pairs(self._rules, body, function.name, schema).rule()
         arguments = self._rules.json(schema)
         if not isinstance(body, JsonCall):
@@ -130,6 +133,16 @@ class _Pairs:
         if isinstance(self._body, Tags):
             return pairs or '""'
         return f"{json.dumps(self._body.opener)} {pairs} {json.dumps(self._body.closer)}"
+
+    @cached_property
+    def _moved_root(self) -> Schema:
+        return {
+            key: _moved(value) for key, value in self._root.items() if key not in ("$id", "$ref")
+        }
+
+    @cached_property
+    def _root_chars(self) -> int:
+        return len(json.dumps(self._root))
 
     def _refusal(self, what: str) -> InvalidRequestError:
         return InvalidRequestError(
@@ -197,8 +210,8 @@ class _Pairs:
                 return '("True" | "False")'
         alone: Schema = {"allOf": [schema]} if not isinstance(schema, dict) else schema
         if '"$ref"' in json.dumps(schema):
-            root = {key: value for key, value in self._root.items() if key != "$id"}
-            alone = {"allOf": [_moved(schema)], "$defs": {"parameters": _moved(root)}}
+            self._rules.copy(self._root_chars)
+            alone = {"allOf": [_moved(schema)], "$defs": {"parameters": self._moved_root}}
         return self._rules.json(alone)
 
 

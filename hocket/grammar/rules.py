@@ -13,6 +13,7 @@ from hocket.grammar.document import Budget
 
 TokenOf = Callable[[str], int | None]
 
+_COPIES = 16  # of the largest grammar
 _SLOTS = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,4}/", KEY: "/[A-Za-z0-9_.-]{1,64}/"}
 _SLOT = re.compile(f"({'|'.join(map(re.escape, _SLOTS))})")
 # DeepSeek's tags have a token inside them.
@@ -25,7 +26,8 @@ class Rules:
         self._token_of = token_of
         self._names: dict[tuple[str, str, str], str] = {}
         self._chars = 0
-        self._budget = Budget()  # one for all the schemas of a request
+        self._copied = 0
+        self.budget = Budget()  # one for all the schemas of a request
 
     def add(self, kind: str, body: str, options: str = "") -> str:
         """Returns its name. In Lark's way, that is a terminal's if `kind` is in upper case."""
@@ -38,7 +40,12 @@ class Rules:
         return self._names[kind, body, options]
 
     def json(self, schema: dict[str, Any]) -> str:
-        return self.add("json", json_rule("tools", schema, budget=self._budget))
+        return self.add("json", json_rule("tools", schema, budget=self.budget))
+
+    def copy(self, chars: int) -> None:
+        """Counts work on a schema's text that may leave nothing in the grammar."""
+        self._copied += chars
+        check_chars("tools", self._copied // _COPIES)
 
     def is_token(self, text: str) -> bool:
         return self._token_of(text) is not None

@@ -72,6 +72,7 @@ async def test_a_format_that_parses_back_is_taken(text, opener, single):
     [
         "",
         MARKED.replace(JSON, "{}"),
+        f"{JSON}<to>{NAME}",
         f"{NAME}: {{{{ c.function.arguments.values() | join(' ') }}}}",
         MARKED.replace("tojson", "tojson | replace('&', '&amp;')"),
         "{{ raise_exception('no') }}",

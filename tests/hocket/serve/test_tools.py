@@ -16,6 +16,7 @@ from tokenizers import AddedToken
 from tests.support import checkpoints
 from tests.support.checkpoints import edited
 from tests.support.engines import running
+from tests.support.formats import CHANNELS, special_ids
 from tests.support.scripted import scripter
 from tests.support.sites import listening
 from tests.support.tools import CITY, TEMPLATES, TOOLS, WEATHER
@@ -226,3 +227,27 @@ async def test_an_agent_runs_on_a_template_that_knows_no_tools(llama):
         result = {"role": "tool", "tool_call_id": call_id, "content": "rain"}
         asked |= {"messages": [*ASKED["messages"], choice.message, result], "max_tokens": 1}
         assert (await create(**asked, tool_choice="auto")).usage.completion_tokens == 1
+
+
+async def test_special_markers_are_read_forced_and_end_a_turn(tiny, tmp_path, monkeypatch):
+    model = edited(tiny("spare_rows"), tmp_path)
+    tokenizer = checkpoints.byte_level()
+    tokenizer.add_special_tokens([tag for tag in special_ids(CHANNELS) if tag.startswith("<|")])
+    tokenizer.save(str(Path(model, "tokenizer.json")))
+    thought = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+    header = "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+    write = scripter(tokenizer, monkeypatch)
+    async with served(model, chat_template=CHANNELS) as api:
+        chat = SimpleNamespace(api=api.chat.completions)
+        write(f"{thought}{header}{OSLO}<|call|>never")
+        forced = {"tool_choice": "required", "reasoning_effort": "low"}
+        for more in {}, forced, {"extra_body": {"skip_special_tokens": False}}:
+            choice = await both_ways(chat, tools=TOOLS, **more)
+            assert (called(choice), choice.finish_reason) == ([("weather", OSLO)], "tool_calls")
+            assert (choice.message.reasoning, choice.message.content) == ("Hm.", None)
+        write(f"{thought}<|channel|>final<|message|>Yes.")
+        choice = await both_ways(chat, logprobs=True)
+        assert choice.message.content == "Yes."
+        assert "".join(entry.token for entry in choice.logprobs.content) == "Yes."
+        choice = await both_ways(chat, extra_body={"regex": "No"})
+        assert choice.message.content == "No"
