@@ -108,6 +108,7 @@ class CommandParser(argparse.ArgumentParser):
                 flags, others = _release_models(flags)
             if model and others:
                 raise ValueError("name the model once: as MODEL, or with --model")
+            _check_keys(flags)
             names_model = bool(others)
         if first := model or (None if names_model else stored_model):
             others = [first, *others]
@@ -164,13 +165,24 @@ def _release_models(flags: list[Given]) -> tuple[list[Given], list[str]]:
         models = list(flag.values[kept:])
         # A model's name must not become a key, nor a key be looked up as a model.
         if (len(models) > 1 or has_list) and not all(map(_is_surely_a_model, models)):
-            raise ValueError(
-                f"cannot tell the values of {flag.name} from the models: put each MODEL first, "
-                "or the values in a --config file"
-            )
+            raise _ambiguity(flag)
         shortened = replace(flag, values=flag.values[:kept])
         return [*flags[:place], shortened, *flags[place + 1 :]], models
     return flags, []
+
+
+def _check_keys(flags: list[Given]) -> None:
+    """In `MODEL --api-key KEY MODEL`, anyone could guess the second key."""
+    for flag in flags:
+        if flag.name == "--api-key" and any(map(_is_surely_a_model, flag.values[1:])):
+            raise _ambiguity(flag)
+
+
+def _ambiguity(flag: Given) -> ValueError:
+    return ValueError(
+        f"cannot tell the values of {flag.name} from the models: put each MODEL first, "
+        "or the values in a --config file"
+    )
 
 
 def _is_surely_a_model(word: str) -> bool:

@@ -230,6 +230,14 @@ def test_a_key_is_never_taken_for_a_model_nor_shown(capsys):
         assert "sk-" not in refusal(line, capsys)
 
 
+def test_a_model_is_never_taken_for_a_key(capsys, tmp_path):
+    file = tmp_path / "flags.yaml"
+    file.write_text("model: m\napi-key: [sk-1, sk/2]")
+    assert parsed(f"serve --config {file}").api_key == ["sk-1", "sk/2"]
+    for line in "m --api-key sk-1 org/b", f"--config {file} --api-key sk-1 {tmp_path}":
+        assert "put each MODEL first" in refusal(f"serve {line}", capsys)
+
+
 def test_vllms_variable_guards_the_server(monkeypatch):
     monkeypatch.delenv("HOCKET_API_KEY", raising=False)
     monkeypatch.setenv("VLLM_API_KEY", "sk-1")
