@@ -7,6 +7,7 @@ import json
 import math
 import operator
 import re
+import time
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from itertools import pairwise
@@ -41,6 +42,7 @@ _UNREAD = {
 # These patterns are compiled outside the trial's process, so they must be small and few.
 _LONGEST_PATTERNS = 512
 _STEPS_TO_COMPILE = 500
+_STEPS_A_SECOND = 100_000  # of CPU, for a short pattern that is slow all the same
 _BY_DIALECT = re.compile(r"\\[dDwWsSbB]")
 _ASCII = {"pattern": "^[ -~]*$"}
 
@@ -186,8 +188,10 @@ class Complement:
             self.gaps += 1
             return False
         if grammar not in self._disjoint:
-            self._document.spend(_STEPS_TO_COMPILE)
+            began = time.thread_time()
             error = LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(grammar))
+            seconds = time.thread_time() - began
+            self._document.spend(max(_STEPS_TO_COMPILE, int(seconds * _STEPS_A_SECOND)))
             self._disjoint[grammar] = error.startswith("Unsatisfiable schema: Regex is empty")
         return self._disjoint[grammar]
 

@@ -265,6 +265,13 @@ def doubling(keyword):
                 doubling("oneOf"),
                 {"oneOf": [{"required": [str(i)]} for i in range(5000)]},
                 {"type": "string", "oneOf": [{"pattern": f"^{i}$"} for i in range(5000)]},
+                {
+                    "prefixItems": [
+                        {"oneOf": [{"pattern": f"^(?i){i}" + r"\p{Any}" * 25}, {"pattern": "^y"}]}
+                        | {"type": "string"}
+                        for i in range(100)
+                    ]
+                },
                 {"prefixItems": [{"items": {"enum": [*"abcd"]}, "uniqueItems": True}] * 5000},
             )
         ),
