@@ -5,7 +5,7 @@ The Responses and Messages APIs both write a reply so. A whole reply is a stream
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from hocket.api.body import Fields, Json
 from hocket.chat.replies import Piece, ReplyParser
@@ -37,6 +37,16 @@ def params_of_one_reply(fields: Fields) -> SamplingParams:
         if getattr(params, name) is not None:
             raise InvalidRequestError(f"{name}: is not supported on this route")
     return params
+
+
+def set_param(params: SamplingParams, name: str, field: str, value: Any) -> dict[str, str]:
+    """From the API's own `field` for it. Returns the body's name for it, by the engine's."""
+    if value is None:
+        return {}
+    if getattr(params, name) is not None:
+        raise InvalidRequestError(f"{field}: cannot be combined with {name}")
+    setattr(params, name, value)
+    return {name: field}
 
 
 class BlockWriter(ABC):
@@ -86,9 +96,9 @@ class BlockWriter(ABC):
             self._switch(Block(kind))
         self._extend(text)
 
-    def _switch(self, block: Block) -> None:
+    def _switch(self, block: Block, is_cut: bool = False) -> None:
         if self._open:
-            self._end_block(self._open, is_cut=False)
+            self._end_block(self._open, is_cut)
         self._open = block
         self._begin_block(block)
 
@@ -99,13 +109,14 @@ class BlockWriter(ABC):
             self._extend_block(self._open, text)
 
     def _finish(self, last: Chunk) -> None:
+        is_cut = last.finish_reason == "length"
         for block in self._held:
-            self._switch(Block(block.kind))
+            self._switch(Block(block.kind), is_cut)
             self._extend(block.text)
         if self._open is None:  # Clients read the first block without asking if there is one.
             self._switch(Block("text"))
         assert self._open is not None
-        self._end_block(self._open, is_cut=last.finish_reason == "length")
+        self._end_block(self._open, is_cut)
         self._end_reply(last)
 
     def _note(self, chunk: Chunk, piece: Piece) -> None:  # noqa: B027

@@ -71,9 +71,7 @@ class Service:
             return await self._rerank(request, context)
         if isinstance(request, TranscriptionRequest):
             return await self._transcribe(request, context)
-        if request.params.seed is None:
-            request.params.seed = seed
-        return await self._generate(route, request, context)
+        return await self._generate(route, request, context, seed)
 
     def _read(self, route: Route, body: Json) -> AnyRequest:
         fields = Fields(body)
@@ -94,13 +92,19 @@ class Service:
             raise NotFoundError(f"model: {name!r} is not served here; {self._name!r} is")
 
     async def _generate(
-        self, route: Route, request: GenerationRequest, context: RequestContext | None
+        self,
+        route: Route,
+        request: GenerationRequest,
+        context: RequestContext | None,
+        seed: int | None,
     ) -> Json | AsyncGenerator[Json, None]:
         try:
             with blaming(request.field_names):
                 jobs = await self._jobs(request)
         except ContextLengthError as error:
             raise route.too_long(error) from None
+        if seed is not None and request.params.seed is None:
+            jobs = [replace(job, seed=seed + index) for index, job in enumerate(jobs)]
         writer = route.writer(request, jobs, self._name, self._engine.validator.tokenizer)
         if request.stream:
             return self._stream(request, jobs, writer, context)

@@ -42,4 +42,4 @@ async def fitted_chat(
         except ContextLengthError:
             low = middle + 1
     cut = replace(params, truncate_prompt_tokens=context - reply)
-    return await validator.chat(from_turn(low), cut, options)
+    return await validator.chat(from_turn(low), cut, options, clamps=True)

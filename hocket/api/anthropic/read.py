@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from hocket.api.anthropic.content import Message, read_message, read_system
-from hocket.api.blocks import params_of_one_reply
+from hocket.api.blocks import params_of_one_reply, set_param
 from hocket.api.body import Fields, Json
 from hocket.api.conversation import Conversation, function_tool, read_typed
 from hocket.api.errors import blaming
@@ -69,12 +69,10 @@ class MessageRequest(GenerationRequest):
 
 
 def read_request(fields: Fields) -> MessageRequest:
+    max_tokens = fields.need("max_tokens", Annotated[int, Meta(ge=1)])
     request = read_prompt(fields)
-    if request.params.max_tokens is None:
-        raise InvalidRequestError("max_tokens: is required")
-    if request.params.max_tokens == 0:
-        raise InvalidRequestError("max_tokens: must be at least 1")
-    return replace(request, clamps=request.params.max_tokens <= _LARGEST_USUAL_LIMIT)
+    request.params.max_tokens = max_tokens
+    return replace(request, clamps=max_tokens <= _LARGEST_USUAL_LIMIT)
 
 
 def read_prompt(fields: Fields) -> MessageRequest:
@@ -97,15 +95,11 @@ def read_prompt(fields: Fields) -> MessageRequest:
         options = _options(fields, tools, config.effort, continues)
 
     params = params_of_one_reply(fields)
-    if params.stop is None:
-        params.stop = fields.take("stop_sequences", list[str])
-        field_names["stop"] = "stop_sequences"
+    stops = fields.take("stop_sequences", list[str])
+    field_names |= set_param(params, "stop", "stop_sequences", stops)
     name = "output_config" if config.format else "output_format"  # The second is the older name.
     if output_format := config.format or fields.take(name, _Format):
-        if params.json_schema is not None:
-            raise InvalidRequestError(f"{name}: a format cannot be combined with json_schema")
-        params.json_schema = output_format.schema
-        field_names["json_schema"] = name
+        field_names |= set_param(params, "json_schema", name, output_format.schema)
     lists = [tools, system, *(turn.content for turn in turns)]
     return MessageRequest(
         params=params,

@@ -88,7 +88,8 @@ class MessageWriter(BlockWriter):
         use = {"type": "tool_use", "id": f"toolu_{secrets.token_hex(12)}", "name": call.name}
         self._send("start", content_block=use | {"input": {}})
         self._send("delta", delta={"type": "input_json_delta", "partial_json": arguments})
-        return use | {"input": msgspec.Raw(arguments)}
+        # The model's line breaks would split a row of a batch job's results.
+        return use | {"input": msgspec.Raw(msgspec.json.format(arguments, indent=-1))}
 
     def _end_reply(self, last: Chunk) -> None:
         assert last.usage is not None

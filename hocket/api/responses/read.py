@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from hocket.api.blocks import params_of_one_reply
+from hocket.api.blocks import params_of_one_reply, set_param
 from hocket.api.body import Fields, Json
 from hocket.api.conversation import Conversation, Part, read_typed
 from hocket.api.errors import blaming
@@ -29,7 +29,7 @@ _IGNORED = (
     *("client_metadata", "prompt_cache_options", "request_id", "session_id"),
     *("storage_routing", "stream_options", "max_tool_calls"),
 )
-_FIELD_NAMES = {"messages": "input", "json_schema": "text", "reasoning_effort": "reasoning"}
+_FIELD_NAMES = {"messages": "input", "reasoning_effort": "reasoning"}
 
 
 class _PlainFormat(Struct):
@@ -93,21 +93,15 @@ def read_response(fields: Fields) -> ResponseRequest:
         options = read_options(arguments)
 
     params = params_of_one_reply(fields)
-    if params.max_tokens is None:
-        params.max_tokens = fields.take("max_output_tokens", Annotated[int, Meta(ge=1)])
-        field_names["max_tokens"] = "max_output_tokens"
+    max_tokens = fields.take("max_output_tokens", Annotated[int, Meta(ge=1)])
+    field_names |= set_param(params, "max_tokens", "max_output_tokens", max_tokens)
+    field_names |= set_param(params, "json_schema", "text", _schema(echoed["text"]["format"]))
     if _LOGPROBS in fields.take("include", list[str], []) or echoed["top_logprobs"]:
         params.logprobs = echoed["top_logprobs"]
         field_names["logprobs"] = "top_logprobs"
     drops_turns = echoed["truncation"] == "auto" and params.truncate_prompt_tokens is None
     if drops_turns:
         field_names["truncate_prompt_tokens"] = "truncation"
-    if (schema := _schema(echoed["text"]["format"])) is None:
-        del field_names["json_schema"]
-    elif params.json_schema is None:
-        params.json_schema = schema
-    else:
-        raise InvalidRequestError("text: its format cannot be combined with json_schema")
     return ResponseRequest(
         params=params,
         messages=messages,

@@ -4,10 +4,12 @@ from typing import Literal
 
 import anthropic
 import jsonschema
+import msgspec
 import pydantic
 import pytest
 from anthropic.types import Message
 
+from hocket.api.service import Service
 from tests.support.scripted import call
 from tests.support.tools import CITY
 
@@ -94,6 +96,13 @@ async def test_an_input_is_an_object_or_else_the_call_is_text(api, script, argum
     assert message.stop_reason == ("end_turn" if isinstance(expected, str) else "tool_use")
 
 
+async def test_a_reply_is_one_line_as_a_batch_result_must_be(site, script):
+    script(call("weather", '{\n  "city": "Oslo"\r\n}'))
+    reply = await Service(site.engine).answer("/v1/messages", ASKED | {"tools": [WEATHER]})
+    (line,) = msgspec.json.encode(reply).splitlines()
+    assert msgspec.json.decode(line)["content"][0]["input"] == {"city": "Oslo"}
+
+
 async def test_each_way_to_end_has_its_reason(api, script):
     script("one two")
     stopped = await both_ways(api, stop_sequences=["x", " t"])
@@ -172,7 +181,8 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
     ("field", "value", "words"),
     [
         ("max_tokens", None, "required"),
-        ("max_tokens", 0, "at least 1"),
+        ("max_tokens", 0, ">= 1"),
+        ("max_tokens", "5", "Expected `int`"),
         ("max_tokens", 10**6, "`max_tokens` exceed context limit: 24 + 1000000 > 512"),
         ("messages", [{"role": "user", "content": "x" * 600}], "prompt is too long: 622 tokens"),
         ("messages", [{"role": "user", "content": "x" * 99_000}], "prompt is too long"),

@@ -94,6 +94,18 @@ async def test_text_between_calls_is_not_lost_and_cuts_no_call(api, script):
     ]
 
 
+async def test_a_call_that_is_cut_after_a_text_is_incomplete(site, api, script):
+    text = f"{call('time', '{}')}and{call('weather', OSLO)}".partition("slo")[0]
+    script(text)
+    limit = len(site.tokenizer.encode(text, add_special_tokens=False).ids)
+    asked = ASKED | {"tools": [WEATHER, CLOCK], "max_output_tokens": limit}
+    async with api.stream(**asked) as stream:
+        streamed = await stream.get_final_response()
+    for response in streamed, await api.create(**asked):
+        calls = {item.name: item.status for item in response.output if item.type != "message"}
+        assert calls == {"time": "completed", "weather": "incomplete"}
+
+
 async def test_a_reply_that_is_cut_or_empty_says_so(api, script):
     script("abcdef")
     cut = await both_ways(api, max_output_tokens=3)
@@ -229,7 +241,7 @@ async def test_truncation_drops_the_oldest_turns_and_leaves_room_for_the_reply(a
         for role in ("user", "assistant")
     ]
     asked = {"model": "tiny", "instructions": "Be brief.", "truncation": "auto"}
-    for limit, first in (250, 7), (150, 6), (None, 5):
+    for limit, first in (9000, 7), (400, 7), (250, 7), (150, 6), (None, 5):
         response = await api.create(**asked, input=turns[:-1], max_output_tokens=limit)
         assert response.output_text == "ok"
         assert prompt().startswith(f"[system]Be brief.[end][user]{first}")

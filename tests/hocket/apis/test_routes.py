@@ -13,6 +13,7 @@ import pytest
 from openai.types.responses import Response
 
 from hocket.api.routes import PATHS
+from hocket.api.service import Service
 from hocket.cli.main import main
 from tests.support import vision
 from tests.support.batches import LOCAL, row
@@ -174,6 +175,25 @@ def places(value):
         yield value, key
         if isinstance(value[key], dict | list):
             yield from places(value[key])
+
+
+@pytest.mark.parametrize(
+    ("path", "field", "value", "other"),
+    [
+        ("/v1/responses", "max_output_tokens", 1, "max_tokens"),
+        ("/v1/messages", "stop_sequences", ["a"], "stop"),
+    ],
+)
+async def test_a_field_is_given_by_one_of_its_names(post, path, field, value, other):
+    _, reply = await post(path, **BODIES[path] | {"max_tokens": 1, field: value, other: value})
+    assert reply["error"]["message"] == f"{field}: cannot be combined with {other}"
+
+
+async def test_the_prompts_of_a_row_do_not_share_the_seed_that_its_job_gives(site):
+    body = {"prompt": ["a", "a"], "max_tokens": 12, "ignore_eos": True, "return_token_ids": True}
+    replies = [await Service(site.engine).answer("/v1/completions", body, seed=3) for _ in "12"]
+    first, second = ([choice["token_ids"] for choice in reply["choices"]] for reply in replies)
+    assert first == second and first[0] != first[1]
 
 
 @pytest.mark.parametrize("path", BODIES)
