@@ -20,7 +20,7 @@ from hocket.chat.formats import (
     Tags,
     is_bare,
 )
-from hocket.chat.known import with_llamas_tags
+from hocket.chat.known import with_llamas_tags, without_wrapper
 from hocket.chat.pairs import CDATA
 from hocket.chat.phrases import ID, INDEX, KEY, NAME, common_end, common_start, is_tagged
 
@@ -55,6 +55,8 @@ def derive(write: Write) -> CallFormat | None:
             separator=between.removeprefix(call_end),
             closer=last.removeprefix(call_end),
         )
+    if isinstance(body, Tags):
+        return without_wrapper(calls)
     is_llamas = is_bare(calls.opener) and not is_tagged(calls.opener)
     return with_llamas_tags(calls) if is_llamas else calls
 

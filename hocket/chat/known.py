@@ -9,7 +9,7 @@ where a model writes more than its template shows.
 from dataclasses import replace
 
 from hocket.chat.formats import CallFormat, JsonArguments, JsonCall, Literals, Tags, ThoughtFormat
-from hocket.chat.phrases import NAME
+from hocket.chat.phrases import NAME, TAG
 
 _JSON = JsonArguments()
 _OBJECT = JsonCall()
@@ -40,7 +40,7 @@ def _invokes(section: str, prefix: str = "", typed: bool = False) -> CallFormat:
 def _functions(tag: str, pad: str) -> CallFormat:
     tags = Tags(f"\n<parameter={{key}}>{pad}", f"{pad}</parameter>")
     opener = f"<{tag}>\n<function={NAME}>"
-    return CallFormat(opener, tags, f"\n</function>\n</{tag}>", "\n" + opener)
+    return without_wrapper(CallFormat(opener, tags, f"\n</function>\n</{tag}>", "\n" + opener))
 
 
 def _glm(pad: str) -> CallFormat:
@@ -57,6 +57,13 @@ def _deepseek(head: str, end: str) -> CallFormat:
     call = "<｜tool▁call▁begin｜>" + head
     last = "<｜tool▁calls▁end｜>"
     return _section("<｜tool▁calls▁begin｜>", call, _JSON, end + "<｜tool▁call▁end｜>", last)
+
+
+def without_wrapper(calls: CallFormat) -> CallFormat:
+    """Qwen3-Coder often begins at `<function=`, and leaves out the tag around it."""
+    wrapper = TAG.match(calls.opener)
+    rest = calls.opener[wrapper.end() :].lstrip() if wrapper else ""
+    return calls.also_after(rest) if rest.startswith("<") else calls
 
 
 def with_llamas_tags(bare: CallFormat) -> CallFormat:

@@ -30,6 +30,8 @@ class TagReader:
         self._closers = phrases(
             *(f"{tags.closer}{AHEAD} {each}" for each in following if each.strip()),
             tags.closer + END,
+            # A model may forget the last value's closer.
+            *([f"{AHEAD} {calls.call_end}{END}"] if calls.call_end.strip() else []),
         )
         self._lead = tags.opener[len(tags.opener.rstrip()) :]
         self._trail = tags.closer.removesuffix(tags.closer.lstrip())

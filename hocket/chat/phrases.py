@@ -82,11 +82,14 @@ class Phrase:
         return Found(self.text, match.end(ahead) - match.start(), word.strip())
 
 
+_phrase = lru_cache(1024)(Phrase)
+
+
 class Phrases:
     """Alternatives, of which an earlier one wins."""
 
     def __init__(self, texts: tuple[str, ...]) -> None:
-        self.each = [Phrase(text) for text in dict.fromkeys(texts) if text.strip()]
+        self.each = [_phrase(text) for text in dict.fromkeys(texts) if text.strip()]
         self.begun = re.compile("|".join(phrase.begun.pattern for phrase in self.each) or "(?!)")
 
 

@@ -186,6 +186,8 @@ class ChatTemplate:
         if continues:
             thoughts = thoughts if thoughts.opener else THINK
             text, opened = continued(messages, render, thoughts)
+            if not (opened or thoughts.has_channels):
+                thoughts = replace(thoughts, answer_opener="")
             return text, ReplyForm(is_thinking=opened, thoughts=thoughts, is_answering=not opened)
         text = render(messages)
         opened = thoughts.is_opened_by(text)

@@ -259,3 +259,10 @@ async def test_tools_that_are_listed_after_the_question_are_no_part_of_a_call():
         "{{ m.content }}", "{{ m.content }}{% if loop.first %}" + listing + "{% endif %}"
     )
     assert (await prompted(text, tools=TOOLS)).form.calls.opener == "<run={name}>"
+
+
+@pytest.mark.parametrize("forgotten", ["<use>\n", "\n</arg>", "\n</run>", "\n</use>"])
+async def test_a_call_that_lacks_one_tag_is_still_read(forgotten):
+    form = (await prompted(SOURCES["tags on lines"], tools=TOOLS)).form
+    reply = "<use>\n<run=find>\n<arg=zip>\n007\n</arg>\n</run>\n</use>".replace(forgotten, "")
+    assert read(form, reply) == ("", "", [("find", {"zip": "007"})])
