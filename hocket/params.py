@@ -20,6 +20,7 @@ MAX_TOKEN_LIST = 1024
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARS = 1 << 14  # of all together
 MAX_ALLOWED_IDS = 1 << 20  # The engine allows as many as its vocabulary has.
+GRAMMAR_FIELDS = ("json_schema", "regex", "structured_outputs")  # A request has one at most.
 
 _Count = Annotated[int, Meta(ge=0, le=1 << 31)]
 _Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]

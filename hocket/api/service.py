@@ -31,7 +31,7 @@ from hocket.engine.context import RequestContext
 from hocket.engine.jobs import Job, check_all
 from hocket.engine.pooling import relevances
 from hocket.outputs import Chunk, Result, Transcription
-from hocket.params import SamplingParams
+from hocket.params import GRAMMAR_FIELDS, SamplingParams
 from hocket.runtime.errors import ContextLengthError, InvalidRequestError
 
 _CHAT_FIELDS = ("input", "messages", "system", "tools")
@@ -170,8 +170,12 @@ class Service:
     async def _count(self, request: CountRequest) -> Json:
         chat = request.chat
         assert chat.messages is not None
+        params = chat.params
+        has_grammar = any(getattr(params, name) is not None for name in GRAMMAR_FIELDS)
         with blaming(chat.field_names):
-            ids = await self._engine.validator.tokenize(chat.messages, chat.options, None)
+            ids = await self._engine.validator.tokenize(
+                chat.messages, chat.options, params.add_special_tokens, has_grammar
+            )
         return request.write(len(ids))
 
     async def embedding_jobs(self, request: EmbeddingRequest, field: str) -> list[Job]:
@@ -227,7 +231,8 @@ async def _transcript_events(
 
 
 def _tokens_to_write(request: GenerationRequest, chunk: Chunk) -> int:
-    tokens = len(chunk.token_ids)
+    """A stream's last chunk may have a writer go over the whole reply again."""
+    tokens = chunk.usage.completion_tokens if chunk.usage else len(chunk.token_ids)
     if request.echo or chunk.prompt_logprobs:
         tokens += len(chunk.prompt_token_ids or ())
     alternatives = max(request.params.logprobs or 0, request.params.prompt_logprobs or 0)

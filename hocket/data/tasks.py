@@ -16,7 +16,7 @@ from hocket.data.values import Row, RowError, is_missing, plain, without_nulls
 from hocket.engine import Engine
 from hocket.engine.jobs import Job
 from hocket.outputs import Chunk, Result
-from hocket.params import SamplingParams, is_conversation
+from hocket.params import GRAMMAR_FIELDS, SamplingParams, is_conversation
 from hocket.runtime.errors import InvalidRequestError
 
 _CHAT_KEYS = tuple(ChatArguments.__annotations__)
@@ -25,7 +25,6 @@ _CHAT_SCALARS = (
     *("add_generation_prompt", "continue_final_message"),
     *("parallel_tool_calls", "reasoning_effort"),
 )
-_GRAMMARS = {"json_schema", "regex", "structured_outputs"}
 _NO_OPTIONS = ChatOptions()
 
 
@@ -70,7 +69,7 @@ class Generate:
 
     def read(self, input_key: str, given: Mapping[str, Any]) -> Request:
         own = read_sampling(given.get("sampling_params"))
-        replaced = _GRAMMARS if own.keys() & _GRAMMARS else ()
+        replaced = GRAMMAR_FIELDS if own.keys() & GRAMMAR_FIELDS else ()
         defaults = {name: value for name, value in self._defaults.items() if name not in replaced}
         keys = [key for key in _CHAT_KEYS if key in given]
         if "documents" in keys and not (input_key == "messages" and _are_documents(given)):

@@ -26,6 +26,7 @@ class Job:
 
     prompt: list[int]
     max_tokens: int = 0
+    fills_context: bool = False  # with a reply of `max_tokens`
     sampling: Sampling = field(default_factory=Sampling)
     seed: int = 0
     n: int = 1

@@ -147,13 +147,15 @@ class Validator:
         prompt: str | Messages,
         options: ChatOptions = _NO_OPTIONS,
         add_special_tokens: bool | None = None,
+        has_grammar: bool = False,
     ) -> list[int]:
         """The ids that a generation would begin with, even if they would not fit the context."""
         how = Tokenising(add_special_tokens=add_special_tokens, must_fit=False)
         if isinstance(prompt, str):
             check_unused(options)
             return cast(list[int], await self._prompt_ids.of_prompt(prompt, how))
-        return (await self._prompt_ids.of_chat(prompt, options, options.must_call, how)).ids
+        bound = has_grammar or options.must_call
+        return (await self._prompt_ids.of_chat(prompt, options, bound, how)).ids
 
     def transcriber(self, streams: Streams, context: RequestContext) -> Transcriber:
         generation = self._request_settings.generation
@@ -304,6 +306,7 @@ class Validator:
         job = Job(
             prompt=prompt,
             max_tokens=max_tokens,
+            fills_context=len(prompt) + max_tokens == self._max_model_len,
             sampling=self._bans.added(sampling, given),
             seed=self._seed(given),
             stop_token_ids=listed - eos,

@@ -32,7 +32,7 @@ class MessageWriter(BlockWriter):
         (job,) = jobs
         super().__init__(job)
         self._counts_cached = request.asks_for_caching
-        was_clamped = job.max_tokens != request.params.max_tokens
+        was_clamped = job.fills_context and job.max_tokens != request.params.max_tokens
         self._length_reason = "model_context_window_exceeded" if was_clamped else "max_tokens"
         self._content: list[Json] = []
         self._head: Json = {

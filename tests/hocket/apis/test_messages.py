@@ -143,6 +143,13 @@ async def test_a_class_is_parsed(api):
     assert message.parsed_output.city in ("Oslo", "Lima")
 
 
+async def test_a_count_is_of_the_prompt_that_a_format_gives(api):
+    config = {"format": {"type": "json_schema", "schema": CITY}}
+    message = await api.create(**ASKED | {"max_tokens": 1}, output_config=config)
+    counted = await api.count_tokens(model="tiny", messages=[HI], output_config=config)
+    assert counted.input_tokens == message.usage.input_tokens
+
+
 async def test_documents_are_text_and_cached_tokens_count_apart_on_request(api, script):
     prompt = script("a")
     source = {"type": "text", "media_type": "text/plain", "data": "x" * 100}
@@ -221,3 +228,9 @@ async def test_a_clients_default_limit_gets_what_fits(post):
     status, reply = await post("/v1/messages", **ASKED | {"max_tokens": 32_000}, ignore_eos=True)
     assert (status, reply["stop_reason"]) == (200, "model_context_window_exceeded")
     assert reply["usage"]["input_tokens"] + reply["usage"]["output_tokens"] == 512
+
+
+async def test_the_servers_own_limit_is_not_taken_for_a_full_context(site, post, monkeypatch):
+    monkeypatch.setattr(site.engine.validator._request_settings.generation, "most_tokens", 2)
+    _, reply = await post("/v1/messages", **ASKED, ignore_eos=True)
+    assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == ("max_tokens", 2)

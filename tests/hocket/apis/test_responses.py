@@ -1,6 +1,7 @@
 """`/v1/responses`, through the `openai` package."""
 
 import json
+import threading
 from typing import Literal
 
 import jsonschema
@@ -169,6 +170,23 @@ async def test_logprobs_spell_the_text_and_thinking_can_be_off_or_hidden(api, sc
     assert {len(entry.top_logprobs) for entry in part.logprobs} == {2}
     await api.create(**ASKED, reasoning={"effort": "none", "summary": "auto"})
     assert prompt().endswith("<think></think>")
+
+
+async def test_a_long_thought_is_counted_off_the_event_loop(site, api, script, monkeypatch):
+    script("<think>Let me see.</think>ok")
+    tokenizer = site.engine.validator.tokenizer
+    encode = tokenizer.encode_now
+    threads = {}
+
+    def watched(text, *others, **options):
+        threads[text] = threading.current_thread()
+        return encode(text, *others, **options)
+
+    monkeypatch.setattr(tokenizer, "encode_now", watched)
+    monkeypatch.setattr("hocket.api.service._INLINE_TOKENS", 20)
+    async with api.stream(**ASKED) as stream:
+        await stream.until_done()
+    assert threads["Let me see."] is not threading.current_thread()
 
 
 async def test_an_error_in_mid_stream_is_raised_by_the_client(api, monkeypatch):
