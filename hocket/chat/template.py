@@ -142,6 +142,11 @@ class ChatTemplate:
         tools = options.tools if options.callable else []
         proof = self.proof(variables) if uses_tools else Proof()
         calls = self._call_format(proof, options)
+        # With its prose masked, a model that never learnt calls would copy its last one for ever.
+        is_taught = proof.lists_tools or proof.renders_calls
+        must_answer = (
+            bound and not (options.must_call or is_taught) and messages[-1]["role"] == "tool"
+        )
         if uses_tools:
             messages = shape_past_calls(messages, proof)
             check_bulk("messages", messages, max_values)
@@ -161,7 +166,7 @@ class ChatTemplate:
         messages = all_shown(messages, render)
         text, form = self._opening(messages, render, options.continue_final_message, direct)
         self._warm = True  # The first rendering imports transformers, which takes a second.
-        if options.callable:
+        if options.callable and not must_answer:
             form = replace(
                 form,
                 calls=calls,

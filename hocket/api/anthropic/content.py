@@ -16,6 +16,7 @@ _NO_PDF = "send a PDF's text, or its pages as images"
 class Message(Struct):
     role: Literal["system", "user", "assistant"]
     content: str | list[Any]
+    tool_calls: Any = None  # a chat's, which must not be dropped
 
 
 class _Text(Struct):
@@ -115,6 +116,8 @@ def read_system(content: str | list[Any], place: str, conversation: Conversation
 
 def read_message(message: Message, place: str, conversation: Conversation) -> None:
     """As at Anthropic, messages of one role in a row make one turn."""
+    if message.tool_calls:
+        raise refusal(place, "tool_calls is not supported: send each as a tool_use block")
     if message.role == "system":
         read_system(message.content, f"{place}.content", conversation)
         return

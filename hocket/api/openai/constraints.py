@@ -5,10 +5,9 @@ from typing import Any, Literal
 import msgspec
 
 from hocket.api.body import Fields, Json
-from hocket.params import SamplingParams
+from hocket.params import GRAMMAR_FIELDS, SamplingParams
 from hocket.runtime.errors import InvalidRequestError
 
-_OWN = ("json_schema", "regex", "structured_outputs")
 _GUIDED = {
     "guided_json": "json",
     "guided_regex": "regex",
@@ -24,6 +23,7 @@ class _Schema(msgspec.Struct):
 class _ResponseFormat(msgspec.Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: _Schema | None = None
+    schema: dict[str, Any] | None = None  # where llama.cpp's clients put it
 
 
 def read_constraint(fields: Fields, params: SamplingParams) -> dict[str, str]:
@@ -43,7 +43,7 @@ def read_constraint(fields: Fields, params: SamplingParams) -> dict[str, str]:
             )
         return {}
 
-    name, *others = [*given, *(own for own in _OWN if getattr(params, own) is not None)]
+    name, *others = [*given, *(own for own in GRAMMAR_FIELDS if getattr(params, own) is not None)]
     if others:
         raise InvalidRequestError(f"{name}: cannot be combined with {others[0]}")
     constraint = given[name]
@@ -64,6 +64,8 @@ def _read_response_format(fields: Fields) -> Json | None:
         return None
     if response_format.type == "structural_tag":
         return {"structural_tag": msgspec.json.encode(as_sent).decode()}
+    if response_format.schema is not None and response_format.json_schema is None:
+        return {"json": response_format.schema}
     if response_format.type == "json_object":
         return {"json": {"type": "object"}}
     if response_format.json_schema is None:

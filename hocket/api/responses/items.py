@@ -27,6 +27,7 @@ class _Image(Struct):
 class _Message(Struct):
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[Any]
+    tool_calls: Any = None  # a chat's, which must not be dropped
 
 
 class _Reasoning(Struct):
@@ -82,6 +83,8 @@ def read_input(given: str | list[Any], conversation: Conversation) -> None:
         is_reference = isinstance(each, dict) and each.keys() - {"type"} == {"id"}
         item = read_typed(each, _ITEMS, place, "item_reference" if is_reference else "message")
         match item:
+            case _Message() if item.tool_calls:
+                raise refusal(place, "tool_calls is not supported: send each as a function_call")
             case _Message():
                 conversation.say(item.role, _parts(item.content, f"{place}.content"), place)
             case _Reasoning():

@@ -193,6 +193,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         ("max_tokens", 10**6, "`max_tokens` exceed context limit: 24 + 1000000 > 512"),
         ("messages", [{"role": "user", "content": "x" * 600}], "prompt is too long: 622 tokens"),
         ("messages", [{"role": "user", "content": "x" * 99_000}], "prompt is too long"),
+        ("messages", [{"role": "assistant", "content": "a", "tool_calls": [{}]}], "tool_use"),
         ("messages", [], "length"),
         ("messages", [{"role": "tool", "content": ""}], "role"),
         ("messages", user(), "empty"),

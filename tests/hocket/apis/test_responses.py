@@ -220,6 +220,7 @@ ROUTE = "/v1/responses"
         ("background", True, "stores nothing"),
         ("prompt", {"id": "p"}, "stores no prompts"),
         ("input", [{"id": "msg_1"}], "item_reference"),
+        ("input", [{"role": "assistant", "content": "", "tool_calls": [{}]}], "function_call"),
         ("input", None, "required"),
         ("input", [], "empty"),
         ("input", [7], "(in input[0])"),

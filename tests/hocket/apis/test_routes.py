@@ -244,3 +244,9 @@ def test_with_a_seed_a_row_gets_its_own_reply_wherever_the_job_resumes(llama, tm
     assert len(set(whole.values())) == 4
     out.write_text("".join(out.read_text().splitlines(keepends=True)[:2]))
     assert texts() == whole
+
+
+async def test_a_schema_beside_the_formats_type_is_held(post):
+    response_format = {"type": "json_object", "schema": {"const": {"a": 1}}}
+    _, reply = await post("/v1/chat/completions", messages=HI, response_format=response_format)
+    assert json.loads(reply["choices"][0]["message"]["content"]) == {"a": 1}

@@ -112,6 +112,25 @@ async def test_a_template_that_knows_no_tools_gets_them_as_text():
     assert answered.startswith("[user]Result of") and answered.endswith("rain\n\nhi")
 
 
+@pytest.mark.parametrize(
+    ("source", "bound", "after", "may_call"),
+    [
+        (PLAIN, True, [], False),
+        (PLAIN, True, [USER], True),
+        (PLAIN, False, [], True),
+        (TEMPLATES["qwen"], True, [], True),
+    ],
+)
+async def test_under_a_schema_an_untaught_model_answers_a_result(source, bound, after, may_call):
+    call = {"id": "1", "function": {"name": "time", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "1", "content": "noon"}
+    messages = [USER, said(None, tool_calls=[call]), result, *after]
+    options = read_options({"tools": TOOLS})
+    template = ChatTemplate({"default": source}, {})
+    made = await template.prompt(messages, options, bound, 1000, 32_000)
+    assert bool(made.form.calls) == may_call
+
+
 async def test_parts_are_read_as_clients_send_them():
     parts = [
         *({"type": kind, "text": "a"} for kind in ("text", "input_text", "output_text")),
