@@ -2,6 +2,7 @@
 
 import codecs
 import math
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -63,6 +64,8 @@ _NEUTRAL: dict[str, list[Any]] = {
 
 _INSTEAD = {
     "chat_template": "start the server with --chat-template",
+    "enable_thinking": "put it in chat_template_kwargs",
+    "extra_body": "put its keys in the body itself",
     "function_call": "send tool_choice",
     "functions": "send tools",
     "logprob_token_ids": "ask for the likeliest tokens, or score a prompt with prompt_logprobs",
@@ -82,7 +85,13 @@ _REALS = (
     *("repetition_penalty", "temperature", "top_p"),
 )
 _FLAGS = (
-    *("add_generation_prompt", "add_special_tokens", "continue_final_message", "echo"),
+    *(
+        "add_generation_prompt",
+        "add_special_tokens",
+        "background",
+        "continue_final_message",
+        "echo",
+    ),
     *("ignore_eos", "include_reasoning", "include_stop_str_in_output", "parallel_tool_calls"),
     *("return_documents", "return_prompt_text", "return_token_ids", "return_tokens_as_token_ids"),
     *("skip_special_tokens", "stream", "timestamps", "use_beam_search"),
@@ -230,6 +239,13 @@ class Fields:
         if given["logprobs"] is False:
             given["logprobs"] = None
         return SamplingParams(**given)
+
+    def refuse(self, instead: Mapping[str, str]) -> None:
+        """Other APIs' fields, each with this one's name for it."""
+        for name in sorted(self._left.keys() & instead.keys()):
+            raise InvalidRequestError(
+                f"{name}: is not supported on this route; send {instead[name]}"
+            )
 
     def finish(self) -> None:
         for name, value in self._left.items():

@@ -24,6 +24,7 @@ _VLLM_HELP = (
     "vLLM's flags and spellings work too. Each is honoured, noted as having no effect, or refused: "
     "--help=all lists them, and --help=WORD those with WORD in their names."
 )
+_ALIASES = {"batch": ["run-batch"]}  # vLLM's
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -37,7 +38,12 @@ def build_parser() -> argparse.ArgumentParser:
     ) -> argparse.ArgumentParser:
         usage = f"%(prog)s {'MODEL_OR_URL' if url else 'MODEL'}{usage} [flags]"
         sub = commands.add_parser(
-            name, help=about, description=about, usage=usage, epilog=_VLLM_HELP
+            name,
+            aliases=_ALIASES.get(name, []),
+            help=about,
+            description=about,
+            usage=usage,
+            epilog=_VLLM_HELP,
         )
         sub.set_defaults(run=run)
         sub.add_argument("--version", action="version", version=release)

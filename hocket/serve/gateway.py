@@ -85,6 +85,8 @@ class Gateway:
         is_own = call.path in _OWN_PATHS or call.path.startswith(f"{_MODELS_PATH}/")
         if not ((call.method, call.path) in ROUTES or (is_own and call.method == "GET")):
             why = ": the server stores nothing" if call.path.startswith(_STATEFUL_PATHS) else ""
+            if call.path.startswith("/v1/v1/"):
+                why = ": this client adds /v1, so leave that off its base URL"
             raise NotFoundError(f"there is no route {call.method} {call.path}{why}")
 
     async def reply(self, call: Call, context: RequestContext) -> Reply:

@@ -31,9 +31,8 @@ class Keys:
         is_user = any(starmap(hmac.compare_digest, product(digests, self._api)))
         is_admin = any(starmap(hmac.compare_digest, product(digests, self._admin)))
         if self._api and not (is_user or is_admin):
-            raise AuthenticationError(
-                "send the API key as `Authorization: Bearer KEY` or `X-Api-Key`"
-            )
+            missing = "send the API key as `Authorization: Bearer KEY` or `X-Api-Key`"
+            raise AuthenticationError("the API key is wrong" if shown else missing)
         if admin_only and not is_admin:
             why = "need the admin key" if self._admin else "are off: the server has no admin key"
             raise PermissionError(f"weight updates over HTTP {why}")

@@ -19,6 +19,11 @@ _NEED_STATE = ("container", "mcp_servers", "compaction", "thread", "resumption")
 _IGNORED = ("diagnostics", "inference_geo", "speed", "user_profile_id", "workspace_id")
 # The API needs a `max_tokens`, so clients send up to this much, whatever the context.
 _LARGEST_USUAL_LIMIT = 1 << 17
+_OF_CHATS = {
+    "max_completion_tokens": "max_tokens",
+    "reasoning_effort": "output_config.effort",
+    "response_format": "output_config.format",
+}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -38,7 +43,7 @@ class _Choice(Struct):
 
 class _Thinking(Struct):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: Annotated[int, Meta(ge=0)] | None = None
+    budget_tokens: Annotated[float, Meta(ge=0)] | None = None
 
 
 class _Format(Struct):
@@ -78,6 +83,7 @@ def read_request(fields: Fields) -> MessageRequest:
 def read_prompt(fields: Fields) -> MessageRequest:
     """All but `max_tokens` is checked, which a count of tokens does without."""
     _refuse_state(fields)
+    fields.refuse(_OF_CHATS)
     for name in _IGNORED:
         fields.take(name, Any)
     system = fields.take("system", str | list, "")

@@ -113,7 +113,10 @@ def write_count(tokens: int) -> Json:
 
 def write_error(status: int, error: Json) -> Json:
     kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return {"type": "error", "error": error | {"type": kind}}
+    error = error | {"type": kind}
+    if error.get("param") == "thread":  # On this, the `anthropic` package goes on without one.
+        error["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": error}
 
 
 def too_long(error: ContextLengthError) -> ContextLengthError:

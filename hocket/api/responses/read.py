@@ -24,6 +24,12 @@ _NEED_STATE = {
     "prompt": "the server stores no prompts, so send its text as instructions or input",
     "background": "the server stores nothing, so wait for the reply, or stream it",
 }
+_OF_CHATS = {
+    "max_completion_tokens": "max_output_tokens",
+    "messages": "input",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+}
 # The last counts only the calls of tools that a server runs.
 _IGNORED = (
     *("client_metadata", "prompt_cache_options", "request_id", "session_id"),
@@ -54,6 +60,7 @@ def read_response(fields: Fields) -> ResponseRequest:
     for name, reason in _NEED_STATE.items():
         if fields.take(name, Any):
             raise InvalidRequestError(f"{name}: is not supported: {reason}")
+    fields.refuse(_OF_CHATS)
     for name in _IGNORED:
         fields.take(name, Any)
     echoed = {

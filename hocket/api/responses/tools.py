@@ -69,6 +69,8 @@ def read_tools(given: list[Any]) -> list[Tool]:
     tools = []
     for index, each in enumerate(given):
         place = f"tools[{index}]"
+        if isinstance(each, dict) and "function" in each:
+            raise refusal(place, "a tool is flat on this route: move the keys of `function` up")
         tool = read_typed(each, _CALLABLE | {"namespace": _Namespace}, place)
         if not isinstance(tool, _Namespace):
             tools.append(_tool(tool, None, place))

@@ -235,3 +235,15 @@ async def test_the_servers_own_limit_is_not_taken_for_a_full_context(site, post,
     monkeypatch.setattr(site.engine.validator._request_settings.generation, "most_tokens", 2)
     _, reply = await post("/v1/messages", **ASKED, ignore_eos=True)
     assert (reply["stop_reason"], reply["usage"]["output_tokens"]) == ("max_tokens", 2)
+
+
+async def test_the_tool_runner_goes_on_without_a_thread(site, script):
+    @anthropic.beta_async_tool
+    async def weather(city: str) -> str:
+        """Of a city."""
+        return f"rain in {city}"
+
+    prompt = script(call("weather", OSLO))
+    async with anthropic.AsyncAnthropic(base_url=site.url, api_key="-", max_retries=0) as api:
+        await api.beta.messages.tool_runner(**ASKED, tools=[weather], max_iterations=2).until_done()
+    assert "[tool]rain in Oslo[end]" in prompt()

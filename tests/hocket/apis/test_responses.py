@@ -241,7 +241,8 @@ ROUTE = "/v1/responses"
         ("reasoning", {"effort": "much"}, "much"),
         ("temperature", -1, ""),
         ("n", 2, "one reply"),
-        ("messages", [], "not supported"),
+        ("messages", [], "send input"),
+        ("tools", [{"type": "function", "function": {"name": "a"}}], "flat"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -294,3 +294,7 @@ def test_help_and_version_need_no_model(line, shown, capsys):
     with pytest.raises(SystemExit) as ended:
         parsed(line)
     assert ended.value.code == 0 and shown in capsys.readouterr().out
+
+
+def test_vllms_name_for_a_batch_job_is_taken():
+    assert parsed("run-batch --model m -i in -o out").run is parsed("batch m -i in -o out").run
