@@ -34,7 +34,13 @@ CALLS: list[Call] = [
     ("get_forecast", {"city": 'São "Paulo", {x}', "days": 3, "metric": False, "zip": "01310"}),
     ("save_note", {"lines": ["a", "b c"], "meta": {"n": -2.5}, "text": "if a < b:\n    go()"}),
 ]
-_TYPES = {str: "string", int: "integer", bool: "boolean", list: "array", dict: "object"}
+_SCHEMAS: dict[type, dict[str, Any]] = {
+    str: {"type": "string"},
+    int: {"type": "integer"},
+    bool: {"type": "boolean"},
+    list: {"type": "array", "items": {"type": "string"}},
+    dict: {"type": "object", "additionalProperties": {"type": "number"}},
+}
 TOOLS = [
     {
         "type": "function",
@@ -44,8 +50,7 @@ TOOLS = [
             "parameters": {
                 "type": "object",
                 "properties": {
-                    key: {"type": _TYPES[type(value)], "description": "A value."}
-                    | ({"items": {"type": "string"}} if isinstance(value, list) else {})
+                    key: _SCHEMAS[type(value)] | {"description": "A value."}
                     for key, value in arguments.items()
                 },
                 "required": list(arguments),

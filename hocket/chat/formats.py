@@ -9,7 +9,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from hocket.chat.phrases import AHEAD, KEY, TAG, is_tagged
+from hocket.chat.phrases import AHEAD, KEY, KEYWORD, TAG, is_tagged
 
 ARGUMENTS = "{arguments}"  # their place in the layout of a `JsonCall`
 _JSON_MEMBER = re.compile(r'("[^"]*")\s*:\s*("[^"]*"|\{\w+\}|\w+)')
@@ -59,6 +59,11 @@ class Literals:
     def has_tag_quotes(self) -> bool:
         return is_tagged(self.quote)
 
+    @property
+    def key(self) -> str:
+        """Its slot."""
+        return KEY if self.has_tag_quotes else KEYWORD
+
 
 @dataclass(frozen=True)
 class CallFormat:
@@ -104,7 +109,7 @@ class CallFormat:
         if isinstance(body, JsonCall):
             starts = ["{"]
         elif isinstance(body, Literals):
-            starts = [body.opener + KEY + body.equals, body.opener + body.closer]
+            starts = [body.opener + body.key + body.equals, body.opener + body.closer]
         elif isinstance(body, Tags):
             starts = [body.opener.partition(KEY)[0], *self.endings]
         else:

@@ -8,7 +8,7 @@ import re
 from hocket.chat.formats import CallFormat, Literals, Tags
 from hocket.chat.lexer import Lexer, Reading
 from hocket.chat.parameters import Parameter, Parameters
-from hocket.chat.phrases import AHEAD, END, KEY, Phrases, phrases
+from hocket.chat.phrases import AHEAD, END, Found, Phrases, phrases
 from hocket.chat.values import ESCAPE, LONGEST_ESCAPE, STRING, Emit, Value, quoted, unescaped
 
 CDATA = "<![CDATA["
@@ -86,7 +86,7 @@ class LiteralReader:
     def __init__(self, lexer: Lexer, literals: Literals) -> None:
         self._lexer = lexer
         self._literals = literals
-        key = KEY + literals.equals
+        key = literals.key + literals.equals
         self._key = phrases(key)
         self._following = (f", {key}", literals.closer, f", {literals.closer}")
         self._value_ends = phrases(*self._following)
@@ -100,12 +100,12 @@ class LiteralReader:
         comma = ""
         yield from lexer.take_space()
         while found := (yield from lexer.match(self._key)):
-            lexer.take(found.length)
+            key = yield from self._take_key(found, parameters)
             yield from lexer.take_space()
             lexer.release()
-            emit(f"{comma}{quoted(found.word)}: ")
+            emit(f"{comma}{quoted(key)}: ")
             comma = ", "
-            if not (yield from self._value(parameters.of(found.word).types, emit)):
+            if not (yield from self._value(parameters.of(key).types, emit)):
                 return False
             yield from lexer.take_space()
             yield from lexer.take_if(",")
@@ -115,6 +115,16 @@ class LiteralReader:
         lexer.release()
         emit("}")
         return True
+
+    def _take_key(self, found: Found, parameters: Parameters) -> Reading[str]:
+        """Only the schema shows that a key goes on after a colon, as `dc:title` does."""
+        equals = self._literals.equals
+        start = found.word + equals
+        for key in parameters.keys:
+            if key.startswith(start) and (yield from self._lexer.take_if(key + equals)):
+                return key
+        self._lexer.take(found.length)
+        return found.word
 
     def _value(self, types: frozenset[str], emit: Emit) -> Reading[bool]:
         """Quotes make a string, unless the schema allows none: some templates quote numbers."""
@@ -157,9 +167,11 @@ class LiteralReader:
     def _take_unquoted(self) -> Reading[bool]:
         lexer = self._lexer
         depth = 0
+        is_in_word = False
         quote = ""
         while sign := (yield from lexer.peek()):
-            if lexer.take_run(_NO_SIGNS):
+            if run := lexer.take_run(_NO_SIGNS):
+                is_in_word = run[-1].isalnum() and self._literals.has_tag_quotes
                 continue
             if quote:
                 if (yield from lexer.take_if(quote)):
@@ -168,9 +180,12 @@ class LiteralReader:
                     lexer.take()
             elif not depth and (yield from lexer.match(self._value_ends)):
                 return True
+            elif is_in_word and sign == "'":  # an apostrophe, in a key that has no quotes
+                lexer.take()
             elif not (depth and (quote := (yield from self._take_quote()))):
                 lexer.take()
                 depth = max(depth + (sign in "([{") - (sign in ")]}"), 0)
+            is_in_word = False
         return False
 
 

@@ -1,9 +1,11 @@
 """What a tool's schema says of each argument, for formats whose text does not show its type."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from hocket.chat.phrases import TAG
 from hocket.chat.tools import Function
 
 Schema = dict[str, Any]
@@ -35,6 +37,11 @@ class Parameters:
         self.root = (function and function.parameters) or {}
         self.is_held = is_held
 
+    @cached_property
+    def keys(self) -> list[str]:
+        """Those that it lists, the longest first."""
+        return sorted({key for each in self._listed for key in each}, key=len, reverse=True)
+
     def of(self, key: str) -> Parameter:
         schemas = self._schemas(key)
         parts = [part for schema in schemas for part in self._parts(schema)]
@@ -63,11 +70,14 @@ class Parameters:
             schema = self._target(schema["$ref"])
         return {}
 
+    @cached_property
+    def _listed(self) -> list[Schema]:
+        listed = (part.get("properties") for part in self._parts(self.root))
+        return [each for each in listed if isinstance(each, dict)]
+
     def _schemas(self, key: str) -> list[Any]:
-        objects = self._parts(self.root)
-        listed = [part.get("properties") for part in objects]
-        found = [each[key] for each in listed if isinstance(each, dict) and key in each]
-        others = (part.get("additionalProperties") for part in objects)
+        found = [each[key] for each in self._listed if key in each]
+        others = (part.get("additionalProperties") for part in self._parts(self.root))
         return found or [each for each in others if isinstance(each, dict)]
 
     def _parts(self, schema: Any) -> list[Schema]:
@@ -98,7 +108,10 @@ _ANY_STRING = [
 
 
 def _is_plain(value: Any) -> bool:
-    return isinstance(value, str) and value == value.strip() != "" and "<" not in value
+    """Whether a phrase can have it, with no part of it taken for a marker or a slot."""
+    if not isinstance(value, str) or "<" in value or "{" in value or TAG.search(value):
+        return False
+    return value == value.strip() != ""
 
 
 def _own_types(schema: Schema) -> list[str]:

@@ -11,17 +11,19 @@ from typing import NamedTuple
 
 NAME = "{name}"
 KEY = "{key}"
+KEYWORD = "{keyword}"  # a key as Python writes it, with none of a call's own signs
 ID = "{id}"
 INDEX = "{index}"
 AHEAD = "{ahead}"  # what follows must be there, but is not a part of the match
 END = "{end}"  # of the reply
 
 TAG = re.compile(r'<\|"\|>|<[^<>\s="{}][^<>\n="{}]{0,63}>|\[/?[A-Za-z_]{2,32}\]')
-_ATOM = re.compile(rf"\{{(?:name|key|id|index|ahead|end)\}}|{TAG.pattern}|\w+|.", re.DOTALL)
+_ATOM = re.compile(rf"\{{(?:name|key|keyword|id|index|ahead|end)\}}|{TAG.pattern}|\w+|.", re.DOTALL)
 _GAP = r"\s{0,64}+"
 _SLOTS = {
     NAME: r"([\w.:/-]{1,128})(?!\w)",
-    KEY: r'([^\n<>"=,(){}]{1,128}?)',
+    KEY: r'([^\n<>"{}]{1,128}?)',
+    KEYWORD: r'([^\n<>"=,(){}]{1,128}?)',
     ID: r"[\w-]{1,64}+",
     INDEX: r"\d{1,9}+",
 }
@@ -35,6 +37,11 @@ def atoms(text: str) -> list[str]:
 def is_tagged(phrase: str) -> bool:
     """Whether it has something that ordinary text would not."""
     return "<" in phrase or TAG.search(phrase) is not None
+
+
+def fills(slot: str, text: str) -> bool:
+    """Whether it would be read back from there as it is."""
+    return text == text.strip() and re.fullmatch(_SLOTS[slot], text) is not None
 
 
 def common_start(*texts: str) -> str:

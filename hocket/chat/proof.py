@@ -22,7 +22,8 @@ _TYPES: dict[str, dict[str, Any]] = {
     **{key: {"type": "string"} for key in ("origin", "place", "code")},
     "stops": {"type": "integer"},
     "direct": {"type": "boolean"},
-    "party": {"type": "object"},
+    # Some templates raise at an object or an array that does not say what it holds.
+    "party": {"type": "object", "properties": {}, "additionalProperties": {"type": "string"}},
     "sights": {"type": "array", "items": {"type": "string"}},
 }
 _SCHEMA = {
@@ -184,14 +185,16 @@ class _Trial:
         return re.sub(rf"\s*(({opener}\s*)?{closer}|{opener})\s*", "", text) if opener else text
 
     def _without_ending(self, text: str) -> str:
-        last = max(0, *map(text.rfind, (*NAMES, *_TYPES)))
+        # What the template writes after every turn may have any word in it.
+        own = text.removesuffix(common_end(text, self._after))
+        last = max(0, *map(own.rfind, (*NAMES, *_TYPES)))
         tags = list(TAG.finditer(text, last))
         for tag in tags:
             if tag[0] in self._turn_ends:
                 return text[: tag.start()].rstrip()
         if tags and tags[-1][0] == self._own_end:
             return text[: tags[-1].start()].rstrip()
-        return text.removesuffix(common_end(text, self._after)).rstrip()
+        return own.rstrip()
 
     def _find_own_end(self) -> str:
         """Calls may end their turn with a token of their own, as Llama's `<|eom_id|>` is."""

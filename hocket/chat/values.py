@@ -18,6 +18,8 @@ ESCAPE = re.compile(
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _KINDS = {'"': "string", "[": "array", "{": "object", "t": "boolean", "f": "boolean", "n": "null"}
 _SIGNS = {"(": "[", ")": "]"}
+# No value has a colon outside its quotes, so a key without any goes on to the last one.
+_BARE_KEY = r"""(?P<key>[^\s"'<,:\[\]{}](?:(?!:\s*')[^"<,\[\]{}]){0,127}):"""
 
 
 class Value:
@@ -83,7 +85,8 @@ def to_json(text: str, quote: str = "") -> str | None:
     """From JSON, Python's literals, or those with bare keys and `quote` around strings."""
     if _is_json(text):
         return text
-    tagged = rf"{re.escape(quote)}(?P<raw>.*?)(?:{re.escape(quote)}|\Z)|" if len(quote) > 1 else ""
+    tag = re.escape(quote)
+    tagged = rf"{tag}(?P<raw>.*?)(?:{tag}|\Z)|{_BARE_KEY}|" if len(quote) > 1 else ""
     lexemes = re.finditer(
         rf"""{tagged}(?P<mark>["'])(?P<escaped>(?:(?!(?P=mark))[^\\]|\\.)*+)(?P<closed>(?P=mark))?"""
         r"""|(?P<word>[^\s"'<,:()\[\]{}][^"'<,:()\[\]{}]*+)(?P<colon>:)?|\S""",
@@ -103,6 +106,8 @@ def to_json(text: str, quote: str = "") -> str | None:
 def _json_lexeme(lexeme: re.Match[str]) -> str:
     if (raw := lexeme.groupdict().get("raw")) is not None:
         return quoted(raw)
+    if key := lexeme.groupdict().get("key"):
+        return quoted(key.rstrip()) + ": "
     if lexeme["closed"]:
         return quoted(ESCAPE.sub(unescaped, lexeme["escaped"]))
     if lexeme["word"]:

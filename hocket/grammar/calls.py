@@ -7,7 +7,7 @@ from typing import Any
 
 from hocket.chat.formats import ARGUMENTS, JsonCall, Literals, Tags, ThoughtFormat, is_bare
 from hocket.chat.parameters import ANNOTATIONS, Parameters, Schema
-from hocket.chat.phrases import KEY, NAME, TAG
+from hocket.chat.phrases import KEY, NAME, TAG, fills
 from hocket.chat.replies import ReplyForm
 from hocket.chat.tools import ChatOptions, Function
 from hocket.grammar.demand import json_rule
@@ -157,12 +157,13 @@ class _Pairs:
         others = schema.get("additionalProperties", True)
         properties = properties | {str(key): others for key in required if key not in properties}
         separator = self._rules.text(self._body.separator)
+        slot = self._body.key if isinstance(self._body, Literals) else KEY
         rest = ""  # one pair or more, of those after this one
         may_end = True
         for key, own in reversed(properties.items()):
             if own is False and key not in required:
                 continue
-            if not re.fullmatch(r'[^\n<>"=,(){}]{1,128}', key) or key != key.strip():
+            if not fills(slot, key):
                 raise self._refusal(f"the key {key[:128]!r}")
             ways = self._pair(key, own)
             if rest:

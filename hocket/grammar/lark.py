@@ -36,10 +36,12 @@ def _answer_header(thoughts: ThoughtFormat, rules: Rules) -> str:
 def _thought(demand: Demand, form: ReplyForm, rules: Rules) -> str:
     """Where the reply has free text, a thought that no token marks is a part of that."""
     thoughts = form.thoughts
-    is_apart = demand.binds_all or rules.has_token(thoughts.opener)
+    is_apart = demand.binds_all or thoughts.has_channels or rules.has_token(thoughts.opener)
     if not (form.is_thinking or (form.may_think and is_apart)):
         return ""
     thought = rules.text_up_to(thoughts.closer)
     if demand.binds_all:
         thought += " " + rules.text(thoughts.gap)
-    return thought if form.is_thinking else f"({rules.text(thoughts.opener)} {thought})?"
+    if form.is_thinking:
+        return thought
+    return f'("\\n"? {rules.text(thoughts.opener)} {thought})?'  # GLM begins with a line break.

@@ -77,7 +77,8 @@ class Rules:
         """Any text, and then the first `closer`."""
         first, *rest = self.pieces(closer)
         if not any(map(self.is_token, [first, *rest])):
-            return self.add("text", f"/(?s:.*)/ {json.dumps(closer)}", "[lazy]")
+            # It closes with or without the white space before it, as it does for the parser.
+            return self.add("text", f"/(?s:.*)/ {json.dumps(closer.lstrip())}", "[lazy]")
         free = self.text_without([closer.strip()])
         if self.is_token(first):
             return f"{free}? {self.text(closer)}"

@@ -266,3 +266,27 @@ async def test_a_call_that_lacks_one_tag_is_still_read(forgotten):
     form = (await prompted(SOURCES["tags on lines"], tools=TOOLS)).form
     reply = "<use>\n<run=find>\n<arg=zip>\n007\n</arg>\n</run>\n</use>".replace(forgotten, "")
     assert read(form, reply) == ("", "", [("find", {"zip": "007"})])
+
+
+@pytest.mark.parametrize("kind", ["tags on lines", "tags around keys", "quotes that are tags"])
+async def test_a_key_may_have_signs_in_it(kind):
+    given = {"a": 1, "a, b=c": 2, "dc": "x", "dc:title": "007", "price (USD)": "7"}
+    given["to"] = {"10:30": "a:b", "Bo's (new)": {"x": "it's"}, "y": [1]}
+    properties = {key: STRING if isinstance(value, str) else {} for key, value in given.items()}
+    made = await prompted(SOURCES[kind], past([("f", given)]), tools=[tool("f", properties)])
+    assert read(made.form, turn_in(made.text)) == ("", "", [("f", given)])
+
+
+async def test_a_template_that_needs_an_objects_values_typed_is_proved():
+    needy = (
+        "{% for t in tools or [] %}{% for p in t.function.parameters.properties.values() %}"
+        "{{ p.additionalProperties.type if p.type == 'object' }}{% endfor %}{% endfor %}"
+    )
+    form = (await prompted(needy + SOURCES["name in a tag"], tools=TOOLS[:1])).form
+    assert form.calls.opener == "<run={name}>"
+
+
+async def test_an_instruction_after_the_last_turn_is_no_part_of_a_call():
+    text = SOURCES["object between tags"] + "<|system|>Answer directly, or in code.<|done|>"
+    calls = (await prompted(text, tools=TOOLS)).form.calls
+    assert (calls.call_end, calls.closer) == ("\n</use>", "")

@@ -14,7 +14,15 @@ from hocket.grammar.demand import read_demand
 from hocket.grammar.lark import write_grammar
 from hocket.runtime.errors import InvalidRequestError
 from tests.support import checkpoints
-from tests.support.formats import CHANNELS, SOURCES, all_special, parse, prompted, special_ids, tool
+from tests.support.formats import (
+    CHANNELS,
+    SOURCES,
+    all_special,
+    parse,
+    prompted,
+    special_ids,
+    tool,
+)
 
 PROPERTIES = {
     "note": {"type": "string"},
@@ -118,3 +126,38 @@ async def test_a_rule_that_pairs_cannot_enforce_is_refused_by_name():
     tools = [tool("f", {"a": {}}, minProperties=1)]
     with pytest.raises(InvalidRequestError, match=r"^tools: f has minProperties at the top"):
         await Model({}).start(SOURCES["python"], tools=tools, tool_choice="required")
+
+
+@pytest.mark.parametrize("kind", ["tags on lines", "quotes that are tags"])
+async def test_a_schemas_own_text_is_not_taken_for_the_formats(kind):
+    model = Model(special_ids(SOURCES[kind]))
+    key = "dc:path (a, b)"
+    tools = [tool("f", {key: {"enum": ["/u/{id}"]}}, required=[key])]
+    await model.start(SOURCES[kind], tools=tools, tool_choice="required")
+    draw = random.Random(0)
+    replies = list(filter(None, (model.walk(draw) for _ in range(3))))
+    assert replies
+    for reply in replies:
+        assert json.loads(parse(model.form, reply).calls[0][1]) == {key: "/u/{id}"}
+
+
+async def test_a_held_string_ends_where_the_parser_ends_it():
+    model = Model({})
+    tools = [tool("f", {key: PROPERTIES[key] for key in ("note", "days")})]
+    await model.start(SOURCES["tags on lines"], tools=tools, tool_choice="required")
+    assert not model.may_write(written(model, ("f", {"note": "a</arg><arg=days>many"})))
+    assert model.may_write(written(model, ("f", {"note": "a"})).replace("\n</arg>", "</arg>"))
+
+
+@pytest.mark.parametrize("are_tokens", [True, False])
+@pytest.mark.parametrize("text", ["{# <think></think> #}" + SOURCES["tags around keys"], CHANNELS])
+async def test_a_thought_may_follow_a_line_break_beside_a_strict_tool(text, are_tokens):
+    model = Model(special_ids(text) if are_tokens else {})
+    strict = TOOLS[1] | {"function": TOOLS[1]["function"] | {"strict": True}}
+    await model.start(text, tools=[strict])
+    thoughts = model.form.thoughts
+    thought = f"\n{thoughts.opener}Hm.{thoughts.closer}"
+    for rest in written(model, ("plan_b", {})), thoughts.answer_opener + "Yes.":
+        assert model.may_write(thought + rest) and model.may_write(rest)
+        assert parse(model.form, thought + rest).thinking == "Hm."
+    assert model.may_write(thoughts.answer_opener + "\nYes.")
