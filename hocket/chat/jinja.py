@@ -4,6 +4,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from hocket.chat.full_tools import in_full
 from hocket.chat.messages import Message, in_parts
 from hocket.chat.tools import EFFORTS
 from hocket.runtime.errors import InvalidRequestError
@@ -24,7 +25,12 @@ class Jinja:
     ) -> str:
         reads_only_parts, no_tools = self._needs
         shaped = [in_parts(message, reads_only_parts) for message in messages]
-        return self._run(variables, shaped, tools or no_tools)
+        try:
+            return self._run(variables, shaped, tools or no_tools)
+        except InvalidRequestError:
+            if not tools or (full := list(map(in_full, tools))) == tools:
+                raise
+        return self._run(variables, shaped, full)
 
     def render_with(
         self, variables: dict[str, Any], messages: list[Message], tools: Tools, prompts: bool

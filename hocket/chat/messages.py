@@ -154,6 +154,10 @@ def in_parts(message: Message, always: bool) -> Message:
     return message | {"content": parts or [{"type": "text", "text": ""}]}
 
 
+def has_image(message: Message) -> bool:
+    return _IMAGE in message["content"]
+
+
 def joined(*contents: str) -> str:
     return "\n\n".join(filter(None, contents))
 

@@ -7,27 +7,35 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
-from hocket.chat.messages import Message, call_as_text, functions, joined
+from hocket.chat.messages import Message, call_as_text, functions
+from hocket.chat.reshaping import (
+    INSTRUCTING,
+    has_unusual_instructions,
+    one_system_message,
+    shapes,
+    text_before_calls,
+)
 from hocket.runtime.errors import InvalidRequestError
 
 Render = Callable[[list[Message]], str]
 
-_INSTRUCTING = ("system", "developer")
 _TAG = "7301958246{}0"  # digits, which no filter of a template changes
 _TAGS = re.compile(_TAG.format(r"\d{8}"))
 
 
 def all_shown(messages: list[Message], render: Render) -> list[Message]:
     """The messages in a shape of which the template leaves out no instruction, call or result."""
-    try:
-        left_out = _left_out(messages, render)
-    except InvalidRequestError as refusal:
-        if not _has_unusual_instructions(messages):
-            raise
-        try:  # Some templates refuse all but one system message, at the start.
-            return all_shown(_one_system_message(messages), render)
-        except InvalidRequestError:
-            raise refusal from None
+    refusals = []
+    for shape in shapes(messages):
+        try:
+            return _with_omissions_mended(shape, render)
+        except InvalidRequestError as refusal:
+            refusals.append(refusal)
+    raise refusals[0]  # The others are about messages that nobody sent.
+
+
+def _with_omissions_mended(messages: list[Message], render: Render) -> list[Message]:
+    left_out = _left_out(messages, render)
     if not left_out:
         return messages
     reshaped = [
@@ -35,8 +43,8 @@ def all_shown(messages: list[Message], render: Render) -> list[Message]:
         for index, message in enumerate(messages)
         for part in _reshaped(message, left_out.get(index))
     ]
-    if any(messages[index]["role"] in _INSTRUCTING for index in left_out):
-        reshaped = _one_system_message(reshaped)
+    if any(messages[index]["role"] in INSTRUCTING for index in left_out):
+        reshaped = one_system_message(reshaped)
     with suppress(InvalidRequestError):  # Its words would be about messages that nobody sent.
         if not _left_out(reshaped, render):
             return reshaped
@@ -54,22 +62,11 @@ def _reshaped(message: Message, left_out: str | None) -> list[Message]:
         return [{"role": "user", "content": message["content"]}]
     if "tool_calls" not in message:
         return [message]
-    no_calls = {key: value for key, value in message.items() if key != "tool_calls"}
     if left_out == "text":  # Llama's and Hermes' templates show a message's text or its calls.
-        return [no_calls, message | {"content": ""}]
+        return text_before_calls(message)
+    no_calls = {key: value for key, value in message.items() if key != "tool_calls"}
     calls = [call_as_text(**function) for function in functions([message])]
     return [no_calls | {"content": "\n".join(filter(None, [message["content"], *calls]))}]
-
-
-def _has_unusual_instructions(messages: list[Message]) -> bool:
-    later = (message["role"] in _INSTRUCTING for message in messages[1:])
-    return messages[0]["role"] == "developer" or any(later)
-
-
-def _one_system_message(messages: list[Message]) -> list[Message]:
-    texts = [message["content"] for message in messages if message["role"] in _INSTRUCTING]
-    others = [message for message in messages if message["role"] not in _INSTRUCTING]
-    return [{"role": "system", "content": joined(*texts)}, *others]
 
 
 def _left_out(messages: list[Message], render: Render) -> dict[int, str]:
@@ -82,8 +79,8 @@ def _left_out(messages: list[Message], render: Render) -> dict[int, str]:
         return text + new
 
     in_doubt = {"tool"}
-    if _has_unusual_instructions(messages):
-        in_doubt.update(_INSTRUCTING)
+    if has_unusual_instructions(messages):
+        in_doubt.update(INSTRUCTING)
     tagged = [dict(message) for message in messages]
     for index, message in enumerate(tagged):
         if (message["role"] in in_doubt or "tool_calls" in message) and message["content"].strip():
