@@ -18,7 +18,6 @@ from hocket.chat.formats import (
     JsonCall,
     Literals,
     Tags,
-    is_bare,
 )
 from hocket.chat.known import with_llamas_tags, without_wrapper
 from hocket.chat.pairs import CDATA
@@ -55,10 +54,7 @@ def derive(write: Write) -> CallFormat | None:
             separator=between.removeprefix(call_end),
             closer=last.removeprefix(call_end),
         )
-    if isinstance(body, Tags):
-        return without_wrapper(calls)
-    is_llamas = is_bare(calls.opener) and not is_tagged(calls.opener)
-    return with_llamas_tags(calls) if is_llamas else calls
+    return without_wrapper(calls) if isinstance(body, Tags) else with_llamas_tags(calls)
 
 
 def opener_in(text: str, write: Write) -> str:

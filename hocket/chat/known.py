@@ -8,8 +8,16 @@ where a model writes more than its template shows.
 
 from dataclasses import replace
 
-from hocket.chat.formats import CallFormat, JsonArguments, JsonCall, Literals, Tags, ThoughtFormat
-from hocket.chat.phrases import NAME, TAG
+from hocket.chat.formats import (
+    CallFormat,
+    JsonArguments,
+    JsonCall,
+    Literals,
+    Tags,
+    ThoughtFormat,
+    is_bare,
+)
+from hocket.chat.phrases import NAME, TAG, is_tagged
 
 _JSON = JsonArguments()
 _OBJECT = JsonCall()
@@ -66,10 +74,15 @@ def without_wrapper(calls: CallFormat) -> CallFormat:
     return calls.also_after(rest) if rest.startswith("<") else calls
 
 
-def with_llamas_tags(bare: CallFormat) -> CallFormat:
-    """Llama may begin a call with a token that its templates leave out."""
-    openers = (tag + bare.opener for tag in ("<|python_tag|>", "<|python_start|>"))
-    return replace(bare.also_after(*openers), turn_ends=("<|eom_id|>", "<|eom|>", "<|python_end|>"))
+def with_llamas_tags(calls: CallFormat) -> CallFormat:
+    """Llama may begin a call with a token that its templates leave out, or the other way round."""
+    start, end = "<|python_start|>", "<|python_end|>"
+    if calls.opener == start + end:  # Llama 4's template puts them around the text before calls.
+        return calls.also_after("", start, end)
+    if is_tagged(calls.opener) or not is_bare(calls.opener):
+        return calls
+    openers = (tag + calls.opener for tag in ("<|python_tag|>", start))
+    return replace(calls.also_after(*openers), turn_ends=("<|eom_id|>", "<|eom|>", end))
 
 
 HERMES = CallFormat("<tool_call>\n", _OBJECT, "\n</tool_call>", "\n<tool_call>\n")

@@ -14,11 +14,11 @@ KEY = "{key}"
 KEYWORD = "{keyword}"  # a key as Python writes it, with none of a call's own signs
 ID = "{id}"
 INDEX = "{index}"
+SPACE = "{space}"  # one character of white space, which must be there
 AHEAD = "{ahead}"  # what follows must be there, but is not a part of the match
 END = "{end}"  # of the reply
 
 TAG = re.compile(r'<\|"\|>|<[^<>\s="{}][^<>\n="{}]{0,63}>|\[/?[A-Za-z_]{2,32}\]')
-_ATOM = re.compile(rf"\{{(?:name|key|keyword|id|index|ahead|end)\}}|{TAG.pattern}|\w+|.", re.DOTALL)
 _GAP = r"\s{0,64}+"
 _SLOTS = {
     NAME: r"([\w.:/-]{1,128})(?!\w)",
@@ -26,7 +26,11 @@ _SLOTS = {
     KEYWORD: r'([^\n<>"=,(){}]{1,128}?)',
     ID: r"[\w-]{1,64}+",
     INDEX: r"\d{1,9}+",
+    SPACE: r"\s",
 }
+_ATOM = re.compile(
+    "|".join([*map(re.escape, (*_SLOTS, AHEAD, END)), TAG.pattern, r"\w+|."]), re.DOTALL
+)
 
 
 def atoms(text: str) -> list[str]:

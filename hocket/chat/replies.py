@@ -17,7 +17,7 @@ from hocket.chat.known import THINK
 from hocket.chat.lexer import Lexer, Reading, Span
 from hocket.chat.pairs import LiteralReader, TagReader
 from hocket.chat.parameters import Parameters
-from hocket.chat.phrases import AHEAD, END, Found, Phrases, is_tagged, phrases
+from hocket.chat.phrases import AHEAD, END, SPACE, Found, Phrases, is_tagged, phrases
 
 
 @dataclass(frozen=True)
@@ -316,7 +316,9 @@ def _stops(
     if state.may_think:
         add(_Means.THOUGHT, thoughts.opener)
     if thoughts.has_channels or not state.answered:
-        add(_Means.ANSWER, thoughts.answer_opener, *thoughts.other_headers)
+        # A header that is a word, as Functionary's `all` is, may also begin a tool's name.
+        word_end = AHEAD + SPACE if thoughts.answer_opener[-1:].isalnum() else ""
+        add(_Means.ANSWER, thoughts.answer_opener + word_end, *thoughts.other_headers)
     if calls:
         if state.call_end_due and (state.after_call or is_tagged(calls.call_end)):
             add(_Means.CALL_END, calls.call_end)

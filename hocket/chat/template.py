@@ -178,6 +178,8 @@ class ChatTemplate:
                     for function in options.callable
                 },
             )
+        if any(each.is_held for each in form.parameters.values()):  # No grammar holds a thought.
+            form = replace(form, thoughts=replace(form.thoughts, ends_at_call=False))
         form = self._with_tokens(form, proof)
         if bound and not options.must_call:  # A grammar's answer may spell a marker.
             form = replace(form, special=())

@@ -33,7 +33,8 @@ def find_thoughts(render: Render, source: str) -> ThoughtFormat:
     )
     before, has_thought, rest = thinking.partition(_THOUGHT)
     between, has_answer, _ = rest.partition(ANSWER)
-    named = [each for each in THOUGHT_FORMATS if _is_named(each, source)]
+    before_result = _before_result(render)
+    named = [each for each in THOUGHT_FORMATS if _is_named(each, source, before_result)]
     header = _answer_header(prompt, plain)
     if has_thought and has_answer:
         for known in named:
@@ -48,7 +49,20 @@ def find_thoughts(render: Render, source: str) -> ThoughtFormat:
     return replace(NO_THOUGHTS, answer_opener=header)
 
 
-def _is_named(known: ThoughtFormat, source: str) -> bool:
+def _before_result(render: Render) -> str:
+    call = {"id": "a7Kq2xW9b", "type": "function", "function": {"name": "look", "arguments": {}}}
+    chat: list[Message] = [
+        {"role": "user", "content": QUESTION},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": ANSWER, "tool_call_id": call["id"]},
+    ]
+    return render(chat, [], False).rpartition(ANSWER)[0].rstrip()
+
+
+def _is_named(known: ThoughtFormat, source: str, before_result: str) -> bool:
+    """MiniMax puts a tool's result in the tags that others put an answer in."""
+    if known.answer_opener and before_result.endswith(known.answer_opener):
+        return False
     if known.has_channels:
         return known.answer_opener in source
     framing = [known.answer_opener, known.answer_closer] if known.answer_opener else []

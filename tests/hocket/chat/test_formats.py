@@ -17,6 +17,8 @@ from hocket.chat.writing import write_calls
 from hocket.runtime.errors import InvalidRequestError
 from tests.support.formats import (
     CHANNELS,
+    JSON,
+    NAME,
     SOURCES,
     USER,
     all_special,
@@ -290,3 +292,35 @@ async def test_an_instruction_after_the_last_turn_is_no_part_of_a_call():
     text = SOURCES["object between tags"] + "<|system|>Answer directly, or in code.<|done|>"
     calls = (await prompted(text, tools=TOOLS)).form.calls
     assert (calls.call_end, calls.closer) == ("\n</use>", "")
+
+
+async def test_llamas_tags_around_a_calls_text_may_be_left_out_or_put_around_the_call():
+    start, end = "<|python_start|>", "<|python_end|>"
+    text = source(f'{{"name": "{NAME}", "parameters": {JSON}}}', start + end)
+    made = await prompted(text, settings=all_special(special_ids(text)), tools=TOOLS)
+    call = '{"name": "find", "parameters": {}}'
+    for reply in call, start + call + end, start + end + call:
+        assert read(made.form, reply) == ("", "", [("find", {})])
+    assert read(made.form, f"{start}Wait.{end}{call}") == ("", "Wait.", [("find", {})])
+    assert not made.form.stop_ids
+
+
+async def test_tags_around_a_tools_result_do_not_frame_an_answer():
+    text = source("", thought="<think>{{ m.reasoning_content }}</think>").replace(
+        "{{ m.content }}",
+        "{{ '<response>' + m.content + '</response>' if m.role == 'tool' else m.content }}",
+    )
+    answer = "<response>ok</response>"
+    assert read((await prompted(text)).form, "<think>Hm.</think>" + answer) == ("Hm.", answer, [])
+
+
+async def test_a_name_may_begin_with_the_word_that_heads_an_answer():
+    text = (
+        "{{ tools | tojson }}{% for m in messages %}<|{{ m.role }}|>"
+        "{% if m.content %}>>>all\n{{ m.content }}{% endif %}"
+        f"{{% for c in m.tool_calls or [] %}}>>>{NAME}\n{JSON}{{% endfor %}}<|done|>{{% endfor %}}"
+        "{% if add_generation_prompt %}<|assistant|>>>>{% endif %}"
+    )
+    form = (await prompted(text, tools=[tool("allocate", {})])).form
+    assert read(form, "allocate\n{}") == ("", "", [("allocate", {})])
+    assert read(form, "all\n{}") == ("", "{}", [])

@@ -161,3 +161,14 @@ async def test_a_thought_may_follow_a_line_break_beside_a_strict_tool(text, are_
         assert model.may_write(thought + rest) and model.may_write(rest)
         assert parse(model.form, thought + rest).thinking == "Hm."
     assert model.may_write(thoughts.answer_opener + "\nYes.")
+
+
+async def test_a_call_in_a_thought_is_none_where_no_schema_held_it():
+    text = "{# [BEGIN FINAL RESPONSE] #}" + SOURCES["object between tags"]
+    text += "{{ 'Here are my reasoning steps:' if add_generation_prompt }}"
+    model = Model({})
+    strict = TOOLS[0] | {"function": TOOLS[0]["function"] | {"strict": True}}
+    await model.start(text, tools=[strict])
+    invalid = written(model, ("plan", {"days": "many"}))
+    reply = f"Hm.{invalid}[BEGIN FINAL RESPONSE]Yes."
+    assert model.may_write(reply) and not parse(model.form, reply).calls
