@@ -1,4 +1,4 @@
-"""Other shapes of one chat, for a template that refuses it as it was sent. Each keeps all its text."""
+"""Other shapes of a chat, for a template that refuses it as it was sent. No text is lost."""
 
 from collections.abc import Callable, Iterator
 
