@@ -21,6 +21,10 @@ def _schema(schema: Any, depth: int) -> Any:
     if isinstance(schema.get("type"), list):
         names = schema.pop("type")
         schema.setdefault("anyOf", [{"type": name} for name in names])
+    if depth:  # Command R's templates read these.
+        schema.setdefault("description", "")
+        if schema.get("type") == "object":
+            schema.setdefault("additionalProperties", {})
     if isinstance(properties := schema.get("properties"), dict):
         schema["properties"] = {name: _schema(own, depth + 1) for name, own in properties.items()}
     for key in schema.keys() & {"items", "additionalProperties"}:

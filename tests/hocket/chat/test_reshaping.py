@@ -63,10 +63,11 @@ async def test_a_tool_may_leave_out_what_its_template_reads():
     source = (
         "{% for t in tools or [] %}{{ t.function.name + ':' + t.function.description }}"
         "{% for name, p in t.function.parameters.properties.items() %}"
-        "({{ name + ' ' + (p.type or 'any') }}){% endfor %};{% endfor %}"
+        "({{ name + ' ' + (p.type or 'any') + p.description }}"
+        "{{ p.additionalProperties.type if p.type == 'object' }}){% endfor %};{% endfor %}"
     ) + TEXT_OR_THOUGHT.removeprefix(LISTED)
-    optional = {"properties": {"a": {"type": ["string", "null"]}}}
+    optional = {"properties": {"a": {"type": ["string", "null"]}, "b": {"type": "object"}}}
     functions = {"name": "f"}, {"name": "g", "parameters": optional}
     tools = [{"type": "function", "function": function} for function in functions]
     text = await rendered(source, [{"role": "user", "content": "hi"}], tools)
-    assert text.startswith("f:;g:(a any);")
+    assert text.startswith("f:;g:(a any)(b object);")
