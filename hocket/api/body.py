@@ -85,16 +85,10 @@ _REALS = (
     *("repetition_penalty", "temperature", "top_p"),
 )
 _FLAGS = (
-    *(
-        "add_generation_prompt",
-        "add_special_tokens",
-        "background",
-        "continue_final_message",
-        "echo",
-    ),
-    *("ignore_eos", "include_reasoning", "include_stop_str_in_output", "parallel_tool_calls"),
+    *("add_generation_prompt", "add_special_tokens", "background", "continue_final_message"),
+    *("echo", "ignore_eos", "include_reasoning", "include_stop_str_in_output"),
     *("return_documents", "return_prompt_text", "return_token_ids", "return_tokens_as_token_ids"),
-    *("skip_special_tokens", "stream", "timestamps", "use_beam_search"),
+    *("parallel_tool_calls", "skip_special_tokens", "stream", "timestamps", "use_beam_search"),
 )
 _SCALARS: dict[str, type] = {
     **dict.fromkeys(_INTEGERS, int),

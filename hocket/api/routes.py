@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from hocket.api.anthropic import write as anthropic
 from hocket.api.anthropic.read import read_prompt, read_request
 from hocket.api.body import Fields, Json
+from hocket.api.errors import NotFoundError
 from hocket.api.openai import audio
 from hocket.api.openai.read import READERS
 from hocket.api.openai.write import CompletionWriter
@@ -58,3 +59,9 @@ ROUTES = {
 }
 PATHS = tuple(ROUTES)
 FORM_PATHS = tuple(audio.READERS)  # which also take an uploaded file
+
+
+def route_of(path: str) -> Route:
+    if path not in ROUTES:
+        raise NotFoundError(f"url: {path!r} is not one of {', '.join(PATHS)}")
+    return ROUTES[path]

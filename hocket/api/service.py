@@ -22,7 +22,7 @@ from hocket.api.requests import (
     TokenizeRequest,
     TranscriptionRequest,
 )
-from hocket.api.routes import PATHS, ROUTES, Route, Writer
+from hocket.api.routes import Route, Writer, route_of
 from hocket.api.tokens import write_tokens
 from hocket.api.truncation import fitted_chat
 from hocket.chat.bulk import check_bulk, find_excess, max_chat_values
@@ -50,9 +50,7 @@ class Service:
         self, path: str, body: Json, context: RequestContext | None = None, seed: int | None = None
     ) -> Json | str | AsyncGenerator[Json, None]:
         """A reply, or its events if it is streamed. `seed` is for a generation that has none."""
-        if path not in ROUTES:
-            raise NotFoundError(f"url: {path!r} is not one of {', '.join(PATHS)}")
-        route = ROUTES[path]
+        route = route_of(path)
         if route.converts and find_excess(body, _INLINE_VALUES):
             request = await asyncio.to_thread(self._read_bulky, route, body)
         else:

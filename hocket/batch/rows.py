@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from hocket.api.body import Fields, Json, decode, with_numbers
-from hocket.api.errors import NotFoundError, TooLargeError
-from hocket.api.routes import PATHS
+from hocket.api.errors import TooLargeError
+from hocket.api.routes import route_of
 from hocket.runtime.errors import InvalidRequestError
 from hocket.wire import MAX_BODY_BYTES
 
@@ -54,8 +54,7 @@ class Row:
         if method.strip().upper() not in ("POST", ""):
             raise InvalidRequestError(f"method: must be POST, not {method[:_QUOTED_CHARS]!r}")
         path = fields.need("url", str).strip()
-        if path not in PATHS:
-            raise NotFoundError(f"url: {path!r} is not one of {', '.join(PATHS)}")
+        route_of(path)  # Refuses one that no server has.
         body = with_numbers(fields.need("body", dict))
         if body.get("stream"):
             raise InvalidRequestError("stream: a batch cannot stream")
