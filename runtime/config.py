@@ -55,7 +55,13 @@ _PASSED_ON = (
     "override_generation_config",
     "vllm_args",
 )
-_JSON_SETTINGS = (*_PASSED_ON, "double_sparsity", "limit_mm_per_prompt", "prefill_overrides")
+_JSON_SETTINGS = (
+    *_PASSED_ON,
+    "double_sparsity",
+    "limit_mm_per_prompt",
+    "lora_modules",
+    "prefill_overrides",
+)
 _NAMES = ("served_model_name", "served_model_aliases")
 _IMAGES = 32
 _HOST = re.compile(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*")
@@ -254,6 +260,21 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     vllm_args: Annotated[
         dict[str, Any] | None, _about('arguments for vLLM itself, with engine="vllm", as JSON')
     ] = None
+    enable_lora: Annotated[bool, _about("serve LoRA adapters beside the model")] = False
+    max_loras: Annotated[Count, _about("most adapters in one step; any number may be loaded")] = 8
+    max_lora_rank: Annotated[Count, _about("highest rank of an adapter")] = 16
+    lora_modules: Annotated[
+        dict[Name, Name] | None, _about("adapters to load at the start, each as NAME=PATH")
+    ] = None
+    batch_invariant: Annotated[
+        bool, _about("make logprobs the same bit for bit, whatever else runs")
+    ] = False
+    placement_group: Annotated[
+        Name | None, _about("a Ray placement group in which to put the shards")
+    ] = None
+    gpus_per_shard: Annotated[
+        float, Meta(gt=0, le=1), _about("the share of a GPU that a shard asks Ray for")
+    ] = 1.0
 
     def __post_init__(self) -> None:
         values = _respelled(msgspec.structs.asdict(self))
