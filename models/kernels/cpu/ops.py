@@ -55,7 +55,8 @@ class CpuOps:
     host_reads_are_free = True
     recurrences: Recurrences = CpuRecurrences()
 
-    def __init__(self, weights: torch.dtype) -> None:
+    def __init__(self, weights: torch.dtype, batch_invariant: bool = False) -> None:
+        self.batch_invariant = batch_invariant
         self._weights = weights
         self._arena = Arena()
         self.kv_dtype = weights
