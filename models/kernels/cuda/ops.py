@@ -50,8 +50,11 @@ class CudaOps:
     host_reads_are_free = False
     recurrences: Recurrences = CudaRecurrences()
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, batch_invariant: bool = False
+    ) -> None:
         self.device = device
+        self.batch_invariant = batch_invariant
         self.dtype = dtype
         self.kv_dtype = dtype
         self.card = Card.of(device)
