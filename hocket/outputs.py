@@ -6,13 +6,15 @@ from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import reduce
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import msgspec
 from msgspec import Struct
 
 from hocket.runtime.config import Role
 from hocket.runtime.messages import Counters, FinishReason, Logprob
+
+EndReason = Literal[FinishReason, "abort"]  # the last by an update or a sleep in that mode
 
 
 class _ByName:
@@ -56,17 +58,30 @@ class Chunk(Struct, kw_only=True):
     tool_calls: list[ToolCall] = []
     token_ids: list[int] = []
     logprobs: list[Logprob] | None = None
-    finish_reason: FinishReason | None = None
+    finish_reason: EndReason | None = None
     stop_reason: str | int | None = None  # the one of `stop` or `stop_token_ids` that ended it
-    weights_version: int = 0
+    weights_version: int = 0  # that made its tokens; of a whole choice, its first ones
+    # Of a whole choice: each later version, after the place in `token_ids` at which it took over.
+    later_versions: tuple[tuple[int, int], ...] = ()
     # On a choice's first chunk. The first prompt token has no logprob.
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Logprob | None] | None = None
-    fingerprint: str | None = None  # of the weights, and of the settings that change results
+    # Of the weights, and of the settings that change results. It comes again when it has changed.
+    fingerprint: str | None = None
     # On a choice's last chunk.
     usage: Usage | None = None
     parsed: Any = None  # an instance of the class that was its schema
     embedding: list[float] | None = None  # instead of tokens, if that was asked for
+
+    @property
+    def token_versions(self) -> list[int]:
+        """For each of `token_ids`, the version of the weights that made it."""
+        versions: list[int] = []
+        current = self.weights_version
+        for place, following in (*self.later_versions, (len(self.token_ids), 0)):
+            versions += [current] * (place - len(versions))
+            current = following
+        return versions
 
     @property
     def message(self) -> dict[str, Any]:
@@ -95,6 +110,11 @@ class Chunk(Struct, kw_only=True):
                 self.tool_calls[-1].arguments += call.arguments
             else:
                 self.tool_calls.append(call)
+        last = self.later_versions[-1][1] if self.later_versions else self.weights_version
+        if later.weights_version != last and later.token_ids:
+            self.later_versions += ((len(self.token_ids), later.weights_version),)
+        for place, version in later.later_versions:
+            self.later_versions += ((len(self.token_ids) + place, version),)
         self.token_ids += later.token_ids
         if self.logprobs is not None:
             self.logprobs += later.logprobs or []

@@ -5,7 +5,7 @@ import itertools
 import logging
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -77,6 +77,8 @@ class Supervisor:
         self.router = RequestRouter(config.engine == "hocket", self._links.broke)
         self.managed: dict[int, ManagedReplica] = {}
         self.weights_lock = asyncio.Lock()  # held while the weights change, or are caught up with
+        # Run under that lock, on a new replica that has the current weights and no work yet.
+        self.catch_ups: list[Callable[[Replica], Awaitable[None]]] = []
         self.info: EngineInfo | None = None  # once set, every new replica must match it
         self.retired = Counters()  # the totals of replicas that have ended, and the restarts
 
@@ -88,6 +90,10 @@ class Supervisor:
     def replicas(self) -> list[Replica]:
         """Those that serve right now."""
         return [managed.replica for managed in self.managed.values() if managed.replica]
+
+    async def settle(self) -> None:
+        """With no request on the replicas, this returns when no step or transfer is in flight."""
+        await together(*(replica.counters() for replica in self.replicas))
 
     async def add(self, role: Role) -> int:
         """Returns when it serves. A first start that fails is not tried again."""
@@ -235,6 +241,8 @@ class Supervisor:
         await self._links.join(endpoint, replica)
         async with self.weights_lock:
             await self.history.bring_up(replica, loaded)
+            for catch_up in self.catch_ups:
+                await catch_up(replica)
             managed.replica = replica
             managed.endpoint = endpoint
             managed.watchdog = watchdog

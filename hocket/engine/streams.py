@@ -3,8 +3,9 @@
 import asyncio
 import itertools
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
+from typing import Literal, get_args
 
 from hocket.actors.supervision.history import History
 from hocket.actors.tasks import check_loop
@@ -23,6 +24,13 @@ from hocket.runtime.errors import (
 from hocket.runtime.messages import Abort, Output, Request, Started
 from hocket.text.tokenizer import Tokenizer
 
+PauseMode = Literal["wait", "keep", "abort"]
+
+
+def check_mode(mode: object) -> None:
+    if mode not in get_args(PauseMode):
+        raise InvalidRequestError('mode: must be "wait", "keep" or "abort"')
+
 
 class Streams:
     """A choice is registered before it is sent, and erased when it ends or its reader leaves."""
@@ -34,21 +42,27 @@ class Streams:
         history: History,
         media: Decoder,
         fingerprint: Fingerprint,
+        settle: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0),
     ) -> None:
+        """With no request on the replicas, `settle` returns when no step is in flight."""
         self.fingerprint = fingerprint
         self._loop = asyncio.get_running_loop()
         self._media = media
         self._send = send
+        self._settle = settle
         self._tokenizer = tokenizer
         self._history = history
         self._ids = itertools.count()
         self._choices: dict[int, Choice] = {}
         self._closed = False
-        self._quiet = asyncio.Event()
+        self._ended = asyncio.Event()  # set when a choice or a pin has ended
         self._admitting = asyncio.Event()
         self._admitting.set()
         self._pins = 0
-        self.held_back = 0  # sequences that wait for an update of the weights to end
+        self._pauses = 0
+        self._entering = asyncio.Lock()
+        self._withdrawn = False  # no open choice is on a replica, until the last pause ends
+        self.held_back = 0  # sequences that wait for a pause to end
         self.stats = Stats()
 
     def __len__(self) -> int:
@@ -73,23 +87,23 @@ class Streams:
     async def run(
         self, jobs: Sequence[Job], context: RequestContext, pinned: bool = False
     ) -> AsyncGenerator[Chunk, None]:
-        """The choices of all `jobs`, numbered in order, all on one version of the weights.
+        """The choices of all `jobs`, numbered in order.
 
         A resumed choice's first chunk is what its caller has had already.
         """
-        stream = Stream(context)
-        ids: list[int] = []
+        # Vectors of two versions cannot be compared, and none can be cut short.
+        stream = Stream(context, pinned or any(job.pooling for job in jobs))
+        choices: list[Choice] = []
         unfinished = sum(len(job.open_choices) for job in jobs)
         if not pinned:
             with self._media.holding(sum(job.media_bytes for job in jobs)):
                 await self._admission(unfinished)
         self.check()
-        stream.weights_version = self._history.current.number
-        stream.fingerprint = self.fingerprint.current
+        self._name_weights(stream)
         if context.fingerprint not in (None, stream.fingerprint):
             raise WeightsChangedError("the model's weights or settings have changed")
         try:
-            for chunk in self._submit(stream, jobs, ids):
+            for chunk in self._submit(stream, jobs, choices):
                 yield chunk
             while unfinished:
                 while not stream.unread:
@@ -103,27 +117,22 @@ class Streams:
                     unfinished -= 1
                 yield chunk
         finally:
-            for request_id in ids:
-                if request_id in self._choices:
-                    self._forget(request_id, "abort", abort=True)
+            for choice in choices:
+                if choice.request_id in self._choices:
+                    self._forget(choice.request_id, "abort", abort=True)
 
-    def _submit(self, stream: Stream, jobs: Sequence[Job], ids: list[int]) -> list[Chunk]:
-        """Adds to `ids` as it goes. Returns what the resumed choices have given so far."""
+    def _submit(self, stream: Stream, jobs: Sequence[Job], choices: list[Choice]) -> list[Chunk]:
+        """Adds to `choices` as it goes. Returns what the resumed ones have given so far."""
         earlier = []
         first = 0
         for job in jobs:
             for index in job.open_choices:
-                request_id = next(self._ids)
-                request = job.request(
-                    request_id, index, stream.weights_version, stream.context.group
-                )
-                choice = Choice(stream, job, first + index, self._tokenizer, self.stats)
-                if request.generated:
-                    earlier.append(choice.resume(request.generated))
-                self._choices[request_id] = choice
+                choice = Choice(stream, job, first, index, self._tokenizer, self.stats)
+                if tokens := job.generated and job.generated[index]:
+                    earlier.append(choice.resume(tokens))
                 self._media.hold(choice.media_bytes)
-                ids.append(request_id)
-                self._send(request)
+                choices.append(choice)
+                self._dispatch(choice)
             first += job.n
         return earlier
 
@@ -156,7 +165,7 @@ class Streams:
             self._media.release(choice.media_bytes)
         self._choices.clear()
         self._admitting.set()
-        self._quiet.set()
+        self._ended.set()
 
     @asynccontextmanager
     async def pinned(self) -> AsyncIterator[int]:
@@ -167,20 +176,69 @@ class Streams:
             yield self._history.current.number
         finally:
             self._pins -= 1
-            self._quiet.set()
+            self._ended.set()
 
     @asynccontextmanager
-    async def paused(self) -> AsyncIterator[None]:
-        """Holds new requests back, and enters once the open ones have ended."""
+    async def paused(self, mode: PauseMode = "wait") -> AsyncIterator[None]:
+        """Holds new requests back, and enters when no step is in flight.
+
+        Open ones end by themselves with "wait", and at once with "abort". With "keep" they go on
+        when the last pause ends, on the weights of that time. Pinned work always finishes first.
+        """
+        check_mode(mode)
+        self._pauses += 1
         self._admitting.clear()
         try:
-            while self._choices or self._pins:
-                self._quiet.clear()
-                await self._quiet.wait()
+            async with self._entering:  # A later pause must not take what this one waits for.
+                await self._empty_replicas(mode)
+                await self._settle()
             self.check()
             yield
         finally:
-            self._admitting.set()
+            self._pauses -= 1
+            if not self._pauses:
+                self._resubmit()
+                self._admitting.set()
+
+    def must_wait(self, mode: PauseMode) -> bool:
+        """Whether a pause has open requests to wait for."""
+        if self._withdrawn:
+            return False
+        waited_for = (mode == "wait" or choice.stream.pinned for choice in self._choices.values())
+        return self._pins > 0 or any(waited_for)
+
+    async def _empty_replicas(self, mode: PauseMode) -> None:
+        if mode == "abort":
+            now = time.monotonic()
+            for choice in list(self._choices.values()):
+                if not choice.stream.pinned:
+                    self._forget(choice.request_id, choice.abort(now), abort=True)
+        while self.must_wait(mode):
+            self._ended.clear()
+            await self._ended.wait()
+        self._withdrawn = True
+        for request_id in reversed(self._choices):  # The queue's first, so that none of it starts.
+            self._send(Abort(request_id))
+
+    def _resubmit(self) -> None:
+        """Under new ids, so that nothing which a replica said before the pause is taken."""
+        if not self._withdrawn:
+            return
+        self._withdrawn = False
+        choices = sorted(self._choices.values(), key=lambda choice: choice.priority)
+        self._choices.clear()
+        for choice in choices:
+            self._name_weights(choice.stream)
+            self._dispatch(choice)
+
+    def _name_weights(self, stream: Stream) -> None:
+        stream.weights_version = self._history.current.number
+        stream.fingerprint = self.fingerprint.current
+
+    def _dispatch(self, choice: Choice) -> None:
+        request = choice.request(next(self._ids))
+        self._choices[request.id] = choice
+        self._send(request)
 
     async def _admission(self, sequences: int) -> None:
         self.held_back += sequences
@@ -196,5 +254,4 @@ class Streams:
         self._media.release(choice.media_bytes)
         if abort:
             self._send(Abort(request_id))
-        if not self._choices:
-            self._quiet.set()
+        self._ended.set()

@@ -17,6 +17,7 @@ from hocket.actors.tasks import off_loop, to_the_end, together
 from hocket.engine.embedding import Embedder
 from hocket.engine.lifecycle import Lifecycle, Running
 from hocket.engine.resolve import describe_model
+from hocket.engine.streams import PauseMode, check_mode
 from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.models.weights.likeness import difference
@@ -39,8 +40,14 @@ class Updater:
             return staging.change.checkpoint
 
     async def update(
-        self, source: Source, revision: str | None, version: int | None, fingerprint: str | None
+        self,
+        source: Source,
+        revision: str | None,
+        version: int | None,
+        fingerprint: str | None,
+        mode: PauseMode = "wait",
     ) -> int:
+        check_mode(mode)
         async with self._staged(source, revision, fingerprint) as staging:
             running = self._lifecycle.running
             began = time.monotonic()
@@ -48,7 +55,7 @@ class Updater:
             version = current + 1 if version is None else version
             if version <= current:
                 raise InvalidRequestError(f"version: must be above {current}")
-            async with running.streams.paused():
+            async with running.streams.paused(mode):
                 await staging.commit(version)
             pause = running.streams.stats.weights_pause_seconds = time.monotonic() - began
         logger.info("Weights %d serve, after a pause of %.3f s", version, pause)
