@@ -55,11 +55,11 @@ class CpuDevice:
     graph_sizes: Sequence[int] = range(1, 17)  # Padding would cost as much as real rows do.
     patience = 0.01
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, batch_invariant: bool = False) -> None:
         from hocket.models.kernels.cpu.ops import CpuOps
         from hocket.models.kernels.cpu.recording import Pool
 
-        self.ops: Ops = CpuOps(dtype)
+        self.ops: Ops = CpuOps(dtype, batch_invariant)
         self._graph_pool = Pool()
         self._working = False
         self._marked = False
@@ -114,10 +114,12 @@ class CudaDevice:
     )
     patience = 0.001  # The last step's tokens arrive while this one is being launched.
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, batch_invariant: bool = False
+    ) -> None:
         from hocket.models.kernels.cuda.ops import CudaOps
 
-        self.ops: Ops = CudaOps(device, dtype)
+        self.ops: Ops = CudaOps(device, dtype, batch_invariant)
         self._device = device
         self._compute = torch.cuda.Stream(device)
         self._copy = torch.cuda.Stream(device)
@@ -185,7 +187,9 @@ async def read(device: Device, *tensors: Tensor) -> list[Tensor]:
     return copies
 
 
-def open_device(name: str, dtype: str, threads: int | None, neighbours: int = 1) -> Device:
+def open_device(
+    name: str, dtype: str, threads: int | None, neighbours: int = 1, batch_invariant: bool = False
+) -> Device:
     """Call this on the thread that will run the steps: thread counts are its own.
 
     With `threads` None, this shard's neighbours take turns on that thread and share torch's count.
@@ -194,7 +198,7 @@ def open_device(name: str, dtype: str, threads: int | None, neighbours: int = 1)
     if device.type == "cuda":
         _require_cuda()
         torch.cuda.empty_cache()  # What torch has cached would count as taken.
-        return CudaDevice(device, getattr(torch, dtype))
+        return CudaDevice(device, getattr(torch, dtype), batch_invariant)
     import numba
 
     # Otherwise each layer's activations go back to the system, and come again as page faults.
@@ -203,7 +207,7 @@ def open_device(name: str, dtype: str, threads: int | None, neighbours: int = 1)
     count = limit_threads(threads or torch.get_num_threads(), neighbours if threads else 1)
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(count)  # Last: as Numba starts, it resets the count of their OpenMP.
-    return CpuDevice(getattr(torch, dtype))
+    return CpuDevice(getattr(torch, dtype), batch_invariant)
 
 
 def measure_memory(name: str) -> tuple[int, int]:
