@@ -51,7 +51,9 @@ _SAME_SETTINGS = (
 )
 _OWN_SETTINGS = (
     "double_sparsity",
+    "enable_lora",
     "kv_cache_tokens",
+    "lora_modules",
     "micro_batching_layers",
     "mm_processor_kwargs",
     "prefill_replicas",
@@ -162,6 +164,10 @@ class VllmActor:
             "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # This process has threads.
         }.items():
             os.environ.setdefault(name, value)
+        if config.batch_invariant:
+            if not location.device.startswith("cuda"):  # Only its GPU worker reads the variable.
+                raise EngineError('batch_invariant with engine="vllm" needs a GPU')
+            os.environ["VLLM_BATCH_INVARIANT"] = "1"
         others = set(psutil.Process().children())
         self._llm = await off_loop(self._load, config, location)
         started = set(psutil.Process().children()) - others

@@ -16,6 +16,7 @@ from hocket.runtime.spellings import COUNTS, respell
 
 _METAVARS = {
     "generation_config": "{auto,vllm,FOLDER}",
+    "lora_modules": "NAME=PATH",
     "reasoning_parser": "NAME",
     "served_model_aliases": "NAME",
     "served_model_name": "NAME",
@@ -39,7 +40,7 @@ def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] =
         described = inspect.type_info(field.type)
         assert isinstance(described, inspect.Metadata) and described.extra_json_schema
         about = described.extra_json_schema["description"]
-        parsing = _parsing(described.type)
+        parsing = {"nargs": "+"} if field.name == "lora_modules" else _parsing(described.type)
         if field.name in _METAVARS:
             parsing["metavar"] = _METAVARS[field.name]
         if not parsing.keys() & {"action", "nargs"}:
@@ -63,7 +64,13 @@ def engine_config(arguments: argparse.Namespace) -> EngineConfig:
 
 def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     given = vars(arguments)
+    if is_on("VLLM_BATCH_INVARIANT") and given.get("engine") != "vllm":  # vLLM reads it itself.
+        given = {"batch_invariant": True} | given
     return {name: given[name] for name in EngineConfig.__struct_fields__[1:] if name in given}
+
+
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in ("1", "true")
 
 
 def is_url(arguments: argparse.Namespace) -> bool:

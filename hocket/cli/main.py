@@ -85,7 +85,9 @@ def build_parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--api-key", nargs="+", metavar="KEY", help="guards the API; or $HOCKET_API_KEY"
     )
-    sub.add_argument("--admin-key", metavar="KEY", help="for weight updates; or $HOCKET_ADMIN_KEY")
+    sub.add_argument(
+        "--admin-key", metavar="KEY", help="for updates, adapters and sleep; or $HOCKET_ADMIN_KEY"
+    )
 
     sub = command("batch", batch.batch, "Answer a file of OpenAI batch requests.", " -i IN -o OUT")
     sub.add_argument(

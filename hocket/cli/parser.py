@@ -75,6 +75,8 @@ class CommandParser(argparse.ArgumentParser):
             shape = Shape(name, *_COUNTS[action.nargs], is_json=action.metavar == "JSON")
             if name == "--served-model-name" and not self._has_prompts:
                 shape = replace(shape, most=None)
+            if name == "--lora-modules" and self._has_prompts:
+                shape = replace(shape, most=1)
             spellings = VLLM_FLAGS[name].spellings if name in VLLM_FLAGS else ()
             for spelling in *action.option_strings, *spellings:
                 if not spelling.startswith("--no-"):

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import yaml
 
 from hocket.actors.tasks import cancel, off_loop
-from hocket.cli.flags import given_settings
+from hocket.cli.flags import given_settings, is_on
 from hocket.cli.terminal import note, progress, timestamped_log
 from hocket.engine.resolve import resolve_config
 from hocket.runtime.config import EngineConfig
@@ -24,9 +24,10 @@ from hocket.serve.arguments import read_log_level, read_models, read_origins
 # `timeout` signals the command and then its group, and launchers pass on a terminal's Ctrl-C.
 _ECHO_SECONDS = 0.3
 _GUARD_SECONDS = 1
-_REFUSED_VARIABLES = {
-    "VLLM_BATCH_INVARIANT": "there is no batch invariance yet; unset it, or write --engine vllm",
-    "VLLM_USE_MODELSCOPE": "unset it, and give the folder of a model downloaded from ModelScope",
+# What each of these opens to any caller in vLLM needs the admin key here.
+_OPENING_VARIABLES = {
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "loading an adapter",
+    "VLLM_SERVER_DEV_MODE": "sleeping and waking",
 }
 
 
@@ -120,11 +121,14 @@ def api_keys(arguments: argparse.Namespace) -> list[str] | None:
 
 
 def _check_vllm_variables(configs: list[EngineConfig]) -> None:
-    """Those that change vLLM's results. Hocket's own engine reads none."""
-    for name, instead in _REFUSED_VARIABLES.items():
-        is_on = os.environ.get(name, "").lower() in ("1", "true")
-        if is_on and any(config.engine == "hocket" for config in configs):
-            raise ValueError(f"${name} is not supported: {instead}")
+    if is_on("VLLM_USE_MODELSCOPE") and any(config.engine == "hocket" for config in configs):
+        raise ValueError(
+            "$VLLM_USE_MODELSCOPE is not supported: "
+            "unset it, and give the folder of a model downloaded from ModelScope"
+        )
+    for name, opened in _OPENING_VARIABLES.items():
+        if is_on(name):
+            note(f"hocket: ${name} has no effect: {opened} needs the admin key; see --admin-key")
 
 
 def model_configs(arguments: argparse.Namespace) -> list[EngineConfig]:

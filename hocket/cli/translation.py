@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+from hocket.cli.lora_modules import read_lora_modules
 from hocket.cli.vllm_flags import VLLM_FLAGS, VllmFlag
 from hocket.cli.words import Given, read_object
 from hocket.engine.generation import AS_PARAMS
@@ -115,6 +116,10 @@ class Translation:
     def _language_model_only(self, flag: Given) -> None:
         if flag.on:
             self._add("limit_mm_per_prompt", {"image": 0})
+
+    def _lora_modules(self, flag: Given) -> None:
+        if paths := read_lora_modules(flag.values):
+            self._add("lora_modules", paths)
 
     def _download_dir(self, flag: Given) -> None:
         if flag.values[0] not in _NONE:
@@ -241,6 +246,7 @@ _SPECIAL: dict[str, Callable[[Translation, Given], None]] = {
     "--kv-cache-dtype": Translation._kv_cache_dtype,
     "--language-model-only": Translation._language_model_only,
     "--load-format": Translation._load_format,
+    "--lora-modules": Translation._lora_modules,
     "--media-io-kwargs": Translation._media_io,
     "--quantization": Translation._quantization,
     "--rope-scaling": Translation._rope,

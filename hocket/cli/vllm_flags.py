@@ -68,7 +68,8 @@ _TABLE = [
         --gpu-memory-utilization --device-memory-utilization X, --kv-cache-dtype TEXT,
         --enable-prefix-caching, --enforce-eager, --max-num-seqs N, --max-num-batched-tokens N,
         --allowed-media-domains TEXT..., --limit-mm-per-prompt JSON, --mm-processor-kwargs JSON,
-        --device TEXT, --speculative-model TEXT, --num-speculative-tokens N
+        --device TEXT, --speculative-model TEXT, --num-speculative-tokens N,
+        --enable-lora, --max-loras N, --max-lora-rank N, --lora-modules TEXT...
         """,
     ),
     *_honoured(
@@ -354,21 +355,24 @@ _TABLE = [
         "weights are updated through /hocket/v1/update_weights; see --admin-key",
         "--weight-transfer-config JSON",
     ),
+    *_noted("/sleep and /wake_up are always there; see --admin-key", "--enable-sleep-mode"),
     *_noted(
-        "there is no sleep mode yet",
+        "sleep gives back the weights and the KV pool, and keeps graphs and communicators",
         """
-        --enable-sleep-mode, --sleep-mode-offload-cudagraph,
-        --sleep-preserve-parameter-names TEXT..., --enable-nccl-comm-suspend
+        --sleep-mode-offload-cudagraph, --sleep-preserve-parameter-names TEXT...,
+        --enable-nccl-comm-suspend
         """,
     ),
+    *_noted("every loaded adapter stays in host memory", "--max-cpu-loras N"),
     *_noted(
-        "LoRA adapters cannot be loaded yet, so only the base model is served",
+        "Hocket lays out and runs adapters in its own way",
+        "--lora-dtype TEXT, --fully-sharded-loras, --specialize-active-lora",
+    ),
+    *_noted(
+        "an adapter that needs this is refused when it is loaded",
         """
-        --enable-lora, --max-loras N, --max-lora-rank N, --max-cpu-loras N, --lora-dtype TEXT,
-        --fully-sharded-loras, --lora-target-modules TEXT..., --enable-tower-connector-lora,
-        --specialize-active-lora, --enable-mixed-moe-lora-format, --enable-moe-shared-loras,
-        --max-lora-cls-labels N, --lora-extra-vocab-size N,
-        --long-lora-scaling-factors X...
+        --enable-tower-connector-lora, --enable-mixed-moe-lora-format, --enable-moe-shared-loras,
+        --max-lora-cls-labels N, --lora-extra-vocab-size N, --long-lora-scaling-factors X...
         """,
     ),
     # Security.
@@ -405,11 +409,12 @@ _TABLE = [
     ),
     # Results.
     *_refused(
-        "adapters are not supported yet: merge one with PEFT's merge_and_unload, and serve that",
-        """
-        --lora-modules TEXT..., --default-mm-loras JSON, --enable-prompt-adapter,
-        --prompt-adapters TEXT...
-        """,
+        "write --lora-modules, and name a LoRA adapter as a request's model",
+        "--default-mm-loras JSON, --enable-prompt-adapter, --prompt-adapters TEXT...",
+    ),
+    *_refused(
+        "an adapter applies to every layer that it has weights for: leave it out",
+        "--lora-target-modules TEXT...",
     ),
     *_refused(
         "a model generates, embeds, ranks or transcribes as its checkpoint says: leave it out",

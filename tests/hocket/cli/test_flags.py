@@ -14,6 +14,7 @@ from hocket.cli.vllm_flags import VLLM_FLAGS
 from tests.support.commands import parsed, refusal, served
 
 NGRAM = {"speculative_model": "ngram", "num_speculative_tokens": 4}
+LORAS = {"enable_lora": True, "lora_modules": {"a": "/x=1,2", "b": "org/y"}}
 HONOURED = {
     "-tp 2 -pp 3 -dp 4": {
         "tensor_parallel_size": 2,
@@ -71,12 +72,24 @@ HONOURED = {
     "--speculative-model [ngram] --num-speculative-tokens 4": NGRAM,
     """-sc '{"model": "org/small"}'""": {"speculative_model": "org/small"},
     "--load-format dummy": {"load_format": "dummy"},
+    "--enable-lora --max-loras 2 --max-lora-rank 64": {
+        "enable_lora": True,
+        "max_loras": 2,
+        "max_lora_rank": 64,
+    },
+    "--enable-lora --lora-modules a=/x=1,2 b=org/y": LORAS,
+    """--enable-lora --lora-modules a=/x=1,2 '{"name": "b", "path": "org/y"}'""": LORAS,
+    """--enable-lora --lora-modules '{"a": "/x=1,2", "b": "org/y"}'""": LORAS,
+    "--batch-invariant": {"batch_invariant": True},
+    "--placement-group g --gpus-per-shard 0.4": {"placement_group": "g", "gpus_per_shard": 0.4},
 }
 NOTED = [
     "--enable-auto-tool-choice",
     "--enable-chunked-prefill",
     "--no-enable-chunked-prefill",
     "--enable-reasoning",
+    "--enable-sleep-mode",
+    "--max-cpu-loras 4",
     "--disable-log-requests",
     "--no-enable-log-requests",
     "--disable-log-stats",
@@ -130,7 +143,10 @@ def test_a_flag_that_changes_no_result_gets_one_line(flags):
     [
         ("--ssl-keyfile key.pem", "--ssl-keyfile is not supported: Hocket speaks plain HTTP"),
         ("--middleware auth.check", "write --api-key"),
-        ("--lora-modules a=b", "merge_and_unload"),
+        ("--lora-modules a=b other", "takes NAME=PATH"),
+        ("--lora-modules a=b a=c", "names 'a' twice"),
+        ("""--lora-modules '{"name": "a"}'""", "missing required field `path`"),
+        ("--lora-target-modules q_proj", "every layer that it has weights for"),
         ("--nnodes 2", "`ray start`"),
         ('--kv-transfer-config \'{"kv_role": "kv_both"}\'', "--prefill-replicas"),
         ("--convert classify", "--convert is not supported"),
@@ -249,11 +265,31 @@ def test_vllms_variable_guards_the_server(monkeypatch):
 
 
 def test_a_variable_that_would_change_results_is_refused_after_the_notes(monkeypatch, capsys):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "1")
     assert main(["serve", "m", "--enable-auto-tool-choice"]) == 1
     noted, refused = capsys.readouterr().err.splitlines()
     assert noted == "hocket: --enable-auto-tool-choice has no effect: tool calls are always parsed"
-    assert refused.startswith("hocket: $VLLM_BATCH_INVARIANT is not supported")
+    assert refused.startswith("hocket: $VLLM_USE_MODELSCOPE is not supported")
+
+
+def test_vllms_variable_asks_for_the_same_bits_unless_a_flag_says_otherwise(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert served("m").batch_invariant
+    assert not served("m --no-batch-invariant").batch_invariant
+
+
+@pytest.mark.parametrize(
+    "listed",
+    [
+        """['a=/x=1,2', {name: b, path: org/y, base_model_name: m}]""",
+        """['a=/x=1,2', '{"name": "b", "path": "org/y"}']""",
+        """{a: '/x=1,2', b: org/y}""",
+    ],
+)
+def test_a_file_lists_adapters_in_any_form(listed, tmp_path):
+    file = tmp_path / "flags.yaml"
+    file.write_text(f"enable-lora: true\nlora-modules: {listed}")
+    assert served(f"m --config {file}") == EngineConfig("m", **LORAS)
 
 
 def test_a_folders_sampling_defaults_replace_the_checkpoints(tmp_path):
@@ -278,6 +314,7 @@ def test_a_batch_job_takes_the_flags_of_run_batch():
 def test_prompts_are_left_as_they_are():
     arguments = parsed("generate m --served-model-name a '- a_b' --enforce-eager true -- --x_y.z")
     assert arguments.prompts == ["- a_b", "true", "--x_y.z"]
+    assert parsed("generate m --lora-modules a=b x=1").prompts == ["x=1"]
 
 
 @pytest.mark.parametrize(
