@@ -309,6 +309,20 @@ def stop_outdated_replica() -> None:
     _in_controller(_stop_outdated)
 
 
+def is_draining() -> bool:
+    """Whether Serve is stopping this replica. It tells a replica only once no request is open."""
+    from ray import serve
+
+    return _in_controller(partial(_is_stopping, serve.get_replica_context().replica_id))
+
+
+def _is_stopping(replica_id: Any, deployments: dict[Any, Any], own: Any) -> bool:
+    from ray.serve._private.common import ReplicaState
+
+    stopping = deployments[own]._replicas.get(states=[ReplicaState.STOPPING])
+    return any(replica.replica_id == replica_id for replica in stopping)
+
+
 def _in_controller(work: Callable[[dict[Any, Any], Any], Any]) -> Any:
     """It is given the state of each deployment by its id, and the id of this replica's."""
     from ray import serve

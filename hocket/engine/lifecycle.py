@@ -138,7 +138,12 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             validator = Validator(resolved, info, media)
             fingerprint = Fingerprint(supervisor.history, resolved, channels, info)
             streams = Streams(
-                supervisor.router.send, validator.tokenizer, supervisor.history, media, fingerprint
+                supervisor.router.send,
+                validator.tokenizer,
+                supervisor.history,
+                media,
+                fingerprint,
+                supervisor.settle,
             )
             supervisor.router.listener = streams
             with closing(validator):
