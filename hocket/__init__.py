@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from hocket.client import Client
     from hocket.engine import Engine
+    from hocket.llm import LLM
     from hocket.models.weights.checkpoint import CheckpointError
     from hocket.outputs import (
         Chunk,
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from hocket.runtime.messages import Logprob
 
 __all__ = [
+    "LLM",
     "CheckpointError",
     "Chunk",
     "Client",
@@ -67,12 +69,13 @@ _MODULES = (
     "outputs",
     "models.weights.checkpoint",
     "engine",
+    "llm",
     "client",
 )
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("data", "serve"):
+    if name in ("data", "serve", "trl"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in __all__:
         for path in _MODULES:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from hocket.actors.hosts.ray_cluster import Cluster
-from hocket.data.background import Background
+from hocket.background import Background
 
 # Ray Data collects usage in the driver, which has none of the private Ray's variables, and asks
 # a Prometheus on this machine for more.

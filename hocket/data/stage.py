@@ -10,7 +10,7 @@ import pyarrow as pa
 import ray
 
 from hocket.actors.hosts.ray_internals import is_driver
-from hocket.data.background import Background
+from hocket.background import Background
 from hocket.data.recipe import Recipe
 from hocket.data.runner import running
 from hocket.runtime.config import EngineConfig
