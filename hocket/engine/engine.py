@@ -18,6 +18,7 @@ from hocket.engine.context import RequestContext
 from hocket.engine.jobs import Job, accepted, check_each, check_size
 from hocket.engine.lifecycle import Lifecycle, end_forked_child
 from hocket.engine.pooling import relevances
+from hocket.engine.streams import PauseMode
 from hocket.engine.updates import Source, Updater
 from hocket.engine.validation import Validator
 from hocket.models.weights.checkpoint import Checkpoint
@@ -224,6 +225,7 @@ class Engine:
     async def update_weights(
         self,
         source: Source,
+        mode: PauseMode = "wait",
         *,
         revision: str | None = None,
         version: int | None = None,
@@ -231,9 +233,10 @@ class Engine:
     ) -> int:
         """Swap in a checkpoint's weights, or named tensors. Returns the version that now serves.
 
-        With a `fingerprint`, a checkpoint that has another is refused.
+        Open requests first finish ("wait"), go on under the new weights ("keep"), or end with what
+        they have ("abort"). With a `fingerprint`, a checkpoint that has another is refused.
         """
-        return await self._updater.update(source, revision, version, fingerprint)
+        return await self._updater.update(source, revision, version, fingerprint, mode)
 
     async def check_weights(
         self, source: Source, *, revision: str | None = None
