@@ -59,7 +59,6 @@ _JSON_SETTINGS = (
     *_PASSED_ON,
     "double_sparsity",
     "limit_mm_per_prompt",
-    "lora_modules",
     "prefill_overrides",
 )
 _NAMES = ("served_model_name", "served_model_aliases")
@@ -297,6 +296,8 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             msgspec.structs.force_setattr(self, "double_sparsity", whole)
         if self.vllm_args and self.engine != "vllm":
             raise ValueError('vllm_args needs engine="vllm"')
+        if self.lora_modules and not self.enable_lora:
+            raise ValueError("lora_modules needs enable_lora")
         if self.tokenizer == "":
             raise ValueError("tokenizer must not be empty")
         if self.num_speculative_tokens and not self.speculative_model:

@@ -1,6 +1,9 @@
 """vLLM's other ways to write the values of settings."""
 
+import json
+import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 COUNTS = ("kv_cache_tokens", "max_model_len", "max_num_batched_tokens")
@@ -31,6 +34,44 @@ def read_count(text: str) -> int:
         ) from None
 
 
+def _read_lora_modules(given: Any) -> dict[Any, Any]:
+    """Paths by name; or one module or a list of them, each `NAME=PATH`, or an object with both."""
+    if isinstance(given, str) and given.lstrip().startswith(("{", "[")):
+        given = json.loads(given)
+    if isinstance(given, Mapping) and not _is_module(given):
+        pairs = list(given.items())
+    else:
+        pairs = [
+            _read_module(each) for each in (given if isinstance(given, list | tuple) else [given])
+        ]
+    modules = {}
+    for name, path in pairs:
+        if not isinstance(name, str):
+            raise ValueError(f"the name {name!r} is not a text")
+        if name in modules:
+            raise ValueError(f"the name {name!r} is given twice")
+        modules[name] = os.fspath(path) if isinstance(path, os.PathLike) else path
+    return modules
+
+
+def _is_module(given: Mapping[Any, Any]) -> bool:
+    return "name" in given and "path" in given
+
+
+def _read_module(given: Any) -> tuple[Any, Any]:
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        given = json.loads(given)
+    if isinstance(given, str) and "=" in given:
+        name, _, path = given.partition("=")
+        return name, path
+    if not (isinstance(given, Mapping) and _is_module(given)):
+        raise ValueError('write each adapter as NAME=PATH, or as {"name": NAME, "path": PATH}')
+    for key in given.keys() - {"name", "path", "base_model_name"}:  # The last is only a label.
+        if given[key]:
+            raise ValueError(f"{key} is not supported")
+    return given["name"], given["path"]
+
+
 def respell(name: str, value: Any) -> Any:
     """The value as `EngineConfig` keeps it. What is no known spelling comes back as it is."""
     if name == "max_model_len" and str(value).strip().lower() in ("-1", "auto"):
@@ -39,6 +80,8 @@ def respell(name: str, value: Any) -> Any:
         return read_count(value)
     if name in _SYNONYMS and isinstance(value, str):
         return _SYNONYMS[name].get(value, value)
+    if name == "lora_modules" and value is not None:
+        return _read_lora_modules(value)
     if name == "limit_mm_per_prompt" and isinstance(value, dict):
         # The sizes beside a count are only those of the inputs with which vLLM measures memory.
         return {

@@ -25,6 +25,8 @@ class Unsupported:
     suppressed_tokens: str | None = None
     weight_updates: str | None = None
     resuming: str | None = None
+    adapters: str | None = None
+    sleep: str | None = None
     longer_context: str | None = None  # than the engine's, though config.json promises one
 
     @classmethod
@@ -54,6 +56,8 @@ class Unsupported:
             suppressed_tokens=reason,
             weight_updates=reason,
             resuming=reason,
+            adapters=reason,
+            sleep=reason,
         )
 
 
