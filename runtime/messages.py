@@ -114,6 +114,7 @@ class Request(Struct, array_like=True, tag=True):
     encoder_inputs: list[EncoderInput] = []  # in the prompt's order
     priority: int = 0  # lower goes first
     group: int | None = None  # the same for all sequences of one user's request, which share a turn
+    adapter: int = 0  # the number under which the shards have it; 0 for none
 
 
 class Abort(Struct, array_like=True, tag=True):
@@ -143,7 +144,13 @@ class CancelMove(Struct, array_like=True, tag=True):
     id: int
 
 
-Command = Request | Abort | CountersQuery | Ping | Move | CancelMove
+class UnloadAdapter(Struct, array_like=True, tag=True):
+    """No request has this adapter any more. Passed on to the shards, behind the steps in flight."""
+
+    number: int
+
+
+Command = Request | Abort | CountersQuery | Ping | Move | CancelMove | UnloadAdapter
 
 
 # Scheduler to engine
@@ -235,6 +242,7 @@ class Admission(Struct, array_like=True):
     sampling: Sampling
     grammar: int | None = None  # the number under which it was compiled
     layout: Layout | None = None
+    adapter: int = 0  # as in `Request`
 
 
 class Drafting(Struct, array_like=True):
@@ -346,5 +354,5 @@ class Busy(Struct, array_like=True, tag=True):
     """The device has finished some work, if not yet a whole step."""
 
 
-Order = Step | Compile | Discard | Transfer | Ping
+Order = Step | Compile | Discard | Transfer | Ping | UnloadAdapter
 Answer = StepResult | Compiled | Moved | Busy | Ping
