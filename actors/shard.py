@@ -106,7 +106,7 @@ class Shard:
             set_nccl_variables(timedelta(seconds=settings.link_timeout), concurrent)
         threads = location.threads and min(location.threads, settings.useful_threads)
         device = self._device = open_device(
-            location.device, settings.dtype, threads, location.neighbours
+            location.device, settings.dtype, threads, location.neighbours, config.batch_invariant
         )
         self._runner = await off_loop(Runner, settings, device, await self._join_groups(store))
         await self._runner.probe()

@@ -104,6 +104,7 @@ class Ops(Protocol):
     kv_dtype: torch.dtype  # of keys and values, unless they are in fp8
     tile_rows: range  # shorter runs attend as singles; longer ones are cut into several tiles
     host_reads_are_free: bool  # if not, a step must never look at a tensor's values
+    batch_invariant: bool  # if so, no bit of a row's result may depend on the other rows
     recurrences: Recurrences
 
     def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> Matrix:
