@@ -32,6 +32,7 @@ class Replica:
         self.pages = pages  # of each attention rank
         self.actors: dict[asyncio.Future[Any], str] = {}  # each one's `serve`, and its name
         self.last_counters = Counters()
+        self.asleep = False  # it checks an update, and catches up with it as it wakes
         self._queries: deque[asyncio.Future[None]] = deque()
         self._ended = False
 

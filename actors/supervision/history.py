@@ -27,6 +27,9 @@ class _Saved:
     digest: str
 
 
+_Tensors = dict[str, list[_Saved]]
+
+
 @dataclass(frozen=True)
 class Version:
     """A pinned checkpoint, and the latest of each tensor that was sent by name since."""
@@ -41,6 +44,10 @@ class Version:
     def base(self) -> Checkpoint | None:
         """What a replica loads first."""
         return None if self.dummy else self.checkpoint
+
+    def changed(self, earlier: _Tensors) -> _Tensors:
+        """Those of its tensors that were sent after an earlier version's."""
+        return {name: ours for name, ours in self.tensors.items() if ours is not earlier.get(name)}
 
     @property
     def digests(self) -> dict[str, str]:
@@ -104,20 +111,34 @@ class History:
 
     async def bring_up(self, replica: Replica, loaded: Checkpoint | None) -> None:
         """`loaded` is what the replica started from."""
+        await self._load(replica, loaded, {})
+
+    async def catch_up(self, replica: Replica, since: Version) -> None:
+        """Writes what has changed since that version. No step may be running."""
+        await self._load(replica, since.base, since.tensors)
+
+    async def missing_since(self, since: Version, replica: Replica) -> list[str]:
+        """The model's tensors that no update since that version has given."""
+        if self.current.base is not since.base:
+            return []
+        names = await replica.placement.shards[0].call("weight_names")
+        return sorted(set(names) - self.current.changed(since.tensors).keys())
+
+    async def _load(self, replica: Replica, base: Checkpoint | None, held: _Tensors) -> None:
         current = self.current
-        if current.base is not loaded:
+        if current.base is not base:
             if current.base is None:
                 raise EngineError("it started from an update that was then refused")
             await replica.load_weights([current.base])
             await off_loop(current.base.verify_weights)
-        if current.tensors:
-            await replica.load_weights(_pieces(current))
+        if changed := current.changed(held):
+            await replica.load_weights(_pieces(changed))
 
     def close(self) -> None:
         if self._scratch:
             self._scratch.close()
 
 
-def _pieces(version: Version) -> Iterator[list[Piece]]:
-    for saved in itertools.chain(*version.tensors.values()):
+def _pieces(tensors: _Tensors) -> Iterator[list[Piece]]:
+    for saved in itertools.chain(*tensors.values()):
         yield [msgspec.msgpack.decode(saved.path.read_bytes(), type=Piece)]

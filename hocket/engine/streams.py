@@ -42,7 +42,7 @@ class Streams:
         history: History,
         media: Decoder,
         fingerprint: Fingerprint,
-        settle: Callable[[], Awaitable[object]] = lambda: asyncio.sleep(0),
+        settle: Callable[[], Awaitable[object]],
     ) -> None:
         """With no request on the replicas, `settle` returns when no step is in flight."""
         self.fingerprint = fingerprint

@@ -33,7 +33,7 @@ Source = str | os.PathLike[str] | Iterable[tuple[str, Any]] | Mapping[str, Any]
 class Updater:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
-        self._one_at_a_time = asyncio.Lock()
+        self.one_at_a_time = asyncio.Lock()
 
     async def check(self, source: Source, revision: str | None) -> Checkpoint | None:
         async with self._staged(source, revision, None) as staging:
@@ -66,7 +66,7 @@ class Updater:
         self, source: Source, revision: str | None, fingerprint: str | None
     ) -> AsyncIterator["_Staging"]:
         """Enters once every shard has accepted the weights. A refusal changes nothing."""
-        async with self._one_at_a_time:
+        async with self.one_at_a_time:
             running = self._lifecycle.running
             info = running.resolved.model
             if reason := running.resolved.unsupported.weight_updates:
@@ -145,8 +145,8 @@ class _Staging:
             try:
                 if replica is None or replica not in self._replicas:
                     raise EngineError("it missed an update of the weights")
-                await replica.counters()
-                await replica.on_shards("write_weights")
+                if not replica.asleep:
+                    await replica.on_shards("write_weights")
             except Exception as error:
                 supervisor.replace(managed, f"it could not take new weights: {error}")
 
