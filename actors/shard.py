@@ -16,8 +16,6 @@ from hocket.actors.supervision.heartbeat import beating
 from hocket.actors.tasks import off_loop, together
 from hocket.actors.transfers import Transfers
 from hocket.models.channels import Channels
-from hocket.models.weights.checkpoint import Checkpoint
-from hocket.models.weights.pieces import Piece
 from hocket.runtime.cache.memory import Memory
 from hocket.runtime.cache.sizes import Budget, PoolSizes
 from hocket.runtime.config import EngineConfig
@@ -31,7 +29,7 @@ if TYPE_CHECKING:
     import numpy as np
     from torch.distributed import TCPStore
 
-    from hocket.models.weights.update import Update
+    from hocket.actors.supervision.intake import Intake
     from hocket.runtime.comms.collectives import Group
     from hocket.runtime.comms.groups import Groups
     from hocket.runtime.devices.device import Device
@@ -63,7 +61,7 @@ class Shard:
         self._channel: Channel[Order] | None = None
         self._stores: dict[int | None, TCPStore] = {}
         self._groups: list[Group] = []
-        self._update: Update | None = None
+        self._intake: Intake | None = None
 
     async def memory(self, location: ShardLocation) -> Memory:
         from hocket.runtime.devices.device import measure_memory, release_memory
@@ -102,7 +100,8 @@ class Shard:
         self._stage, self._attention_rank, self._rank = config.place_of(index)
         self._transfers = Transfers(settings.link_timeout, config.name)
         if location.nccl:  # Only a shard with a process of its own uses NCCL.
-            concurrent = settings.role != "both" or config.shards > config.tensor_parallel_size
+            # A trainer's tensors may come over a link while the replica's own groups are at work.
+            concurrent = settings.role != "both" or config.shards > 1
             set_nccl_variables(timedelta(seconds=settings.link_timeout), concurrent)
         threads = location.threads and min(location.threads, settings.useful_threads)
         device = self._device = open_device(
@@ -246,24 +245,31 @@ class Shard:
         await self._transfers.drop(number)
         self._stores.pop(number, None)
 
-    async def stage_weights(self, part: Checkpoint | list[Piece] | None) -> None:
-        """Check new weights and set them aside, while steps go on. None says that all have come."""
-        from hocket.models.weights.update import Update
+    async def weight_names(self) -> list[str]:
+        """Of the whole model's tensors."""
+        weights = self._runner.model.weights
+        return sorted(weights.shapes.keys() - weights.zero_if_absent)
 
-        update = self._update = self._update or Update(self._runner.model.weights)
-        await (off_loop(update.check) if part is None else off_loop(update.add, part))
+    async def stage_weights(self, part: object) -> object:
+        """Check new weights and set them aside, while steps go on. See `Intake.take`."""
+        from hocket.actors.supervision.intake import Intake
+
+        weights = self._runner.model.weights
+        self._intake = self._intake or Intake(weights, self._location, self._settings.link_timeout)
+        return await self._intake.take(part)
 
     async def write_weights(self) -> None:
-        await off_loop(self._runner.write_weights, self._update)
+        assert self._intake
+        await off_loop(self._runner.write_weights, self._intake.update)
 
     async def drop_staged_weights(self) -> None:
-        update = self._update
-        self._update = None
-        if update:
-            await off_loop(update.close)
+        if self._intake:
+            await self._intake.drop()
 
     async def close(self) -> None:
-        await self.drop_staged_weights()
+        if intake := self._intake:
+            self._intake = None
+            await intake.close()
         self._listener.close()
         self._heartbeat_listener.close()
         self._mesh.close()
