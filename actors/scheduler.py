@@ -19,6 +19,7 @@ from hocket.runtime.messages import (
     Request,
     Started,
     StepResult,
+    UnloadAdapter,
 )
 from hocket.runtime.scheduling.limits import Limits
 from hocket.runtime.scheduling.ranks import plan_steps, settling, total_counters
@@ -109,6 +110,9 @@ class SchedulerActor:
                 case CancelMove(request_id):
                     for scheduler in self._schedulers:
                         scheduler.cancel_move(request_id)
+                case UnloadAdapter() as unload:
+                    for rank in self._ranks:
+                        rank.send(unload)
                 case Ping() as ping:
                     # While steps are in flight, only progress proves the replica alive.
                     if not any(scheduler.stepping for scheduler in self._schedulers):

@@ -194,6 +194,7 @@ async def _connect(
         split=policy,
         drafts=drafts,
         prefill_only=settings.role == "prefill",
+        max_loras=config.max_loras,
         prefix_caching=settings.prefix_caching,
         image_rows=settings.image_rows,
         sparse_replies=settings.sparse_replies,

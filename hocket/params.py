@@ -20,6 +20,7 @@ MAX_TOKEN_LIST = 1024
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_CHARS = 1 << 14  # of all together
 MAX_ALLOWED_IDS = 1 << 20  # The engine allows as many as its vocabulary has.
+MAX_LORA_NAME_CHARS = 256
 GRAMMAR_FIELDS = ("json_schema", "regex", "structured_outputs")  # A request has one at most.
 
 _Count = Annotated[int, Meta(ge=0, le=1 << 31)]
@@ -63,6 +64,7 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fi
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Annotated[int, Meta(ge=-1, le=(1 << 63) - 1)] | None = None
     truncation_side: Literal["left", "right"] | None = None
+    lora: str | None = None  # the name of a loaded adapter
 
 
 class TranscriptionParams(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -102,7 +104,24 @@ def check_params(params: SamplingParams | None) -> dict[str, Any]:
         raise InvalidRequestError("truncate_prompt_tokens: must be -1, or 1 or more")
     for name in "cache_salt", "regex":
         check_text(name, given.get(name, ""))
+    if "lora" in given:
+        check_lora_name("lora", given["lora"])
     return given
+
+
+def check_lora_name(field: str, name: object) -> None:
+    """It appears in logs, labels and lists of models."""
+    if not isinstance(name, str):
+        kind = type(name).__name__
+        raise InvalidRequestError(f"{field}: expected an adapter's name, not {kind}")
+    if not 0 < len(name) <= MAX_LORA_NAME_CHARS:
+        raise InvalidRequestError(
+            f"{field}: an adapter's name has 1 to {MAX_LORA_NAME_CHARS} characters"
+        )
+    if not name.isprintable() or name != name.strip():
+        raise InvalidRequestError(
+            f"{field}: an adapter's name is printable, with no space at either end; {name!r} is not"
+        )
 
 
 def reply_class(params: SamplingParams | None) -> Any:

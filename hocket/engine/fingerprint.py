@@ -1,8 +1,10 @@
 """One name for all that decides an engine's results: its weights, and the settings that count."""
 
 import json
+from collections.abc import Iterable
 
 from hocket.actors.supervision.history import History, Version
+from hocket.engine.jobs import LoadedAdapter
 from hocket.engine.resolve import ResolvedConfig
 from hocket.models.channels import Channels
 from hocket.models.weights.digests import digest_bytes, names_weights
@@ -45,7 +47,7 @@ class Fingerprint:
             info.quantization,
         ]
         # Only where one is set, so that the fingerprints in stored batch results still match.
-        if changed := config.changed(REPLY_SETTINGS):
+        if changed := config.changed((*REPLY_SETTINGS, "batch_invariant")):
             self._settings.append(changed)
         self._version: Version | None = None
         self._digest = ""
@@ -57,3 +59,10 @@ class Fingerprint:
             parts = json.dumps([self._version.fingerprint, *self._settings], sort_keys=True)
             self._digest = digest_bytes(parts.encode())
         return self._digest
+
+    def under(self, adapters: Iterable[LoadedAdapter | None]) -> str:
+        """For a request whose jobs have these adapters. Their content counts, not their names."""
+        digests = sorted({loaded.adapter.digest for loaded in adapters if loaded})
+        if not digests:
+            return self.current
+        return digest_bytes(json.dumps([self.current, *digests]).encode())

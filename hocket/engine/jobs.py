@@ -10,6 +10,7 @@ import msgspec
 
 from hocket.chat.replies import ReplyForm
 from hocket.engine.pooling import PairScore, Pooling
+from hocket.models.adapters.adapter import Adapter
 from hocket.runtime.errors import InvalidRequestError
 from hocket.runtime.messages import EncoderInput, Layout, Request, Sampling
 from hocket.text.tokenizer import Tokenizer
@@ -18,6 +19,15 @@ MAX_PROMPT_TOKENS = 1 << 23  # over all the choices of one request
 MAX_TOTAL_LOGPROBS = 1 << 22  # the same, alternatives included; for prompts and replies each
 MAX_EMBEDS_BYTES = 1 << 30  # the same
 MAX_MEDIA_BYTES = 1 << 30  # the same
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    """One loading of an adapter. The shards keep it for as long as this object lives."""
+
+    name: str
+    number: int  # by which steps name it; never reused
+    adapter: Adapter = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,7 @@ class Job:
     layout: Layout | None = None
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
     priority: int = 0
+    lora: LoadedAdapter | None = None
     # If it was begun elsewhere: each choice's tokens so far, or None for one that has ended.
     generated: list[list[int] | None] | None = None
 
@@ -86,8 +97,11 @@ class Job:
         digest = hashlib.blake2b(b"%x %x" % (self.seed, index), digest_size=8).digest()
         key = int.from_bytes(digest[:4]), int.from_bytes(digest[4:])
         sampling = msgspec.structs.replace(self.sampling, key=key)
-        # KV from other weights must never hit.
-        salt = f"{weights_version}" + ("" if self.cache_salt is None else f" {self.cache_salt}")
+        adapter = self.lora.number if self.lora else 0
+        # KV from other weights must never hit. The caller's salt cannot reach before the space.
+        salt = f"{weights_version}+{adapter}" if adapter else f"{weights_version}"
+        if self.cache_salt is not None:
+            salt += f" {self.cache_salt}"
         return Request(
             request_id,
             self.prompt,
@@ -103,6 +117,7 @@ class Job:
             encoder_inputs=self.encoder_inputs,
             priority=self.priority,
             group=group,
+            adapter=adapter,
         )
 
 

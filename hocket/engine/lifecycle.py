@@ -20,6 +20,7 @@ from hocket.actors.supervision.history import History, Version
 from hocket.actors.supervision.supervisor import Supervisor
 from hocket.actors.tasks import check_loop, off_loop, to_the_end, together
 from hocket.actors.vllm import start_vllm
+from hocket.engine.adapters import Adapters, read_modules
 from hocket.engine.channel_file import read_channels
 from hocket.engine.fingerprint import Fingerprint
 from hocket.engine.resolve import ResolvedConfig, read_version, resolve_config
@@ -45,6 +46,7 @@ class Running:
     info: EngineInfo
     validator: Validator
     streams: Streams
+    adapters: Adapters
 
 
 class _ReplicaStarter:
@@ -119,6 +121,7 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
     read, host = await asyncio.gather(off_loop(_read_model, config), load_host(config))
     resolved, first, channels = read
     config = resolved.config
+    modules = await off_loop(read_modules, resolved, first.base)
     async with host.connected():
         roles = [
             role
@@ -127,6 +130,8 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
         ]
         starter = _ReplicaStarter(resolved, channels, roles)
         supervisor = Supervisor(config, starter, History(first))
+        adapters = Adapters(resolved, supervisor, modules)
+        del modules  # One that is unloaded must leave no copy.
         media = Decoder(config, resolved.request_settings.processor_files)
         try:
             await together(*map(supervisor.add, roles), media.try_processor())
@@ -135,7 +140,7 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             supervisor.info = info
             starter.promised = info.max_model_len
             await off_loop(starter.verify, first.base)
-            validator = Validator(resolved, info, media)
+            validator = Validator(resolved, info, media, adapters.find)
             fingerprint = Fingerprint(supervisor.history, resolved, channels, info)
             streams = Streams(
                 supervisor.router.send,
@@ -147,8 +152,9 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
             )
             supervisor.router.listener = streams
             with closing(validator):
-                yield Running(resolved, supervisor, info, validator, streams)
+                yield Running(resolved, supervisor, info, validator, streams, adapters)
         finally:
+            adapters.close()
             media.close()
             await to_the_end(supervisor.close())
             await off_loop(remove_abandoned)  # Shards are killed, and cannot clean up.

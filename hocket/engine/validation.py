@@ -1,11 +1,13 @@
 """The one validator. Whatever passes here can run, and can harm no other request."""
 
 import asyncio
+import copy
 import math
 import random
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+from functools import cache, partial
+from typing import Any, Self, cast
 
 import msgspec
 import numpy as np
@@ -14,7 +16,7 @@ from hocket.chat.tools import ChatOptions, check_unused
 from hocket.engine.bans import Bans, also_allowing
 from hocket.engine.context import RequestContext
 from hocket.engine.inputs import Inputs
-from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, check_size
+from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, LoadedAdapter, check_size
 from hocket.engine.prompt_ids import PromptIds, Tokenising
 from hocket.engine.resolve import ResolvedConfig
 from hocket.engine.sources import decoder_prompt, with_source
@@ -27,7 +29,14 @@ from hocket.grammar.demand import Demand, read_demand
 from hocket.grammar.lark import write_grammar
 from hocket.media.decoder import Decoder
 from hocket.models.weights.checkpoint import CheckpointError
-from hocket.params import AnyPrompt, Messages, SamplingParams, check_params, is_conversation
+from hocket.params import (
+    AnyPrompt,
+    Messages,
+    SamplingParams,
+    check_lora_name,
+    check_params,
+    is_conversation,
+)
 from hocket.prompts import Prompt, read_embeds, stand_in_ids
 from hocket.runtime.errors import ContextLengthError, InvalidRequestError
 from hocket.runtime.messages import Sampling
@@ -43,11 +52,18 @@ _DECIDE_STOPS = ("ignore_eos", "min_tokens", "stop_token_ids", "bad_words", "all
 
 
 class Validator:
-    def __init__(self, resolved: ResolvedConfig, info: EngineInfo, media: Decoder) -> None:
+    def __init__(
+        self,
+        resolved: ResolvedConfig,
+        info: EngineInfo,
+        media: Decoder,
+        find_adapter: Callable[[str], LoadedAdapter],
+    ) -> None:
         request_settings = resolved.request_settings
         unsupported = resolved.unsupported
         self._model = resolved.model
         self._media = media
+        self._find_adapter = find_adapter
         self.tokenizer = request_settings.tokenizer
         self._request_settings = request_settings
         self._unsupported = unsupported
@@ -85,6 +101,19 @@ class Validator:
         """Engines that have one `seed` give their requests other seeds if their numbers differ."""
         seed = self._engine_seed
         self._seeds = random.Random(None if seed is None else f"{seed} {number}")
+
+    def for_one_call(self) -> Self:
+        """One for which an adapter's name keeps the meaning that it first had."""
+        validator = copy.copy(self)
+        validator._find_adapter = cache(self._find_adapter)
+        return validator
+
+    def adapter(self, name: str | None) -> LoadedAdapter | None:
+        """For a job's `lora`."""
+        if name is None:
+            return None
+        check_lora_name("lora", name)
+        return self._find_adapter(name)
 
     async def prompt(
         self, prompt: AnyPrompt, params: SamplingParams | None, options: ChatOptions
@@ -176,7 +205,7 @@ class Validator:
         given = check_params(params)
         if reason := self._unsupported.generate or self._request_settings.generation.refusal:
             raise InvalidRequestError(f"model: {reason}")
-        return given | {"seed": self._seed(given)}
+        return given | {"seed": self._seed(given), "lora": self.adapter(given.get("lora"))}
 
     def _seed(self, given: dict[str, Any]) -> int:
         return given["seed"] if "seed" in given else self._seeds.getrandbits(64)
@@ -319,6 +348,7 @@ class Validator:
             prompt_logprobs=asked.get("prompt_logprobs"),
             cache_salt=asked.get("cache_salt"),
             priority=asked.get("priority", 0),
+            lora=given.get("lora"),
         )
         check_size([job])
         return job

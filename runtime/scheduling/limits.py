@@ -20,6 +20,7 @@ class Limits:
     drafts: DraftPolicy | None = None
     stages: int = 1
     attention_ranks: int = 1  # all else holds for each of them
+    max_loras: int = 0  # adapters in one step
     prefix_caching: bool = True
     image_rows: int = 0  # that the shards keep encoded
     sparse_replies: bool = False

@@ -20,10 +20,12 @@ from hocket.runtime.scheduling.sequence import Sequence, Status
 
 
 class PlannedStep:
-    def __init__(self, number: int, budget: int) -> None:
+    def __init__(self, number: int, budget: int, max_loras: int = 0) -> None:
         self.step = Step(number)
         self.rows = 0
         self.room = budget  # less its rows and its encoders' work
+        self.adapters: set[int] = set()  # that have rows here, or a place kept for them
+        self._max_loras = max_loras
         self.uncut: list[range] = []  # rows that must be in one micro-batch
         self.draft_model_rows = 0
         self.sequences: list[Sequence] = []  # one for each of the step's runs
@@ -43,6 +45,9 @@ class PlannedStep:
         enters = step.embeds or step.image_rows or step.sources
         return self.rows == len(step.counts) + drafts and not enters
 
+    def has_place_for(self, adapter: int) -> bool:
+        return not adapter or adapter in self.adapters or len(self.adapters) < self._max_loras
+
     def admit(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         admission = Admission(
@@ -53,7 +58,10 @@ class PlannedStep:
             sampling=sequence.request.sampling,
             grammar=sequence.grammar,
             layout=sequence.request.layout,
+            adapter=sequence.adapter,
         )
+        if sequence.adapter:
+            self.adapters.add(sequence.adapter)
         self.step.admissions.append(admission)
         self.admitted.append(sequence.request.id)
         self.step.pages += sequence.lease.entries(sequence.slot)
@@ -112,6 +120,8 @@ class PlannedStep:
             if end > step.longest:
                 step.longest = end
             self._sampled.append(sequence)
+        if sequence.adapter:
+            self.adapters.add(sequence.adapter)
         count = end - start
         step.slots.append(slot)
         step.counts.append(count)

@@ -4,6 +4,7 @@ from hocket.models.caches import PAGE_SIZE
 from hocket.runtime.cache.hits import Hit
 from hocket.runtime.cache.manager import CacheManager
 from hocket.runtime.messages import Reserved
+from hocket.runtime.scheduling.adapter_turns import AdapterTurns
 from hocket.runtime.scheduling.encodings import Encodings
 from hocket.runtime.scheduling.handoff import Handoffs
 from hocket.runtime.scheduling.limits import Limits
@@ -34,6 +35,7 @@ class Planner:
         self._handoffs = handoffs
         self._speculator = speculator
         self._encodings = Encodings(limits.image_rows)
+        self._turns = AdapterTurns(table, limits.max_loras)
         self._running = table.having(Status.RUNNING)
         self._waiting = table.having(Status.WAITING)
         self._received = table.having(Status.RECEIVED)
@@ -45,6 +47,11 @@ class Planner:
     def fill(self, planned: PlannedStep) -> list[Reserved]:
         """Returns the hand-offs for which blocks were reserved meanwhile."""
         self._reserved = []
+        if self._turns.contended:
+            planned.adapters = self._turns.choose(planned.step.number)
+            self._fill_once(planned)
+            if not planned.rows:  # Those whose turn it is cannot go on, so any others may.
+                planned.adapters.clear()
         preemptions = None
         # With no step in flight, victims' blocks are free at once, and nothing else would wake it.
         while not planned.rows and preemptions != self.preemptor.preemptions:
@@ -60,7 +67,7 @@ class Planner:
         all_fit = self._advance_decoding(planned)
         planned.room += held_back
         for sequence in list(self._received):
-            if planned.room > 0:
+            if planned.room > 0 and planned.has_place_for(sequence.adapter):
                 self._start(sequence, planned)
         if self._prefills:
             if self._waiting:
@@ -92,7 +99,7 @@ class Planner:
 
     def _advance_decoding(self, planned: PlannedStep) -> bool:
         """False if any lacks a page."""
-        sequences = self._whose_turn(planned.room)
+        sequences = self._whose_turn(planned)
         drafts = {}
         if self._speculator and (decoding := [each for each in sequences if each.decoding]):
             spare = planned.room - len(sequences) - len(self._prefills)
@@ -106,16 +113,18 @@ class Planner:
                 all_fit = False
         return all_fit
 
-    def _whose_turn(self, room: int) -> list[Sequence]:
+    def _whose_turn(self, planned: PlannedStep) -> list[Sequence]:
         """Those with one token to compute that may take part in the next step.
 
         A pipeline's first stage needs a sequence's last token, so decoding sequences take turns
         in as many groups as there are stages.
         """
-        all_take_part = len(self._running) <= room and self._limits.stages == 1
+        all_take_part = len(self._running) <= planned.room and self._limits.stages == 1
         running = list(self._running) if all_take_part else self._policy.ranked(self._running)
         for sequence in self._prefills:
             running.remove(sequence)
+        if self._turns.contended:
+            running = [each for each in running if planned.has_place_for(each.adapter)]
         if self._limits.stages == 1:
             return running
         ready = [sequence for sequence in running if sequence.known == len(sequence.tokens)]
@@ -189,6 +198,9 @@ class Planner:
                 return False  # With a slot, it was preempted and is still draining.
             if self.preemptor.must_leave_room(sequence, number):
                 return False
+            if all_fit and self._lacks_only_a_place(sequence, planned):
+                self._turns.let_newcomers_in(number)
+                return False
             if not (all_fit and self._table.free_slots and self._take(sequence, planned)):
                 if self._policy.has_claim(sequence):
                     self._claim(sequence, planned)
@@ -198,6 +210,15 @@ class Planner:
             else:
                 self.preemptor.admitted(sequence, number)
         return True
+
+    def _lacks_only_a_place(self, sequence: Sequence, planned: PlannedStep) -> bool:
+        """For its adapter. One that could not start anyway must not take the others' turn."""
+        if sequence.incoming or planned.has_place_for(sequence.adapter):
+            return False
+        if not self._table.free_slots:
+            return False
+        hit = self._find_hit(sequence, planned.step.number)
+        return not self._cache.shortfall(hit, len(sequence.tokens)).exceeds(0)
 
     def _claim(self, sequence: Sequence, planned: PlannedStep) -> None:
         """Its blocks; and slots for it, and for those behind it that one step could start."""
@@ -215,7 +236,7 @@ class Planner:
 
     def _take(self, sequence: Sequence, planned: PlannedStep) -> bool:
         if not sequence.incoming:
-            return self._admit(sequence, planned)
+            return planned.has_place_for(sequence.adapter) and self._admit(sequence, planned)
         report = self._handoffs.reserve(sequence)
         if report:
             self._reserved.append(report)
@@ -261,6 +282,8 @@ class Planner:
 
     def _advance(self, sequence: Sequence, planned: PlannedStep, drafts: int = 0) -> bool:
         """Add what budget and pages allow of a sequence's tokens. False if it lacks any page."""
+        if sequence.adapter and not planned.has_place_for(sequence.adapter):
+            return True
         cache = self._cache
         lease = sequence.lease
         start = sequence.computed

@@ -143,7 +143,8 @@ class Scheduler:
 
     def fill(self) -> PlannedStep:
         """The next step. Unless it has no rows, `launch` must follow."""
-        planned = PlannedStep(self._counters.steps, self._limits.step_tokens)
+        limits = self._limits
+        planned = PlannedStep(self._counters.steps, limits.step_tokens, limits.max_loras)
         self.reports += self._planner.fill(planned)
         return planned
 

@@ -63,6 +63,7 @@ class Sequence:
         self.group: GroupKey = request.priority, request.group, alone
         self.tokens = request.prompt + request.generated
         self.prompt_len = len(request.prompt)
+        self.adapter = request.adapter
         self.scope = Scope.of(request)
         self.decoder_start = request.layout.decoder_start if request.layout else 0
         self.spans = _spans(request, self.decoder_start)

@@ -1,5 +1,6 @@
 """Every sequence by its status, and the one path by which slots and blocks come and go."""
 
+from collections import Counter
 from collections.abc import Collection
 
 from hocket.models.caches import PAGE_SIZE
@@ -15,6 +16,7 @@ class SequenceTable:
         self.policy = FairShare(slots)
         self.by_id: dict[int, Sequence] = {}  # all that are not finished
         self._by_status: dict[Status, dict[Sequence, None]] = {status: {} for status in Status}
+        self.adapters: Counter[int] = Counter()  # of those: how many have each
         self.free_slots = list(reversed(range(slots)))
         # Finished or preempted, but a step or a transfer in flight still uses their blocks.
         self.draining: list[Sequence] = []
@@ -35,10 +37,12 @@ class SequenceTable:
         sequence.status = status
         if before is Status.NEW:
             self.by_id[sequence.request.id] = sequence
+            self._count_adapter(sequence.adapter, 1)
         else:
             del self._by_status[before][sequence]
         if status is Status.FINISHED:
             del self.by_id[sequence.request.id]
+            self._count_adapter(sequence.adapter, -1)
         else:
             self._by_status[status][sequence] = None
 
@@ -80,6 +84,12 @@ class SequenceTable:
         self.draining = []
         for sequence in draining:
             self._release(sequence)
+
+    def _count_adapter(self, adapter: int, change: int) -> None:
+        if adapter:
+            self.adapters[adapter] += change
+            if not self.adapters[adapter]:
+                del self.adapters[adapter]
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.last_step > self._committed_step or sequence.in_transfer:

@@ -104,7 +104,7 @@ def validator_of(folder, **settings):
     resolved = SimpleNamespace(
         config=config, request_settings=requests, model=None, unsupported=Unsupported()
     )
-    return Validator(resolved, EngineInfo(**sizes), media=None)
+    return Validator(resolved, EngineInfo(**sizes), media=None, find_adapter=None)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
