@@ -3,6 +3,7 @@
 import copy
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -15,12 +16,13 @@ from hocket.bulk import OPEN_PER_SEQUENCE, Progress, as_finished, in_order
 from hocket.chat.parts import with_parsed, with_parts
 from hocket.chat.tools import ChatArguments, read_options
 from hocket.engine.context import RequestContext
-from hocket.engine.jobs import Job, accepted, check_each, check_size
+from hocket.engine.jobs import Job, LoadedAdapter, accepted, check_each, check_size
 from hocket.engine.lifecycle import Lifecycle, end_forked_child
 from hocket.engine.pooling import relevances
 from hocket.engine.streams import PauseMode
 from hocket.engine.updates import Source, Updater
 from hocket.engine.validation import Validator
+from hocket.models.adapters.adapter import Adapter
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.outputs import Chunk, Result, ShardInfo, Stats, Transcription
 from hocket.params import (
@@ -73,6 +75,15 @@ class Engine:
     def fingerprint(self) -> str:
         """Of the weights that serve, and of the settings that change results."""
         return self._lifecycle.running.streams.fingerprint.current
+
+    def fingerprint_of(self, lora: str | None) -> str:
+        """That of a request for this adapter."""
+        return self._lifecycle.running.streams.fingerprint.under([self.validator.adapter(lora)])
+
+    @property
+    def loras(self) -> dict[str, str]:
+        """The adapters that a request may name, each with the digest of its content."""
+        return self._lifecycle.running.adapters.digests
 
     @property
     def ready(self) -> bool:
@@ -143,7 +154,7 @@ class Engine:
         """
         pairs = list(pair_up(prompts, params))
         options = read_options(chat)
-        validator = self.validator
+        validator = self.validator.for_one_call()
         context = RequestContext()
         checks = (validator.prompt(prompt, own, options) for prompt, own in pairs)
         jobs = await check_each("prompts", checks, return_exceptions)
@@ -167,11 +178,12 @@ class Engine:
     ) -> AsyncGenerator[tuple[int, Any], None]:
         """Each prompt's place and `Result`, as it finishes. Prompts are read as there is room."""
         options = read_options(chat)
+        validator = self.validator.for_one_call()
         context = RequestContext()
 
         async def run(pair: tuple[Any, Any]) -> Result:
             prompt, own = pair
-            job = await self.validator.prompt(prompt, own, options)
+            job = await validator.prompt(prompt, own, options)
             return await self._result(job, own, context)
 
         pairs = pair_up(prompts, params)
@@ -183,24 +195,32 @@ class Engine:
         *,
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora: str | None = None,
         return_exceptions: bool = False,
         progress: Progress = False,
     ) -> list[Any]:
         """A vector of length 1 for each input, in order."""
         if isinstance(inputs, str):
             inputs = [inputs]
+        adapter = self.validator.adapter(lora)
         embedding = self.validator.vectors.embedding
         checks = (embedding(each, None, prompt_name, truncate_prompt_tokens) for each in inputs)
         jobs = await check_each("inputs", checks, return_exceptions)
-        return await self._vectors(jobs, return_exceptions, progress)
+        return await self._vectors(jobs, adapter, return_exceptions, progress)
 
     async def rerank(
-        self, query: str, documents: Iterable[str], *, truncate_prompt_tokens: int | None = None
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora: str | None = None,
     ) -> list[float]:
         """Each document's relevance to the query, in order."""
+        adapter = self.validator.adapter(lora)
         texts = [documents] if isinstance(documents, str) else list(documents)
         jobs = await self.validator.vectors.ranking(query, texts, truncate_prompt_tokens)
-        return relevances(await self._vectors(jobs), len(texts))
+        return relevances(await self._vectors(jobs, adapter), len(texts))
 
     async def transcribe(
         self, audio: AudioFile, params: TranscriptionParams | None = None
@@ -246,6 +266,30 @@ class Engine:
         For a checkpoint, this returns its files as they were checked.
         """
         return await self._updater.check(source, revision)
+
+    async def load_lora(
+        self,
+        name: str,
+        source: Source | Adapter,
+        *,
+        config: Any = None,
+        revision: str | None = None,
+    ) -> None:
+        """From a PEFT folder or hub id, or from named tensors and their `config`.
+
+        It replaces an adapter of that name for new requests. Open ones finish on theirs.
+        """
+        await self._lifecycle.running.adapters.load(name, source, config, revision)
+
+    async def read_lora(
+        self, source: Source, *, config: Any = None, revision: str | None = None
+    ) -> Adapter:
+        """Read it once, for the `load_lora` of several engines. This changes nothing."""
+        return await self._lifecycle.running.adapters.read(source, config, revision)
+
+    async def unload_lora(self, name: str) -> None:
+        """New requests can no longer name it. Open ones finish on it."""
+        self._lifecycle.running.adapters.unload(name)
 
     async def add_replica(self, role: Role = "both") -> int:
         """Returns the new replica's id, once it serves."""
@@ -300,6 +344,7 @@ class Engine:
     async def _vectors(
         self,
         jobs: Sequence[Job | InvalidRequestError],
+        adapter: LoadedAdapter | None,
         return_exceptions: bool = False,
         progress: Progress = False,
     ) -> list[Any]:
@@ -308,7 +353,7 @@ class Engine:
         context = RequestContext()
 
         async def run(job: Job | InvalidRequestError) -> list[float] | None:
-            stream = streams.run([accepted(job)], context, pinned=True)
+            stream = streams.run([replace(accepted(job), lora=adapter)], context, pinned=True)
             return (await Result.collect(stream)).embedding
 
         async with streams.pinned():
