@@ -28,7 +28,7 @@ def first_visible(position: tl.tensor, WINDOW: tl.constexpr, CHUNKED: tl.constex
 
 
 @triton.jit
-def _seen(
+def seen_range(
     row: tl.tensor,
     position: tl.tensor,
     firsts: tl.tensor,
@@ -98,6 +98,25 @@ def split_range(start: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr) -> tl.te
 
 
 @triton.jit
+def _dealt_before(position: tl.tensor, SEGMENT: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
+    in_ours = position % (SEGMENT * SPLITS) - tl.program_id(2) * SEGMENT
+    return position // (SEGMENT * SPLITS) * SEGMENT + tl.minimum(tl.maximum(in_ours, 0), SEGMENT)
+
+
+@triton.jit
+def dealt_range(
+    start: tl.tensor,
+    stop: tl.tensor,
+    BLOCK: tl.constexpr,
+    SEGMENT: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """This program's share where the splits take segments in turn, counted in its own positions."""
+    begin = _dealt_before(start - start % BLOCK, SEGMENT, SPLITS)
+    return begin, _dealt_before(stop, SEGMENT, SPLITS)
+
+
+@triton.jit
 def listed_range(
     chosen: tl.tensor, start: tl.tensor, stop: tl.tensor, CHOSEN: tl.constexpr
 ) -> tl.tensor:
@@ -107,7 +126,7 @@ def listed_range(
 
 
 @triton.jit
-def _attend(
+def attend_range(
     queries: tl.tensor,
     live: tl.tensor,
     own: tl.tensor,
@@ -134,13 +153,16 @@ def _attend(
     LANES: tl.constexpr,
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
+    SEGMENT: tl.constexpr = 0,
+    SPLITS: tl.constexpr = 1,
 ) -> tl.tensor:
     """The queries at `queries` [n, 1] attend to the positions from `start` to `stop`.
 
     With their `own` positions [n], each sees only from its window's start to its entry in `lasts`.
     `bias` points at their bias for a distance of 0, which is counted `bias_from` their positions.
-    If they are `listed`, the range is one of entries at `chosen`. Returns the weighted mean of the
-    values, and the lse: very small for an empty range.
+    If they are `listed`, the range is one of entries at `chosen`. With a SEGMENT, only the
+    program's `dealt_range` of it is read. Returns the weighted mean of the values, and the lse:
+    very small for an empty range.
     """
     lanes = tl.arange(0, LANES)[None, :]
     if scales is not None:
@@ -149,12 +171,22 @@ def _attend(
     top = tl.full([query.shape[0]], LOWEST, tl.float32)
     total = tl.zeros([query.shape[0]], tl.float32)
     mixed = tl.zeros(query.shape, tl.float32)
-    for first in range(start, stop, BLOCK):
+    begin = start
+    end = stop
+    if SEGMENT:
+        begin, end = dealt_range(start, stop, BLOCK, SEGMENT, SPLITS)
+    for turn in range(begin, end, BLOCK):
+        first = turn
+        if SEGMENT:
+            first = (turn // SEGMENT * SPLITS + tl.program_id(2)) * SEGMENT + turn % SEGMENT
         seen = first + tl.arange(0, BLOCK)
-        at = seen if chosen is None else tl.load(chosen + seen, listed & (seen < stop), seen)
-        page = tl.load(pages + at // PAGE, seen < stop, 0).to(tl.int64)
+        inside = seen < stop
+        if SEGMENT:
+            inside &= seen >= start
+        at = seen if chosen is None else tl.load(chosen + seen, listed & inside, seen)
+        page = tl.load(pages + at // PAGE, inside, 0).to(tl.int64)
         starts = (((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * DIM)[:, None]
-        stored = (seen < stop)[:, None]
+        stored = inside[:, None]
         if DEPTH:
             scores = scores_in_pieces(queries, live, key_pool + starts, stored, scales, DIM, DEPTH)
         else:
@@ -168,12 +200,14 @@ def _attend(
             distances = tl.minimum(tl.maximum(seen[None, :] - bias_from, -FAR), FAR)
             scores += tl.load(bias + distances, live, 0.0) * LOG2_E
         if own is None:
-            visible = (seen < stop)[None, :]
+            visible = inside[None, :]
         else:  # Columns are constants, so they take fewer registers than positions would.
             columns = tl.arange(0, BLOCK)[None, :]
             visible = columns <= (lasts - first)[:, None]
             if WINDOW:
                 visible &= columns >= (first_visible(own, WINDOW, CHUNKED) - first)[:, None]
+            if SEGMENT:
+                visible &= columns >= start - first
         scores = tl.where(visible, scores, float("-inf"))
         weights, decay, top, total = softmax_step(scores, top, total)
         value = tl.load(value_pool + starts + lanes, stored & (lanes < DIM), 0.0).to(query.dtype)
@@ -228,15 +262,15 @@ def attend_tiles(
     live = (rows < count)[:, None]
     starts = (((first + rows) * HEADS + head) * DIM)[:, None]
     own = position + rows
-    start, _ = _seen(first, position, firsts, stops, WINDOW, CHUNKED)
-    _, stop = _seen(first + count - 1, position + count - 1, firsts, stops, WINDOW, CHUNKED)
+    start, _ = seen_range(first, position, firsts, stops, WINDOW, CHUNKED)
+    _, stop = seen_range(first + count - 1, position + count - 1, firsts, stops, WINDOW, CHUNKED)
     lasts = own
     if stops is not None:
         lasts = tl.load(stops + first + rows, rows < count, 0).to(tl.int32) - 1
     if bias is not None:
         bias += head * (2 * FAR + 1) + FAR
     pages = table + tl.load(slots + first) * TABLE
-    mixed, lse = _attend(
+    mixed, lse = attend_range(
         queries + starts, live, own, lasts, bias, own[:, None], None, None, start, stop, scale,
         key_pool, value_pool, scales, pages, head // (HEADS // KV_HEADS),
         WINDOW, CHUNKED, SOFT_CAP, FAR, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
@@ -291,7 +325,7 @@ def attend_singles(
     live = members < HEADS // KV_HEADS
     row = tl.load(singles + single)
     position = tl.load(positions + row).to(tl.int32)
-    start, stop = _seen(row, position, firsts, stops, WINDOW, CHUNKED)
+    start, stop = seen_range(row, position, firsts, stops, WINDOW, CHUNKED)
     head_bias = None if bias is None else bias + (heads * (2 * FAR + 1) + FAR)[:, None]
     listed = None
     if chosen is not None:
@@ -300,7 +334,7 @@ def attend_singles(
     start, stop = split_range(start, stop, BLOCK)
     starts = ((row * HEADS + heads) * DIM)[:, None]
     pages = table + tl.load(slots + row) * TABLE
-    mixed, lse = _attend(
+    mixed, lse = attend_range(
         queries + starts, live[:, None], None, None, head_bias, position, chosen, listed,
         start, stop, scale, key_pool, value_pool, scales, pages, kv_head,
         WINDOW, CHUNKED, SOFT_CAP, FAR, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,

@@ -1,4 +1,9 @@
-"""`Matrix` and `Stack` for CUDA: cuBLAS's product, and the experts' in one Triton launch."""
+"""`Matrix` and `Stack` for CUDA: cuBLAS's product, and the experts' in one Triton launch.
+
+The experts' tile never changes, so their order of sums is fixed as it is.
+"""
+
+import math
 
 import torch
 import triton
@@ -6,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from hocket.models.kernels.cuda.experts import grouped_product, tiles_for
+from hocket.models.kernels.cuda.fixed_products import FixedProducts
 from hocket.models.kernels.quantised import Quantised
 
 _EXPERT_ROWS = 64
@@ -24,6 +30,20 @@ class DenseMatrix:
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         return linear(x, self._weight, bias)
+
+
+class FixedMatrix(DenseMatrix):
+    """With a fixed order of sums."""
+
+    def __init__(self, weight: Tensor, products: FixedProducts) -> None:
+        super().__init__(weight)
+        self._columns = weight.T.unsqueeze(0)
+        self._products = products
+
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        *leading, inputs = x.shape
+        out = self._products(x.reshape(1, math.prod(leading), inputs), self._columns, bias)
+        return out.view(*leading, len(self._weight))
 
 
 class DenseStack:

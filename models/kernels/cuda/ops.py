@@ -1,7 +1,8 @@
 """`Ops` for CUDA: cuBLAS products and Triton kernels. Nothing here waits for the device.
 
 Launch grids depend on row counts alone, never on context lengths, so a captured graph fits
-every later step of its size.
+every later step of its size. With `batch_invariant`, the `fixed_*` kernels take the place of those
+whose order of sums would follow the rows.
 """
 
 from typing import Any
@@ -24,13 +25,17 @@ from hocket.models.kernels.cuda.cards import (
     lanes_for,
     rows_for,
 )
+from hocket.models.kernels.cuda.cuts import cut
+from hocket.models.kernels.cuda.fixed_attention import SPLITS, attend_fixed, most_at_once
+from hocket.models.kernels.cuda.fixed_products import FixedProducts
+from hocket.models.kernels.cuda.fixed_sums import log_softmax, row_sums
 from hocket.models.kernels.cuda.labels import choose_best, score_labels
 from hocket.models.kernels.cuda.latent import attend_latents
-from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack
+from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack, FixedMatrix
 from hocket.models.kernels.cuda.quantised import PackedMatrices, QuantisedMatrix, QuantisedStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
 from hocket.models.kernels.cuda.rows import gate, gumbel_max, rms_norm, rotate
-from hocket.models.kernels.cuda.store import rotate_store, store, store_vectors
+from hocket.models.kernels.cuda.store import paging, rotate_store, store, store_vectors, vector_paging
 from hocket.models.kernels.ops import SILU, Activation, Attending, Choosing, Matrix, Rotation, Stack
 from hocket.models.kernels.recurrences import Recurrences
 from hocket.models.weights.checkpoint import UnsupportedError
@@ -60,12 +65,14 @@ class CudaOps:
         self.card = Card.of(device)
         self._tile_height = 32 if dtype == torch.float32 else 64
         self.tile_rows = range(4, self._tile_height + 1)
+        self._products = FixedProducts()
         guard_cache()
 
     def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> Matrix:
         if format:
             return QuantisedMatrix(self._packed(1, outputs, inputs, format))
-        return DenseMatrix(torch.zeros(outputs, inputs, device=self.device, dtype=self.dtype))
+        weight = torch.zeros(outputs, inputs, device=self.device, dtype=self.dtype)
+        return FixedMatrix(weight, self._products) if self.batch_invariant else DenseMatrix(weight)
 
     def stack(self, count: int, outputs: int, inputs: int, format: Format | None = None) -> Stack:
         if format:
@@ -73,7 +80,15 @@ class CudaOps:
         return DenseStack(torch.zeros(count, outputs, inputs, device=self.device, dtype=self.dtype))
 
     def _packed(self, count: int, outputs: int, inputs: int, format: Format) -> PackedMatrices:
-        return PackedMatrices(count, outputs, inputs, format, self.card, self.device, self.dtype)
+        return PackedMatrices(
+            count, outputs, inputs, format, self.card, self.device, self.dtype, self.batch_invariant
+        )
+
+    def products(self, x: Tensor, weight: Tensor) -> Tensor:
+        return self._products(x, weight)
+
+    def row_sums(self, x: Tensor) -> Tensor:
+        return row_sums(x)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         if dtype == torch.float8_e4m3fn and self.card.capability < (8, 9):
@@ -121,8 +136,8 @@ class CudaOps:
         self, keys: Tensor, values: Tensor, batch: Batch, cache: int, scales: Tensor | None = None
     ) -> None:
         rows, kv_heads, _ = keys.shape
-        paging = _paging(batch, cache, scales)
-        store[(rows, kv_heads)](keys.contiguous(), values.contiguous(), **paging)
+        pages = paging(batch, cache, scales)
+        store[(rows, kv_heads)](keys.contiguous(), values.contiguous(), **pages)
 
     def rotate_store(
         self,
@@ -147,7 +162,7 @@ class CudaOps:
             HEADS=heads,
             TEAM=team,
             num_warps=_warps(2 * team * lanes_for(dim)),
-            **_paging(batch, cache, scales),
+            **paging(batch, cache, scales),
         )
         return queries
 
@@ -184,7 +199,7 @@ class CudaOps:
                 LAST=choosing.last,
                 GROUP=group,
                 **label_tile(group, queries.shape[2], self.dtype),
-                **_vector_paging(batch, cache),
+                **vector_paging(batch, cache),
                 **common,
             )
             choose_best[(len(ours), heads)](
@@ -215,7 +230,7 @@ class CudaOps:
         kv_heads = pool.shape[2]
         out = torch.empty_like(queries)
         bias = attending.distance_bias
-        common = _paging(batch, cache, scales) | {
+        common = paging(batch, cache, scales) | {
             "firsts": attending.firsts,
             "stops": attending.stops,
             "bias": bias,
@@ -226,15 +241,18 @@ class CudaOps:
             "SOFT_CAP": float(attending.soft_cap),
             "HEADS": heads,
         }
+        if self.batch_invariant:
+            if chosen is not None:
+                raise UnsupportedError("double_sparsity does not work with batch_invariant")
+            common |= self._tile_options(dim, pool.dtype, attending) | _ALL_REGISTERS
+            for runs, height in (batch.tiles, self._tile_height), (batch.singles, 1):
+                if len(runs):
+                    attend_fixed(queries, out, runs, height, attending.sinks, common)
+            return out
         if tiles := len(batch.tiles):
-            rows = rows_for(self._tile_height, dim)
-            is_bounded = bias is not None or attending.stops is not None
-            plain = not (attending.window or attending.soft_cap or is_bounded)
-            options = self.card.attention_tile(rows, dim, self.dtype, pool.dtype, plain)
-            if bias is not None:
-                options |= _ALL_REGISTERS
-            attend_tiles[(tiles, heads, self._tile_height // rows)](
-                queries, out, batch.tiles, sinks=attending.sinks, ROWS=rows, **options, **common
+            options = self._tile_options(dim, pool.dtype, attending)
+            attend_tiles[(tiles, heads, self._tile_height // options["ROWS"])](
+                queries, out, batch.tiles, sinks=attending.sinks, **options, **common
             )
         if singles := len(batch.singles):
             options = self.card.attention_tile(_TEAM, dim, self.dtype, pool.dtype)
@@ -257,7 +275,18 @@ class CudaOps:
             _merge(partials, lses, batch.singles, attending.sinks, out)
         return out
 
+    def _tile_options(self, dim: int, pool: torch.dtype, attending: Attending) -> dict[str, int]:
+        rows = rows_for(self._tile_height, dim)
+        has_bias = attending.distance_bias is not None
+        is_bounded = has_bias or attending.stops is not None
+        plain = not (attending.window or attending.soft_cap or is_bounded)
+        options = self.card.attention_tile(rows, dim, self.dtype, pool, plain) | {"ROWS": rows}
+        return options | _ALL_REGISTERS if has_bias else options
+
     def attend_whole(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        if self.batch_invariant and len(queries) > 1:  # torch splits the keys of few inputs.
+            inputs = zip(queries.split(1), keys.split(1), values.split(1), strict=True)
+            return torch.cat([self.attend_whole(*each, scale) for each in inputs])
         queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
         return scaled_dot_product_attention(queries, keys, values, scale=scale).transpose(1, 2)
 
@@ -275,39 +304,37 @@ class CudaOps:
         held = batch.caches[cache]
         _store_vectors(latents.unsqueeze(1), batch, cache)
         teams = triton.cdiv(heads, _TEAM)
-        splits = _splits(rows * teams)
-        partials = queries.new_empty(rows, heads, splits, rank, dtype=torch.float32)
-        lses = queries.new_empty(rows, heads, splits, dtype=torch.float32)
-        attend_latents[(rows, teams, splits)](
-            queries,
-            partials,
-            lses,
-            scale=scale,
-            HEADS=heads,
-            RANK=rank,
-            LANES=lanes_for(rank),
-            TAIL=lanes_for(dim - rank),
-            TEAM=_TEAM,
-            **self.card.attention_tile(_TEAM, rank, self.dtype, held.pool.dtype),
-            **_listing(chosen),
-            **_vector_paging(batch, cache),
-        )
+        splits = SPLITS if self.batch_invariant else _splits(rows * teams)
+        at_once = min(rows, most_at_once(heads * rank)) if self.batch_invariant else rows
+        partials = queries.new_empty(at_once, heads, splits, rank, dtype=torch.float32)
+        lses = queries.new_empty(at_once, heads, splits, dtype=torch.float32)
         out = queries.new_empty(rows, heads, rank)
-        _merge(partials, lses, torch.arange(rows, device=self.device), None, out)
+        for first in range(0, rows, at_once):
+            count = min(at_once, rows - first)
+            ours = {"slots": batch.slots[first:], "positions": batch.positions[first:]}
+            attend_latents[(count, teams, splits)](
+                queries[first:],
+                partials,
+                lses,
+                scale=scale,
+                HEADS=heads,
+                RANK=rank,
+                LANES=lanes_for(rank),
+                TAIL=lanes_for(dim - rank),
+                TEAM=_TEAM,
+                **self.card.attention_tile(_TEAM, rank, self.dtype, held.pool.dtype),
+                **_listing(None if chosen is None else chosen[first:]),
+                **vector_paging(batch, cache) | ours,
+            )
+            merged = torch.arange(first, first + count, device=self.device)
+            _merge(partials[:count], lses, merged, None, out)
         return out
 
     def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
-        top_k, top_p, log_min_p = cuts.unsqueeze(2).unbind(1)
-        vocab = logits.shape[1]
-        picked = logits[rows]
-        best = picked.topk(width).values if width < vocab else picked.sort(descending=True).values
-        kth = best.gather(1, top_k.long().clamp(max=width) - 1)
-        k_floor = torch.where(top_k < vocab, kth, -torch.inf)
-        mass = picked.masked_fill(picked < k_floor, -torch.inf).logsumexp(1, keepdim=True)
-        short = ((best - mass).exp().cumsum(1) < top_p).sum(1, keepdim=True)
-        p_floor = torch.where(top_p < 1, best.gather(1, short.clamp(max=width - 1)), -torch.inf)
-        floor = k_floor.maximum(p_floor).maximum(best[:, :1] + log_min_p)
-        logits[rows] = picked.masked_fill_(picked < floor, -torch.inf)
+        cut(logits, rows, cuts, width, self.batch_invariant)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return log_softmax(logits) if self.batch_invariant else logits.log_softmax(1)
 
     def likeliest(self, logits: Tensor, count: int) -> Tensor:
         return logits.topk(count).indices
@@ -336,44 +363,10 @@ def _normed(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> T
     return out
 
 
-def _paging(batch: Batch, cache: int, scales: Tensor | None) -> dict[str, Any]:
-    """The arguments by which a kernel finds each row's keys and values."""
-    held = batch.caches[cache]
-    key_pool, value_pool = held.pool.unbind()
-    _, kv_heads, _, dim = key_pool.shape
-    return {
-        "key_pool": key_pool,
-        "value_pool": value_pool,
-        "scales": scales,
-        "table": held.table,
-        "slots": batch.slots,
-        "positions": batch.positions,
-        "TABLE": held.table.shape[1],
-        "PAGE": PAGE_SIZE,
-        "KV_HEADS": kv_heads,
-        "DIM": dim,
-        "LANES": lanes_for(dim),
-    }
-
-
-def _vector_paging(batch: Batch, cache: int) -> dict[str, Any]:
-    """The same for a pool of one part."""
-    held = batch.caches[cache]
-    return {
-        "pool": held.pool[0],
-        "table": held.table,
-        "slots": batch.slots,
-        "positions": batch.positions,
-        "TABLE": held.table.shape[1],
-        "PAGE": PAGE_SIZE,
-        "DIM": held.pool.shape[4],
-    }
-
-
 def _store_vectors(vectors: Tensor, batch: Batch, cache: int) -> None:
     rows, heads, dim = vectors.shape
     lanes = triton.next_power_of_2(dim)
-    store_vectors[(rows, heads)](vectors, LANES=lanes, **_vector_paging(batch, cache))
+    store_vectors[(rows, heads)](vectors, LANES=lanes, **vector_paging(batch, cache))
 
 
 def _listing(chosen: Tensor | None) -> dict[str, Any]:

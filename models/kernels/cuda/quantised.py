@@ -1,7 +1,7 @@
 """Quantised `Matrix` and `Stack` for CUDA. Weights stay packed until a kernel reads them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -55,6 +55,14 @@ def _tiles(format: Format, dtype: torch.dtype) -> list[_Tile]:
     ]
 
 
+def _fixed_tiles(format: Format, dtype: torch.dtype) -> list[_Tile]:
+    """Each output is one chain of sums, as in `fixed_products`. A taller tile replaces cuBLAS."""
+    tiles = _tiles(format, dtype)
+    if dtype != torch.float32:
+        tiles.append(_Tile(rows=128, side=64, depth=64, max_splits=1, stages=3))
+    return [replace(tile, max_splits=1, registers=None) for tile in tiles]
+
+
 class PackedMatrices:
     """`count` matrices [outputs, inputs], one below the other, as `unpack` reads them."""
 
@@ -67,7 +75,9 @@ class PackedMatrices:
         card: Card,
         device: torch.device,
         dtype: torch.dtype,
+        batch_invariant: bool,
     ) -> None:
+        self.batch_invariant = batch_invariant
         self.count = count
         self.outputs = outputs
         self.inputs = inputs
@@ -95,7 +105,7 @@ class PackedMatrices:
         }
         # Zero between launches. Products run on one stream, so no two count at once.
         self._arrivals = torch.zeros(_PROGRAMS, device=device, dtype=torch.int32)
-        self._tiles = _tiles(format, dtype)
+        self._tiles = _fixed_tiles(format, dtype) if batch_invariant else _tiles(format, dtype)
         self._is_compiled = False
 
     def write(self, matrix: int, first: int, rows: Tensor | Quantised) -> None:
@@ -185,7 +195,7 @@ class QuantisedMatrix:
         elif out.numel():
             operands = _Operands(x, out, bias)
             self._packed.compile(operands)
-            if len(x) <= _FUSED_ROWS:
+            if len(x) <= _FUSED_ROWS or self._packed.batch_invariant:
                 self._packed.multiply(operands)
             else:
                 self._multiply_unpacked(x, out, bias)

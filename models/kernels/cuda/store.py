@@ -4,8 +4,49 @@ key_pool, value_pool: [pages, KV_HEADS, PAGE, DIM]; table: [slots, TABLE];
 scales: [2, KV_HEADS, DIM], or None. LANES is DIM rounded up to a power of two.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
+
+from hocket.models.batch import Batch
+from hocket.models.caches import PAGE_SIZE
+from hocket.models.kernels.cuda.cards import lanes_for
+
+
+def paging(batch: Batch, cache: int, scales: Tensor | None) -> dict[str, Any]:
+    """The arguments by which a kernel finds each row's keys and values."""
+    held = batch.caches[cache]
+    key_pool, value_pool = held.pool.unbind()
+    _, kv_heads, _, dim = key_pool.shape
+    return {
+        "key_pool": key_pool,
+        "value_pool": value_pool,
+        "scales": scales,
+        "table": held.table,
+        "slots": batch.slots,
+        "positions": batch.positions,
+        "TABLE": held.table.shape[1],
+        "PAGE": PAGE_SIZE,
+        "KV_HEADS": kv_heads,
+        "DIM": dim,
+        "LANES": lanes_for(dim),
+    }
+
+
+def vector_paging(batch: Batch, cache: int) -> dict[str, Any]:
+    """The same for a pool of one part."""
+    held = batch.caches[cache]
+    return {
+        "pool": held.pool[0],
+        "table": held.table,
+        "slots": batch.slots,
+        "positions": batch.positions,
+        "TABLE": held.table.shape[1],
+        "PAGE": PAGE_SIZE,
+        "DIM": held.pool.shape[4],
+    }
 
 
 @triton.jit
