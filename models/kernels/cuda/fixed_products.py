@@ -50,6 +50,8 @@ class FixedProducts:
         out = x.new_empty(heads, rows, outputs)
         if not inputs:
             out[:] = 0 if bias is None else bias
+        elif inputs == 1 and bias is None:  # Nothing to add, and a rope's outputs follow the rows.
+            torch.mul(x, weight, out=out)
         elif out.numel():
             operands = x.contiguous(), weight, bias, out
             tiles = _FLOAT_TILES if x.dtype == torch.float32 else _HALF_TILES

@@ -35,9 +35,16 @@ from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack, FixedMatr
 from hocket.models.kernels.cuda.quantised import PackedMatrices, QuantisedMatrix, QuantisedStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
 from hocket.models.kernels.cuda.rows import gate, gumbel_max, rms_norm, rotate
-from hocket.models.kernels.cuda.store import paging, rotate_store, store, store_vectors, vector_paging
+from hocket.models.kernels.cuda.store import (
+    paging,
+    rotate_store,
+    store,
+    store_vectors,
+    vector_paging,
+)
 from hocket.models.kernels.ops import SILU, Activation, Attending, Choosing, Matrix, Rotation, Stack
 from hocket.models.kernels.recurrences import Recurrences
+from hocket.models.kernels.storage import Storage, TorchStorage
 from hocket.models.weights.checkpoint import UnsupportedError
 
 _PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
@@ -63,6 +70,7 @@ class CudaOps:
         self.dtype = dtype
         self.kv_dtype = dtype
         self.card = Card.of(device)
+        self.storage: Storage = TorchStorage(device)
         self._tile_height = 32 if dtype == torch.float32 else 64
         self.tile_rows = range(4, self._tile_height + 1)
         self._products = FixedProducts()
@@ -71,17 +79,24 @@ class CudaOps:
     def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> Matrix:
         if format:
             return QuantisedMatrix(self._packed(1, outputs, inputs, format))
-        weight = torch.zeros(outputs, inputs, device=self.device, dtype=self.dtype)
+        weight = self.storage.zeros((outputs, inputs), self.dtype)
         return FixedMatrix(weight, self._products) if self.batch_invariant else DenseMatrix(weight)
 
     def stack(self, count: int, outputs: int, inputs: int, format: Format | None = None) -> Stack:
         if format:
             return QuantisedStack(self._packed(count, outputs, inputs, format))
-        return DenseStack(torch.zeros(count, outputs, inputs, device=self.device, dtype=self.dtype))
+        return DenseStack(self.storage.zeros((count, outputs, inputs), self.dtype))
 
     def _packed(self, count: int, outputs: int, inputs: int, format: Format) -> PackedMatrices:
         return PackedMatrices(
-            count, outputs, inputs, format, self.card, self.device, self.dtype, self.batch_invariant
+            count,
+            outputs,
+            inputs,
+            format,
+            self.card,
+            self.storage,
+            self.dtype,
+            self.batch_invariant,
         )
 
     def products(self, x: Tensor, weight: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from hocket.models.kernels.cuda.experts import tiles_for
 from hocket.models.kernels.cuda.packed_kernels import packed_product, packed_rows
 from hocket.models.kernels.cuda.unpack import WORDS, WordLayout, blocks_for, pack
 from hocket.models.kernels.quantised import Quantised
+from hocket.models.kernels.storage import Storage
 
 _PROGRAMS = 512  # enough to keep a large GPU's memory busy: fewer tiles share out their inputs
 _ALIGN = 64  # A matrix's outputs are padded to whole tiles.
@@ -73,7 +74,7 @@ class PackedMatrices:
         inputs: int,
         format: Format,
         card: Card,
-        device: torch.device,
+        storage: Storage,
         dtype: torch.dtype,
         batch_invariant: bool,
     ) -> None:
@@ -88,14 +89,14 @@ class PackedMatrices:
         blocks = blocks_for(inputs, format)
         groups = inputs // format.group
         scale_type = torch.uint8 if format.scale_bits == 8 else getattr(torch, format.scale_type)
-        self._codes = torch.zeros(blocks, held, WORDS.value, device=device, dtype=torch.int32)
-        self._scales = torch.zeros(groups, held, device=device, dtype=scale_type)
+        self._codes = storage.zeros((blocks, held, WORDS.value), torch.int32)
+        self._scales = storage.zeros((groups, held), scale_type)
         self._zero_points = None
         if format.has_zero_points:
-            self._zero_points = torch.zeros(groups, held, device=device, dtype=torch.uint8)
+            self._zero_points = storage.zeros((groups, held), torch.uint8)
         self._row_scales = None
         if format.has_row_scales:
-            self._row_scales = torch.zeros(held, device=device, dtype=torch.float32)
+            self._row_scales = storage.zeros((held,), torch.float32)
         self._arguments: dict[str, Any] = {
             "codes": self._codes,
             "scales": self._scales,
@@ -104,7 +105,7 @@ class PackedMatrices:
             "LAYOUT": self._layout,
         }
         # Zero between launches. Products run on one stream, so no two count at once.
-        self._arrivals = torch.zeros(_PROGRAMS, device=device, dtype=torch.int32)
+        self._arrivals = self._codes.new_zeros(_PROGRAMS)
         self._tiles = _fixed_tiles(format, dtype) if batch_invariant else _tiles(format, dtype)
         self._is_compiled = False
 

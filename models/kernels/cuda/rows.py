@@ -24,7 +24,10 @@ def rms_norm(
     total = tl.load(x + offsets, inside, 0.0).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + offsets, inside, 0.0).to(tl.float32)
-        tl.store(residual + offsets, total, inside)
+        # A stage, or a span of layers, passes on only the rounded sum. Its norm must be the same.
+        rounded = total.to(residual.dtype.element_ty)
+        tl.store(residual + offsets, rounded, inside)
+        total = rounded.to(tl.float32)
     scale = tl.rsqrt(tl.sum(total * total) / WIDTH + eps)
     gain = tl.load(weight + columns, inside).to(tl.float32)
     tl.store(out + offsets, total * scale * gain, inside)
