@@ -49,6 +49,18 @@ class Group:
         """In place."""
         return Done()
 
+    def all_reduce_in_order(self, x: Tensor) -> Awaitable[None]:
+        """In the order of ranks. A ring starts each value's sum at a rank that its place decides."""
+        if self.size <= 2:
+            return self.all_reduce(x)
+        terms, event = self.gather_rows(x.view(1, -1), [1] * self.size)
+
+        def add() -> None:
+            first, *rest = terms.unbind()
+            x.view(-1).copy_(sum(rest, first.float()))
+
+        return FollowedEvent(event, add)
+
     def all_gather(self, x: Tensor) -> tuple[Tensor, Awaitable[None]]:
         """[rows, width] -> [rows, size * width], and the event after which that may be read."""
         return x, Done()

@@ -13,6 +13,7 @@ class Groups:
     tensor: Group = ALONE  # the shards of its attention rank, which run the same rows
     exchange: Group = ALONE  # the shard in its place in each attention rank
     pipe: Pipe = field(default_factory=Pipe)
+    in_order: bool = False  # a model's sums over ranks must round alike at every size
 
     @property
     def capturable(self) -> bool:

@@ -36,13 +36,14 @@ class MeshGroup(Group):
         self.size = large.size
 
     def all_reduce(self, x: Tensor) -> Awaitable[None]:
-        if not self._is_direct(x):
-            return self._large.all_reduce(x)
+        return self.all_reduce_in_order(x) if self._is_direct(x) else self._large.all_reduce(x)
+
+    def all_reduce_in_order(self, x: Tensor) -> Awaitable[None]:
         ours = self._send(x)
 
         async def add() -> None:
             first, *rest = await self._parts(ours)
-            ours[...] = sum(rest, first)  # In the order of ranks, so all round alike.
+            ours[...] = sum(rest, first)
 
         return ReadEvent(add)
 

@@ -37,9 +37,12 @@ class TurnTaking:
     def __init__(self, groups: Groups) -> None:
         self._tensor = groups.tensor
         self._exchange = groups.exchange
+        self._in_order = groups.in_order
 
     async def all_reduce(self, x: Tensor) -> Tensor:
-        await self._wait("all-reduce", self._tensor, self._tensor.all_reduce(x))
+        group = self._tensor
+        event = group.all_reduce_in_order(x) if self._in_order else group.all_reduce(x)
+        await self._wait("all-reduce", group, event)
         return x
 
     async def all_gather(self, x: Tensor) -> Tensor:

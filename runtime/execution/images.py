@@ -75,8 +75,13 @@ class Images:
 
     async def _run(self, images: "list[Pixels]") -> Tensor:
         self._alone.on_progress = self._model.coordinator.on_progress
-        (encoded,) = await self._alone.run(self._tower.encode, [images], self._device.patience)
-        return encoded
+        device = self._device
+        # A convolution's library chooses its order of sums by the count of images.
+        batches = [[image] for image in images] if device.ops.batch_invariant else [images]
+        encoded = []
+        for batch in batches:
+            encoded += await self._alone.run(self._tower.encode, [batch], device.patience)
+        return torch.cat(encoded, 1) if len(encoded) > 1 else encoded[0]
 
     def _pixels(self, image: EncoderInput) -> "Pixels":
         from hocket.models.encoders.tower import Pixels

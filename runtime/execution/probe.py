@@ -2,6 +2,7 @@
 
 Code that mixes rows anywhere but through its declared caches gives wrong numbers and no error.
 So each stage runs one prompt whole, and then in every other way in which a step may bring it.
+Under `batch_invariant` not one bit may change.
 """
 
 import math
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from hocket.models.batch import Cache
 from hocket.models.caches import pages_for
+from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.runtime.cache.groups import cache_groups
 from hocket.runtime.cache.store import CacheStore
@@ -42,6 +44,17 @@ _DENSE_QUANTILE = 0.9
 _EXPERTS_QUANTILE = 0.5
 
 
+def wants_probe(settings: Settings, info: ModelInfo) -> bool:
+    """The same bits rest on torch and the device too, so then our own decoders are tested."""
+    is_decoder = not (info.source or info.encoder_only)
+    return info.needs_probe or (is_decoder and _owes_same_bits(settings, info))
+
+
+def _owes_same_bits(settings: Settings, info: ModelInfo) -> bool:
+    """A draft model's decide no logprob."""
+    return settings.config.batch_invariant and info is settings.model
+
+
 class Probe:
     """It has slots and caches of its own. All ranks of a stage run it, and reach one verdict."""
 
@@ -58,11 +71,12 @@ class Probe:
         self._tokens = min(_TOKENS, settings.max_model_len)
         self._in_fp32 = settings.dtype == "float32" and settings.config.kv_cache_dtype == "auto"
         self._has_experts = model.info.has_experts
+        self._same_bits = _owes_same_bits(settings, model.info)
 
     async def check(self, name: str) -> None:
         """Needs the device's scope."""
         self._open_caches()
-        for seed in range(_PROMPTS):
+        for seed in range(1 if self._same_bits else _PROMPTS):
             try:
                 fault = await self._find_fault(seed)
             except (CheckpointError, OSError, MemoryError, torch.OutOfMemoryError):
@@ -97,11 +111,18 @@ class Probe:
         (broken,) = await self._on_all_ranks(reference.isfinite().logical_not().sum().view(1))
         if broken:
             return f"in {self._settings.dtype}, its hidden states are NaN or infinite"
-        async for way, hidden in self._other_ways(reference):
+        if self._groups.stage_size > 1:
+            mean = await self._mean_of_ranks(reference)
+            way = "from one shard to another"
+            if fault := await self._compare_closely(mean, reference, way, self._in_fp32):
+                return fault
+        async for way, hidden in self._other_ways():
             if fault := await self._compare(hidden, reference, way, self._in_fp32):
                 return fault
         if fault := await self._find_fault_in_chunks(reference):
             return fault
+        if self._same_bits:
+            return await self._find_fault_in_head(reference)
         if self._in_fp32 or self._has_experts or not self._model.implementation.capturable:
             return None
         # Steps of one shape round alike, unless the rows' values choose the shapes of products.
@@ -113,12 +134,9 @@ class Probe:
         way = "with the tokens of another prompt in the step"
         return await self._compare(await self._after_other(), packed, way, exact=True)
 
-    async def _other_ways(self, reference: Tensor) -> AsyncIterator[tuple[str, Tensor]]:
+    async def _other_ways(self) -> AsyncIterator[tuple[str, Tensor]]:
         layers = self._model.layers
         prompt = range(self._tokens)
-
-        if self._groups.stage_size > 1:
-            yield "from one shard to another", await self._mean_of_ranks(reference)
 
         self._clear_caches()
         yield "when a prompt shares its step with another", await self._after_other()
@@ -148,6 +166,16 @@ class Probe:
         return await self._compare(
             hidden[_SINGLE_ROWS], reference[_SINGLE_ROWS], way, self._in_fp32
         )
+
+    async def _find_fault_in_head(self, reference: Tensor) -> str | None:
+        model = self._model
+        if model.layers.stop < model.info.num_layers or model.info.headless:
+            return None
+        ops = self._device.ops
+        hidden = reference.to(ops.dtype)
+        together = ops.log_softmax(await model.logits(hidden))
+        alone = ops.log_softmax(await model.logits(hidden[-1:]))
+        return await self._compare_bits(alone, together[-1:], "logprobs", "with the count of rows")
 
     async def _after_other(self) -> Tensor:
         """The prompt's rows, in a step that has another sequence's before them."""
@@ -193,6 +221,20 @@ class Probe:
         return hidden.float()
 
     async def _compare(
+        self, hidden: Tensor, reference: Tensor, way: str, exact: bool
+    ) -> str | None:
+        fault = await self._compare_closely(hidden, reference, way, exact)
+        if fault or not self._same_bits:
+            return fault
+        return await self._compare_bits(hidden, reference, "hidden states", way)
+
+    async def _compare_bits(self, x: Tensor, reference: Tensor, name: str, way: str) -> str | None:
+        (changed,) = await self._on_all_ranks((x != reference).sum().view(1))
+        if not changed:
+            return None
+        return f"batch_invariant cannot be kept, since the last bits of its {name} change {way}"
+
+    async def _compare_closely(
         self, hidden: Tensor, reference: Tensor, way: str, exact: bool
     ) -> str | None:
         """The fault, if rounding cannot explain the difference."""

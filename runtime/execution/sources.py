@@ -1,5 +1,7 @@
 """Runs a step's sources through an encoder-decoder's encoder, ahead of the decoder's rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from hocket.models.caches import whole_pages
@@ -12,10 +14,25 @@ from hocket.runtime.messages import EncoderInput, Step
 
 async def encode_sources(step: Step, model: LoadedModel, slots: Slots, device: Device) -> None:
     """Afterwards their slots stand at the decoder's first token."""
-    held = np.array([slot for slot, _ in step.sources])
-    sources = [source for _, source in step.sources]
+    if model.info.source == "audio" and device.ops.batch_invariant:
+        # The libraries for spectra and convolutions choose their order of sums by the count.
+        for source in step.sources:
+            await _encode([source], False, model, slots, device)
+    else:
+        await _encode(step.sources, bool(step.split), model, slots, device)
+
+
+async def _encode(
+    by_slot: Sequence[tuple[int, EncoderInput]],
+    split: bool,
+    model: LoadedModel,
+    slots: Slots,
+    device: Device,
+) -> None:
+    held = np.array([slot for slot, _ in by_slot])
+    sources = [source for _, source in by_slot]
     lengths = np.array([source.rows for source in sources])
-    first_half = len(sources) // 2 if step.split else 0
+    first_half = len(sources) // 2 if split else 0
     audio = []
     if model.info.source == "audio":
         halves = filter(None, [sources[:first_half], sources[first_half:]])

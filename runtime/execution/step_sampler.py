@@ -171,7 +171,7 @@ class StepSampler:
             logits = await model.logits(hidden[block])
             checksums[block] += logits.sum(1)
             for part in self._blocks(logits):
-                logprobs = logits[part].log_softmax(1)
+                logprobs = self._device.ops.log_softmax(logits[part])
                 wanted = dict.fromkeys(range(len(logprobs)), scoring.top)
                 ranking = rank(self._device.ops, logprobs, tokens[block][part], wanted)
                 results.scored.append(with_ranks(ranking, logprobs))

@@ -125,21 +125,22 @@ class Sampler:
         (ranked,) = (settings["logprobs"] >= 0).nonzero()
         wanted = not drafting and len(ranked) > 0
         ranked_rows = self._index(ranked, len(logits)) if wanted else None
-        logprobs = logits[ranked_rows].log_softmax(1) if wanted and not self._processed else None
+        ops = self._device.ops
+        logprobs = ops.log_softmax(logits[ranked_rows]) if wanted and not self._processed else None
         logits = logits[:, : self._vocab].contiguous()
         if masks or settings["altered"].any():
             self._alter(logits, settings, host_slots, positions, longest, masks)
 
         noise_keys = self._upload(settings["noise_keys"])
         noise_keys[:, 2].add_(positions)
-        tokens = self._device.ops.gumbel_argmax(logits, noise_keys)
+        tokens = ops.gumbel_argmax(logits, noise_keys)
         if not wanted:
             return tokens, None
         if logprobs is None:
-            logprobs = logits[ranked_rows].log_softmax(1)
+            logprobs = ops.log_softmax(logits[ranked_rows])
         counts = dict(zip(ranked.tolist(), settings["logprobs"][ranked].tolist(), strict=True))
         logprobs = logprobs[:, : self._vocab]
-        return tokens, rank(self._device.ops, logprobs, tokens[ranked_rows], counts)
+        return tokens, rank(ops, logprobs, tokens[ranked_rows], counts)
 
     def _alter(
         self,

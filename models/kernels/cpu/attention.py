@@ -8,6 +8,7 @@ from numpy import float32, ndarray
 
 from hocket.models.caches import PAGE_SIZE
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.lanes import total
 from hocket.models.kernels.cpu.pages import (
     as_inputs,
     mix,
@@ -177,7 +178,7 @@ def _attend_run(
         sink = sinks[head] if len(sinks) else NO_SINK
         totals[line] = softmax(scores[line], first - origin, stop - origin, sink)
     sums = aligned(len(scores), pool.shape[4])
-    mix(scores, as_inputs(scores, pool), pool, starts[count:], earliest - origin, length, sums)
+    mix(as_inputs(scores, pool), pool, starts[count:], earliest - origin, length, sums)
     return sums, totals
 
 
@@ -206,7 +207,7 @@ def _attend_chosen(
         totals[member] = softmax(scores[member], 0, count, sink)
     sums = aligned(group, pool.shape[4])
     as_pages = starts[: count + PAGES_AHEAD] + values  # of one position each
-    mix_pages(scores, 0, pool, as_pages, 0, 1, sums, False)
+    mix_pages(scores, 0, pool, as_pages, 0, pool.shape[4], 1, sums, False)
     return sums, totals
 
 
@@ -261,10 +262,8 @@ def softmax(scores: ndarray, first: int, stop: int, sink: float32) -> float32:
     scores[:first] = -np.inf
     scores[stop:] = -np.inf
     top = max(largest(scores), sink)
-    total = exp(sink - top)
     for i in range(len(scores)):  # All of them, which are whole vectors.
         scores[i] = exp(scores[i] - top)
-        total += scores[i]
     scores[:first] = 0
     scores[stop:] = 0
-    return total
+    return total(scores) + exp(sink - top)

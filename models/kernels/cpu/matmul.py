@@ -49,14 +49,20 @@ class DensePanels:
     """`Panels` whose strips hold one input's weights in each row, or two inputs' in bf16."""
 
     def __init__(
-        self, arena: Arena, count: int, outputs: int, inputs: int, dtype: torch.dtype
+        self,
+        arena: Arena,
+        count: int,
+        outputs: int,
+        inputs: int,
+        dtype: torch.dtype,
+        batch_invariant: bool,
     ) -> None:
         self.outputs = outputs
         self.width = pairs_for(outputs) * PAIR
         self._dtype = torch.float32 if inputs % 2 else dtype
         self._rounds = HAS_BF16 and self._dtype == torch.bfloat16
         self._amx = HAS_AMX and self._rounds and inputs % _AMX_INPUTS == 0
-        self._amx_rows = _AMX_ROWS * count
+        self._amx_rows = 1 if batch_invariant else _AMX_ROWS * count  # AMX rounds in its own way.
         unit = {torch.bfloat16: torch.int32, torch.float16: torch.int16}.get(
             self._dtype, self._dtype
         )

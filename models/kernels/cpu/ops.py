@@ -32,6 +32,7 @@ from hocket.models.kernels.cpu.rows import (
 )
 from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
 from hocket.models.kernels.cpu.store import rotate_store, store
+from hocket.models.kernels.cpu.strided import products, row_sums
 from hocket.models.kernels.ops import GELU_TANH, SILU, Activation, Attending, Choosing, Rotation
 from hocket.models.kernels.recurrences import Recurrences
 
@@ -71,7 +72,8 @@ class CpuOps:
 
     def _panels(self, count: int, outputs: int, inputs: int, format: Format | None) -> Panels:
         if format is None:
-            return DensePanels(self._arena, count, outputs, inputs, self._weights)
+            invariant = self.batch_invariant
+            return DensePanels(self._arena, count, outputs, inputs, self._weights, invariant)
         exact = self._weights == torch.float32
         return QuantisedPanels(self._arena, count, outputs, inputs, format, exact)
 
@@ -80,6 +82,12 @@ class CpuOps:
 
     def label_pool(self, leading: tuple[int, int, int, int], dim: int) -> Tensor:
         return _pool(leading, dim + dim % 2, self.kv_dtype)  # Products may take channels in pairs.
+
+    def products(self, x: Tensor, w: Tensor) -> Tensor:
+        return products(x, w)
+
+    def row_sums(self, x: Tensor) -> Tensor:
+        return row_sums(x)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _by_rows(rms_norm, x, as_array(weight), float(eps))
@@ -236,6 +244,9 @@ class CpuOps:
             out,
         )
         return as_tensor(out)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(1)
 
     def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
         cut(logits.numpy(), rows.numpy(), cuts.numpy())

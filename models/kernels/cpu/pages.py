@@ -108,33 +108,32 @@ def _keys(pool: ndarray, starts: ndarray, column: int) -> Any:
 
 @kernel(**INNER)
 def mix(
-    weights: ndarray,
-    inputs: ndarray,
-    pool: ndarray,
-    starts: ndarray,
-    first: int,
-    stop: int,
-    sums: ndarray,
+    weights: ndarray, pool: ndarray, starts: ndarray, first: int, stop: int, sums: ndarray
 ) -> None:
     """Over the columns from `first`, which is in the first page, to `stop`.
 
-    `inputs` are the weights from `as_inputs`. Only whole pages take them: in another, one of a
-    pair's values may be junk.
+    `weights` are from `as_inputs`, and are zero outside those columns. A row's own columns meet the
+    same instructions in the same order however far its neighbours see, so its bits are its own.
     """
-    per_page = PAGE_SIZE * inputs.shape[1] // weights.shape[1]
+    lanes = sums.shape[1]
+    packing = 2 if isinstance(weights[0, 0], uint32) else 1
     column = first
     while column < stop:
         page, offset = divmod(column, PAGE_SIZE)
-        whole = 0 if offset else min((stop - column) // PAGE_SIZE, _PAGES_AT_ONCE)
-        pages = starts[page : page + max(whole, 1) + PAGES_AHEAD]
+        count = 1
+        stride = lanes
+        depth = min(PAGE_SIZE - offset, stop - column) // packing
+        taken = depth * packing
+        if column % packing or not depth:  # The pair's other value may be junk, so read ours twice.
+            stride = 0
+            depth = 1
+            taken = 1
+        elif taken == PAGE_SIZE:
+            count = min((stop - column) // PAGE_SIZE, _PAGES_AT_ONCE)
+        pages = starts[page : page + count + PAGES_AHEAD]
         add = column > first
-        if whole:
-            mix_pages(inputs, page * per_page, pool, pages, offset, per_page, sums, add)
-            column += whole * PAGE_SIZE
-        else:
-            depth = min(PAGE_SIZE - offset, stop - column)
-            mix_pages(weights, column, pool, pages, offset, depth, sums, add)
-            column += depth
+        mix_pages(weights, column // packing, pool, pages, offset, stride, depth, sums, add)
+        column += count * taken
 
 
 @kernel(**INNER)
@@ -144,6 +143,7 @@ def mix_pages(
     pool: ndarray,
     pages: ndarray,
     offset: int,
+    stride: int,
     depth: int,
     sums: ndarray,
     add: bool,
@@ -151,5 +151,5 @@ def mix_pages(
     height, lanes = sums.shape
     left = weights, column, weights.shape[1]
     for lane in range(0, lanes, PANEL):
-        values = pool, offset * lanes + lane, lanes, 0, 0
+        values = pool, offset * lanes + lane, stride, 0, 0
         product(height, PANEL, left, values, (sums, lane, lanes), depth, add, pages)

@@ -11,6 +11,7 @@ from numpy import ndarray, uint32
 
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.integer_tiles import TALLEST, integer_product
+from hocket.models.kernels.cpu.lanes import fused
 from hocket.models.kernels.cpu.scales import stored_operands, widen_scales
 from hocket.models.kernels.cpu.strips import (
     BLOCK,
@@ -32,7 +33,7 @@ from hocket.models.kernels.cpu.tiles import (
 
 _SUMS = BLOCK * PAIR
 _CHUNK = 512  # inputs whose weights are dequantised at a time
-_WIDENED_ROWS = 32  # For more, it pays to dequantise fp8 codes once, and not for each tile.
+_WIDENED_ROWS = 32  # For more, it pays to widen fp8 codes once, and not for each tile.
 
 
 @kernel(parallel=True, **JIT)
@@ -108,7 +109,7 @@ def fp32_matmul(
 
     In a word, a code lies at its input's place in `shifts`, and stands for its entry in `values`.
     """
-    room = _CHUNK * PAIR + 2 * groups * PAIR
+    room = _CHUNK * PAIR + _SUMS + 2 * groups * PAIR
     operands = (strips, groups, shifts, values) + scaling  # noqa: RUF005
     for_each_block(_times_pair_in_fp32, x, bounds, out, room, threads, operands)
 
@@ -129,11 +130,11 @@ def _times_pair_in_fp32(
     rows, inputs = x.shape
     width = out.shape[1]
     group = inputs // max(groups, 1)
-    factors = scratch[_CHUNK * PAIR :]
+    factors = scratch[_CHUNK * PAIR + _SUMS :]
     widen_scales(pair, factors, *scaling)
     out[:, column : column + PAIR] = 0
-    if strips.itemsize == 1 and rows <= _WIDENED_ROWS:
-        _few_rows_times_fp8(x, pair, out, column, scratch, strips, groups, factors)
+    if strips.itemsize == 1:
+        _times_fp8(x, pair, out, column, scratch, strips, groups, factors)
         return
     for first in range(0, inputs, _CHUNK):
         depth = min(_CHUNK, inputs - first)
@@ -145,35 +146,56 @@ def _times_pair_in_fp32(
 
 
 @numba.njit(inline="always")
-def _few_rows_times_fp8(
+def _times_fp8(
     x: ndarray,
     pair: int,
     out: ndarray,
     column: int,
-    terms: ndarray,
+    scratch: ndarray,
     strips: ndarray,
     groups: int,
     scales: ndarray,
 ) -> None:
-    """The codes are widened in registers, and a group's sums are scaled."""
+    """A group's sums are scaled, and not its codes: the same sums, wherever those are widened."""
     rows, inputs = x.shape
     depth = inputs // max(groups, 1)
+    terms = scratch[_CHUNK * PAIR :]
     for group in range(groups):
         first = group * depth
         left = x, first, inputs
         both = pair_operands(strips, pair, first)
         if rows <= FEW_ROWS:
             product(rows, PAIR, left, both, (terms, 0, PAIR), depth, False)
-        else:
+        elif rows <= _WIDENED_ROWS:
             for side in range(2):
                 right = both[2 * side], both[2 * side + 1]
                 product(rows, PANEL, left, right, (terms, side * PANEL, PAIR), depth, False)
+        else:
+            _times_widened(x, strips, pair, first, first + depth, scratch, terms)
         factors = scales[group * PAIR :]
         for row in range(rows):
             source = terms[row * PAIR :]
             target = out[row, column:]
             for i in range(PAIR):
-                target[i] += source[i] * factors[i]
+                target[i] = fused(source[i], factors[i], target[i])
+
+
+@kernel(**INNER)
+def _times_widened(
+    x: ndarray, strips: ndarray, pair: int, start: int, stop: int, codes: ndarray, terms: ndarray
+) -> None:
+    """These inputs times their fp8 codes, for which `codes` is room."""
+    rows, inputs = x.shape
+    for first in range(start, stop, _CHUNK):
+        depth = min(_CHUNK, stop - first)
+        for row in range(depth):
+            for strip in range(STRIPS):
+                source = strips[strip, pair, first + row], 0, 0
+                widen(source, (codes, row * PAIR + strip * LANES, 0))
+        for side in range(2):
+            right = codes, side * PANEL, PAIR, 0, 0
+            target = terms, side * PANEL, PAIR
+            product(rows, PANEL, (x, first, inputs), right, target, depth, first > start)
 
 
 @kernel(**INNER)
@@ -195,11 +217,8 @@ def _dequantise(
         target = weights[row * PAIR :]
         for strip in range(STRIPS):
             codes = strips[strip, pair, word]
-            if strips.itemsize == 1:
-                widen((codes, 0, 0), (target, strip * LANES, 0))
-            else:
-                for lane in range(LANES):
-                    target[strip * LANES + lane] = values[codes[lane] >> shifts[field] & mask]
+            for lane in range(LANES):
+                target[strip * LANES + lane] = values[codes[lane] >> shifts[field] & mask]
         scales = factors[(first + row) // group * PAIR :]
         zeros = scales[len(factors) // 2 :]
         for i in range(PAIR):

@@ -9,6 +9,7 @@ from torch import Tensor
 from hocket.models.batch import Batch
 from hocket.models.kernels.cpu.arrays import as_array, as_tensor
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.lanes import fused, recall, remember
 from hocket.models.kernels.cpu.recording import buffer, launch
 from hocket.models.kernels.cpu.rows import exp
 from hocket.models.kernels.cpu.threads import claim, stretches
@@ -162,7 +163,7 @@ def _convolve_run(
             inputs = x[source, low:high] if source >= first else before[source - first + kept]
             weights = taps[tap, low:high]
             for i in range(len(total)):
-                total[i] += weights[i] * inputs[i]
+                total[i] = fused(weights[i], inputs[i], total[i])
             if tap and row >= stop - ring:
                 for i in range(len(total)):
                     state[i, tap - 1] = inputs[i]
@@ -240,16 +241,8 @@ def _scan_run(
             memory = state[column]
             value = values[row, head, column]
             if len(beta):
-                recalled = float32(0)
-                for i in range(key_dim):
-                    recalled += memory[i] * decay[i] * key[i]
-                value = beta[row, head] * (value - recalled)
-            result = float32(0)
-            for i in range(key_dim):
-                updated = memory[i] * decay[i] + value * key[i]
-                memory[i] = updated
-                result += updated * query[i]
-            out[row, head, column] = result
+                value = beta[row, head] * (value - recall(memory, decay, key))
+            out[row, head, column] = remember(memory, decay, key, query, value)
 
 
 @kernel(**INNER)

@@ -8,6 +8,7 @@ from numba.core import types
 from numpy import float32, ndarray, uint32
 
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.lanes import dot, fused
 from hocket.models.kernels.cpu.threads import for_each
 
 SHARED_ROWS = 48  # fewer are not worth waking the other threads for
@@ -33,15 +34,15 @@ def aligned(rows: int, columns: int) -> ndarray:
     return spare[start : start + rows * columns].reshape(rows, columns)
 
 
-@kernel(fastmath={"contract"})
+@kernel()
 def exp(x: Any) -> Any:
     """exp to within two roundings, written out because a call to libm would not vectorise."""
     x = min(max(x, float32(-60)), float32(60))  # far from slow subnormal numbers
-    power = np.floor(x * float32(1.442695041) + float32(0.5))
-    rest = x - power * float32(0.693359375) + power * float32(2.12194440e-4)  # ln 2, in two parts
+    power = np.floor(fused(x, 1.442695041, 0.5))
+    rest = fused(power, 2.12194440e-4, fused(power, -0.693359375, x))  # ln 2, in two parts
     series = float32(1 / 5040)
     for term in (1 / 720, 1 / 120, 1 / 24, 1 / 6, 1 / 2, 1.0, 1.0):
-        series = series * rest + float32(term)
+        series = fused(series, rest, term)
     return series * np.int32((np.int32(power) + 127) << 23).view(float32)
 
 
@@ -71,10 +72,7 @@ def largest(values: ndarray) -> float32:
 
 @kernel(**INNER)
 def norm(x: ndarray, weight: ndarray, eps: float, out: ndarray) -> None:
-    squares = float32(0)
-    for i in range(len(x)):
-        squares += x[i] * x[i]
-    scale = float32(1 / np.sqrt(squares / len(x) + eps))
+    scale = float32(1 / np.sqrt(dot(x, x) / len(x) + eps))
     for i in range(len(x)):
         out[i] = x[i] * scale * weight[i]
 

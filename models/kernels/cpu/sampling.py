@@ -10,6 +10,7 @@ import numpy as np
 from numpy import float32, ndarray, uint32
 
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.lanes import total_from
 from hocket.models.kernels.cpu.rows import exp, largest
 from hocket.models.kernels.cpu.threads import for_each
 
@@ -25,13 +26,10 @@ _MIN_NOISE = -3.0
 @kernel(**INNER)
 def _weigh(logits: ndarray, weights: ndarray, floor: float32) -> tuple[float32, np.int32]:
     """The weight and the count of the tokens that reach `floor`."""
-    weight = float32(0)
     count = np.int32(0)
     for token in range(len(logits)):
-        reaches = logits[token] >= floor
-        weight += weights[token] * float32(reaches)
-        count = np.int32(count + reaches)
-    return weight, count
+        count = np.int32(count + (logits[token] >= floor))
+    return total_from(weights, logits, floor), count
 
 
 @kernel(**JIT)
@@ -99,7 +97,7 @@ def _cut_row(index: int, all_logits: ndarray, rows: ndarray, cuts: ndarray) -> N
         chances = np.empty_like(logits)
         for token in range(len(logits)):
             chances[token] = exp(logits[token] - top)
-        total, _ = _weigh(logits, chances, floor)
+        total = total_from(chances, logits, floor)
         floor = max(floor, _floor(logits, top, chances, float(top_p) * total))
     floor = max(floor, top + log_min_p)
     for token in range(len(logits)):

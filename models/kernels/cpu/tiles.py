@@ -5,7 +5,8 @@ Weights have two more parts: how many elements further on to prefetch, and the r
 prefetches. They may come as two or four operands, which then lie side by side.
 Narrow floats come as the integers of `arrays`, or bf16 as uint32, two consecutive inputs in each.
 Inputs that come as such pairs meet bf16 weights in the processor's own products, and the depth
-counts pairs. For fp32 inputs, the weights are widened in registers. Sums are always fp32.
+counts pairs. For fp32 inputs, the weights are widened in registers. Sums are always fp32,
+and run from the first input to the last, so a tile's height and width change no bit.
 """
 
 from collections.abc import Iterator, Sequence
@@ -133,9 +134,16 @@ def _widen(builder: Any, address: Any, dtype: Any, width: int, odd: int) -> Any:
 
 def spread(builder: Any, address: Any, element: Any, lanes: int) -> Any:
     """The 32 bits at `address`, in every lane."""
-    empty = ir.VectorType(element, lanes)(None)
-    first = builder.insert_element(empty, builder.load(address, typ=element), _I32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
+    return splat(builder, builder.load(address, typ=element), lanes)
+
+
+def splat(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
+    return shuffled(builder, first, [0] * lanes)
+
+
+def shuffled(builder: Any, vector: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, _indices(lanes))
 
 
 def _add_widened(
@@ -183,7 +191,7 @@ def _add_pairs(
         before = builder.load(total)
         parts = []
         for first, ours in zip(firsts, weights, strict=True):
-            part = builder.shuffle_vector(before, before, _indices(range(first, first + 16)))
+            part = shuffled(builder, before, range(first, first + 16))
             name = "llvm.x86.avx512bf16.dpbf16ps.512"
             parts.append(call(builder, name, part, inputs, ours, result=part.type))
         builder.store(_joined(builder, parts), total)
