@@ -11,7 +11,6 @@ import torch
 from numpy import int64, ndarray, uint32
 from torch import Tensor
 
-from hocket.models.kernels.cpu.arena import Arena
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.progress import mark_progress
 from hocket.models.kernels.cpu.recording import buffer, launch
@@ -39,6 +38,7 @@ from hocket.models.kernels.cpu.tiles import (
     fetch_to_write,
     product,
 )
+from hocket.models.kernels.storage import Storage
 
 _AMX_ROWS = 5  # For fewer, the vector unit keeps up with the memory, and needs no setting up.
 _AMX_BLOCK = 32  # rows
@@ -50,7 +50,7 @@ class DensePanels:
 
     def __init__(
         self,
-        arena: Arena,
+        storage: Storage,
         count: int,
         outputs: int,
         inputs: int,
@@ -67,7 +67,7 @@ class DensePanels:
             self._dtype, self._dtype
         )
         depth = inputs * self._dtype.itemsize // unit.itemsize
-        self._strips = arena.zeros((STRIPS, count * pairs_for(outputs), depth, LANES), unit)
+        self._strips = storage.zeros((STRIPS, count * pairs_for(outputs), depth, LANES), unit)
         self._array = self._strips.numpy()
         if unit == torch.int32:
             self._array = self._array.view(uint32)

@@ -35,10 +35,10 @@ from hocket.models.kernels.cpu.store import rotate_store, store
 from hocket.models.kernels.cpu.strided import products, row_sums
 from hocket.models.kernels.ops import GELU_TANH, SILU, Activation, Attending, Choosing, Rotation
 from hocket.models.kernels.recurrences import Recurrences
+from hocket.models.kernels.storage import Storage
 
 _LANES = 32  # the widest panel, so that a page is laid out alike on every processor
 _WHOLE_TILE = 64  # rows
-_TOUCHED_BYTES = 512 << 20
 # Numba would compile a kernel again for None.
 _NO_NORMS = np.zeros((2, 0), np.float32)
 _NO_SCALES = np.zeros((0, 0, 0), np.float32)
@@ -59,7 +59,7 @@ class CpuOps:
     def __init__(self, weights: torch.dtype, batch_invariant: bool = False) -> None:
         self.batch_invariant = batch_invariant
         self._weights = weights
-        self._arena = Arena()
+        self.storage: Storage = Arena()
         self.kv_dtype = weights
 
     def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> PackedMatrix:
@@ -73,9 +73,9 @@ class CpuOps:
     def _panels(self, count: int, outputs: int, inputs: int, format: Format | None) -> Panels:
         if format is None:
             invariant = self.batch_invariant
-            return DensePanels(self._arena, count, outputs, inputs, self._weights, invariant)
+            return DensePanels(self.storage, count, outputs, inputs, self._weights, invariant)
         exact = self._weights == torch.float32
-        return QuantisedPanels(self._arena, count, outputs, inputs, format, exact)
+        return QuantisedPanels(self.storage, count, outputs, inputs, format, exact)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         return _pool(leading, _lanes(dim), dtype)
@@ -83,8 +83,8 @@ class CpuOps:
     def label_pool(self, leading: tuple[int, int, int, int], dim: int) -> Tensor:
         return _pool(leading, dim + dim % 2, self.kv_dtype)  # Products may take channels in pairs.
 
-    def products(self, x: Tensor, w: Tensor) -> Tensor:
-        return products(x, w)
+    def products(self, x: Tensor, weight: Tensor) -> Tensor:
+        return products(x, weight)
 
     def row_sums(self, x: Tensor) -> Tensor:
         return row_sums(x)
@@ -263,13 +263,10 @@ def _lanes(dim: int) -> int:
 
 
 def _pool(leading: tuple[int, int, int, int], lanes: int, dtype: torch.dtype) -> Tensor:
-    layers, parts, _, heads = leading
     row_bytes = lanes * dtype.itemsize
     shape = (*leading, PAGE_SIZE, row_bytes)
     pool = aligned(1, math.prod(shape) // 4).view(np.uint8).reshape(shape)
-    # A page's first use costs more than attending to it. A large pool's rest stays untouched.
-    page_bytes = math.prod([layers, parts, heads, PAGE_SIZE, row_bytes])
-    pool[:, :, : _TOUCHED_BYTES // max(page_bytes, 1)] = 0
+    pool[:] = 0
     return torch.from_numpy(pool).view(dtype)
 
 

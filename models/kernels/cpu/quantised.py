@@ -12,7 +12,6 @@ from numpy import ndarray, uint32
 from torch import Tensor
 
 from hocket.models.formats import GROUP_ALIGN, Format
-from hocket.models.kernels.cpu.arena import Arena
 from hocket.models.kernels.cpu.arrays import as_array
 from hocket.models.kernels.cpu.compile import JIT, kernel
 from hocket.models.kernels.cpu.integer_inputs import round_inputs
@@ -23,6 +22,7 @@ from hocket.models.kernels.cpu.scales import SCALE_TYPES
 from hocket.models.kernels.cpu.strips import STRIPS, pairs_for, read_outputs, write_outputs
 from hocket.models.kernels.cpu.tiles import HAS_INTEGERS, LANES, PAIR
 from hocket.models.kernels.quantised import MIDDLE, Quantised, code_values
+from hocket.models.kernels.storage import Storage
 
 
 class QuantisedPanels:
@@ -32,7 +32,7 @@ class QuantisedPanels:
     """
 
     def __init__(
-        self, arena: Arena, count: int, outputs: int, inputs: int, format: Format, exact: bool
+        self, storage: Storage, count: int, outputs: int, inputs: int, format: Format, exact: bool
     ) -> None:
         self.outputs = outputs
         self.width = pairs_for(outputs) * PAIR
@@ -46,14 +46,14 @@ class QuantisedPanels:
         self._groups = inputs // format.group
         depth = inputs // len(self._shifts)
         unit = torch.uint8 if kind is None else torch.int32
-        self._codes = arena.zeros((STRIPS, pairs, depth, LANES), unit)
+        self._codes = storage.zeros((STRIPS, pairs, depth, LANES), unit)
         self._strips = self._codes.numpy().view(np.uint8 if kind is None else uint32)
         scale_unit = getattr(torch, f"int{format.scale_bits}")
-        self._scales = arena.zeros((pairs, self._groups, PAIR), scale_unit)
+        self._scales = storage.zeros((pairs, self._groups, PAIR), scale_unit)
         zero_points = self._groups if format.has_zero_points else 0
-        self._zero_points = arena.zeros((pairs, zero_points, PAIR), torch.uint8)
+        self._zero_points = storage.zeros((pairs, zero_points, PAIR), torch.uint8)
         row_scales = 1 if format.has_row_scales else 0
-        self._row_scales = arena.zeros((pairs, row_scales, PAIR), torch.float32)
+        self._row_scales = storage.zeros((pairs, row_scales, PAIR), torch.float32)
         self._scaling = (
             self._scales.flatten(1).numpy().view(np.uint8),
             SCALE_TYPES.index(format.scale_type),
