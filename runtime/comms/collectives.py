@@ -50,7 +50,7 @@ class Group:
         return Done()
 
     def all_reduce_in_order(self, x: Tensor) -> Awaitable[None]:
-        """In the order of ranks. A ring starts each value's sum at a rank that its place decides."""
+        """In the order of ranks. A ring would start a value's sum at a rank chosen by its place."""
         if self.size <= 2:
             return self.all_reduce(x)
         terms, event = self.gather_rows(x.view(1, -1), [1] * self.size)

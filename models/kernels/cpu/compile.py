@@ -22,8 +22,8 @@ from hocket.models.caches import PAGE_SIZE
 
 _DIGEST_CHARS = 16
 
-# No fastmath: it lets a loop's vectors, its remainder and each inlined copy round in their own ways,
-# so that a row's bits would depend on its neighbours. `tiles` and `lanes` have the sums.
+# No fastmath: it lets a loop's vectors, its remainder and each inlined copy round in its own way,
+# and a row's bits would depend on its neighbours. `tiles` and `lanes` have the sums.
 JIT: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 # For functions that allocate nothing. Counting references costs more than their work does.
 INNER = JIT | {"_nrt": False}

@@ -45,7 +45,9 @@ class _Place:
         if self._mask is None:
             builder.store(vector, address, align=4)
         else:
-            call(builder, f"llvm.masked.store.v{_WIDTH}f32.p0", vector, address, _I32(4), self._mask)
+            call(
+                builder, f"llvm.masked.store.v{_WIDTH}f32.p0", vector, address, _I32(4), self._mask
+            )
 
 
 def _sum(builder: Any, rows: Sequence[Any], add: Callable[[_Place, Any], Any]) -> Any:

@@ -38,7 +38,7 @@ def products(x: Tensor, w: Tensor) -> Tensor:
     if w.stride(1) == 1 and rows < columns:  # The same sums, with the smaller side to be copied.
         left, right, target = _transposed(right), _transposed(left), _transposed(target)
         rows, columns = columns, rows
-    _products(left, right, target, count, rows, depth, columns)
+    _products(np.array([left, right, target]), count, rows, depth, columns)
     return out
 
 
@@ -64,8 +64,8 @@ def _pointer(_: Any, address: Any) -> Any:
     return kind(types.int64), emit
 
 
-@kernel(**INNER)
-def _corner(operand: Any, matrix: int, row: int, column: int) -> ndarray:
+@kernel(**JIT)
+def _corner(operand: ndarray, matrix: int, row: int, column: int) -> ndarray:
     """An operand's floats from this place on. Nothing checks an index, so any length will do."""
     address, across, down, along = operand
     return numba.carray(_pointer(address + 4 * (matrix * across + row * down + column * along)), 1)
@@ -82,9 +82,10 @@ def _copy(source: Any, target: Any, rows: int, columns: int) -> None:
 
 
 @kernel(**JIT)
-def _product_item(
-    item: int, x: Any, w: Any, out: Any, rows: int, depth: int, columns: int
-) -> None:
+def _product_item(item: int, operands: ndarray, rows: int, depth: int, columns: int) -> None:
+    x = operands[0]
+    w = operands[1]
+    out = operands[2]
     block, panel = divmod(item, -(-columns // _COLUMNS))
     matrix, block = divmod(block, -(-rows // _ROWS))
     row = block * _ROWS
@@ -107,12 +108,12 @@ def _product_item(
 
 
 @kernel(parallel=True, **JIT)
-def _products(x: Any, w: Any, out: Any, count: int, rows: int, depth: int, columns: int) -> None:
-    """An operand is an address and three strides. The last of `x`'s is 1."""
+def _products(operands: ndarray, count: int, rows: int, depth: int, columns: int) -> None:
+    """An address and three strides for `x`, `w` and the result. The last of `x`'s is 1."""
     items = count * -(-rows // _ROWS) * -(-columns // _COLUMNS)
     terms = min(rows, _ROWS) * depth * _COLUMNS  # of an item
     shared_from = 2 + _SHARED_TERMS // max(terms, 1)
-    for_each(_product_item, items, shared_from, (x, w, out, rows, depth, columns))
+    for_each(_product_item, items, shared_from, (operands, rows, depth, columns))
 
 
 @kernel(**INNER)
