@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Coroutine, Iterable, Iterator
-from functools import wraps
+from functools import partial, wraps
 from numbers import Integral
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
@@ -12,6 +12,7 @@ from hocket.background import Background
 from hocket.bulk import Progress
 from hocket.chat.tools import ChatArguments
 from hocket.engine import Engine
+from hocket.engine.streams import PauseMode
 from hocket.engine.updates import Source
 from hocket.params import AnyPrompt, ManyParams, Messages, is_conversation
 from hocket.runtime.config import EngineConfig
@@ -98,22 +99,28 @@ class LLM:
         work = self._engine.embed(_listed(inputs), progress=progress, **options)
         return self._background.call(work)
 
-    def update_weights(self, source: Source, *args: Any, **options: Any) -> int:
-        """As `Engine.update_weights`. A generator of tensors runs on the caller's thread."""
+    def update_weights(self, source: Source, mode: PauseMode = "wait", **options: Any) -> int:
+        """As `Engine.update_weights`."""
+        return self._send(partial(self._engine.update_weights, mode=mode, **options), source)
 
-        def update(given: Source) -> Coroutine[Any, Any, int]:
-            return self._engine.update_weights(given, *args, **options)
+    def load_lora(self, name: str, source: Source, **options: Any) -> None:
+        """As `Engine.load_lora`."""
+        self._send(partial(self._engine.load_lora, name, **options), source)
 
+    def _send(self, work: Callable[[Source], Coroutine[Any, Any, T]], source: Source) -> T:
+        """A generator of tensors runs on the caller's thread."""
         if isinstance(source, Iterator):
-            return self._background.feed(update, source)
-        return self._background.call(update(source))
+            return self._background.feed(work, source)
+        return self._background.call(work(source))
 
+    unload_lora = _blocking(Engine.unload_lora)
     rerank = _blocking(Engine.rerank)
     transcribe = _blocking(Engine.transcribe)
     add_replica = _blocking(Engine.add_replica)
     remove_replica = _blocking(Engine.remove_replica)
     stats = _blocking(Engine.stats)
     info = _of_engine("info")
+    loras = _of_engine("loras")
     weights = _of_engine("weights")
     fingerprint = _of_engine("fingerprint")
 
