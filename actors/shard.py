@@ -145,7 +145,7 @@ class Shard:
             pipe.before = await join(f"pipe {stage} {ours}", 1, 2)
         if stage + 1 < config.pipeline_parallel_size:
             pipe.after = await join(f"pipe {stage + 1} {ours}", 0, 2)
-        return Groups(tensor, exchange, pipe)
+        return Groups(tensor, exchange, pipe, config.batch_invariant)
 
     async def measure_channels(self, text: list[int]) -> "dict[int, np.ndarray]":
         """Between `load` and `listen`, on all shards at once."""

@@ -123,6 +123,15 @@ class Ops(Protocol):
     def label_pool(self, leading: tuple[int, int, int, int], dim: int) -> Tensor:
         """The same for labels, which are one part, in `kv_dtype`."""
 
+    def products(self, x: Tensor, weight: Tensor) -> Tensor:
+        """[n, rows, inputs] @ [n, inputs, outputs], of any strides and one dtype.
+
+        This and `row_sums` have a fixed order of sums, and stand in for torch's in `same_bits`.
+        """
+
+    def row_sums(self, x: Tensor) -> Tensor:
+        """[rows, width] in any dtype -> [rows] in fp32"""
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """[..., width] of any strides -> the same shape. `weight` [width] may be in fp32."""
 
@@ -215,6 +224,9 @@ class Ops(Protocol):
 
         [rows, heads, dim] -> [rows, heads, rank]. `chosen` is what `choose` gave all rows.
         """
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        """Of each row of fp32 `logits` [rows, vocab], of any strides."""
 
     def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
         """In `rows` [n] of fp32 `logits` [rows, vocab], set what may not be sampled to -inf.

@@ -29,7 +29,7 @@ from hocket.runtime.execution.images import Images
 from hocket.runtime.execution.launched import Launched
 from hocket.runtime.execution.loaded_model import LoadedModel
 from hocket.runtime.execution.passage import Passage
-from hocket.runtime.execution.probe import Probe
+from hocket.runtime.execution.probe import Probe, wants_probe
 from hocket.runtime.execution.sources import encode_sources
 from hocket.runtime.execution.step_sampler import StepSampler
 from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
@@ -125,7 +125,7 @@ class Runner:
         """Raises `CheckpointError` if a model's results depend on how its rows are batched."""
         config = self._settings.config
         for model in self.models:
-            if model.info.needs_probe:
+            if wants_probe(self._settings, model.info):
                 name = config.model if model is self.model else str(config.speculative_model)
                 probe = Probe(self._settings, self._device, model)
                 await within(self._device.scope, probe.check(name))
