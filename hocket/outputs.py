@@ -239,6 +239,7 @@ class Stats(Counters, _ByName, kw_only=True, tag=False):
     capacity: int = 0  # sequences that can run at once
     weights_version: int = 0
     weights_pause_seconds: float = 0.0  # for which the last update held new requests back
+    sleeping: int = 0  # the level
     shards: list[ShardInfo] = msgspec.field(default_factory=list)
 
     @classmethod
@@ -248,6 +249,7 @@ class Stats(Counters, _ByName, kw_only=True, tag=False):
             name: reduce(_add, (part[name] for part in parts)) for name in cls.__struct_fields__
         }
         added["weights_version"] = min(part.weights_version for part in parts)
+        added["sleeping"] = max(part.sleeping for part in parts)
         added["weights_pause_seconds"] = max(part.weights_pause_seconds for part in parts)
         numbers: dict[tuple[int, int], int] = {}
         added["shards"] = [

@@ -79,6 +79,8 @@ class Supervisor:
         self.weights_lock = asyncio.Lock()  # held while the weights change, or are caught up with
         # Run under that lock, on a new replica that has the current weights and no work yet.
         self.catch_ups: list[Callable[[Replica], Awaitable[None]]] = []
+        # Awaited before a failed replica is started again, which takes its devices' memory.
+        self.before_restart: Callable[[], Awaitable[object]] = partial(asyncio.sleep, 0)
         self.info: EngineInfo | None = None  # once set, every new replica must match it
         self.retired = Counters()  # the totals of replicas that have ended, and the restarts
 
@@ -172,6 +174,7 @@ class Supervisor:
             with suppress(TimeoutError):
                 async with asyncio.timeout(back_off):
                     await managed.retry.wait()
+            await self.before_restart()
 
     async def _run_once(self, managed: ManagedReplica) -> None:
         loaded = self.history.current.base

@@ -63,6 +63,7 @@ class Streams:
         self._entering = asyncio.Lock()
         self._withdrawn = False  # no open choice is on a replica, until the last pause ends
         self.held_back = 0  # sequences that wait for a pause to end
+        self.sleeps = 0  # each has dropped all KV
         self.stats = Stats()
 
     def __len__(self) -> int:
@@ -237,6 +238,8 @@ class Streams:
 
     def _dispatch(self, choice: Choice) -> None:
         request = choice.request(next(self._ids))
+        if self.sleeps:  # The prefix cache and the router know KV by its salt.
+            request.cache_salt = f"{self.sleeps}:{request.cache_salt}"
         self._choices[request.id] = choice
         self._send(request)
 
