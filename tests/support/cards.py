@@ -42,9 +42,13 @@ def compile_for(arch, kernel, *args, grid, warmup, **kwargs):
         i: given[n] for i, n in enumerate(kernel.arg_names) if isinstance(given[n], torch.Tensor)
     }
     strided = any(name.endswith("_STRIDE") for name in kernel.arg_names)
-    for tensor in tensors.values():
-        assert tensor.is_contiguous() or (strided and tensor[0].is_contiguous())
-        assert tensor.storage_offset() * tensor.itemsize % 16 == 0
+    for index, tensor in tensors.items():
+        has_strides = kernel.__name__ == "fixed_product" and kernel.arg_names[index] == "weight"
+        assert tensor.is_contiguous() or has_strides or (strided and tensor[0].is_contiguous())
+    tensors = {
+        i: each for i, each in tensors.items() if not kernel.params[i].do_not_specialize_on_alignment
+    }
+    assert all(each.storage_offset() * each.itemsize % 16 == 0 for each in tensors.values())
     key = f"{kernel.__name__} {arch} {signature} {constants} {options}"
     if key not in compiled:
         aligned = {(index,): [["tt.divisibility", 16]] for index in tensors}
@@ -75,6 +79,16 @@ def waits_in_loop(binary):
 
 def empty(ops, *shape, dtype=None):
     return torch.empty(shape, device="meta", dtype=dtype or ops.dtype)
+
+
+def instructions(binary):
+    """What decides the order of a product's sums: the instructions, and the inputs that each takes.
+
+    A `wgmma` is named without its count of columns. kWidth is how threads take turns at the inputs.
+    """
+    names = re.findall(r"\b(?:wgmma\.mma_async|mma)\.sync\S*", binary.asm["ptx"])
+    found = {re.sub(r"m64n\d+", "m64", name) for name in names}
+    return sorted(found | set(re.findall(r"kWidth = \d+", binary.asm["ttgir"])))
 
 
 def batch(ops, pool, parts, kv_heads, dim):
@@ -174,14 +188,37 @@ def quantised(ops, format, outputs, inputs, experts=0):
         matrix.rows(index)
 
 
+def dense(ops, outputs, inputs):
+    ops.matrix(outputs, inputs).multiply(empty(ops, 8, inputs), empty(ops, outputs))
+
+
+def by_head(ops, inputs, outputs):
+    ops.products(empty(ops, 4, 8, inputs), empty(ops, 4, inputs, outputs))
+
+
+def sums(ops, *widths):
+    for width in widths:
+        ops.row_sums(empty(ops, 8, width))
+    ops.log_softmax(empty(ops, 8, widths[-1], dtype=torch.float32))
+
+
+def adapters(ops, widths, inputs, rank):
+    pairs = empty(ops, 8, dtype=torch.int64)
+    low_rank = ops.low_rank(8, widths, inputs, rank)
+    low_rank.add(empty(ops, 8, sum(widths)), empty(ops, 8, inputs), pairs)
+
+
 def report(case):
-    arch, dtype, operation, *sizes = case
-    ops = CudaOps(torch.device("meta"), getattr(torch, dtype))
+    """An operation's name may begin with "fixed ", for `batch_invariant`."""
+    arch, dtype, name, *sizes = case
+    operation = name.removeprefix("fixed ")
+    ops = CudaOps(torch.device("meta"), getattr(torch, dtype), batch_invariant=operation != name)
     ops.card = Card(divmod(arch, 10))
 
     def run(*args, **kwargs):
         binary = compile_for(arch, *args, **kwargs)
         found = needs(binary) | {"waits_in_loop": waits_in_loop(binary)}
+        found["instructions"] = instructions(binary)
         print(json.dumps({"case": case} | found), flush=True)
 
     with patch.object(JITFunction, "run", run):

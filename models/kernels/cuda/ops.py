@@ -5,6 +5,7 @@ every later step of its size. With `batch_invariant`, the `fixed_*` kernels take
 whose order of sums would follow the rows.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ from hocket.models.kernels.cuda.fixed_products import FixedProducts
 from hocket.models.kernels.cuda.fixed_sums import log_softmax, row_sums
 from hocket.models.kernels.cuda.labels import choose_best, score_labels
 from hocket.models.kernels.cuda.latent import attend_latents
+from hocket.models.kernels.cuda.low_rank import CudaLowRank
 from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack, FixedMatrix
 from hocket.models.kernels.cuda.quantised import PackedMatrices, QuantisedMatrix, QuantisedStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
@@ -42,6 +44,7 @@ from hocket.models.kernels.cuda.store import (
     store_vectors,
     vector_paging,
 )
+from hocket.models.kernels.low_rank import LowRank
 from hocket.models.kernels.ops import SILU, Activation, Attending, Choosing, Matrix, Rotation, Stack
 from hocket.models.kernels.recurrences import Recurrences
 from hocket.models.kernels.storage import Storage, TorchStorage
@@ -98,6 +101,9 @@ class CudaOps:
             self.dtype,
             self.batch_invariant,
         )
+
+    def low_rank(self, count: int, widths: Sequence[int], inputs: int, rank: int) -> LowRank:
+        return CudaLowRank(count, widths, inputs, rank, self.storage, self.dtype)
 
     def products(self, x: Tensor, weight: Tensor) -> Tensor:
         return self._products(x, weight)
