@@ -23,7 +23,7 @@ from hocket.models.kernels.cuda.cards import Card
 from hocket.models.kernels.cuda.ops import CudaOps
 from hocket.models.kernels.ops import GELU_TANH, Attending, Choosing, Rotation
 
-OPTIONS = ["num_warps", "num_stages", "maxnreg"]
+OPTIONS = ["num_warps", "num_stages", "maxnreg", "enable_fp_fusion"]
 compiled = {}
 
 
@@ -46,7 +46,9 @@ def compile_for(arch, kernel, *args, grid, warmup, **kwargs):
         has_strides = kernel.__name__ == "fixed_product" and kernel.arg_names[index] == "weight"
         assert tensor.is_contiguous() or has_strides or (strided and tensor[0].is_contiguous())
     tensors = {
-        i: each for i, each in tensors.items() if not kernel.params[i].do_not_specialize_on_alignment
+        i: each
+        for i, each in tensors.items()
+        if not kernel.params[i].do_not_specialize_on_alignment
     }
     assert all(each.storage_offset() * each.itemsize % 16 == 0 for each in tensors.values())
     key = f"{kernel.__name__} {arch} {signature} {constants} {options}"

@@ -77,6 +77,11 @@ def label_tile(group: int, dim: int, dtype: torch.dtype) -> dict[str, int]:
     return {"TEAM": team, "BLOCK": 64, "DEPTH": min(lanes_for(dim), 32), "num_warps": 4}
 
 
+def rounding(batch_invariant: bool) -> dict[str, int]:
+    """A launch option. Each copy that the compiler makes of a sum might fuse other products in."""
+    return {"enable_fp_fusion": not batch_invariant}
+
+
 def rows_for(tile_height: int, dim: int) -> int:
     """How many of a tile's rows one program takes: its registers hold all of their sums."""
     if dim <= 256:

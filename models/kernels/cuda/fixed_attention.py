@@ -24,6 +24,7 @@ from hocket.models.kernels.cuda.attention import (
     dealt_range,
     seen_range,
 )
+from hocket.models.kernels.cuda.cards import rounding
 
 SPLITS = 8  # One stream's context is shared out, and a prompt's rows pay for each split they reach.
 _SEGMENT = 512  # positions
@@ -47,6 +48,7 @@ def attend_fixed(
     """Fill the rows of `out` that `runs` has. `arguments` are the rest of `attend_pairs`'s."""
     _, heads, dim = queries.shape
     shape = {name: arguments[name] for name in ("HEADS", "KV_HEADS", "DIM", "LANES")}
+    common = rounding(batch_invariant=True) | {"SPLITS": SPLITS}
     kv_heads = shape["KV_HEADS"]
     pairs = height * heads // kv_heads
     merged = _MERGED_VALUES // shape["LANES"]
@@ -56,10 +58,10 @@ def attend_fixed(
     for first in range(0, len(runs), at_once):
         ours = runs[first : first + at_once]
         attend_pairs[(len(ours), kv_heads * triton.cdiv(pairs, arguments["ROWS"]), SPLITS)](
-            queries, partials, lses, ours, height, SEGMENT=_SEGMENT, SPLITS=SPLITS, **arguments
+            queries, partials, lses, ours, height, SEGMENT=_SEGMENT, **common, **arguments
         )
         merge_pairs[(len(ours), kv_heads * triton.cdiv(pairs, merged))](
-            partials, lses, ours, height, sinks, out, ROWS=merged, SPLITS=SPLITS, **shape
+            partials, lses, ours, height, sinks, out, ROWS=merged, **common, **shape
         )
 
 

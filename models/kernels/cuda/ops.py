@@ -24,6 +24,7 @@ from hocket.models.kernels.cuda.cards import (
     Card,
     label_tile,
     lanes_for,
+    rounding,
     rows_for,
 )
 from hocket.models.kernels.cuda.cuts import cut
@@ -63,7 +64,6 @@ _SCORES = 64 << 20  # that exist at one time, in four bytes each
 
 class CudaOps:
     host_reads_are_free = False
-    recurrences: Recurrences = CudaRecurrences()
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, batch_invariant: bool = False
@@ -76,6 +76,7 @@ class CudaOps:
         self.storage: Storage = TorchStorage(device)
         self._tile_height = 32 if dtype == torch.float32 else 64
         self.tile_rows = range(4, self._tile_height + 1)
+        self.recurrences: Recurrences = CudaRecurrences(batch_invariant)
         self._products = FixedProducts()
         guard_cache()
 
@@ -127,10 +128,10 @@ class CudaOps:
         return torch.empty(*leading, PAGE_SIZE, dim, device=self.device, dtype=self.kv_dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return _normed(x.contiguous(), None, weight, eps)
+        return _normed(x.contiguous(), None, weight, eps, self.batch_invariant)
 
     def add_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return _normed(x, residual, weight, eps)
+        return _normed(x, residual, weight, eps, self.batch_invariant)
 
     def gate(self, gate_up: Tensor, activation: Activation = SILU) -> Tensor:
         rows = len(gate_up)
@@ -374,13 +375,14 @@ def _warps(values: int) -> int:
     return min(max(4, values // (32 * 32)), 16)
 
 
-def _normed(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> Tensor:
+def _normed(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, batch_invariant: bool
+) -> Tensor:
     width = x.shape[-1]
     block = triton.next_power_of_2(width)
     out = torch.empty_like(x)
-    rms_norm[(x.numel() // width,)](
-        x, residual, weight, out, float(eps), width, block, num_warps=_warps(2 * block)
-    )
+    options = rounding(batch_invariant) | {"num_warps": _warps(2 * block)}
+    rms_norm[(x.numel() // width,)](x, residual, weight, out, float(eps), width, block, **options)
     return out
 
 

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hocket.models.batch import Batch
+from hocket.models.kernels.cuda.cards import rounding
 
 _SEARCHED_ROWS = 256
 _WARP_VALUES = 1024  # of state: 32 registers of each thread
@@ -15,6 +16,11 @@ _CHANNELS = 512  # that a program convolves
 
 
 class CudaRecurrences:
+    """A run is taken a row at a time, with its state in fp32, so it may be cut anywhere."""
+
+    def __init__(self, batch_invariant: bool) -> None:
+        self._rounding = rounding(batch_invariant)
+
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, batch: Batch, cache: int
     ) -> Tensor:
@@ -69,7 +75,7 @@ class CudaRecurrences:
             runs, batch.caches[cache].pool, table, batch.slots, batch.positions,
             HEADS=heads, COLUMNS=columns, KEY_DIM=key_dim, VALUE_DIM=value_dim,
             DECAYS=log_decay.shape[2:].numel(), RING=table.shape[1], LANES=lanes, BLOCK=block,
-            num_warps=1,
+            num_warps=1, **self._rounding,
         )  # fmt: skip
         return out
 

@@ -57,8 +57,7 @@ SIGHTS = {
 }
 
 
-@pytest.mark.parametrize("name", SIGHTS)
-def test_a_row_sees_from_its_first_to_its_stop_with_a_bias_by_distance(ops, name):
+def assert_sees(ops, name):
     given = dict(SIGHTS[name])
     if "distance_bias" in given:
         given["distance_bias"] = torch.randn(4, 2 * given["distance_bias"] + 1).to(ops.device)
@@ -77,6 +76,11 @@ def test_a_row_sees_from_its_first_to_its_stop_with_a_bias_by_distance(ops, name
         assert_close(
             ops, ops.attend(queries, batch, 1, replace(attending, **by_row)), pick(expected)
         )
+
+
+@pytest.mark.parametrize("name", SIGHTS)
+def test_a_row_sees_from_its_first_to_its_stop_with_a_bias_by_distance(ops, name):
+    assert_sees(ops, name)
 
 
 def test_a_whole_input_sees_itself_and_no_other(ops):

@@ -14,6 +14,17 @@ from hocket.models.weights.checkpoint import UnsupportedError
 triton = pytest.importorskip("triton")
 
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448}
+INT4 = {"code": "uint4", "group": 64, "scale_type": "bfloat16", "has_zero_points": True}
+FP8 = {"code": "e4m3", "group": 4096, "scale_type": "float32"}
+MXFP4 = {"code": "e2m1", "group": 32, "scale_type": "float8_e8m0fnu"}
+NVFP4 = {"code": "e2m1", "group": 16, "scale_type": "float8_e4m3fn", "has_row_scales": True}
+QUANTISED = [
+    ["bfloat16", INT4, 4096, 14336],
+    ["bfloat16", FP8, 6144, 4096],
+    ["bfloat16", MXFP4, 5760, 2880, 32],  # gpt-oss
+    ["float16", NVFP4, 1000, 1040],
+    ["float32", INT4, 576, 576],
+]
 
 
 def ops_on(monkeypatch, name, capability):
@@ -58,12 +69,10 @@ def test_the_widest_heads_fit_the_smallest_card():
     assert_fit([[89, "bfloat16", "hosted", 512, 8, "window soft_cap sinks"]])
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("arch", SHARED_BYTES)
-def test_every_kernel_fits(arch):
+def usual_cases(arch):
     """Tiles change with the lanes and the bytes of a value, so these are the edges of each kind."""
     fp8 = "float8_e5m2" if arch == 80 else "float8_e4m3fn"
-    cases = [
+    return [
         ["float16", "attention", 100, 1],
         ["bfloat16", "attention", 250, 64],
         ["bfloat16", "attention", 128, 8],
@@ -100,7 +109,51 @@ def test_every_kernel_fits(arch):
         ["bfloat16", "others", 16384],
         ["float32", "others", 16384],
     ]
-    assert_fit([[arch, *case] for case in cases])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_every_kernel_fits(arch):
+    assert_fit([[arch, *case] for case in usual_cases(arch)])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_every_kernel_fits_with_a_fixed_order(arch):
+    """Latent attention compiles as it does without."""
+    cases = [case for case in usual_cases(arch) if case[1] != "latent"]
+    cases.append(["bfloat16", "sums", 1, 8, 128, 4096, 50_257])
+    assert_fit([[arch, dtype, f"fixed {name}", *sizes] for dtype, name, *sizes in cases])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_all_tiles_of_a_fixed_product_fit_and_add_by_the_same_instructions(arch):
+    cases = [
+        ["bfloat16", "dense", 4096, 14336],
+        ["float16", "dense", 50_257, 1000],
+        ["bfloat16", "by_head", 128, 512],  # DeepSeek's absorbed keys
+        ["bfloat16", "by_head", 8, 2048],  # the shares of experts
+        ["float32", "dense", 256, 7168],  # a router
+        *([dtype, "quantised", *sizes] for dtype, *sizes in QUANTISED),
+    ]
+    cases = [[arch, dtype, f"fixed {name}", *sizes] for dtype, name, *sizes in cases]
+    products = [k for k in assert_fit(cases) if k["kernel"].endswith("_product")]
+    for case in cases:
+        (instructions,) = {tuple(k["instructions"]) for k in products if k["case"] == case}
+        assert bool(instructions) == (case[1] != "float32")
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_adapters_fit(arch):
+    cases = [
+        ["bfloat16", [4096, 1024, 1024], 4096, 16],
+        ["bfloat16", [4096], 14336, 256],
+        ["float16", [100, 0, 7], 1001, 5],
+        ["float32", [576, 192, 192], 8192, 64],
+    ]
+    assert_fit([[arch, dtype, "adapters", *sizes] for dtype, *sizes in cases])
 
 
 @pytest.mark.exhaustive
@@ -123,18 +176,7 @@ def test_sparse_attention_fits(arch):
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_quantised_products_fit_and_unpack_in_registers(arch):
     """A small change to `unpack` can make Triton pass every weight through shared memory."""
-    int4 = {"code": "uint4", "group": 64, "scale_type": "bfloat16", "has_zero_points": True}
-    fp8 = {"code": "e4m3", "group": 4096, "scale_type": "float32"}
-    mxfp4 = {"code": "e2m1", "group": 32, "scale_type": "float8_e8m0fnu"}
-    nvfp4 = {"code": "e2m1", "group": 16, "scale_type": "float8_e4m3fn", "has_row_scales": True}
-    cases = [
-        ["bfloat16", int4, 4096, 14336],
-        ["bfloat16", fp8, 6144, 4096],
-        ["bfloat16", mxfp4, 5760, 2880, 32],  # gpt-oss
-        ["float16", nvfp4, 1000, 1040],
-        ["float32", int4, 576, 576],
-    ]
-    kernels = assert_fit([[arch, dtype, "quantised", *sizes] for dtype, *sizes in cases])
+    kernels = assert_fit([[arch, dtype, "quantised", *sizes] for dtype, *sizes in QUANTISED])
     products = [
         k for k in kernels if k["kernel"] == "packed_product" and "float32" not in k["case"]
     ]
