@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hocket.models.batch import Cache
 from hocket.models.caches import CacheSpec, Labels, Paged, pages_for
+from hocket.models.kernels.storage import Storage
 from hocket.models.model import ModelInfo
 from hocket.models.partition import Partition
 from hocket.runtime.cache.groups import PADDING_BLOCK, CacheGroup, group_number
@@ -18,6 +19,7 @@ from hocket.runtime.devices.device import Device
 
 _FP8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 _TABLE_ALIGN = 4  # entries: Triton compiles a kernel again for a table off a 16-byte boundary
+_TOUCHED_BYTES = 512 << 20  # of each pool
 
 
 @dataclass(eq=False)
@@ -95,10 +97,18 @@ class CacheStore:
             nbytes[pool.group] += pool.block_bytes
         return tuple(nbytes)
 
-    def allocate(self, blocks: Sequence[int]) -> None:
+    def allocate(self, blocks: Sequence[int], storage: Storage | None = None) -> None:
         """So many blocks for each group, beside its padding block."""
         for pool in self.pools:
-            self._resize(pool, blocks[pool.group])
+            self._resize(pool, blocks[pool.group], storage)
+        self.touch()
+
+    def touch(self) -> None:
+        """On a host, a page's first use costs more than attending to it. The pools lose all KV."""
+        for pool in self.pools:
+            if pool.tensor.is_cpu and isinstance(pool.spec, Paged):
+                blocks = _TOUCHED_BYTES // max(pool.block_bytes, 1)
+                pool.tensor[:, :, :blocks].view(torch.uint8).zero_()
 
     def assign(self, entries: list[tuple[int, int, int, int]]) -> None:
         """Each is a group, a slot, an index in that slot's table, and the block that goes there."""
@@ -116,22 +126,27 @@ class CacheStore:
                 if pool.group == group:
                     pool.tensor[:, :, target] = pool.tensor[:, :, source]
 
-    def _resize(self, pool: Pool, blocks: int) -> None:
-        ops = self._device.ops
+    def _resize(self, pool: Pool, blocks: int, storage: Storage | None = None) -> None:
         spec = pool.spec
         sparse = isinstance(spec, Paged) and spec.chosen > 0
-        if isinstance(spec, Paged):
-            leading = len(pool.indices), spec.parts, 1 + blocks, pool.heads
-            if isinstance(spec, Labels):
-                pool.tensor = ops.label_pool(leading, spec.head_dim)
-            else:
-                pool.tensor = ops.kv_pool(leading, spec.head_dim, self._kv_dtype)
-            layers = pool.tensor
+        if storage:
+            layers, parts, _, *block = pool.tensor.shape
+            pool.tensor = storage.zeros((layers, parts, 1 + blocks, *block), pool.tensor.dtype)
         else:
-            shape = len(pool.indices), 1, 1 + blocks, pool.heads, spec.values
-            pool.tensor = torch.empty(shape, dtype=torch.float32, device=ops.device)
-            layers = pool.tensor.squeeze(1)
+            pool.tensor = self._uninitialised(pool, 1 + blocks)
         # Warm-up and calibration read it as their context.
         pool.tensor[:, :, PADDING_BLOCK].view(torch.uint8).zero_()
-        for index, layer in zip(pool.indices, layers, strict=True):
+        by_layer = pool.tensor if isinstance(spec, Paged) else pool.tensor.squeeze(1)
+        for index, layer in zip(pool.indices, by_layer, strict=True):
             pool.caches[index] = Cache(layer, self._tables[pool.group], sparse)
+
+    def _uninitialised(self, pool: Pool, blocks: int) -> Tensor:
+        ops = self._device.ops
+        spec = pool.spec
+        if not isinstance(spec, Paged):
+            shape = len(pool.indices), 1, blocks, pool.heads, spec.values
+            return torch.empty(shape, dtype=torch.float32, device=ops.device)
+        leading = len(pool.indices), spec.parts, blocks, pool.heads
+        if isinstance(spec, Labels):
+            return ops.label_pool(leading, spec.head_dim)
+        return ops.kv_pool(leading, spec.head_dim, self._kv_dtype)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +15,13 @@ from torch import Tensor
 from hocket.models.kernels.ops import Ops
 from hocket.runtime.comms.events import Done, PolledEvent
 from hocket.runtime.devices.cgroups import available_memory, limit_threads, total_memory
+from hocket.runtime.devices.cpu_memory import CpuBackend
+from hocket.runtime.devices.cuda_memory import CudaBackend
+from hocket.runtime.devices.memory import DeviceMemory, FixedMemory
 from hocket.runtime.devices.scopes import run_now
 from hocket.runtime.errors import EngineError
+
+logger = logging.getLogger(__name__)
 
 Work = Callable[[], Awaitable[Tensor]]
 
@@ -25,6 +31,7 @@ _MALLOC = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 
 class Device(Protocol):
     ops: Ops
+    memory: DeviceMemory | FixedMemory
     graph_sizes: Sequence[int]  # rising counts of rows, for which a decode step gains from a graph
     patience: float  # seconds for which a forward may keep the event loop to itself
 
@@ -55,11 +62,14 @@ class CpuDevice:
     graph_sizes: Sequence[int] = range(1, 17)  # Padding would cost as much as real rows do.
     patience = 0.01
 
-    def __init__(self, dtype: torch.dtype, batch_invariant: bool = False) -> None:
+    def __init__(
+        self, dtype: torch.dtype, batch_invariant: bool = False, neighbours: int = 1
+    ) -> None:
         from hocket.models.kernels.cpu.ops import CpuOps
         from hocket.models.kernels.cpu.recording import Pool
 
         self.ops: Ops = CpuOps(dtype, batch_invariant)
+        self.memory: DeviceMemory | FixedMemory = DeviceMemory(self.ops, CpuBackend(neighbours))
         self._graph_pool = Pool()
         self._working = False
         self._marked = False
@@ -120,6 +130,7 @@ class CudaDevice:
         from hocket.models.kernels.cuda.ops import CudaOps
 
         self.ops: Ops = CudaOps(device, dtype, batch_invariant)
+        self.memory = _cuda_memory(self.ops, device)
         self._device = device
         self._compute = torch.cuda.Stream(device)
         self._copy = torch.cuda.Stream(device)
@@ -180,6 +191,15 @@ class CudaDevice:
         return passed
 
 
+def _cuda_memory(ops: Ops, device: torch.device) -> DeviceMemory | FixedMemory:
+    """An engine that never sleeps must not depend on the driver's virtual memory."""
+    try:
+        return DeviceMemory(ops, CudaBackend(device))
+    except Exception as error:
+        logger.info("%s cannot sleep: %r", device, error)
+        return FixedMemory(repr(error))
+
+
 async def read(device: Device, *tensors: Tensor) -> list[Tensor]:
     """Host copies, once all the work that was launched before is finished."""
     copies, arrived = device.download(list(tensors))
@@ -207,7 +227,7 @@ def open_device(
     count = limit_threads(threads or torch.get_num_threads(), neighbours if threads else 1)
     numba.set_num_threads(min(count, numba.config.NUMBA_NUM_THREADS))
     torch.set_num_threads(count)  # Last: as Numba starts, it resets the count of their OpenMP.
-    return CpuDevice(getattr(torch, dtype), batch_invariant)
+    return CpuDevice(getattr(torch, dtype), batch_invariant, neighbours)
 
 
 def measure_memory(name: str) -> tuple[int, int]:

@@ -1,0 +1,32 @@
+"""A shard's part in a sleep. No step may be running."""
+
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from hocket.models.weights.bindings import Weights
+    from hocket.runtime.devices.device import Device
+    from hocket.runtime.execution.runner import Runner
+
+Move = Literal["save", "release", "take", "restore"]  # the methods of `DeviceMemory`
+
+_NATIVE_BUFFER = ".e_score_correction_bias"
+
+
+def move_memory(device: "Device", runner: "Runner", move: Move, *args: int) -> None:
+    """This blocks, and may run on any thread."""
+    with device.scope():
+        caches = device.memory.caches
+        wakes_caches = move == "restore" and caches is not None and caches.awaits_restore
+        getattr(device.memory, move)(*args)
+        if wakes_caches:
+            runner.store.touch()
+
+
+def whole_update(weights: "Weights") -> list[str]:
+    """The names that it must bring. Buffers are not among a trainer's parameters, and survive."""
+    optional = weights.zero_if_absent | weights.naming.buffers.keys()
+    return [
+        name
+        for name in weights.shapes
+        if name not in optional and not name.endswith(_NATIVE_BUFFER)
+    ]
