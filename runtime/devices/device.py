@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hocket.models.kernels.ops import Ops
+from hocket.models.kernels.same_bits import same_bits
 from hocket.runtime.comms.events import Done, PolledEvent
 from hocket.runtime.devices.cgroups import available_memory, limit_threads, total_memory
 from hocket.runtime.devices.cpu_memory import CpuBackend
@@ -78,7 +79,7 @@ class CpuDevice:
     def scope(self) -> Iterator[None]:
         self._working = True
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), same_bits(self.ops):
                 yield
         finally:
             self._working = False
@@ -143,6 +144,7 @@ class CudaDevice:
             torch.inference_mode(),
             torch.cuda.device(self._device),
             torch.cuda.stream(self._compute),
+            same_bits(self.ops),
         ):
             yield
 
