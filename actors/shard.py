@@ -19,6 +19,7 @@ from hocket.models.channels import Channels
 from hocket.runtime.cache.memory import Memory
 from hocket.runtime.cache.sizes import Budget, PoolSizes
 from hocket.runtime.config import EngineConfig
+from hocket.runtime.execution.sleep import Move, move_memory, whole_update
 from hocket.runtime.messages import Compile, Compiled, Discard, Order, Step, StepResult, Transfer
 from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import SplitPolicy
@@ -246,9 +247,7 @@ class Shard:
         self._stores.pop(number, None)
 
     async def weight_names(self) -> list[str]:
-        """Of the whole model's tensors."""
-        weights = self._runner.model.weights
-        return sorted(weights.shapes.keys() - weights.zero_if_absent)
+        return whole_update(self._runner.model.weights)
 
     async def stage_weights(self, part: object) -> object:
         """Check new weights and set them aside, while steps go on. See `Intake.take`."""
@@ -265,6 +264,10 @@ class Shard:
     async def drop_staged_weights(self) -> None:
         if self._intake:
             await self._intake.drop()
+
+    async def move_memory(self, move: Move, *args: int) -> None:
+        """One move of a sleep or a wake."""
+        await off_loop(move_memory, self._device, self._runner, move, *args)
 
     async def close(self) -> None:
         if intake := self._intake:

@@ -19,6 +19,7 @@ from hocket.engine.context import RequestContext
 from hocket.engine.jobs import Job, LoadedAdapter, accepted, check_each, check_size
 from hocket.engine.lifecycle import Lifecycle, end_forked_child
 from hocket.engine.pooling import relevances
+from hocket.engine.sleep import Sleeper
 from hocket.engine.streams import PauseMode
 from hocket.engine.updates import Source, Updater
 from hocket.engine.validation import Validator
@@ -48,6 +49,7 @@ class Engine:
         self.config = config
         self._lifecycle = Lifecycle(config)
         self._updater = Updater(self._lifecycle)
+        self._sleeper = Sleeper(self._lifecycle, self._updater.one_at_a_time)
 
     async def __aenter__(self) -> Self:
         await self._lifecycle.start()
@@ -87,8 +89,18 @@ class Engine:
 
     @property
     def ready(self) -> bool:
-        """Whether a replica can generate right now. If not, requests wait for a new one."""
-        return self._lifecycle.running.supervisor.ready
+        """Whether a replica can generate right now. If not, requests wait for one."""
+        return self._lifecycle.running.supervisor.ready and not self.sleeping
+
+    @property
+    def sleeping(self) -> int:
+        """The level, or 0. After level 2 it stays 2 until a whole update has come too."""
+        return self._sleeper.level
+
+    @property
+    def missing_weights(self) -> list[str]:
+        """The tensors that `sleep(2)` dropped, and no update has brought since."""
+        return self._sleeper.missing
 
     def check(self) -> None:
         """Raises `EngineError` if the engine is closed, or has no replica and cannot start one."""
@@ -256,7 +268,20 @@ class Engine:
         Open requests first finish ("wait"), go on under the new weights ("keep"), or end with what
         they have ("abort"). With a `fingerprint`, a checkpoint that has another is refused.
         """
-        return await self._updater.update(source, revision, version, fingerprint, mode)
+        async with self._sleeper.updating():
+            return await self._updater.update(source, revision, version, fingerprint, mode)
+
+    async def sleep(self, level: int = 1, mode: PauseMode = "wait") -> None:
+        """Give the devices' memory back. Requests wait until `wake_up`; `mode` is for open ones.
+
+        The KV is dropped. Level 1 moves the weights to host memory, or from a CPU to a file.
+        Level 2 drops them too, and the engine serves again only after a whole update.
+        """
+        await self._sleeper.sleep(level, mode)
+
+    async def wake_up(self) -> None:
+        """With too little memory this raises `EngineError`, and may be called again."""
+        await self._sleeper.wake_up()
 
     async def check_weights(
         self, source: Source, *, revision: str | None = None
@@ -265,7 +290,8 @@ class Engine:
 
         For a checkpoint, this returns its files as they were checked.
         """
-        return await self._updater.check(source, revision)
+        async with self._sleeper.updating():
+            return await self._updater.check(source, revision)
 
     async def load_lora(
         self,
@@ -318,6 +344,7 @@ class Engine:
             **msgspec.structs.asdict(counters),
             capacity=self.capacity,
             weights_version=supervisor.history.current.number,
+            sleeping=self.sleeping,
             shards=list(_shards(supervisor)),
         )
 

@@ -11,6 +11,7 @@ from hocket.models.batch import Batch
 from hocket.models.formats import Format
 from hocket.models.kernels.quantised import Quantised
 from hocket.models.kernels.recurrences import Recurrences
+from hocket.models.kernels.storage import Storage
 
 
 class Matrix(Protocol):
@@ -106,6 +107,7 @@ class Ops(Protocol):
     host_reads_are_free: bool  # if not, a step must never look at a tensor's values
     batch_invariant: bool  # if so, no bit of a row's result may depend on the other rows
     recurrences: Recurrences
+    storage: Storage  # of the matrices and stacks that are made from now on
 
     def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> Matrix:
         """With a format it stays packed. In float32, products are exact on dequantised values."""

@@ -68,10 +68,12 @@ class Runner:
             )
             last_stage = not self._pipe.after
             self.sampler = StepSampler(settings, device, self._group, self._slots, last_stage)
-            self.model = self._load_target()
+            with device.memory.loading():
+                self.model = self._load_target()
             self.models = [self.model]  # and a draft model, which only the first stage has
             self.target_pools = list(self.store.pools)  # A draft model's are never handed off.
-            self._drafter = self._load_drafter()
+            with device.memory.loading(draft=True):
+                self._drafter = self._load_drafter()
         tower = self.model.tower
         self._images = (
             Images(settings, device, self.model, tower) if tower and tower.is_held else None
@@ -178,7 +180,7 @@ class Runner:
         """Allocate the pools and capture the graphs. No other task runs meanwhile."""
         settings = self._settings
         with self._device.scope():
-            self.store.allocate(sizes.blocks)
+            self.store.allocate(sizes.blocks, self._device.memory.caches)
             for model in self.models:
                 decodes = not model.info.encoder_only
                 if decodes and model.groups.capturable and not settings.config.enforce_eager:
