@@ -114,6 +114,8 @@ class LLM:
         return self._background.call(work(source))
 
     unload_lora = _blocking(Engine.unload_lora)
+    sleep = _blocking(Engine.sleep)
+    wake_up = _blocking(Engine.wake_up)
     rerank = _blocking(Engine.rerank)
     transcribe = _blocking(Engine.transcribe)
     add_replica = _blocking(Engine.add_replica)
@@ -121,6 +123,8 @@ class LLM:
     stats = _blocking(Engine.stats)
     info = _of_engine("info")
     loras = _of_engine("loras")
+    sleeping = _of_engine("sleeping")
+    missing_weights = _of_engine("missing_weights")
     weights = _of_engine("weights")
     fingerprint = _of_engine("fingerprint")
 
