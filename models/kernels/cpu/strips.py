@@ -14,6 +14,7 @@ from numpy import ndarray
 from torch import Tensor
 
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
+from hocket.models.kernels.cpu.packing import write_pairs
 from hocket.models.kernels.cpu.rows import aligned
 from hocket.models.kernels.cpu.threads import claim, stretches
 from hocket.models.kernels.cpu.tiles import FEW_ROWS, LANES, PAIR, TILE
@@ -30,13 +31,12 @@ def pairs_for(outputs: int) -> int:
 
 def write_outputs(strips: Tensor, first: int, rows: Tensor) -> None:
     """[n, depth] -> the outputs from `first` on."""
-    by_output = strips.permute(1, 0, 3, 2)
     head = min(-first % PAIR, len(rows))
     stop = head + (len(rows) - head) // PAIR * PAIR
-    whole = slice((first + head) // PAIR, (first + stop) // PAIR)
-    by_output[whole] = rows[head:stop].unflatten(0, (-1, STRIPS, LANES))
-    edges = torch.cat([torch.arange(head), torch.arange(stop, len(rows))])
-    by_output[_places(first + edges)] = rows[edges]
+    write_pairs(strips, (first + head) // PAIR, rows[head:stop])
+    if stop - head < len(rows):
+        edges = torch.cat([torch.arange(head), torch.arange(stop, len(rows))])
+        strips.permute(1, 0, 3, 2)[_places(first + edges)] = rows[edges]
 
 
 def read_outputs(strips: Tensor, index: Tensor) -> Tensor:
