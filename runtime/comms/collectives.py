@@ -9,8 +9,10 @@ import asyncio
 import math
 import os
 import socket
-from collections.abc import Awaitable, Callable, Sequence
+import threading
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -34,6 +36,7 @@ _NCCL_WATCHDOG = {
     # The watchdog would sleep for that dump, holding a lock that every collective needs.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
 }
+_environment_lock = threading.Lock()
 
 Collective = Callable[..., Any]
 
@@ -244,6 +247,23 @@ def set_nccl_variables(link_timeout: timedelta, concurrent: bool) -> None:
         os.environ["NCCL_LAUNCH_RACE_FATAL"] = "0"
 
 
+@contextmanager
+def _watchdog_only_records() -> Iterator[None]:
+    """For a group in a trainer's process, whose own groups keep their settings.
+
+    torch reads these as it makes a group.
+    """
+    with _environment_lock:
+        before = {name: os.environ[name] for name in _NCCL_WATCHDOG if name in os.environ}
+        os.environ.update(_NCCL_WATCHDOG)
+        try:
+            yield
+        finally:
+            for name in _NCCL_WATCHDOG.keys() - before.keys():
+                del os.environ[name]
+            os.environ.update(before)
+
+
 def close_together(groups: Sequence[Group]) -> None:
     """Aborting one NCCL group can wait for another's kernel, which only its own abort ends."""
     with ThreadPoolExecutor(max(1, len(groups))) as threads:
@@ -283,7 +303,8 @@ def join_group(
         group: NcclGroup
         if link_timeout:
             hosts = GlooGroup(dist.PrefixStore("hosts", client), rank, size, host, timeout)
-            group = NcclLink(client, rank, device, hosts, timeout)
+            with _watchdog_only_records():
+                group = NcclLink(client, rank, device, hosts, timeout)
         else:
             group = NcclGroup(client, rank, size, device)
         group.connect()
