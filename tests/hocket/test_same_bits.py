@@ -1,0 +1,62 @@
+"""With `batch_invariant`, a token's logprob is the same bit for bit, whatever else runs."""
+
+import os
+import random
+
+import pytest
+
+from hocket.runtime.comms import mesh
+from tests.support.checkpoints import ARCHITECTURES, INDEXED
+from tests.support.engines import cases
+from tests.support.quantised import original
+from tests.support.random_features import random_settings
+from tests.support.same_bits import compare_bits_at_random
+from tests.support.tiny_models import checkpoint
+
+ROUNDS = int(os.environ.get("BITS_ROUNDS", 1))
+NATIVE = [*ARCHITECTURES, *INDEXED]
+HOSTED = ["qwen3_next", "gpt_oss", "nemotron_h", "granitemoe", "gemma3_text", "llama4_text", "lfm2"]
+WITH_EXPERTS = {"mixtral", "qwen3_moe", "deepseek", "qwen3_next", "gpt_oss", "granitemoe"}
+
+
+@pytest.fixture(autouse=True)
+def few_rows_are_large(monkeypatch):
+    """Then a tiny model's sums over ranks lie on both sides of the size where gloo takes over."""
+    monkeypatch.setattr(mesh, "_SMALL_BYTES", 4096)
+
+
+def drawn_settings(draw, draft_model, device):
+    dtype = draw.choice(["bfloat16", "bfloat16", "float32", "float16"])
+    return random_settings(draw, draft_model) | {"device": device, "dtype": dtype}
+
+
+@pytest.mark.parametrize(
+    ("name", "seed"),
+    cases(
+        [(name, seed) for seed in range(ROUNDS) for name in NATIVE + HOSTED],
+        quick=[("llama", 0), ("deepseek", 0), ("qwen3_next", 0)],
+    ),
+)
+async def test_random_settings_and_traffic_change_no_bit(tiny, device, random_drafts, name, seed):
+    draw = random.Random(f"bits {name} {seed}")
+    if name in NATIVE:
+        model = tiny(name)
+        settings = drawn_settings(draw, tiny(name, 0.005), device)
+        settings["kv_cache_dtype"] = draw.choice(["auto", "auto", "fp8"])
+    else:
+        model = checkpoint(name)
+        settings = drawn_settings(draw, checkpoint(name, noise=0.005), device)
+    if name in WITH_EXPERTS and draw.random() < 0.4:
+        settings["data_parallel_size"] = draw.choice([2, 3])
+        settings["tensor_parallel_size"] = draw.choice([1, 2])
+    await compare_bits_at_random(model, draw, settings)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(ROUNDS))
+@pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
+async def test_they_change_none_with_quantised_weights(device, random_drafts, quantization, seed):
+    draw = random.Random(f"bits {quantization} {seed}")
+    model = original(draw.choice(["llama", "qwen3_moe"]))
+    settings = drawn_settings(draw, model, device) | {"quantization": quantization}
+    await compare_bits_at_random(model, draw, settings)
