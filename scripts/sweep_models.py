@@ -28,7 +28,7 @@ from hocket.models.native.families import FAMILIES
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
 
-from tests.support import comparison, reference, tiny_models  # noqa: E402
+from tests.support import comparison, reference, same_bits, tiny_models  # noqa: E402
 from tests.support.engines import prompt, running  # noqa: E402
 from tests.support.tiny_configs import tiny_config  # noqa: E402
 
@@ -105,6 +105,8 @@ async def judge(folder: str, settings: dict[str, Any]) -> tuple[Verdict, str]:
                 await engine.complete([prompt(50)], comparison.scored(2))
                 return Verdict.UNBUILT, ""
             faults = await comparison.faults(engine, folder)
+            if engine.config.batch_invariant:
+                faults += await same_bits.faults(engine)
     except Exception as error:
         if isinstance(error, CheckpointError) and not started:
             return Verdict.REFUSED, reason_of(error, folder)
@@ -148,6 +150,7 @@ async def main() -> int:
     parser.add_argument("--data-parallel-size", type=int, default=1)
     parser.add_argument("--double-sparsity", type=json.loads, help='exact with {"tokens": 100}')
     parser.add_argument("--micro-batching", choices=["on", "off"], default="off")
+    parser.add_argument("--batch-invariant", action="store_true", help="and compare the bits")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--write", action="store_true", help=f"the table in {PAGE.name}")
     settings = vars(parser.parse_args())

@@ -1,4 +1,4 @@
-"""What speculation, grammars, pipelines, fp8 pools and weight updates gain or cost.
+"""What speculation, grammars, pipelines, fp8 pools, weight updates and the same bits gain or cost.
 
 Engines are at their defaults, on a private Ray. What is compared runs in interleaved turns.
 """
@@ -16,7 +16,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from features.table import SMALL_MODEL, TRIP, TRIPS
+from features.table import GRANITE, SMALL_MODEL, TRIP, TRIPS
 from hocket import Engine, EngineConfig, Result, SamplingParams
 from hocket.actors.tasks import together
 from hocket.bench.measure import measure
@@ -149,6 +149,15 @@ async def fp8() -> None:
         print(f"{dtype}: perplexity {math.exp(-mean):.3f}, a pool of {tokens} tokens", flush=True)
 
 
+async def same_bits() -> None:
+    """A native model, and a hosted one with experts, whose own code calls torch between kernels."""
+    for model in SMALL_MODEL, GRANITE.model:
+        async with engines(model, {}, {"batch_invariant": True}) as pair:
+            for name in "single", "chat", "prefill":
+                trials = (partial(workload, name, engine) for engine in pair)
+                await compare(f"batch_invariant, {model}, {name}", *trials)
+
+
 async def update() -> None:
     async with engines(SMALL_MODEL, {}) as (engine,):
         pauses = []
@@ -158,4 +167,5 @@ async def update() -> None:
     print(f"An update of an idle engine holds requests for {statistics.median(pauses):.2f} s")
 
 
-GAINS = {part.__name__: part for part in (ngram, draft_model, grammars, pipeline, fp8, update)}
+_PARTS = ngram, draft_model, grammars, pipeline, fp8, update, same_bits
+GAINS = {part.__name__: part for part in _PARTS}
