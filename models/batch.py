@@ -82,6 +82,7 @@ class Batch:
     marks: Marks | None = None  # for a model that needs them
     added: Tensor | None = None  # [n, rows, hidden]: to what leaves each of the first n layers
     audio: Tensor | None = None  # [sources, samples], for an encoder
+    adapters: Tensor | None = None  # [rows]: its adapter's place, or -1; None if no row has one
     memo: dict[Any, Any] = field(default_factory=dict)  # what layers and ops derive once
 
     def __len__(self) -> int:

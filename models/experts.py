@@ -1,12 +1,28 @@
 """How the tokens that a router has sent to experts reach those of one shard, and come back."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from hocket.models.adapters.sites import Site, repeated
+from hocket.models.adapters.slices import Slices
 from hocket.models.batch import Batch, Collectives
 from hocket.models.partition import Partition
+from hocket.models.weights.bindings import Weights
+from hocket.models.weights.matrices import Source, bind_stack
 
 _NO_EXPERT = -1
+
+
+class Dispatched(NamedTuple):
+    """What `Stack.multiply` takes after its input, and what a stack's `Site` does."""
+
+    order: Tensor
+    bounds: Tensor
+    fraction: float
+    pairs: Tensor | None
 
 
 class Dispatch:
@@ -15,10 +31,16 @@ class Dispatch:
         self._fraction = len(self.held) / count
         self._edges = torch.arange(self.held.start, self.held.stop + 1, device=device)
 
-    def __call__(self, chosen: Tensor) -> tuple[Tensor, Tensor, float]:
-        """Each row's experts, [rows, chosen] -> what `Stack.multiply` takes after its input."""
+    def __call__(self, chosen: Tensor, adapters: Tensor | None) -> Dispatched:
+        """Given each row's experts, [rows, chosen]."""
         experts, order = chosen.flatten().sort()
-        return order, torch.searchsorted(experts, self._edges), self._fraction
+        pairs = None if adapters is None else self._pairs(chosen, adapters.unsqueeze(1))
+        return Dispatched(order, torch.searchsorted(experts, self._edges), self._fraction, pairs)
+
+    def _pairs(self, chosen: Tensor, places: Tensor) -> Tensor:
+        local = chosen - self.held.start
+        ours = (local >= 0) & (local < len(self.held)) & (places >= 0)
+        return torch.where(ours, places * len(self.held) + local, -1).flatten()
 
 
 def combine(results: Tensor, shares: Tensor) -> Tensor:
@@ -40,24 +62,26 @@ class Exchange:
         self._collectives = collectives
 
     async def send(
-        self, x: Tensor, chosen: Tensor, shares: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """[rows, hidden], and [rows, chosen] twice -> the same for all ranks' rows."""
+        self, x: Tensor, chosen: Tensor, shares: Tensor, adapters: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """[rows, hidden], [rows, chosen] twice and [rows] -> the same for all ranks' rows."""
+        if adapters is not None:
+            adapters = repeated(adapters, len(x))
         if self._ranks == 1:
-            return x, chosen, shares
+            return x, chosen, shares, adapters
         batch = self._batch
         if len(x) == len(batch):  # Padding rows are alike, and would crowd a few experts.
             padding = batch.slots == batch.padding_slot
             chosen = chosen.masked_fill(padding.unsqueeze(1), _NO_EXPERT)
-        parts = x, chosen, shares
+        parts = [x, chosen, shares] if adapters is None else [x, chosen, shares, adapters]
         as_bytes = [part.contiguous().view(-1).view(torch.uint8).view(len(x), -1) for part in parts]
         rank_rows = self._rank_rows(len(x), len(batch))
         gathered = await self._collectives.gather_rows(torch.cat(as_bytes, 1), rank_rows)
         columns = gathered.split([part.shape[1] for part in as_bytes], 1)
-        x, chosen, shares = (
+        x, chosen, shares, *places = (
             each.contiguous().view(part.dtype) for each, part in zip(columns, parts, strict=True)
         )
-        return x, chosen, shares
+        return x, chosen, shares, places[0].flatten() if places else None
 
     async def collect(self, mixed: Tensor) -> Tensor:
         """What our experts gave all ranks' rows -> what all ranks' experts gave our rows."""
@@ -75,3 +99,27 @@ class Exchange:
         if rows % tokens:
             raise NotImplementedError("data_parallel_size needs all its rows to reach the experts")
         return [count * rows // tokens for count in self._batch_rows()]
+
+
+class StackedLinear:
+    """A projection of each of a rank's experts."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        sources: Sequence[Source],
+        shape: tuple[int, int, int],
+        is_gate_up: bool,
+        turned: bool = False,
+    ) -> None:
+        """`shape` is [experts, outputs, inputs] on this rank, and `turned` is as in `Slices`."""
+        count, outputs, inputs = shape
+        self._stack = bind_stack(weights, sources, *shape)
+        slices = Slices(sources, outputs, range(inputs), count, turned)
+        self._site = Site(weights, slices, ranks=2 if is_gate_up else 1)
+
+    def __call__(self, x: Tensor, dispatched: Dispatched) -> Tensor:
+        """As `Stack.multiply`."""
+        order, bounds, fraction, pairs = dispatched
+        y = self._stack.multiply(x, order, bounds, fraction)
+        return y if pairs is None else self._site.add(y, x, pairs)

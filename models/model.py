@@ -138,8 +138,10 @@ class Model(Protocol):
     async def forward(self, batch: "Batch", collectives: "Collectives") -> "Tensor":
         """The hidden states after `batch.layers`, [rows, hidden]: normed if those are the last."""
 
-    async def logits(self, hidden: "Tensor", collectives: "Collectives") -> "Tensor":
-        """[rows, hidden] -> [rows, vocab], in fp32."""
+    async def logits(
+        self, hidden: "Tensor", collectives: "Collectives", adapters: "Tensor | None" = None
+    ) -> "Tensor":
+        """[rows, hidden] -> [rows, vocab], in fp32. `adapters` are as in `Batch`."""
 
     def fit_kv_scales(self, layers: range) -> None:
         """For an fp8 pool, whenever the weights have changed. What the pool held is then void."""

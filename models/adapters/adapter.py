@@ -4,7 +4,11 @@ from typing import Literal
 
 import msgspec
 
+# What PEFT wrapped: a module, or a parameter, which it takes to be [outputs, inputs].
+Kind = Literal["linear", "embedding", "parameter", "experts"]
 FloatType = Literal["float32", "float16", "bfloat16"]
+
+EMPTY = -1  # the number of an adapter that changes nothing, with which a shard warms up
 
 
 class Factor(msgspec.Struct, frozen=True):
@@ -19,7 +23,7 @@ class Change(msgspec.Struct, frozen=True, kw_only=True):
     """`scale * b @ a` is added to one of the model's weights."""
 
     name: str  # of the weight, in the model that was trained
-    kind: Literal["linear", "embedding", "experts"]
+    kind: Kind
     rank: int
     scale: float
     a: Factor  # [rank, inputs], or [experts * rank, inputs]

@@ -7,12 +7,12 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import msgspec
 import numpy as np
 
-from hocket.models.adapters.adapter import Adapter, Change, Factor, FloatType
+from hocket.models.adapters.adapter import Adapter, Change, Factor, FloatType, Kind
 from hocket.models.adapters.config import LoraSettings
 from hocket.models.adapters.saved_base import check_saved_base
 from hocket.models.adapters.tensors import Stored, from_files, from_memory
@@ -112,13 +112,14 @@ def _change(wrapper: _Wrapper, factors: dict[str, Factor], settings: LoraSetting
     for side in "AB":
         if side not in factors:
             raise CheckpointError(f"the adapter lacks lora_{side} of {module}")
-    kind: Literal["linear", "embedding", "experts"]
-    kind = "embedding" if wrapper.is_embedding else "linear"
+    kind: Kind = "embedding" if wrapper.is_embedding else "linear"
     name = key = f"{module}.weight"
     if wrapper.depth or module.endswith(".experts"):
         kind = "experts"
         name = key = _stack_name(wrapper, settings)
-    elif not settings.targets_parameter(name):
+    elif settings.targets_parameter(name):
+        kind = "parameter"
+    else:
         key = module
         if setting := settings.why_left_out(module):
             raise CheckpointError(f"the adapter has tensors for {module}, but not its {setting}")

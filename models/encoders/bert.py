@@ -60,14 +60,16 @@ class Encoder:
 
         return await hosted(self._ops, batch, collectives, work)
 
-    async def logits(self, hidden: Tensor, collectives: Collectives) -> Tensor:
+    async def logits(
+        self, hidden: Tensor, collectives: Collectives, adapters: Tensor | None = None
+    ) -> Tensor:
         """Prompts' first rows -> their scores, [rows, 1]"""
 
         def work() -> Tensor:
             prompts = hidden.unsqueeze(1)
             return self._module.classifier(self._pooler(prompts) if self._pooler else prompts)
 
-        return (await hosted(self._ops, None, collectives, work)).float()
+        return (await hosted(self._ops, None, collectives, work, adapters)).float()
 
     def fit_kv_scales(self, layers: range) -> None:
         raise NotImplementedError("an encoder's pool is never in fp8")

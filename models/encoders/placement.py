@@ -70,13 +70,11 @@ class Placement:
         size, hidden = weight.shape
         owner = names[0].removesuffix(".weight")
         vocabulary = Vocabulary(self._weights, owner, self._part, size, hidden)
-        for name in names:
-            module = self._module.get_submodule(name.removesuffix(".weight"))
-            product = partial(placement.logits, vocabulary, module)
-            if isinstance(module, nn.Embedding):
-                product = partial(placement.embed, vocabulary)
+        for name in (each.removesuffix(".weight") for each in names):
+            module = self._module.get_submodule(name)
+            product = placement.vocabulary_product(self._weights, name, module, vocabulary)
             linear.replace_product(module, product)
-            self._take(name.removesuffix(".weight"), module)
+            self._take(name, module)
 
     def _place_mlp(self, name: str, module: Any) -> None:
         width, hidden = module.wi_0.weight.shape
@@ -103,7 +101,8 @@ class Placement:
         else:  # A lone rank's all-reduce does nothing but let other tasks run.
             columns = range(inputs)
         if columns is None:
-            module.forward = ColumnLinear(self._weights, inputs, {name: (outputs, rows)}, has_bias)
+            opening = ColumnLinear(self._weights, inputs, {name: (outputs, rows)}, has_bias)
+            module.forward = partial(_projected, opening)
         else:
             layer = RowLinear(self._weights, name, tuple(shape), columns, has_bias)
             module.forward = partial(_summed, layer)
@@ -134,5 +133,9 @@ def _convolve(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return forward(x).movedim(1, -1).contiguous().movedim(-1, 1)
 
 
+def _projected(layer: ColumnLinear | RowLinear, x: Tensor) -> Tensor:
+    return layer(x, running().adapters)
+
+
 def _summed(layer: RowLinear, x: Tensor) -> Tensor:
-    return running().all_reduce(layer(x))
+    return running().all_reduce(_projected(layer, x))

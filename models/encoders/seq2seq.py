@@ -89,12 +89,14 @@ class Seq2Seq:
 
         return await hosted(self._ops, batch, collectives, work)
 
-    async def logits(self, hidden: Tensor, collectives: Collectives) -> Tensor:
+    async def logits(
+        self, hidden: Tensor, collectives: Collectives, adapters: Tensor | None = None
+    ) -> Tensor:
         module = self._module
         if getattr(module.config, "scale_decoder_outputs", False):
             hidden = hidden * module.config.d_model**-0.5
         head = partial(module.get_output_embeddings(), hidden)
-        logits = (await hosted(self._ops, None, collectives, head)).float()
+        logits = (await hosted(self._ops, None, collectives, head, adapters)).float()
         return logits.add_(module.final_logits_bias) if hasattr(module, _HEAD_BIAS) else logits
 
     def fit_kv_scales(self, layers: range) -> None:

@@ -67,7 +67,8 @@ class Tower:
         quantisation = held.quantisation
         if quantisation and quantisation.on_load:  # It is small, and bound by its arithmetic.
             held.quantisation = None
-        Placement(held, module, part, None).place(TOWER)
+        with held.adaptable_if(False):  # An image is encoded once, for all who send it.
+            Placement(held, module, part, None).place(TOWER)
         held.quantisation = quantisation
         for each in attention.attention_modules(module):
             attention.answer(each, self._ops.attend_whole)

@@ -8,14 +8,13 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
 
-from hocket.models.experts import Dispatch, combine
+from hocket.models.experts import Dispatch, StackedLinear, combine
 from hocket.models.hosted.calls import running
 from hocket.models.hosted.fused import is_silu
 from hocket.models.hosted.linear import in_dtype
-from hocket.models.kernels.ops import Stack
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
-from hocket.models.weights.matrices import SectionedStack, Source, bind_stack
+from hocket.models.weights.matrices import Source
 
 NAME = "hocket"
 
@@ -36,6 +35,7 @@ def hook_llama4(model: nn.Module) -> None:
             experts: Any = block.experts
             experts.has_gate = True
             experts.has_bias = False
+            experts.is_transposed_unknown_to_peft = not getattr(experts, "is_transposed", False)
             experts.is_transposed = True
             experts._apply_gate = MethodType(_default_apply_gate, experts)
             block.forward = partial(_mix_llama4, block)
@@ -80,15 +80,17 @@ class Experts:
         self._up = self._bind(weights, name, up)
         self._down = self._bind(weights, name, down)
 
-    def __call__(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        """[rows, hidden], and [rows, chosen] twice -> partial [rows, hidden]"""
+    def __call__(
+        self, x: Tensor, chosen: Tensor, shares: Tensor, adapters: Tensor | None
+    ) -> Tensor:
+        """[rows, hidden], [rows, chosen] twice and [rows] -> partial [rows, hidden]"""
         module = self._module
         experts = chosen.flatten()
-        pairs = self._dispatch(chosen)
-        inner = self._up.multiply(in_dtype(x, self._ops.dtype), *pairs)
+        pairs = self._dispatch(chosen, adapters)
+        inner = self._up(in_dtype(x, self._ops.dtype), pairs)
         if module.has_bias:
             inner = inner + getattr(module, self._up_bias)[experts]
-        results = self._down.multiply(self._activate(inner), *pairs)
+        results = self._down(self._activate(inner), pairs)
         if module.has_bias:
             results = results + module.down_proj_bias[experts]
             shares = shares * ((chosen >= self._held.start) & (chosen < self._held.stop))
@@ -96,9 +98,11 @@ class Experts:
             results = module._apply_post_expert_norm(results, experts)
         return combine(results, shares)
 
-    def _bind(self, weights: Weights, name: str, attribute: str) -> Stack | SectionedStack:
+    def _bind(self, weights: Weights, name: str, attribute: str) -> StackedLinear:
         transposed = self._module.is_transposed
         stack = getattr(self._module, attribute)
         shape = tuple((stack.mT if transposed else stack).shape)
         source = Source(f"{name}.{attribute}", shape, (self._held,), transposed=transposed)
-        return bind_stack(weights, [source], len(self._held), *shape[1:])
+        turned = getattr(self._module, "is_transposed_unknown_to_peft", False)
+        held = len(self._held), shape[1], shape[2]
+        return StackedLinear(weights, [source], held, attribute == "gate_up_proj", turned)

@@ -47,6 +47,7 @@ class HostedForward:
         collectives: Collectives,
     ) -> None:
         self.batch: Batch = batch
+        self.adapters: Tensor | None = None if batch is None else batch.adapters
         self._ops = ops
         self._hooks = hooks
         self._experts = experts
@@ -113,7 +114,7 @@ class HostedForward:
     def experts(self, module: nn.Module, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         experts = self._experts[module]
         exchange = Exchange(experts.attention_ranks, self.batch, self._collectives)
-        mixed = experts(*_wait(exchange.send(x, chosen, shares)))
+        mixed = experts(*_wait(exchange.send(x, chosen, shares, self.adapters)))
         return self.all_reduce(_wait(exchange.collect(mixed)))
 
     def _next(self, kind: str) -> Hook:
@@ -127,10 +128,17 @@ class HostedForward:
 
 
 async def hosted(
-    ops: Ops, batch: Batch | None, collectives: Collectives, work: Callable[[], Tensor]
+    ops: Ops,
+    batch: Batch | None,
+    collectives: Collectives,
+    work: Callable[[], Tensor],
+    adapters: Tensor | None = None,
 ) -> Tensor:
-    """Runs code whose layers need only the batch and the collectives of their forward."""
-    return await HostedForward(ops, iter(()), {}, batch, collectives).run(work)
+    """Runs code whose layers need only their forward's collectives, and its batch or `adapters`."""
+    forward = HostedForward(ops, iter(()), {}, batch, collectives)
+    if batch is None:
+        forward.adapters = adapters
+    return await forward.run(work)
 
 
 def _sliced(x: Tensor, heads: range) -> Tensor:

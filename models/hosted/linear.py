@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.pytorch_utils import Conv1D
 
+from hocket.models.adapters.sites import Site
+from hocket.models.adapters.slices import Slices
 from hocket.models.hosted.calls import running
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.matrices import Source, bind_matrix
@@ -69,6 +71,7 @@ class Linear:
             transposed=isinstance(module, Conv1D),
         )
         self._matrix = bind_matrix(weights, [source], sum(map(len, outputs)), share.inputs)
+        self._site = Site(weights, Slices([source], sum(map(len, outputs)), share.inputs))
         self._index = None
         if share.outputs:
             index = torch.cat([torch.arange(run.start, run.stop) for run in outputs])
@@ -79,12 +82,17 @@ class Linear:
         bias = self._module.bias
         x = in_dtype(x, self._dtype)
         if (columns := self._share.inputs) is not None:
-            y = running().all_reduce(self._matrix.multiply(x[..., columns.start : columns.stop]))
+            y = running().all_reduce(self._multiply(x[..., columns.start : columns.stop], None))
             return y if bias is None else y + bias
         if self._index is not None:
-            ours = self._matrix.multiply(x, None if bias is None else bias[self._index])
+            ours = self._multiply(x, None if bias is None else bias[self._index])
             return ours.new_zeros(*x.shape[:-1], self._width).index_copy_(-1, self._index, ours)
-        return self._matrix.multiply(x, bias)
+        return self._multiply(x, bias)
+
+    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        y = self._matrix.multiply(x, bias)
+        adapters = running().adapters
+        return y if adapters is None else self._site.add(y, x, adapters)
 
 
 def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:

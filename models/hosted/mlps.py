@@ -12,7 +12,7 @@ from hocket.models.hosted.calls import running
 from hocket.models.hosted.linear import in_dtype
 from hocket.models.hosted.survey import Survey
 from hocket.models.kernels.ops import GELU_TANH, SILU, Activation, Ops
-from hocket.models.layers import USUAL_MLP, MlpForm
+from hocket.models.layers import USUAL_MLP, Mlp, MlpForm
 
 _FORMS = {form.up: form for form in (USUAL_MLP, MlpForm("w1", "w3", "w2"))}
 
@@ -71,11 +71,12 @@ def _activation(survey: Survey, name: str, form: MlpForm) -> Activation | None:
     return None
 
 
-def as_module(mlp: Callable[[Tensor], Tensor], ops: Ops) -> Callable[[Tensor], Tensor]:
+def as_module(mlp: Mlp, ops: Ops) -> Callable[[Tensor], Tensor]:
     """A forward of any leading shape, for a native `Mlp`."""
 
     def forward(x: Tensor) -> Tensor:
         rows = in_dtype(x, ops.dtype).flatten(0, -2)
-        return running().all_reduce(mlp(rows)).view_as(x)
+        calls = running()
+        return calls.all_reduce(mlp(rows, calls.adapters)).view_as(x)
 
     return forward

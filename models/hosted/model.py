@@ -73,8 +73,11 @@ class HostedModel:
 
         return await self._forward(batch, collectives).run(work)
 
-    async def logits(self, hidden: Tensor, collectives: Collectives) -> Tensor:
+    async def logits(
+        self, hidden: Tensor, collectives: Collectives, adapters: Tensor | None = None
+    ) -> Tensor:
         forward = self._forward(None, collectives)
+        forward.adapters = adapters
         forward.trunk_result = self._trunk_result(last_hidden_state=hidden.unsqueeze(0))
         ids = torch.zeros(1, len(hidden), dtype=torch.int64, device=hidden.device)
 

@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from hocket.models.hosted import fused, linear
+from hocket.models.hosted.adapted import hook_router, takes_the_tokens
 from hocket.models.hosted.calls import running
 from hocket.models.hosted.dataflow import BEFORE_LAYERS
 from hocket.models.hosted.experts import Experts, stacked_names
 from hocket.models.hosted.mlps import as_module, gated_mlps
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import stored_tensors
-from hocket.models.layers import Mlp, MlpForm, Vocabulary
+from hocket.models.layers import Embedding, Head, Mlp, MlpForm, Vocabulary
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 
@@ -81,7 +82,8 @@ class Placement:
             up = getattr(module, form.up)
             width, hidden = up.weight.shape
             weights = self._weights.only_if(self._holds(name))
-            mlp = Mlp(weights, name, self._part, hidden, width, up.bias is not None, form)
+            with weights.adaptable_if(takes_the_tokens(self._structure.trace, name)):
+                mlp = Mlp(weights, name, self._part, hidden, width, up.bias is not None, form)
             module.forward = as_module(mlp, self._weights.ops)
             self._shares.pop(f"{name}.{form.down}", None)
             for tensor in module.parameters():
@@ -109,7 +111,8 @@ class Placement:
         elif hooked and len(modules) == 1 and not isinstance(modules[0], nn.Embedding):
             weights = self._weights.only_if(self._holds(names[0]))
             share = self._shares.pop(names[0], linear.Share())
-            product = linear.Linear(weights, names[0], modules[0], share)
+            with weights.adaptable_if(takes_the_tokens(trace, names[0])):
+                product = linear.Linear(weights, names[0], modules[0], share)
             self._replace(names[0], product, linear.sides(modules[0])[0])
         else:
             self._place_parameter(tensor, places)
@@ -126,10 +129,9 @@ class Placement:
         weights = self._weights.only_if(any(map(self._holds, names)))
         vocabulary = Vocabulary(weights, names[0], self._part, size, hidden)
         for name, module in zip(names, modules, strict=True):
-            if isinstance(module, nn.Embedding):
-                self._replace(name, partial(embed, vocabulary), hidden)
-            else:
-                self._replace(name, partial(logits, vocabulary, module), size)
+            with weights.adaptable_if(takes_the_tokens(self._structure.trace, name)):
+                product = vocabulary_product(weights, name, module, vocabulary)
+            self._replace(name, product, hidden if isinstance(module, nn.Embedding) else size)
 
     def _replace(self, name: str, product: Callable[[Tensor], Tensor], outputs: int) -> None:
         """A later stage runs the code before the layers too, but only for what positions give."""
@@ -157,6 +159,8 @@ class Placement:
                 writes.append(norm.write)
             setattr(module, attribute, nn.Parameter(storage.expand(shape), requires_grad=False))
         self._weights.only_if(held).bind(name, shape, partial(_write_all, writes))
+        if held and len(shape) == 2 and places == [(owner, "weight")]:
+            hook_router(self._weights, self._structure.survey, owner, module)
 
     def _norm_form(self, name: str, module: nn.Module) -> fused.NormForm | None:
         calls = self._structure.trace.calls.get(name)
@@ -198,13 +202,24 @@ def _blank(like: Tensor, outputs: int, looks_up: bool, x: Tensor) -> Tensor:
     return like.new_zeros(*(x.shape if looks_up else x.shape[:-1]), outputs)
 
 
-def embed(vocabulary: Vocabulary, ids: Tensor) -> Tensor:
-    return running().all_reduce(vocabulary.embed(ids.flatten())).view(*ids.shape, -1)
+def vocabulary_product(
+    weights: Weights, name: str, module: Any, vocabulary: Vocabulary
+) -> Callable[[Tensor], Tensor]:
+    """In place of that of an embedding or a head."""
+    if isinstance(module, nn.Embedding):
+        return partial(_embed, Embedding(weights, name, vocabulary))
+    return partial(_logits, Head(weights, name, vocabulary), module)
 
 
-def logits(vocabulary: Vocabulary, head: nn.Linear, x: Tensor) -> Tensor:
+def _embed(embedding: Embedding, ids: Tensor) -> Tensor:
+    calls = running()
+    return calls.all_reduce(embedding(ids.flatten(), calls.adapters)).view(*ids.shape, -1)
+
+
+def _logits(product: Head, head: nn.Linear, x: Tensor) -> Tensor:
+    calls = running()
     rows = x.reshape(-1, x.shape[-1]).to(head.weight.dtype).contiguous()
-    logits = running().all_gather(vocabulary.logits(rows))[:, : head.out_features]
+    logits = calls.all_gather(product(rows, calls.adapters))[:, : head.out_features]
     if head.bias is not None:
         logits = logits + head.bias
     return logits.view(*x.shape[:-1], -1)

@@ -69,7 +69,7 @@ class Attention:
     def _bounds(self, gain: Tensor) -> Tensor:
         """[2, kv_heads, dim] for keys and values."""
         cos_sin = self._rotation.cos_sin
-        bounds = self._qkv.bounds(self._kv_outputs, normed_bounds(gain))
+        bounds = self._qkv.bounds(self._kv_outputs, normed_bounds(gain), cos_sin.shape[1])
         bounds = bounds.view(2, -1, cos_sin.shape[1])
         if self._rotation.norms is not None:
             bounds[0] = normed_bounds(self._rotation.norms[1])
@@ -79,7 +79,7 @@ class Attention:
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""
-        qkv = self._qkv(x)
+        qkv = self._qkv(x, batch.adapters)
         ops = self._ops
         cache = self._cache
         chosen = None
@@ -91,7 +91,7 @@ class Attention:
             self._sparsity.store(keys, batch, cache)
             chosen = self._sparsity.choose(queries, batch, cache)
         mixed = ops.attend(queries, batch, cache, self._attending, self._scales, chosen)
-        return self._out(mixed.flatten(1))
+        return self._out(mixed.flatten(1), batch.adapters)
 
     def _rotated(self, qkv: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [rows, its heads, dim]."""

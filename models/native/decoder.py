@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hocket.models.batch import Batch, Collectives
-from hocket.models.layers import AddNorm, Mlp, Vocabulary
+from hocket.models.layers import AddNorm, Embedding, Head, Mlp, Vocabulary
 from hocket.models.native.attention import Attention
 from hocket.models.native.experts import Experts
 from hocket.models.native.latent import LatentAttention
@@ -19,6 +19,9 @@ from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.sparsity import DoubleSparsity
 from hocket.models.weights.bindings import Weights
+
+_EMBEDDING = "model.embed_tokens"
+_HEAD = "lm_head"
 
 
 class Layer:
@@ -54,15 +57,19 @@ class Layer:
         x = self._attention_norm(x, residual)
         x = await collectives.all_reduce(self._attention(x, batch))
         x = self._mlp_norm(x, residual)
+        adapters = batch.adapters
         if self._is_last and batch.wanted is not None:  # No later layer reads the other rows.
-            wanted = await self._feed_forward(x[batch.wanted], batch, collectives)
+            adapters = None if adapters is None else adapters[batch.wanted]
+            wanted = await self._feed_forward(x[batch.wanted], adapters, batch, collectives)
             return x.index_copy_(0, batch.wanted, wanted)
-        return await self._feed_forward(x, batch, collectives)
+        return await self._feed_forward(x, adapters, batch, collectives)
 
-    async def _feed_forward(self, x: Tensor, batch: Batch, collectives: Collectives) -> Tensor:
+    async def _feed_forward(
+        self, x: Tensor, adapters: Tensor | None, batch: Batch, collectives: Collectives
+    ) -> Tensor:
         if isinstance(self._mlp, Experts):
-            return await collectives.all_reduce(await self._mlp(x, batch, collectives))
-        return await collectives.all_reduce(self._mlp(x))
+            return await collectives.all_reduce(await self._mlp(x, adapters, batch, collectives))
+        return await collectives.all_reduce(self._mlp(x, adapters))
 
 
 class Decoder:
@@ -81,20 +88,20 @@ class Decoder:
         is_first = 0 in part.layers
         is_last = spec.num_hidden_layers - 1 in part.layers
         tied = spec.tie_word_embeddings
-
-        def vocabulary(name: str, held: bool) -> Vocabulary:
-            return Vocabulary(weights.only_if(held), name, part, spec.vocab_size, spec.hidden_size)
-
+        sizes = spec.vocab_size, spec.hidden_size
+        first = weights.only_if(is_first or (is_last and tied))
+        last = weights.only_if(is_last)
+        vocabulary = Vocabulary(first, _EMBEDDING, part, *sizes)
         self._vocab_size = spec.vocab_size
-        self._embedding = vocabulary("model.embed_tokens", is_first or (is_last and tied))
+        self._embedding = Embedding(first, _EMBEDDING, vocabulary)
         self._layers = [
             Layer(weights.only_if(index in part.layers), index, spec, part, cos_sin, sparsity)
             for index in range(spec.num_hidden_layers)
         ]
-        self._norm = AddNorm(
-            weights.only_if(is_last), "model.norm", spec.hidden_size, spec.rms_norm_eps
+        self._norm = AddNorm(last, "model.norm", spec.hidden_size, spec.rms_norm_eps)
+        self._head = Head(
+            last, _HEAD, vocabulary if tied else Vocabulary(last, _HEAD, part, *sizes)
         )
-        self._head = self._embedding if tied else vocabulary("lm_head", is_last)
 
     def fit_kv_scales(self, layers: range) -> None:
         """For an fp8 pool, whenever the weights have changed. What the pool held is then void."""
@@ -102,10 +109,12 @@ class Decoder:
             self._layers[index].fit_kv_scales()
 
     async def embed(self, batch: Batch, collectives: Collectives) -> Tensor:
-        return await collectives.all_reduce(self._embedding.embed(batch.ids))
+        return await collectives.all_reduce(self._embedding(batch.ids, batch.adapters))
 
-    async def logits(self, hidden: Tensor, collectives: Collectives) -> Tensor:
-        logits = await collectives.all_gather(self._head.logits(hidden))
+    async def logits(
+        self, hidden: Tensor, collectives: Collectives, adapters: Tensor | None = None
+    ) -> Tensor:
+        logits = await collectives.all_gather(self._head(hidden, adapters))
         return logits[:, : self._vocab_size].float()
 
     async def forward(self, batch: Batch, collectives: Collectives) -> Tensor:

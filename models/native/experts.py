@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from hocket.models.batch import Batch, Collectives
-from hocket.models.experts import Dispatch, Exchange, combine
-from hocket.models.layers import Mlp
+from hocket.models.experts import Dispatch, Exchange, StackedLinear, combine
+from hocket.models.layers import Mlp, WideLinear
 from hocket.models.native.spec import Mixture, ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
-from hocket.models.weights.matrices import Source, bind_stack
+from hocket.models.weights.matrices import Source
 
 
 class Router:
@@ -20,16 +20,16 @@ class Router:
     def __init__(self, weights: Weights, name: str, hidden: int, mixture: Mixture) -> None:
         self._mixture = mixture
         count = mixture.num_experts
-        self._weight = weights.whole(f"{name}.weight", count, hidden, dtype=torch.float32)
+        self._logits = WideLinear(weights, name, count, hidden)
         if mixture.grouped:
             self._bias = weights.whole(
                 f"{name}.e_score_correction_bias", count, dtype=torch.float32
             )
 
-    def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each row's experts and their shares, both [rows, chosen]."""
         mixture = self._mixture
-        logits = x.float() @ self._weight.T
+        logits = self._logits(x, adapters)
         scores = logits.sigmoid() if mixture.grouped else logits.softmax(1)
         candidates = self._in_best_groups(scores) if mixture.grouped else scores
         chosen = candidates.topk(mixture.num_experts_per_tok).indices
@@ -72,17 +72,19 @@ class Experts:
 
         gate_up = sources("gate_proj", (width, hidden)) + sources("up_proj", (width, hidden), width)
         down = sources("down_proj", (hidden, width))
-        self._gate_up = bind_stack(weights, gate_up, len(held), 2 * width, hidden)
-        self._down = bind_stack(weights, down, len(held), hidden, width)
+        self._gate_up = StackedLinear(weights, gate_up, (len(held), 2 * width, hidden), True)
+        self._down = StackedLinear(weights, down, (len(held), hidden, width), False)
         self._shared = None
         if shared := mixture.n_shared_experts * width:
             self._shared = Mlp(weights, f"{name}.shared_experts", part, hidden, shared, bias=False)
 
-    async def __call__(self, x: Tensor, batch: Batch, collectives: Collectives) -> Tensor:
+    async def __call__(
+        self, x: Tensor, adapters: Tensor | None, batch: Batch, collectives: Collectives
+    ) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""
         exchange = Exchange(self._attention_ranks, batch, collectives)
-        rows, chosen, shares = await exchange.send(x, *self._router(x))
-        pairs = self._dispatch(chosen)
-        inner = self._ops.gate(self._gate_up.multiply(rows, *pairs))
-        mixed = await exchange.collect(combine(self._down.multiply(inner, *pairs), shares))
-        return mixed + self._shared(x) if self._shared else mixed
+        rows, chosen, shares, places = await exchange.send(x, *self._router(x, adapters), adapters)
+        pairs = self._dispatch(chosen, places)
+        inner = self._ops.gate(self._gate_up(rows, pairs))
+        mixed = await exchange.collect(combine(self._down(inner, pairs), shares))
+        return mixed + self._shared(x, adapters) if self._shared else mixed

@@ -9,7 +9,7 @@ from torch.nn.functional import layer_norm
 
 from hocket.models.batch import Batch
 from hocket.models.kernels.ops import Choosing
-from hocket.models.layers import ColumnLinear
+from hocket.models.layers import ColumnLinear, WideLinear
 from hocket.models.native.rope import rotated
 from hocket.models.native.spec import ModelSpec
 from hocket.models.weights.bindings import Weights
@@ -40,7 +40,7 @@ class Indexer:
         self._queries = linear("wq_b", spec.latent.q_lora_rank, heads * dim)
         self._labels = linear("wk", hidden, dim)
         self._norm = in_fp32("k_norm.weight", dim), in_fp32("k_norm.bias", dim)
-        self._gates = in_fp32("weights_proj.weight", heads, hidden)
+        self._gates = WideLinear(weights, f"{name}.weights_proj", heads, hidden)
 
     def __call__(self, x: Tensor, compressed: Tensor, angles: Tensor, batch: Batch) -> Tensor:
         """Given the layer's input and its compressed queries. Returns what `Ops.choose` does.
@@ -48,10 +48,12 @@ class Indexer:
         The model's positive factors on the scores are left out, since they change no choice.
         """
         dim = self._index.index_head_dim
-        labels = layer_norm(self._labels(x).float(), [dim], *self._norm, eps=_EPS).to(x.dtype)
+        adapters = batch.adapters
+        labels = self._labels(x, adapters)
+        labels = layer_norm(labels.float(), [dim], *self._norm, eps=_EPS).to(x.dtype)
         self._ops.store_labels(self._rotated(labels.unsqueeze(1), angles), batch, self._cache)
-        queries = self._rotated(self._queries(compressed).view(len(x), -1, dim), angles)
-        gates = x.float() @ self._gates.T
+        queries = self._rotated(self._queries(compressed, adapters).view(len(x), -1, dim), angles)
+        gates = self._gates(x, adapters)
         return self._ops.choose(queries, gates, batch, self._cache, self._choosing)
 
     def _rotated(self, x: Tensor, angles: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ Keys and values are never made from it: their projections are applied to queries
 import torch
 from torch import Tensor
 
+from hocket.models.adapters.sites import HeadsSite
+from hocket.models.adapters.slices import Slices
 from hocket.models.batch import Batch
 from hocket.models.layers import ColumnLinear, RowLinear
 from hocket.models.native.attention import channels
@@ -15,6 +17,7 @@ from hocket.models.native.rope import pairs, rotated
 from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
+from hocket.models.weights.matrices import Source
 
 _EPS = 1e-6  # of the two inner norms, whatever the config says
 
@@ -64,6 +67,10 @@ class LatentAttention:
         weights.bind(f"{name}.kv_b_proj.weight", (size, rank), up.view(-1, rank).copy_, rows)
         self._keys_up = up[:, :nope_dim]
         self._values_up = up[:, nope_dim:].mT
+        slices = Slices([Source(f"{name}.kv_b_proj.weight", (size, rank), (rows,))], len(rows))
+        of_a_head = range(nope_dim + value_dim)
+        self._keys_site = HeadsSite(weights, slices, len(heads), of_a_head[:nope_dim], True)
+        self._values_site = HeadsSite(weights, slices, len(heads), of_a_head[nope_dim:], False)
         size, columns = by_head(value_dim)
         self._out = RowLinear(weights, f"{name}.o_proj", (hidden, size), columns, spec.output_bias)
         self._indexer = None
@@ -87,31 +94,41 @@ class LatentAttention:
         """[rank + rotated]"""
         rank = self._latent.kv_lora_rank
         outputs = range(rank, rank + self._cos_sin.shape[1])
-        low, high = pairs(self._kv_down.bounds(outputs, normed_bounds(gain)), self._interleaved)
+        (bounds,) = self._kv_down.bounds(outputs, normed_bounds(gain), len(outputs))
+        low, high = pairs(bounds, self._interleaved)
         return torch.cat([normed_bounds(self._kv_norm), rotated_bounds(low, high, self._cos_sin)])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""
         angles = self._cos_sin[batch.rope_positions]
-        compressed = self._ops.rms_norm(self._q_down(x), self._q_norm, _EPS) if self._q_down else x
+        adapters = batch.adapters
+        compressed = x
+        if self._q_down:
+            compressed = self._ops.rms_norm(self._q_down(x, adapters), self._q_norm, _EPS)
         if self._indexer:  # Its choice also serves the layers after it that have none.
             batch.memo[Indexer] = self._indexer(x, compressed, angles, batch)
-        mixed = self._attend(self._queries(compressed, angles), self._latents(x, angles), batch)
-        values = mixed.transpose(0, 1) @ self._values_up
-        return self._out(values.transpose(0, 1).flatten(1))
+        queries = self._queries(compressed, angles, adapters)
+        mixed = self._attend(queries, self._latents(x, angles, adapters), batch)
+        values = (mixed.transpose(0, 1) @ self._values_up).transpose(0, 1)
+        if adapters is not None:
+            values = self._values_site.add(values, mixed, adapters)
+        return self._out(values.flatten(1), adapters)
 
-    def _queries(self, x: Tensor, angles: Tensor) -> Tensor:
+    def _queries(self, x: Tensor, angles: Tensor, adapters: Tensor | None) -> Tensor:
         """[rows, heads, rank + rotated], to be multiplied by the latents themselves."""
-        by_head = self._q(x).view(len(x), len(self._keys_up), -1).transpose(0, 1)
+        by_head = self._q(x, adapters).view(len(x), len(self._keys_up), -1).transpose(0, 1)
         nope_dim = self._latent.qk_nope_head_dim
-        absorbed = by_head[..., :nope_dim] @ self._keys_up
+        still = by_head[..., :nope_dim]
+        absorbed = (still @ self._keys_up).transpose(0, 1)
+        if adapters is not None:
+            absorbed = self._keys_site.add(absorbed, still.transpose(0, 1), adapters)
         turned = rotated(by_head[..., nope_dim:], angles, self._interleaved)
-        return torch.cat([absorbed.transpose(0, 1), turned.transpose(0, 1)], 2).contiguous()
+        return torch.cat([absorbed, turned.transpose(0, 1)], 2).contiguous()
 
-    def _latents(self, x: Tensor, angles: Tensor) -> Tensor:
+    def _latents(self, x: Tensor, angles: Tensor, adapters: Tensor | None) -> Tensor:
         """[rows, rank + rotated]"""
         rank = self._latent.kv_lora_rank
-        kv = self._kv_down(x)
+        kv = self._kv_down(x, adapters)
         normed = self._ops.rms_norm(kv[:, :rank], self._kv_norm, _EPS)
         return torch.cat([normed, rotated(kv[:, rank:], angles, self._interleaved)], 1)
 

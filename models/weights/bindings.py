@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,6 +17,9 @@ from hocket.models.weights.checkpoint import CheckpointError
 from hocket.models.weights.formats.packed import Packed
 from hocket.models.weights.kv_scales import KvScales
 from hocket.models.weights.places import Block, Naming
+
+if TYPE_CHECKING:
+    from hocket.models.adapters.sites import Site
 
 Part = range | tuple[range, ...]  # of one dimension; several ranges are joined in their order
 
@@ -111,6 +115,11 @@ class Binding:
     round: Callable[[Sequence[Block]], object] = lambda _: None
 
 
+class AdapterRoom(NamedTuple):
+    places: int  # for as many adapters as a step may have
+    rank: int
+
+
 class Weights:
     """Layers allocate their storage and `bind` it to tensor names; each binding then fills it."""
 
@@ -121,6 +130,7 @@ class Weights:
     quantisation: Quantisation | None = None
     # While it is built from quantised tensors: `Reader.cuts`, which shows each matrix its format.
     stored: Read | None = None
+    adapter_room: AdapterRoom | None = None
 
     def __init__(self, ops: Ops, fp8_kv: bool = False) -> None:
         self.ops = ops
@@ -128,6 +138,7 @@ class Weights:
         self.bindings: dict[str, Binding] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # of other shards' tensors too
         self.zero_if_absent: set[str] = set()  # a checkpoint may leave these out
+        self.sites: list[Site] = []  # where adapters add their products, if there is room for any
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, device=self.ops.device, dtype=dtype or self.ops.dtype)
@@ -145,6 +156,16 @@ class Weights:
     def only_if(self, held: bool) -> "Weights":
         """A layer that another shard holds is built for its tensors' names and shapes alone."""
         return self if held else _Elsewhere(self)
+
+    @contextmanager
+    def adaptable_if(self, adaptable: bool) -> Iterator[None]:
+        """Around the building of layers, whose rows must be the step's to take adapters."""
+        room = self.adapter_room
+        self.adapter_room = room if adaptable else None
+        try:
+            yield
+        finally:
+            self.adapter_room = room
 
     def expect(self, name: str, shape: Sequence[int]) -> None:
         """The model has this tensor, whichever shard holds it."""

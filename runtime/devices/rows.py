@@ -14,6 +14,7 @@ class Rows:
     wanted: np.ndarray | None = None  # as in `Batch`
     alone: np.ndarray | None = None  # flags the rows, at the ends of runs, that must be singles
     marks: np.ndarray | None = None  # [MARKS, rows]
+    adapters: np.ndarray | None = None  # as in `Batch`
 
     @classmethod
     def of(cls, slots: np.ndarray, counts: np.ndarray) -> "Rows":
@@ -43,17 +44,28 @@ class Rows:
             wanted = wanted[(wanted >= start) & (wanted < stop)] - start
         alone = None if self.alone is None else self.alone[start:stop]
         marks = None if self.marks is None else self.marks[:, start:stop]
-        return Rows(self.slots[start:stop], self.offsets[start:stop], wanted, alone, marks)
+        adapters = None if self.adapters is None else self.adapters[start:stop]
+        slots = self.slots[start:stop]
+        return Rows(slots, self.offsets[start:stop], wanted, alone, marks, adapters)
 
     def arrays(self, tile_rows: range | None) -> list[np.ndarray]:
-        """Slots, offsets, and `Batch`'s singles, tiles, wanted rows (none means all) and marks.
+        """Slots, offsets, and `Batch`'s singles, tiles, wanted rows (none: all), marks, adapters.
 
         With no `tile_rows` all are singles, so the shapes depend on the count of rows alone.
         """
         none = self.offsets[:0]
         marks = none if self.marks is None else self.marks.ravel()
+        adapters = none if self.adapters is None else self.adapters
         if tile_rows is None or not self.offsets.any():  # The host must be quick for decoding.
-            return [self.slots, self.offsets, np.arange(self.slots.size), none, none, marks]
+            return [
+                self.slots,
+                self.offsets,
+                np.arange(self.slots.size),
+                none,
+                none,
+                marks,
+                adapters,
+            ]
         starts = np.ones(len(self), bool)
         starts[1:] = self.slots[1:] != self.slots[:-1]
         firsts = np.flatnonzero(starts if self.alone is None else starts | self.alone)
@@ -70,7 +82,7 @@ class Rows:
         tiles = np.stack([np.repeat(firsts, pieces) + done, lengths], axis=1)
         # With its last row, a micro-batch that samples nothing still has some to compute.
         wanted = none if self.wanted is None else np.union1d(self.wanted, [len(self) - 1])
-        return [self.slots, self.offsets, singles, tiles.ravel(), wanted, marks]
+        return [self.slots, self.offsets, singles, tiles.ravel(), wanted, marks, adapters]
 
 
 def within_runs(counts: np.ndarray) -> np.ndarray:

@@ -43,6 +43,7 @@ class Slots:
         # Only the device knows a sequence's length. The host counts every draft as accepted.
         self._admitted = np.zeros(count + 1, np.int64)
         self._most_computed = np.zeros(count + 1, np.int64)
+        self.adapters = np.zeros(count + 1, np.int64)  # their numbers, or 0
         self._marks = PromptMarks(count + 1)
         self.assume_longest = False  # for a warm-up, which must reach the peak of memory
 
@@ -55,6 +56,7 @@ class Slots:
             self._admitted[admission.slot] = len(tokens)
             self._most_computed[admission.slot] = admission.computed
             self._host_prompt_lengths[admission.slot] = admission.prompt_len
+            self.adapters[admission.slot] = admission.adapter
             self._marks.admit(admission)
         if step.admissions:
             table = [(each.slot, each.computed, each.prompt_len) for each in step.admissions]
@@ -115,7 +117,7 @@ class Slots:
         added: Tensor | None = None,
     ) -> Batch:
         """`arrays` are those of `Rows`, on the device."""
-        slots, offsets, singles, tiles, wanted, marks = arrays
+        slots, offsets, singles, tiles, wanted, marks, adapters = arrays
         positions = self.computed[slots] + offsets
         return Batch(
             ids=self.tokens[slots, positions].long().clamp_(min=0),
@@ -133,6 +135,7 @@ class Slots:
             prompt_lengths=self._prompt_lengths,
             marks=_by_name(marks.view(MARKS, -1)) if marks.numel() else None,
             added=added,
+            adapters=adapters if adapters.numel() else None,
         )
 
 

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 from torch import Tensor
@@ -31,6 +32,7 @@ class Graphs:
     Real rows stay together and in order, so a recurrence still finds its runs. Padding rows are at
     position 0 of the padding slot, and a capture has no others: they touch no sequence's cache.
     Their marks are zeros, so they have no source to attend to.
+    Steps with adapters have graphs of their own, so that the others do not pay for them.
     """
 
     def __init__(
@@ -42,6 +44,7 @@ class Graphs:
         split_layers: range,
         entering: Tensor | None,
         marked: bool = False,
+        adaptable: bool = False,
     ) -> None:
         """`entering` is a later stage's static input, with rows for two of the largest size."""
         self._device = device
@@ -51,22 +54,26 @@ class Graphs:
         self._split_layers = split_layers
         self._entering = entering
         self._marked = marked
-        self._graphs: dict[tuple[int, int], _Graph] = {}  # by micro-batches, and rows in each
+        self._adaptable = adaptable
+        # By micro-batches, the rows in each, and whether any has an adapter.
+        self._graphs: dict[tuple[int, int, bool], _Graph] = {}
 
     def capture(self, run: Run, whole: int, split: int) -> None:
         """For steps of up to `whole` rows, and split ones of up to `split`."""
         shapes = {(1, self._padded(rows)) for rows in range(1, whole + 1)}
         shapes |= {(2, self._padded(-(-rows // 2))) for rows in range(2, split + 1)}
-        nothing = Rows(np.zeros(0, np.int64), np.zeros(0, np.int64))
+        none = np.zeros(0, np.int64)
+        kinds = [Rows(none, none, adapters=none)] if self._adaptable else []
+        kinds.append(Rows(none, none))
         # The largest come first, since all share one pool.
-        for halves, size in sorted(shapes, key=_total_rows, reverse=True):
+        for (halves, size), nothing in product(sorted(shapes, key=_total_rows)[::-1], kinds):
             if not size:
                 continue
             packed, spans = self._lay_out(nothing, slice(0), halves, size)
             buffer = self._device.upload(packed)
             entering = None if self._entering is None else self._entering[: halves * size]
             replay = self._device.capture(partial(run, buffer, spans, entering))
-            self._graphs[halves, size] = _Graph(buffer, replay)
+            self._graphs[halves, size, nothing.adapters is not None] = _Graph(buffer, replay)
 
     async def replay(
         self, rows: Rows, split: int, entering: Tensor | None, ranks: RankRows | None
@@ -79,7 +86,7 @@ class Graphs:
             return None
         halves = 2 if split else 1
         size = self._padded(ranks.most(bool(split)) if ranks else max(split, len(rows) - split))
-        graph = self._graphs.get((halves, size))
+        graph = self._graphs.get((halves, size, rows.adapters is not None))
         # A draft model starts a row before the last token.
         if graph is None or abs(rows.offsets).max() > self._drafts:
             return None
@@ -109,8 +116,12 @@ class Graphs:
         marks = no_marks(len(slots)) if self._marked else None
         if marks is not None and rows.marks is not None:
             marks[:, real] = rows.marks
+        adapters = None
+        if rows.adapters is not None:
+            adapters = np.full_like(slots, -1)
+            adapters[real] = rows.adapters
         split = size if halves == 2 else 0
-        padded = Rows(slots, offsets, marks=marks)
+        padded = Rows(slots, offsets, marks=marks, adapters=adapters)
         return lay_out(padded, split, self._layers, self._split_layers, None)
 
 

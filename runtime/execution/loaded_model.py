@@ -3,17 +3,19 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hocket.models.adapters.store import AdapterStore
 from hocket.models.batch import Cache
 from hocket.models.loader import load_model
 from hocket.models.model import EncoderDecoder, ModelInfo
 from hocket.models.partition import Partition
-from hocket.models.weights.bindings import Weights
+from hocket.models.weights.bindings import AdapterRoom, Weights
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import Device
@@ -39,13 +41,20 @@ class LoadedModel:
         groups: Groups,
         slots: Slots,
         caches: Mapping[int, Cache],
+        is_draft: bool = False,
     ) -> None:
+        config = settings.config
         self.info = info
         self.part = part
         self.layers = part.layers
         self.split_layers = range(*settings.config.micro_batching_layers or [info.num_layers])
         self.weights = Weights(device.ops, fp8_kv=settings.config.kv_cache_dtype != "auto")
+        if config.enable_lora and not is_draft:  # A draft model guesses without them.
+            # Experts see the rows of all attention ranks.
+            places = config.max_loras * part.attention_ranks
+            self.weights.adapter_room = AdapterRoom(places, config.max_lora_rank)
         loaded = load_model(self.weights, info, part, settings.max_model_len, source)
+        self.adapters = AdapterStore(self.weights) if self.weights.adapter_room else None
         self.implementation = loaded.model
         self.tower = loaded.tower
         self.groups = groups
@@ -72,6 +81,7 @@ class LoadedModel:
             self.split_layers,
             self.zeros(2 * self._device.graph_sizes[-1]) if self.layers.start else None,
             self.info.needs_marks,
+            self.adapters is not None,
         )
         self.graphs.capture(self._run, whole, split if self.splits(self.layers) else 0)
 
@@ -83,9 +93,15 @@ class LoadedModel:
         """[rows, hidden]"""
         return self.weights.zeros(rows, self.info.hidden_size)
 
+    def bring_adapters(self, slots: np.ndarray, ranks: RankRows | None) -> None:
+        """Once in each step, before anything is computed for its `slots`."""
+        if self.adapters:
+            numbers = ranks.adapters if ranks else {*self._slots.adapters[slots].tolist()} - {0}
+            self.adapters.bring(sorted(numbers))
+
     async def embed(self, rows: Rows, given: list[tuple[int, bytes]]) -> Tensor:
         """The tokens' embeddings, [rows, hidden], but for runs of rows that are `given` in fp32."""
-        arrays = [self._device.upload(array.copy()) for array in rows.arrays(None)]
+        arrays = [self._device.upload(array.copy()) for array in self._adapted(rows).arrays(None)]
         batch = self._slots.batch(arrays, self._caches, self.layers, None)
         (hidden,) = await self.coordinator.run(self.implementation.embed, [batch])
         for first, data in given:
@@ -105,6 +121,7 @@ class LoadedModel:
         """What leaves `layers`, [rows, hidden]. They are by default all of this stage's."""
         device = self._device
         layers = layers or self.layers
+        rows = self._adapted(rows, ranks)
         if self.graphs and layers == self.layers and added is None:
             cut = split if self.splits(layers) else 0
             hidden = await self.graphs.replay(rows, cut, entering, ranks)
@@ -116,6 +133,7 @@ class LoadedModel:
     async def encode(self, rows: Rows, split: int, audio: list[Tensor]) -> None:
         """The rows are whole sources, and so are its halves. Each half may have its `audio`."""
         device = self._device
+        rows = self._adapted(rows)
         packed, (span,) = lay_out(rows, split, self.layers, self.layers, device.ops.tile_rows)
         batches = span.batches(device.upload(packed), self._slots, self._caches, None)
         if audio:
@@ -123,10 +141,25 @@ class LoadedModel:
         encode = cast(EncoderDecoder, self.implementation).encode
         await self.coordinator.run(encode, batches, device.patience)
 
-    async def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, hidden] -> [rows, vocab]"""
-        (logits,) = await self.coordinator.run(self.implementation.logits, [hidden])
+    async def logits(self, hidden: Tensor, slots: np.ndarray | None = None) -> Tensor:
+        """[rows, hidden] -> [rows, vocab], under the adapters of the rows' `slots`."""
+        head = self.implementation.logits
+        if slots is not None and (places := self._places(slots)) is not None:
+            head = partial(head, adapters=self._device.upload(places))
+        (logits,) = await self.coordinator.run(head, [hidden])
         return logits
+
+    def _adapted(self, rows: Rows, ranks: RankRows | None = None) -> Rows:
+        places = self._places(rows.slots, ranks)
+        return rows if places is None else replace(rows, adapters=places)
+
+    def _places(self, slots: np.ndarray, ranks: RankRows | None = None) -> np.ndarray | None:
+        """Of these rows' adapters. None if they have none, and nor have other ranks' rows."""
+        if self.adapters is None:
+            return None
+        numbers = self._slots.adapters[slots]
+        is_needed = ranks.adapters if ranks else numbers.any()
+        return self.adapters.places_of(numbers) if is_needed else None
 
     async def _run(
         self,

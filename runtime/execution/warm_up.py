@@ -1,5 +1,6 @@
 """The steps that a shard runs before it has its pools. They cache only in padding blocks."""
 
+from hocket.models.adapters.adapter import EMPTY
 from hocket.runtime.messages import (
     Admission,
     Drafting,
@@ -19,6 +20,15 @@ _EVERY_STAGE = Sampling(
 
 
 def costliest_steps(settings: Settings) -> list[Step]:
+    steps = _steps(settings)
+    if settings.config.enable_lora:
+        for step in steps:
+            for admission in step.admissions:
+                admission.adapter = EMPTY
+    return steps
+
+
+def _steps(settings: Settings) -> list[Step]:
     if settings.model.encoder_only:
         return [_encoding(_mixed(settings)), _encoding(_one_row())]
     steps = [_mixed(settings), _drafting(settings)]
