@@ -15,12 +15,22 @@ from hocket.actors.mailbox import Mailbox
 from hocket.actors.supervision.heartbeat import beating
 from hocket.actors.tasks import off_loop, together
 from hocket.actors.transfers import Transfers
+from hocket.models.adapters.adapter import Adapter
 from hocket.models.channels import Channels
 from hocket.runtime.cache.memory import Memory
 from hocket.runtime.cache.sizes import Budget, PoolSizes
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.execution.sleep import Move, move_memory, whole_update
-from hocket.runtime.messages import Compile, Compiled, Discard, Order, Step, StepResult, Transfer
+from hocket.runtime.messages import (
+    Compile,
+    Compiled,
+    Discard,
+    Order,
+    Step,
+    StepResult,
+    Transfer,
+    UnloadAdapter,
+)
 from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import SplitPolicy
 from hocket.runtime.settings import Settings
@@ -208,6 +218,8 @@ class Shard:
                     case Discard(number):
                         if grammars:
                             grammars.discard(number)
+                    case UnloadAdapter(number):
+                        await self.unload_adapter(number)
                     case ping:
                         channel.send(ping)
 
@@ -245,6 +257,15 @@ class Shard:
     async def unlink(self, number: int) -> None:
         await self._transfers.drop(number)
         self._stores.pop(number, None)
+
+    async def load_adapter(self, number: int, adapter: Adapter) -> None:
+        """Check it against this shard's layers, and keep its slices in host memory."""
+        assert self._runner.model.adapters
+        await off_loop(self._runner.model.adapters.load, number, adapter)
+
+    async def unload_adapter(self, number: int) -> None:
+        assert self._runner.model.adapters
+        self._runner.model.adapters.unload(number)
 
     async def weight_names(self) -> list[str]:
         return whole_update(self._runner.model.weights)

@@ -1,6 +1,7 @@
 """The contract between models and devices. Nothing else in a layer depends on the device."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from hocket.models.batch import Batch
 from hocket.models.formats import Format
+from hocket.models.kernels.low_rank import LowRank
 from hocket.models.kernels.quantised import Quantised
 from hocket.models.kernels.recurrences import Recurrences
 from hocket.models.kernels.storage import Storage
@@ -115,6 +117,9 @@ class Ops(Protocol):
     def stack(
         self, count: int, outputs: int, inputs: int, format: Format | None = None
     ) -> Stack: ...
+
+    def low_rank(self, count: int, widths: Sequence[int], inputs: int, rank: int) -> LowRank:
+        """Room for `count` pairs of adapters' factors."""
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised [layers, parts, pages, kv_heads, ...]: a page's layout is the device's own.

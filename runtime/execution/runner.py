@@ -119,6 +119,7 @@ class Runner:
             Groups(self._group),  # Each attention rank drafts by itself.
             self._slots,
             caches,
+            is_draft=True,
         )
         self.models.append(model)
         return ModelDrafter(self._device, self._slots, model, self.sampler)
@@ -281,6 +282,7 @@ class Runner:
         rows = Rows.of(slots, counts)
         self._slots.update(step)
         self.store.assign(step.pages)
+        model.bring_adapters(slots, step.ranks)
         if step.sources:
             await encode_sources(step, model, self._slots, self._device)
         if model.info.needs_marks:
