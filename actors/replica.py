@@ -3,13 +3,16 @@
 import asyncio
 import traceback
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from hocket.actors.channel import Channel
 from hocket.actors.hosts.host import Placement
-from hocket.actors.tasks import cancel, off_loop
+from hocket.actors.supervision.feed import Bucket, Feed
+from hocket.actors.tasks import cancel
+from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 from hocket.runtime.messages import Counters, CountersQuery, Report
@@ -31,6 +34,7 @@ class Replica:
         self.channel = channel
         self.pages = pages  # of each attention rank
         self.actors: dict[asyncio.Future[Any], str] = {}  # each one's `serve`, and its name
+        self.feeds = [Feed(shard, config.link_timeout) for shard in placement.shards]
         self.last_counters = Counters()
         self.asleep = False  # it checks an update, and catches up with it as it wakes
         self._queries: deque[asyncio.Future[None]] = deque()
@@ -59,21 +63,38 @@ class Replica:
         return Counters() if self._ended else self.last_counters
 
     async def on_shards(self, method: str, *args: Any) -> None:
+        await self._on_all(shard.call(method, *args) for shard in self.placement.shards)
+
+    async def stage_weights(self, part: Checkpoint | Bucket | None) -> None:
+        """None says that all have come."""
+        if isinstance(part, Bucket):
+            bucket = replace(part, on_card=None) if self.asleep else part  # Its GPUs are lent out.
+            await self._on_all(feed.send(bucket) for feed in self.feeds)
+        else:
+            await self.on_shards("stage_weights", part)
+
+    async def drop_staged_weights(self) -> None:
+        for feed in self.feeds:
+            feed.end_update()
+        await self.on_shards("drop_staged_weights")
+
+    async def load_weights(self, parts: Iterable[Checkpoint | Bucket]) -> None:
+        """For a replica that does not serve yet."""
+        try:
+            for part in parts:
+                await self.stage_weights(part)
+            await self.on_shards("write_weights")
+        finally:
+            with suppress(EngineError):  # A dead shard has nothing to drop.
+                await self.drop_staged_weights()
+
+    async def _on_all(self, calls: Iterable[Awaitable[object]]) -> None:
         """Even if one shard fails, this returns only when none is at work."""
         if self._ended:
             raise EngineError("the replica has ended")
-        calls = (shard.call(method, *args) for shard in self.placement.shards)
         for result in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(result, BaseException):
                 raise result
-
-    async def load_weights(self, parts: Iterable[object]) -> None:
-        """For a replica that does not serve yet."""
-        remaining = iter(parts)
-        while part := await off_loop(next, remaining, None):
-            await self.on_shards("stage_weights", part)
-        await self.on_shards("write_weights")
-        await self.on_shards("drop_staged_weights")
 
 
 def _settle(answer: asyncio.Future[None]) -> None:
@@ -97,3 +118,4 @@ async def serving(replica: Replica) -> AsyncIterator[Replica]:
             if not task.cancelled() and (error := task.exception()):
                 traceback.clear_frames(error.__traceback__)
         replica.actors.clear()
+        await asyncio.gather(*(feed.close() for feed in replica.feeds))

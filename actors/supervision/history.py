@@ -4,14 +4,16 @@ A replica that starts later is brought to exactly this, or does not serve.
 """
 
 import itertools
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import msgspec
+from typing import Any
 
 from hocket.actors.replica import Replica
+from hocket.actors.supervision.feed import Bucket
 from hocket.actors.tasks import off_loop
+from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.digests import digest_bytes, fingerprint_of
 from hocket.models.weights.pieces import Piece
@@ -23,7 +25,8 @@ from hocket.runtime.errors import EngineError
 class _Saved:
     """A piece of a tensor, on disk."""
 
-    path: Path
+    path: Path  # of its bucket
+    piece: Piece[range]
     digest: str
 
 
@@ -80,19 +83,23 @@ class History:
         self._paths: set[Path] = set()
         self._numbers = itertools.count()
 
-    def record(self, change: Change, part: Checkpoint | list[Piece]) -> None:
-        """This blocks."""
-        if isinstance(part, Checkpoint):
-            change.checkpoint = part
-            return
+    def record(
+        self, change: Change, info: ModelInfo, named: Iterable[tuple[str, Any]]
+    ) -> Iterator[Bucket]:
+        """Each step blocks. An engine's process has torch only if its caller has tensors."""
+        from hocket.actors.supervision.saving import saved_buckets
+
+        for bucket, digests in saved_buckets(info, named, self._new_file):
+            for piece, digest in zip(bucket.pieces, digests, strict=True):
+                change.tensors.setdefault(piece.name, []).append(_Saved(bucket.file, piece, digest))
+            yield bucket
+
+    def _new_file(self) -> Path:
         with naming_the_disk():
             self._scratch = self._scratch or Scratch()
-            for piece in part:
-                path = self._scratch.path / str(next(self._numbers))
-                data = msgspec.msgpack.encode(piece)
-                self._paths.add(path)
-                path.write_bytes(data)
-                change.tensors.setdefault(piece.name, []).append(_Saved(path, digest_bytes(data)))
+        path = self._scratch.path / str(next(self._numbers))
+        self._paths.add(path)
+        return path
 
     def accept(self, change: Change, number: int) -> None:
         """The version before stays whole until `prune`, so it can be put back."""
@@ -117,13 +124,6 @@ class History:
         """Writes what has changed since that version. No step may be running."""
         await self._load(replica, since.base, since.tensors)
 
-    async def missing_since(self, since: Version, replica: Replica) -> list[str]:
-        """The model's tensors that no update since that version has given."""
-        if self.current.base is not since.base:
-            return []
-        names = await replica.placement.shards[0].call("weight_names")
-        return sorted(set(names) - self.current.changed(since.tensors).keys())
-
     async def _load(self, replica: Replica, base: Checkpoint | None, held: _Tensors) -> None:
         current = self.current
         if current.base is not base:
@@ -132,13 +132,16 @@ class History:
             await replica.load_weights([current.base])
             await off_loop(current.base.verify_weights)
         if changed := current.changed(held):
-            await replica.load_weights(_pieces(changed))
+            await replica.load_weights(_buckets(changed))
 
     def close(self) -> None:
         if self._scratch:
             self._scratch.close()
 
 
-def _pieces(tensors: _Tensors) -> Iterator[list[Piece]]:
+def _buckets(tensors: _Tensors) -> list[Bucket]:
+    """In the order in which they were saved, which is that of each tensor's rows."""
+    by_file: dict[Path, list[Piece[range]]] = defaultdict(list)
     for saved in itertools.chain(*tensors.values()):
-        yield [msgspec.msgpack.decode(saved.path.read_bytes(), type=Piece)]
+        by_file[saved.path].append(saved.piece)
+    return [Bucket(by_file[file], file) for file in sorted(by_file, key=lambda f: int(f.name))]

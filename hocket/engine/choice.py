@@ -7,7 +7,7 @@ import msgspec
 
 from hocket.engine.context import RequestContext
 from hocket.engine.free_text import FreeText
-from hocket.engine.jobs import Job
+from hocket.engine.jobs import Job, LoadedAdapter
 from hocket.outputs import Chunk, EndReason, Stats, Usage
 from hocket.runtime.messages import Output, Prefilled, Request
 from hocket.text.detokenizer import Detokenizer
@@ -23,6 +23,7 @@ class Stream:
         # Both change only while none of its choices is on a replica.
         self.weights_version = 0
         self.fingerprint = ""
+        self.adapters: set[LoadedAdapter | None] = set()  # of its jobs
         # By request id, which is new after a pause. So no chunk has tokens of two versions.
         self.unread: dict[int, Chunk] = {}
         self.changed = asyncio.Event()

@@ -94,6 +94,7 @@ class Streams:
         """
         # Vectors of two versions cannot be compared, and none can be cut short.
         stream = Stream(context, pinned or any(job.pooling for job in jobs))
+        stream.adapters = {job.lora for job in jobs}
         choices: list[Choice] = []
         unfinished = sum(len(job.open_choices) for job in jobs)
         if not pinned:
@@ -234,7 +235,7 @@ class Streams:
 
     def _name_weights(self, stream: Stream) -> None:
         stream.weights_version = self._history.current.number
-        stream.fingerprint = self.fingerprint.current
+        stream.fingerprint = self.fingerprint.under(stream.adapters)
 
     def _dispatch(self, choice: Choice) -> None:
         request = choice.request(next(self._ids))

@@ -4,13 +4,14 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any
 
 import msgspec
 
 from hocket.actors.replica import Replica
+from hocket.actors.supervision.feed import Bucket
 from hocket.actors.supervision.history import Change, Version
 from hocket.actors.supervision.supervisor import ManagedReplica
 from hocket.actors.tasks import off_loop, to_the_end, together
@@ -21,7 +22,6 @@ from hocket.engine.streams import PauseMode, check_mode
 from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.models.weights.likeness import difference
-from hocket.models.weights.pieces import Piece
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError, InvalidRequestError
 
@@ -50,12 +50,16 @@ class Updater:
         check_mode(mode)
         async with self._staged(source, revision, fingerprint) as staging:
             running = self._lifecycle.running
-            began = time.monotonic()
             current = running.supervisor.history.current.number
             version = current + 1 if version is None else version
             if version <= current:
                 raise InvalidRequestError(f"version: must be above {current}")
+            await staging.verify()
+            began = time.monotonic()
+            waits = running.streams.must_wait(mode)
             async with running.streams.paused(mode):
+                if waits:  # Open requests may have taken long to finish.
+                    await staging.verify()
                 await staging.commit(version)
             pause = running.streams.stats.weights_pause_seconds = time.monotonic() - began
         logger.info("Weights %d serve, after a pause of %.3f s", version, pause)
@@ -110,21 +114,23 @@ class _Staging:
             managed.replica for managed in supervisor.managed.values() if managed.replica
         ]
         if isinstance(source, Checkpoint):
+            self.change.checkpoint = source
             await self._send(source)
         elif isinstance(source, Iterable) and not isinstance(source, str):
-            parts = _buckets(self._info, source.items() if isinstance(source, Mapping) else source)
-            while bucket := await off_loop(next, parts, None):
-                await self._send(bucket)
+            await self._send_tensors(source.items() if isinstance(source, Mapping) else source)
         else:
             raise CheckpointError("expected a checkpoint, or pairs of a name and a tensor")
         await self._send(None)
+
+    async def verify(self) -> None:
+        """That a checkpoint's files are still those that were checked."""
+        if self.change.checkpoint:
+            await off_loop(self.change.checkpoint.verify_weights)
 
     async def commit(self, number: int) -> None:
         """Returns once a replica has the new weights. If none can, the old version is put back."""
         supervisor = self._supervisor
         before = supervisor.history.current
-        if self.change.checkpoint:  # Open requests may have taken long to finish.
-            await off_loop(self.change.checkpoint.verify_weights)
         await to_the_end(self._write(number))
         while not self._is_served():
             self._running.streams.check()
@@ -172,28 +178,24 @@ class _Staging:
         raise kind(f"no replica could start with these weights: {causes[0]}")
 
     async def drop(self) -> None:
-        calls = (replica.on_shards("drop_staged_weights") for replica in self._replicas)
+        calls = (replica.drop_staged_weights() for replica in self._replicas)
         await asyncio.gather(*calls, return_exceptions=True)  # A dead shard has nothing to drop.
         await off_loop(self._supervisor.history.prune)
 
-    async def _send(self, part: Checkpoint | list[Piece] | None) -> None:
+    async def _send_tensors(self, named: Iterable[tuple[str, Any]]) -> None:
+        buckets = self._supervisor.history.record(self.change, self._info, named)
+        # The thread must have ended before its files are removed.
+        while bucket := await to_the_end(off_loop(next, buckets, None)):
+            await self._send(bucket)
+
+    async def _send(self, part: Checkpoint | Bucket | None) -> None:
         """A replica that dies meanwhile is left out, so long as another can check the weights."""
-        if part:
-            await to_the_end(off_loop(self._supervisor.history.record, self.change, part))
-        calls = (replica.on_shards("stage_weights", part) for replica in self._replicas)
+        calls = (replica.stage_weights(part) for replica in self._replicas)
         errors = await to_the_end(asyncio.gather(*calls, return_exceptions=True))
         refusals = [error for error in errors if error and not isinstance(error, EngineError)]
         if refusals or (errors and all(errors)):
             raise next(error for error in [*refusals, *errors] if error)
         self._replicas = [r for r, error in zip(self._replicas, errors, strict=True) if not error]
-
-
-def _buckets(info: ModelInfo, named: Iterable[tuple[str, Any]]) -> Iterator[list[Piece]]:
-    """Each step blocks. An engine's process has torch only if its caller has tensors."""
-    from hocket.models.loader import naming_of
-    from hocket.models.weights.buckets import buckets
-
-    yield from buckets(named, naming_of(info), info.quantisation)
 
 
 def _check_dense(embedder: Embedder | str, checkpoint: Checkpoint) -> None:

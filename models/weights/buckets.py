@@ -13,6 +13,7 @@ from hocket.models.quantisation import Quantisation
 from hocket.models.weights.bindings import Selection
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.models.weights.distributed import whole_tensor
+from hocket.models.weights.flat import as_bytes, padded_size
 from hocket.models.weights.formats.parts import part_of, quantised_layers, scales_activations
 from hocket.models.weights.names import kv_scale_kind
 from hocket.models.weights.pieces import SAFETENSORS, Piece
@@ -26,24 +27,28 @@ _Given = tuple[str, dict[str, Tensor]]
 
 def buckets(
     named: Iterable[tuple[str, Any]], naming: Naming, quantisation: Quantisation | None = None
-) -> Iterator[list[Piece]]:
-    """Only one bucket is ever copied to the host. With no tensors at all, this raises."""
+) -> Iterator[list[Piece[Tensor]]]:
+    """A bucket's pieces are on one device, and may be views of the given tensors.
+
+    With no tensors at all, this raises.
+    """
     # A generator may fill one buffer again for each tensor that it yields.
     keep = Tensor.detach if isinstance(named, Collection) else Tensor.clone
     given = _whole_tensors(named)
     if quantisation and not quantisation.on_load:
         given = _with_quantised_layers(given, keep)
-    bucket: list[Piece] = []
+    bucket: list[Piece[Tensor]] = []
     size = 0
     for places, tensors in _groups(given, naming, keep):
         is_plain = tensors.keys() == {place.name for place in places}
         for piece in _pieces(places, tensors) if is_plain else _file_pieces(places, tensors):
-            if bucket and size + len(piece.data) > BUCKET_BYTES:
+            is_full = size + len(piece.data) > BUCKET_BYTES
+            if bucket and (is_full or piece.data.device != bucket[0].data.device):
                 yield bucket
                 bucket = []
                 size = 0
-            bucket.append(piece)
-            size += len(piece.data)
+            bucket.append(piece.having(keep(piece.data)))
+            size += padded_size(len(piece.data))
     if not bucket:
         raise CheckpointError("no tensors of the model were given")
     yield bucket
@@ -101,16 +106,16 @@ def _groups(
         check_group(group, "the update")
 
 
-def _file_pieces(places: list[Place], tensors: dict[str, Tensor]) -> Iterator[Piece]:
+def _file_pieces(places: list[Place], tensors: dict[str, Tensor]) -> Iterator[Piece[Tensor]]:
     """The shards read these as they read a checkpoint, so codes and scales arrive unchanged."""
     copies = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    file = safetensors.torch.save(copies)
+    file = torch.frombuffer(bytearray(safetensors.torch.save(copies)), dtype=torch.uint8)
     for first in range(0, len(file), BUCKET_BYTES):
         data = file[first : first + BUCKET_BYTES]
         yield Piece(places[0].target, places[0].name, (len(file),), SAFETENSORS, first, data)
 
 
-def _pieces(places: list[Place], tensors: dict[str, Tensor]) -> Iterator[Piece]:
+def _pieces(places: list[Place], tensors: dict[str, Tensor]) -> Iterator[Piece[Tensor]]:
     shape, blocks = arrange(places, tensors)
     target = places[0].target
     given_as = places[0].name if len(places) == 1 else target
@@ -124,10 +129,8 @@ def _pieces(places: list[Place], tensors: dict[str, Tensor]) -> Iterator[Piece]:
         yield _piece(target, given_as, shape, first, rows.gather(blocks))
 
 
-def _piece(target: str, given_as: str, shape: tuple[int, ...], first: int, rows: Tensor) -> Piece:
+def _piece(
+    target: str, given_as: str, shape: tuple[int, ...], first: int, rows: Tensor
+) -> Piece[Tensor]:
     dtype = str(rows.dtype).removeprefix("torch.")
-    return Piece(target, given_as, shape, dtype, first, as_bytes(rows.cpu()).tobytes())
-
-
-def as_bytes(tensor: Tensor) -> memoryview:
-    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+    return Piece(target, given_as, shape, dtype, first, as_bytes(rows))

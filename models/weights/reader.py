@@ -30,7 +30,9 @@ _MAPPED_VALUES = 1 << 25  # that are read before the files are let go of
 class StoredTensors(Mapping[str, Tensor]):
     """Views of files that are mapped into memory. A file is fetched when it is first asked for."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, stays_mapped: bool = False) -> None:
+        """With `stays_mapped`, a second pass over the tensors meets no page fault."""
+        self._stays_mapped = stays_mapped
         self.origin = checkpoint.name
         self._checkpoint = checkpoint
         self._files = checkpoint.tensor_files()
@@ -51,7 +53,8 @@ class StoredTensors(Mapping[str, Tensor]):
 
     def release(self) -> None:
         """Pages that were read count as this process's memory until the last view is gone."""
-        self._opened.clear()
+        if not self._stays_mapped:
+            self._opened.clear()
 
     def _open(self, file: str) -> Any:
         opened = self._checkpoint.open_file(file, "pt")

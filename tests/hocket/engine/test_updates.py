@@ -58,7 +58,7 @@ async def test_named_tensors_travel_in_bounded_buckets_and_are_written_in_place(
     new, sizes, add = checkpoints.make(name, tmp_path, seed=1), [], Update.add
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 20_000)
     monkeypatch.setattr(
-        Update, "add", lambda u, b: sizes.append(sum(len(p.data) for p in b)) or add(u, b)
+        Update, "add", lambda u, b, k: sizes.append(sum(len(p.data) for p in b)) or add(u, b, k)
     )
     async with running(tiny(name), device=device, tensor_parallel_size=shards) as engine:
         await ask(engine)

@@ -134,12 +134,16 @@ async def test_an_update_with_a_bad_tensor_is_refused_by_name(llama, tmp_path):
 
 
 async def test_a_full_disk_refuses_an_update_and_keeps_nothing(llama, temporary, monkeypatch):
-    def fill(path, data):
+    open_file = Path.open
+
+    def fill(path, *arguments):
+        if not path.name.isdigit():
+            return open_file(path, *arguments)
         path.touch()
         raise OSError(errno.ENOSPC, "No space left on device")
 
     async with running(llama) as engine:
-        monkeypatch.setattr(Path, "write_bytes", fill)
+        monkeypatch.setattr(Path, "open", fill)
         with pytest.raises(InvalidRequestError, match=f"No space.*{temporary}"):
             await engine.update_weights({NORM: torch.ones(72)})
         assert not list(temporary.glob("hocket-*/[0-9]*"))

@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from hocket import Client, EngineError
+from hocket.actors.supervision import feed, parcels
 from tests.support import reference
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, prompt, running, until, whole
@@ -65,6 +66,8 @@ async def test_a_shard_killed_with_staged_tensors_leaves_none(
     shared_ray, llama, retrained, monkeypatch
 ):
     monkeypatch.setattr("hocket.models.weights.buckets.BUCKET_BYTES", 20_000)
+    # As on another machine, where a shard needs files of its own.
+    monkeypatch.setattr(feed, "Survey", lambda file: parcels.Survey(file / "elsewhere"))
     staged = []
 
     def tensors(pid):
