@@ -11,6 +11,8 @@ from hocket.models.weights.checkpoint import UnsupportedError
 _SHARED_KIB = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
 _LEAST_SHARED_KIB = 99
 _LEAST_SIDE = 16  # of a product
+# Left to itself, the assembler would spill a few registers of some kernels to stay within fewer.
+ALL_REGISTERS = 255
 MAX_HEAD_DIM = 512
 MAX_LATENT_DIM = 512 + 64  # with its rotated part
 

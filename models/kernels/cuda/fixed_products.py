@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hocket.models.kernels.cuda.cards import lanes_for
+from hocket.models.kernels.cuda.cards import ALL_REGISTERS, lanes_for
 
 _PROGRAMS = 96  # of the largest tile. Fewer would leave much of a GPU idle.
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and share the weights in the cache
@@ -100,6 +100,7 @@ def _launch(
         DEPTH=min(tile.depth, lanes_for(inputs)),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=ALL_REGISTERS,
         grid=(_programs(tile, out),),
         warmup=only_compile,
     )

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 _VALUES = 4096  # that a program reads at a time
+_NARROW_BLOCK = 128
 _WARPS = 8
 
 
@@ -19,8 +20,8 @@ def row_sums(x: Tensor) -> Tensor:
     if not x.numel():
         return x.new_zeros(rows, dtype=torch.float32)
     out = x.new_empty(rows, dtype=torch.float32)
-    block = min(triton.next_power_of_2(width), _VALUES)
-    height = min(_VALUES // block, 128)
+    block = _NARROW_BLOCK if width <= _VALUES // 4 else _VALUES
+    height = _VALUES // block
     grid = (triton.cdiv(rows, height),)
     sum_rows[grid](x.contiguous(), out, rows, width, height, block, num_warps=_WARPS)
     return out
@@ -35,22 +36,22 @@ def log_softmax(logits: Tensor) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["x"])
+@triton.jit(do_not_specialize=["rows", "width"], do_not_specialize_on_alignment=["x"])
 def sum_rows(
     x: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     ours = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     live = ours < rows
     totals = tl.zeros([ROWS, BLOCK], tl.float32)
-    for first in range(0, WIDTH, BLOCK):
+    for first in range(0, width, BLOCK):
         columns = first + tl.arange(0, BLOCK)[None, :]
-        inside = live[:, None] & (columns < WIDTH)
-        totals += tl.load(x + ours[:, None] * WIDTH + columns, inside, 0.0).to(tl.float32)
+        inside = live[:, None] & (columns < width)
+        totals += tl.load(x + ours[:, None] * width + columns, inside, 0.0).to(tl.float32)
     tl.store(out + ours, tl.sum(totals, 1), live)
 
 

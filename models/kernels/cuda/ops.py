@@ -19,6 +19,7 @@ from hocket.models.formats import Format
 from hocket.models.kernels.cuda.attention import attend_singles, attend_tiles, merge_splits
 from hocket.models.kernels.cuda.cache import guard_cache
 from hocket.models.kernels.cuda.cards import (
+    ALL_REGISTERS,
     MAX_HEAD_DIM,
     MAX_LATENT_DIM,
     Card,
@@ -54,8 +55,7 @@ from hocket.models.weights.checkpoint import UnsupportedError
 _PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
 _MAX_SPLITS = 32
 _TEAM = 16  # heads that share one reading of a context
-# Left to itself, the assembler would spill a few registers of some kernels to stay within fewer.
-_ALL_REGISTERS = {"maxnreg": 255}
+_ALL_REGISTERS = {"maxnreg": ALL_REGISTERS}
 _GATE_BLOCK = 1024
 _VOCAB_BLOCK = 2048
 _CHOICE_BLOCK = 2048
@@ -303,6 +303,8 @@ class CudaOps:
         is_bounded = has_bias or attending.stops is not None
         plain = not (attending.window or attending.soft_cap or is_bounded)
         options = self.card.attention_tile(rows, dim, self.dtype, pool, plain) | {"ROWS": rows}
+        if has_bias and self.batch_invariant:  # Each row has its own head's, in more registers.
+            options["BLOCK"] = min(options["BLOCK"], 32)
         return options | _ALL_REGISTERS if has_bias else options
 
     def attend_whole(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:

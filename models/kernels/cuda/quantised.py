@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from hocket.models.formats import Format
-from hocket.models.kernels.cuda.cards import Card
+from hocket.models.kernels.cuda.cards import ALL_REGISTERS, Card
 from hocket.models.kernels.cuda.experts import tiles_for
 from hocket.models.kernels.cuda.packed_kernels import packed_product, packed_rows
 from hocket.models.kernels.cuda.unpack import WORDS, WordLayout, blocks_for, pack
@@ -61,7 +61,7 @@ def _fixed_tiles(format: Format, dtype: torch.dtype) -> list[_Tile]:
     tiles = _tiles(format, dtype)
     if dtype != torch.float32:
         tiles.append(_Tile(rows=128, side=64, depth=64, max_splits=1, stages=3))
-    return [replace(tile, max_splits=1, registers=None) for tile in tiles]
+    return [replace(tile, max_splits=1, registers=ALL_REGISTERS) for tile in tiles]
 
 
 class PackedMatrices:

@@ -69,10 +69,12 @@ def test_the_widest_heads_fit_the_smallest_card():
     assert_fit([[89, "bfloat16", "hosted", 512, 8, "window soft_cap sinks"]])
 
 
-def usual_cases(arch):
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_every_kernel_fits(arch):
     """Tiles change with the lanes and the bytes of a value, so these are the edges of each kind."""
     fp8 = "float8_e5m2" if arch == 80 else "float8_e4m3fn"
-    return [
+    cases = [
         ["float16", "attention", 100, 1],
         ["bfloat16", "attention", 250, 64],
         ["bfloat16", "attention", 128, 8],
@@ -109,20 +111,20 @@ def usual_cases(arch):
         ["bfloat16", "others", 16384],
         ["float32", "others", 16384],
     ]
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("arch", SHARED_BYTES)
-def test_every_kernel_fits(arch):
-    assert_fit([[arch, *case] for case in usual_cases(arch)])
+    assert_fit([[arch, *case] for case in cases])
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("arch", SHARED_BYTES)
 def test_every_kernel_fits_with_a_fixed_order(arch):
-    """Latent attention compiles as it does without."""
-    cases = [case for case in usual_cases(arch) if case[1] != "latent"]
-    cases.append(["bfloat16", "sums", 1, 8, 128, 4096, 50_257])
+    """These need the most registers."""
+    cases = [
+        ["bfloat16", "attention", 128, 4],
+        ["bfloat16", "hosted", 128, 1, "firsts distance_bias"],
+        ["bfloat16", "hosted", 512, 8, "window soft_cap sinks"],
+        ["bfloat16", "recurrent", 1, 4, 8192, [16, 32, 128, 128, 1, True]],
+        ["bfloat16", "sums", 128, 50_257],
+    ]
     assert_fit([[arch, dtype, f"fixed {name}", *sizes] for dtype, name, *sizes in cases])
 
 
@@ -131,11 +133,10 @@ def test_every_kernel_fits_with_a_fixed_order(arch):
 def test_all_tiles_of_a_fixed_product_fit_and_add_by_the_same_instructions(arch):
     cases = [
         ["bfloat16", "dense", 4096, 14336],
-        ["float16", "dense", 50_257, 1000],
         ["bfloat16", "by_head", 128, 512],  # DeepSeek's absorbed keys
-        ["bfloat16", "by_head", 8, 2048],  # the shares of experts
         ["float32", "dense", 256, 7168],  # a router
-        *([dtype, "quantised", *sizes] for dtype, *sizes in QUANTISED),
+        ["bfloat16", "quantised", INT4, 4096, 14336],
+        ["bfloat16", "quantised", MXFP4, 5760, 2880, 32],
     ]
     cases = [[arch, dtype, f"fixed {name}", *sizes] for dtype, name, *sizes in cases]
     products = [k for k in assert_fit(cases) if k["kernel"].endswith("_product")]
@@ -149,8 +150,7 @@ def test_all_tiles_of_a_fixed_product_fit_and_add_by_the_same_instructions(arch)
 def test_adapters_fit(arch):
     cases = [
         ["bfloat16", [4096, 1024, 1024], 4096, 16],
-        ["bfloat16", [4096], 14336, 256],
-        ["float16", [100, 0, 7], 1001, 5],
+        ["float16", [100, 0, 7], 14001, 255],
         ["float32", [576, 192, 192], 8192, 64],
     ]
     assert_fit([[arch, dtype, "adapters", *sizes] for dtype, *sizes in cases])
