@@ -269,11 +269,15 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         bool, _about("make logprobs the same bit for bit, whatever else runs")
     ] = False
     placement_group: Annotated[
-        Name | None, _about("a Ray placement group in which to put the shards")
+        Name | None, _about("the name or id of a Ray placement group in which to put the shards")
     ] = None
     gpus_per_shard: Annotated[
         float, Meta(gt=0, le=1), _about("the share of a GPU that a shard asks Ray for")
     ] = 1.0
+    placement_group_bundles: Annotated[
+        tuple[Annotated[int, Meta(ge=0)], ...],
+        _about("the bundle of each shard, replica by replica; default: all, in order"),
+    ] = ()
 
     def __post_init__(self) -> None:
         values = _respelled(msgspec.structs.asdict(self))
@@ -298,6 +302,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             raise ValueError('vllm_args needs engine="vllm"')
         if self.lora_modules and not self.enable_lora:
             raise ValueError("lora_modules needs enable_lora")
+        self._check_placement()
         if self.tokenizer == "":
             raise ValueError("tokenizer must not be empty")
         if self.num_speculative_tokens and not self.speculative_model:
@@ -314,6 +319,19 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                     f"prefill_overrides may set {sorted(_CAPACITY)}, not {min(unknown)}"
                 )
             self.for_role("prefill")
+
+    def _check_placement(self) -> None:
+        if self.placement_group_bundles and not self.placement_group:
+            raise ValueError("placement_group_bundles needs placement_group")
+        if self.placement_group and self.executor != "ray":
+            raise ValueError('placement_group needs executor="ray"')
+        if self.placement_group and self.accelerator_type:
+            raise ValueError("accelerator_type cannot choose the GPUs of a placement_group")
+        if self.engine == "vllm" and self.gpus_per_shard < 1 and self.shards > 1:
+            raise ValueError(
+                'gpus_per_shard must be 1 for several shards with engine="vllm", '
+                "since one actor holds all their GPUs"
+            )
 
     @classmethod
     def read(cls, settings: Mapping[str, Any]) -> Self:

@@ -80,6 +80,8 @@ def respell(name: str, value: Any) -> Any:
         return read_count(value)
     if name in _SYNONYMS and isinstance(value, str):
         return _SYNONYMS[name].get(value, value)
+    if name == "placement_group" and hasattr(type(value), "bundle_specs"):  # Ray's own object
+        return value.id.hex()
     if name == "lora_modules" and value is not None:
         return _read_lora_modules(value)
     if name == "limit_mm_per_prompt" and isinstance(value, dict):

@@ -26,6 +26,7 @@ class ShardLocation:
     threads: int | None = None  # None leaves torch's setting alone
     neighbours: int = 1  # shards, this one included, that draw on the same memory
     nccl: bool = False
+    memory_share: float = 1.0  # of its GPU
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Host(Protocol):
 
     def room(self, config: EngineConfig) -> int:
         """How many replicas the free GPUs hold; at least one."""
+
+    async def usable_bundles(self, config: EngineConfig, shards: int) -> list[int]:
+        """A bundle of `placement_group` for each shard that it holds, and for at least `shards`."""
 
     def place(
         self, config: EngineConfig, secret: bytes, replica_sizes: tuple[int, ...], name: ReplicaName

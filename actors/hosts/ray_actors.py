@@ -17,9 +17,10 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from hocket.actors.hosts import ray_given_group
 from hocket.actors.hosts.host import Placement, ShardLocation
 from hocket.actors.hosts.ray_cluster import Cluster
-from hocket.actors.hosts.ray_placement import replicas_that_fit, reserve
+from hocket.actors.hosts.ray_placement import Reservation, replicas_that_fit, reserve
 from hocket.actors.names import RayNames, ReplicaName
 from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
@@ -104,6 +105,18 @@ class RayActor:
 
 connected = Cluster.connected
 room = replicas_that_fit
+usable_bundles = ray_given_group.usable_bundles
+
+
+@asynccontextmanager
+async def _reserved(
+    config: EngineConfig, names: RayNames, engine_shards: int
+) -> AsyncIterator[Reservation]:
+    if config.placement_group:
+        yield await ray_given_group.reserve_in_group(config)
+        return
+    async with reserve(config, names, engine_shards) as reservation:
+        yield reservation
 
 
 @asynccontextmanager
@@ -111,18 +124,16 @@ async def place(
     config: EngineConfig, secret: bytes, replica_sizes: tuple[int, ...], name: ReplicaName
 ) -> AsyncIterator[Placement]:
     names = RayNames(config.name, name)
-    async with reserve(config, names, sum(replica_sizes)) as group:
-        bundle_gpus = group.bundle_specs[0].get("GPU", 0)
-        bundle_shards = config.shards // group.bundle_count
-        shard_gpus = bundle_gpus / bundle_shards
+    async with _reserved(config, names, sum(replica_sizes)) as reservation:
+        group = reservation.group
+        first = reservation.bundles[0]
         if config.engine == "vllm":
-            scheduler = RayActor(
-                RayVllm, "vLLM", names.actor("vllm"), secret, group, 0, bundle_gpus
-            )
+            gpus = reservation.shard_gpus * config.shards
+            scheduler = RayActor(RayVllm, "vLLM", names.actor("vllm"), secret, group, first, gpus)
             shards = []
         else:
             scheduler = RayActor(
-                SchedulerActor, "the scheduler", names.actor("scheduler"), secret, group, 0, 0
+                SchedulerActor, "the scheduler", names.actor("scheduler"), secret, group, first, 0
             )
             shards = [
                 RayActor(
@@ -131,22 +142,36 @@ async def place(
                     names.actor(f"shard-{rank}"),
                     secret,
                     group,
-                    rank // bundle_shards,
-                    shard_gpus,
+                    bundle,
+                    reservation.shard_gpus,
                 )
-                for rank in range(config.shards)
+                for rank, bundle in enumerate(reservation.bundles)
             ]
         try:
-            locations = await together(*(actor.call("location") for actor in shards or [scheduler]))
+            locations = await _locate(shards or [scheduler], reservation, config)
             # Replicas on CPUs are taken to be spread evenly over the nodes.
-            live_nodes = [node for node in ray.nodes() if node["Alive"]]
-            node_replicas = math.ceil(len(replica_sizes) / len(live_nodes))
+            node_replicas = math.ceil(len(replica_sizes) / reservation.nodes)
             shared = [_share_node(location, locations, node_replicas) for location in locations]
             pid = await scheduler.call("__ray_call__", lambda _: os.getpid())
             yield Placement(scheduler, [*shards], shared, pid)
         finally:
             if not Cluster.failure():
                 await _end(scheduler, shards)
+
+
+async def _locate(
+    actors: list[RayActor], reservation: Reservation, config: EngineConfig
+) -> list[ShardLocation]:
+    """In a caller's group, another actor may have taken what was free a moment ago."""
+    try:
+        async with asyncio.timeout(config.startup_timeout if config.placement_group else None):
+            locations = await together(*(actor.call("location") for actor in actors))
+    except TimeoutError:
+        raise EngineError(
+            f"Ray did not start the shards in bundles {reservation.bundles} of their placement "
+            "group within startup_timeout"
+        ) from None
+    return [replace(location, memory_share=reservation.memory_share) for location in locations]
 
 
 async def _end(scheduler: RayActor, shards: list[RayActor]) -> None:

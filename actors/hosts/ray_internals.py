@@ -23,6 +23,7 @@ from ray._private import node, ray_constants, services, utils, worker
 from ray._private.state import state
 from ray.core.generated import gcs_pb2
 from ray.job_config import JobConfig
+from ray.util.placement_group import PlacementGroup
 
 _core: Any = ray._raylet
 _tables: Any = gcs_pb2
@@ -54,6 +55,15 @@ def node_groups() -> list[Any]:
     """The kinds of node that the cluster's autoscaler may add."""
     config = state.get_cluster_config()
     return list(config.node_group_configs) if config else []
+
+
+def group_with_id(group_id: str) -> PlacementGroup:
+    return PlacementGroup(_core.PlacementGroupID(bytes.fromhex(group_id)))
+
+
+def free_in_bundle(group: PlacementGroup, index: int, resource: str) -> float:
+    name = f"{resource}_group_{index}_{group.id.hex()}"
+    return float(sum(node.get(name, 0) for node in free_resources().values()))
 
 
 def is_driver() -> bool:
@@ -287,6 +297,11 @@ def outdated_bundles(whole_application: bool = False) -> list[tuple[str, dict[st
     if not in_serve_replica():
         return []
     return _bundles_of(_in_controller(partial(_outdated_actors, whole_application)))
+
+
+def has_outdated_replica() -> bool:
+    """Whether this is a Serve replica whose deployment still has one with older settings."""
+    return in_serve_replica() and bool(_in_controller(partial(_outdated_actors, False)))
 
 
 def own_bundles() -> list[tuple[str, dict[str, float]]]:

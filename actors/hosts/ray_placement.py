@@ -12,6 +12,7 @@ from typing import Self
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group_table
 
+from hocket.actors.hosts.bundles import HALF_A_CARD, by_node, uses_nccl
 from hocket.actors.hosts.ray_cluster import Cluster
 from hocket.actors.hosts.ray_groups import owned_group
 from hocket.actors.hosts.ray_internals import (
@@ -36,8 +37,20 @@ Need = tuple[Resources, int]  # so many of this bundle
 
 # A bundle must reserve something. CPU shards share their node's cores, however many they are.
 _CPU_SHARE = 0.01
-_GRACE_SECONDS = 5  # for resources that another engine has only just given back
+_OVER_HALF_A_CARD = HALF_A_CARD + 0.001
+GRACE_SECONDS = 5  # for resources that another engine has only just given back
 _UNREFUSED = ("QUEUED", "SCHEDULING_STARTED", "FINISHED")
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """Where a replica's shards go."""
+
+    group: PlacementGroup
+    bundles: list[int]  # by shard
+    shard_gpus: float  # that each asks Ray for
+    memory_share: float = 1.0  # of its GPU
+    nodes: int = 1  # over which the engine's replicas spread
 
 
 @dataclass(frozen=True)
@@ -70,7 +83,8 @@ def plan_group(config: EngineConfig, inventory: Inventory) -> tuple[dict[str, fl
     if config.device == "cpu" or (config.device == "auto" and not has_gpus):
         fits = any(node.get("CPU", 0) >= config.shards for node in inventory.nodes)
         return {"CPU": _CPU_SHARE}, "PACK" if fits else "SPREAD"
-    bundle = {"GPU": 1.0}
+    least = _OVER_HALF_A_CARD if uses_nccl(config) else 0
+    bundle = {"GPU": max(config.gpus_per_shard, least)}
     if config.accelerator_type:
         bundle[f"accelerator_type:{config.accelerator_type}"] = 0.001
     fits = any(_holds(node, bundle) >= config.shards for node in everywhere)
@@ -81,7 +95,7 @@ def _bundled(config: EngineConfig, inventory: Inventory, bundle: Resources, stra
     """How many shards share a bundle, and so a node. It is a stage, or an attention rank's part."""
     if config.engine == "vllm":  # One actor holds all its devices.
         return config.shards
-    if "GPU" not in bundle or strategy != "PACK":
+    if bundle.get("GPU") != 1 or strategy != "PACK":  # Ray has no fractions of several GPUs.
         return 1
     most = max((_holds(node, bundle) for node in inventory.everywhere), default=0)
     sizes = config.stage_shards, config.tensor_parallel_size
@@ -89,8 +103,19 @@ def _bundled(config: EngineConfig, inventory: Inventory, bundle: Resources, stra
 
 
 def _holds(node: Resources, bundle: Resources) -> int:
-    # Sums of hundredths are not exact.
-    return int(min(node.get(name, 0) / amount for name, amount in bundle.items()) + 1e-6)
+    return min(_fitting(name, node.get(name, 0), amount) for name, amount in bundle.items())
+
+
+def _fitting(name: str, there: float, amount: float) -> int:
+    """A share lies on one card. Ray tells only a node's sum, so that counts as whole cards."""
+    if name == "GPU" and amount < 1:
+        cards = _whole(there)
+        return cards * _whole(1 / amount) + _whole((there - cards) / amount)
+    return _whole(there / amount)
+
+
+def _whole(number: float) -> int:
+    return int(number + 1e-6)  # Sums of hundredths are not exact.
 
 
 def replicas_that_fit(config: EngineConfig) -> int:
@@ -106,9 +131,9 @@ def replicas_that_fit(config: EngineConfig) -> int:
 @asynccontextmanager
 async def reserve(
     config: EngineConfig, names: RayNames, engine_shards: int
-) -> AsyncIterator[PlacementGroup]:
+) -> AsyncIterator[Reservation]:
     """Waits for nodes that an autoscaler can add, and for Serve replicas that are draining."""
-    _check_ray()
+    check_ray()
     size = config.shards
     inventory = Inventory.read()
     bundle, strategy = plan_group(config, inventory)
@@ -120,28 +145,36 @@ async def reserve(
     possible = sum(_holds(node, shared) for node in inventory.nodes) >= size // together
     async with owned_group([shared] * (size // together), strategy, names) as group:
         ModelLog(logger, config.name).info("Placing %d shard(s)", size)
-        deadline = time.monotonic() + (config.startup_timeout if can_grow else _GRACE_SECONDS)
+        deadline = time.monotonic() + (config.startup_timeout if can_grow else GRACE_SECONDS)
         group_need = shared, size // together
         engine_need = bundle, engine_shards
-        rounds = config.startup_timeout / _GRACE_SECONDS
+        rounds = config.startup_timeout / GRACE_SECONDS
         while not await asyncio.to_thread(group.wait, 1):  # Short waits, so it can be cancelled.
-            _check_ray()
-            if possible and await off_loop(_may_come_free, group):
-                deadline = max(deadline, time.monotonic() + _GRACE_SECONDS)
+            check_ray()
+            if possible and await off_loop(may_come_free, group):
+                deadline = max(deadline, time.monotonic() + GRACE_SECONDS)
             elif time.monotonic() > deadline:
                 rounds -= 1
                 if rounds < 0 or not await off_loop(_make_room, group_need, engine_need):
                     raise EngineError(_shortage(bundle, size, strategy, can_grow))
-                deadline = time.monotonic() + _GRACE_SECONDS
-        yield group
+                deadline = time.monotonic() + GRACE_SECONDS
+        indices = [index for index in _by_node(group) for _ in range(together)]
+        gpus = bundle.get("GPU", 0)
+        nodes = sum(node["Alive"] for node in ray.nodes())
+        yield Reservation(group, indices, gpus, config.gpus_per_shard, nodes)
 
 
-def _check_ray() -> None:
+def _by_node(group: PlacementGroup) -> list[int]:
+    nodes = placement_group_table(group)["bundles_to_node_id"]
+    return by_node([nodes[index] for index in range(group.bundle_count)])
+
+
+def check_ray() -> None:
     if failure := Cluster.failure():
         raise EngineError(failure)
 
 
-def _may_come_free(group: PlacementGroup) -> bool:
+def may_come_free(group: PlacementGroup) -> bool:
     """Whether Ray is only slow to place the group, or Serve is stopping a replica. This blocks."""
     if placement_group_table(group)["stats"]["scheduling_state"] in _UNREFUSED:
         return True
@@ -193,6 +226,10 @@ def _shortage(bundle: dict[str, float], size: int, strategy: str, can_grow: bool
     free = sum(node.get(name, 0) for node in nodes if all(label in node for label in labels))
     where = " on one node" if strategy == "STRICT_PACK" else ""
     why = "no node came within startup_timeout" if can_grow else "no autoscaler can add enough"
+    if bundle.get("GPU", 1) < 1:
+        why += f"; each needs {bundle['GPU']:g} of one card"
+    if bundle.get("GPU") == _OVER_HALF_A_CARD:
+        why += ", so that no two share one. For less, give a placement_group"
     return (
         f"{size} shard(s) need {size * bundle[name]:g} {' '.join(bundle)}{where}, "
         f"but the Ray cluster has {free:g} free, and {why}"

@@ -5,14 +5,15 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Container
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import NoReturn
 
 import msgspec
 
-from hocket.actors.hosts.host import load_host
+from hocket.actors.hosts.bundles import ReplicaBundles
+from hocket.actors.hosts.host import Host, load_host
 from hocket.actors.replica import Replica
 from hocket.actors.sharded import start_sharded
 from hocket.actors.sparsity import SharedChannels
@@ -53,21 +54,28 @@ class _ReplicaStarter:
     """Starts an engine's replicas, and lets none serve whose files changed as it read them."""
 
     def __init__(
-        self, resolved: ResolvedConfig, channels: Channels | None, roles: list[Role]
+        self,
+        resolved: ResolvedConfig,
+        channels: Channels | None,
+        roles: list[Role],
+        bundles: ReplicaBundles | None,
     ) -> None:
         self._config = resolved.config
         self._channels = SharedChannels(channels)
         self._resolved = resolved
         self._sizes = tuple(self._config.for_role(role).shards for role in roles)
+        self._bundles = bundles
+        self.live: Container[int] = ()  # the ids of the engine's replicas
         self.promised = 0  # the engine's max_model_len, once its first replicas are up
 
     @asynccontextmanager
     async def __call__(
         self, replica_id: int, role: Role, weights: Checkpoint | None
     ) -> AsyncIterator[Replica]:
+        config = self._config_of(replica_id, role)  # First, so that replicas ask in their order.
         if weights:
             await off_loop(_refuse_if_changed, weights)
-        async with self._start(replica_id, role, weights) as replica:
+        async with self._start(config, replica_id, role, weights) as replica:
             if self.promised:  # The first replicas share one pass over the files.
                 await off_loop(self.verify, weights)
             yield replica
@@ -80,10 +88,16 @@ class _ReplicaStarter:
             if self._resolved.other_tokenizer:
                 self._resolved.other_tokenizer.verify_settings()
 
+    def _config_of(self, replica_id: int, role: Role) -> EngineConfig:
+        config = self._config.for_role(role)
+        if self._bundles is None:
+            return config
+        own = self._bundles.take(replica_id, config.shards, self.live)
+        return msgspec.structs.replace(config, placement_group_bundles=own)
+
     def _start(
-        self, replica_id: int, role: Role, weights: Checkpoint | None
+        self, config: EngineConfig, replica_id: int, role: Role, weights: Checkpoint | None
     ) -> AbstractAsyncContextManager[Replica]:
-        config = self._config
         if config.engine == "vllm":
             tokenizer = self._resolved.other_tokenizer
             at_commits = msgspec.structs.replace(
@@ -95,6 +109,7 @@ class _ReplicaStarter:
         trace = f"{config.trace}.{replica_id}" if config.trace and replica_id else config.trace
         settings = msgspec.structs.replace(
             self._resolved.settings[role],
+            config=config,
             weights=weights,
             replica_sizes=self._sizes,
             replica_id=replica_id,
@@ -116,6 +131,21 @@ def _read_model(config: EngineConfig) -> tuple[ResolvedConfig, Version, Channels
     return resolved, first, read_channels(resolved, first)
 
 
+async def _first_replicas(
+    config: EngineConfig, host: Host
+) -> tuple[list[Role], ReplicaBundles | None]:
+    """Their roles; and with `placement_group`, what gives each its bundles."""
+    roles = [
+        role for role, count in config.roles.items() for _ in range(1 if count == "auto" else count)
+    ]
+    fills = "auto" in config.roles.values()
+    if not config.placement_group:
+        return roles * (host.room(config) if fills else 1), None
+    shards = sum(config.for_role(role).shards for role in roles)
+    indices = await host.usable_bundles(config, shards)
+    return roles * (len(indices) // shards if fills else 1), ReplicaBundles(indices)
+
+
 @asynccontextmanager
 async def _run(config: EngineConfig) -> AsyncIterator[Running]:
     read, host = await asyncio.gather(off_loop(_read_model, config), load_host(config))
@@ -123,13 +153,10 @@ async def _run(config: EngineConfig) -> AsyncIterator[Running]:
     config = resolved.config
     modules = await off_loop(read_modules, resolved, first.base)
     async with host.connected():
-        roles = [
-            role
-            for role, count in config.roles.items()
-            for _ in range(host.room(config) if count == "auto" else count)
-        ]
-        starter = _ReplicaStarter(resolved, channels, roles)
+        roles, bundles = await _first_replicas(config, host)
+        starter = _ReplicaStarter(resolved, channels, roles, bundles)
         supervisor = Supervisor(config, starter, History(first))
+        starter.live = supervisor.managed
         adapters = Adapters(resolved, supervisor, modules)
         del modules  # One that is unloaded must leave no copy.
         media = Decoder(config, resolved.request_settings.processor_files)

@@ -174,7 +174,7 @@ def test_ranks_use_the_gpus_they_are_given_and_a_shortage_is_counted(isolated, d
         from hocket.actors.names import ReplicaName
 
         async def main():
-            ray_placement._GRACE_SECONDS = 1
+            ray_placement.GRACE_SECONDS = 1
             async with ray_cluster.Cluster.connected(num_gpus=2):
                 config = EngineConfig("m", tensor_parallel_size=2)
                 assert [ray_actors.room(c) for c in (EngineConfig("m"), config)] == [2, 1]
