@@ -20,6 +20,8 @@ _SETTINGS = (
     "logprobs_mode",
     "mm_processor_kwargs",
 )
+# With `batch_invariant`, rounding counts too.
+_BITS = ("data_parallel_size", "model_impl", "tensor_parallel_size")
 
 
 class Fingerprint:
@@ -47,8 +49,10 @@ class Fingerprint:
             info.quantization,
         ]
         # Only where one is set, so that the fingerprints in stored batch results still match.
-        if changed := config.changed((*REPLY_SETTINGS, "batch_invariant")):
+        if changed := config.changed(REPLY_SETTINGS):
             self._settings.append(changed)
+        if config.batch_invariant:
+            self._settings.append([info.device, *(getattr(config, name) for name in _BITS)])
         self._version: Version | None = None
         self._digest = ""
 

@@ -68,6 +68,8 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
                     config.model,
                 )
             config = config.without_attention_ranks()
+        if config.batch_invariant:
+            _check_same_bits(config)
     request_settings = RequestSettings(config, checkpoint, other_tokenizer, model)
     if other_tokenizer:
         other_tokenizer.verify_settings()  # What was read is what was pinned.
@@ -80,6 +82,21 @@ def resolve_config(config: EngineConfig) -> ResolvedConfig:
         unsupported=Unsupported.by_model(config, model) if model else Unsupported.by_vllm(),
         settings=_shard_settings(config, checkpoint, model, request_settings) if model else {},
     )
+
+
+def _check_same_bits(config: EngineConfig) -> None:
+    if config.double_sparsity:
+        raise ValueError(
+            "batch_invariant cannot hold with double_sparsity: a reply attends to chosen tokens, "
+            "and the same text as a prompt to all"
+        )
+    prefill = config.for_role("prefill")
+    for name in "tensor_parallel_size", "data_parallel_size":
+        if getattr(prefill, name) != getattr(config, name):
+            raise ValueError(
+                f"batch_invariant needs prefill_{name} to equal {name}: "
+                "another layout sums in another order"
+            )
 
 
 def open_tokenizer(config: EngineConfig) -> Checkpoint | None:
