@@ -28,10 +28,16 @@ def plan_steps(schedulers: Sequence[Scheduler], policy: SplitPolicy) -> list[Ste
             planned.step.split = planned.cut_near(even)  # No model with experts has such spans.
     if len(plans) > 1:
         by_micro_batch = zip(*map(_micro_batch_rows, plans), strict=True)
-        ranks = RankRows([list(counts) for counts in by_micro_batch], decoding)
+        ranks = RankRows([list(counts) for counts in by_micro_batch], decoding, _adapters(plans))
         for planned in plans:
             planned.step.ranks = ranks
     return [each.launch(planned) for each, planned in zip(schedulers, plans, strict=True)]
+
+
+def _adapters(plans: list[PlannedStep]) -> list[int]:
+    """Those that have rows on any rank."""
+    sequences = (each for planned in plans if planned.adapters for each in planned.sequences)
+    return sorted({sequence.adapter for sequence in sequences} - {0})
 
 
 def _micro_batch_rows(planned: PlannedStep) -> list[int]:
