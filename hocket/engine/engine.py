@@ -305,7 +305,8 @@ class Engine:
 
         It replaces an adapter of that name for new requests. Open ones finish on theirs.
         """
-        await self._lifecycle.running.adapters.load(name, source, config, revision)
+        async with self._sleeper.updating():  # It needs a replica, even if the last died asleep.
+            await self._lifecycle.running.adapters.load(name, source, config, revision)
 
     async def read_lora(
         self, source: Source, *, config: Any = None, revision: str | None = None
