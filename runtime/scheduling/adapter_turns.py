@@ -17,7 +17,7 @@ class AdapterTurns:
     def __init__(self, table: SequenceTable, places: int) -> None:
         self._table = table
         self._places = places
-        self._line: dict[int, None] = {}  # those in front have their turn
+        self._line: list[int] = []  # those in front have their turn
         self._turn_ends = 0
         self._newcomers_step = -1
 
@@ -29,13 +29,12 @@ class AdapterTurns:
         """The adapters that have a place in this step. Any other may take one that is left."""
         table = self._table
         priorities = _priorities([*table.having(Status.RUNNING), *table.having(Status.RECEIVED)])
-        line = [adapter for adapter in self._line if adapter in priorities]
-        line += [adapter for adapter in priorities if adapter not in self._line]
-        line.sort(key=priorities.__getitem__)
+        line = self._line
         if step >= self._turn_ends:
             self._turn_ends = step + TURN_STEPS
-            line = self._next_turn(line, priorities)
-        self._line = dict.fromkeys(line)
+            line = line[self._places :] + line[: self._places]
+        live = (adapter for adapter in dict.fromkeys([*line, *priorities]) if adapter in priorities)
+        line = self._line = sorted(live, key=priorities.__getitem__)
         if step == self._newcomers_step:
             waiting = table.policy.next_waiting(min(len(table.free_slots), _NEWCOMERS))
             newcomers = _priorities(waiting)
@@ -48,10 +47,6 @@ class AdapterTurns:
         """The queue's head lacks only a place for its adapter. It gets one in every other step."""
         if step != self._newcomers_step:
             self._newcomers_step = step + 1
-
-    def _next_turn(self, line: list[int], priorities: dict[int, int]) -> list[int]:
-        """Those that had a place go behind their equals."""
-        return sorted(line[self._places :] + line[: self._places], key=priorities.__getitem__)
 
 
 def _priorities(sequences: Iterable[Sequence]) -> dict[int, int]:

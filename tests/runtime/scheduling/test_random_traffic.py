@@ -10,6 +10,7 @@ from hocket.runtime.messages import NOT_FINITE, Request, Sampling
 from hocket.runtime.scheduling.sequence import Sequence
 from hocket.runtime.scheduling.speculation import DraftPolicy
 from hocket.runtime.scheduling.split import ALWAYS, SplitPolicy
+from tests.support.adapter_steps import adapters_by_step
 from tests.support.simulated import MODELS, POISON, VOCAB, Bench, expected_tokens
 
 NGRAMS = DraftPolicy(5, 9, 50)
@@ -18,9 +19,12 @@ DRAFT_MODEL = DraftPolicy(3, 99, 50, True, 1, 0.1)
 
 def run_traffic(model, seed):
     draw = random.Random(seed)
+    lots = random.Random(f"adapters {seed}")
+    adapters = range(lots.choice([1, 3, 6]))
     bench = Bench(
         model=model,
         draw=draw,
+        max_loras=lots.choice([1, 1, 2]),
         pages=draw.choice([6, 7, 8, 40]),
         slots=draw.choice([1, 3, 8, 8, 16]),
         step_tokens=draw.choice([1, 5, 16, 24, 200]),
@@ -52,6 +56,7 @@ def run_traffic(model, seed):
             grammar=draw.choice([None, None, "any"]),
             priority=draw.choice(priorities),
             group=draw.choice(groups),
+            adapter=lots.choice(adapters),
         )
         if draw.random() < 0.2:  # Later prompts go on from its reply, as a chat does.
             stems.append(prompt + expected_tokens(request))
@@ -71,6 +76,7 @@ def run_traffic(model, seed):
             assert bench.tokens(request) == expected_tokens(request)[:count]
         else:
             bench.check(request)
+    assert max(map(len, adapters_by_step(bench.steps)), default=0) <= bench.limits.max_loras
     return bench.events()
 
 
