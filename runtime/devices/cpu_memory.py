@@ -1,12 +1,13 @@
-"""A CPU's regions: anonymous mappings in huge pages, which are saved to a file."""
+"""A CPU's regions: anonymous mappings in huge pages, which are saved to files."""
 
 import ctypes
+import io
 import mmap
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import BinaryIO
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from hocket.runtime.devices.cgroups import available_memory
 from hocket.runtime.devices.regions import require
 
 _HUGE_PAGE = 2 << 20
+_MOST_FILES = 8
 
 
 class CpuBackend:
@@ -26,9 +28,9 @@ class CpuBackend:
     def block(self, least: int) -> "_Mapping":
         return _Mapping(least)
 
-    def save(self, runs: Sequence[Tensor]) -> "_File":
+    def save(self, runs: Sequence[Tensor]) -> "_Files":
         with naming_the_disk():
-            return _File(runs)
+            return _Files(runs)
 
     def check_room(self, nbytes: int) -> None:
         """A host hands out memory that it lacks, and kills the process when that is used."""
@@ -60,30 +62,51 @@ class _Mapping(mmap.mmap):
         """Pages come back as they are touched."""
 
 
-class _File:
-    """It has no name, so not even a killed process leaves it behind."""
+class _Files:
+    """One for each thread, since writes to one file take turns.
+
+    They have no names, so not even a killed process leaves them behind.
+    """
 
     def __init__(self, runs: Sequence[Tensor]) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._close = weakref.finalize(self, _close, self._file)
+        self._files: list[io.BufferedRandom] = []
+        self._close = weakref.finalize(self, _close, self._files)
         try:
-            for run in runs:
-                self._file.write(run.numpy().data)
-            self._file.flush()
+            for _ in range(min(torch.get_num_threads(), len(runs), _MOST_FILES)):
+                self._files.append(tempfile.TemporaryFile())  # noqa: SIM115
+            self._side_by_side(_write, runs)
         except BaseException:
             self.close()
             raise
 
     def restore(self, runs: Sequence[Tensor]) -> None:
-        self._file.seek(0)
-        for run in runs:
-            if self._file.readinto(run.numpy().data) != len(run):
-                raise EOFError("the file of saved weights has been cut short")
+        self._side_by_side(_read, runs)
 
     def close(self) -> None:
         self._close()
 
+    def _side_by_side(self, work: Callable[..., None], runs: Sequence[Tensor]) -> None:
+        count = len(self._files)
+        largest_first = sorted(runs, key=len, reverse=True)
+        shares = [largest_first[first::count] for first in range(count)]
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(work, self._files, shares))
 
-def _close(file: BinaryIO) -> None:
-    with suppress(OSError):  # On a full disk it cannot flush, but is closed all the same.
-        file.close()
+
+def _write(file: io.BufferedRandom, runs: list[Tensor]) -> None:
+    for run in runs:
+        file.write(run.numpy().data)
+    file.flush()
+
+
+def _read(file: io.BufferedRandom, runs: list[Tensor]) -> None:
+    file.seek(0)
+    for run in runs:
+        if file.readinto(run.numpy().data) != len(run):
+            raise EOFError("a file of saved weights has been cut short")
+
+
+def _close(files: list[io.BufferedRandom]) -> None:
+    for file in files:
+        with suppress(OSError):  # On a full disk it cannot flush, but is closed all the same.
+            file.close()

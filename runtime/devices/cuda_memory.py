@@ -24,6 +24,7 @@ class CudaBackend:
         """Raises unless a block comes through a sleep on this driver."""
         self._device = device
         self._pinned: set[int] = set()  # the sizes of earlier copies
+        self._for_steps = 0  # bytes
         self._driver = _Driver(device)
         block = self.block(1)
         tensor = block.bytes(0, 1).fill_(1)
@@ -33,6 +34,9 @@ class CudaBackend:
             raise RuntimeError("a tensor does not follow its address")
 
     def block(self, least: int) -> "_Range":
+        # The last blocks are the pools'. What torch has cached by then is a step's peak.
+        device = self._device
+        self._for_steps = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return _Range(self._driver, least)
 
     def save(self, runs: Sequence[Tensor]) -> "_Pinned":
@@ -49,7 +53,7 @@ class CudaBackend:
 
     def check_room(self, nbytes: int) -> None:
         free, _ = torch.cuda.mem_get_info(self._device)
-        require(nbytes, free, "a shard's GPU")
+        require(nbytes + self._for_steps, free, "a shard's GPU")
 
     def settle(self) -> None:
         torch.cuda.synchronize(self._device)
@@ -152,7 +156,7 @@ class _Pinned:
     """Copies are queued on the current stream. torch reuses their memory only afterwards."""
 
     def __init__(self, runs: Sequence[Tensor]) -> None:
-        self._pieces = [piece.to("cpu", non_blocking=True) for piece in _pieces(runs)]
+        self._pieces = [piece.to("cpu", non_blocking=True, copy=True) for piece in _pieces(runs)]
 
     def restore(self, runs: Sequence[Tensor]) -> None:
         for piece, saved in zip(_pieces(runs), self._pieces, strict=True):

@@ -3,6 +3,7 @@ import errno
 import logging
 import shutil
 import tempfile
+import time
 
 import pytest
 
@@ -250,3 +251,15 @@ async def test_a_replacement_waits_for_the_wake_unless_an_update_needs_it(
         await stats_when(engine, lambda stats: stats.replica_restarts == 3)
         for result in await asyncio.gather(*(ask(engine) for _ in range(8))):
             reference.assert_greedy(retrained, result)
+
+
+@pytest.mark.exhaustive
+async def test_the_watchdog_leaves_a_slow_save_and_a_long_sleep_alone(llama, monkeypatch):
+    save = DeviceMemory.save
+    monkeypatch.setattr(DeviceMemory, "save", lambda *args: time.sleep(2) or save(*args))
+    async with running(llama, stuck_timeout=1) as engine:
+        await engine.sleep()
+        await asyncio.sleep(2)
+        await engine.wake_up()
+        reference.assert_greedy(llama, await ask(engine))
+        assert (await engine.stats()).replica_restarts == 0
