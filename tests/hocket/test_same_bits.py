@@ -1,16 +1,18 @@
 """With `batch_invariant`, a token's logprob is the same bit for bit, whatever else runs."""
 
+import asyncio
 import os
 import random
 
 import pytest
 
 from hocket.runtime.comms import mesh
+from tests.support import encoders, vision
 from tests.support.checkpoints import ARCHITECTURES, INDEXED
-from tests.support.engines import cases
+from tests.support.engines import cases, prompt, running, whole
 from tests.support.quantised import original
 from tests.support.random_features import random_settings
-from tests.support.same_bits import compare_bits_at_random
+from tests.support.same_bits import bits_of, compare_bits_at_random, sampled
 from tests.support.tiny_models import checkpoint
 
 ROUNDS = int(os.environ.get("BITS_ROUNDS", 1))
@@ -60,3 +62,45 @@ async def test_they_change_none_with_quantised_weights(device, random_drafts, qu
     model = original(draw.choice(["llama", "qwen3_moe"]))
     settings = drawn_settings(draw, model, device) | {"quantization": quantization}
     await compare_bits_at_random(model, draw, settings)
+
+
+async def assert_same_in_a_crowd(model, ask, inputs, device):
+    """`ask(engine, input)` gives what must be equal. The crowd's steps are short, and split."""
+    settings = {"batch_invariant": True, "device": device, "dtype": "bfloat16"}
+    async with running(model, enforce_eager=True, **settings) as engine:
+        alone = [await ask(engine, each) for each in inputs]
+    async with running(
+        model, micro_batching="on", max_num_batched_tokens=150, **settings
+    ) as engine:
+        assert await asyncio.gather(*(ask(engine, each) for each in inputs)) == alone
+        assert (await engine.stats()).split_steps > 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["gemma3", "idefics3", "qwen2_5_vl", "qwen3_vl"])
+async def test_nor_do_other_requests_images(model_type, device):
+    async def ask(engine, chat):
+        return bits_of((await whole(engine.chat(chat, sampled(6, seed=0)))).logprobs)
+
+    pictures = [vision.picture(20 + 9 * seed, 30, seed) for seed in range(4)]
+    chats = [vision.asking("Look: " * count, *pictures[count:]) for count in range(4)]
+    await assert_same_in_a_crowd(vision.checkpoint(model_type), ask, chats, device)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["flan", "bart"])
+async def test_nor_other_requests_sources(kind, device):
+    async def ask(engine, ids):
+        return bits_of((await whole(engine.generate(ids, sampled(9, seed=0)))).logprobs)
+
+    sources = [prompt(length) for length in (3, 17, 40, 61)]
+    await assert_same_in_a_crowd(encoders.checkpoint(kind), ask, sources, device)
+
+
+@pytest.mark.exhaustive
+async def test_sounds_that_arrive_together_are_transcribed_as_alone(device):
+    async def ask(engine, file):
+        return (await engine.transcribe(file)).segments
+
+    files = [encoders.audio_file(encoders.sound(0.3 * seed, seed)) for seed in range(1, 4)]
+    await assert_same_in_a_crowd(encoders.checkpoint("whisper"), ask, files, device)

@@ -87,6 +87,8 @@ def test_products_are_right_with_simulated_instructions(unit):
     chosen = "test_products_use and dtype2"
     if unit == "vector":
         chosen = f"({chosen}) or test_a_cpu_"
+    else:
+        chosen = f"({chosen}) or (test_a_cpu_matrix_gives and None-dtype1)"
     plugin = ["-p", "tests.support.paper_cpu"]
     run("-m", "pytest", "-q", *plugin, os.path.dirname(__file__), "-k", chosen, PAPER_CPU=unit)
 

@@ -75,6 +75,20 @@ async def test_a_ranks_collectives_pass_the_turn_and_give_their_results(groups, 
     assert names == ({"all-gather", "all-reduce"} if traced else set())
 
 
+@pytest.mark.parametrize("rows", [1, 50])
+async def test_for_the_same_bits_every_value_is_summed_in_the_order_of_ranks(groups, rows):
+    terms = torch.randn(RANKS, rows, 96, generator=torch.Generator().manual_seed(0))
+
+    async def on_rank(rank):
+        coordinator = Coordinator(Groups(groups[rank], in_order=True))
+        halves = [terms[rank].clone(), -terms[rank]]
+        return await coordinator.run(lambda x, collectives: collectives.all_reduce(x), halves)
+
+    for total, negative in await asyncio.gather(*map(on_rank, range(RANKS))):
+        assert total.equal(terms[0] + terms[1] + terms[2])
+        assert negative.equal(-total)
+
+
 async def test_among_attention_ranks_only_exchanges_pass_the_turn_and_halves_have_own_counts(
     groups,
 ):

@@ -55,6 +55,19 @@ async def test_a_small_fault_of_one_row_is_refused_with_its_reason(llama, spoil,
             pass
 
 
+@pytest.mark.parametrize("method", ["forward", "logits"])
+async def test_batch_invariant_is_refused_if_only_the_last_bits_change(llama, monkeypatch, method):
+    sound = getattr(Decoder, method)
+
+    async def spoilt(model, given, collectives):
+        return scaled(await sound(model, given, collectives), len(given) == 1, by=1 + 2**-20)
+
+    monkeypatch.setattr(Decoder, method, spoilt)
+    with pytest.raises(CheckpointError, match="batch_invariant cannot be kept"):
+        async with running(llama, batch_invariant=True):
+            pass
+
+
 async def test_all_ranks_refuse_a_fault_of_one_rank_of_a_later_stage(llama, spoil):
     later = {}
 
