@@ -83,12 +83,14 @@ class StepSampler:
         logits = None
         if step.sampled:
             all_sampled = len(sampled.host_rows) == hidden.shape[0]
-            logits = await model.logits(hidden if all_sampled else hidden[sampled.rows])
+            rows = hidden if all_sampled else hidden[sampled.rows]
+            logits = await model.logits(rows, sampled.host_slots)
         # Every row is checked, so that bad KV is found by the step that stores it.
         results = Results(torch.empty_like(sampled.slots), hidden.sum(1, dtype=torch.float32))
         if model.info.ranks_pairs:
             firsts = self._device.upload(np.array([scoring.row for scoring in step.scorings]))
-            scores = await model.logits(hidden[firsts])
+            slots = np.array([scoring.slot for scoring in step.scorings])
+            scores = await model.logits(hidden[firsts], slots)
             results.checksums.index_add_(0, firsts, scores.sum(1))
             results.sums += scores.unbind()
         else:
@@ -168,7 +170,7 @@ class StepSampler:
         checksums = results.checksums[rows]
         for first in range(0, scoring.count, _SCORED_ROWS):
             block = slice(first, first + _SCORED_ROWS)
-            logits = await model.logits(hidden[block])
+            logits = await model.logits(hidden[block], np.full(len(tokens[block]), scoring.slot))
             checksums[block] += logits.sum(1)
             for part in self._blocks(logits):
                 logprobs = self._device.ops.log_softmax(logits[part])

@@ -1,7 +1,7 @@
 """`Ops` for the CPU, compiled by Numba on first use and cached on disk. Activations are fp32."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from hocket.models.kernels.cpu.arrays import as_array, as_tensor
 from hocket.models.kernels.cpu.attention import attend
 from hocket.models.kernels.cpu.labels import choose, store_labels
 from hocket.models.kernels.cpu.latent import latent_attention
+from hocket.models.kernels.cpu.low_rank import CpuLowRank
 from hocket.models.kernels.cpu.matmul import DensePanels
 from hocket.models.kernels.cpu.matrices import PackedMatrix, PackedStack, Panels
 from hocket.models.kernels.cpu.quantised import QuantisedPanels
@@ -69,6 +70,9 @@ class CpuOps:
         self, count: int, outputs: int, inputs: int, format: Format | None = None
     ) -> PackedStack:
         return PackedStack(self._panels(count, outputs, inputs, format))
+
+    def low_rank(self, count: int, widths: Sequence[int], inputs: int, rank: int) -> CpuLowRank:
+        return CpuLowRank(self.storage, count, widths, inputs, rank, self._weights)
 
     def _panels(self, count: int, outputs: int, inputs: int, format: Format | None) -> Panels:
         if format is None:
