@@ -49,7 +49,7 @@ class Device(Protocol):
     def capture(self, work: Work) -> Work:
         """Record `work`. Each replay overwrites the results of all captured work."""
 
-    def kv_bytes(self, one_sequence: int, utilization: float) -> int:
+    def kv_bytes(self, one_sequence: int, utilization: float, share: float = 1.0) -> int:
         """Memory for the KV pools on this device, given what the longest sequence needs."""
 
     def mark(self) -> None:
@@ -95,7 +95,7 @@ class CpuDevice:
 
         return CpuGraph(work, self._graph_pool, self.patience)
 
-    def kv_bytes(self, one_sequence: int, utilization: float) -> int:
+    def kv_bytes(self, one_sequence: int, utilization: float, share: float = 1.0) -> int:
         wanted = one_sequence * 5 // 4  # The rest holds other sequences' windows and states.
         return min(max(_CPU_KV_BYTES, wanted), available_memory() // 2)
 
@@ -175,10 +175,14 @@ class CudaDevice:
 
         return replay
 
-    def kv_bytes(self, one_sequence: int, utilization: float) -> int:
+    def kv_bytes(self, one_sequence: int, utilization: float, share: float = 1.0) -> int:
         """Called after the largest step has run, while the allocator still holds its memory."""
         free, total = torch.cuda.mem_get_info(self._device)
-        return int(free - total * (1 - utilization))
+        room = free - total * (1 - utilization)
+        if share < 1:  # Those with the other shares may not have taken their memory yet.
+            own = torch.cuda.memory_reserved(self._device) + self.memory.nbytes
+            room = min(room, total * utilization * share - own)
+        return int(room)
 
     def mark(self) -> None:
         self._marks.append(self._compute.record_event())

@@ -2,7 +2,7 @@
 
 Only `save` and `take` can lack room, and neither loses anything, so an engine makes each on all its
 shards before it goes on. Whatever is in no region stays on the device: norms, biases, rope tables,
-scales, channels and adapters.
+scales and channels.
 """
 
 from collections.abc import Iterator
@@ -21,6 +21,12 @@ class DeviceMemory:
         self._weights = Region(backend)
         self._draft = Region(backend)  # No update brings these, so every level saves them.
         self.caches = Region(backend)
+        self._regions = self._weights, self._draft, self.caches
+
+    @property
+    def nbytes(self) -> int:
+        """torch does not count these."""
+        return sum(region.nbytes for region in self._regions)
 
     @contextmanager
     def loading(self, draft: bool = False) -> Iterator[None]:
@@ -50,14 +56,13 @@ class DeviceMemory:
         self._backend.settle()
 
     def take(self) -> None:
-        regions = self._weights, self._draft, self.caches
         self._backend.settle()  # A trainer in this process may have cached what it has freed.
-        self._backend.check_room(sum(region.nbytes for region in regions if region.released))
-        for region in regions:
+        self._backend.check_room(sum(each.nbytes for each in self._regions if each.released))
+        for region in self._regions:
             region.take()
 
     def restore(self) -> None:
-        for region in self._weights, self._draft, self.caches:
+        for region in self._regions:
             region.restore()
         self._backend.settle()
 
@@ -66,6 +71,7 @@ class FixedMemory:
     """For a GPU whose driver has no virtual memory. It serves from torch's, and cannot sleep."""
 
     caches = None
+    nbytes = 0
 
     def __init__(self, reason: str) -> None:
         self._reason = reason

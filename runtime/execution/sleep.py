@@ -18,6 +18,8 @@ def move_memory(device: "Device", runner: "Runner", move: Move, *args: int) -> N
         caches = device.memory.caches
         wakes_caches = move == "restore" and caches is not None and caches.awaits_restore
         getattr(device.memory, move)(*args)
+        if move == "release" and runner.model.adapters:  # Their places lie among the matrices.
+            runner.model.adapters.forget()
         if wakes_caches:
             runner.store.touch()
 

@@ -10,7 +10,7 @@ from hocket.runtime.devices import regions
 from hocket.runtime.devices.cpu_memory import CpuBackend
 from hocket.runtime.devices.cuda_memory import CudaBackend
 from hocket.runtime.devices.regions import Region
-from tests.support import reference
+from tests.support import adapters, reference
 from tests.support.engines import greedy, prompt, running, whole
 from tests.support.paper_driver import GRANULE, PaperDriver
 
@@ -35,8 +35,8 @@ def driver(monkeypatch):
     assert (paper.reserved, paper.used) == ({}, 0)
 
 
-async def ask(engine):
-    return await whole(engine.generate(prompt(40), greedy(6, logprobs=0)))
+async def ask(engine, lora=None):
+    return await whole(engine.generate(prompt(40), greedy(6, logprobs=0, lora=lora)))
 
 
 def in_use(device):
@@ -109,6 +109,19 @@ async def test_a_gpu_has_all_its_memory_back_and_a_wake_that_finds_too_little_ke
         assert driver.used == 0
         await engine.wake_up()
         reference.assert_greedy(retrained, await ask(engine))
+
+
+async def test_adapters_survive_level_2_and_load_while_the_memory_is_away(llama, driver):
+    early, late = adapters.make(llama), adapters.make(llama, seed=1)
+    async with running(llama, kv_cache_tokens=512, enable_lora=True, max_loras=2) as engine:
+        await engine.load_lora("early", early.folder)
+        await ask(engine, "early")
+        await engine.sleep(2)
+        await engine.load_lora("late", late.folder)
+        await engine.wake_up()
+        await engine.update_weights(llama)
+        reference.assert_greedy(early.merged, await ask(engine, "early"))
+        reference.assert_greedy(late.merged, await ask(engine, "late"))
 
 
 async def test_a_driver_without_virtual_memory_serves_and_refuses_only_to_sleep(llama, driver):

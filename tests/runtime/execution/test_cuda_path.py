@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -134,6 +135,10 @@ def test_the_pool_takes_the_free_memory_that_utilization_allows(monkeypatch):
     device = object.__new__(devices.CudaDevice)
     device._device = None
     assert device.kv_bytes(1, 0.75) == 30_000
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 4_000)
+    device.memory = SimpleNamespace(nbytes=6_000)
+    assert device.kv_bytes(1, 0.75, share=0.5) == 20_000
+    assert device.kv_bytes(1, 0.75, share=0.9) == 30_000
 
 
 @pytest.mark.cuda
