@@ -121,7 +121,7 @@ class Shard:
         self._runner = await off_loop(Runner, settings, device, await self._join_groups(store))
         await self._runner.probe()
         await self._runner.warm_up()
-        return self._runner.budget(location.neighbours)
+        return self._runner.budget(location.neighbours, location.memory_share)
 
     async def _join_groups(self, store: Address | None) -> "Groups":
         from hocket.runtime.comms.collectives import join_group

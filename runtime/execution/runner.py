@@ -165,8 +165,8 @@ class Runner:
         with self._device.scope():
             self.model.implementation.sparsity.use(channels)
 
-    def budget(self, neighbours: int) -> Budget:
-        """What the pools may take, when `neighbours` shards share this memory."""
+    def budget(self, neighbours: int, share: float = 1.0) -> Budget:
+        """What the pools may take, when `neighbours` shards use this `share` of the memory."""
         longest = self._sizing.longest
         block_bytes = self.store.block_bytes()
         reserved = reserved_bytes(self.target_pools, longest) if self._hands_off else 0
@@ -174,7 +174,7 @@ class Runner:
             reserved += self._images.most_bytes
         least = Budget(0, block_bytes).needs(self._sizing.for_whole_context())
         utilization = self._settings.config.gpu_memory_utilization
-        memory = self._device.kv_bytes((least + reserved) * neighbours, utilization)
+        memory = self._device.kv_bytes((least + reserved) * neighbours, utilization, share)
         return Budget(memory // neighbours - reserved, block_bytes)
 
     def prepare(self, sizes: PoolSizes) -> None:
