@@ -1,8 +1,8 @@
 """`LowRank` for the CPU.
 
 Decoding is bound by reading the factors, so a pair is one stream, as long as its own rank makes it:
-each part's `a` in strips of LANES, and then each part's `b` in panels. Rows that share a pair pass
-through both products a tile at a time, rounded as the inputs of the layer's own matrix are.
+each part's `a` and then its `b`, as `thin` takes them. Rows that share a pair are a tile, and pass
+over each piece of the stream while that is in the cache.
 """
 
 from collections.abc import Sequence
@@ -11,24 +11,24 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 import torch
-from numpy import float32, int64, ndarray, uint16, uint32
+from numpy import int64, ndarray
 from torch import Tensor
 from torch.nn.functional import pad
 
 from hocket.models.kernels.cpu.arrays import as_array
 from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.recording import launch
-from hocket.models.kernels.cpu.rows import aligned, nearest_bf16
+from hocket.models.kernels.cpu.thin import GROUP, expand, shrink
 from hocket.models.kernels.cpu.threads import claim, stretches
-from hocket.models.kernels.cpu.tiles import HAS_BF16, LANES, PANEL, TILE, product
+from hocket.models.kernels.cpu.tiles import HAS_BF16, LANES, PAIR
 from hocket.models.kernels.storage import Storage
 
-_AHEAD = 4096  # bytes by which prefetches lead
-_UNITS = {torch.bfloat16: torch.int32, torch.float16: torch.int16, torch.float32: torch.float32}
+_TILE = 16  # rows
+_COLUMNS = 8 * PAIR  # of `b`, over which a tile's rows pass at once
 
 
 class _Packed(NamedTuple):
-    streams: Tensor  # [n, units]
+    streams: Tensor  # [n, weights]
     ranks: Tensor  # [n, parts]: that of the stream's layout, or 0 for a part that adds nothing
 
 
@@ -43,33 +43,31 @@ class CpuLowRank:
         dtype: torch.dtype,
     ) -> None:
         self._dtype = dtype
-        self._unit = _UNITS[dtype]
-        self._packing = self._unit.itemsize // dtype.itemsize
-        self._widths = np.array(widths, int64)
-        a_units = len(widths) * _whole(rank, LANES) * -(-inputs // self._packing)
-        b_units = sum(_whole(width, PANEL) for width in widths) * -(-rank // self._packing)
-        self._streams = storage.zeros((count, a_units + b_units), self._unit)
+        self._packing = 2 if HAS_BF16 and dtype == torch.bfloat16 else 1
+        self._widths = list(widths)
+        a_size = _whole(rank, GROUP) * _whole(inputs, LANES * self._packing)
+        size = sum(a_size + _whole(each, PAIR) * _whole(rank, self._packing) for each in widths)
+        self._streams = storage.zeros((count, size), dtype)
         self._ranks = storage.zeros((count, len(widths)), torch.int32)
-        streams = self._streams.numpy()
+        streams = as_array(self._streams)
         self._operands = (
-            streams.view(uint32) if dtype == torch.bfloat16 else streams,
-            self._ranks.numpy(),
-            self._widths,
-            self._packing,
-            # Its type tells how the products take their inputs.
-            np.empty(0, uint32 if HAS_BF16 and dtype == torch.bfloat16 else float32),
+            streams.view(np.uint32) if self._packing == 2 else streams,
+            as_array(self._ranks),
+            np.array([rank, self._packing, *widths]),
         )
 
     def pack(self, a: Tensor, b: Tensor) -> _Packed:
-        parts = b.split(self._widths.tolist(), 1)
-        strips = [self._in_columns(each, LANES) for each in a.unbind(1)]
-        panels = [self._in_columns(each, PANEL) for each in parts]
+        parts = b.split(self._widths, 1)
+        pieces = []
+        for down, up in zip(a.unbind(1), parts, strict=True):
+            pieces.append(_in_blocks(down, GROUP, LANES * self._packing))
+            pieces.append(_in_blocks(up, PAIR, self._packing))
         used = torch.stack([each.flatten(1).any(1) for each in parts], 1)
-        return _Packed(torch.cat(strips + panels, 1), used * a.shape[2])
+        return _Packed(torch.cat(pieces, 1).to(self._dtype), used * a.shape[2])
 
     def write(self, first: int, packed: _Packed) -> None:
-        count, units = packed.streams.shape
-        self._streams[first : first + count, :units] = packed.streams
+        count, size = packed.streams.shape
+        self._streams[first : first + count, :size] = packed.streams
         self._ranks[first : first + count] = packed.ranks
 
     def clear(self, first: int, count: int) -> None:
@@ -79,128 +77,96 @@ class CpuLowRank:
         threads = torch.get_num_threads()
         launch(_add, as_array(out), as_array(x), as_array(pairs), threads, *self._operands)
 
-    def _in_columns(self, matrices: Tensor, width: int) -> Tensor:
-        """[n, outputs, inputs] -> [n, units], as blocks of `width` outputs, each [depth, width]."""
-        count, outputs, inputs = matrices.shape
-        padded = pad(matrices, (0, -inputs % self._packing, 0, -outputs % width))
-        units = padded.to(self._dtype).contiguous().view(self._unit)
-        return units.view(count, -(-outputs // width), width, units.shape[2]).mT.flatten(1)
-
 
 def _whole(size: int, block: int) -> int:
     return -(-size // block) * block
 
 
-@kernel(**JIT)
-def _tiles(pairs: ndarray, ranks: ndarray) -> tuple[ndarray, ndarray]:
-    """The rows that get a product, by their pair; and where each tile of them starts or ends."""
-    starts = np.zeros(len(ranks) + 1, int64)
+def _in_blocks(matrices: Tensor, height: int, width: int) -> Tensor:
+    """[n, rows, columns] -> [n, weights]: padded, and cut into blocks along the rows."""
+    count, rows, columns = matrices.shape
+    padded = pad(matrices, (0, -columns % width, 0, -rows % height))
+    blocks = padded.view(count, -(-rows // height), height, -(-columns // width), width)
+    return blocks.transpose(2, 3).flatten(1)
+
+
+@kernel(**INNER)
+def _rank(ranks: ndarray, pair: int) -> int:
+    rank = 0
+    for part in range(ranks.shape[1] if pair >= 0 else 0):
+        rank = max(rank, ranks[pair, part])
+    return rank
+
+
+@kernel(**INNER)
+def _sort_into_tiles(pairs: ndarray, ranks: ndarray, tiles: ndarray, last: ndarray) -> int:
+    """Returns how many there are. Each has its count of rows, and then those rows."""
     for pair in pairs:
-        if pair >= 0 and ranks[pair].any():
-            starts[pair + 1] += 1
-    edges = np.zeros(len(pairs) + 1, int64)
-    tiles = 0
-    for pair in range(len(ranks)):
-        first = starts[pair]
-        starts[pair + 1] += first
-        for start in range(first, starts[pair + 1], TILE):
-            tiles += 1
-            edges[tiles] = min(start + TILE, starts[pair + 1])
-    rows = np.empty(starts[-1], int64)
+        last[max(pair, 0)] = -1
+    count = 0
     for row, pair in enumerate(pairs):
-        if pair >= 0 and ranks[pair].any():
-            rows[starts[pair]] = row
-            starts[pair] += 1
-    return rows, edges[: tiles + 1]
+        if _rank(ranks, pair):
+            if last[pair] < 0 or tiles[last[pair], 0] == _TILE:
+                last[pair] = count
+                tiles[count, 0] = 0
+                count += 1
+            tile = last[pair]
+            tiles[tile, 0] += 1
+            tiles[tile, tiles[tile, 0]] = row
+    return count
+
+
+@numba.njit(inline="always")
+def _two_rows(array: ndarray, rows: ndarray, i: int, each: int, column: int) -> Any:
+    """As an operand: a tile's row `i` and its next, if it has one. Each serves `each` in turn."""
+    first = rows[i] // each
+    second = rows[min(i + 1, len(rows) - 1)] // each
+    return array, first * array.shape[1] + column, (second - first) * array.shape[1]
 
 
 @kernel(**INNER)
-def _take(source: ndarray, target: ndarray, rounds: bool) -> None:
-    """A row as a product's input. A zero follows, since weights may come in pairs."""
-    size = len(source)
-    if rounds:
-        halves = target.view(uint16)
-        for i in range(size):
-            halves[i] = nearest_bf16(source[i])
-        halves[size] = 0
-    else:
-        floats = target.view(float32)
-        for i in range(size):
-            floats[i] = source[i]
-        floats[size] = 0
-
-
-@kernel(**INNER)
-def _add_panel(rows: int, inner: Any, panel: Any, out: Any, depth: int) -> None:
-    product(rows, PANEL, inner, panel, out, depth, True)
-
-
-@kernel(**INNER)
-def _expand(
-    out: ndarray, first: int, stop: int, inner: Any, b: Any, depth: int, edge: ndarray
-) -> None:
-    """Into the columns from `first` to `stop` of some neighbouring rows."""
-    rows, stride = out.shape
-    stream, start, ahead = b
-    for column in range(first, stop, PANEL):
-        low = start + (column - first) * depth
-        panel = (stream, low, PANEL, ahead, PANEL), (stream, low + LANES, PANEL, ahead, PANEL)
-        width = stop - column
-        if width >= PANEL:
-            _add_panel(rows, inner, panel, (out, column, stride), depth)
-            continue
-        for row in range(rows):
-            for i in range(PANEL):
-                edge[row, i] = out[row, column + i] if i < width else 0
-        _add_panel(rows, inner, panel, (edge, 0, PANEL), depth)
-        for row in range(rows):
-            for i in range(width):
-                out[row, column + i] = edge[row, i]
-
-
-@kernel(**INNER)
-def _add_tile(
+def _add_tiles(
+    thread: int,
+    cursors: ndarray,
+    tiles: ndarray,
+    inner: ndarray,
     out: ndarray,
     x: ndarray,
-    rows: ndarray,
-    stream: ndarray,
+    pairs: ndarray,
+    streams: ndarray,
     ranks: ndarray,
-    widths: ndarray,
-    packing: int,
-    rounds: bool,
-    scratch: Any,
+    sizes: ndarray,
 ) -> None:
-    inputs, sums, inner, edge = scratch
-    height = len(rows)
-    for i in range(height):
-        _take(x[rows[i] // (len(out) // len(x))], inputs[i], rounds)
-    rank = 0
-    for each in ranks:
-        rank = max(rank, each)
-    lanes = -(-rank // LANES) * LANES
-    a_depth = -(-x.shape[1] // packing)
-    b_depth = -(-rank // packing)
-    ahead = _AHEAD // stream.itemsize
-    for part in range(len(ranks)):
-        for lane in range(part * lanes, (part + 1) * lanes if ranks[part] else 0, LANES):
-            strip = stream, lane * a_depth, LANES, ahead, LANES
-            target = sums, lane, sums.shape[1]
-            product(height, LANES, (inputs, 0, inputs.shape[1]), strip, target, a_depth, False)
-    start = len(ranks) * lanes * a_depth
-    column = 0
-    for part, width in enumerate(widths):
-        b = stream, start, ahead
-        run = 0
-        for i in range(height if ranks[part] else 0):
-            _take(sums[i, part * lanes : part * lanes + rank], inner[i], rounds)
-            if i + 1 == height or rows[i + 1] != rows[i] + 1:
-                ours = inner, run * inner.shape[1], inner.shape[1]
-                _expand(
-                    out[rows[run] : rows[i] + 1], column, column + width, ours, b, b_depth, edge
-                )
-                run = i + 1
-        start += -(-width // PANEL) * PANEL * b_depth
-        column += width
+    packing = sizes[1]
+    inputs = x.shape[1]
+    each = len(out) // len(x)
+    stride = inner.shape[1]
+    group_size = -(-inputs // (LANES * packing)) * GROUP * LANES
+    tile = claim(cursors, thread)
+    while tile >= 0:
+        rows = tiles[tile, 1 : 1 + tiles[tile, 0]]
+        pair = pairs[rows[0]]
+        rank = _rank(ranks, pair)
+        depth = -(-rank // packing)
+        start = pair * streams.shape[1]
+        column = 0
+        for part in range(ranks.shape[1]):
+            width = sizes[2 + part]
+            last_row = len(rows) if ranks[pair, part] else 0
+            for first in range(0, rank, GROUP):
+                for i in range(0, last_row, 2):
+                    ours = inner, (thread * _TILE + i) * stride + first // packing, stride
+                    shrink(_two_rows(x, rows, i, each, 0), ours, (streams, start, 0), inputs)
+                start += group_size
+            for first in range(0, width, _COLUMNS):
+                b = streams, start + first * depth, 0
+                outputs = min(width - first, _COLUMNS)
+                for i in range(0, last_row, 2):
+                    ours = inner, (thread * _TILE + i) * stride, stride
+                    expand(_two_rows(out, rows, i, 1, column + first), ours, b, outputs, depth)
+            start += -(-width // PAIR) * PAIR * depth
+            column += width
+        tile = claim(cursors, thread)
 
 
 @kernel(parallel=True, **JIT)
@@ -211,46 +177,15 @@ def _add(
     threads: int,
     streams: ndarray,
     ranks: ndarray,
-    widths: ndarray,
-    packing: int,
-    like: ndarray,
+    sizes: ndarray,
 ) -> None:
-    rows, edges = _tiles(pairs, ranks)
-    if len(rows):
-        cursors = stretches(len(edges) - 1, threads)
+    """`sizes` are the greatest rank, how many weights a unit of `streams` has, and the widths."""
+    tiles = np.empty((len(pairs), 1 + _TILE), int64)
+    count = _sort_into_tiles(pairs, ranks, tiles, np.empty(len(ranks), int64))
+    cursors = stretches(count, threads)
+    inner = np.empty((threads * _TILE, sizes[0] + GROUP), np.float32)
+    if count < 2:
+        _add_tiles(int64(0), cursors, tiles, inner, out, x, pairs, streams, ranks, sizes)
+    else:
         for thread in numba.prange(threads):
-            _work(
-                out, x, pairs, rows, edges, cursors, thread, streams, ranks, widths, packing, like
-            )
-
-
-@kernel(**JIT)
-def _work(
-    out: ndarray,
-    x: ndarray,
-    pairs: ndarray,
-    rows: ndarray,
-    edges: ndarray,
-    cursors: ndarray,
-    thread: int,
-    streams: ndarray,
-    ranks: ndarray,
-    widths: ndarray,
-    packing: int,
-    like: ndarray,
-) -> None:
-    """One thread's tiles."""
-    rounds = like.dtype == np.dtype(uint32)
-    lanes = -(-ranks.max() // LANES) * LANES
-    scratch = (
-        aligned(TILE, (x.shape[1] // 16 + 1 | 1) * 16).view(like.dtype),  # an odd count of lines
-        aligned(TILE, len(widths) * lanes),
-        aligned(TILE, lanes + LANES).view(like.dtype),
-        aligned(TILE, PANEL),
-    )
-    tile = claim(cursors, thread)
-    while tile >= 0:
-        ours = rows[edges[tile] : edges[tile + 1]]
-        pair = pairs[ours[0]]
-        _add_tile(out, x, ours, streams[pair], ranks[pair], widths, packing, rounds, scratch)
-        tile = claim(cursors, thread)
+            _add_tiles(int64(thread), cursors, tiles, inner, out, x, pairs, streams, ranks, sizes)
