@@ -1,6 +1,7 @@
 import asyncio
 import errno
 import logging
+import random
 import shutil
 import tempfile
 import time
@@ -263,3 +264,42 @@ async def test_the_watchdog_leaves_a_slow_save_and_a_long_sleep_alone(llama, mon
         await engine.wake_up()
         reference.assert_greedy(llama, await ask(engine))
         assert (await engine.stats()).replica_restarts == 0
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(3))
+async def test_random_calls_side_by_side_never_serve_other_weights_than_they_name(
+    llama, retrained, seed
+):
+    draw = random.Random(seed)
+    models = {0: llama}
+    requests = []
+    levels = set()
+    async with running(llama, replicas=2) as engine:
+
+        async def update():
+            model = draw.choice([llama, retrained])
+            source = draw.choice([model, dict(reference.model(model).named_parameters())])
+            models[await engine.update_weights(source, draw.choice(["wait", "abort"]))] = model
+
+        async def fall_asleep():
+            await engine.sleep(draw.choice([1, 2]), draw.choice(["wait", "keep", "abort"]))
+            levels.add(engine.sleeping)
+
+        calls = []
+        for _ in range(40):
+            requests.append(asyncio.create_task(ask(engine, 12)))
+            calls.append(asyncio.create_task(draw.choice([update, fall_asleep, engine.wake_up])()))
+            if draw.random() < 0.5:
+                await asyncio.gather(*calls)
+            replicas = engine._lifecycle.running.supervisor.replicas
+            if draw.random() < 0.1 and len(replicas) == 2 and all(call.done() for call in calls):
+                draw.choice(replicas).placement.shards[0].actor._channel.close()
+        await asyncio.gather(*calls, update())
+        await engine.wake_up()
+        results = await asyncio.gather(*requests)
+    whole_ones = [each for each in results if each.token_ids and not each.choices[0].later_versions]
+    assert levels == {1, 2}
+    assert len(whole_ones) > 10
+    for result in whole_ones:
+        reference.assert_greedy(models[result.weights_version], result)
