@@ -4,6 +4,7 @@ import asyncio
 import math
 from contextlib import aclosing
 
+import msgspec
 import torch
 import transformers
 
@@ -19,7 +20,7 @@ BAD_WORDS = ["f", "aa", "bb", "ab", "ca", "de", "ed", "ccc", "bad", "dddd"]
 
 async def assert_sampled(engine, model, ids, params, result, ended=True):
     """Each token of each choice is what transformers' logits give after the tokens before it."""
-    job = await engine.validator.completion(ids, params)
+    job = await engine.validator.completion(ids, msgspec.structs.replace(params, lora=None))
     assert len(result.choices) == job.n or not ended
     for choice in result.choices:
         sampling = job.request(0, choice.index).sampling
@@ -104,9 +105,26 @@ async def compare_at_random(model, draw, settings, embeds=True, served=None):
     """Twelve users with random parameters, of whom some leave early, and three long replies.
 
     `served` is a quantised checkpoint to run instead, of which `model` is the dequantised twin.
+    With `enable_lora` most users have adapters, of which one is replaced and one unloaded meanwhile.
     """
+    models = {}  # by fingerprint
+    begun = asyncio.Event()
+
+    async def load(name, seed):
+        from tests.support import adapters  # Importing PEFT takes seconds.
+
+        made = adapters.make(model, seed)
+        await engine.load_lora(name, made.folder)
+        models[engine.fingerprint_of(name)] = made.merged
+
+    async def change_adapters():
+        await begun.wait()
+        await engine.unload_lora("b")
+        await load("a", 1)
 
     async def user(ids, params, patience=0):
+        if settings.get("enable_lora") and params is not long_reply:
+            params.lora = draw.choice([None, "a", "a", "b", "c"])
         given = ids
         if embeds and params.seed % 3 == 0 and not params.repetition_penalty:
             given = reference.embeds(model, ids)
@@ -114,9 +132,11 @@ async def compare_at_random(model, draw, settings, embeds=True, served=None):
         async with aclosing(engine.generate(given, params)) as stream:
             async for chunk in stream:
                 chunks.append(chunk)
+                begun.set()
                 if len(chunks) == patience:
                     break
-        await assert_sampled(engine, model, ids, params, Result.of(chunks), ended=not patience)
+        right = models[chunks[0].fingerprint] if params.lora else model
+        await assert_sampled(engine, right, ids, params, Result.of(chunks), ended=not patience)
 
     stem = prompt(50)
     prompts = [stem[: draw.randrange(50)] + prompt(3, seed) for seed in range(12)]
@@ -131,6 +151,10 @@ async def compare_at_random(model, draw, settings, embeds=True, served=None):
     )
     async with running(served or model, **settings) as engine:
         users = [user(ids, random_params(draw), draw.choice([0, 0, 1, 4])) for ids in prompts]
+        if settings.get("enable_lora"):
+            for seed, name in enumerate("abc"):
+                await load(name, seed)
+            users.append(change_adapters())
         await asyncio.gather(*users, user(prompt(3), long_reply))
         # Timing decides whether the long replies meet: among the others, and after hand-offs.
         for _ in range(10):

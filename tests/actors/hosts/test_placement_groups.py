@@ -133,15 +133,20 @@ async def test_a_group_that_cannot_serve_is_an_error_and_stays(shared_ray, llama
 
 @pytest.mark.exhaustive
 async def test_a_replacement_returns_to_its_bundle_until_the_group_is_removed(shared_ray, llama):
+    from tests.support import adapters
+
+    made = adapters.make(llama)
     group = ray.util.placement_group([{"CPU": 0.01}] * 3)
     settings = {"placement_group": group, "placement_group_bundles": [2, 1]}
+    settings |= {"enable_lora": True, "lora_modules": {"one": made.folder}}
     async with running(llama, executor="ray", **settings) as engine:
         assert shards_by_bundle(group) == {2: "replica-0:shard-0"}
         victim = psutil.Process((await engine.stats()).shards[0].pid)
-        stream = engine.generate(prompt(9), greedy(400))
+        stream = engine.generate(prompt(9), greedy(400, lora="one"))
         first = await anext(stream)
         victim.kill()
-        assert_greedy(llama, Result.of([first, *[chunk async for chunk in stream]]))
+        await engine.unload_lora("one")
+        assert_greedy(made.merged, Result.of([first, *[chunk async for chunk in stream]]))
         await engine.add_replica()
         assert shards_by_bundle(group) == {2: "replica-0:shard-0", 1: "replica-1:shard-0"}
         with pytest.raises(EngineError, match="room for 0 more"):
