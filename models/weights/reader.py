@@ -32,7 +32,7 @@ class StoredTensors(Mapping[str, Tensor]):
 
     def __init__(self, checkpoint: Checkpoint, stays_mapped: bool = False) -> None:
         """With `stays_mapped`, a second pass over the tensors meets no page fault."""
-        self._stays_mapped = stays_mapped
+        self.stays_mapped = stays_mapped
         self.origin = checkpoint.name
         self._checkpoint = checkpoint
         self._files = checkpoint.tensor_files()
@@ -53,7 +53,7 @@ class StoredTensors(Mapping[str, Tensor]):
 
     def release(self) -> None:
         """Pages that were read count as this process's memory until the last view is gone."""
-        if not self._stays_mapped:
+        if not self.stays_mapped:
             self._opened.clear()
 
     def _open(self, file: str) -> Any:
@@ -68,6 +68,7 @@ class SentTensors(dict[str, Tensor]):
     """In place of `StoredTensors`, for some that an update has sent by name."""
 
     origin = "the update"
+    stays_mapped = False
 
     def release(self) -> None:
         pass
@@ -96,6 +97,7 @@ class Reader:
         self._stored = stored
         self._tensors = LogicalTensors(stored, quantisation)
         self._naming = naming
+        self._views: dict[str, list[Block]] = {}  # by binding, so that a second pass only copies
         places = defaultdict(list)
         for name in sorted(self._tensors):
             for place in naming.places(name):
@@ -180,7 +182,11 @@ class Reader:
                 shape = binding.held.shape
                 yield target, [Block(target, (0,) * len(shape), torch.zeros(shape))]
                 continue
-            cuts = self.cuts(weights, target, binding.held, binding.transposed)
+            cuts = self._views.get(target)
+            if cuts is None:
+                cuts = self.cuts(weights, target, binding.held, binding.transposed)
+            if self._stored.stays_mapped and all(_is_stored(cut) for cut in cuts):
+                self._views[target] = cuts
             yield target, list(map(_contiguous, cuts))
             mapped += math.prod(binding.held.shape)
             if mapped > _MAPPED_VALUES:
@@ -224,6 +230,11 @@ class Reader:
 
 def _weight_beside(bias: str) -> str:
     return bias.removesuffix(".bias") + ".weight"
+
+
+def _is_stored(cut: Block) -> bool:
+    """Not what is unpacked or rearranged, which may have memory of its own."""
+    return isinstance(cut.values, Tensor) and not cut.values.untyped_storage().resizable()
 
 
 def _contiguous(cut: Block) -> Block:
