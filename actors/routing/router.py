@@ -33,6 +33,24 @@ _SUSPICION = (0, 0, 1, _MAX_SUSPICION, _MAX_SUSPICION + 1)  # by strikes; one mo
 _MAX_FAILURES_IN_A_ROW = 12  # without any progress: the fault is not one request's
 
 
+@dataclass(frozen=True)
+class Withdraw:
+    """Takes a request off its replica, until a `Resubmit` or an `Abort`."""
+
+    id: int
+
+
+@dataclass(frozen=True)
+class Resubmit:
+    """It keeps its strikes, or frequent updates would let it fail replicas for ever."""
+
+    earlier_id: int
+    request: Request
+
+
+RouterCommand = Request | Abort | Withdraw | Resubmit
+
+
 class Listener(Protocol):
     def deliver(self, outputs: list[Output]) -> None: ...
 
@@ -67,24 +85,40 @@ class RequestRouter:
         self.endpoints: list[Endpoint] = []
         self._routes: dict[int, _Route] = {}
         self._pending: dict[int, _Route] = {}  # with no replica to go to just now
+        self._withdrawn: dict[int, _Route] = {}
         self._failures_in_a_row = 0
         self.unavailable: EngineError | None = None
         self.handoffs = 0
         self.migrations = 0
 
     def __len__(self) -> int:
-        return len(self._routes)
+        return len(self._routes) + len(self._withdrawn)
 
     @property
     def waiting(self) -> int:
         return len(self._pending)
 
-    def send(self, command: Request | Abort) -> None:
-        if isinstance(command, Request):
-            route = self._routes[command.id] = _Route(command, command.generated.copy())
-            self._dispatch(route)
-        elif command.id in self._routes:
-            self._erase(self._routes[command.id], abort=True)
+    def send(self, command: RouterCommand) -> None:
+        match command:
+            case Request():
+                self._add(_Route(command, command.generated.copy()))
+            case Resubmit(earlier_id, request):
+                route = _Route(request, request.generated.copy())
+                if earlier := self._withdrawn.pop(earlier_id, None):
+                    route.strikes = earlier.strikes
+                    route.cleared_at = earlier.cleared_at
+                self._add(route)
+            case Withdraw(request_id) if request_id in self._routes:
+                self._withdrawn[request_id] = self._routes[request_id]
+                self._erase(self._routes[request_id], abort=True)
+            case Abort(request_id) if request_id in self._routes:
+                self._erase(self._routes[request_id], abort=True)
+            case Abort(request_id):
+                self._withdrawn.pop(request_id, None)
+
+    def _add(self, route: _Route) -> None:
+        self._routes[route.request.id] = route
+        self._dispatch(route)
 
     def attach(self, endpoint: Endpoint) -> None:
         self.endpoints.append(endpoint)

@@ -37,7 +37,7 @@ def transporting() -> Iterator[None]:
 def share(flat: Tensor) -> Shared:
     """For one `open_shared`: torch counts each export once, and frees the memory after the last."""
     with transporting():
-        return Shared(bytes(ForkingPickler.dumps(reduce_tensor(flat))))  # type: ignore[no-untyped-call]
+        return Shared(bytes(ForkingPickler.dumps(reduce_tensor(flat))))
 
 
 def open_shared(shared: Shared, device: torch.device) -> Tensor:

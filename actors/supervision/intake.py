@@ -88,7 +88,7 @@ class Intake:
 
     def _site(self, file: Path) -> Site:
         card = device_ways.card_of(self._device)
-        return Site(os.access(file, os.R_OK), PROCESS, card, bool(card) and self._has_room())
+        return Site(os.access(file, os.R_OK), PROCESS, card, self._has_room())
 
     def _has_room(self) -> bool:
         """For a bucket as it arrives, and for this shard's slices of it."""

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import asynccontextmanager
 from typing import Literal, get_args
 
+from hocket.actors.routing.router import Resubmit, RouterCommand, Withdraw
 from hocket.actors.supervision.history import History
 from hocket.actors.tasks import check_loop
 from hocket.engine.choice import Choice, Stream
@@ -37,7 +38,7 @@ class Streams:
 
     def __init__(
         self,
-        send: Callable[[Request | Abort], None],
+        send: Callable[[RouterCommand], None],
         tokenizer: Tokenizer | None,
         history: History,
         media: Decoder,
@@ -134,7 +135,7 @@ class Streams:
                     earlier.append(choice.resume(tokens))
                 self._media.hold(choice.media_bytes)
                 choices.append(choice)
-                self._dispatch(choice)
+                self._send(self._register(choice))
             first += job.n
         return earlier
 
@@ -213,14 +214,14 @@ class Streams:
         if mode == "abort":
             now = time.monotonic()
             for choice in list(self._choices.values()):
-                if not choice.stream.pinned:
+                if not choice.stream.pinned and choice.request_id in self._choices:
                     self._forget(choice.request_id, choice.abort(now), abort=True)
         while self.must_wait(mode):
             self._ended.clear()
             await self._ended.wait()
         self._withdrawn = True
-        for request_id in reversed(self._choices):  # The queue's first, so that none of it starts.
-            self._send(Abort(request_id))
+        for request_id in [*reversed(self._choices)]:  # The queue first, so that none of it starts.
+            self._send(Withdraw(request_id))
 
     def _resubmit(self) -> None:
         """Under new ids, so that nothing which a replica said before the pause is taken."""
@@ -231,18 +232,19 @@ class Streams:
         self._choices.clear()
         for choice in choices:
             self._name_weights(choice.stream)
-            self._dispatch(choice)
+            earlier_id = choice.request_id
+            self._send(Resubmit(earlier_id, self._register(choice)))
 
     def _name_weights(self, stream: Stream) -> None:
         stream.weights_version = self._history.current.number
         stream.fingerprint = self.fingerprint.under(stream.adapters)
 
-    def _dispatch(self, choice: Choice) -> None:
+    def _register(self, choice: Choice) -> Request:
         request = choice.request(next(self._ids))
         if self.sleeps:  # The prefix cache and the router know KV by its salt.
             request.cache_salt = f"{self.sleeps}:{request.cache_salt}"
         self._choices[request.id] = choice
-        self._send(request)
+        return request
 
     async def _admission(self, sequences: int) -> None:
         self.held_back += sequences

@@ -17,7 +17,9 @@ _SPARE = 0.05  # of a GPU's memory, left to the steps and to whoever shares the 
 
 
 def device_room(device: torch.device) -> int:
-    """Bytes that staging may take now."""
+    """Bytes that staging may take now. A CPU's staging is in files, which the system can evict."""
+    if device.type != "cuda":
+        return 0
     free, total = torch.cuda.mem_get_info(device)
     return free - int(total * _SPARE)
 

@@ -131,22 +131,57 @@ async def test_a_link_that_breaks_gives_way_to_the_host(
     assert caplog.text.count("through host memory") == 1
 
 
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("executor", ["local", "ray"])
-async def test_tensors_go_from_each_card_to_the_shards(
-    shared_ray, llama, retrained, monkeypatch, executor
-):
-    """With Ray, the shard's own card uses IPC and any other NCCL."""
+@pytest.mark.exhaustive
+async def test_a_link_joins_two_processes(shared_ray, llama, retrained, monkeypatch):
+    sent = []
+    ask = feed.Feed._ask
+
+    async def with_room(self, said):
+        sent.append(said)
+        answer = await ask(self, said)
+        if isinstance(answer, parcels.Site):
+            answer.has_room = True
+        return True if isinstance(said, parcels.Parcel) else answer
+
+    monkeypatch.setattr(feed.Feed, "_ask", with_room)
+    monkeypatch.setattr(device_ways, "card_of", lambda _: "a card")
+    monkeypatch.setattr(buckets, "BUCKET_BYTES", 40_000)
+    async with running(llama, executor="ray", tensor_parallel_size=2) as engine:
+        for model in retrained, llama:
+            await engine.update_weights(transient(model))
+            await assert_serves(engine, model)
+    assert kinds_of(sent) == {parcels.Linked}
+    assert sum(isinstance(said, parcels.OpenLink) for said in sent) == 2
+
+
+def kinds_of(sent):
+    return {type(said.carrier) for said in sent if isinstance(said, parcels.Parcel)}
+
+
+async def carriers_from_cards(old, new, monkeypatch, executor):
     sent = []
     ask = feed.Feed._ask
     monkeypatch.setattr(feed.Feed, "_ask", lambda f, said: sent.append(said) or ask(f, said))
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 40_000)
-    settings = {"device": "cuda", "executor": executor, "gpu_memory_utilization": 0.3}
-    async with running(llama, **settings) as engine:
+    async with running(old, device="cuda", executor=executor, gpu_memory_utilization=0.3) as engine:
         for card in range(min(torch.cuda.device_count(), 2)):
-            for model in retrained, llama:
+            for model in new, old:
                 await engine.update_weights(transient(model, f"cuda:{card}"))
                 await assert_serves(engine, model)
-    kinds = {type(said.carrier) for said in sent if isinstance(said, parcels.Parcel)}
-    assert kinds and kinds <= {torch.Tensor, parcels.Shared, parcels.Linked}
+    return kinds_of(sent)
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+async def test_tensors_go_from_each_card_to_a_shard_in_this_process(llama, retrained, monkeypatch):
+    assert await carriers_from_cards(llama, retrained, monkeypatch, "local") == {torch.Tensor}
+
+
+@pytest.mark.cuda
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+async def test_tensors_go_from_each_card_to_a_shard_on_ray(
+    shared_ray, llama, retrained, monkeypatch
+):
+    """By IPC from the shard's own card, and by NCCL from another."""
+    kinds = await carriers_from_cards(llama, retrained, monkeypatch, "ray")
+    assert kinds and kinds <= {parcels.Shared, parcels.Linked}
