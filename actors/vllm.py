@@ -226,6 +226,7 @@ class VllmActor:
                     counters.preemptions += iteration_stats.num_preempted_reqs
 
         settings = {name: getattr(config, name) for name in _SAME_SETTINGS}
+        settings["gpu_memory_utilization"] *= location.memory_share
         settings["model_impl"] = "vllm" if config.model_impl == "native" else config.model_impl
         settings["scheduling_policy"] = "priority"
         settings["structured_outputs_config"] = StructuredOutputsConfig(backend="guidance")

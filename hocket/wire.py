@@ -10,10 +10,17 @@ from hocket.outputs import Chunk
 from hocket.runtime.errors import InvalidRequestError
 
 PREFIX = "/hocket/v1"
+UPDATE_PATH = f"{PREFIX}/update_weights"
+LOAD_LORA_PATH = f"{PREFIX}/load_lora"
+UNLOAD_LORA_PATH = f"{PREFIX}/unload_lora"
+SLEEP_PATH = "/sleep"
+WAKE_PATH = "/wake_up"
+MSGPACK = "application/vnd.msgpack"  # of frames, and of a request that uploads tensors
 FINGERPRINT_HEADER = "x-hocket-fingerprint"  # the request runs on no other
 GROUP_HEADER = "x-hocket-group"  # requests with the same share the engine as one
 MAX_BODY_BYTES = 16 << 20
 MAX_FILE_BYTES = 25 << 20  # of an image or of audio
+MAX_UPLOAD_BYTES = 1 << 30  # of tensors
 
 
 class Embeds(msgspec.Struct):

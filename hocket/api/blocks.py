@@ -109,7 +109,7 @@ class BlockWriter(ABC):
             self._extend_block(self._open, text)
 
     def _finish(self, last: Chunk) -> None:
-        is_cut = last.finish_reason == "length"
+        is_cut = last.finish_reason in ("length", "abort")
         for block in self._held:
             self._switch(Block(block.kind), is_cut)
             self._extend(block.text)

@@ -34,6 +34,7 @@ class EmbeddingRequest:
     prompt_name: str | None
     truncate: int | None
     priority: int = 0
+    lora: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +46,7 @@ class RerankRequest:
     truncate: int | None
     cache_salt: str | None = None
     priority: int = 0
+    lora: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -73,10 +73,10 @@ class Service:
 
     def _read(self, route: Route, body: Json) -> AnyRequest:
         fields = Fields(body)
-        self._check_model(fields.take("model", str))
+        lora = self.take_lora(fields)
         request = route.read(fields)
         fields.finish()
-        return request
+        return request if lora is None else _on_lora(request, lora)
 
     def _read_bulky(self, route: Route, body: Json) -> AnyRequest:
         """A chat's limits hold before it is converted. `SamplingParams` have their own."""
@@ -85,9 +85,15 @@ class Service:
             check_bulk(name, body[name], most if name in _CHAT_FIELDS else MAX_BODY_VALUES)
         return self._read(route, body)
 
-    def _check_model(self, name: str | None) -> None:
-        if name not in (None, *self._engine.config.names, self._engine.config.model):
+    def take_lora(self, fields: Fields) -> str | None:
+        """Takes `model`. Returns it if it is an adapter's name, and None if it is the model's."""
+        name = fields.take("model", str)
+        config = self._engine.config
+        if name in (None, *config.names, config.model):
+            return None
+        if name not in self._engine.loras:
             raise NotFoundError(f"model: {name!r} is not served here; {self._name!r} is")
+        return name
 
     async def _generate(
         self,
@@ -103,7 +109,8 @@ class Service:
             raise route.too_long(error) from None
         if seed is not None and request.params.seed is None:
             jobs = [replace(job, seed=seed + index) for index, job in enumerate(jobs)]
-        writer = route.writer(request, jobs, self._name, self._engine.validator.tokenizer)
+        name = request.params.lora or self._name
+        writer = route.writer(request, jobs, name, self._engine.validator.tokenizer)
         if request.stream:
             return self._stream(request, jobs, writer, context)
         result = await Result.collect(self._engine.run(jobs, self._patient, context))
@@ -112,7 +119,7 @@ class Service:
         return writer.whole(result)
 
     async def _jobs(self, request: GenerationRequest) -> list[Job]:
-        validator = self._engine.validator
+        validator = self._engine.validator.for_one_call()
         params = request.params
         if request.messages is not None and request.drops_turns:
             context = self._engine.info.max_model_len
@@ -178,13 +185,15 @@ class Service:
 
     async def embedding_jobs(self, request: EmbeddingRequest, field: str) -> list[Job]:
         validator = self._engine.validator
+        adapter = validator.adapter(request.lora)
         checks = (
             validator.vectors.embedding(
                 prompt, request.cache_salt, request.prompt_name, request.truncate
             )
             for prompt in request.inputs
         )
-        return [replace(job, priority=request.priority) for job in await check_all(field, checks)]
+        jobs = await check_all(field, checks)
+        return [replace(job, priority=request.priority, lora=adapter) for job in jobs]
 
     async def _embed(self, request: EmbeddingRequest, context: RequestContext | None) -> Json:
         jobs = await self.embedding_jobs(request, "input")
@@ -193,19 +202,22 @@ class Service:
         if request.dimensions not in (None, size):
             raise InvalidRequestError(f"dimensions: only the model's own {size} is supported")
         tokens = sum(len(job.prompt) for job in jobs)
-        return write_embeddings(request, result, self._name, tokens)
+        return write_embeddings(request, result, request.lora or self._name, tokens)
 
     async def _rerank(self, request: RerankRequest, context: RequestContext | None) -> Json:
+        adapter = self._engine.validator.adapter(request.lora)
         jobs = await self._engine.validator.vectors.ranking(
             request.query, request.documents, request.truncate
         )
         jobs = [
-            replace(job, priority=request.priority, cache_salt=request.cache_salt) for job in jobs
+            replace(job, priority=request.priority, cache_salt=request.cache_salt, lora=adapter)
+            for job in jobs
         ]
         result = await Result.collect(self._engine.run(jobs, self._patient, context))
         vectors = [chunk.embedding or [] for chunk in result.choices]
         scores = relevances(vectors, len(request.documents))
-        return write_ranking(request, scores, self._name, sum(len(job.prompt) for job in jobs))
+        tokens = sum(len(job.prompt) for job in jobs)
+        return write_ranking(request, scores, request.lora or self._name, tokens)
 
     async def _transcribe(
         self, request: TranscriptionRequest, context: RequestContext | None
@@ -214,6 +226,25 @@ class Service:
         if request.stream:
             return _transcript_events(stages)
         return audio.write_transcription(request, await Transcription.collect(stages))
+
+
+def with_lora(params: SamplingParams, lora: str | None) -> SamplingParams:
+    """Given the adapter that the request names as its `model`."""
+    if lora is None:
+        return params
+    if params.lora not in (None, lora):
+        raise InvalidRequestError(f"lora: differs from the model, which is the adapter {lora!r}")
+    return msgspec.structs.replace(params, lora=lora)
+
+
+def _on_lora(request: AnyRequest, lora: str) -> AnyRequest:
+    if isinstance(request, GenerationRequest):
+        return replace(request, params=with_lora(request.params, lora))
+    if isinstance(request, EmbeddingRequest | RerankRequest):
+        return replace(request, lora=lora)
+    if isinstance(request, TranscriptionRequest):
+        raise InvalidRequestError(f"model: {lora!r} is an adapter, which cannot transcribe")
+    return request  # An adapter has its model's tokenizer and template.
 
 
 async def _transcript_events(

@@ -19,8 +19,9 @@ import msgspec
 
 from hocket.api.body import Json
 from hocket.batch import format_1
+from hocket.engine.adapters import read_modules
 from hocket.engine.channel_file import read_channel_file
-from hocket.engine.resolve import describe_model, read_version
+from hocket.engine.resolve import describe_model, read_version, resolve_config
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.models.weights.digests import names_weights
 from hocket.runtime.config import REPLY_SETTINGS, EngineConfig
@@ -47,6 +48,8 @@ _OPTIONAL = (
     ("double_sparsity",),
     ("mm_processor_kwargs",),
     REPLY_SETTINGS,
+    ("batch_invariant",),
+    ("lora_modules",),
 )
 _PART_DIGITS = 3
 _ID = re.compile(r"batch_req_(\d+)_([0-9a-f_]+)_(\d+)")
@@ -91,13 +94,14 @@ class Identity:
         if version == 1:
             self._check_format_1(stored_model)
         if self._checked is None:
-            self._checked = self._parts(read_version(self._config).digests)
+            weights = read_version(self._config)
+            self._checked = self._parts(weights.digests, self._read_loras(weights.base))
         if version != 1:
             _compare(stored_model, self._checked)
 
-    def bind(self, digests: Mapping[str, str]) -> None:
-        """Takes the digests of the files that the engine has loaded."""
-        parts = self._parts(digests)
+    def bind(self, digests: Mapping[str, str], loras: Mapping[str, str]) -> None:
+        """Takes the digests of the files, and of the adapters, that the engine has loaded."""
+        parts = self._parts(digests, loras)
         if self._checked not in (None, parts):
             raise ValueError("the model has changed while it was loading")
         self._prefix = f"batch_req_{FORMAT}_{self._input}_{_fingerprints(parts)}"
@@ -118,11 +122,18 @@ class Identity:
                 "logprobs_mode or load_format)"
             )
 
-    def _parts(self, digests: Mapping[str, str]) -> dict[str, object]:
+    def _read_loras(self, base: Checkpoint | None) -> dict[str, str]:
+        if not self._config.lora_modules:
+            return {}
+        adapters = read_modules(resolve_config(self._config), base)
+        return {name: adapter.digest for name, adapter in adapters.items()}
+
+    def _parts(self, digests: Mapping[str, str], loras: Mapping[str, str]) -> dict[str, object]:
         files: dict[str, list[tuple[str, str]]] = {kind: [] for kind in _FILES}
         for name, digest in sorted(digests.items()):
             files[_kind(name)].append((name, digest))
-        return {**files, **self._settings}
+        # Adapters count by their names and content, wherever their files lie.
+        return {**files, **self._settings, "lora_modules": sorted(loras.items()) or None}
 
     @cached_property
     def _format_1_model(self) -> str:
@@ -151,7 +162,10 @@ def _settings(config: EngineConfig, checkpoint: Checkpoint) -> dict[str, object]
     settings["double_sparsity"] = _sparsity(config)
     options = config.mm_processor_kwargs
     settings["mm_processor_kwargs"] = json.dumps(options, sort_keys=True) if options else None
-    return settings | dict.fromkeys(REPLY_SETTINGS) | config.changed(REPLY_SETTINGS)
+    settings |= dict.fromkeys(REPLY_SETTINGS) | config.changed(REPLY_SETTINGS)
+    settings["batch_invariant"] = config.batch_invariant or None
+    settings["lora_modules"] = config.lora_modules
+    return settings
 
 
 def _sparsity(config: EngineConfig) -> object:

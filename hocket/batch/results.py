@@ -65,7 +65,7 @@ class ResultFile:
         self.succeeded = 0
         self.refused = 0
         self.first_refusal: str | None = None
-        self.model_name: str | None = None  # in the replies of earlier runs
+        self.model_names: dict[str, None] = {}  # in the replies of earlier runs, in order
         self._clean = storage.is_one_file
         if all(line.error for line in self._lines()):
             if any(storage.lines()):
@@ -73,8 +73,8 @@ class ResultFile:
             return
         for line in self._standing():
             self.done[line.row] = True
-            if line.response and not self.model_name:
-                self.model_name = line.response.body.model
+            if line.response and line.response.body.model:
+                self.model_names[line.response.body.model] = None
             if line.error:
                 self.refused += 1
             else:

@@ -25,6 +25,7 @@ class _Named(msgspec.Struct):
 
 class _Body(msgspec.Struct):
     model: str | None = None
+    lora: str | None = None
 
 
 class _Addressed(msgspec.Struct):
@@ -43,8 +44,9 @@ class Row:
         return _read_id(msgspec.json.decode(self._json, type=_Named).custom_id)
 
     def model(self) -> str | None:
-        """Like `custom_id`."""
-        return msgspec.json.decode(self._json, type=_Addressed).body.model
+        """Or its adapter. Like `custom_id`."""
+        body = msgspec.json.decode(self._json, type=_Addressed).body
+        return body.lora or body.model
 
     def request(self) -> tuple[str | int, str, Json]:
         """Its `custom_id`, route and body. Raises `InvalidRequestError`."""

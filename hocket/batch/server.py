@@ -40,6 +40,7 @@ class Card(msgspec.Struct, frozen=True):
     id: str
     capacity: int
     fingerprint: str
+    parent: str | None = None  # of an adapter
 
 
 Cards = Mapping[str | None, Card]  # by the name that rows use; None for rows that name no model
@@ -137,16 +138,17 @@ class ServerBackend:
         self.capacity = _capacity(cards)
 
     async def answer(self, path: str, body: Json, row: int) -> Any:
-        name = body.get("model")
+        name = _name(body)
         if isinstance(name, str | None) and name in self._server.unavailable:
             raise EngineError(self._server.unavailable[name])
         if not isinstance(name, str | None) or name not in self._cards:
             raise NotFoundError(f"model: {name!r} is not served at {self._server.name}")
         card = self._cards[name]
+        named = body if body.get("lora") else body | {"model": card.id}
         try:
             with _proxy_errors_as_outages():
                 return await self._client.post(
-                    path, body | {"model": card.id}, fingerprint=card.fingerprint, group=self._group
+                    path, named, fingerprint=card.fingerprint, group=self._group
                 )
         except WeightsChangedError:
             raise ValueError(
@@ -206,8 +208,13 @@ class ServerIdentity:
             )
 
     def row_id(self, number: int, body: Json | None) -> str:
-        digest = self._models[body.get("model")] if body else _NO_MODEL
+        digest = self._models[_name(body)] if body else _NO_MODEL
         return f"batch_req_{SERVER_FORMAT}_{self._input}_{digest}_{number}"
+
+
+def _name(body: Json) -> Any:
+    """As `Row.model` reads it."""
+    return body.get("lora") or body.get("model")
 
 
 def _digest(name: str | None, card: Card) -> str:
@@ -216,4 +223,4 @@ def _digest(name: str | None, card: Card) -> str:
 
 
 def _capacity(cards: Cards) -> int:
-    return max(1, sum({card.id: card.capacity for card in cards.values()}.values()))
+    return max(1, sum({card.parent or card.id: card.capacity for card in cards.values()}.values()))

@@ -71,9 +71,11 @@ async def _on_an_engine(config: EngineConfig, requests: RequestFile) -> tuple[Jo
     @asynccontextmanager
     async def start(results: ResultFile) -> AsyncIterator[Backend]:
         # Rows may name the model by a path that it has moved from.
-        name = results.model_name or config.served_model_name
+        adapters = config.lora_modules or {}
+        names = (name for name in results.model_names if name not in adapters)
+        name = next(names, config.served_model_name)
         async with started(msgspec.structs.replace(config, served_model_name=name)) as engine:
-            identity.bind(engine.weights.digests)
+            identity.bind(engine.weights.digests, engine.loras)
             yield EngineBackend(engine)
 
     return identity, start

@@ -40,7 +40,9 @@ def add_engine_flags(parser: argparse.ArgumentParser, without: Collection[str] =
         described = inspect.type_info(field.type)
         assert isinstance(described, inspect.Metadata) and described.extra_json_schema
         about = described.extra_json_schema["description"]
-        parsing = {"nargs": "+"} if field.name == "lora_modules" else _parsing(described.type)
+        parsing = _parsing(described.type)
+        if field.name == "lora_modules":  # `Translation` reads its words.
+            parsing = {"nargs": "+"}
         if field.name in _METAVARS:
             parsing["metavar"] = _METAVARS[field.name]
         if not parsing.keys() & {"action", "nargs"}:
@@ -110,6 +112,8 @@ def _parsing(kind: inspect.Type) -> dict[str, Any]:
             return {"type": lambda text: int(text) if text.isdigit() else text, "metavar": "N"}
         case inspect.TupleType():
             return {"type": int, "nargs": 2, "metavar": ("START", "STOP")}
+        case inspect.VarTupleType(item_type=inspect.IntType()):
+            return {"type": _read_whole, "nargs": "+", "metavar": "N"}
         case inspect.VarTupleType():
             return {"nargs": "+", "metavar": "HOST"}
         case inspect.Metadata(type=inner):

@@ -46,7 +46,7 @@ class CommandParser(argparse.ArgumentParser):
             self.error(f"there are more words than the command takes{named}")
         for flag in translation.flags:
             if (action := self._own()[flag.name]).nargs == "+":
-                setattr(arguments, action.dest, list(flag.values))
+                setattr(arguments, action.dest, self._values(flag, action.type or str))
         for name, keys in translation.additions.items():
             setattr(arguments, name, (getattr(arguments, name, None) or {}) | keys)
         arguments.notes = translation.notes
@@ -118,6 +118,12 @@ class CommandParser(argparse.ArgumentParser):
         flags = [flag for flag in stored if flag.name not in replaced] + flags
         kept = [flag for flag in flags if flag.name not in ("--config", "--model")]
         return join_keys(kept), others
+
+    def _values(self, flag: Given, read: Any) -> list[Any]:
+        try:
+            return [read(value) for value in flag.values]
+        except ValueError as error:
+            self.error(f"{flag.name}: {error}")
 
     def _words(self, flag: Given) -> list[str]:
         """A value is attached, so that it may start with a dash."""

@@ -40,12 +40,13 @@ def add_sampling_flags(parser: argparse.ArgumentParser, **defaults: float) -> No
             default=defaults.get(name),
             help="default: %(default)s" if name in defaults else None,
         )
+    parser.add_argument("--lora", metavar="NAME", help="of an adapter that is loaded")
     parser.add_argument("--stop", action="append", metavar="TEXT", help="may be repeated")
 
 
 def _params(arguments: argparse.Namespace) -> SamplingParams:
     given = {name: getattr(arguments, f"sampling_{name}") for name in _SAMPLING_FLAGS}
-    params = SamplingParams(**given, stop=arguments.stop)
+    params = SamplingParams(**given, stop=arguments.stop, lora=arguments.lora)
     check_params(params)  # before the wait for a model
     return params
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from hocket.cli.lora_modules import read_lora_modules
 from hocket.cli.vllm_flags import VLLM_FLAGS, VllmFlag
 from hocket.cli.words import Given, read_object
 from hocket.engine.generation import AS_PARAMS
@@ -118,7 +117,13 @@ class Translation:
             self._add("limit_mm_per_prompt", {"image": 0})
 
     def _lora_modules(self, flag: Given) -> None:
-        if paths := read_lora_modules(flag.values):
+        """One word may hold them all, as a file's does. vLLM skips an empty one."""
+        words = [word for word in flag.values if word not in _NONE]
+        try:
+            paths = respell("lora_modules", words[0] if len(words) == 1 else words)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{flag.name}: {error}") from None
+        if paths:
             self._add("lora_modules", paths)
 
     def _download_dir(self, flag: Given) -> None:

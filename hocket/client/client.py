@@ -12,7 +12,7 @@ from urllib.parse import quote
 import msgspec
 
 from hocket import wire
-from hocket.actors.tasks import each
+from hocket.actors.tasks import each, off_loop
 from hocket.bulk import Progress, as_finished, counting, in_order
 from hocket.chat.parts import with_parsed
 from hocket.chat.tools import ChatArguments, check_unused, read_options
@@ -34,6 +34,7 @@ from hocket.params import (
 )
 from hocket.prompts import AudioFile, Prompt, read_audio
 from hocket.runtime.errors import InvalidRequestError, WeightsChangedError
+from hocket.uploads import pack
 
 
 class Client:
@@ -133,6 +134,7 @@ class Client:
         *,
         prompt_name: str | None = None,
         truncate_prompt_tokens: int | None = None,
+        lora: str | None = None,
         return_exceptions: bool = False,
         progress: Progress = False,
     ) -> list[Any]:
@@ -140,7 +142,7 @@ class Client:
         group = _new_group()
 
         async def fetch(some: list[Any]) -> list[Chunk]:
-            body = self._named(options | {"input": some})
+            body = self._named(options | {"input": some, "model": lora})
             request = Request(f"{wire.PREFIX}/embed", body, group, patient=True)
             return await all_chunks(self._connection, request)
 
@@ -149,7 +151,12 @@ class Client:
             return await Embeddings(fetch, return_exceptions, advance).of(inputs)
 
     async def rerank(
-        self, query: str, documents: Iterable[str], *, truncate_prompt_tokens: int | None = None
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        lora: str | None = None,
     ) -> list[float]:
         texts = [documents] if isinstance(documents, str) else list(documents)
         if not all(isinstance(text, str) for text in texts):
@@ -157,6 +164,7 @@ class Client:
 
         async def run(places: list[int], fingerprint: str | None) -> list[float]:
             body = {
+                "model": lora,
                 "query": query,
                 "documents": [texts[place] for place in places],
                 "return_documents": False,
@@ -167,7 +175,7 @@ class Client:
 
         requests = list(groups(texts, range(len(texts))))
         for attempt in range(MOST_PASSES):  # If the weights change on the way, it begins again.
-            fingerprint = (await self.model())["fingerprint"] if len(requests) > 1 else None
+            fingerprint = (await self.model(lora))["fingerprint"] if len(requests) > 1 else None
             with suppress(WeightsChangedError):
                 parts = await each(partial(run, fingerprint=fingerprint), requests, 2)
                 return [score for scores in parts for score in scores]
@@ -203,29 +211,55 @@ class Client:
             media_type, content = await self._connection.fetch(request)
         return content.decode() if media_type == "text/plain" else msgspec.json.decode(content)
 
+    # These need the admin key, and reach every replica. A path is as the server sees it.
+
     async def update_weights(
-        self, source: str | os.PathLike[str], *, revision: str | None = None
+        self, source: Any, mode: str = "wait", *, revision: str | None = None
     ) -> int:
-        """`source` is a checkpoint as the server sees it. This needs the admin key."""
-        if not isinstance(source, str | os.PathLike):
-            raise InvalidRequestError("source: a server takes a checkpoint, not tensors")
-        body = self._named({"source": os.fspath(source), "revision": revision})
-        request = Request(f"{wire.PREFIX}/update_weights", body, repeatable=False)
-        async with self._connection.places(1):
-            _, content = await self._connection.fetch(request)
+        """`source` is a checkpoint, or named tensors, which are uploaded."""
+        body = {"source": await _sent(source), "mode": mode, "revision": revision}
+        content = await self._change(wire.UPDATE_PATH, body)
         return int(msgspec.json.decode(content)["weights_version"])
+
+    async def load_lora(
+        self, name: str, source: Any, *, config: Any = None, revision: str | None = None
+    ) -> None:
+        """`source` is a folder, a hub id, or named tensors with their `config`."""
+        if hasattr(config, "to_dict"):  # PEFT's `LoraConfig`
+            config = config.to_dict()
+        body = {"name": name, "source": await _sent(source), "config": config, "revision": revision}
+        await self._change(wire.LOAD_LORA_PATH, body)
+
+    async def unload_lora(self, name: str) -> None:
+        await self._change(wire.UNLOAD_LORA_PATH, {"name": name})
+
+    async def sleep(self, level: int = 1, mode: str = "wait") -> None:
+        await self._change(wire.SLEEP_PATH, {"level": level, "mode": mode})
+
+    async def wake_up(self) -> None:
+        await self._change(wire.WAKE_PATH, {})
+
+    async def is_sleeping(self) -> bool:
+        return bool(msgspec.json.decode(await self._get("/is_sleeping"))["is_sleeping"])
+
+    async def _change(self, path: str, body: Mapping[str, Any]) -> bytes:
+        """It takes no place, since the requests that hold them all may be waiting for it."""
+        request = Request(path, self._named(body), repeatable=False)
+        return (await self._connection.fetch(request))[1]
 
     async def stats(self) -> Stats:
         """Of `model`, or else of all the server's models together."""
         return msgspec.json.decode(await self._get("/stats"), type=Stats)
 
-    async def model(self) -> dict[str, Any]:
-        """Its `id`, `max_model_len`, `capacity` and `fingerprint`, as in `/v1/models`."""
-        return msgspec.json.decode(await self._get(f"{wire.PREFIX}/model"), type=dict[str, Any])
+    async def model(self, lora: str | None = None) -> dict[str, Any]:
+        """Its `id`, `max_model_len`, `capacity` and `fingerprint`, or an adapter's."""
+        card = await self._get(f"{wire.PREFIX}/model", lora)
+        return msgspec.json.decode(card, type=dict[str, Any])
 
-    async def _get(self, path: str) -> bytes:
+    async def _get(self, path: str, name: str | None = None) -> bytes:
         """It takes no place, so that a program can watch its own load."""
-        query = "" if self._model is None else f"?model={quote(self._model, safe='')}"
+        name = self._model if name is None else name
+        query = "" if name is None else f"?model={quote(name, safe='')}"
         return (await self._connection.fetch(Request(path + query)))[1]
 
     def _named(self, body: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -254,6 +288,12 @@ class Client:
         async with aclosing(stream):
             async for chunk in stream:
                 yield chunk
+
+
+async def _sent(source: Any) -> str | bytes:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return await off_loop(pack, source)
 
 
 def _new_group() -> dict[str, str]:

@@ -17,17 +17,20 @@ _INLINE_BYTES = 1 << 20  # aiohttp writes a larger body piece by piece only from
 
 
 def payload(body: Mapping[str, Any]) -> Callable[[], Any]:
-    """Makes it anew for each attempt: as JSON, or as a form if it has a file."""
+    """Makes it anew for each attempt: as JSON, as a form if it has a file, or as an upload."""
     file = body.get("file")
     if isinstance(file, bytes):
         return _form(body, file)
+    is_upload = isinstance(body.get("source"), bytes)
+    kind = wire.MSGPACK if is_upload else "application/json"
+    encode = msgspec.msgpack.encode if is_upload else msgspec.json.encode
     try:
-        data = msgspec.json.encode(body, enc_hook=_builtin)
+        data = encode(body, enc_hook=_builtin)
     except (TypeError, UnicodeError, RecursionError) as error:
         raise InvalidRequestError(f"the request cannot be sent as JSON: {error}") from None
     if len(data) > _INLINE_BYTES:
-        return lambda: aiohttp.BytesIOPayload(io.BytesIO(data), content_type="application/json")
-    return lambda: aiohttp.BytesPayload(data, content_type="application/json")
+        return lambda: aiohttp.BytesIOPayload(io.BytesIO(data), content_type=kind)
+    return lambda: aiohttp.BytesPayload(data, content_type=kind)
 
 
 def _builtin(value: object) -> object:

@@ -32,6 +32,7 @@ class ResumedStream:
         self._request = replace(request, body=self._body)
         self._generated: list[list[int] | None] = [[] for _ in range(self._body.get("n", 1))]
         self._fingerprint: str | None = None
+        self._version = 0  # of the fingerprint, on the server of the current attempt
         self._checksum: int | None = None
         self._has_given = False
         self._was_accepted = False  # by the server, in the current attempt
@@ -43,6 +44,7 @@ class ResumedStream:
         async with connection.places(len(self._generated)):
             while True:
                 self._was_accepted = False
+                self._version = 0
                 try:
                     async with (
                         connection.streamed(self._next_request()) as content,
@@ -79,9 +81,12 @@ class ResumedStream:
     def _remember(self, chunk: Chunk) -> None:
         self._has_given = True
         self._cuts = 0
-        if chunk.fingerprint and not self._fingerprint:
+        if self._checksum is None and chunk.prompt_token_ids is not None:
+            self._checksum = wire.prompt_checksum(chunk.prompt_token_ids)
+        # An update may keep the stream, and its choices then name the new weights one by one.
+        if chunk.fingerprint and chunk.weights_version >= self._version:
             self._fingerprint = chunk.fingerprint
-            self._checksum = wire.prompt_checksum(chunk.prompt_token_ids or [])
+            self._version = chunk.weights_version
         if chunk.finish_reason:
             self._generated[chunk.index] = None
         else:
@@ -124,14 +129,15 @@ async def all_chunks(connection: Connection, request: Request) -> list[Chunk]:
 
 async def read_ahead(stream: AsyncGenerator[Chunk, None]) -> AsyncGenerator[Chunk, None]:
     """Reads on while its caller does not, so that an unread stream ends, and frees its place."""
-    unread: dict[int, Chunk] = {}
+    unread: dict[tuple[int, int], Chunk] = {}  # by choice and version
     changed = asyncio.Event()
 
     async def read() -> None:
         async with aclosing(stream):
             async for chunk in stream:
-                if unread.setdefault(chunk.index, chunk) is not chunk:
-                    unread[chunk.index].extend(chunk)
+                key = chunk.index, chunk.weights_version
+                if unread.setdefault(key, chunk) is not chunk:
+                    unread[key].extend(chunk)
                 changed.set()
 
     reading = asyncio.create_task(read())

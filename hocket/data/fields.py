@@ -11,7 +11,7 @@ from hocket.api.body import with_numbers
 from hocket.data.values import RowError, plain, without_nulls
 from hocket.params import SamplingParams
 
-_POOLING = ("prompt_name", "truncate_prompt_tokens")
+_POOLING = ("prompt_name", "truncate_prompt_tokens", "lora")
 _VLLM_GRAMMARS = ("guided_decoding", "structured_outputs")  # its older name, and today's
 
 

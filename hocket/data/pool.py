@@ -48,6 +48,8 @@ class Pool:
         open_batches: int | None,
     ) -> Self:
         least, most = _read_concurrency(concurrency)
+        if most > 1 and config.placement_group:
+            raise ValueError("an engine takes all of placement_group, so concurrency must be 1")
         if most > 1 and config.replicas == "auto":
             raise ValueError('replicas="auto" takes every free GPU, so concurrency must be 1')
         if most > 1:  # Each would draw the same seeds, for rows that no rerun deals out alike.
@@ -64,6 +66,8 @@ class Pool:
 
     def fitted(self, inventory: Inventory, held_cpus: float) -> Self:
         """To a cluster, in which other stages' actors hold some CPUs."""
+        if self.config.placement_group:  # Its maker has reserved the shards' room.
+            return self._sized()
         bundle, _ = plan_group(self.config, inventory)
         if "GPU" not in bundle:
             return self._on_cpus(inventory, held_cpus)._sized()
@@ -144,7 +148,10 @@ def _count(name: str, value: Any) -> int:
 
 def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
     """A cluster's workers have a working folder of their own."""
-    given = {name: getattr(config, name) for name in _PATHS}
-    paths = {name: path for name, path in given.items() if path and os.path.exists(path)}
-    absolute = {name: os.path.abspath(path) for name, path in paths.items()}
-    return msgspec.structs.replace(config, **absolute)
+    paths = {name: _absolute(getattr(config, name)) for name in _PATHS}
+    loras = {name: _absolute(path) for name, path in (config.lora_modules or {}).items()}
+    return msgspec.structs.replace(config, **paths, lora_modules=loras or None)
+
+
+def _absolute(path: str | None) -> str | None:
+    return os.path.abspath(path) if path and os.path.exists(path) else path

@@ -1,7 +1,7 @@
 """What a stage can do with a row: its request, the engine's call, and the columns it gives."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 import msgspec
@@ -111,7 +111,9 @@ class Embed:
 async def _embedding(engine: Engine, prompt: Any, pooling: Mapping[str, Any], field: str) -> Job:
     name = pooling.get("prompt_name")
     cut = pooling.get("truncate_prompt_tokens")
-    return await engine.validator.vectors.embedding(prompt, None, name, cut, field)
+    adapter = engine.validator.adapter(pooling.get("lora"))
+    job = await engine.validator.vectors.embedding(prompt, None, name, cut, field)
+    return replace(job, lora=adapter)
 
 
 def read_request(task: Task, given: Mapping[str, Any], row: Row) -> Request:

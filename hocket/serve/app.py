@@ -97,7 +97,15 @@ def deployment_options(
         "max_queued_requests": most,
         "backpressure_config": {"status_code": 429, "retry_after_s": 1},
     } | given
-    if given.get("autoscaling_config") or given.get("num_replicas") == "auto":
+    autoscales = given.get("autoscaling_config") or given.get("num_replicas") == "auto"
+    if config.placement_group:
+        if autoscales or given.get("num_replicas") not in (None, 1):
+            raise ValueError(
+                "one Serve replica takes all of placement_group: set replicas, "
+                "and neither num_replicas nor autoscaling_config"
+            )
+        options["max_surge_percent"] = 0  # A new one needs the old one's place.
+    if autoscales:
         target = {"target_ongoing_requests": 0.75 * running}
         options["autoscaling_config"] = target | dict(given.get("autoscaling_config") or {})
     return _replica_options(options, fleets)

@@ -37,6 +37,11 @@ def read_models(args: Mapping[str, Any]) -> list[ModelArguments]:
     names = [name for model in models for name in model.config.names]
     for name in {name for name in names if names.count(name) > 1}:
         raise ValueError(f"two models are named {name!r}: give one another served_model_name")
+    taken = {*names, *(model.config.model for model in models)}
+    for name in (name for model in models for name in model.config.lora_modules or ()):
+        if name in taken:
+            raise ValueError(f"lora_modules: {name!r} is the name of a model or of another adapter")
+        taken.add(name)
     return models
 
 

@@ -20,15 +20,20 @@ from starlette.applications import Starlette
 from starlette.types import Message
 
 from hocket.actors.hosts.ray_groups import is_running
-from hocket.actors.hosts.ray_internals import begin_deleting, keep_serve_grpc_on_loopback
+from hocket.actors.hosts.ray_internals import (
+    begin_deleting,
+    is_draining,
+    keep_serve_grpc_on_loopback,
+)
 from hocket.actors.tasks import cancel, off_loop, together
 from hocket.outputs import Chunk, Stats
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 from hocket.serve.calls import Call
+from hocket.serve.directory import Model
 from hocket.serve.fleet import fleet_name
 from hocket.serve.fleet_member import FleetMember, own_name
-from hocket.serve.gateway import Gateway, Model
+from hocket.serve.gateway import Gateway
 from hocket.serve.http import HttpApp
 from hocket.serve.ingress import Ingress
 from hocket.serve.keys import Keys, KeySources, read_keys
@@ -98,6 +103,7 @@ class Replica:
             await self.check_health()
         else:
             await together(*(model.load() for model in self._local))
+        self._keep_running(self._stop_sleeping_at_end())
         if command is None or command.has_ray_metrics:
             self._keep_running(self._export_metrics())
 
@@ -122,6 +128,20 @@ class Replica:
         task = asyncio.create_task(work)
         task.add_done_callback(_log_failure)
         self._stack.push_async_callback(cancel, task)
+
+    def _pick(self, name: str | None) -> Model:
+        return self._gateway.directory.pick(name)
+
+    async def _stop_sleeping_at_end(self) -> None:
+        while True:
+            await asyncio.sleep(_FOLLOW_SECONDS)
+            if any(model.is_asleep for model in self._local):
+                with suppress(RayError):  # Serve's controller may be away.
+                    if await off_loop(is_draining):
+                        await self._close_sleepers()
+
+    async def _close_sleepers(self) -> None:
+        await together(*(model.close_if_asleep() for model in self._local))
 
     async def _own_counts(self) -> dict[str, Counts]:
         return {own_name(): self._log.counts}
@@ -156,33 +176,47 @@ class Replica:
     async def generate(
         self, *args: Any, model: str | None = None, **options: Any
     ) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(
-            self._gateway.pick(model).stream("generate", *args, **options)
-        ) as chunks:
+        async with aclosing(self._pick(model).stream("generate", *args, **options)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     async def chat(
         self, *args: Any, model: str | None = None, **options: Any
     ) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self._gateway.pick(model).stream("chat", *args, **options)) as chunks:
+        async with aclosing(self._pick(model).stream("chat", *args, **options)) as chunks:
             async for chunk in chunks:
                 yield chunk
 
     async def complete(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._gateway.pick(model).call("complete", *args, **options)
+        return await self._pick(model).call("complete", *args, **options)
 
     async def embed(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._gateway.pick(model).call("embed", *args, **options)
+        return await self._pick(model).call("embed", *args, **options)
 
     async def rerank(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._gateway.pick(model).call("rerank", *args, **options)
+        return await self._pick(model).call("rerank", *args, **options)
 
     async def transcribe(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._gateway.pick(model).call("transcribe", *args, **options)
+        return await self._pick(model).call("transcribe", *args, **options)
 
     async def update_weights(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._gateway.pick(model).call("update_weights", *args, **options)
+        return await self._pick(model).call("update_weights", *args, **options)
+
+    async def sleep(self, *args: Any, model: str | None = None, **options: Any) -> Any:
+        return await self._pick(model).call("sleep", *args, **options)
+
+    async def wake_up(self, *, model: str | None = None) -> None:
+        await self._pick(model).call("wake_up")
+
+    async def load_lora(
+        self, name: str, source: Any, *, model: str | None = None, **options: Any
+    ) -> None:
+        admin = self._gateway.admin
+        await admin.load_lora(await admin.model_for_lora(name, model), name, source, **options)
+
+    async def unload_lora(self, name: str, *, model: str | None = None) -> None:
+        owner = await self._gateway.admin.owner_of_lora(name, model)
+        await owner.call("unload_lora", name)
 
     async def stats(self, *, model: str | None = None) -> Stats:
         return await self._gateway.stats(model)
@@ -232,20 +266,20 @@ class Hocket(Replica):
             raise EngineError(f"no model could be loaded: {failures[0]}")
         ingress = Ingress(self.__serve_build_asgi_app__(), command.host, command.port)
         self._stack.push_async_callback(ingress.close)
-        self._keep_running(_end_with(command, ingress))
+        self._keep_running(self._end_with(command, ingress))
+
+    async def _end_with(self, command: Command, ingress: Ingress) -> None:
+        """On the user's cluster, nothing else would stop the replica of a killed command."""
+        while is_running(command.pid):  # noqa: ASYNC110
+            await asyncio.sleep(_FOLLOW_SECONDS)
+        try:
+            await off_loop(begin_deleting, serve.get_replica_context().app_name)
+        except (RayError, RayServeException):  # Serve's controller is gone too.
+            await self._close_sleepers()
+            await ingress.close()
+            os._exit(1)
 
 
 def _log_failure(task: asyncio.Task[None]) -> None:
     if not task.cancelled() and (error := task.exception()):
         logger.error("A task of the Serve replica has ended", exc_info=error)
-
-
-async def _end_with(command: Command, ingress: Ingress) -> None:
-    """On the user's cluster, nothing else would stop the replica of a killed command."""
-    while is_running(command.pid):  # noqa: ASYNC110
-        await asyncio.sleep(_FOLLOW_SECONDS)
-    try:
-        await off_loop(begin_deleting, serve.get_replica_context().app_name)
-    except (RayError, RayServeException):  # Serve's controller is gone too.
-        await ingress.close()
-        os._exit(1)

@@ -56,7 +56,7 @@ ANTHROPIC = replace(
     id_header=b"request-id",
 )
 CLIENT = Dialect(
-    b"application/vnd.msgpack",
+    wire.MSGPACK.encode(),
     lambda chunk: wire.frame([chunk]),
     lambda status, error, _: wire.frame(wire.Failure(status, error["message"], error["code"])),
     wire.frame([]),

@@ -18,6 +18,10 @@ logger = logging.getLogger(__name__)
 Methods = Mapping[str, Callable[..., Awaitable[Any]]]
 
 
+class UnreachableError(EngineError):
+    """Serve is replacing the fleet actor."""
+
+
 def own_name() -> str:
     return str(serve.get_replica_context().replica_id.unique_id)
 
@@ -49,7 +53,7 @@ class FleetMember:
                         calls.create_task(self._answer(*call))
                 except RayError:  # Serve is replacing the fleet actor.
                     await asyncio.sleep(1)
-                    with suppress(RayError, ValueError):
+                    with suppress(RayError, ValueError, UnreachableError):
                         await self.join()
 
     async def leave(self) -> None:
@@ -68,9 +72,12 @@ class FleetMember:
 
     async def _call(self, method: str, *args: Any) -> Any:
         try:
-            return await getattr(self._fleet, method).remote(*args)
+            outcome = await getattr(self._fleet, method).remote(*args)
         except RayError as error:
-            raise EngineError("the replicas cannot be reached just now") from error
+            raise UnreachableError("the replicas cannot be reached just now") from error
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     async def _answer(self, number: int, method: str, args: tuple[Any, ...]) -> None:
         try:

@@ -2,10 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from importlib.metadata import version
 from itertools import chain
-from typing import Any, Protocol
 
 from starlette.responses import Response
 
@@ -14,39 +13,20 @@ from hocket.api.body import Json
 from hocket.api.errors import NotFoundError
 from hocket.api.openai.write import write_model
 from hocket.engine.context import RequestContext
-from hocket.outputs import Chunk, Stats
-from hocket.runtime.config import EngineConfig
-from hocket.runtime.errors import EngineError, InvalidRequestError
+from hocket.outputs import Stats
+from hocket.runtime.errors import EngineError
+from hocket.serve import admin
 from hocket.serve.calls import Call
+from hocket.serve.directory import Directory, Model
 from hocket.serve.keys import Keys
 from hocket.serve.metrics import Readings, exposition
 from hocket.serve.replies import Reply, json_response
 from hocket.serve.request_log import Counts
-from hocket.serve.routes import ROUTES, UPDATE_PATH
+from hocket.serve.routes import ROUTES
 
 _MODELS_PATH = "/v1/models"
-_OWN_PATHS = (_MODELS_PATH, "/health", "/metrics", "/stats", "/version")
+_OWN_PATHS = (_MODELS_PATH, "/health", "/is_sleeping", "/metrics", "/stats", "/version")
 _STATEFUL_PATHS = ("/v1/responses/", "/v1/conversations", "/v1/messages/batches", "/v1/files")
-_LONGEST_NAME = 200  # of a model that is not served, as an error repeats it
-
-
-class Model(Protocol):
-    """One that this replica runs, or one that has a deployment of its own."""
-
-    config: EngineConfig
-
-    async def reply(self, call: Call, context: RequestContext) -> Reply: ...
-
-    async def call(self, method: str, *args: Any, **options: Any) -> Any:
-        """One of `Engine`'s."""
-
-    def stream(self, method: str, *args: Any, **options: Any) -> AsyncGenerator[Chunk, None]: ...
-
-    async def status(self) -> Json:
-        """What it adds to its card. That has an `error` while it cannot generate."""
-
-    async def all_stats(self) -> dict[str, Stats]:
-        """By replica. One whose engine has failed is left out."""
 
 
 class Gateway:
@@ -61,29 +41,17 @@ class Gateway:
         self._keys = keys
         self._all_counts = all_counts
         self._created = int(time.time())
-        sources = [model.config.model for model in models]
-        self._by_name = {m.config.model: m for m in models if sources.count(m.config.model) == 1}
-        self._by_name |= {name: model for model in models for name in model.config.names}
-
-    def pick(self, name: object) -> Model:
-        if name is None and len(self._models) == 1:
-            return self._models[0]
-        if isinstance(name, str) and name in self._by_name:
-            return self._by_name[name]
-        served = ", ".join(repr(each) for model in self._models for each in model.config.names)
-        if name is None:
-            raise InvalidRequestError(f"model: is required, since these are served: {served}")
-        if not isinstance(name, str):
-            raise InvalidRequestError(f"model: Expected `str`, got `{type(name).__name__}`")
-        raise NotFoundError(f"model: {name[:_LONGEST_NAME]!r} is not served here, only {served}")
+        self.directory = Directory(models)
+        self.admin = admin.Admin(self.directory)
 
     def admit(self, call: Call, shown_keys: list[bytes]) -> None:
         if len(self._models) == 1:
             call.model = self._models[0].config.name
-        if (call.method, call.path) != ("GET", "/health"):
-            self._keys.check(shown_keys, admin_only=call.path == UPDATE_PATH)
+        route = call.method, call.path
+        if route != ("GET", "/health"):
+            self._keys.check(shown_keys, admin_only=route in admin.ROUTES)
         is_own = call.path in _OWN_PATHS or call.path.startswith(f"{_MODELS_PATH}/")
-        if not ((call.method, call.path) in ROUTES or (is_own and call.method == "GET")):
+        if not (route in ROUTES or route in admin.ROUTES or (is_own and call.method == "GET")):
             why = ": the server stores nothing" if call.path.startswith(_STATEFUL_PATHS) else ""
             if call.path.startswith("/v1/v1/"):
                 why = ": this client adds /v1, so leave that off its base URL"
@@ -92,9 +60,13 @@ class Gateway:
     async def reply(self, call: Call, context: RequestContext) -> Reply:
         name = call.body.get("model")
         if (call.method, call.path) in ROUTES:
-            model = self.pick(name)
-            call.model = model.config.name
+            model = await self.find(name, call.body.get("lora"))
+            call.model = model.config.name  # Never an adapter's, since it labels metrics.
             return await model.reply(call, context)
+        if (call.method, call.path) in admin.ROUTES:
+            return await self.admin.reply(call)
+        if call.path == "/is_sleeping":
+            return json_response({"is_sleeping": await self._is_sleeping(name)})
         if call.path == "/health":
             return await self._health()
         if call.path == "/version":
@@ -106,14 +78,20 @@ class Gateway:
             content, media_type = exposition(readings, call.headers.get("accept", ""))
             return Response(content, headers={"content-type": media_type})
         if name := call.path.removeprefix(_MODELS_PATH).removeprefix("/"):
-            cards = await self._cards(self.pick(name))
+            cards = await self._cards(await self.directory.find(name))
             return json_response(next((card for card in cards if card["id"] == name), cards[0]))
         by_model = await together(*map(self._cards, self._models))
         return json_response({"object": "list", "data": list(chain(*by_model))})
 
+    async def find(self, name: object, lora: object) -> Model:
+        """Among several, a request that names no model may still name an adapter."""
+        if name is None and len(self._models) > 1:
+            name = lora
+        return await self.directory.find(name)
+
     async def stats(self, name: str | None = None) -> Stats:
         """Of one model, or else of all."""
-        models = self._models if name is None else [self.pick(name)]
+        models = self._models if name is None else [await self.directory.find(name)]
         readings = await self._readings(models)
         total = Stats.total(list(readings.engines.values()) or [Stats()])
         requests: Counter[str] = Counter()
@@ -124,12 +102,22 @@ class Gateway:
         return total
 
     async def _cards(self, model: Model) -> list[Json]:
-        """One for each of its names."""
+        """One for each of its names, and one for each of its adapters."""
         config = model.config
         status = await model.status()
-        return [
-            status | write_model(name, self._created, root=config.model) for name in config.names
-        ]
+        of_loras = status.pop("loras", {})
+        cards = [status | write_model(name, self._created, config.model) for name in config.names]
+        status.pop("fingerprint", None)
+        for name, root in (await model.loras()).items():
+            card = write_model(name, self._created, root, config.name)
+            cards.append(status | of_loras.get(name, {}) | card)
+        return cards
+
+    async def _is_sleeping(self, name: object) -> bool:
+        """That model, or else any."""
+        models = self._models if name is None else [await self.directory.find(name)]
+        statuses = await together(*(model.status() for model in models))
+        return any(status.get("is_sleeping") for status in statuses)
 
     async def _health(self) -> Response:
         """It needs no key, so of several models it names none."""

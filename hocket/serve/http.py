@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
@@ -28,6 +29,8 @@ from hocket.serve.request_log import RequestLog
 
 STALL_SECONDS = 15.0  # for which a client may keep the server waiting in mid-request
 _SLOWEST_BYTES_A_SECOND = 500
+_QUERY_PATHS = (wire.SLEEP_PATH, wire.WAKE_PATH)  # As at vLLM, they need no body.
+_UPLOAD_PATHS = (wire.UPDATE_PATH, wire.LOAD_LORA_PATH)
 
 
 @dataclass(frozen=True)
@@ -81,12 +84,24 @@ class HttpApp:
 async def _body(request: Request, call: Call) -> dict[str, Any]:
     if call.method != "POST":
         return dict(request.query_params)
+    if call.path in _QUERY_PATHS:
+        body = await _read(request, wire.MAX_BODY_BYTES)
+        return (decode(body) if body else {}) | dict(request.query_params)
+    if call.path in _UPLOAD_PATHS and request.headers.get("content-type") == wire.MSGPACK:
+        return _decode_upload(await _read(request, wire.MAX_UPLOAD_BYTES + wire.MAX_BODY_BYTES))
     takes_forms = call.path in FORM_PATHS
     if takes_forms and is_form(request.headers):
         return await decode_form(request.headers, await _read(request, MAX_FORM_BYTES))
     if takes_forms and request.headers.get("content-type", "").startswith("audio/"):
         raise InvalidRequestError("file: send it as this field of a multipart form")
     return decode(await _read(request, wire.MAX_BODY_BYTES))
+
+
+def _decode_upload(body: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.msgpack.decode(body, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"expected a map in msgpack: {error}") from None
 
 
 async def _read(request: Request, most: int) -> bytes:

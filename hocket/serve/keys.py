@@ -35,7 +35,7 @@ class Keys:
             raise AuthenticationError("the API key is wrong" if shown else missing)
         if admin_only and not is_admin:
             why = "need the admin key" if self._admin else "are off: the server has no admin key"
-            raise PermissionError(f"weight updates over HTTP {why}")
+            raise PermissionError(f"weight updates, adapters and sleep over HTTP {why}")
 
 
 class KeySource:

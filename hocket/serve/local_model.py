@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import AsyncGenerator
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -24,10 +23,11 @@ from hocket.serve.fleet_member import find_fleet
 from hocket.serve.remote_model import survey
 from hocket.serve.replies import Reply
 from hocket.serve.request_log import RequestLog
-from hocket.serve.routes import UPDATE_PATH, ModelRoutes
+from hocket.serve.routes import ModelRoutes
 
 logger = logging.getLogger(__name__)
 
+_OF_ALL_REPLICAS = ("update_weights", "load_lora", "unload_lora", "sleep", "wake_up")
 _CHECK_SECONDS = 2
 _FIRST_RETRY_SECONDS = 10
 _LONGEST_RETRY_SECONDS = 600  # A load that fails may still take the others' processors and memory.
@@ -59,12 +59,12 @@ class LocalModel:
             await stack.enter_async_context(engine)
             engine.validator.branch_seeds(serve.get_replica_context().rank.rank)
             methods = {"stats": self.own_stats, "status": self.status}
-            fleet = FleetClient(self._fleet_name, engine, methods)
+            fleet = FleetClient(self._fleet_name, engine, methods, self.config.lora_modules or {})
             await fleet.join()
             following = asyncio.create_task(fleet.follow())
             stack.push_async_callback(cancel, following)
             stack.push_async_callback(fleet.leave)
-            self._loaded = _Loaded(engine, fleet, following, ModelRoutes(engine, fleet.update_all))
+            self._loaded = _Loaded(engine, fleet, following, ModelRoutes(engine))
             self.failure = None
             self._stack = stack.pop_all()
 
@@ -113,6 +113,15 @@ class LocalModel:
     async def close(self) -> None:
         await self._stack.aclose()
 
+    @property
+    def is_asleep(self) -> bool:
+        return bool(self._loaded and self._loaded.engine.sleeping)
+
+    async def close_if_asleep(self) -> None:
+        """Ends the requests that wait for a waking, which would hold up the replica's end."""
+        if self._loaded and self.is_asleep:
+            await self._loaded.engine.close()
+
     async def _fail(self, error: Exception) -> None:
         self.failure = str(error) or repr(error)  # The error's frames may hold a KV pool.
         self._loaded = None
@@ -135,13 +144,12 @@ class LocalModel:
 
     async def reply(self, call: Call, context: RequestContext) -> Reply:
         loaded = self.require()
-        if call.path != UPDATE_PATH:  # An update is how a replica with stale weights recovers.
-            loaded.fleet.check()
+        loaded.fleet.check()
         return await loaded.routes.reply(call, context)
 
     async def call(self, method: str, *args: Any, **options: Any) -> Any:
-        if method == "update_weights":
-            return await self._update_weights(*args, **options)
+        if method in _OF_ALL_REPLICAS:  # An update is how a replica with stale weights recovers.
+            return await getattr(self.require().fleet, method)(*args, **options)
         return await getattr(self._current, method)(*args, **options)
 
     def stream(self, method: str, *args: Any, **options: Any) -> AsyncGenerator[Chunk, None]:
@@ -151,10 +159,10 @@ class LocalModel:
         card: Json = {}
         try:
             loaded = self.require()
-            card = loaded.routes.card()
+            card = loaded.routes.cards()
             await self.check_health()
             loaded.fleet.check()
-            if not loaded.engine.ready:
+            if not (loaded.engine.ready or loaded.engine.sleeping):
                 raise EngineError("a replica is being replaced; requests wait for it")
         except Exception as error:
             return card | {"error": str(error)}
@@ -162,6 +170,11 @@ class LocalModel:
 
     async def all_stats(self) -> dict[str, Stats]:
         return await self._loaded.fleet.ask_all("stats") if self._loaded else {}
+
+    async def loras(self) -> dict[str, str | None]:
+        if self._loaded is None:
+            return dict(self.config.lora_modules or {})
+        return self._loaded.fleet.plans.roots
 
     async def own_stats(self) -> Stats:
         stats = await self.require().engine.stats()
@@ -173,9 +186,3 @@ class LocalModel:
         loaded = self.require()
         loaded.fleet.check()
         return loaded.engine
-
-    async def _update_weights(
-        self, source: str | os.PathLike[str], *, revision: str | None = None
-    ) -> int:
-        """On every replica, and on those that start later."""
-        return await self.require().fleet.update_all(os.fspath(source), revision)

@@ -31,14 +31,18 @@ _CONTROLLER_SECONDS = 2
 
 async def survey(deployment: str, fleet: str, method: str) -> tuple[dict[str, Any], str | None]:
     """The answers of a deployment's replicas, old and new, and why one could not load."""
-    application = serve.get_replica_context().app_name
     answers: dict[str, Any] = {}
     failure = None
-    for actor in await asyncio.to_thread(deployment_actors, application, deployment, fleet):
+    for actor in await _fleets(deployment, fleet):
         with suppress(RayError):
             answers |= await actor.survey.remote(method)
             failure = await actor.failure.remote() or failure
     return answers, failure
+
+
+async def _fleets(deployment: str, fleet: str) -> list[Any]:
+    application = serve.get_replica_context().app_name
+    return await asyncio.to_thread(deployment_actors, application, deployment, fleet)
 
 
 class RemoteModel:
@@ -87,6 +91,17 @@ class RemoteModel:
 
     async def all_stats(self) -> dict[str, Stats]:
         return (await self._survey("stats"))[0]
+
+    async def loras(self) -> dict[str, str | None]:
+        """Before its first replica has started, those that it is going to read."""
+        plans = []
+        if self.config.enable_lora:
+            for actor in await _fleets(self._handle.deployment_name, fleet_name(0)):
+                with suppress(RayError):
+                    plans.append(await actor.plan.remote())
+        if not any(plans):
+            return dict(self.config.lora_modules or {})
+        return {name: root for plan in plans if plan for name, root in plan.roots.items()}
 
     async def _survey(self, method: str) -> tuple[dict[str, Any], str | None]:
         return await survey(self._handle.deployment_name, fleet_name(0), method)

@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 
 Counts = dict[str, dict[str, int]]  # by model, and then by status; "" stands for no model
 
-_PROBES = ("/health", "/metrics", "/stats")
+_PROBES = ("/health", "/is_sleeping", "/metrics", "/stats")
 _BARE = re.compile(r"[\w./:,@+-]+", re.ASCII)
 _LONGEST_PATH = 100
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 from starlette.responses import PlainTextResponse
@@ -10,40 +11,41 @@ from hocket import wire
 from hocket.api.body import Fields, Json
 from hocket.api.openai.read import read_chat_options, read_embedding
 from hocket.api.routes import PATHS
-from hocket.api.service import Service
+from hocket.api.service import Service, with_lora
 from hocket.chat.parts import with_parts
 from hocket.engine import Engine
 from hocket.engine.context import RequestContext
 from hocket.engine.jobs import Job
 from hocket.outputs import Chunk
+from hocket.params import SamplingParams
 from hocket.runtime.errors import WeightsChangedError
 from hocket.serve.calls import Call
 from hocket.serve.replies import Reply, Streamed, json_response
 
-UPDATE_PATH = f"{wire.PREFIX}/update_weights"
-
 
 class ModelRoutes:
-    def __init__(
-        self, engine: Engine, update_weights: Callable[[str, str | None], Awaitable[int]]
-    ) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._update = update_weights
         self._service = Service(engine)
 
-    def card(self) -> Json:
+    def card(self, lora: str | None = None) -> Json:
         engine = self._engine
         return {
-            "id": engine.config.name,
+            "id": lora or engine.config.name,
+            "parent": lora and engine.config.name,
             "max_model_len": engine.info.max_model_len,
             "capacity": engine.capacity,
-            "fingerprint": engine.fingerprint,
+            "fingerprint": engine.fingerprint_of(lora),
+            "is_sleeping": bool(engine.sleeping),
         }
 
+    def cards(self) -> Json:
+        """The model's, with its adapters' in `loras`."""
+        return self.card() | {"loras": {name: self.card(name) for name in self._engine.loras}}
+
     async def reply(self, call: Call, context: RequestContext) -> Reply:
-        """The call's `model` is this one."""
-        body = {name: value for name, value in call.body.items() if name != "model"}
-        return await ROUTES[call.method, call.path](self, body, context)
+        """The call's `model` is this one, or one of its adapters."""
+        return await ROUTES[call.method, call.path](self, call.body, context)
 
     async def _api(self, body: Json, context: RequestContext, path: str) -> Reply:
         reply = await self._service.answer(path, body, context)
@@ -56,14 +58,14 @@ class ModelRoutes:
         prompt = fields.need("prompt", str | list | wire.Embeds)
         if isinstance(prompt, wire.Embeds):
             prompt = prompt.array()
-        check = partial(self._engine.validator.completion, prompt, fields.params())
+        check = partial(self._engine.validator.completion, prompt, self._params(fields))
         return await self._chunks(check, fields, context)
 
     async def _chat(self, body: Json, context: RequestContext) -> Reply:
         fields = Fields(body)
         messages = fields.need("messages", list)
         options = read_chat_options(fields)
-        check = partial(self._engine.validator.chat, messages, fields.params(), options)
+        check = partial(self._engine.validator.chat, messages, self._params(fields), options)
         return await self._chunks(check, fields, context)
 
     async def _chunks(
@@ -84,18 +86,17 @@ class ModelRoutes:
         return Streamed(chunks)
 
     async def _embed(self, body: Json, context: RequestContext) -> Reply:
-        jobs = await self._service.embedding_jobs(read_embedding(Fields(body)), "inputs")
+        fields = Fields(body)
+        lora = self._service.take_lora(fields)
+        request = replace(read_embedding(fields), lora=lora)
+        jobs = await self._service.embedding_jobs(request, "inputs")
         return Streamed(self._engine.run(jobs, context=context))
 
-    async def _update_weights(self, body: Json, _: RequestContext) -> Reply:
-        fields = Fields(body)
-        source = fields.need("source", str)
-        revision = fields.take("revision", str)
-        fields.finish()
-        return json_response({"weights_version": await self._update(source, revision)})
+    async def _model(self, body: Json, _: RequestContext) -> Reply:
+        return json_response(self.card(self._service.take_lora(Fields(body))))
 
-    async def _model(self, _: Json, __: RequestContext) -> Reply:
-        return json_response(self.card())
+    def _params(self, fields: Fields) -> SamplingParams:
+        return with_lora(fields.params(), self._service.take_lora(fields))
 
 
 ROUTES: dict[tuple[str, str], Callable[[ModelRoutes, Json, RequestContext], Awaitable[Reply]]] = {
@@ -103,7 +104,6 @@ ROUTES: dict[tuple[str, str], Callable[[ModelRoutes, Json, RequestContext], Awai
     ("POST", f"{wire.PREFIX}/generate"): ModelRoutes._generate,
     ("POST", f"{wire.PREFIX}/chat"): ModelRoutes._chat,
     ("POST", f"{wire.PREFIX}/embed"): ModelRoutes._embed,
-    ("POST", UPDATE_PATH): ModelRoutes._update_weights,
     ("GET", f"{wire.PREFIX}/model"): ModelRoutes._model,
 }
 

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from hocket.serve.gateway import Gateway
 from hocket.serve.http import HttpApp
 from hocket.serve.ingress import Ingress
-from hocket.serve.keys import Keys
+from hocket.serve.keys import Keys, digest
 from hocket.serve.request_log import RequestLog
 from hocket.serve.routes import ModelRoutes
 from tests.support.processes import free_port
@@ -16,11 +16,17 @@ class InProcess:
     def __init__(self, engine):
         self.config = engine.config
         self._engine = engine
-        self._routes = ModelRoutes(engine, lambda source, _: engine.update_weights(source))
+        self._routes = ModelRoutes(engine)
         self.reply = self._routes.reply
 
+    async def call(self, method, *args, replaces=True, **options):
+        return await getattr(self._engine, method)(*args, **options)
+
+    async def loras(self):
+        return dict.fromkeys(self._engine.loras)
+
     async def status(self):
-        return self._routes.card()
+        return self._routes.cards()
 
     async def all_stats(self):
         return {"only": await self._engine.stats()}
@@ -43,7 +49,11 @@ async def listening(*engines, port=None, host="127.0.0.1", origins=()):
         for server in ingress._server.servers:
             server.close()
 
-    gateway = Gateway([InProcess(engine) for engine in engines], Keys(), counts)
+    gateway = Gateway(
+        [InProcess(engine) for engine in engines],
+        Keys(admin=[digest("admin_key", "admin")]),
+        counts,
+    )
     ingress = Ingress(HttpApp(gateway.reply, gateway.admit, log).asgi(origins), host, port)
     try:
         yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, cut=cut, close=close)

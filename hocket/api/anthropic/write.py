@@ -96,6 +96,8 @@ class MessageWriter(BlockWriter):
         ending: Json = {"stop_reason": "end_turn", "stop_sequence": None}
         if last.finish_reason == "length":
             ending["stop_reason"] = self._length_reason
+        elif last.finish_reason == "abort":  # Sent back as it is, the reply goes on.
+            ending["stop_reason"] = "pause_turn"
         elif any(block["type"] == "tool_use" for block in self._content):
             ending["stop_reason"] = "tool_use"
         elif isinstance(last.stop_reason, str):

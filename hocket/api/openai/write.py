@@ -118,15 +118,15 @@ def write_ranking(request: RerankRequest, scores: list[float], model: str, token
     }
 
 
-def write_model(name: str, created: int, root: str) -> Json:
-    """`root` is the checkpoint that is served under the name."""
+def write_model(name: str, created: int, root: str | None, parent: str | None = None) -> Json:
+    """`root` is what is served under the name, and `parent` the model of an adapter."""
     return {
         "id": name,
         "object": "model",
         "created": created,
         "owned_by": "hocket",
         "root": root,
-        "parent": None,
+        "parent": parent,
         "permission": [],
     }
 

@@ -160,6 +160,8 @@ class ResponseWriter(BlockWriter):
         if last.finish_reason == "length":
             self._head["status"] = "incomplete"
             self._head["incomplete_details"] = {"reason": "max_output_tokens"}
+        elif last.finish_reason == "abort":
+            self._head["status"] = "cancelled"
         else:
             self._head["status"] = "completed"
             self._head["completed_at"] = int(time.time())

@@ -22,7 +22,7 @@ def echo(monkeypatch):
     @asynccontextmanager
     async def started(config):
         yield SimpleNamespace(
-            weights=read_version(config), capacity=1, check=lambda: None, config=config
+            weights=read_version(config), loras={}, capacity=1, check=lambda: None, config=config
         )
 
     async def answer(url, body, seed):

@@ -1,12 +1,14 @@
 """One output holds the results of one input, one model and one set of settings."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 
 from hocket.batch import identity
 from hocket.runtime.config import EngineConfig
-from tests.support.batches import fixed_checkpoint, rows
+from tests.support import adapters, reference
+from tests.support.batches import fixed_checkpoint, row, rows
 from tests.support.checkpoints import edited
 
 # These decide speed, room, placement or rounding, and no result.
@@ -27,9 +29,11 @@ FREE = {
     *("enforce_eager", "max_num_seqs", "max_waiting_seqs", "max_num_batched_tokens"),
     *("gpu_memory_utilization", "kv_cache_tokens", "speculative_model", "num_speculative_tokens"),
     *("model_impl", "allowed_media_domains", "limit_mm_per_prompt", "served_model_aliases"),
+    *("enable_lora", "max_loras", "max_lora_rank", "placement_group", "gpus_per_shard"),
+    "placement_group_bundles",
 }
 # These count by the files that they bring in.
-BY_FILES = {"tokenizer", "tokenizer_revision", "trust_remote_code"}
+BY_FILES = {"tokenizer", "tokenizer_revision", "trust_remote_code", "lora_modules"}
 CHANGES = {
     "served_model_name": "other",
     "chat_template": "{{ 1 }}",
@@ -50,6 +54,7 @@ CHANGES = {
     "generation_config": "vllm",
     "override_generation_config": '{"temperature": 0.5}',
     "vllm_args": '{"block_size": 32}',
+    "batch_invariant": "true",
 }
 
 
@@ -92,6 +97,27 @@ def test_results_made_with_quantised_weights_resume_only_with_the_same(job, echo
     assert job.run() == 1 and "(quantization)" in job.err
     assert job.run(flags=["--quantization", "fp8"]) == 1 and "(quantization)" in job.err
     assert job.run(flags=["--quantization", "int8"]) == 0
+
+
+def test_rows_name_adapters_and_resume_only_with_the_same_content(job, llama, tmp_path):
+    def flags(folder):
+        return ["--enable-lora", "--lora-modules", f"poet={folder}"]
+
+    made = adapters.make(llama)
+    asked = {"prompt": [5, 6, 7], "temperature": 0, "max_tokens": 8, "return_token_ids": True}
+    content = "\n".join([row("a", model="poet", **asked), row("b", **asked)])
+    assert job.run(content, flags(made.folder)) == 0
+    tuned, plain = (result["response"]["body"] for result in job.results())
+    assert (tuned["model"], plain["model"]) == ("poet", llama)
+    ids = [5, 6, 7, *tuned["choices"][0]["token_ids"]]
+    assert reference.logits(made.merged, ids)[2:-1].argmax(-1).tolist() == ids[3:]
+    assert plain["choices"][0]["token_ids"] != ids[3:]
+    lines = job.output.read_bytes().splitlines(keepends=True)
+    job.output.write_bytes(next(line for line in lines if b'"poet"' in line))
+    for others in [], flags(adapters.make(llama, seed=1).folder):
+        assert job.run(flags=others) == 1 and "(lora_modules)" in job.err
+    assert job.run(flags=flags(shutil.copytree(made.folder, tmp_path / "moved"))) == 0
+    assert "(1 were done" in job.out and job.results()[1]["response"]["body"]["model"] == llama
 
 
 def test_trust_counts_only_where_there_is_code_to_run(job, echo, tmp_path):

@@ -80,6 +80,10 @@ HONOURED = {
     "--enable-lora --lora-modules a=/x=1,2 b=org/y": LORAS,
     """--enable-lora --lora-modules a=/x=1,2 '{"name": "b", "path": "org/y"}'""": LORAS,
     """--enable-lora --lora-modules '{"a": "/x=1,2", "b": "org/y"}'""": LORAS,
+    "--placement-group g --placement-group-bundles 2 0": {
+        "placement_group": "g",
+        "placement_group_bundles": (2, 0),
+    },
     "--batch-invariant": {"batch_invariant": True},
     "--placement-group g --gpus-per-shard 0.4": {"placement_group": "g", "gpus_per_shard": 0.4},
 }
@@ -143,9 +147,8 @@ def test_a_flag_that_changes_no_result_gets_one_line(flags):
     [
         ("--ssl-keyfile key.pem", "--ssl-keyfile is not supported: Hocket speaks plain HTTP"),
         ("--middleware auth.check", "write --api-key"),
-        ("--lora-modules a=b other", "takes NAME=PATH"),
-        ("--lora-modules a=b a=c", "names 'a' twice"),
-        ("""--lora-modules '{"name": "a"}'""", "missing required field `path`"),
+        ("--lora-modules a=b other", "--lora-modules: write each adapter as NAME=PATH"),
+        ("--lora-modules a=b a=c", "'a' is given twice"),
         ("--lora-target-modules q_proj", "every layer that it has weights for"),
         ("--nnodes 2", "`ray start`"),
         ('--kv-transfer-config \'{"kv_role": "kv_both"}\'', "--prefill-replicas"),

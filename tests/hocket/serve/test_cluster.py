@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -10,10 +11,12 @@ from pathlib import Path
 import aiohttp
 import pytest
 import yaml
+from safetensors.torch import load_file
 
-from hocket import Client, Engine, EngineConfig, EngineError, Result
+from hocket import Client, Engine, EngineConfig, EngineError, InvalidRequestError, Result
+from hocket.actors.tasks import cancel
 from hocket.cli.main import build_parser
-from tests.support import reference
+from tests.support import adapters, reference
 from tests.support.checkpoints import edited
 from tests.support.clusters import command, groups, is_up
 from tests.support.engines import greedy, is_idle, prompt, stats_when, until, whole
@@ -286,3 +289,51 @@ def test_a_batch_runs_as_a_ray_job_and_never_writes_where_ray_will_delete(
     done = submit(tmp_path / "out.jsonl")
     assert done.returncode == 0 and "1 rows: 1 succeeded" in done.stdout, done.stdout
     assert json.loads((tmp_path / "out.jsonl").read_text())["response"]["status_code"] == 200
+
+
+@pytest.mark.exhaustive
+async def test_adapters_uploads_and_sleep_reach_a_replica_that_starts_later(
+    port, llama, retrained, tmp_path
+):
+    from hocket.serve import build_app
+
+    poet, bard = (adapters.make(retrained, seed=seed) for seed in (0, 1))
+    folder = shutil.copytree(poet.folder, tmp_path / "poet")
+    (tmp_path / "key").write_text("admin")
+    settings = {"model": llama, "device": "cpu", "executor": "local", "enforce_eager": True}
+    settings |= {"enable_lora": True, "lora_modules": [f"poet={folder}"]}
+    app = build_app({"models": [settings], "admin_key_file": str(tmp_path / "key")})
+    await asyncio.to_thread(serve.start, http_options={"port": port})
+    await asyncio.to_thread(serve.run, app, name="tuned")
+    shutil.rmtree(folder)
+
+    def ask(lora):
+        return whole(client.generate(prompt(9), greedy(5, lora=lora, logprobs=0)))
+
+    async with Client(f"http://127.0.0.1:{port}", "admin") as client:
+        tensors = load_file(f"{bard.folder}/adapter_model.safetensors")
+        config = json.loads(Path(bard.folder, "adapter_config.json").read_text())
+        await client.load_lora("bard", tensors, config=config)
+        with pytest.raises(InvalidRequestError, match="lora_name: 'bard' is loaded already"):
+            await client.post(
+                "/v1/load_lora_adapter", {"lora_name": "bard", "lora_path": poet.folder}
+            )
+        await client.sleep(2)
+        assert await client.update_weights(load_file(f"{retrained}/model.safetensors")) == 1
+        first = (await client.stats()).shards[0].pid
+        os.kill(first, signal.SIGKILL)
+        await stats_when(client, lambda s: s.shards and s.shards[0].pid != first, 120)
+        assert await client.is_sleeping()
+        await client.wake_up()
+        for lora, expected in (None, retrained), ("poet", poet.merged), ("bard", bard.merged):
+            reference.assert_greedy(expected, await ask(lora))
+        listed = json.loads(await client._get("/v1/models"))["data"]
+        assert [(card["id"], card["root"], card["parent"]) for card in listed[1:]] == [
+            ("poet", str(folder), llama),
+            ("bard", None, llama),
+        ]
+        await client.sleep()
+        waiting = asyncio.create_task(ask("poet"))
+        await stats_when(client, lambda stats: stats.waiting)
+        await asyncio.wait_for(asyncio.to_thread(serve.delete, "tuned"), 60)
+        await cancel(waiting)

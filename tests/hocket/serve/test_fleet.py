@@ -2,10 +2,16 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import msgspec
 
 from hocket import EngineError
 from hocket.actors.tasks import cancel
 from hocket.serve.fleet import Fleet, Release
+from hocket.serve.plan_follower import PlanFollower
+from tests.support import adapters
+from tests.support.engines import running
 
 
 class Replica:
@@ -87,3 +93,64 @@ async def test_the_first_replicas_tokenizer_is_the_only_one():
     assert not await fleet.accept_tokenizer("later", "other")
     assert await fleet.accept_tokenizer("commit", "print")
     assert await fleet.tokenizer_commit() == "commit"
+
+
+def test_a_release_keeps_only_the_uploads_that_still_count():
+    release = Release(2, "a", None, "print")
+    for names in "ab", "c", "a", "b":
+        release = release.with_upload(frozenset(names))
+    assert (release.version, release.files_version) == (6, 2)
+    assert [upload.version for upload in release.uploads] == [4, 5, 6]
+
+
+@asynccontextmanager
+async def following(fleet, name, engine, modules=None, plans=None):
+    """As a Serve replica joins its fleet and answers it."""
+
+    async def call(method, *args):
+        return await getattr(fleet, method)(*args)
+
+    async def answer():
+        while True:
+            if asked := await fleet.next_call(name):
+                run = {"follow_plan": plans.follow, "require_plan": plans.require}[asked[1]]
+                (outcome,) = await asyncio.gather(run(), return_exceptions=True)
+                await fleet.answer(asked[0], outcome)
+
+    plans = plans or PlanFollower(engine, call, modules or {})
+    plans._fleet = call
+    await plans.offer()
+    await fleet.join(name, SimpleNamespace(__ray_ready__=SimpleNamespace(remote=alive)), None)
+    await plans.require()
+    task = asyncio.create_task(answer())
+    yield plans
+    await fleet.leave(name)
+    await cancel(task)
+
+
+async def alive():
+    pass
+
+
+async def test_a_later_replica_gets_the_same_adapters_and_sleep_even_from_a_new_fleet(llama):
+    first, second = (adapters.make(llama, seed=seed).folder for seed in (0, 1))
+    async with running(llama, enable_lora=True) as early, running(llama, enable_lora=True) as late:
+        fleet = Fleet()
+        async with following(fleet, "early", early, {"poet": first}) as plans:
+            bard = await early.read_lora(second)
+            assert await fleet.load_lora("bard", bard, second, replaces=False) is None
+            assert "loaded already" in str(await fleet.load_lora("poet", bard, None, False))
+            misfit = msgspec.structs.replace(bard.changes[0], name="model.nowhere.weight")
+            unfit = msgspec.structs.replace(bard, digest="other", changes=(misfit,))
+            assert isinstance(await fleet.load_lora("poet", unfit, None, True), ValueError)
+            assert await fleet.sleep(1, "wait") is None
+        fleet = Fleet()  # It was restarted, and the files of `poet` have changed.
+        async with (
+            following(fleet, "late", late, {"poet": second}),
+            following(fleet, "early", early, plans=plans),
+        ):
+            assert late.loras == early.loras and len(set(late.loras.values())) == 2
+            assert late.sleeping == early.sleeping == 1
+            assert await fleet.unload_lora("poet") is None and await fleet.wake_up() is None
+            assert list(late.loras) == list(early.loras) == ["bard"]
+            assert late.sleeping == early.sleeping == 0
