@@ -105,7 +105,7 @@ async def compare_at_random(model, draw, settings, embeds=True, served=None):
     """Twelve users with random parameters, of whom some leave early, and three long replies.
 
     `served` is a quantised checkpoint to run instead, of which `model` is the dequantised twin.
-    With `enable_lora` most users have adapters, of which one is replaced and one unloaded meanwhile.
+    With `enable_lora` most users have adapters. Meanwhile one is replaced, and one unloaded.
     """
     models = {}  # by fingerprint
     begun = asyncio.Event()
