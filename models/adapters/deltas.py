@@ -39,12 +39,20 @@ def deltas_of(adapter: Adapter, naming: Naming, bound: Collection[str]) -> dict[
         name = change.name
         places = [Place(name, name)] if name in bound else naming.places(name)
         if not places:
-            raise CheckpointError(
-                f"the adapter changes {name}, which has no part in a text's results"
-            )
+            check_idle(deltas)
         for place in places:
             found[place.target] += _placed(deltas, place)
     return found
+
+
+def check_idle(deltas: list[Delta]) -> None:
+    """For a layer that takes no adapter. Training on text leaves a tower's `b` at zero."""
+    for delta in deltas:
+        if delta.a.any() and delta.b.any():
+            raise CheckpointError(
+                f"the adapter changes {delta.change.name}, which takes none: only linear layers "
+                "and embeddings on a text's tokens do. Merge it with PEFT's merge_and_unload"
+            )
 
 
 def _deltas(change: Change) -> list[Delta]:

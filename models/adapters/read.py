@@ -71,6 +71,8 @@ def read_adapter(
 
 
 def _locate(name: str, revision: str | None) -> Checkpoint:
+    if os.path.isfile(name):
+        raise CheckpointError(f"{name} is a file: give the folder that holds it and its {_CONFIG}")
     try:
         files = Checkpoint(*locate(name, revision, _CONFIG))
     except NotFoundError as error:

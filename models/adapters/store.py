@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hocket.models.adapters.adapter import EMPTY, Adapter
-from hocket.models.adapters.deltas import deltas_of
+from hocket.models.adapters.deltas import check_idle, deltas_of
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.checkpoint import CheckpointError
 
@@ -29,15 +29,13 @@ class AdapterStore:
         known = weights.shapes.keys() | weights.naming.ties.keys()
         held = weights.bindings.keys() | weights.ties_to_check().keys()
         deltas = deltas_of(adapter, weights.naming, known)
-        for target, (delta, *_) in deltas.items():
-            name = delta.change.name
-            if target not in known:
+        for target, ours in deltas.items():
+            if target not in known and not weights.naming.may_be_unused(target):
+                name = ours[0].change.name
                 raise CheckpointError(f"the adapter changes {name}, which the model does not have")
-            if target in held and target not in self._names:
-                raise CheckpointError(
-                    f"the adapter changes {name}, which is not a linear layer on the text's tokens "
-                    "that Hocket runs itself: merge the adapter with PEFT's merge_and_unload"
-                )
+            is_elsewhere = target in known and target not in held
+            if target not in self._names and not is_elsewhere:
+                check_idle(ours)
         self._packed[number] = [site.pack(deltas) for site in self._sites]
 
     def unload(self, number: int) -> None:

@@ -34,8 +34,12 @@ class Stored(NamedTuple):
 def from_files(files: Checkpoint) -> dict[str, Stored]:
     """A file is read, not mapped: a trainer may rewrite it at any time."""
     if _SAFETENSORS in files.files:
-        with files.naming_the_file(_SAFETENSORS):
+        try:
             found = safetensors.deserialize(files.path(_SAFETENSORS).read_bytes())
+        except safetensors.SafetensorError as error:
+            raise CheckpointError(
+                f"{_SAFETENSORS} of {files.name} is cut short or damaged: {error}"
+            ) from error
         return {name: _from_safetensors(**each) for name, each in found}
     if _PICKLED in files.files:
         return from_memory(_unpickled(files.path(_PICKLED)))
@@ -44,10 +48,16 @@ def from_files(files: Checkpoint) -> dict[str, Stored]:
 
 def from_memory(tensors: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> dict[str, Stored]:
     """Of torch's tensors on any device, or NumPy's arrays. They are copied."""
+    if not isinstance(tensors, Iterable):
+        kind = type(tensors).__name__
+        raise CheckpointError(f"an adapter is a folder, a hub name or named tensors, not {kind}")
     found = {}
-    for name, tensor in tensors.items() if isinstance(tensors, Mapping) else tensors:
-        if not isinstance(name, str) or name in found:
-            raise CheckpointError(f"each tensor needs a name of its own, and {name!r} is none")
+    for pair in tensors.items() if isinstance(tensors, Mapping) else tensors:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise CheckpointError("an adapter's tensors must be pairs of a name and a tensor")
+        name, tensor = pair
+        if name in found:
+            raise CheckpointError(f"{name} is there twice")
         found[name] = _copied(name, tensor)
     return found
 
