@@ -145,6 +145,8 @@ class Sleeper:
             await pause.aclose()
 
     def _say_what_is_missing(self) -> None:
+        if self._updates:  # Its end sets another reminder, if one is needed.
+            return
         missing = self.missing
         more = f" and {len(missing) - _NAMED} more" if len(missing) > _NAMED else ""
         with suppress(EngineError):  # It has been closed.

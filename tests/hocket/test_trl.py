@@ -37,9 +37,7 @@ def trainer_of(llm, folder, peft_config=None, **options):
         disable_tqdm=True,
         **options,
     )
-    return GRPOTrainer(
-        llm.config.model, letters, config, PROMPTS, peft_config=peft_config, llm=llm
-    )
+    return GRPOTrainer(llm.config.model, letters, config, PROMPTS, peft_config=peft_config, llm=llm)
 
 
 @pytest.mark.parametrize(
