@@ -15,11 +15,12 @@ from unittest.mock import patch
 
 import torch
 import uvloop
+from msgspec.structs import replace
 
 from hocket import Engine, EngineConfig, SamplingParams
 from hocket.actors.shard import Shard
-from hocket.bench.measure import measure, warm_up
-from hocket.bench.workloads import Workload, write_config
+from hocket.bench.measure import Generate, measure, warm_up
+from hocket.bench.workloads import WORKLOADS, Workload, write_config
 from hocket.models.formats import Format, format_for
 from hocket.models.weights.quantise import quantise
 from hocket.runtime.comms import collectives
@@ -74,8 +75,15 @@ ROWS = [
     "link",
     "qwen",
     "qwen-transformers",
+    "bits",
+    "adapters",
 ]
 QUANTISED_AIMS = {"fp8": 1.5, "int4": 2.0}  # one stream, as a multiple of bf16's speed
+ROLL_OUTS = {name: WORKLOADS[name] for name in ("single", "chat", "prefill")} | {
+    "128 at once": Workload(128, 128, 128, 128)
+}
+ADAPTERS = 8
+ADAPTER_RANK = 16
 
 # An all-reduce of 4,096 tokens of hidden size 8,192 over 8 H100s, as TokenWeave measured it.
 LINK_SECONDS_PER_TOKEN = 348e-6 / 4096
@@ -85,6 +93,30 @@ def layer_weights(model: Config) -> int:
     heads = 2 * (model["num_attention_heads"] + model["num_key_value_heads"]) * model["head_dim"]
     width = heads + 3 * model["intermediate_size"]
     return model["num_hidden_layers"] * model["hidden_size"] * width
+
+
+def random_adapter(model: Config) -> dict[str, torch.Tensor]:
+    """On all linear layers, under PEFT's names."""
+    hidden = model["hidden_size"]
+    inner = model["intermediate_size"]
+    queries = model["num_attention_heads"] * model["head_dim"]
+    keys = model["num_key_value_heads"] * model["head_dim"]
+    shapes = {
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "mlp.gate_proj": (inner, hidden),
+        "mlp.up_proj": (inner, hidden),
+        "mlp.down_proj": (hidden, inner),
+    }
+    tensors = {}
+    for layer in range(model["num_hidden_layers"]):
+        for name, (outputs, inputs) in shapes.items():
+            prefix = f"base_model.model.model.layers.{layer}.{name}"
+            tensors[f"{prefix}.lora_A.weight"] = torch.randn(ADAPTER_RANK, inputs) * 0.01
+            tensors[f"{prefix}.lora_B.weight"] = torch.randn(outputs, ADAPTER_RANK) * 0.01
+    return tensors
 
 
 class Bench:
@@ -107,13 +139,14 @@ class Bench:
             async with Engine(config) as engine:
                 yield engine
 
-    async def run(self, engine: Engine, workload: Workload) -> Any:
+    async def run(
+        self, engine: Engine, workload: Workload, generate: Generate | None = None
+    ) -> Any:
         """The best of three."""
         vocab = engine.info.vocab_size
-        await warm_up(engine.generate, workload, vocab)
-        runs = [
-            await measure(engine.generate, workload, workload.prompts(vocab, s)) for s in (1, 2, 3)
-        ]
+        generate = generate or engine.generate
+        await warm_up(generate, workload, vocab)
+        runs = [await measure(generate, workload, workload.prompts(vocab, s)) for s in (1, 2, 3)]
         return min(runs, key=lambda run: run.seconds)
 
     def mark(self) -> Any:
@@ -257,6 +290,41 @@ class Bench:
             seconds = (await self.run(engine, Workload(1, 1, 2048, 1))).seconds
         self.figure(f"A 0.8B Qwen3.5, one stream: {1 / gap:.0f} tokens/s")
         self.figure(f"A 0.8B Qwen3.5, prefill of 2,048: {2048 / seconds:.0f} tokens/s")
+
+    async def roll_outs(self, adapters: int = 0, **settings: Any) -> dict[str, float]:
+        """Llama-8B's tokens a second on each workload. Requests take the adapters in turn."""
+        names = [f"adapter-{number}" for number in range(adapters)]
+        turns = itertools.cycle(names or [None])
+        config = {"peft_type": "LORA", "r": ADAPTER_RANK, "lora_alpha": ADAPTER_RANK}
+        workloads = ROLL_OUTS if self.gpu else {"chat": Workload(8, 8, 8, 4)}
+        settings |= {"max_num_seqs": 128 if self.gpu else 8, "kv_cache_tokens": 40_960}
+        async with self.engine(LLAMA_8B, **settings) as engine:
+            for name in names:
+                tensors = random_adapter(LLAMA_8B if self.gpu else REHEARSAL)
+                await engine.load_lora(name, tensors, config=config)
+
+            def generate(prompt: list[int], params: SamplingParams) -> Any:
+                return engine.generate(prompt, replace(params, logprobs=0, lora=next(turns)))
+
+            return {
+                name: (await self.run(engine, workload, generate)).tokens_per_second
+                for name, workload in workloads.items()
+            }
+
+    def compare(self, title: str, rates: dict[str, float], plain: dict[str, float]) -> None:
+        for name, rate in rates.items():
+            share = f"{rate / plain[name]:.0%} of the speed without"
+            self.figure(f"Llama-3.1-8B with {title}, {name}: {rate:.0f} tokens/s, {share}")
+
+    async def bits(self) -> None:
+        plain = await self.roll_outs()
+        self.compare("batch_invariant", await self.roll_outs(batch_invariant=True), plain)
+
+    async def adapters(self) -> None:
+        plain = await self.roll_outs()
+        room = {"enable_lora": True, "max_loras": ADAPTERS, "max_lora_rank": ADAPTER_RANK}
+        title = f"{ADAPTERS} adapters of rank {ADAPTER_RANK}"
+        self.compare(title, await self.roll_outs(ADAPTERS, **room), plain)
 
     def mixed_requests(self) -> list[tuple[list[int], int]]:
         draw = random.Random(0)

@@ -9,6 +9,7 @@ import itertools
 import json
 import sys
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -19,6 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
+from hocket.models.adapters.adapter import EMPTY
+from hocket.models.kernels import same_bits
 from hocket.models.kernels.cuda.cards import Card
 from hocket.runtime.comms import collectives
 from hocket.runtime.comms.groups import Groups
@@ -50,6 +53,15 @@ ONE_DTYPE = {
 }
 
 
+def with_same_bits(op, args, kwargs):
+    """What torch's dispatcher would do on a GPU, for which alone the replacements are registered."""
+    replacement = same_bits._SUMS.get(op.name().removeprefix("aten::"))
+    if replacement is None:
+        return NotImplemented
+    original = SimpleNamespace(call_boxed=lambda *_, **__: NotImplemented)
+    return same_bits._answer(original, replacement, None, *args, **kwargs)
+
+
 class NoSync(TorchDispatchMode):
     """Fails on what makes a real GPU's host wait, though the meta device would allow it."""
 
@@ -61,6 +73,8 @@ class NoSync(TorchDispatchMode):
             assert len(dtypes) <= 1, f"{op} is given {dtypes}"
         with self:  # Inference mode passes composite operations, such as `to`, on whole.
             if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+            if (result := with_same_bits(op, args, kwargs)) is not NotImplemented:
                 return result
         on = {tensor.device.type for tensor in tensors} | {str(kwargs.get("device") or "")} - {""}
         if op in (aten.index.Tensor, aten.index_put_.default):
@@ -181,6 +195,7 @@ def paper_gpu(launch=log_launch):
         patch.object(JITFunction, "run", launch),
         patch.object(InterpretedFunction, "run", launch),
         patch("hocket.models.loader.randomise"),
+        patch.object(same_bits, "_register"),
     ):
         yield
     pinned.clear()
@@ -196,7 +211,7 @@ async def report_steps(model, dtype, ranks=2, **extras):
     settings = settings_for(model, "cuda", **extras)
     if extras.get("speculative_model") == "itself":
         settings = replace(settings, draft=DraftModel(settings.model, None))
-    device = CudaDevice(torch.device("meta"), getattr(torch, dtype))
+    device = CudaDevice(torch.device("meta"), getattr(torch, dtype), settings.config.batch_invariant)
     device.ops.card = Card((9, 0))
     attention_ranks = settings.config.data_parallel_size
     groups = Groups(group_of(ranks), group_of(attention_ranks))
@@ -207,6 +222,8 @@ async def report_steps(model, dtype, ranks=2, **extras):
     allowed = b"\xfe" * (settings.model.vocab_size // 8 + 1)
     everything = replace(everything, allowed=allowed, bad_words=[(4, 5), (4, 5, 6)])
     admissions = [Admission(0, [1] * 90, 0, 90, everything), Admission(1, [1], 0, 1, Sampling())]
+    if settings.config.enable_lora:
+        admissions[0].adapter = EMPTY
     prefill = Step(
         0,
         admissions,
