@@ -25,6 +25,7 @@ pytest.importorskip("triton")
 pytestmark = pytest.mark.cuda
 exhaustive = partial(pytest.param, marks=pytest.mark.exhaustive)
 KERNELS = "hocket.models.kernels.cuda"
+CHAIN_TOLERANCE = TOLERANCE | {torch.float32: 1e-4}  # Thousands of sums round, one after another.
 
 
 def chained_dot(builder, a, b, total, *options):
@@ -84,7 +85,7 @@ def test_a_matrix(ops):
     x[::2, 1] *= 4096  # Large terms that cancel show any other order, even in 16 bits.
     x[::2, -2] = -x[::2, 1]
     actual = assert_rows_stand_alone(multiply, x, [2, 16, 17, 65])
-    assert_product(actual, x, plain(weight), TOLERANCE[ops.dtype], plain(bias))
+    assert_product(actual, x, plain(weight), CHAIN_TOLERANCE[ops.dtype], plain(bias))
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), ODD_SHAPES)
@@ -112,7 +113,7 @@ def test_a_quantised_matrix(ops, name):
     matrix.write(0, rows)
     x = randn(ops, count if ops.dtype != torch.float32 else count // 8, inputs)
     actual = assert_rows_stand_alone(matrix.multiply, x, [1, 17])
-    assert_product(actual, x, rows.dequantise(), TOLERANCE[ops.dtype])
+    assert_product(actual, x, rows.dequantise(), CHAIN_TOLERANCE[ops.dtype])
 
 
 @pytest.mark.parametrize("name", [None, exhaustive("mxfp4")])
@@ -203,10 +204,11 @@ def test_attention(ops, window, chunked, extras, heads, kv_heads):
     third = length // 3
     pieces = [{1: 1, 0: third}, {0: 2}, {0: length - third - 3}, {0: 1}]
     ways = [{0: length}], pieces
-    attending = Attending(0.4, int(window * length), chunked)
+    dim = sized(ops, 8, 128)
+    attending = Attending(dim**-0.5, int(window * length), chunked)
     if extras:
         attending = replace(attending, soft_cap=3, sinks=randn(ops, heads).float())
-    assert_attends_alike(ops, attending, heads, kv_heads, sized(ops, 8, 128), ways)
+    assert_attends_alike(ops, attending, heads, kv_heads, dim, ways)
 
 
 @pytest.mark.exhaustive
@@ -279,6 +281,16 @@ def test_a_recurrence_may_be_cut_anywhere(ops):
     whole = run([length])
     assert whole.any()
     assert whole.equal(run([1, length - 2, 1]))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("width", [8, 60, 512])
+def test_what_routers_and_norms_leave_to_torch(ops, width):
+    """Above 4,000 rows, `topk` takes another kernel. It must break ties as the first does."""
+    x = randn(ops, 5000, width).mul(4).round()
+    assert_rows_stand_alone(lambda x: x.topk(6).indices, x, [1, 300])
+    assert_rows_stand_alone(lambda x: x.softmax(1), x, [1, 300])
+    assert_rows_stand_alone(lambda x: torch.layer_norm(x.clone(), [width]), x, [1, 300])
 
 
 def launches(monkeypatch, work):

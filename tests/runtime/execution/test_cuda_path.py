@@ -108,6 +108,17 @@ def test_double_sparsity_chooses_on_the_gpu_inside_its_graphs(tiny):
     assert report["drafts"].count("replay") == 1
 
 
+@pytest.mark.exhaustive
+def test_a_fixed_order_and_adapters_compile_before_serving_and_never_wait_for_the_gpu(tiny):
+    settings = {"batch_invariant": True, "enable_lora": True, "max_num_seqs": 2}
+    report = on_paper(tiny("mixtral"), "bfloat16", **settings)
+    assert_compiled_before_serving(report)
+    kernels = report["shared memory"].keys()
+    assert {"fixed_product", "attend_pairs", "sum_rows", "shrink", "expand"} <= kernels
+    assert not {"attend_tiles", "attend_singles"} & kernels
+    assert report["decode"][0] == "replay"
+
+
 def test_one_half_computes_while_the_others_all_reduce_is_on_the_wire(report):
     send = ["communication waits for compute", "allreduce on communication"]
     attention = [f"{name} on compute" for name in ["rms_norm", "rotate_store", "attend_tiles"]]
