@@ -54,7 +54,7 @@ ONE_DTYPE = {
 
 
 def with_same_bits(op, args, kwargs):
-    """What torch's dispatcher would do on a GPU, for which alone the replacements are registered."""
+    """What torch's dispatcher does on a GPU. The replacements are registered for that alone."""
     replacement = same_bits._SUMS.get(op.name().removeprefix("aten::"))
     if replacement is None:
         return NotImplemented
@@ -211,7 +211,9 @@ async def report_steps(model, dtype, ranks=2, **extras):
     settings = settings_for(model, "cuda", **extras)
     if extras.get("speculative_model") == "itself":
         settings = replace(settings, draft=DraftModel(settings.model, None))
-    device = CudaDevice(torch.device("meta"), getattr(torch, dtype), settings.config.batch_invariant)
+    device = CudaDevice(
+        torch.device("meta"), getattr(torch, dtype), settings.config.batch_invariant
+    )
     device.ops.card = Card((9, 0))
     attention_ranks = settings.config.data_parallel_size
     groups = Groups(group_of(ranks), group_of(attention_ranks))
