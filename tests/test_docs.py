@@ -19,7 +19,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # The examples of these need real models, and run in tests/hocket/encoders.
 ENCODER_PAGES = ["images", "encoder-decoders", "embeddings"]
-OWN_TESTS = [*ENCODER_PAGES, "data"]  # Those of the last run in tests/hocket/data.
+# Those of data run in tests/hocket/data, and that of adapters needs a trained one.
+OWN_TESTS = [*ENCODER_PAGES, "data", "adapters"]
 
 
 def blocks(language):
