@@ -73,14 +73,14 @@ def why_not_a_model(name: str, files: Collection[str]) -> str | None:
     adapter = ", ".join(file for file in _ADAPTER if file in files)
     if adapter and any(file.startswith(("model", "pytorch_model")) for file in files):
         return (
-            f"{name} holds a PEFT adapter ({adapter}), which is not supported. If the weights "
-            "beside it are merged already, remove the adapter's files; if not, merge it with "
-            "PEFT's merge_and_unload and save the result"
+            f"{name} holds a PEFT adapter ({adapter}), which would not be applied. If the weights "
+            "beside it are merged already, remove the adapter's files; if not, move them to a "
+            "folder of their own, and name that in lora_modules"
         )
     if adapter:
         return (
-            f"{name} holds only a PEFT adapter ({adapter}), which is not supported. Merge it into "
-            "its base model with PEFT's merge_and_unload, and save the result"
+            f"{name} holds only a PEFT adapter ({adapter}). Serve its base model, with "
+            "enable_lora and this in lora_modules"
         )
     if "config.json" in files or any(file.endswith(WEIGHT_FORMATS) for file in files):
         return None

@@ -14,12 +14,14 @@ from safetensors.torch import load_file, save_file
 
 from hocket import CheckpointError, EngineConfig
 from hocket.engine.resolve import open_tokenizer
+from hocket.models.adapters.read import read_adapter
 from hocket.models.describe import describe
 from hocket.models.weights.checkpoint import Checkpoint
-from tests.support import tiny_models
+from tests.support import adapters, tiny_models
 from tests.support.checkpoints import edited
 from tests.support.loading import load
 from tests.support.rewrites import FILE, with_tensors
+from tests.support.runners import settings_for
 
 MODEL = "org/model"
 COMMIT = "c" * 40
@@ -173,3 +175,10 @@ def test_only_the_models_own_tokenizer_is_read_at_its_revision(hub, llama, token
     edited(llama, hub.folder)
     open_tokenizer(EngineConfig(model=MODEL, revision="v2", tokenizer=tokenizer))
     assert f"/{tokenizer}/resolve/{revision}/tokenizer_config.json" in hub.paths
+
+
+def test_an_adapter_on_the_hub_is_its_folders(hub, llama):
+    folder = adapters.make(llama).folder
+    shutil.copytree(folder, hub.folder, dirs_exist_ok=True)
+    info = settings_for(llama).model
+    assert read_adapter(MODEL, info, 16, revision="main") == read_adapter(folder, info, 16)
