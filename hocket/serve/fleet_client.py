@@ -160,7 +160,7 @@ class FleetClient(FleetMember):
         return None if self._stale else self._engine.weights.number
 
     async def _has_all_weights(self) -> bool:
-        return self._engine.sleeping < 2
+        return not self._engine.missing_weights
 
     async def _require(self, version: int) -> None:
         """The others have moved on. Closed, this replica fails its health check and is replaced."""

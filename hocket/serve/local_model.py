@@ -50,6 +50,7 @@ class LocalModel:
         self._stack = AsyncExitStack()
         self.failure: str | None = "it is loading"  # while it is not loaded
         self.was_tried = asyncio.Event()
+        self._is_ending = False
 
     # Its life
 
@@ -79,7 +80,7 @@ class LocalModel:
         await self._try_loading()
         self.was_tried.set()
         pause = _FIRST_RETRY_SECONDS
-        while True:
+        while not self._is_ending:
             if self._loaded:
                 pause = _FIRST_RETRY_SECONDS
                 await asyncio.sleep(_CHECK_SECONDS)
@@ -120,6 +121,7 @@ class LocalModel:
     async def close_if_asleep(self) -> None:
         """Ends the requests that wait for a waking, which would hold up the replica's end."""
         if self._loaded and self.is_asleep:
+            self._is_ending = True
             await self._loaded.engine.close()
 
     async def _fail(self, error: Exception) -> None:

@@ -37,6 +37,7 @@ _GAUGES = {
     "waiting": "Sequences queued",
     "kv_tokens_held": "KV tokens in use",
     "kv_tokens_capacity": "KV tokens in the pool",
+    "sleeping": "The level of the engine's sleep, or 0",
     "weights_version": "The version of the weights that serves",
     "weights_pause_seconds": "For how long the last weight update held requests back",
 }

@@ -86,5 +86,5 @@ class PlanFollower:
             await engine.sleep(2 if drops else 1, plan.mode)
         if (drops or before.asleep) and not plan.asleep:
             await engine.wake_up()
-        if engine.sleeping == 2 and not plan.dropped:
+        if engine.missing_weights and not plan.dropped:
             raise EngineError("it lacks some of the weights that the other replicas have")

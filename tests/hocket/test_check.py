@@ -7,7 +7,7 @@ from hocket.models.describe import describe
 from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.weights.checkpoint import Checkpoint
 from hocket.runtime.execution.loaded_model import LoadedModel
-from tests.support import own_code, tiny_models
+from tests.support import adapters, own_code, tiny_models
 from tests.support.checkpoints import edited
 from tests.support.engines import cases
 from tests.support.quantised import original as plain_model
@@ -30,6 +30,13 @@ def check(capsys, model, flags="--device cpu"):
 )
 def test_a_sound_machine_passes(llama, device, capsys, flags):
     assert check(capsys, llama, f"--device {device} {flags}") == (0, PASSED)
+
+
+@pytest.mark.exhaustive
+def test_adapters_and_the_same_bits_change_no_verdict(llama, capsys):
+    flags = f"--batch-invariant --enable-lora --lora-modules a={adapters.make(llama).folder}"
+    capsys.readouterr()
+    assert check(capsys, llama, f"--device cpu {flags}") == (0, PASSED)
 
 
 def test_a_cpus_graphs_are_checked_too(llama, capsys):

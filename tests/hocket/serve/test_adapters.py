@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file
 
 from hocket import Client, InvalidRequestError, WeightsChangedError, uploads, wire
+from hocket.data.tasks import Generate
 from hocket.serve.arguments import read_models
 from tests.hocket.serve.test_resuming import HI, cutting
 from tests.support import adapters, reference
@@ -164,6 +165,14 @@ async def test_among_several_models_a_name_finds_its_own_and_is_never_shared(eng
         await of_base.load_lora("bard", made.folder)
         assert (await client.model("bard"))["parent"] == "base"
         await client.unload_lora("bard")
+
+
+async def test_a_row_of_a_table_names_its_adapter(site, engine):
+    task = Generate({"temperature": 0, "max_tokens": 8, "ignore_eos": True})
+    for cell, lora in ('{"lora": "poet"}', "poet"), ({"lora": ""}, None):
+        row = await task.run(engine, task.read("prompt", {"prompt": "a", "sampling_params": cell}))
+        expected = await whole(engine.generate("a", greedy(8, lora=lora)))
+        assert row["generated_text"] == expected.text
 
 
 def test_two_models_cannot_start_with_one_adapters_name():
