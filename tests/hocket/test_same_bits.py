@@ -7,7 +7,7 @@ import random
 import pytest
 
 from hocket.runtime.comms import mesh
-from tests.support import encoders, vision
+from tests.support import adapters, encoders, vision
 from tests.support.checkpoints import ARCHITECTURES, INDEXED
 from tests.support.engines import cases, prompt, running, whole
 from tests.support.quantised import original
@@ -62,6 +62,21 @@ async def test_they_change_none_with_quantised_weights(device, random_drafts, qu
     model = original(draw.choice(["llama", "qwen3_moe"]))
     settings = drawn_settings(draw, model, device) | {"quantization": quantization}
     await compare_bits_at_random(model, draw, settings)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("seed", range(ROUNDS))
+@pytest.mark.parametrize("name", ["llama", "qwen3_next"])
+async def test_nor_with_adapters_in_the_step(tiny, device, random_drafts, name, seed):
+    draw = random.Random(f"bits with adapters {name} {seed}")
+    model = tiny(name) if name in NATIVE else checkpoint(name)
+    targets = ["q_proj", "v_proj", "o_proj", "out_proj"]
+    folders = {
+        f"rank-{rank}": adapters.make(model, rank, r=rank, target_modules=targets).folder
+        for rank in (3, 8, 16)
+    }
+    settings = {"enable_lora": True, "max_loras": 2, "lora_modules": folders}
+    await compare_bits_at_random(model, draw, drawn_settings(draw, model, device) | settings)
 
 
 async def assert_same_in_a_crowd(model, ask, inputs, device):
