@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 import msgspec
 
 from hocket.models.weights.checkpoint import CheckpointError
+from hocket.models.weights.names import numbers_in
 
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
 
@@ -15,7 +16,6 @@ _Rank = Annotated[int, msgspec.Meta(ge=1)]
 _HARMLESS = {
     "auto_mapping",
     "base_model_name_or_path",
-    "ensure_weight_tying",
     "eva_config",
     "fan_in_fan_out",
     "inference_mode",
@@ -54,6 +54,7 @@ class LoraSettings(msgspec.Struct, frozen=True, kw_only=True):
     target_parameters: list[str] = []
     layers_to_transform: int | list[int] = []
     layers_pattern: str | list[str] = []
+    ensure_weight_tying: bool = False
 
     @classmethod
     def of(cls, config: Any) -> Self:
@@ -92,6 +93,8 @@ class LoraSettings(msgspec.Struct, frozen=True, kw_only=True):
         if self.exclude_modules and _is_among(self.exclude_modules, module):
             return "exclude_modules"
         if targets is None or targets == "all-linear":
+            return None
+        if self.ensure_weight_tying and not numbers_in(module):  # PEFT unlists a tied head.
             return None
         if not _is_among(targets, module):
             return "target_modules"

@@ -33,7 +33,7 @@ class Delta:
 
 def deltas_of(adapter: Adapter, naming: Naming, bound: Collection[str]) -> dict[str, list[Delta]]:
     """By the names of the model's weights. One of `bound` needs no conversion."""
-    found = defaultdict(list)
+    found: dict[str, list[Delta]] = defaultdict(list)
     for change in adapter.changes:
         deltas = _deltas(change)
         name = change.name

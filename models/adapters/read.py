@@ -124,7 +124,9 @@ def _change(wrapper: _Wrapper, factors: dict[str, Factor], settings: LoraSetting
     else:
         key = module
         if setting := settings.why_left_out(module):
-            raise CheckpointError(f"the adapter has tensors for {module}, but not its {setting}")
+            raise CheckpointError(
+                f"the adapter has tensors for {module}, which its {setting} leaves out"
+            )
     a = factors["A"]
     b = factors["B"]
     rank = settings.rank_of(key)

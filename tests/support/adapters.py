@@ -50,6 +50,7 @@ def make(base, seed=0, **settings):
     return made
 
 
+@functools.cache
 def by_hand(base, names, rank=4):
     """Under the stored names, as older versions did: (tensors, config, merged checkpoint)."""
     merged = _folder(base, repr(names), rank)
