@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from hocket.models.adapters.sites import Site, whole_site
 from hocket.models.hosted.calls import running
-from hocket.models.hosted.linear import in_dtype
+from hocket.models.hosted.linear import in_dtype, is_matrix
 from hocket.models.hosted.survey import ROWS, Survey, Trace
 from hocket.models.weights.bindings import Weights
 
@@ -59,7 +59,8 @@ def _has_the_rows(x: Any) -> bool:
 def _multiplies_once(survey: Survey, name: str) -> bool:
     module = survey.module.get_submodule(name)
     calls = survey.trace.calls.get(name)
-    if not calls or any(module.children()) or isinstance(module, nn.Embedding):
+    # A matrix that has not been hooked is one whose weight other code reads too.
+    if not calls or any(map(is_matrix, module.modules())):
         return False
     products = []
 

@@ -57,7 +57,7 @@ async def assert_all_exact(model, made, **settings):
     cases(
         [
             *((name, "one") for name in ("llama", "qwen3", "glm5", "deepseek_plain")),
-            *((name, "one") for name in ("gemma4_text", "glm4_moe", "nemotron_h")),
+            *((name, "one") for name in ("gemma4_text", "ernie4_5_moe", "nemotron_h")),
             *((name, each) for name in ("llama3", "deepseek") for each in ("tensor", "pipeline")),
             *((name, "tensor") for name in ("qwen3_next", "gpt2")),
             ("qwen3_moe", "data"),
