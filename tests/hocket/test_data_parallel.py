@@ -91,8 +91,8 @@ async def test_no_token_is_dropped_when_all_go_to_one_expert(tiny, tmp_path, mon
     used = set()
     route = Router.__call__
 
-    def recording(router, x):
-        chosen, shares = route(router, x)
+    def recording(router, x, adapters):
+        chosen, shares = route(router, x, adapters)
         used.update(chosen.flatten().tolist())
         return chosen, shares
 

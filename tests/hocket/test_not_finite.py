@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from hocket import EngineError, SamplingParams
-from hocket.models.layers import Vocabulary
+from hocket.models.layers import Embedding, Head
 from tests.support import reference
 from tests.support.engines import greedy, prompt, running, whole
 
@@ -17,12 +17,12 @@ STEM = prompt(40)
 
 @pytest.fixture
 def poisoned(monkeypatch):
-    embed = Vocabulary.embed
+    embed = Embedding.__call__
 
-    def spoilt(self, ids):
-        return torch.where((ids == POISON).unsqueeze(1), math.nan, embed(self, ids))
+    def spoilt(self, ids, adapters):
+        return torch.where((ids == POISON).unsqueeze(1), math.nan, embed(self, ids, adapters))
 
-    monkeypatch.setattr(Vocabulary, "embed", spoilt)
+    monkeypatch.setattr(Embedding, "__call__", spoilt)
 
 
 def outcomes(engine, prompts, params):
@@ -79,12 +79,12 @@ async def test_every_kind_of_request_fails_though_fp8_hides_the_nan(llama, poiso
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
 async def test_one_bad_logit_is_enough(llama, monkeypatch, value):
-    logits = Vocabulary.logits
+    logits = Head.__call__
 
-    def spoilt(self, hidden):
-        return logits(self, hidden).index_fill_(1, torch.tensor([7]), value)
+    def spoilt(self, hidden, adapters):
+        return logits(self, hidden, adapters).index_fill_(1, torch.tensor([7]), value)
 
     async with running(llama) as engine:
-        monkeypatch.setattr(Vocabulary, "logits", spoilt)
+        monkeypatch.setattr(Head, "__call__", spoilt)
         for params in greedy(2), greedy(0, prompt_logprobs=0):
             assert_failed(*await outcomes(engine, [STEM], params))

@@ -68,7 +68,7 @@ class Shards:
         """The weights by which the shards together multiply, where they divide the columns."""
         width = self.info.spec.intermediate_size
         columns = [
-            model._layers[0]._mlp._down(torch.eye(len(part.columns(width))))
+            model._layers[0]._mlp._down(torch.eye(len(part.columns(width))), None)
             for model, part in zip(self.models, self.parts, strict=True)
         ]
         return torch.cat(columns).T

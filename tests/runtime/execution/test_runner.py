@@ -36,7 +36,9 @@ async def test_the_last_mlp_leaves_out_rows_that_are_not_sampled(
     pages = [(0, slot, 0, slot + 1) for slot in range(3)]
     rows = []
     call = Mlp.__call__
-    monkeypatch.setattr(Mlp, "__call__", lambda mlp, x: rows.append(len(x)) or call(mlp, x))
+    monkeypatch.setattr(
+        Mlp, "__call__", lambda mlp, x, *rest: rows.append(len(x)) or call(mlp, x, *rest)
+    )
     first = await run(runner, Step(0, admissions, pages, [0, 1, 2], [7, 6, 5], [0, 1], split=split))
     assert rows[-len(last_layers_rows) :] == last_layers_rows
     second = await run(runner, Step(1, [], [], [2], [4], [0]))
