@@ -86,7 +86,8 @@ async def test_the_embedding_and_the_head(tiny, layout):
 )
 async def test_a_tied_head_has_an_adapter_of_its_own(llama, tmp_path, tied, layout):
     """Merging would change both with either, so PEFT's own forward is the reference."""
-    trained = adapters.wrapped(llama, size=0.2, ensure_weight_tying=tied, **_VOCABULARY)
+    targets = ["embed_tokens", "q_proj" if tied else "lm_head"]
+    trained = adapters.wrapped(llama, size=0.2, ensure_weight_tying=tied, target_modules=targets)
     trained.save_pretrained(tmp_path, save_embedding_layers=True)
     async with running(llama, enable_lora=True, **_LAYOUTS[layout]) as engine:
         await engine.load_lora("a", tmp_path)
