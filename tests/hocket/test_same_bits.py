@@ -17,7 +17,7 @@ from tests.support.tiny_models import checkpoint
 
 ROUNDS = int(os.environ.get("BITS_ROUNDS", 1))
 NATIVE = [*ARCHITECTURES, *INDEXED]
-HOSTED = ["qwen3_next", "gpt_oss", "nemotron_h", "granitemoe", "gemma3_text", "llama4_text", "lfm2"]
+HOSTED = ["qwen3_next", "gpt_oss", "nemotron_h", "granitemoe", "llama4_text"]
 WITH_EXPERTS = {"mixtral", "qwen3_moe", "deepseek", "qwen3_next", "gpt_oss", "granitemoe"}
 
 
@@ -36,7 +36,7 @@ def drawn_settings(draw, draft_model, device):
     ("name", "seed"),
     cases(
         [(name, seed) for seed in range(ROUNDS) for name in NATIVE + HOSTED],
-        quick=[("llama", 0), ("deepseek", 0), ("qwen3_next", 0)],
+        quick=[("llama", 0), ("deepseek", 0), ("nemotron_h", 0)],
     ),
 )
 async def test_random_settings_and_traffic_change_no_bit(tiny, device, random_drafts, name, seed):

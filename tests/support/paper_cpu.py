@@ -76,7 +76,7 @@ def _tile_op(number, tile, first, second):
                 for half in (lambda x: x << 16), (lambda x: x & 0xFFFF0000):
                     a = half(unit[first]).view(np.float32)
                     b = half(unit[second]).view(np.float32)
-                    unit[tile] += a @ b
+                    unit[tile] += (a[:, :, None] * b).sum(1)  # BLAS would round by a row's place.
         case _:
             unit[tile] = _memory(first, second).copy()
 
