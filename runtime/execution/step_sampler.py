@@ -86,12 +86,12 @@ class StepSampler:
             rows = hidden if all_sampled else hidden[sampled.rows]
             logits = await model.logits(rows, sampled.host_slots)
         # Every row is checked, so that bad KV is found by the step that stores it.
-        results = Results(torch.empty_like(sampled.slots), hidden.sum(1, dtype=torch.float32))
+        results = Results(torch.empty_like(sampled.slots), _checksums(hidden))
         if model.info.ranks_pairs:
             firsts = self._device.upload(np.array([scoring.row for scoring in step.scorings]))
             slots = np.array([scoring.slot for scoring in step.scorings])
             scores = await model.logits(hidden[firsts], slots)
-            results.checksums.index_add_(0, firsts, scores.sum(1))
+            results.checksums.index_add_(0, firsts, _checksums(scores))
             results.sums += scores.unbind()
         else:
             for scoring in step.scorings:
@@ -100,7 +100,7 @@ class StepSampler:
             return results
         tokens = results.tokens
         if self._group.rank == 0:
-            results.checksums.index_add_(0, sampled.rows, logits.sum(1))
+            results.checksums.index_add_(0, sampled.rows, _checksums(logits))
             masks = await sampled.masks(model.coordinator.on_progress) if sampled.masks else None
             tokens, results.sampled = self._sample(logits, sampled, step.longest, masks)
             results.failures = masks.failures if masks else {}
@@ -171,13 +171,18 @@ class StepSampler:
         for first in range(0, scoring.count, _SCORED_ROWS):
             block = slice(first, first + _SCORED_ROWS)
             logits = await model.logits(hidden[block], np.full(len(tokens[block]), scoring.slot))
-            checksums[block] += logits.sum(1)
+            checksums[block] += _checksums(logits)
             for part in self._blocks(logits):
                 logprobs = self._device.ops.log_softmax(logits[part])
                 wanted = dict.fromkeys(range(len(logprobs)), scoring.top)
                 ranking = rank(self._device.ops, logprobs, tokens[block][part], wanted)
                 results.scored.append(with_ranks(ranking, logprobs))
             model.coordinator.on_progress()
+
+
+def _checksums(x: Tensor) -> Tensor:
+    """Each row's sum. Only whether it is finite counts, and `same_bits` lets one with `out` by."""
+    return torch.sum(x, 1, dtype=torch.float32, out=x.new_empty(len(x), dtype=torch.float32))
 
 
 def _masks_within(masks: Masks, block: slice) -> Masks | None:
