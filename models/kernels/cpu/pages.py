@@ -116,7 +116,7 @@ def mix(
     same instructions in the same order however far its neighbours see, so its bits are its own.
     """
     lanes = sums.shape[1]
-    packing = 2 if isinstance(weights[0, 0], uint32) else 1
+    packing = 2 if isinstance(weights[0, 0], uint32) else 1  # type: ignore[misc]
     column = first
     while column < stop:
         page, offset = divmod(column, PAGE_SIZE)

@@ -8,6 +8,7 @@ import numba
 import numpy as np
 import torch
 from numba.core import types
+from numba.core.types.misc import CPointer
 from numba.extending import intrinsic
 from numpy import float32, ndarray
 from torch import Tensor
@@ -32,9 +33,9 @@ def products(x: Tensor, w: Tensor) -> Tensor:
     out = torch.empty(count, rows, columns, dtype=torch.float32)
     if x.stride(2) != 1:
         x = x.contiguous()
-    left = x.data_ptr(), x.stride(0), x.stride(1), 1
-    right = w.data_ptr(), *w.stride()
-    target = out.data_ptr(), rows * columns, columns, 1
+    left = [x.data_ptr(), x.stride(0), x.stride(1), 1]
+    right = [w.data_ptr(), *w.stride()]
+    target = [out.data_ptr(), rows * columns, columns, 1]
     if w.stride(1) == 1 and rows < columns:  # The same sums, with the smaller side to be copied.
         left, right, target = _transposed(right), _transposed(left), _transposed(target)
         rows, columns = columns, rows
@@ -49,14 +50,14 @@ def row_sums(x: Tensor) -> Tensor:
     return torch.from_numpy(out)
 
 
-def _transposed(operand: tuple[int, ...]) -> tuple[int, ...]:
+def _transposed(operand: list[int]) -> list[int]:
     address, across, down, along = operand
-    return address, across, along, down
+    return [address, across, along, down]
 
 
 @intrinsic
 def _pointer(_: Any, address: Any) -> Any:
-    kind = types.CPointer(types.float32)
+    kind = CPointer(types.float32)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(kind))
