@@ -110,7 +110,9 @@ class LLM:
     def _send(self, work: Callable[[Source], Coroutine[Any, Any, T]], source: Source) -> T:
         """A generator of tensors runs on the caller's thread."""
         if isinstance(source, Iterator):
-            return self._background.feed(work, source)
+            from hocket.models.weights.trainer_streams import in_stream_order
+
+            return self._background.feed(work, in_stream_order(source))
         return self._background.call(work(source))
 
     unload_lora = _blocking(Engine.unload_lora)
@@ -130,7 +132,7 @@ class LLM:
 
 
 def _listed(prompts: Any) -> list[Any]:
-    """Reads them on the caller's thread. Whatever is not a prompt is left for the engine to name."""
+    """Reads them on the caller's thread. What is not a prompt is left for the engine to name."""
     if isinstance(prompts, str | bytes | dict) or not isinstance(prompts, Iterable):
         return [prompts]
     kind = str(getattr(prompts, "dtype", ""))

@@ -81,7 +81,7 @@ class _Rollouts(VLLMGeneration):
         """The engine is running already."""
 
     def sync_weights(self) -> None:
-        if self._sleeps:
+        if self._llm.sleeping:
             torch.cuda.empty_cache()
             self._llm.wake_up()
         with torch.no_grad():

@@ -96,7 +96,7 @@ class RequestRouter:
 
     @property
     def waiting(self) -> int:
-        return len(self._pending)
+        return len(self._pending) + len(self._withdrawn)
 
     def send(self, command: RouterCommand) -> None:
         match command:

@@ -82,6 +82,7 @@ class History:
         self._scratch: Scratch | None = None
         self._paths: set[Path] = set()
         self._numbers = itertools.count()
+        self._closed = False
 
     def record(
         self, change: Change, info: ModelInfo, named: Iterable[tuple[str, Any]]
@@ -95,6 +96,8 @@ class History:
             yield bucket
 
     def _new_file(self) -> Path:
+        if self._closed:
+            raise EngineError("the engine is closed")
         with naming_the_disk():
             self._scratch = self._scratch or Scratch()
         path = self._scratch.path / str(next(self._numbers))
@@ -135,6 +138,7 @@ class History:
             await replica.load_weights(_buckets(changed))
 
     def close(self) -> None:
+        self._closed = True
         if self._scratch:
             self._scratch.close()
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
 from torch import Tensor
 
@@ -18,13 +17,14 @@ from hocket.models.model import ModelInfo
 from hocket.models.weights.buckets import buckets
 from hocket.models.weights.flat import lay_out, pack, unpack, write_file
 from hocket.models.weights.pieces import Piece
+from hocket.models.weights.trainer_streams import wait_for_cards
 
 
 def saved_buckets(
     info: ModelInfo, named: Iterable[tuple[str, Any]], new_file: Callable[[], Path]
 ) -> Iterator[tuple[Bucket, list[str]]]:
     """Each with its pieces' digests. Every step blocks."""
-    _wait_for_cards()
+    wait_for_cards()
     for pieces in buckets(named, naming_of(info), info.quantisation):
         parts = [piece.data for piece in pieces]
         spans = lay_out(parts)
@@ -36,14 +36,6 @@ def saved_buckets(
         write_file(file, parts)
         placed = [piece.having(span) for piece, span in zip(pieces, spans, strict=True)]
         yield Bucket(placed, file, on_card), list(map(_digest, placed, parts))
-
-
-def _wait_for_cards() -> None:
-    """This thread's streams know nothing of an optimizer's step on the trainer's own."""
-    if torch.cuda.is_initialized():
-        for index in range(torch.cuda.device_count()):
-            if torch.cuda.memory_reserved(index):  # Others have no context, and must get none.
-                torch.cuda.synchronize(index)
 
 
 def _digest(piece: Piece[range], data: Tensor) -> str:

@@ -33,7 +33,7 @@ Start = Callable[[int, Role, Checkpoint | None], AbstractAsyncContextManager[Rep
 
 _STARTS_TO_WAIT_FOR = 2
 _LONGEST_BACK_OFF = 60
-_DRAIN_POLL_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 
 
 @dataclass(eq=False)
@@ -57,6 +57,11 @@ class ManagedReplica:
     @property
     def name(self) -> ReplicaName:
         return ReplicaName(self.id, self.role)
+
+    @property
+    def sound_replica(self) -> Replica | None:
+        """None from `replace` on, though the replica takes a moment to end."""
+        return None if self.retry.is_set() else self.replica
 
     @property
     def can_decode(self) -> bool:
@@ -92,6 +97,20 @@ class Supervisor:
     def replicas(self) -> list[Replica]:
         """Those that serve right now."""
         return [managed.replica for managed in self.managed.values() if managed.replica]
+
+    @property
+    def sound_replicas(self) -> list[Replica]:
+        """Those of them that are not being replaced."""
+        return [each.sound_replica for each in self.managed.values() if each.sound_replica]
+
+    async def wait_for_a_replica(self) -> None:
+        """Raises `EngineError` if none can start."""
+        while not self.sound_replicas:
+            if not self.managed:
+                raise EngineError("the engine is closed")
+            if error := self.router.unavailable:
+                raise EngineError(*error.args)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def settle(self) -> None:
         """With no request on the replicas, this returns when no step or transfer is in flight."""
@@ -146,7 +165,7 @@ class Supervisor:
             while managed.endpoint is endpoint:
                 if not endpoint.requests and not await _holds_kv(managed):
                     return
-                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
         except asyncio.CancelledError:
             endpoint.draining = False
             self.router.dispatch_pending()

@@ -7,6 +7,7 @@ job that was checked under that name. So a request finishes on the adapter that 
 import asyncio
 import itertools
 import logging
+import os
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -28,7 +29,6 @@ from hocket.runtime.messages import UnloadAdapter
 logger = logging.getLogger(__name__)
 
 _LISTED_NAMES = 8  # in an error
-_POLL_SECONDS = 0.1
 _TRIES = 2  # A replica may fail for its own reasons, or the adapter may be what takes it down.
 
 
@@ -52,6 +52,10 @@ def _read(
     revision: str | None = None,
 ) -> Adapter:
     assert resolved.model is not None
+    if not isinstance(source, str | os.PathLike):
+        from hocket.models.weights.trainer_streams import wait_for_cards
+
+        wait_for_cards()
     max_rank = resolved.config.max_lora_rank
     return read_adapter(source, resolved.model, max_rank, config, revision, base)
 
@@ -77,7 +81,6 @@ class Adapters:
         self._holders: weakref.WeakSet[Replica] = weakref.WeakSet()
         self._named = {name: self._number(name, adapter) for name, adapter in first.items()}
         self._needed.update({loaded.number: loaded for loaded in self._named.values()})
-        self._closed = False
         supervisor.catch_ups.append(self._catch_up)
 
     @property
@@ -111,7 +114,7 @@ class Adapters:
         _check_new_name("name", name, self._resolved)
         adapter = await self.read(source, config, revision)
         for _ in range(_TRIES):
-            await self._wait_for_a_replica()
+            await self._supervisor.wait_for_a_replica()
             with _blaming_source():
                 if await to_the_end(self._install(name, adapter)):
                     return
@@ -123,7 +126,6 @@ class Adapters:
         self._log.info("The adapter %r is unloaded", name)
 
     def close(self) -> None:
-        self._closed = True
         self._named.clear()
 
     def _check_enabled(self, field: str) -> None:
@@ -161,7 +163,7 @@ class Adapters:
 
     async def _offer(self, managed: ManagedReplica, loaded: LoadedAdapter) -> bool:
         """False if the replica has failed. The next in its place catches up."""
-        replica = managed.replica
+        replica = managed.sound_replica
         if replica is None:
             return False
         try:
@@ -172,15 +174,6 @@ class Adapters:
             return False
         return True
 
-    async def _wait_for_a_replica(self) -> None:
-        supervisor = self._supervisor
-        while not any(map(_serves, supervisor.managed.values())):
-            if self._closed:
-                raise EngineError("the engine is closed")
-            if error := supervisor.router.unavailable:
-                raise EngineError(*error.args)
-            await asyncio.sleep(_POLL_SECONDS)
-
     async def _catch_up(self, replica: Replica) -> None:
         self._holders.add(replica)
         for loaded in list(self._needed.values()):
@@ -188,10 +181,6 @@ class Adapters:
                 await replica.on_shards("load_adapter", loaded.number, loaded.adapter)
             except CheckpointError as error:
                 raise CheckpointError(f"the adapter {loaded.name!r}: {error}") from error
-
-
-def _serves(managed: ManagedReplica) -> bool:
-    return managed.replica is not None and not managed.retry.is_set()
 
 
 @contextmanager

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 
 _NAMED = 5  # tensors, in one message
 _REMINDER_SECONDS = 10
+_POLL_SECONDS = 0.05
 _NO_ROOM = MemoryError, OSError
 
 _Errors = tuple[type[Exception], ...]
@@ -46,7 +47,6 @@ class Sleeper:
         self._needed: list[str] = []  # the names of a whole update, once a replica has said
         self._pause: AsyncExitStack | None = None
         self._updates = 0  # under way
-        self._may_restart = asyncio.Event()  # set when `_before_restart` should look again
         self._reminder: asyncio.TimerHandle | None = None
 
     @property
@@ -83,7 +83,6 @@ class Sleeper:
     async def updating(self) -> AsyncIterator[None]:
         """Around an update, or its check."""
         self._updates += 1
-        self._may_restart.set()
         try:
             yield
         finally:
@@ -106,9 +105,9 @@ class Sleeper:
                 streams.sleeps += 1
                 if not self._lent:
                     self._held = supervisor.history.current
-                self._lent = max(level, self._lent)
-                if level == 2:
+                if level == 2 and self._lent < 2:
                     self._dropped = supervisor.history.current
+                self._lent = max(level, self._lent)
                 await self._on_replicas(self._note_asleep)
         except _RefusedError as error:
             raise EngineError(f"the engine could not sleep, and is as it was: {error}") from error
@@ -124,7 +123,6 @@ class Sleeper:
             except _RefusedError as error:
                 raise EngineError(f"the engine could not wake, and sleeps on: {error}") from error
             self._lent = 0
-        self._may_restart.set()
         for managed in supervisor.managed.values():
             if managed.start_error:  # It may have lacked the memory that was lent.
                 supervisor.replace(managed, "the engine woke")
@@ -176,7 +174,7 @@ class Sleeper:
         await self._move("restore")
 
     async def _write_updates(self) -> None:
-        """If a checkpoint has gone since it was checked, a later update takes its place."""
+        """If a checkpoint has gone since it was checked, a later checkpoint takes its place."""
 
         async def write(replica: Replica) -> None:
             replica.asleep = False
@@ -188,7 +186,8 @@ class Sleeper:
             with suppress(_RefusedError):
                 await self._put_away(self._lent)
             await self._on_replicas(self._note_asleep)
-            raise _RefusedError(f"the update cannot be written: {error}") from error
+            reason = f"the update cannot be written: {error}. Update from a whole checkpoint"
+            raise _RefusedError(reason) from error
 
     async def _move(self, move: str, *args: int, refusals: _Errors = ()) -> None:
         await self._on_replicas(lambda each: each.on_shards("move_memory", move, *args), refusals)
@@ -200,9 +199,9 @@ class Sleeper:
         supervisor = self._supervisor
 
         async def on(managed: ManagedReplica) -> Exception | None:
-            replica = managed.replica
+            replica = managed.sound_replica
             try:
-                if replica and not managed.retry.is_set():
+                if replica:
                     await work(replica)
             except refusals as error:
                 return error
@@ -234,9 +233,10 @@ class Sleeper:
 
     async def _before_restart(self) -> None:
         """A replacement would take the trainer's memory. Only an update cannot do without one."""
-        while self._lent and (self._supervisor.replicas or not self._updates):
-            self._may_restart.clear()
-            await self._may_restart.wait()
+        while self._lent:
+            if self._updates and not self._supervisor.replicas:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _catch_up(self, replica: Replica) -> None:
         await self._learn_names(replica)

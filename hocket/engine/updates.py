@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -28,6 +29,8 @@ from hocket.runtime.errors import EngineError, InvalidRequestError
 logger = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Iterable[tuple[str, Any]] | Mapping[str, Any]
+
+_Part = Checkpoint | Bucket | None  # None says that all have come
 
 
 class Updater:
@@ -88,6 +91,7 @@ class Updater:
                     await staging.send_all(source)
                 yield staging
             except (CheckpointError, OSError) as error:
+                running.streams.check()  # Closing removes the temporary files.
                 raise InvalidRequestError(f"source: {error}") from error
             finally:
                 await to_the_end(staging.drop())
@@ -99,22 +103,15 @@ class _Staging:
         self._info = info
         self._supervisor = running.supervisor
         self._replicas: list[Replica] = []
+        self._sent: list[_Part] = []
+        self._has_begun_again = False
         self.change = Change()
 
     async def send_all(self, source: Checkpoint | Source) -> None:
-        supervisor = self._supervisor
-        while not any(managed.replica for managed in supervisor.managed.values()):
-            self._running.streams.check()
-            if supervisor.router.unavailable:
-                if isinstance(source, Checkpoint):
-                    break  # The old checkpoint may be gone. The next start will check this one.
-                raise EngineError(*supervisor.router.unavailable.args)
-            await asyncio.sleep(0.1)
-        self._replicas = [
-            managed.replica for managed in supervisor.managed.values() if managed.replica
-        ]
         if isinstance(source, Checkpoint):
             self.change.checkpoint = source
+        await self._find_replicas()
+        if isinstance(source, Checkpoint):
             await self._send(source)
         elif isinstance(source, Iterable) and not isinstance(source, str):
             await self._send_tensors(source.items() if isinstance(source, Mapping) else source)
@@ -132,22 +129,18 @@ class _Staging:
         supervisor = self._supervisor
         before = supervisor.history.current
         await to_the_end(self._write(number))
-        while not self._is_served():
+        while not supervisor.sound_replicas:
             self._running.streams.check()
             if supervisor.router.unavailable:
                 await self._put_back(before)
             await asyncio.sleep(0.05)
-
-    def _is_served(self) -> bool:
-        replicas = self._supervisor.managed.values()
-        return any(managed.replica and not managed.retry.is_set() for managed in replicas)
 
     async def _write(self, number: int) -> None:
         """A replica that does not take the weights is replaced."""
         supervisor = self._supervisor
 
         async def write(managed: ManagedReplica) -> None:
-            replica = managed.replica
+            replica = managed.sound_replica
             try:
                 if replica is None or replica not in self._replicas:
                     raise EngineError("it missed an update of the weights")
@@ -169,7 +162,7 @@ class _Staging:
                 for managed in supervisor.managed.values()
                 if managed.start_error
             ]
-            if self._is_served() or not causes:
+            if supervisor.sound_replicas or not causes:
                 return
             supervisor.history.current = before
             for managed in supervisor.managed.values():
@@ -188,7 +181,34 @@ class _Staging:
         while bucket := await to_the_end(off_loop(next, buckets, None)):
             await self._send(bucket)
 
-    async def _send(self, part: Checkpoint | Bucket | None) -> None:
+    async def _find_replicas(self) -> None:
+        try:
+            await self._supervisor.wait_for_a_replica()
+        except EngineError:
+            self._running.streams.check()
+            # The old checkpoint may be gone. The next start will check a new one.
+            if not self.change.checkpoint:
+                raise
+        self._replicas = self._supervisor.sound_replicas
+
+    async def _send(self, part: _Part) -> None:
+        """If all replicas die, a replacement gets every part. If that dies too, they may be why."""
+        self._running.streams.check()
+        self._sent.append(replace(part, on_card=None) if isinstance(part, Bucket) else part)
+        try:
+            await self._stage(part)
+        except EngineError as error:
+            if self._has_begun_again:
+                raise
+            self._has_begun_again = True
+            for managed in self._supervisor.managed.values():
+                if managed.replica in self._replicas:
+                    self._supervisor.replace(managed, f"it could not check new weights: {error}")
+            await self._find_replicas()
+            for earlier in self._sent:
+                await self._stage(earlier)
+
+    async def _stage(self, part: _Part) -> None:
         """A replica that dies meanwhile is left out, so long as another can check the weights."""
         calls = (replica.stage_weights(part) for replica in self._replicas)
         errors = await to_the_end(asyncio.gather(*calls, return_exceptions=True))

@@ -70,6 +70,7 @@ class Region:
         self._backend = backend
         self._fillings: list[_Filling] = []
         self._copy: Copy | None = None
+        self._saved_runs: list[Tensor] = []  # They keep their blocks, so the copy still fits.
         self._emptied = False  # since it was last restored
         self.released = False
 
@@ -104,6 +105,7 @@ class Region:
     def save(self) -> None:
         if not self._emptied and self._copy is None and (runs := self._runs()):
             self._copy = self._backend.save(runs)
+            self._saved_runs = runs
 
     def release(self) -> None:
         self.released = True
@@ -121,7 +123,7 @@ class Region:
         if self.released:
             return
         if self._copy and self._emptied:
-            self._copy.restore(self._runs())
+            self._copy.restore(self._saved_runs)
         self._emptied = False
         self.forget()
 
@@ -130,6 +132,7 @@ class Region:
         if self._copy:
             self._copy.close()
         self._copy = None
+        self._saved_runs = []
 
     def _blocks(self) -> list[tuple[Block, int]]:
         return [(block, each.used) for each in self._fillings if (block := each.block())]

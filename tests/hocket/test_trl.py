@@ -56,6 +56,8 @@ def test_the_engine_has_the_trainers_logprobs_at_every_step(
     with start(llama, enable_lora=enable_lora, logprobs_mode="processed_logprobs") as llm:
         trainer = trainer_of(llm, tmp_path, config, temperature=0.8, vllm_enable_sleep_mode=sleeps)
         assert bool(llm.sleeping) == sleeps
+        if not sleeps:
+            llm.sleep()  # Its owner may have put it to sleep.
         trainer.train()
         steps = [entry for entry in trainer.state.log_history if GAP in entry]
         assert len(steps) == 3

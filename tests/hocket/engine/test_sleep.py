@@ -9,9 +9,11 @@ import time
 import pytest
 
 from hocket import Engine, EngineConfig, EngineError, InvalidRequestError, OverloadedError, Result
+from hocket.actors.supervision import watchdog
 from hocket.engine import sleep
 from hocket.runtime.devices import cpu_memory
 from hocket.runtime.devices.memory import DeviceMemory
+from hocket.runtime.execution.runner import Runner
 from tests.support import reference
 from tests.support.checkpoints import edited
 from tests.support.engines import (
@@ -252,6 +254,57 @@ async def test_a_replacement_waits_for_the_wake_unless_an_update_needs_it(
         await stats_when(engine, lambda stats: stats.replica_restarts == 3)
         for result in await asyncio.gather(*(ask(engine) for _ in range(8))):
             reference.assert_greedy(retrained, result)
+
+
+async def test_a_second_sleep_keeps_the_update_and_counts_kept_requests(llama, retrained):
+    async with running(llama) as engine:
+        stream = engine.generate(prompt(40), greedy(100))
+        await anext(stream)
+        await engine.sleep(2, "keep")
+        assert (await engine.stats()).waiting == 1
+        await engine.update_weights(retrained)
+        await engine.sleep(2)
+        await engine.wake_up()
+        assert (engine.sleeping, engine.missing_weights) == (0, [])
+        assert [chunk async for chunk in stream][-1].weights_version == 1
+        reference.assert_greedy(retrained, await ask(engine))
+
+
+async def test_no_update_is_written_to_a_replica_that_failed_as_it_fell_asleep(
+    llama, retrained, monkeypatch
+):
+    """Its memory may be released, where a write is a fault on a GPU."""
+    were_released = []
+    write = Runner.write_weights
+
+    def noting(runner, update):
+        were_released.append(runner._device.memory._weights.released)
+        write(runner, update)
+
+    monkeypatch.setattr(Runner, "write_weights", noting)
+    monkeypatch.setattr(watchdog, "_ECHO_SECONDS", 0.5)
+    tensors = dict(reference.model(retrained).named_parameters())
+    async with running(llama) as engine:
+        fails_once(monkeypatch, "release", RuntimeError("the driver"))
+        await engine.sleep()
+        await engine.update_weights(tensors)
+        await engine.wake_up()
+        reference.assert_greedy(retrained, await ask(engine))
+    assert were_released and not any(were_released)
+
+
+async def test_an_update_gets_a_replica_though_the_last_live_one_is_removed(llama):
+    async with running(llama, replicas=2) as engine:
+        dead, live = engine._lifecycle.running.supervisor.managed.values()
+        await engine.sleep()
+        dead.replica.placement.shards[0].actor._channel.close()
+        await until(lambda: dead.replica is None)
+        async with engine._sleeper.updating():
+            await asyncio.sleep(0)
+            await engine.remove_replica(live.id)
+            await until(lambda: dead.replica, 10)
+        await engine.wake_up()
+        reference.assert_greedy(llama, await ask(engine))
 
 
 @pytest.mark.exhaustive

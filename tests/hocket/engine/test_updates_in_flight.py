@@ -3,11 +3,14 @@
 import asyncio
 import random
 import re
+import tempfile
+from contextlib import nullcontext
 
 import msgspec
 import pytest
 
-from hocket import InvalidRequestError, Result, SamplingParams
+from hocket import Engine, EngineConfig, EngineError, InvalidRequestError, Result, SamplingParams
+from hocket.actors.shard import Shard
 from hocket.engine.streams import Streams
 from hocket.models.weights.update import Update
 from hocket.outputs import Chunk
@@ -239,6 +242,48 @@ async def test_pauses_nest_and_a_reader_may_leave_or_a_shard_die_in_one(llama, r
         result = Result.of([first, *[chunk async for chunk in kept]])
     assert set(result.token_versions) == {0, 1}
     assert_made_by([llama, retrained], job, result)
+
+
+@pytest.mark.parametrize("deaths", [1, 2])
+async def test_a_replacement_gets_the_parts_that_the_last_replica_died_with(
+    llama, retrained, monkeypatch, deaths
+):
+    stage = Shard.stage_weights
+    dead = []
+
+    async def dying(shard, part):
+        if part is None and len(dead) < deaths:
+            dead.append(shard)
+            shard._channel.close()
+            raise EngineError("shard 0 died")
+        return await stage(shard, part)
+
+    monkeypatch.setattr(Shard, "stage_weights", dying)
+    async with running(llama) as engine:
+        with pytest.raises(EngineError, match="died") if deaths == 2 else nullcontext():
+            await engine.update_weights(reference.model(retrained).named_parameters())
+        result = await whole(engine.generate(prompt(20), greedy(4, logprobs=0)))
+        reference.assert_greedy(llama if deaths == 2 else retrained, result)
+
+
+@pytest.mark.parametrize("earlier_updates", [0, 1])
+async def test_closing_ends_an_update_and_leaves_no_files(
+    llama, tmp_path, monkeypatch, earlier_updates
+):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    named = list(reference.model(llama).named_parameters())
+    loop = asyncio.get_running_loop()
+
+    def closing():
+        yield from named
+        asyncio.run_coroutine_threadsafe(engine.close(), loop).result()
+
+    async with Engine(EngineConfig(model=llama, executor="local", device="cpu")) as engine:
+        for _ in range(earlier_updates):
+            await engine.update_weights(named)
+        with pytest.raises(EngineError, match="closed"):
+            await engine.update_weights(closing())
+    assert not list(tmp_path.glob("hocket-*"))
 
 
 async def test_a_bad_mode_is_refused_before_the_source_is_read(llama):

@@ -46,6 +46,18 @@ def in_use(device):
     return total - free
 
 
+def test_a_tensor_that_is_collected_during_a_sleep_does_not_shift_the_others():
+    region = Region(CpuBackend(1))
+    tensors = [region.zeros((size * MIB,), torch.uint8).fill_(size) for size in (17, 16)]
+    region.save()
+    region.release()
+    del tensors[0]
+    region.take()
+    region.restore()
+    assert tensors[0].unique().tolist() == [16]
+    assert region.nbytes == 16 * MIB
+
+
 def test_a_region_gives_its_memory_back_and_keeps_its_addresses(device):
     backend = CudaBackend(torch.device("cuda", 0)) if device == "cuda" else CpuBackend(1)
     region = Region(backend)
