@@ -1,4 +1,4 @@
-"""A step has at most `max_loras` adapters, and no request waits for another to end because of it."""
+"""A step has at most `max_loras` adapters, and that makes no request wait for another to end."""
 
 from itertools import count, pairwise
 
