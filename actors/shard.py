@@ -258,10 +258,10 @@ class Shard:
         await self._transfers.drop(number)
         self._stores.pop(number, None)
 
-    async def load_adapter(self, number: int, adapter: Adapter) -> None:
+    async def load_adapter(self, number: int, adapter: Adapter, accepted: bool = False) -> None:
         """Check it against this shard's layers, and keep its slices in host memory."""
         assert self._runner.model.adapters
-        await off_loop(self._runner.model.adapters.load, number, adapter)
+        await off_loop(self._runner.model.adapters.load, number, adapter, accepted)
 
     async def unload_adapter(self, number: int) -> None:
         assert self._runner.model.adapters

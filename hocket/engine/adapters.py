@@ -176,9 +176,10 @@ class Adapters:
 
     async def _catch_up(self, replica: Replica) -> None:
         self._holders.add(replica)
+        accepted = self._supervisor.info is not None  # The first replicas check `lora_modules`.
         for loaded in list(self._needed.values()):
             try:
-                await replica.on_shards("load_adapter", loaded.number, loaded.adapter)
+                await replica.on_shards("load_adapter", loaded.number, loaded.adapter, accepted)
             except CheckpointError as error:
                 raise CheckpointError(f"the adapter {loaded.name!r}: {error}") from error
 

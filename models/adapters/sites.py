@@ -38,10 +38,14 @@ class Site:
                 pairs = room.places * self._count
                 self._pairs = weights.ops.low_rank(pairs, widths, inputs, self._rank)
 
-    def pack(self, deltas: Deltas) -> Any:
+    def pack(self, deltas: Deltas, accepted: bool = False) -> Any:
         """What `write` takes, in host memory. Raises `CheckpointError` if they do not fit."""
         factors = self._slices.factors(deltas, self._rank)
-        return self._pack(*factors) if factors and self._count else None
+        if not (factors and self._count):
+            return None
+        if not accepted:
+            self._check_bounds(*factors)
+        return self._pack(*factors)
 
     def write(self, place: int, packed: Any) -> None:
         if packed is not None:
@@ -75,7 +79,7 @@ class Site:
         """How many pairs a place has, the widths of their parts, and their inputs."""
         return self._slices.count, self._slices.widths, len(self._slices.columns)
 
-    def _pack(self, a: Tensor, b: Tensor) -> Any:
+    def _check_bounds(self, a: Tensor, b: Tensor) -> None:
         if self._bounded:
             outputs, inputs, room = self._bounded
             parts = zip(
@@ -87,6 +91,8 @@ class Site:
                     f"the adapter's change of {self.names[-1].rsplit('.', 2)[0]} could make keys "
                     f'or values over {_GROWTH} times as large, which needs kv_cache_dtype="auto"'
                 )
+
+    def _pack(self, a: Tensor, b: Tensor) -> Any:
         return self._pairs.pack(a, b)
 
 

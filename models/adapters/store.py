@@ -23,8 +23,11 @@ class AdapterStore:
         self._packed: dict[int, list[Any]] = {EMPTY: [None] * len(self._sites)}
         self._places: dict[int, int] = {}  # by the adapter's number, the least recently used first
 
-    def load(self, number: int, adapter: Adapter) -> None:
-        """Checks the layers that this shard holds. This blocks, and may run beside the steps."""
+    def load(self, number: int, adapter: Adapter, accepted: bool = False) -> None:
+        """Checks the layers that this shard holds. This blocks, and may run beside the steps.
+
+        One that the engine has `accepted` is not held to fp8's bounds, which an update may change.
+        """
         weights = self._weights
         known = weights.shapes.keys() | weights.naming.ties.keys()
         held = weights.bindings.keys() | weights.ties_to_check().keys()
@@ -36,7 +39,7 @@ class AdapterStore:
             is_elsewhere = target in known and target not in held
             if target not in self._names and not is_elsewhere:
                 check_idle(ours)
-        self._packed[number] = [site.pack(deltas) for site in self._sites]
+        self._packed[number] = [site.pack(deltas, accepted) for site in self._sites]
 
     def unload(self, number: int) -> None:
         self._packed.pop(number, None)

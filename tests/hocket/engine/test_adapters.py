@@ -243,6 +243,20 @@ async def test_adapters_outlast_updates_and_sleep(llama, retrained, first):
         assert_greedy(first.merged, await ask(engine, "two"))
 
 
+async def test_a_replacement_takes_an_adapter_that_has_outgrown_the_updated_weights(llama, first):
+    """An fp8 cache bounds an adapter by the weights, but only as it is loaded."""
+    named = reference.model(llama).named_parameters()
+    shrunk = {name: tensor / 100 for name, tensor in named if "v_proj" in name}
+    async with running(llama, enable_lora=True, kv_cache_dtype="fp8_e4m3") as engine:
+        await engine.load_lora("a", first.folder)
+        await engine.update_weights(shrunk)
+        before = await ask(engine, "a")
+        kill(engine)
+        assert (await ask(engine, "a")).token_ids == before.token_ids
+        with pytest.raises(InvalidRequestError, match="8 times as large"):
+            await engine.load_lora("b", first.folder)
+
+
 @pytest.mark.exhaustive
 async def test_an_adapter_loads_though_the_only_replica_died_asleep(llama, first):
     async with running(llama, enable_lora=True) as engine:
