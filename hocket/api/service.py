@@ -32,7 +32,12 @@ from hocket.engine.jobs import Job, check_all
 from hocket.engine.pooling import relevances
 from hocket.outputs import Chunk, Result, Transcription
 from hocket.params import GRAMMAR_FIELDS, SamplingParams
-from hocket.runtime.errors import ContextLengthError, InvalidRequestError
+from hocket.runtime.errors import (
+    ContextLengthError,
+    EngineError,
+    InvalidRequestError,
+    WeightsChangedError,
+)
 
 _CHAT_FIELDS = ("input", "messages", "system", "tools")
 _INLINE_VALUES = 2048  # converting more is left to a thread
@@ -113,7 +118,10 @@ class Service:
         writer = route.writer(request, jobs, name, self._engine.validator.tokenizer)
         if request.stream:
             return self._stream(request, jobs, writer, context)
-        result = await Result.collect(self._engine.run(jobs, self._patient, context))
+        chunks = self._engine.run(jobs, self._patient, context)
+        if context and context.fingerprint:
+            chunks = _wholly_under(context.fingerprint, chunks)
+        result = await Result.collect(chunks)
         if sum(_tokens_to_write(request, chunk) for chunk in result.choices) > _INLINE_TOKENS:
             return await asyncio.to_thread(writer.whole, result)
         return writer.whole(result)
@@ -245,6 +253,19 @@ def _on_lora(request: AnyRequest, lora: str) -> AnyRequest:
     if isinstance(request, TranscriptionRequest):
         raise InvalidRequestError(f"model: {lora!r} is an adapter, which cannot transcribe")
     return request  # An adapter has its model's tokenizer and template.
+
+
+async def _wholly_under(
+    fingerprint: str, chunks: AsyncGenerator[Chunk, None]
+) -> AsyncGenerator[Chunk, None]:
+    """Its caller keeps the reply as that fingerprint's, so no update or sleep may cut into it."""
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if chunk.fingerprint not in (None, fingerprint):
+                raise WeightsChangedError("the model's weights changed during the reply")
+            if chunk.finish_reason == "abort":
+                raise EngineError("an update or a sleep aborted the reply")
+            yield chunk
 
 
 async def _transcript_events(

@@ -144,11 +144,13 @@ class ServerBackend:
         if not isinstance(name, str | None) or name not in self._cards:
             raise NotFoundError(f"model: {name!r} is not served at {self._server.name}")
         card = self._cards[name]
-        named = body if body.get("lora") else body | {"model": card.id}
+        # An adapter that has gone gives a 404 only as the `model`. The server judges any other.
+        if body.get("model") in (None, name, card.parent):
+            body = body | {"model": card.id}
         try:
             with _proxy_errors_as_outages():
                 return await self._client.post(
-                    path, named, fingerprint=card.fingerprint, group=self._group
+                    path, body, fingerprint=card.fingerprint, group=self._group
                 )
         except WeightsChangedError:
             raise ValueError(

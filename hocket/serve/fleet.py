@@ -265,12 +265,14 @@ class Fleet:
 
     async def sleep(self, level: int, mode: str) -> Exception | None:
         def change(plan: Plan) -> Plan:
-            return replace(plan, asleep=True, dropped=plan.dropped or level == 2, mode=mode)
+            # As in an engine, level 2 twice with no wake between keeps what has come meanwhile.
+            dropped = plan.dropped or (level == 2 and plan.level < 2)
+            return replace(plan, level=max(level, plan.level), dropped=dropped, mode=mode)
 
         return await to_the_end(self._change(change))
 
     async def wake_up(self) -> Exception | None:
-        return await to_the_end(self._change(lambda plan: replace(plan, asleep=False)))
+        return await to_the_end(self._change(lambda plan: replace(plan, level=0)))
 
     async def _change(self, change: Callable[[Plan], Plan | Exception]) -> Exception | None:
         """If any replica cannot follow the new plan, all go back to the old one."""

@@ -29,14 +29,15 @@ logger = logging.getLogger(__name__)
 async def at_first_commit(config: EngineConfig, fleet_name: str) -> EngineConfig:
     """A hub's branches may have moved since the deployment's first replica read them.
 
-    Its adapters are left to the fleet's plan.
+    A later replica has its adapters from the fleet's plan. A first one's engine reads
+    `lora_modules` too, so that a mistake in them shows before the weights are loaded.
     """
     fleet = await find_fleet(fleet_name)
     pinned = msgspec.structs.replace(
         config,
         revision=await fleet.first_commit.remote() or config.revision,
         tokenizer_revision=await fleet.tokenizer_commit.remote() or config.tokenizer_revision,
-        lora_modules=None,
+        lora_modules=None if await fleet.plan.remote() else config.lora_modules,
     )
     fleet.expect.remote(ray.get_runtime_context().current_actor)
     return pinned

@@ -14,7 +14,7 @@ class Lora:
 class Plan:
     number: int = 0  # It only grows, so that a restarted fleet can tell the newest.
     loras: dict[str, Lora] = field(default_factory=dict)
-    asleep: bool = False
+    level: int = 0  # of the sleep, until the wake
     dropped: bool = False  # from a sleep of level 2 until all weights have been given again
     mode: Any = "wait"  # of the sleep
 

@@ -1,7 +1,7 @@
 """Brings a replica's engine to its fleet's `Plan`.
 
-An adapter is read once, and the fleet actor keeps its content. So a replica that starts later gets
-the same tensors, whatever has become of their files.
+One replica reads an adapter, and the fleet actor keeps its content. So a replica that starts later
+gets the same tensors, whatever has become of their files.
 """
 
 import asyncio
@@ -82,9 +82,9 @@ class PlanFollower:
         engine = self._engine
         before = self._plan or Plan()
         drops = plan.dropped and not before.dropped
-        if drops or (plan.asleep and not before.asleep):
+        if drops or (plan.level and not before.level):
             await engine.sleep(2 if drops else 1, plan.mode)
-        if (drops or before.asleep) and not plan.asleep:
+        if (drops or before.level) and not plan.level:
             await engine.wake_up()
         if engine.missing_weights and not plan.dropped:
             raise EngineError("it lacks some of the weights that the other replicas have")

@@ -2,13 +2,17 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import msgspec
+import pytest
 
-from hocket import EngineError
+from hocket import EngineConfig, EngineError
 from hocket.actors.tasks import cancel
+from hocket.serve import fleet_client
 from hocket.serve.fleet import Fleet, Release
+from hocket.serve.plan import Plan
 from hocket.serve.plan_follower import PlanFollower
 from tests.support import adapters
 from tests.support.engines import running
@@ -154,3 +158,33 @@ async def test_a_later_replica_gets_the_same_adapters_and_sleep_even_from_a_new_
             assert await fleet.unload_lora("poet") is None and await fleet.wake_up() is None
             assert list(late.loras) == list(early.loras) == ["bard"]
             assert late.sleeping == early.sleeping == 0
+
+
+async def test_a_repeated_deep_sleep_drops_no_weights_that_have_come_since(llama):
+    fleet = Fleet()
+    async with running(llama) as early, running(llama) as late, following(fleet, "early", early):
+        await fleet.sleep(2, "wait")
+        await early.update_weights(llama)
+        await fleet._enforce(replace(await fleet.plan(), dropped=False))  # as an update ends
+        await fleet.sleep(2, "wait")
+        await fleet.wake_up()
+        async with following(fleet, "late", late):
+            assert late.sleeping == early.sleeping == 0
+
+
+@pytest.mark.parametrize("has_plan", [False, True])
+async def test_only_a_first_replica_reads_lora_modules_before_it_loads(monkeypatch, has_plan):
+    def giving(value):
+        return SimpleNamespace(remote=lambda: asyncio.sleep(0, value))
+
+    fleet = SimpleNamespace(
+        first_commit=giving(None),
+        tokenizer_commit=giving(None),
+        plan=giving(Plan() if has_plan else None),
+        expect=SimpleNamespace(remote=lambda _: None),
+    )
+    monkeypatch.setattr(fleet_client, "find_fleet", lambda _: asyncio.sleep(0, fleet))
+    monkeypatch.setattr("ray.get_runtime_context", lambda: SimpleNamespace(current_actor=None))
+    config = EngineConfig("m", enable_lora=True, lora_modules={"poet": "path"})
+    pinned = await fleet_client.at_first_commit(config, "fleet")
+    assert pinned.lora_modules == (None if has_plan else config.lora_modules)
