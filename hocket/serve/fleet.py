@@ -284,7 +284,11 @@ class Fleet:
             if isinstance(plan, Exception):
                 return plan
             self._plan = replace(plan, number=before.number + 1)
-            if refusal := _first_error((await self.ask("follow_plan")).values()):
+            answers = (await self.ask("follow_plan")).values()
+            refusal = _first_error(answers)
+            if not any(answers):
+                refusal = EngineError("no replica is running")
+            if refusal:
                 await self._enforce(before)
             self._forget_adapters()
             return refusal

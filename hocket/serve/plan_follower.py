@@ -41,7 +41,17 @@ class PlanFollower:
         elif self._plan and (theirs is None or theirs.number < self._plan.number):
             await self._fleet("offer", self._plan, self._adapters)
 
-    async def follow(self) -> None:
+    async def follow(self) -> bool:
+        """False if its engine has given up. It is about to be replaced, and refuses nothing."""
+        try:
+            self._engine.check()
+        except EngineError:
+            await self._engine.close()  # It must not come back with an older plan.
+            return False
+        await self._follow()
+        return True
+
+    async def _follow(self) -> None:
         async with self._one_at_a_time:
             plan: Plan = await self._fleet("plan")
             await self._follow_loras(plan)
@@ -52,7 +62,7 @@ class PlanFollower:
     async def require(self) -> None:
         """Closed, a replica that cannot follow fails its health check and is replaced."""
         try:
-            await self.follow()
+            await self._follow()
         except UnreachableError:
             raise  # It follows again when it has joined the next fleet actor.
         except Exception:

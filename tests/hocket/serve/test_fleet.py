@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import msgspec
 import pytest
 
-from hocket import EngineConfig, EngineError
+from hocket import Engine, EngineConfig, EngineError
 from hocket.actors.tasks import cancel
 from hocket.serve import fleet_client
 from hocket.serve.fleet import Fleet, Release
@@ -188,3 +188,18 @@ async def test_only_a_first_replica_reads_lora_modules_before_it_loads(monkeypat
     config = EngineConfig("m", enable_lora=True, lora_modules={"poet": "path"})
     pinned = await fleet_client.at_first_commit(config, "fleet")
     assert pinned.lora_modules == (None if has_plan else config.lora_modules)
+
+
+async def test_a_replica_that_has_ended_holds_back_no_change(llama):
+    fleet = Fleet()
+    async with (
+        running(llama) as sound,
+        Engine(sound.config) as ended,
+        following(fleet, "ended", ended),
+    ):
+        await ended.close()
+        async with following(fleet, "sound", sound):
+            assert await fleet.sleep(1, "wait") is None and sound.sleeping
+            assert await fleet.wake_up() is None and not sound.sleeping
+        assert isinstance(await fleet.sleep(1, "wait"), EngineError)
+        assert not (await fleet.plan()).level
