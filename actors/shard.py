@@ -286,6 +286,17 @@ class Shard:
         if self._intake:
             await self._intake.drop()
 
+    async def superseding_names(self) -> list[str] | None:
+        """The tensors after which a shard has nothing from its checkpoint, if there are such.
+
+        A checkpoint also decides the layout of codes, the scales of KV, and if the head is tied.
+        """
+        weights = self._runner.model.weights
+        has_own_head = self._settings.model.tied and weights.naming.head not in weights.naming.ties
+        if weights.quantisation or weights.kv_scales.wanted or has_own_head:
+            return None
+        return list(weights.shapes)
+
     async def move_memory(self, move: Move, *args: int) -> None:
         """One move of a sleep or a wake."""
         await off_loop(move_memory, self._device, self._runner, move, *args)

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import CancelledError, Future
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
@@ -45,12 +45,8 @@ class Background(Generic[T]):
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def call(self, work: Coroutine[Any, Any, S]) -> S:
-        """An interrupt cancels the work."""
-        future = self.submit(work)
-        try:
+        with self._attended(work) as future:
             return _result(future)
-        finally:
-            future.cancel()
 
     def feed(
         self, work: Callable[[Iterator[Any]], Coroutine[Any, Any, S]], items: Iterator[Any]
@@ -70,18 +66,17 @@ class Background(Generic[T]):
                 yield item
                 wanted.put(True)
 
-        future = self.submit(work(relayed()))
-        future.add_done_callback(lambda _: wanted.put(False))
-        try:
-            for item in items if wanted.get() else ():
-                made.put(item)
-                if not wanted.get():
-                    break
-            made.put(_END)
-            return _result(future)
-        finally:
-            future.cancel()
-            made.put(_ABANDONED)
+        with self._attended(work(relayed())) as future:
+            future.add_done_callback(lambda _: wanted.put(False))
+            try:
+                for item in items if wanted.get() else ():
+                    made.put(item)
+                    if not wanted.get():
+                        break
+                made.put(_END)
+                return _result(future)
+            finally:
+                made.put(_ABANDONED)
 
     def close(self, timeout: float | None = None) -> None:
         """From any thread, any number of times. In a forked child it does nothing."""
@@ -89,6 +84,30 @@ class Background(Generic[T]):
             self._closing.cancel()
             if threading.current_thread() is not self._thread:
                 self._thread.join(timeout)
+
+    @contextmanager
+    def _attended(self, work: Coroutine[Any, Any, S]) -> Iterator[Future[S]]:
+        """An interrupt cancels the work, and passes on once that has ended and can do no more."""
+        tasks: list[Any] = []
+
+        async def run() -> S:
+            tasks.append(asyncio.current_task())
+            return await work
+
+        async def ended() -> None:
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+        try:
+            future = self.submit(run())
+        except EngineError:
+            work.close()
+            raise
+        try:
+            yield future
+        finally:
+            if future.cancel():
+                with suppress(EngineError):
+                    _result(self.submit(ended()))
 
     def _check_caller(self) -> None:
         if self._closing.done():

@@ -1,5 +1,6 @@
 """`LLM`: an `Engine` for code that blocks, in a script, a notebook or any number of threads."""
 
+import logging
 import os
 import threading
 import weakref
@@ -17,6 +18,8 @@ from hocket.engine.updates import Source
 from hocket.params import AnyPrompt, ManyParams, Messages, is_conversation
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import InvalidRequestError
+
+logger = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -81,7 +84,7 @@ class LLM:
         work = self._engine.complete(
             _listed(prompts), params, return_exceptions=return_exceptions, progress=progress, **chat
         )
-        return self._background.call(work)
+        return self._request(work)
 
     complete = generate
 
@@ -97,7 +100,7 @@ class LLM:
     def embed(self, inputs: Any, *, progress: Progress = True, **options: Any) -> list[Any]:
         """A vector of length 1 for each input, in order."""
         work = self._engine.embed(_listed(inputs), progress=progress, **options)
-        return self._background.call(work)
+        return self._request(work)
 
     def update_weights(self, source: Source, mode: PauseMode = "wait", **options: Any) -> int:
         """As `Engine.update_weights`."""
@@ -106,6 +109,11 @@ class LLM:
     def load_lora(self, name: str, source: Source, **options: Any) -> None:
         """As `Engine.load_lora`."""
         self._send(partial(self._engine.load_lora, name, **options), source)
+
+    def _request(self, work: Coroutine[Any, Any, T]) -> T:
+        if self._engine.sleeping:  # With one thread, nothing would ever end the wait.
+            logger.warning("The engine sleeps, so this call waits until another thread wakes it")
+        return self._background.call(work)
 
     def _send(self, work: Callable[[Source], Coroutine[Any, Any, T]], source: Source) -> T:
         """A generator of tensors runs on the caller's thread."""
@@ -127,6 +135,7 @@ class LLM:
     loras = _of_engine("loras")
     sleeping = _of_engine("sleeping")
     missing_weights = _of_engine("missing_weights")
+    ready = _of_engine("ready")
     weights = _of_engine("weights")
     fingerprint = _of_engine("fingerprint")
 

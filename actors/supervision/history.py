@@ -42,11 +42,12 @@ class Version:
     dummy: bool = False  # random weights stand in for the checkpoint's
     tensors: dict[str, list[_Saved]] = field(default_factory=dict)
     tokenizer: Checkpoint | None = None  # the files of the `tokenizer` setting
+    superseded: bool = False  # the tensors leave nothing of the checkpoint's, which may then go
 
     @property
     def base(self) -> Checkpoint | None:
         """What a replica loads first."""
-        return None if self.dummy else self.checkpoint
+        return None if self.dummy or self.superseded else self.checkpoint
 
     def changed(self, earlier: _Tensors) -> _Tensors:
         """Those of its tensors that were sent after an earlier version's."""
@@ -74,6 +75,7 @@ class Change:
 
     checkpoint: Checkpoint | None = None
     tensors: dict[str, list[_Saved]] = field(default_factory=dict)
+    superseding: list[str] | None = None  # the names that would leave nothing of a checkpoint
 
 
 class History:
@@ -110,7 +112,11 @@ class History:
         if change.checkpoint:
             self.current = Version(number, change.checkpoint, tokenizer=old.tokenizer)
         else:
-            self.current = replace(old, number=number, tensors=old.tensors | change.tensors)
+            tensors = old.tensors | change.tensors
+            covered = change.superseding is not None and tensors.keys() >= set(change.superseding)
+            self.current = replace(
+                old, number=number, tensors=tensors, superseded=old.superseded or covered
+            )
 
     def prune(self) -> None:
         """Removes every file that the current version does not need. This blocks."""
@@ -129,7 +135,7 @@ class History:
 
     async def _load(self, replica: Replica, base: Checkpoint | None, held: _Tensors) -> None:
         current = self.current
-        if current.base is not base:
+        if current.base is not base and not current.superseded:
             if current.base is None:
                 raise EngineError("it started from an update that was then refused")
             await replica.load_weights([current.base])

@@ -58,7 +58,7 @@ class Sleeper:
         if self._dropped is None:
             return []
         current = self._supervisor.history.current
-        if current.base is not self._dropped.base:
+        if current.checkpoint is not self._dropped.checkpoint:
             return []
         given = current.changed(self._dropped.tensors)
         return [name for name in self._needed if name not in given]
@@ -186,7 +186,7 @@ class Sleeper:
             with suppress(_RefusedError):
                 await self._put_away(self._lent)
             await self._on_replicas(self._note_asleep)
-            reason = f"the update cannot be written: {error}. Update from a whole checkpoint"
+            reason = f"the update cannot be written: {error}. Update from another checkpoint"
             raise _RefusedError(reason) from error
 
     async def _move(self, move: str, *args: int, refusals: _Errors = ()) -> None:

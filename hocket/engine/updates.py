@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -180,6 +180,9 @@ class _Staging:
         # The thread must have ended before its files are removed.
         while bucket := await to_the_end(off_loop(next, buckets, None)):
             await self._send(bucket)
+        with suppress(EngineError):  # The next part finds that the replica has died.
+            last_shard = self._replicas[0].placement.shards[-1]
+            self.change.superseding = await last_shard.call("superseding_names")
 
     async def _find_replicas(self) -> None:
         try:

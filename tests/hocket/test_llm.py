@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from hocket import LLM, CheckpointError, EngineError, InvalidRequestError, SamplingParams
+from hocket.runtime.devices.memory import DeviceMemory
 from tests.support import reference
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0, ignore_eos=True)
@@ -78,6 +79,22 @@ def test_an_interrupt_aborts_the_call_and_leaves_the_engine(llm):
         llm.generate([[5], [6]], [GREEDY, LONG], progress=interrupt)
     llm.generate([5], GREEDY)
     assert llm.stats().waiting == 0
+
+
+def test_an_interrupted_sleep_has_ended_when_the_interrupt_arrives(llm, monkeypatch, caplog):
+    release = DeviceMemory.release
+
+    def interrupted(*args):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        release(*args)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(DeviceMemory, "release", interrupted)
+        llm.sleep()
+    assert (llm.sleeping, llm.ready) == (1, False)
+    threading.Timer(0.1, llm.wake_up).start()
+    assert llm.generate([5], GREEDY)
+    assert "another thread wakes it" in caplog.text
 
 
 def test_a_callback_that_would_deadlock_is_refused(llm):

@@ -356,3 +356,25 @@ async def test_random_calls_side_by_side_never_serve_other_weights_than_they_nam
     assert len(whole_ones) > 10
     for result in whole_ones:
         reference.assert_greedy(models[result.weights_version], result)
+
+
+@pytest.mark.parametrize("asleep", [False, True])
+async def test_a_checkpoint_may_go_once_tensors_have_replaced_all_of_it(llama, tmp_path, asleep):
+    rotated = shutil.copytree(llama, tmp_path / "rotated")
+    first, second = halves(llama)
+    async with running(llama) as engine:
+        expected = await ask(engine)
+        if asleep:
+            await engine.sleep()
+        await engine.update_weights(rotated)
+        await engine.update_weights(first)
+        assert engine.weights.base
+        await engine.update_weights(second)
+        shutil.rmtree(rotated)
+        await engine.wake_up()
+        kill(engine)
+        assert (await ask(engine)).logprobs == expected.logprobs
+        await engine.sleep(2)
+        await engine.wake_up()
+        await engine.update_weights(first)
+        assert engine.sleeping == 2
