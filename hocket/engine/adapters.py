@@ -104,7 +104,8 @@ class Adapters:
         self._check_enabled("source")
         if isinstance(source, Adapter):
             return source
-        base = self._supervisor.history.current.base
+        version = self._supervisor.history.current
+        base = None if version.dummy else version.checkpoint
         with _blaming_source():
             return await off_loop(_read, self._resolved, base, source, config, revision)
 
