@@ -144,6 +144,16 @@ def _in_place(function: Callable[..., Tensor], ops: Ops, x: Tensor, **kwargs: An
     return x.copy_(_in_whole_vectors(function, ops, x, **kwargs))
 
 
+def _wide_complex(_: Ops, x: Tensor) -> Any:
+    """For ropes that multiply complex numbers, which a remainder's routine fuses into the sums.
+
+    Products of two floats are exact in doubles, so both routines then round alike.
+    """
+    if not x.is_inference():  # No step made it, and autograd needs a true view.
+        return NotImplemented
+    return torch.view_as_complex(x.double())
+
+
 _aten = torch.ops.aten
 _SUMS: dict[str, Callable[..., Any]] = {
     "mm": _mm,
@@ -155,11 +165,12 @@ _SUMS: dict[str, Callable[..., Any]] = {
     "mean.dim": partial(_sum, mean=True),
     "linalg_vector_norm": _norm,
 }
-_FUNCTIONS = "cosh exp2 gelu logaddexp logit mish sigmoid silu sinh softplus".split()  # noqa: SIM905
+_FUNCTIONS = "cosh elu exp2 gelu logaddexp logit mish sigmoid silu sinh softplus".split()  # noqa: SIM905
 _CPU_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: partial(_in_whole_vectors, getattr(_aten, name).default) for name in _FUNCTIONS},
     "sigmoid_": partial(_in_place, _aten.sigmoid.default),
     "silu_": partial(_in_place, _aten.silu.default),
+    "view_as_complex": _wide_complex,
     "pow.Tensor_Scalar": _power,
     "pow.Tensor_Tensor": partial(_in_whole_vectors, torch.pow),
     "pow.Scalar": partial(_in_whole_vectors, torch.pow),

@@ -108,8 +108,8 @@ class Recording(TorchDispatchMode):
     def _pooled(self, tensor: Tensor) -> Tensor:
         """A copy in the pool, with the same strides unless its elements overlap or lie apart."""
         like = torch.empty_like(tensor, device="meta")
-        doubles = -(-like.nbytes // 8) + 1
-        memory = torch.from_numpy(self.reserve(2 * doubles)).view(like.dtype)
+        widest = like.nbytes // 16 + 1  # A complex double takes four floats.
+        memory = torch.from_numpy(self.reserve(4 * widest)).view(like.dtype)
         return memory.as_strided(like.shape, like.stride()).copy_(tensor)
 
 

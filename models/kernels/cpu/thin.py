@@ -14,12 +14,12 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from hocket.models.kernels.cpu.tiles import (
-    _BF16,
+    BF16,
     LANES,
     PAIR,
     Operand,
-    _widen,
     call,
+    load_floats,
     multiply_add,
     shuffled,
     splat,
@@ -33,7 +33,7 @@ _LINE = 64
 _I32 = ir.IntType(32)
 _I64 = ir.IntType(64)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_PAIRS = ir.VectorType(_BF16, 2 * LANES)
+_PAIRS = ir.VectorType(BF16, 2 * LANES)
 
 # Given how many floats further on, the mask of a vector there, or None if it has all its lanes.
 _Masks = Callable[[int], Any]
@@ -91,7 +91,7 @@ class _Emitter:
         addresses = [ours.at(0, vector * LANES) for vector in range(count)]
         if self.is_paired:
             return [builder.load(each, typ=_PAIRS, align=4) for each in addresses]
-        return [_widen(builder, each, dtype, LANES, 0) for each in addresses]
+        return [load_floats(builder, each, dtype, LANES, 0) for each in addresses]
 
     def rounded(self, low: Any, high: Any) -> Any:
         name = "llvm.x86.avx512bf16.cvtne2ps2bf16.512"

@@ -49,7 +49,7 @@ class _Bfloat(ir.Type):
         return "bfloat"
 
 
-_BF16 = _Bfloat()
+BF16 = _Bfloat()
 
 
 class Operand:
@@ -106,7 +106,7 @@ def multiply_add(builder: Any, x: Any, y: Any, added: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{x.type.count}f32", x, y, added, result=x.type)
 
 
-def _widen(builder: Any, address: Any, dtype: Any, width: int, odd: int) -> Any:
+def load_floats(builder: Any, address: Any, dtype: Any, width: int, odd: int) -> Any:
     """One row of weights as fp32; for bf16, the even or the odd input's."""
     floats = ir.VectorType(_F32, width)
     if dtype == types.uint32:  # A bf16 is the top half of an fp32.
@@ -156,7 +156,7 @@ def _add_widened(
     packing = 2 if dtype == types.uint32 else 1
     for odd in range(packing):
         column = builder.add(builder.mul(step, _I64(packing)), _I64(odd))
-        parts = [_widen(builder, r.at(step), dtype, lanes // len(rights), odd) for r in rights]
+        parts = [load_floats(builder, r.at(step), dtype, lanes // len(rights), odd) for r in rights]
         weights = _joined(builder, parts)
         for row, total in enumerate(sums):
             inputs = spread(builder, left.at(row, column), _F32, lanes)
@@ -182,7 +182,7 @@ def _add_pairs(
     builder: Any, sums: list[Any], left: Operand, rights: list[Operand], step: Any, lanes: int
 ) -> None:
     """bf16 weights times one pair of bf16 inputs, which an instruction does in 16 lanes."""
-    pairs = ir.VectorType(_BF16, 32)
+    pairs = ir.VectorType(BF16, 32)
     firsts = range(0, lanes, 16)
     loaded = (_paired(builder, right, step, lanes // len(rights)) for right in rights)
     weights = [builder.bitcast(vector, pairs) for vectors in loaded for vector in vectors]
@@ -302,7 +302,7 @@ def widen(_: Any, source: Any, target: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         given = Operand(context, builder, source, args[0])
-        floats = _widen(builder, given.at(0), given.dtype, LANES, 0)
+        floats = load_floats(builder, given.at(0), given.dtype, LANES, 0)
         address = Operand(context, builder, target, args[1]).at(0)
         builder.store(floats, builder.bitcast(address, floats.type.as_pointer()), align=4)
 

@@ -21,7 +21,17 @@ GENERATOR = torch.Generator().manual_seed(0)
 WEIGHT = torch.randn(37, WIDTH, generator=GENERATOR)
 BY_HEAD = torch.randn(4, WIDTH // 4, 50, generator=GENERATOR)
 
+
+def complex_rope(x):
+    """As Llama 4 has it."""
+    pairs = torch.view_as_complex(x.clone().view(len(x), -1, 2))
+    turns = torch.polar(torch.ones_like(x[:, ::2]), x[:, ::2])
+    return torch.view_as_real(pairs * turns).flatten(1).type_as(x)
+
+
 OPERATIONS = {
+    "complex rope": complex_rope,
+    "selu": functional.selu,
     "router": lambda x: x @ WEIGHT.T,
     "linear": lambda x: functional.linear(x, WEIGHT, WEIGHT[:, 0]),
     "one output": lambda x: x @ WEIGHT[0],
