@@ -16,7 +16,6 @@ _Rank = Annotated[int, msgspec.Meta(ge=1)]
 _HARMLESS = {
     "auto_mapping",
     "base_model_name_or_path",
-    "eva_config",
     "fan_in_fan_out",
     "inference_mode",
     "lora_dropout",
@@ -28,6 +27,8 @@ _HARMLESS = {
     "target_modules_to_tie",
     "task_type",
 }
+# `init_lora_weights` says whether these changed the base. A converted adapter still has them.
+_INIT_CONFIGS = {"astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"}
 _FEATURES = {
     "use_dora": "DoRA",
     "modules_to_save": "whole trained modules",
@@ -66,7 +67,7 @@ class LoraSettings(msgspec.Struct, frozen=True, kw_only=True):
         for key, value in given.items():
             if key not in cls.__struct_fields__:
                 _check_unused(key, getattr(value, "value", value))  # PEFT's types are enums.
-            elif value is not None:
+            elif value is not None or key in ("r", "lora_alpha"):  # Their null is no default.
                 ours[key] = value
         try:
             return msgspec.convert(ours, cls)
@@ -122,7 +123,7 @@ def _check_unused(key: str, value: Any) -> None:
                 "weights: convert it with save_pretrained's "
                 "path_initial_model_for_weight_conversion, or merge it"
             )
-    elif value and key not in _HARMLESS and (key, value) != ("bias", "none"):
+    elif value and key not in _HARMLESS | _INIT_CONFIGS and (key, value) != ("bias", "none"):
         feature = f" ({_FEATURES[key]})" if key in _FEATURES else ""
         raise CheckpointError(
             f"the adapter's config sets {key}{feature}, which is not supported: merge it into its "

@@ -51,7 +51,8 @@ def check_idle(deltas: list[Delta]) -> None:
         if delta.a.any() and delta.b.any():
             raise CheckpointError(
                 f"the adapter changes {delta.change.name}, which takes none: only linear layers "
-                "and embeddings on a text's tokens do. Merge it with PEFT's merge_and_unload"
+                "and embeddings on a text's tokens do, unless the model shares or reads their "
+                "weights itself. Merge it with PEFT's merge_and_unload"
             )
 
 

@@ -160,7 +160,7 @@ def whole_site(weights: Weights, name: str, shape: tuple[int, int]) -> Site:
 
 
 def repeated(adapters: Tensor, rows: int) -> Tensor:
-    """Where each token has several rows in turn."""
+    """Where each token has several rows in turn. Raises if not, since kernels read one a row."""
     if len(adapters) == rows:
         return adapters
-    return adapters.unsqueeze(1).expand(-1, rows // len(adapters)).flatten()
+    return adapters.unsqueeze(1).expand(-1, rows // len(adapters)).reshape(rows)

@@ -113,12 +113,21 @@ def test_all_of_pefts_defaults_are_accepted(load, tensors):
         ("target_modules", ".*_attn.*"),
         ("exclude_modules", ["v_proj"]),
         ("lora_alpha", float("nan")),
+        ("lora_alpha", None),
         ("rank_pattern", {"q_proj": 0}),
     ],
 )
 def test_a_setting_is_refused_by_its_name(load, tensors, config, key, value):
     with pytest.raises(CheckpointError, match=key):
         load(tensors, config | {key: value})
+
+
+@pytest.mark.parametrize("init", ["corda", "astra", "lora_ga"])
+def test_an_init_that_changed_the_base_is_accepted_once_converted(load, tensors, config, init):
+    converted = config | {f"{init}_config": {"verbose": False}, "init_lora_weights": True}
+    assert load(tensors, converted) == load(tensors, config)
+    with pytest.raises(CheckpointError, match="init_lora_weights"):
+        load(tensors, converted | {"init_lora_weights": init})
 
 
 def test_tensors_of_layers_that_are_not_transformed_are_refused(load, tensors):
