@@ -74,6 +74,7 @@ class TranscriptionParams(Struct, kw_only=True, omit_defaults=True, forbid_unkno
     seed: int | None = None
     translate: bool = False  # into English
     timestamps: bool = False  # segments are then phrases, and not whole windows
+    lora: str | None = None  # the name of a loaded adapter
 
 
 Messages = Sequence[Mapping[str, Any]]

@@ -251,7 +251,7 @@ def _on_lora(request: AnyRequest, lora: str) -> AnyRequest:
     if isinstance(request, EmbeddingRequest | RerankRequest):
         return replace(request, lora=lora)
     if isinstance(request, TranscriptionRequest):
-        raise InvalidRequestError(f"model: {lora!r} is an adapter, which cannot transcribe")
+        return replace(request, params=msgspec.structs.replace(request.params, lora=lora))
     return request  # An adapter has its model's tokenizer and template.
 
 

@@ -188,6 +188,8 @@ class Client:
         fields = msgspec.to_builtins(check_transcription(params))
         task = "translations" if fields.pop("translate", False) else "transcriptions"
         fields.setdefault("timestamps", False)
+        if "lora" in fields:
+            fields["model"] = fields.pop("lora")
         fields |= {"file": await read_audio(audio), "response_format": "verbose_json"}
         return msgspec.convert(await self.post(f"/v1/audio/{task}", fields), Transcription)
 

@@ -250,9 +250,10 @@ class Engine:
     ) -> AsyncGenerator[Transcription, None]:
         """The transcription as it grows. One free place in the queue admits any file."""
         streams = self._lifecycle.running.streams
-        transcriber = self.validator.transcriber(streams, context or RequestContext())
+        params = check_transcription(params)
+        transcriber = self.validator.transcriber(streams, context or RequestContext(), params.lora)
         check_room = None if patient else partial(self._check_room, 1)
-        return transcriber.transcribe(audio, check_transcription(params), check_room)
+        return transcriber.transcribe(audio, params, check_room)
 
     async def update_weights(
         self,

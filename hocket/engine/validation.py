@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, Self, cast
 
 import msgspec
@@ -186,15 +186,22 @@ class Validator:
         bound = has_grammar or options.must_call
         return (await self._prompt_ids.of_chat(prompt, options, bound, how)).ids
 
-    def transcriber(self, streams: Streams, context: RequestContext) -> Transcriber:
+    def transcriber(
+        self, streams: Streams, context: RequestContext, lora: str | None
+    ) -> Transcriber:
         generation = self._request_settings.generation
         if reason := self._unsupported.transcribe or generation.refusal:
             raise InvalidRequestError(f"model: {reason}")
         assert self._model
+        adapter = self.adapter(lora)
+
+        def make_job(prompt: list[int], given: dict[str, Any]) -> Job:
+            return self._job("prompt", prompt, given | {"lora": adapter}, self._max_model_len)
+
         whisper = Whisper(
             generation.decoder,
             self._inputs.need_tokenizer("model"),
-            partial(self._job, "prompt", usual=self._max_model_len),
+            make_job,
             self._max_model_len,
             self._model.vocab_size,
         )

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 import torch
 
-from hocket import InvalidRequestError
+from hocket import Client, InvalidRequestError, TranscriptionParams
 from tests.support import adapters, encoders, quantised, tiny_models, vision
 from tests.support.checkpoints import VARIANTS
 from tests.support.comparison import (
@@ -17,6 +17,7 @@ from tests.support.comparison import (
     scored_replies,
 )
 from tests.support.engines import cases, prompt, running
+from tests.support.sites import listening
 
 _VOCABULARY = {"target_modules": ["embed_tokens", "lm_head"]}
 _LAYOUTS = {
@@ -172,6 +173,24 @@ async def test_an_encoder_decoder(kind):
         (ours,), (plain,) = await asyncio.gather(*(engine.complete(["Hello"], p) for p in asked))
     encoders.assert_generated(made.merged, ours)
     encoders.assert_generated(model, plain)
+
+
+async def test_whisper_hears_one_file_with_and_without_an_adapter():
+    model = encoders.checkpoint("whisper")
+    made = adapters.make(model, size=0.3, target_modules=["q_proj", "v_proj", "fc1"])
+    samples = encoders.sound(0.8)
+    expected = {None: model, "a": made.merged}
+    expected = {lora: encoders.transcribed(each, samples)[:16] for lora, each in expected.items()}
+    assert expected["a"] != expected[None]
+    async with (
+        running(model, enable_lora=True, lora_modules={"a": made.folder}) as engine,
+        listening(engine) as site,
+        Client(site.url) as client,
+    ):
+        for caller, lora in (engine, None), (engine, "a"), (client, None), (client, "a"):
+            params = TranscriptionParams(lora=lora)
+            (heard,) = (await caller.transcribe(encoders.audio_file(samples), params)).segments
+            assert heard.token_ids[:16] == expected[lora]
 
 
 @pytest.mark.exhaustive
