@@ -20,6 +20,7 @@ _HARMLESS = {
     "inference_mode",
     "lora_dropout",
     "megatron_core",
+    "peft_type",
     "peft_version",
     "qalora_group_size",
     "revision",
@@ -63,10 +64,14 @@ class LoraSettings(msgspec.Struct, frozen=True, kw_only=True):
         given = config.to_dict() if hasattr(config, "to_dict") else config
         if not isinstance(given, Mapping):
             raise CheckpointError(f"config must be a dict or a LoraConfig, not {type(config)}")
+        kind = given.get("peft_type")
+        if kind not in (None, "LORA"):  # First, since the other settings are then another method's.
+            name = getattr(kind, "value", kind)  # PEFT's types are enums.
+            raise CheckpointError(f"the adapter's peft_type is {name!r}: only LORA is supported")
         ours = {}
         for key, value in given.items():
             if key not in cls.__struct_fields__:
-                _check_unused(key, getattr(value, "value", value))  # PEFT's types are enums.
+                _check_unused(key, value)
             elif value is not None or key in ("r", "lora_alpha"):  # Their null is no default.
                 ours[key] = value
         try:
@@ -113,10 +118,7 @@ class LoraSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _check_unused(key: str, value: Any) -> None:
-    if key == "peft_type":
-        if value not in (None, "LORA"):
-            raise CheckpointError(f"the adapter's peft_type is {value!r}: only LORA is supported")
-    elif key == "init_lora_weights":
+    if key == "init_lora_weights":
         if isinstance(value, str) and value.lower() not in _INITS_THAT_KEEP_THE_BASE:
             raise CheckpointError(
                 f"the adapter's init_lora_weights is {value!r}, so it was trained on changed base "

@@ -130,6 +130,11 @@ def test_an_init_that_changed_the_base_is_accepted_once_converted(load, tensors,
         load(tensors, converted | {"init_lora_weights": init})
 
 
+def test_another_method_is_refused_by_its_type_before_its_settings(load, tensors):
+    with pytest.raises(CheckpointError, match="peft_type is 'IA3'"):
+        load(tensors, dict(sorted(peft.IA3Config().to_dict().items())))
+
+
 def test_tensors_of_layers_that_are_not_transformed_are_refused(load, tensors):
     config = {"r": 4, "target_modules": ["q_proj"], "layers_to_transform": 1}
     with pytest.raises(CheckpointError, match="layers_to_transform"):
