@@ -14,6 +14,7 @@ from hocket.actors.tasks import off_loop
 from hocket.runtime.comms import collectives
 
 TIMEOUT = timedelta(seconds=30)
+ON_ERROR = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 class Nccl:
@@ -54,6 +55,7 @@ class Stream:
 
 @pytest.fixture
 async def ends(monkeypatch):
+    monkeypatch.setenv(ON_ERROR, "3")
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Nccl, raising=False)
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     stand_ins = {"Stream": Stream, "current_stream": Stream}
@@ -70,13 +72,14 @@ async def ends(monkeypatch):
     await off_loop(collectives.close_together, groups)
 
 
-async def test_a_link_is_non_blocking_and_small_and_sets_no_variable(ends):
+async def test_a_link_is_non_blocking_and_small_and_leaves_the_variables_as_they_were(ends):
     for end in ends:
         options = end._backend.options
         assert (options.config.blocking, options._timeout) == (0, TIMEOUT)
         assert options.config.max_ctas <= 8
-        name = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-        assert end._backend.environment.get(name) == os.environ.get(name)
+        assert end._backend.environment[ON_ERROR] == "0"  # or a dead shard would end its trainer
+    assert os.environ[ON_ERROR] == "3"
+    assert "TORCH_NCCL_ENABLE_MONITORING" not in os.environ
     await asyncio.gather(*(end.deliver(torch.zeros(1)) for end in ends))
 
 
