@@ -11,6 +11,7 @@ from hocket.models.weights.checkpoint import CheckpointError
 from hocket.models.weights.names import numbers_in
 
 _Rank = Annotated[int, msgspec.Meta(ge=1)]
+_LARGEST_ALPHA = 1e9  # far beyond any in use. Much larger ones overflow a norm's squares.
 
 # These tell how it was trained or stored. Its tensors and its results are those of plain LoRA.
 _HARMLESS = {
@@ -64,6 +65,10 @@ class LoraSettings(msgspec.Struct, frozen=True, kw_only=True):
         given = config.to_dict() if hasattr(config, "to_dict") else config
         if not isinstance(given, Mapping):
             raise CheckpointError(f"config must be a dict or a LoraConfig, not {type(config)}")
+        if given and all(hasattr(each, "peft_type") for each in given.values()):
+            raise CheckpointError(
+                f"config holds the configs of adapters: pass peft_config[{next(iter(given))!r}]"
+            )
         kind = given.get("peft_type")
         if kind not in (None, "LORA"):  # First, since the other settings are then another method's.
             name = getattr(kind, "value", kind)  # PEFT's types are enums.
@@ -86,7 +91,7 @@ class LoraSettings(msgspec.Struct, frozen=True, kw_only=True):
     def scale_of(self, key: str) -> float:
         rank = self.rank_of(key)
         alpha = _by_pattern(self.alpha_pattern, key, self.lora_alpha)
-        if not math.isfinite(alpha):
+        if not abs(alpha) < _LARGEST_ALPHA:
             raise CheckpointError(f"the adapter's lora_alpha is {alpha} for {key}")
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 

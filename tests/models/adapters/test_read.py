@@ -114,6 +114,7 @@ def test_all_of_pefts_defaults_are_accepted(load, tensors):
         ("exclude_modules", ["v_proj"]),
         ("lora_alpha", float("nan")),
         ("lora_alpha", None),
+        ("lora_alpha", 1e40),
         ("rank_pattern", {"q_proj": 0}),
     ],
 )
@@ -187,6 +188,7 @@ def test_broken_sources_are_refused(llama, load, folder, tensors):
 
     refused(tensors, "need its config")
     refused({}, "no lora_A", {"r": 4})
+    refused(tensors, r"pass peft_config\['default'\]", {"default": peft.LoraConfig()})
     refused(7, "not int", {"r": 4})
     refused([tensors[_A]], "pairs of a name and a tensor", {"r": 4})
     refused(llama, "has no adapter_config.json")
