@@ -90,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rollouts", choices=["hocket", "trl"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--lora", action="store_true", help="train an adapter")
     parser.add_argument("--sleep", action="store_true", help="sleep while the trainer works")
