@@ -5,7 +5,7 @@ its replies are checked. The table goes to standard output. Features are rows of
 
     python scripts/feature_bench.py --vllm VENV
     python scripts/feature_bench.py --features top-p grammar --sizes large --interfaces http
-    python scripts/feature_bench.py --gains     # what drafts, stages, fp8 KV and updates give
+    python scripts/feature_bench.py --gains     # of drafts, stages, fp8 KV and the same bits
 """
 
 import argparse

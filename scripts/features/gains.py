@@ -1,4 +1,4 @@
-"""What speculation, grammars, pipelines, fp8 pools, weight updates and the same bits gain or cost.
+"""What speculation, grammars, pipelines, fp8 pools and the same bits gain or cost.
 
 Engines are at their defaults, on a private Ray. What is compared runs in interleaved turns.
 """
@@ -158,14 +158,5 @@ async def same_bits() -> None:
                 await compare(f"batch_invariant, {model}, {name}", *trials)
 
 
-async def update() -> None:
-    async with engines(SMALL_MODEL, {}) as (engine,):
-        pauses = []
-        for _ in TURNS:
-            await engine.update_weights(SMALL_MODEL)
-            pauses.append((await engine.stats()).weights_pause_seconds)
-    print(f"An update of an idle engine holds requests for {statistics.median(pauses):.2f} s")
-
-
-_PARTS = ngram, draft_model, grammars, pipeline, fp8, update, same_bits
+_PARTS = ngram, draft_model, grammars, pipeline, fp8, same_bits
 GAINS = {part.__name__: part for part in _PARTS}
