@@ -60,18 +60,19 @@ def test_commands_parse_and_the_batch_example_runs(llama, tmp_path, capsys):
 @pytest.mark.parametrize(
     "index", [0, *(pytest.param(index, marks=pytest.mark.exhaustive) for index in range(1, 6))]
 )
-def test_python_examples_run(shared_ray, server, llama, monkeypatch, index):
+def test_python_examples_run(shared_ray, server, llama, monkeypatch, tmp_path, index):
     import ray
 
     examples = blocks("python")
     assert len(examples) == 6
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     code = examples[index].replace(REAL_MODEL, llama).replace('8000")', '8000", "user")')
-    code = code.replace("http://127.0.0.1:8000", server.url).replace('"none"', '"user"')
+    code = code.replace("http://127.0.0.1:8000", server.url).replace('key="none"', 'key="user"')
     if "serve.run" in code:
         code = (
             f'from ray import serve\nserve.start(proxy_location="Disabled")\n{code}serve.shutdown()'
         )
+    monkeypatch.chdir(tmp_path)
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, env=ray_environment())
     assert done.returncode == 0, done.stderr.decode()
 

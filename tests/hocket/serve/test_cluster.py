@@ -201,7 +201,7 @@ async def test_every_429_has_openais_body_and_one_id(port, llama, serves_own):
 
 @pytest.mark.exhaustive
 async def test_a_new_setting_waits_for_the_device_of_a_draining_replica(port, llama):
-    from hocket.actors.hosts.ray_placement import _CPU_SHARE, _GRACE_SECONDS
+    from hocket.actors.hosts.ray_placement import _CPU_SHARE, GRACE_SECONDS
     from hocket.serve import build_app
 
     def deploy(**settings):
@@ -221,7 +221,7 @@ async def test_a_new_setting_waits_for_the_device_of_a_draining_replica(port, ll
             open_request = old.complete.remote([prompt(9)], greedy(5))
             changing = asyncio.create_task(deploy(max_num_seqs=3))
             await until(lambda: any(group["state"] == "PENDING" for group in groups()), 120)
-            await asyncio.sleep(_GRACE_SECONDS + 3)
+            await asyncio.sleep(GRACE_SECONDS + 3)
         finally:
             os.kill(shard, signal.SIGCONT)
         reference.assert_greedy(llama, (await open_request)[0])

@@ -79,8 +79,8 @@ async def test_a_shard_killed_with_staged_tensors_leaves_none(
             yield pair
 
     async with running(llama, executor="ray") as engine:
-        with pytest.raises(EngineError):
-            await engine.update_weights(tensors((await engine.stats()).shards[0].pid))
+        assert await engine.update_weights(tensors((await engine.stats()).shards[0].pid)) == 1
+        reference.assert_greedy(retrained, await whole(engine.generate([5, 6], greedy(4))))
         (folder,) = staged
         await until(lambda: not os.path.exists(folder), 300)
         (result,) = await engine.complete([prompt(9)], greedy(4))
