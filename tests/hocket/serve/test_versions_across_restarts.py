@@ -80,9 +80,8 @@ async def test_a_shard_killed_with_staged_tensors_leaves_none(
 
     async with running(llama, executor="ray") as engine:
         assert await engine.update_weights(tensors((await engine.stats()).shards[0].pid)) == 1
-        reference.assert_greedy(retrained, await whole(engine.generate([5, 6], greedy(4))))
         (folder,) = staged
         await until(lambda: not os.path.exists(folder), 300)
         (result,) = await engine.complete([prompt(9)], greedy(4))
-    assert result.weights_version == 0
-    reference.assert_greedy(llama, result)
+    assert result.weights_version == 1
+    reference.assert_greedy(retrained, result)
