@@ -6,6 +6,7 @@ Serve's direct ingress avoids that too, but cannot be given a port.
 
 import asyncio
 import socket
+from typing import Any
 
 import uvicorn
 from starlette.applications import Starlette
@@ -33,7 +34,7 @@ class _Connection(HttpToolsProtocol):
         super().connection_made(transport)
         self._expect_headers()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: Any) -> None:  # Newer uvicorns also pass a memoryview.
         if self.cycle and self.cycle.response_complete:
             self._expect_headers()
         super().data_received(data)
