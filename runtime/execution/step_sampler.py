@@ -56,6 +56,9 @@ class StepSampler:
         if self.grammars:
             self.grammars.admit(admission)
 
+    def capture(self, model: LoadedModel) -> None:
+        """Record the head and the sampler as graphs, where the device gains from that."""
+
     def select_rows(
         self, step: Step, slots: np.ndarray, counts: np.ndarray, drafts: np.ndarray
     ) -> SampledRows:
