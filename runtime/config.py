@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from collections.abc import Collection, Mapping
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
@@ -10,7 +9,7 @@ from typing import Annotated, Any, Literal, Self, get_args, get_origin
 import msgspec
 from msgspec import Meta
 
-from hocket.runtime.spellings import respell
+from hocket.runtime.spellings import FREE_FORM, from_json, read_host, respell_all
 
 Count = Annotated[int, Meta(ge=1)]
 Name = Annotated[str, Meta(min_length=1)]
@@ -48,22 +47,7 @@ _CAPACITY = {
     *("accelerator_type", "enforce_eager", "gpu_memory_utilization", "kv_cache_tokens"),
     *("max_num_batched_tokens", "max_num_seqs", "micro_batching", "overlap_scheduling"),
 }
-_PASSED_ON = (
-    "default_chat_template_kwargs",
-    "hf_overrides",
-    "mm_processor_kwargs",
-    "override_generation_config",
-    "vllm_args",
-)
-_JSON_SETTINGS = (
-    *_PASSED_ON,
-    "double_sparsity",
-    "limit_mm_per_prompt",
-    "prefill_overrides",
-)
-_NAMES = ("served_model_name", "served_model_aliases")
 _IMAGES = 32
-_HOST = re.compile(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*")
 _PREFILL_ONLY = ("prefill_overrides", "prefill_tensor_parallel_size", "prefill_data_parallel_size")
 
 
@@ -76,41 +60,6 @@ def _choices(annotated: Any) -> str | None:
     if NoneType in get_args(kind):
         kind = get_args(kind)[0]
     return f"choose from {', '.join(get_args(kind))}" if get_origin(kind) is Literal else None
-
-
-def _host(given: str) -> str:
-    host = given.lower().strip("[]")
-    if not _HOST.fullmatch(host):
-        raise ValueError(
-            f"allowed_media_domains names whole hosts, with no scheme, port or *, not {given!r}"
-        )
-    return host
-
-
-def _respelled(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Of several served names, the first is the name and the others are aliases."""
-    given = {}
-    for name, value in settings.items():
-        try:
-            given[name] = respell(
-                name, os.fspath(value) if isinstance(value, os.PathLike) else value
-            )
-        except ValueError as error:
-            raise ValueError(f"{name} cannot be {value!r}: {error}") from None
-    if isinstance(alias := given.get("served_model_aliases"), str):
-        given["served_model_aliases"] = [alias]
-    names = given.get("served_model_name")
-    aliases = given.get("served_model_aliases", ())
-    if names and isinstance(names, list | tuple) and isinstance(aliases, list | tuple):
-        given["served_model_name"] = names[0]
-        given["served_model_aliases"] = [*names[1:], *aliases]
-    return given
-
-
-def _is_json(name: str, value: object) -> bool:
-    if not isinstance(value, str):
-        return False
-    return name in _JSON_SETTINGS or (name in _NAMES and value.startswith('["'))
 
 
 class Sparsity(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -181,7 +130,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = None
     overlap_scheduling: Annotated[bool, _about("launch a step before the last has ended")] = True
     enable_prefix_caching: Annotated[bool, _about("reuse the KV of shared prefixes")] = True
-    enforce_eager: Annotated[bool, _about("run decode steps without captured graphs")] = False
+    enforce_eager: Annotated[bool, _about("run steps without captured graphs")] = False
     max_model_len: Annotated[Count | None, _about("most tokens of a prompt and its reply")] = None
     max_num_seqs: Annotated[Count, _about("most sequences that run at once")] = 256
     max_waiting_seqs: Annotated[
@@ -280,7 +229,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ] = ()
 
     def __post_init__(self) -> None:
-        values = _respelled(msgspec.structs.asdict(self))
+        values = respell_all(msgspec.structs.asdict(self))
         for field in msgspec.structs.fields(self):
             value = values[field.name]
             try:
@@ -288,25 +237,31 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             except msgspec.ValidationError as error:
                 reason = _choices(field.type) or error
                 raise ValueError(f"{field.name} cannot be {value!r}: {reason}") from None
-        for name in _PASSED_ON:
+        for name in FREE_FORM:
             try:
                 json.dumps(getattr(self, name))
             except (TypeError, ValueError) as error:
                 raise ValueError(f"{name} must hold only JSON's values: {error}") from None
-        hosts = tuple(map(_host, self.allowed_media_domains))
+        hosts = tuple(map(read_host, self.allowed_media_domains))
         msgspec.structs.force_setattr(self, "allowed_media_domains", hosts)
         if self.double_sparsity is not None:
             whole = msgspec.structs.asdict(Sparsity.read(self.double_sparsity))
             msgspec.structs.force_setattr(self, "double_sparsity", whole)
+        self._check_pairs()
+        self._check_pools()
+        self._check_placement()
+
+    def _check_pairs(self) -> None:
         if self.vllm_args and self.engine != "vllm":
             raise ValueError('vllm_args needs engine="vllm"')
         if self.lora_modules and not self.enable_lora:
             raise ValueError("lora_modules needs enable_lora")
-        self._check_placement()
         if self.tokenizer == "":
             raise ValueError("tokenizer must not be empty")
         if self.num_speculative_tokens and not self.speculative_model:
             raise ValueError("num_speculative_tokens needs speculative_model")
+
+    def _check_pools(self) -> None:
         if bool(self.prefill_replicas) != bool(self.decode_replicas):
             raise ValueError("prefill_replicas and decode_replicas must be set together")
         if self.prefill_replicas and self.replicas not in (1, "auto"):
@@ -336,18 +291,8 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @classmethod
     def read(cls, settings: Mapping[str, Any]) -> Self:
         """From a file's or a command's values, where a text may stand for a number or for JSON."""
-        given = {}
-        for name, value in settings.items():
-            if _is_json(name, value):
-                try:
-                    value = json.loads(value)
-                except ValueError as error:
-                    raise ValueError(
-                        f"bad settings for Hocket: {name} is not JSON: {error}"
-                    ) from None
-            given[name] = value
         try:
-            return msgspec.convert(_respelled(given), cls, strict=False)
+            return msgspec.convert(respell_all(from_json(settings)), cls, strict=False)
         except ValueError as error:
             raise ValueError(f"bad settings for Hocket: {error}") from None
 

@@ -1,4 +1,4 @@
-"""vLLM's other ways to write the values of settings."""
+"""The other ways to write the values of settings: as text, as JSON, and as vLLM does."""
 
 import json
 import os
@@ -7,6 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 COUNTS = ("kv_cache_tokens", "max_model_len", "max_num_batched_tokens")
+# Dicts that are passed on to another library.
+FREE_FORM = (
+    "default_chat_template_kwargs",
+    "hf_overrides",
+    "mm_processor_kwargs",
+    "override_generation_config",
+    "vllm_args",
+)
+_JSON_SETTINGS = (*FREE_FORM, "double_sparsity", "limit_mm_per_prompt", "prefill_overrides")
+_NAMES = ("served_model_name", "served_model_aliases")
+_HOST = re.compile(r"[\w.-]+|[\da-f]*:[\da-f]*:[\da-f:.]*")
 _SYNONYMS: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_dtype": {"fp8": "fp8_e4m3"},
@@ -32,6 +43,15 @@ def read_count(text: str) -> int:
         raise ValueError(
             "write a whole number, or one like 32k (32,000), 25.6k or 32K (32,768)"
         ) from None
+
+
+def read_host(given: str) -> str:
+    host = given.lower().strip("[]")
+    if not _HOST.fullmatch(host):
+        raise ValueError(
+            f"allowed_media_domains names whole hosts, with no scheme, port or *, not {given!r}"
+        )
+    return host
 
 
 def _read_lora_modules(given: Any) -> dict[Any, Any]:
@@ -91,3 +111,39 @@ def respell(name: str, value: Any) -> Any:
             for kind, limit in value.items()
         }
     return value
+
+
+def respell_all(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Of several served names, the first is the name and the others are aliases."""
+    given = {}
+    for name, value in settings.items():
+        plain = os.fspath(value) if isinstance(value, os.PathLike) else value
+        try:
+            given[name] = respell(name, plain)
+        except ValueError as error:
+            raise ValueError(f"{name} cannot be {value!r}: {error}") from None
+    if isinstance(alias := given.get("served_model_aliases"), str):
+        given["served_model_aliases"] = [alias]
+    names = given.get("served_model_name")
+    aliases = given.get("served_model_aliases", ())
+    if names and isinstance(names, list | tuple) and isinstance(aliases, list | tuple):
+        given["served_model_name"] = names[0]
+        given["served_model_aliases"] = [*names[1:], *aliases]
+    return given
+
+
+def from_json(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With each text that stands for a dict or a list read."""
+    given = {}
+    for name, value in settings.items():
+        try:
+            given[name] = json.loads(value) if _is_json(name, value) else value
+        except ValueError as error:
+            raise ValueError(f"{name} is not JSON: {error}") from None
+    return given
+
+
+def _is_json(name: str, value: object) -> bool:
+    if not isinstance(value, str):
+        return False
+    return name in _JSON_SETTINGS or (name in _NAMES and value.startswith('["'))
