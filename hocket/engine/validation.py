@@ -2,21 +2,19 @@
 
 import asyncio
 import copy
-import math
 import random
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from typing import Any, Self, cast
 
-import msgspec
 import numpy as np
 
 from hocket.chat.tools import ChatOptions, check_unused
-from hocket.engine.bans import Bans, also_allowing
 from hocket.engine.context import RequestContext
 from hocket.engine.inputs import Inputs
-from hocket.engine.jobs import MAX_TOTAL_LOGPROBS, Job, LoadedAdapter, check_size
+from hocket.engine.job_maker import JobMaker
+from hocket.engine.jobs import Job, LoadedAdapter, check_size
 from hocket.engine.prompt_ids import PromptIds, Tokenising
 from hocket.engine.resolve import ResolvedConfig
 from hocket.engine.sources import decoder_prompt, with_source
@@ -28,7 +26,6 @@ from hocket.grammar.checker import Checker
 from hocket.grammar.demand import Demand, read_demand
 from hocket.grammar.lark import write_grammar
 from hocket.media.decoder import Decoder
-from hocket.models.weights.checkpoint import CheckpointError
 from hocket.params import (
     AnyPrompt,
     Messages,
@@ -38,16 +35,11 @@ from hocket.params import (
     is_conversation,
 )
 from hocket.prompts import Prompt, read_embeds, stand_in_ids
-from hocket.runtime.errors import ContextLengthError, InvalidRequestError
-from hocket.runtime.messages import Sampling
+from hocket.runtime.errors import InvalidRequestError
 from hocket.runtime.settings import EngineInfo
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat reply may fill the context
 _NO_OPTIONS = ChatOptions()
-_SAME_SAMPLING = (
-    *("temperature", "top_k", "top_p", "min_p", "min_tokens", "logit_bias", "logprobs"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-)
 _DECIDE_STOPS = ("ignore_eos", "min_tokens", "stop_token_ids", "bad_words", "allowed_token_ids")
 
 
@@ -71,28 +63,11 @@ class Validator:
         self._max_model_len = info.max_model_len
         self._inputs = Inputs(resolved, info)
         self._prompt_ids = PromptIds(resolved, self._inputs, media)
-        self._bans = Bans(resolved, self._inputs)
+        self._job_maker = JobMaker(resolved, self._inputs)
         self._engine_seed = resolved.config.seed
         self.branch_seeds(0)
         self.vectors = VectorJobs(resolved, self._inputs)
         self._hidden_size = info.hidden_size
-        generation = request_settings.generation
-        self._eos = frozenset(filter(self._inputs.has_token, generation.eos))
-        self._bias = {
-            token: bias for token, bias in generation.bias.items() if self._inputs.has_token(token)
-        }
-        self._suppressed_first = frozenset(
-            filter(self._inputs.has_token, generation.suppressed_first)
-        )
-        self._bad_words_ids = [
-            word for word in generation.bad_words_ids if all(map(self._inputs.has_token, word))
-        ]
-        suppresses = self._suppressed_first or -math.inf in self._bias.values()
-        if (suppresses or self._bad_words_ids) and unsupported.suppressed_tokens:
-            raise CheckpointError(
-                "the checkpoint's suppress_tokens, begin_suppress_tokens or bad_words_ids are "
-                + unsupported.suppressed_tokens
-            )
 
     def close(self) -> None:
         self._checker.close()
@@ -196,7 +171,8 @@ class Validator:
         adapter = self.adapter(lora)
 
         def make_job(prompt: list[int], given: dict[str, Any]) -> Job:
-            return self._job("prompt", prompt, given | {"lora": adapter}, self._max_model_len)
+            given = given | {"seed": self._seed(given), "lora": adapter}
+            return self._job_maker.make("prompt", prompt, given, self._max_model_len)
 
         whisper = Whisper(
             generation.decoder,
@@ -229,14 +205,14 @@ class Validator:
         """`bound` says that a grammar will hold the reply."""
         ids = self._inputs.prompt_ids(field, unchecked)
         if not (self._model and self._model.source):
-            return self._job(field, ids, given, usual, ends)
+            return self._job_maker.make(field, ids, given, usual, ends)
         if "prompt_logprobs" in given:
             raise InvalidRequestError(
                 "prompt_logprobs: an encoder's input has none, so neither has logprobs with echo"
             )
         keys = self._request_settings.generation.decoder
         bound = bound or "allowed_token_ids" in given
-        job = self._job(field, decoder_prompt(keys, bound), given, usual, ends)
+        job = self._job_maker.make(field, decoder_prompt(keys, bound), given, usual, ends)
         return with_source(job, ids, keys, bound)
 
     async def _embedded(self, embeds: np.ndarray, given: dict[str, Any]) -> Job:
@@ -254,11 +230,11 @@ class Validator:
         data = embeds.tobytes()  # The caller may change its tensor meanwhile.
         rows = np.frombuffer(data, np.float32).reshape(embeds.shape)
         ids = await asyncio.to_thread(stand_in_ids, rows)
-        return replace(self._job("prompt", ids, given, _COMPLETION_TOKENS), embeds=data)
+        return replace(self._job_maker.make("prompt", ids, given, _COMPLETION_TOKENS), embeds=data)
 
     async def _constrained(self, job: Job, demand: Demand, given: dict[str, Any]) -> Job:
         """A reply that stops is valid, so only the grammar decides where it may stop."""
-        if self.tokenizer is None or not self._eos:
+        if self.tokenizer is None or not self._job_maker.eos:
             raise InvalidRequestError(f"{demand.blame}: the model lacks a tokenizer or an EOS")
         if reason := self._unsupported.stops_with_grammar:
             for name in _DECIDE_STOPS:
@@ -272,123 +248,11 @@ class Validator:
         return replace(
             job,
             stops=[] if demand.binds_all else job.stops,
-            sampling=self._ending_by_grammar(job, given),
+            sampling=self._job_maker.ending_by_grammar(job, given),
             grammar=await asyncio.to_thread(
                 write_grammar, demand, job.form, self.tokenizer.added.get
             ),
         )
-
-    def _ending_by_grammar(self, job: Job, given: dict[str, Any]) -> Sampling:
-        """A grammar may leave no token but a stop, so a ban of every stop only puts it off."""
-        sampling = job.sampling
-        stop_ids = sampling.stop_ids | self._eos
-        least = job.max_tokens if given.get("ignore_eos") else sampling.min_tokens
-        bias = sampling.logit_bias
-        allowed = sampling.allowed
-        open_stops = {
-            token for token in stop_ids if bias.get(token) != -math.inf and sampling.allows(token)
-        }
-        if not open_stops:
-            bias = {token: amount for token, amount in bias.items() if token not in stop_ids}
-            allowed = also_allowing(allowed, stop_ids)
-            open_stops = set(stop_ids)
-            least = job.max_tokens
-        suppressed_first = sampling.suppressed_first
-        if open_stops <= suppressed_first:
-            suppressed_first -= stop_ids
-            least = max(least, min(1, job.max_tokens))
-        return msgspec.structs.replace(
-            sampling,
-            min_tokens=least,
-            stop_ids=stop_ids,
-            logit_bias=bias,
-            suppressed_first=suppressed_first,
-            allowed=allowed,
-        )
-
-    def _job(
-        self,
-        field: str,
-        prompt: list[int],
-        given: dict[str, Any],
-        usual: int,
-        ends: frozenset[int] = frozenset(),
-    ) -> Job:
-        """`ends` are tokens that count as an EOS in this reply."""
-        generation = self._request_settings.generation
-        asked = generation.defaults(len(prompt)) | given
-        max_tokens = self._max_tokens(field, len(prompt), given, asked.get("max_tokens", usual))
-        asked["min_tokens"] = min(asked.get("min_tokens", 0), max_tokens)
-        stops = asked.get("stop", [])
-        stops = [stops] if isinstance(stops, str) else stops
-        if stops and self.tokenizer is None:
-            raise InvalidRequestError("stop: the model has no tokenizer; use stop_token_ids")
-        listed = frozenset(
-            self._inputs.token_ids("stop_token_ids", asked.get("stop_token_ids", ()))
-        )
-        eos = self._eos.union(filter(self._inputs.has_token, ends))
-        if asked.get("ignore_eos"):
-            eos = frozenset()
-        stop_ids = listed | eos
-        if "stop" not in given:
-            stop_ids |= generation.stop_ids
-        asked["logit_bias"] = self._biases(given.get("logit_bias", {}))
-        sampling = Sampling(
-            **{name: asked[name] for name in _SAME_SAMPLING if name in asked},
-            stop_ids=stop_ids,
-            suppressed_first=self._suppressed_first,
-            bad_words_ids=self._bad_words_ids,
-        )
-        job = Job(
-            prompt=prompt,
-            max_tokens=max_tokens,
-            fills_context=len(prompt) + max_tokens == self._max_model_len,
-            sampling=self._bans.added(sampling, given),
-            seed=self._seed(given),
-            stop_token_ids=listed - eos,
-            shows_stop=given.get("include_stop_str_in_output", False),
-            skip_special_tokens=given.get("skip_special_tokens", True),
-            n=asked.get("n", 1),
-            stops=stops,
-            # transformers' own minimum holds back only the EOS.
-            stops_from=asked["min_tokens"] if "stop" in given else given.get("min_tokens", 0),
-            prompt_logprobs=asked.get("prompt_logprobs"),
-            cache_salt=asked.get("cache_salt"),
-            priority=asked.get("priority", 0),
-            lora=given.get("lora"),
-        )
-        check_size([job])
-        return job
-
-    def _max_tokens(self, field: str, prompt_len: int, given: dict[str, Any], default: int) -> int:
-        room = self._max_model_len - prompt_len
-        max_tokens = given.get("max_tokens")
-        if max_tokens is None:
-            if not room:
-                raise self._no_room(field, prompt_len, 1)
-            max_tokens = min(max(default, given.get("min_tokens", 0)), room)
-            if "logprobs" in given:  # A default must not break their limit.
-                per_token = given.get("n", 1) * (given["logprobs"] + 1)
-                max_tokens = min(max_tokens, MAX_TOTAL_LOGPROBS // per_token)
-        elif room and (given.get("clamps") or given.get("truncate_prompt_tokens") == -1):
-            max_tokens = min(max_tokens, room)
-        max_tokens = min(max_tokens, self._request_settings.generation.most_tokens)
-        if max_tokens > room:
-            raise self._no_room("max_tokens", prompt_len, max_tokens)
-        if given.get("min_tokens", 0) > max_tokens:
-            raise InvalidRequestError(f"min_tokens: at most {max_tokens} tokens may be generated")
-        return max_tokens
-
-    def _no_room(self, field: str, prompt_len: int, reply: int) -> ContextLengthError:
-        note = self._inputs.why_no_longer
-        if self._model and self._model.source:
-            note = f"the decoder has room for {self._max_model_len - prompt_len}"
-        return ContextLengthError.of_reply(field, self._max_model_len, prompt_len, reply, note)
-
-    def _biases(self, asked: dict[int, float]) -> dict[int, float]:
-        """The caller's add to the checkpoint's, so a token that it suppresses stays so."""
-        self._inputs.token_ids("logit_bias", asked)
-        return self._bias | {token: self._bias.get(token, 0) + asked[token] for token in asked}
 
 
 async def _demand(given: dict[str, Any], options: ChatOptions) -> Demand | None:
