@@ -6,6 +6,7 @@ Every change narrows: what fits the new schema fits the given one.
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -24,6 +25,8 @@ _MENDED = NUMBER_KEYWORDS | {
 _MOST_LISTED = 8192
 # With `\u`, a key of the model's own could spell a declared one, and escape that one's schema.
 _SHORT_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
+# The older llguidance that vLLM requires ignores that option.
+_ALWAYS_ESCAPES = tuple(map(int, version("llguidance").split(".")[:2])) < (1, 9)
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ def write_schema(given: Schema, layout: Layout, budget: Budget) -> str:
             _require(part, {"anyOf": [{"enum": listed}, others]})
         _mend_string(part)
         _mend_counts(part, targets)
-        _mend_object(part, targets, needs_escapes)
+        _mend_object(part, targets, needs_escapes or _ALWAYS_ESCAPES)
     schema["x-guidance"] = {
         "whitespace_flexible": False,
         "item_separator": "," + layout.space,

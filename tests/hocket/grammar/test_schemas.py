@@ -195,6 +195,14 @@ def test_the_edges_of_a_schema(schema, valid, invalid):
     assert [text for text in valid + invalid if accepts(start, text)] == valid
 
 
+def test_an_llguidance_that_always_allows_escapes_gets_no_undeclared_key(monkeypatch):
+    monkeypatch.setattr("hocket.grammar.schemas._ALWAYS_ESCAPES", True)
+    monkeypatch.setattr("hocket.grammar.schemas._SHORT_ESCAPES", {})
+    start = matcher({"properties": {"a": {"type": "null"}}})
+    assert accepts(start, '{"a": null}')
+    assert not accepts(start, r'{"\u0061": 1}')
+
+
 class Leaf(BaseModel):
     kind: Literal["leaf"] = "leaf"
     id: UUID4
