@@ -1,5 +1,6 @@
 """What a tool's schema says of each argument, for formats whose text does not show its type."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -93,11 +94,17 @@ class Parameters:
     def _target(self, reference: Any) -> Any:
         if not (isinstance(reference, str) and reference.startswith("#")):
             return None
-        found: Any = self.root
-        for step in unquote(reference).split("/")[1:]:
+        return pointed(self.root, reference)
+
+
+def pointed(found: Any, pointer: str) -> Any:
+    """What a JSON pointer names in a document, or None."""
+    with suppress(LookupError, TypeError, ValueError):
+        for step in unquote(pointer).split("/")[1:]:
             name = step.replace("~1", "/").replace("~0", "~")
-            found = found.get(name) if isinstance(found, dict) else None
+            found = found[int(name) if isinstance(found, list) else name]
         return found
+    return None
 
 
 _ANY_STRING = [

@@ -6,9 +6,10 @@ validators ignore it: a reply obeys it, but breaking it does not prove a value i
 """
 
 import re
-from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote, urljoin
+from urllib.parse import urljoin
+
+from hocket.chat.parameters import pointed
 
 Schema = dict[str, Any]
 NOTHING: Schema = {"enum": []}
@@ -170,7 +171,7 @@ class Document:
             raise ValueError(f"$ref {reference[:200]!r} leads outside; put its target under $defs")
         target = self._by_uri.get(f"{uri}#{fragment}")
         if target is None and fragment[:1] in ("", "/"):
-            target = _pointed(self._by_uri[uri], fragment)
+            target = pointed(self._by_uri[uri], fragment)
         if target is None:
             raise ValueError(f"$ref {reference[:200]!r} leads nowhere")
         if id(target) not in self._names:
@@ -246,12 +247,3 @@ def _joined(base: str, reference: str) -> str:
     if len(joined := urljoin(base, reference)) > _LONGEST_ID:
         raise ValueError(f"an id or a $ref has more than {_LONGEST_ID} characters")
     return joined
-
-
-def _pointed(found: Any, pointer: str) -> Any:
-    with suppress(LookupError, TypeError, ValueError):
-        for step in unquote(pointer).split("/")[1:]:
-            name = step.replace("~1", "/").replace("~0", "~")
-            found = found[int(name) if isinstance(found, list) else name]
-        return found
-    return None

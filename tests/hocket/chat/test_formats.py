@@ -123,6 +123,7 @@ async def test_a_long_string_streams_and_is_read_once(text, monkeypatch):
         ({"anyOf": [STRING, {"type": "integer"}]}, "12", 12),
         ({"anyOf": [STRING, {"type": "integer"}]}, "1.5", "1.5"),
         ({"$ref": "#/$defs/code"}, "12", "12"),
+        ({"$ref": "#/$defs/codes/anyOf/0"}, "12", "12"),
         ({"allOf": [{"$ref": "#/$defs/loop"}]}, "12", 12),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({}, '{"a": 1}', {"a": 1}),
@@ -131,6 +132,7 @@ async def test_a_long_string_streams_and_is_read_once(text, monkeypatch):
 )
 async def test_a_value_is_typed_by_its_schema(schema, text, value):
     definitions = {"$defs": {"code": STRING, "loop": {"anyOf": [{"$ref": "#/$defs/loop"}] * 2}}}
+    definitions["$defs"]["codes"] = {"anyOf": [STRING, {"type": "null"}]}
     made = await prompted(SOURCES["tags on lines"], tools=[tool("f", {"a": schema}, **definitions)])
     reply = f"<use>\n<run=f>\n<arg=a>\n{text}\n</arg>\n</run>\n</use>"
     assert read(made.form, reply) == ("", "", [("f", {"a": value})])
