@@ -167,19 +167,7 @@ class ChatTemplate:
         text, form = self._opening(messages, render, options.continue_final_message, direct)
         self._warm = True  # The first rendering imports transformers, which takes a second.
         if options.callable and not must_answer:
-            form = replace(
-                form,
-                calls=calls,
-                names=frozenset(function.name for function in options.callable),
-                one_call=options.one_call,
-                parallel=proof.parallel,
-                parameters={
-                    function.name: Parameters(function, options.must_call or bool(function.strict))
-                    for function in options.callable
-                },
-            )
-        if any(each.is_held for each in form.parameters.values()):  # No grammar holds a thought.
-            form = replace(form, thoughts=replace(form.thoughts, ends_at_call=False))
+            form = _with_calls(form, calls, proof, options)
         form = self._with_tokens(form, proof)
         if bound and not options.must_call:  # A grammar's answer may spell a marker.
             form = replace(form, special=())
@@ -267,6 +255,27 @@ class ChatTemplate:
         variables = self._defaults | {"enable_thinking": effort != "none"} | options.template_kwargs
         known = jinja.nearest_effort(effort)
         return variables | {"reasoning_effort": known} if known else variables
+
+
+def _with_calls(
+    form: ReplyForm, calls: CallFormat | None, proof: Proof, options: ChatOptions
+) -> ReplyForm:
+    parameters = {
+        function.name: Parameters(function, options.must_call or bool(function.strict))
+        for function in options.callable
+    }
+    thoughts = form.thoughts
+    if any(each.is_held for each in parameters.values()):  # No grammar holds a thought.
+        thoughts = replace(thoughts, ends_at_call=False)
+    return replace(
+        form,
+        calls=calls,
+        names=frozenset(parameters),
+        one_call=options.one_call,
+        parallel=proof.parallel,
+        parameters=parameters,
+        thoughts=thoughts,
+    )
 
 
 def _is_short(messages: Any, options: ChatOptions) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from typing import Any, Self
 
 import tokenizers
@@ -19,8 +19,7 @@ _BYTES = {chr(b): b for b in range(256)} | {chr(256 + i): b for i, b in enumerat
 
 
 class Tokenizer:
-    def __init__(self, resolved: Resolved, shown: Set[str] = frozenset()) -> None:
-        """Tokens in `shown` stay in a reply's text, even if they are special."""
+    def __init__(self, resolved: Resolved) -> None:
         self.resolved = resolved
         self.source = resolved.source
         backend = tokenizers.Tokenizer.from_str(resolved.source)
@@ -31,9 +30,7 @@ class Tokenizer:
         self.size = max(backend.get_vocab().values()) + 1
         added = backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {entry.content: token for token, entry in added.items()}
-        self.hidden = frozenset(
-            token for token, entry in added.items() if entry.special and entry.content not in shown
-        )
+        self.hidden = frozenset(token for token, entry in added.items() if entry.special)
         self.bos_id = self._special_id("bos_token")
         self.eos_id = self._special_id("eos_token")
         self.adds_bos = self.encode_now("")[:1] == [self.bos_id]
