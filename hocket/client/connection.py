@@ -18,6 +18,7 @@ from hocket.actors.tasks import check_loop
 from hocket.api.errors import from_status
 from hocket.client.payloads import payload
 from hocket.client.session import base_url, check_reply, open_session
+from hocket.descriptors import make_room_for_sockets
 from hocket.outputs import Chunk
 from hocket.runtime.errors import EngineError, OverloadedError, RequestTimeoutError
 
@@ -60,6 +61,7 @@ class Connection:
 
     def open(self) -> None:
         timeout = None if self.timeout == math.inf else self.timeout
+        make_room_for_sockets(self.max_concurrency)
         self._session = open_session(self._url, self._api_key, timeout)
         self._loop = asyncio.get_running_loop()
         self._places = asyncio.Semaphore(self.max_concurrency)

@@ -12,14 +12,20 @@ import uvicorn
 from starlette.applications import Starlette
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from hocket.descriptors import make_room_for_sockets
 from hocket.serve import http
+
+_CONNECTIONS = 1 << 15  # open, and waiting to be accepted; the system may allow fewer
+# uvloop accepts one connection on a socket in each turn, and a turn is long while many streams
+# are written. So it gets this many copies of the socket.
+_ACCEPTS_A_TURN = 32
 
 
 def bind(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server(
-            (host, port), family=family, backlog=4096, dualstack_ipv6=host == "::"
+            (host, port), family=family, backlog=_CONNECTIONS, dualstack_ipv6=host == "::"
         )
     except (OSError, OverflowError) as error:
         raise ValueError(f"cannot listen on {host}:{port}: {error}") from None
@@ -79,14 +85,17 @@ class Ingress:
             ws="none",
             lifespan="off",
             timeout_keep_alive=90,
-            backlog=4096,
+            backlog=_CONNECTIONS,
             log_config=None,
             log_level="error",
             access_log=False,
             proxy_headers=False,
         )
         self._server = uvicorn.Server(config)
-        self._task = asyncio.create_task(self._server.serve([bind(host, port)]))
+        make_room_for_sockets(_CONNECTIONS)
+        with bind(host, port) as listener:
+            copies = [listener.dup() for _ in range(_ACCEPTS_A_TURN)]
+        self._task = asyncio.create_task(self._server.serve(copies))
 
     async def close(self) -> None:
         """Takes no new requests, and lets the open ones finish."""

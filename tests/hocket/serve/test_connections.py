@@ -1,11 +1,14 @@
-"""Clients that stall, and requests that must not be sent again. No engine is needed."""
+"""Clients that stall or crowd in, and requests that must not be sent again. No engine is needed."""
 
 import asyncio
-from contextlib import suppress
+import resource
+import socket
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import openai
 import pytest
+import uvloop
 
 from hocket import Client, FatalRequestError
 from hocket.serve.http import HttpApp
@@ -100,6 +103,44 @@ async def test_closing_waits_for_open_requests_but_not_for_stalled_clients(site)
     assert (await reader.read()).endswith(b'"done"')
     for _, each in [*stalled, (reader, writer)]:
         each.close()
+
+
+@pytest.fixture
+def few_descriptors():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_a_crowd_is_accepted_in_few_turns_of_the_loop_and_past_the_usual_limit(few_descriptors):
+    crowd = 320
+    calls = []
+
+    async def handle(call, _):
+        calls.append(call)
+        return json_response("done")
+
+    async def count_turns(stack):
+        port = free_port()
+        ingress = Ingress(HttpApp(handle, lambda *_: None, RequestLog()).asgi(), "127.0.0.1", port)
+        for _ in range(crowd):
+            client = stack.enter_context(socket.create_connection(("127.0.0.1", port)))
+            client.sendall(post("/", 2) + b"{}")
+        turns = 0
+        while len(calls) < crowd and turns < crowd:
+            await asyncio.sleep(0)
+            turns += 1
+        await ingress.close()
+        return turns
+
+    with ExitStack() as stack:
+        assert uvloop.run(count_turns(stack)) < crowd / 8
+
+
+async def test_a_client_has_a_socket_for_each_of_its_requests(few_descriptors):
+    async with Client("http://127.0.0.1:1", max_concurrency=1000):
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1000
 
 
 async def test_no_client_sends_a_fatal_request_again(site, monkeypatch):
