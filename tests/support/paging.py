@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from hocket.models.batch import Batch, Cache
 from hocket.models.caches import PAGE_SIZE, Paged, pages_for
@@ -88,6 +89,9 @@ class Sequences:
                 alone = done[rows.slots] + rows.offsets >= np.array(prompt_lengths)[rows.slots]
                 rows = replace(rows, alone=alone)
             slots, _, singles, tiles, *_ = map(upload, rows.arrays(self.ops.tile_rows))
+            if not self.ops.host_reads_are_free:  # A graph pads both.
+                singles = pad(singles, (0, 1), value=-1)
+                tiles = pad(tiles, (0, 2))
             positions = upload(done[rows.slots] + rows.offsets)
             spans = {slot: slice(done[slot], done[slot] + count) for slot, count in step.items()}
             batch = Batch(None, positions, positions, slots, singles, tiles.view(-1, 2), caches)

@@ -2,6 +2,7 @@
 
 queries, out: [rows, HEADS, DIM]; sinks: [HEADS], or None. Lengths come from `positions`, on the
 device. Scores are in bits, for `exp2`, and a softmax's log-sum-exp (`lse`) is in bits too.
+A single of -1 and a tile of no rows are padding: their programs return at once.
 """
 
 import triton
@@ -324,6 +325,8 @@ def attend_singles(
     heads = kv_head * (HEADS // KV_HEADS) + members
     live = members < HEADS // KV_HEADS
     row = tl.load(singles + single)
+    if row < 0:
+        return
     position = tl.load(positions + row).to(tl.int32)
     start, stop = seen_range(row, position, firsts, stops, WINDOW, CHUNKED)
     head_bias = None if bias is None else bias + (heads * (2 * FAR + 1) + FAR)[:, None]
@@ -359,6 +362,9 @@ def merge_splits(
 ) -> None:
     """One head of one row."""
     single = tl.program_id(0).to(tl.int64)
+    row = tl.load(singles + single)
+    if row < 0:
+        return
     head = tl.program_id(1)
     heads = tl.num_programs(1)
     lanes = tl.arange(0, LANES)
@@ -372,4 +378,4 @@ def merge_splits(
         total += tl.exp2(tl.load(sinks + head) * LOG2_E - top)
     parts = tl.load(partials + (places * DIM)[:, None] + lanes, used[:, None] & (lanes < DIM), 0.0)
     mixed = tl.sum(parts * weights[:, None], 0) / total
-    tl.store(out + (tl.load(singles + single) * heads + head) * DIM + lanes, mixed, lanes < DIM)
+    tl.store(out + (row * heads + head) * DIM + lanes, mixed, lanes < DIM)

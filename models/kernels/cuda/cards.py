@@ -94,3 +94,8 @@ def rows_for(tile_height: int, dim: int) -> int:
 def lanes_for(dim: int) -> int:
     """The side of a tile that covers `dim`."""
     return max(_LEAST_SIDE, 1 << (dim - 1).bit_length())
+
+
+def warps_for(values: int) -> int:
+    """Enough that a thread holds at most 32 of a program's values, as far as 16 warps go."""
+    return min(max(4, values // (32 * 32)), 16)

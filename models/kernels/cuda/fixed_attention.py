@@ -77,10 +77,11 @@ def _pairs(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     is_tile = height > 1
     runs += tl.program_id(0) * tl.where(is_tile, 2, 1)
-    count = tl.load(runs + 1, is_tile, 1).to(tl.int32)
+    first = tl.load(runs)
+    count = tl.where(first < 0, 0, tl.load(runs + 1, is_tile, 1).to(tl.int32))
     pairs = tl.program_id(1) // KV_HEADS * ROWS + tl.arange(0, ROWS)
     heads = tl.program_id(1) % KV_HEADS * GROUP + pairs % GROUP
-    return tl.load(runs), count, pairs // GROUP, heads
+    return first, count, pairs // GROUP, heads
 
 
 @triton.jit(do_not_specialize=["height"])
@@ -165,6 +166,8 @@ def merge_pairs(
 ) -> None:
     """The splits of ROWS of a run's pairs, one after another. An empty one adds exact zeros."""
     first, count, rows, heads = _pairs(runs, height, HEADS, KV_HEADS, ROWS)
+    if tl.min(rows) >= count:
+        return
     rows = rows[:, None]
     heads = heads[:, None]
     live = rows < count

@@ -2,7 +2,7 @@
 
 pool: [pages, label heads, PAGE, DIM]; keys: [n, label heads, TABLE * PAGE], unsigned integers that
 order as the scores do. Each kernel takes one label head of one of the n `rows`. Both read only as
-far as that row's context goes, and return at once if it needs no choice.
+far as that row's context goes, and return at once if it needs no choice, or is padding (-1).
 """
 
 import triton
@@ -67,6 +67,8 @@ def score_labels(
     head = tl.program_id(1)
     heads = tl.num_programs(1)
     row = tl.load(rows + index)
+    if row < 0:
+        return
     begin, end, takes_all = _candidates(
         row, prompt_lengths, slots, positions, COUNT, WINDOW, CHUNKED
     )
@@ -113,11 +115,14 @@ def choose_best(
 ) -> None:
     """Finds the key in place COUNT a digit at a time, and lists the positions that reach it."""
     index = tl.program_id(0).to(tl.int64)
+    row = tl.load(rows + index)
+    if row < 0:
+        return
     item = index * tl.num_programs(1) + tl.program_id(1)
     keys += item * WIDTH
     chosen += item * COUNT
     start, stop, takes_all = _candidates(
-        tl.load(rows + index), prompt_lengths, slots, positions, COUNT, WINDOW, CHUNKED
+        row, prompt_lengths, slots, positions, COUNT, WINDOW, CHUNKED
     )
     if takes_all:
         tl.store(chosen, EVERY_TOKEN)

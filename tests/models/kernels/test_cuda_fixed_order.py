@@ -55,7 +55,7 @@ def ops(request, monkeypatch):
         monkeypatch.setattr(f"{KERNELS}.fixed_attention._PARTIAL_BYTES", 1)
         segment = 16 if request.param == "float32" else 64
         monkeypatch.setattr(f"{KERNELS}.fixed_attention._SEGMENT", segment)
-        for module in "fixed_attention", "ops":
+        for module in "fixed_attention", "attention_ops":
             monkeypatch.setattr(f"{KERNELS}.{module}.SPLITS", 2)
     device = torch.device("cuda" if on_gpu else "cpu")
     return CudaOps(device, getattr(torch, request.param), batch_invariant=True)

@@ -24,6 +24,8 @@ def small_integers(sequences, *shape):
 
 def assert_chosen(chosen, rows, batch, kept, choosing):
     for ours, row in zip(chosen.tolist(), rows, strict=True):
+        if row < 0:
+            continue
         position = batch.positions[row].item()
         for positions, flags in zip(ours, kept[batch.slots[row]][:, position], strict=True):
             expected = flags.nonzero().flatten().tolist()
@@ -92,8 +94,8 @@ def test_a_cpu_reads_single_tokens_of_every_type(pool):
 def test_random_choices(ops, monkeypatch, seed):
     draw = random.Random(seed)
     if not ops.host_reads_are_free:  # Then rows, and a row's keys, go in several turns.
-        monkeypatch.setattr("hocket.models.kernels.cuda.ops._SCORES", 1)
-        monkeypatch.setattr("hocket.models.kernels.cuda.ops._CHOICE_BLOCK", 32)
+        monkeypatch.setattr("hocket.models.kernels.cuda.attention_ops._SCORES", 1)
+        monkeypatch.setattr("hocket.models.kernels.cuda.attention_ops._CHOICE_BLOCK", 32)
     for _ in range(1 if is_interpreted(ops) else 20):
         count = draw.choice([1, 2, 16, 17, 40, 500])
         window = draw.choice([0, 0, 18, 33])

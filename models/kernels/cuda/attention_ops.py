@@ -1,0 +1,294 @@
+"""The half of `CudaOps` that keeps paged caches and attends to them: it launches their kernels."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from hocket.models.batch import Batch
+from hocket.models.caches import PAGE_SIZE
+from hocket.models.kernels.cuda.attention import attend_singles, attend_tiles, merge_splits
+from hocket.models.kernels.cuda.cards import (
+    ALL_REGISTERS,
+    MAX_HEAD_DIM,
+    MAX_LATENT_DIM,
+    Card,
+    label_tile,
+    lanes_for,
+    rows_for,
+    warps_for,
+)
+from hocket.models.kernels.cuda.fixed_attention import SPLITS, attend_fixed, most_at_once
+from hocket.models.kernels.cuda.labels import choose_best, score_labels
+from hocket.models.kernels.cuda.latent import attend_latents
+from hocket.models.kernels.cuda.store import (
+    paging,
+    rotate_store,
+    store,
+    store_vectors,
+    vector_paging,
+)
+from hocket.models.kernels.ops import Attending, Choosing, Rotation
+from hocket.models.weights.checkpoint import UnsupportedError
+
+_PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
+_MAX_SPLITS = 32
+_TEAM = 16  # heads that share one reading of a context
+_ALL_REGISTERS = {"maxnreg": ALL_REGISTERS}
+_CHOICE_BLOCK = 2048
+_SCORES = 64 << 20  # that exist at one time, in four bytes each
+
+
+class AttentionOps:
+    def __init__(self, device: torch.device, dtype: torch.dtype, batch_invariant: bool) -> None:
+        self.device = device
+        self.batch_invariant = batch_invariant
+        self.dtype = dtype
+        self.kv_dtype = dtype
+        self.card = Card.of(device)
+        self._tile_height = 32 if dtype == torch.float32 else 64
+        self.tile_rows = range(4, self._tile_height + 1)
+
+    def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
+        if dtype == torch.float8_e4m3fn and self.card.capability < (8, 9):
+            raise ValueError("kv_cache_dtype fp8_e4m3 needs an Ada or newer GPU; use fp8_e5m2")
+        _, parts, _, _ = leading
+        widest = MAX_LATENT_DIM if parts == 1 else MAX_HEAD_DIM
+        if dim > widest:
+            raise UnsupportedError(
+                f"this model's head size is {dim}, and the GPU's attention takes at most {widest}; "
+                'set device="cpu"'
+            )
+        return torch.empty(*leading, PAGE_SIZE, dim, device=self.device, dtype=dtype)
+
+    def label_pool(self, leading: tuple[int, int, int, int], dim: int) -> Tensor:
+        return torch.empty(*leading, PAGE_SIZE, dim, device=self.device, dtype=self.kv_dtype)
+
+    def store(
+        self, keys: Tensor, values: Tensor, batch: Batch, cache: int, scales: Tensor | None = None
+    ) -> None:
+        rows, kv_heads, _ = keys.shape
+        pages = paging(batch, cache, scales)
+        store[(rows, kv_heads)](keys.contiguous(), values.contiguous(), **pages)
+
+    def rotate_store(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        batch: Batch,
+        cache: int,
+        scales: Tensor | None = None,
+    ) -> Tensor:
+        _, _, kv_heads, _, dim = batch.caches[cache].pool.shape
+        rows, width = qkv.shape
+        heads = width // dim - 2 * kv_heads
+        queries = qkv.new_empty(rows, heads, dim)
+        team = min(triton.next_power_of_2(heads // kv_heads), _TEAM)
+        rotate_store[(rows, kv_heads)](
+            qkv,
+            rotation.cos_sin,
+            rotation.norms,
+            float(rotation.eps),
+            batch.rope_positions,
+            queries,
+            HEADS=heads,
+            TEAM=team,
+            num_warps=warps_for(2 * team * lanes_for(dim)),
+            **paging(batch, cache, scales),
+        )
+        return queries
+
+    def store_labels(self, labels: Tensor, batch: Batch, cache: int) -> None:
+        _store_vectors(labels.contiguous(), batch, cache)
+
+    def choose(
+        self, queries: Tensor, gates: Tensor | None, batch: Batch, cache: int, choosing: Choosing
+    ) -> Tensor:
+        queries = queries.contiguous()
+        held = batch.caches[cache]
+        heads = held.pool.shape[2]
+        group = queries.shape[1] // heads
+        width = held.table.shape[1] * PAGE_SIZE
+        replies_only = choosing.replies_only
+        rows = batch.singles if replies_only else torch.arange(len(queries), device=self.device)
+        chosen = rows.new_empty(len(rows), heads, choosing.count, dtype=torch.int32)
+        at_once = 4 * max(1, _SCORES // (4 * heads * width))  # Slices must keep their alignment.
+        keys = chosen.new_empty(min(len(rows), at_once), heads, width)
+        common = {
+            "prompt_lengths": batch.prompt_lengths if replies_only else None,
+            "COUNT": choosing.count,
+            "WINDOW": choosing.window,
+            "CHUNKED": choosing.chunked,
+        }
+        for first in range(0, len(rows), at_once):
+            ours = rows[first : first + at_once]
+            score_labels[(len(ours), heads, _splits(len(ours) * heads))](
+                queries,
+                gates,
+                keys,
+                ours,
+                FIRST=choosing.first,
+                LAST=choosing.last,
+                GROUP=group,
+                **label_tile(group, queries.shape[2], self.dtype),
+                **vector_paging(batch, cache),
+                **common,
+            )
+            choose_best[(len(ours), heads)](
+                keys,
+                chosen[first:],
+                ours,
+                slots=batch.slots,
+                positions=batch.positions,
+                WIDTH=width,
+                BLOCK=_CHOICE_BLOCK,
+                num_warps=8,
+                **common,
+            )
+        return chosen
+
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        cache: int,
+        attending: Attending,
+        scales: Tensor | None = None,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        queries = queries.contiguous()
+        _, heads, dim = queries.shape
+        pool = batch.caches[cache].pool
+        kv_heads = pool.shape[2]
+        out = torch.empty_like(queries)
+        bias = attending.distance_bias
+        common = paging(batch, cache, scales) | {
+            "firsts": attending.firsts,
+            "stops": attending.stops,
+            "bias": bias,
+            "FAR": 0 if bias is None else bias.shape[1] // 2,
+            "scale": float(attending.scale),
+            "WINDOW": attending.window,
+            "CHUNKED": attending.chunked,
+            "SOFT_CAP": float(attending.soft_cap),
+            "HEADS": heads,
+        }
+        if self.batch_invariant:
+            if chosen is not None:
+                raise UnsupportedError("double_sparsity does not work with batch_invariant")
+            common |= self._tile_options(dim, pool.dtype, attending) | _ALL_REGISTERS
+            for runs, height in (batch.tiles, self._tile_height), (batch.singles, 1):
+                if len(runs):
+                    attend_fixed(queries, out, runs, height, attending.sinks, common)
+            return out
+        if tiles := len(batch.tiles):
+            options = self._tile_options(dim, pool.dtype, attending)
+            attend_tiles[(tiles, heads, self._tile_height // options["ROWS"])](
+                queries, out, batch.tiles, sinks=attending.sinks, **options, **common
+            )
+        if singles := len(batch.singles):
+            options = self.card.attention_tile(_TEAM, dim, self.dtype, pool.dtype)
+            teams = kv_heads * triton.cdiv(heads // kv_heads, _TEAM)
+            splits = _splits(singles * teams)
+            if attending.window:
+                splits = min(splits, triton.cdiv(attending.window, options["BLOCK"]))
+            partials = out.new_empty(singles, heads, splits, dim, dtype=torch.float32)
+            lses = out.new_empty(singles, heads, splits, dtype=torch.float32)
+            attend_singles[(singles, teams, splits)](
+                queries,
+                partials,
+                lses,
+                batch.singles,
+                TEAM=_TEAM,
+                **_listing(chosen),
+                **options,
+                **common,
+            )
+            _merge(partials, lses, batch.singles, attending.sinks, out)
+        return out
+
+    def _tile_options(self, dim: int, pool: torch.dtype, attending: Attending) -> dict[str, int]:
+        rows = rows_for(self._tile_height, dim)
+        has_bias = attending.distance_bias is not None
+        is_bounded = has_bias or attending.stops is not None
+        plain = not (attending.window or attending.soft_cap or is_bounded)
+        options = self.card.attention_tile(rows, dim, self.dtype, pool, plain) | {"ROWS": rows}
+        if has_bias and self.batch_invariant:  # Each row has its own head's, in more registers.
+            options["BLOCK"] = min(options["BLOCK"], 32)
+        return options | _ALL_REGISTERS if has_bias else options
+
+    def attend_whole(self, queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+        if self.batch_invariant and len(queries) > 1:  # torch splits the keys of few inputs.
+            inputs = zip(queries.split(1), keys.split(1), values.split(1), strict=True)
+            return torch.cat([self.attend_whole(*each, scale) for each in inputs])
+        queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
+        return scaled_dot_product_attention(queries, keys, values, scale=scale).transpose(1, 2)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rank: int,
+        scale: float,
+        batch: Batch,
+        cache: int,
+        chosen: Tensor | None = None,
+    ) -> Tensor:
+        rows, heads, dim = queries.shape
+        held = batch.caches[cache]
+        _store_vectors(latents.unsqueeze(1), batch, cache)
+        teams = triton.cdiv(heads, _TEAM)
+        splits = SPLITS if self.batch_invariant else _splits(rows * teams)
+        at_once = min(rows, most_at_once(heads * rank)) if self.batch_invariant else rows
+        partials = queries.new_empty(at_once, heads, splits, rank, dtype=torch.float32)
+        lses = queries.new_empty(at_once, heads, splits, dtype=torch.float32)
+        out = queries.new_empty(rows, heads, rank)
+        for first in range(0, rows, at_once):
+            count = min(at_once, rows - first)
+            ours = {"slots": batch.slots[first:], "positions": batch.positions[first:]}
+            attend_latents[(count, teams, splits)](
+                queries[first:],
+                partials,
+                lses,
+                scale=scale,
+                HEADS=heads,
+                RANK=rank,
+                LANES=lanes_for(rank),
+                TAIL=lanes_for(dim - rank),
+                TEAM=_TEAM,
+                **self.card.attention_tile(_TEAM, rank, self.dtype, held.pool.dtype),
+                **_listing(None if chosen is None else chosen[first:]),
+                **vector_paging(batch, cache) | ours,
+            )
+            merged = torch.arange(first, first + count, device=self.device)
+            _merge(partials[:count], lses, merged, None, out)
+        return out
+
+
+def _store_vectors(vectors: Tensor, batch: Batch, cache: int) -> None:
+    rows, heads, dim = vectors.shape
+    lanes = triton.next_power_of_2(dim)
+    store_vectors[(rows, heads)](vectors, LANES=lanes, **vector_paging(batch, cache))
+
+
+def _listing(chosen: Tensor | None) -> dict[str, Any]:
+    if chosen is None:
+        return {"chosen": None, "CHOSEN": 0}
+    return {"chosen": chosen, "CHOSEN": chosen.shape[2]} | _ALL_REGISTERS
+
+
+def _splits(programs: int) -> int:
+    """Into how many parts to cut each context, where so many programs would read them whole."""
+    return min(triton.cdiv(_PROGRAMS, programs), _MAX_SPLITS)
+
+
+def _merge(partials: Tensor, lses: Tensor, rows: Tensor, sinks: Tensor | None, out: Tensor) -> None:
+    """Join the splits of [n, heads, splits, dim] into these `rows` of `out`."""
+    count, heads, splits, dim = partials.shape
+    lanes = lanes_for(dim)
+    warps = warps_for(_MAX_SPLITS * lanes)
+    merge_splits[(count, heads)](
+        partials, lses, rows, sinks, out, splits, dim, lanes, _MAX_SPLITS, num_warps=warps
+    )
