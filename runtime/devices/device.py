@@ -18,6 +18,7 @@ from hocket.runtime.comms.events import Done, PolledEvent
 from hocket.runtime.devices.cgroups import available_memory, limit_threads, total_memory
 from hocket.runtime.devices.cpu_memory import CpuBackend
 from hocket.runtime.devices.cuda_memory import CudaBackend
+from hocket.runtime.devices.inputs import GraphInputs
 from hocket.runtime.devices.memory import DeviceMemory, FixedMemory
 from hocket.runtime.devices.scopes import run_now
 from hocket.runtime.errors import EngineError
@@ -33,6 +34,7 @@ _MALLOC = {-1: 128 << 20, -3: 32 << 20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD
 class Device(Protocol):
     ops: Ops
     memory: DeviceMemory | FixedMemory
+    inputs: GraphInputs
     graph_sizes: Sequence[int]  # rising counts of rows, for which a decode step gains from a graph
     patience: float  # seconds for which a forward may keep the event loop to itself
 
@@ -42,6 +44,9 @@ class Device(Protocol):
 
     def upload(self, array: np.ndarray) -> Tensor:
         """The caller must not change `array` afterwards."""
+
+    def upload_into(self, tensor: Tensor, array: np.ndarray) -> None:
+        """Of the same shape and dtype. The caller may change `array` at once."""
 
     def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Awaitable[None]]:
         """Host tensors, and the event after which they may be read."""
@@ -71,6 +76,7 @@ class CpuDevice:
 
         self.ops: Ops = CpuOps(dtype, batch_invariant)
         self.memory: DeviceMemory | FixedMemory = DeviceMemory(self.ops, CpuBackend(neighbours))
+        self.inputs = GraphInputs(self.ops.device, self.upload_into)
         self._graph_pool = Pool()
         self._working = False
         self._marked = False
@@ -86,6 +92,9 @@ class CpuDevice:
 
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array)
+
+    def upload_into(self, tensor: Tensor, array: np.ndarray) -> None:
+        tensor.copy_(torch.from_numpy(array))
 
     def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Awaitable[None]]:
         return tensors, Done()
@@ -137,6 +146,8 @@ class CudaDevice:
         self._copy = torch.cuda.Stream(device)
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._marks: deque[torch.cuda.Event] = deque()
+        with torch.cuda.stream(self._compute):
+            self.inputs = GraphInputs(device, self.upload_into)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -150,6 +161,9 @@ class CudaDevice:
 
     def upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).pin_memory().to(self._device, non_blocking=True)
+
+    def upload_into(self, tensor: Tensor, array: np.ndarray) -> None:
+        tensor.copy_(torch.from_numpy(array).pin_memory(), non_blocking=True)
 
     def download(self, tensors: list[Tensor]) -> tuple[list[Tensor], Awaitable[None]]:
         self._copy.wait_stream(self._compute)

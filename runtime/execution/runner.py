@@ -308,6 +308,7 @@ class Runner:
 
         entering, added = await self._entering(step, rows)
         hidden = await model.forward(rows, step.split, entering, ranks=step.ranks, added=added)
+        self._slots.advance(slots, counts - drafts)
         self.store.copy_blocks(step.snapshots)
 
         launched = None
@@ -317,7 +318,6 @@ class Runner:
             results = await self.sampler.finish(step, model, hidden[:real_rows], sampled)
             if self._group.rank == 0:
                 launched = Launched(step.number, results, self._device)
-        self._slots.advance(slots, counts - drafts)
         return launched
 
     async def _entering(self, step: Step, rows: Rows) -> tuple[Tensor | None, Tensor | None]:

@@ -80,7 +80,12 @@ class NoSync(TorchDispatchMode):
         if op in (aten.index.Tensor, aten.index_put_.default):
             assert all(index is None or index.dtype != torch.bool for index in args[1]), "a mask"
         assert op is not aten._local_scalar_dense.default
-        if len(on) > 1:
+        if len(on) > 1 and op is aten.copy_.default:
+            target, source, *non_blocking = args
+            assert any(non_blocking) or kwargs.get("non_blocking"), f"{op} blocks"
+            assert target.is_meta and source.data_ptr() in pinned, "an upload from pageable memory"
+            assert (target.shape, target.dtype) == (source.shape, source.dtype), "a staged copy"
+        elif len(on) > 1:
             assert op is aten._to_copy.default and kwargs.get("non_blocking"), f"{op} blocks"
             if args[0].is_meta:
                 log.append(f"download on {current[-1].name}")
