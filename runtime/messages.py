@@ -276,6 +276,8 @@ class RankRows(Struct, array_like=True):
     micro_batches: list[list[int]]  # for each, every rank's rows: at least one
     decoding: bool  # so on every rank, the step fits a graph
     adapters: list[int] = []  # those that have rows on any rank, in order
+    longest: int = 0  # no row of any rank sees more positions than this
+    embeds: bool = False  # on some rank, rows enter as embeddings or as an encoder's output
 
     def totals(self) -> list[int]:
         return [sum(counts) for counts in zip(*self.micro_batches, strict=True)]
