@@ -112,12 +112,17 @@ class CacheStore:
 
     def assign(self, entries: list[tuple[int, int, int, int]]) -> None:
         """Each is a group, a slot, an index in that slot's table, and the block that goes there."""
-        if not entries:
-            return
-        groups, slots, indices, blocks = np.array(entries).T
-        places = self._starts[groups] + slots * self._widths[groups] + indices
-        on_device, values = self._device.upload(np.array([places, blocks]))
-        self._entries[on_device] = values.int()
+        if entries:
+            self.write(*self._device.upload(self.located(entries)))
+
+    def located(self, entries: list[tuple[int, int, int, int]]) -> np.ndarray:
+        """What `assign` takes -> [2, n]: what `write` takes."""
+        groups, slots, indices, blocks = np.array(entries, np.int64).reshape(-1, 4).T
+        return np.array([self._starts[groups] + slots * self._widths[groups] + indices, blocks])
+
+    def write(self, places: Tensor, blocks: Tensor) -> None:
+        """The half of `assign` that a graph can hold."""
+        self._entries[places] = blocks.int()
 
     def copy_blocks(self, copies: list[tuple[int, int, int]]) -> None:
         """Each is a group, a source and a target. One at a time, they need no memory between."""
