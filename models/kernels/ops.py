@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hocket.models.batch import Batch
 from hocket.models.formats import Format
+from hocket.models.kernels.experts import ExpertOps
 from hocket.models.kernels.low_rank import LowRank
 from hocket.models.kernels.quantised import Quantised
 from hocket.models.kernels.recurrences import Recurrences
@@ -30,16 +31,9 @@ class Matrix(Protocol):
 
 
 class Stack(Protocol):
-    """A matrix for each of a rank's experts."""
+    """A matrix for each of a rank's experts, by which `ExpertOps.multiply` multiplies."""
 
     def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None: ...
-
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
-        """[n, inputs] -> [pairs, outputs], where each row of `x` serves `pairs / n` pairs in turn.
-
-        Expert i takes the pairs `order[bounds[i] : bounds[i + 1]]`. The others come out as zero.
-        `held` is the fraction of all experts that it has, by which a device may size its tiles.
-        """
 
 
 @dataclass(frozen=True)
@@ -108,6 +102,7 @@ class Ops(Protocol):
     tile_rows: range  # shorter runs attend as singles; longer ones are cut into several tiles
     host_reads_are_free: bool  # if not, a step must never look at a tensor's values
     batch_invariant: bool  # if so, no bit of a row's result may depend on the other rows
+    experts: ExpertOps
     recurrences: Recurrences
     storage: Storage  # of the matrices and stacks that are made from now on
 

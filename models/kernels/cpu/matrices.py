@@ -58,7 +58,8 @@ class PackedStack:
     def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:
         self._panels.write(expert * self._panels.width + first, rows)
 
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
+    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+        """As `ExpertOps.multiply`, given the fields of `Pairs`. Other pairs come out as zero."""
         pairs = as_array(order)
         edges = as_array(bounds)
         by_expert = buffer(len(pairs), x.shape[1])

@@ -34,9 +34,11 @@ from hocket.models.kernels.cpu.rows import (
 from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
 from hocket.models.kernels.cpu.store import rotate_store, store
 from hocket.models.kernels.cpu.strided import products, row_sums
+from hocket.models.kernels.experts import ExpertOps
 from hocket.models.kernels.ops import GELU_TANH, SILU, Activation, Attending, Choosing, Rotation
 from hocket.models.kernels.recurrences import Recurrences
 from hocket.models.kernels.storage import Storage
+from hocket.models.kernels.torch_experts import TorchExperts
 
 _LANES = 32  # the widest panel, so that a page is laid out alike on every processor
 _WHOLE_TILE = 64  # rows
@@ -62,6 +64,7 @@ class CpuOps:
         self._weights = weights
         self.storage: Storage = Arena()
         self.kv_dtype = weights
+        self.experts: ExpertOps = TorchExperts(self)
 
     def matrix(self, outputs: int, inputs: int, format: Format | None = None) -> PackedMatrix:
         return PackedMatrix(self._panels(1, outputs, inputs, format))
