@@ -42,8 +42,12 @@ class PlannedStep:
         """Whether each run is one token and its drafts."""
         step = self.step
         drafts = sum(drafting.count for drafting in step.drafts)
-        enters = step.embeds or step.image_rows or step.sources
-        return self.rows == len(step.counts) + drafts and not enters
+        return self.rows == len(step.counts) + drafts and not self.embeds
+
+    @property
+    def embeds(self) -> bool:
+        """Whether any rows enter as embeddings, or as an encoder's output."""
+        return bool(self.step.embeds or self.step.image_rows or self.step.sources)
 
     def has_place_for(self, adapter: int) -> bool:
         return not adapter or adapter in self.adapters or len(self.adapters) < self._max_loras

@@ -28,7 +28,13 @@ def plan_steps(schedulers: Sequence[Scheduler], policy: SplitPolicy) -> list[Ste
             planned.step.split = planned.cut_near(even)  # No model with experts has such spans.
     if len(plans) > 1:
         by_micro_batch = zip(*map(_micro_batch_rows, plans), strict=True)
-        ranks = RankRows([list(counts) for counts in by_micro_batch], decoding, _adapters(plans))
+        ranks = RankRows(
+            [list(counts) for counts in by_micro_batch],
+            decoding,
+            _adapters(plans),
+            longest=max(each.computed for planned in plans for each in planned.sequences),
+            embeds=any(planned.embeds for planned in plans),
+        )
         for planned in plans:
             planned.step.ranks = ranks
     return [each.launch(planned) for each, planned in zip(schedulers, plans, strict=True)]
