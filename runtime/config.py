@@ -135,7 +135,7 @@ class EngineConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_num_seqs: Annotated[Count, _about("most sequences that run at once")] = 256
     max_waiting_seqs: Annotated[
         int, Meta(ge=0), _about("most sequences that may queue; more are refused as overload")
-    ] = 4096
+    ] = 8192
     max_num_batched_tokens: Annotated[Count | None, _about("most tokens in one step")] = None
     gpu_memory_utilization: Annotated[
         float, Meta(gt=0, le=1), _about("how full the KV pool may leave a GPU")
