@@ -37,6 +37,40 @@ def _join_splits(
     return is_last, total
 
 
+@triton.jit
+def packed_sums(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zero_points: tl.tensor,
+    row_scales: tl.tensor,
+    outputs: tl.tensor,
+    starts: tl.tensor,
+    live: tl.tensor,
+    LAYOUT: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, rows] in fp32, over the split of the inputs that the grid's last axis gives.
+
+    `starts` point to the rows. A tensor core takes its left operand, the weights, from registers.
+    """
+    INPUTS: tl.constexpr = LAYOUT.inputs
+    DTYPE: tl.constexpr = starts.dtype.element_ty
+    depth = tl.arange(0, DEPTH)[:, None]
+    right = starts[None, :] + depth
+    steps = tl.cdiv(INPUTS, DEPTH)
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    total = tl.zeros([outputs.shape[0], starts.shape[0]], tl.float32)
+    for step in range(steps * split // splits, steps * (split + 1) // splits):
+        weights = unpack(
+            codes, scales, zero_points, row_scales, outputs, step, LAYOUT, DEPTH, DTYPE
+        )
+        in_row = (step * DEPTH + depth < INPUTS) | (INPUTS % DEPTH == 0)
+        given = tl.load(right + step * DEPTH, live[None, :] & in_row, 0.0)
+        total = tl.dot(weights, given, total, input_precision="ieee")
+    return total
+
+
 @triton.jit(do_not_specialize=["rows", "fan"])
 def packed_product(
     x: tl.tensor,
