@@ -6,6 +6,8 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+UNUSED_SINGLE = -1
+
 
 class Collectives(Protocol):
     """The other micro-batch may run during each.
@@ -56,11 +58,22 @@ class Marks:
 
 
 @dataclass(frozen=True, slots=True)
+class PromptRun:
+    """A run of a prompt's rows, as the host knows it."""
+
+    row: int  # its first
+    count: int
+    slot: int
+    position: int  # of its first row
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """Tokens of many sequences, a row each. Every row is in `singles` or in exactly one tile.
 
     Neighbouring rows of one slot at consecutive positions are a run. Padding rows share a slot,
-    and are all at position 0.
+    and are all at position 0. In a GPU's graph both lists may end in entries that name no row:
+    `UNUSED_SINGLE`, and the tile (0, 0).
     """
 
     ids: Tensor  # [rows]
@@ -83,6 +96,8 @@ class Batch:
     added: Tensor | None = None  # [n, rows, hidden]: to what leaves each of the first n layers
     audio: Tensor | None = None  # [sources, samples], for an encoder
     adapters: Tensor | None = None  # [rows]: its adapter's place, or -1; None if no row has one
+    # In order. Attention may take another way for these, which suits long ones. A graph has none.
+    prompt_runs: Sequence[PromptRun] = ()
     memo: dict[Any, Any] = field(default_factory=dict)  # what layers and ops derive once
 
     def __len__(self) -> int:

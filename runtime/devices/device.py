@@ -36,6 +36,7 @@ class Device(Protocol):
     memory: DeviceMemory | FixedMemory
     inputs: GraphInputs
     graph_sizes: Sequence[int]  # rising counts of rows, for which a decode step gains from a graph
+    mixed_graph_sizes: Sequence[int]  # the same for a step with prompts
     patience: float  # seconds for which a forward may keep the event loop to itself
 
     @contextmanager
@@ -66,6 +67,7 @@ class Device(Protocol):
 
 class CpuDevice:
     graph_sizes: Sequence[int] = range(1, 17)  # Padding would cost as much as real rows do.
+    mixed_graph_sizes: Sequence[int] = ()
     patience = 0.01
 
     def __init__(
@@ -132,6 +134,15 @@ class CudaDevice:
         *range(128, 256, 16),
         *range(256, 513, 32),
     )
+    # A product's tiles are 64 or 128 rows high, so such padding costs little.
+    mixed_graph_sizes: Sequence[int] = (
+        16,
+        32,
+        64,
+        96,
+        *range(128, 512, 64),
+        *range(512, 1025, 128),
+    )
     patience = 0.001  # The last step's tokens arrive while this one is being launched.
 
     def __init__(
@@ -145,6 +156,7 @@ class CudaDevice:
         self._compute = torch.cuda.Stream(device)
         self._copy = torch.cuda.Stream(device)
         self._graph_pool = torch.cuda.graph_pool_handle()
+        self._graph_results: dict[tuple[torch.dtype, torch.Size], Tensor] = {}
         self._marks: deque[torch.cuda.Event] = deque()
         with torch.cuda.stream(self._compute):
             self.inputs = GraphInputs(device, self.upload_into)
@@ -175,19 +187,27 @@ class CudaDevice:
         return copies, PolledEvent(self._copy)
 
     def capture(self, work: Work) -> Work:
-        run_now(work())  # Kernels compile, and libraries set themselves up, outside the capture.
+        # Kernels compile, and libraries set themselves up, outside the capture.
+        result = self._result_like(run_now(work()))
         graph = torch.cuda.CUDAGraph()
         # "thread_local" lets NCCL's watchdog thread go on querying its events.
         with torch.cuda.graph(
             graph, self._graph_pool, self._compute, capture_error_mode="thread_local"
         ):
-            result = run_now(work())
+            result.copy_(run_now(work()))
 
         async def replay() -> Tensor:
             graph.replay()
             return result
 
         return replay
+
+    def _result_like(self, example: Tensor) -> Tensor:
+        """Graphs share these, or each would keep its own result's memory for good."""
+        kind = example.dtype, example.shape[1:]
+        if kind not in self._graph_results or len(self._graph_results[kind]) < len(example):
+            self._graph_results[kind] = example.new_empty(example.shape)
+        return self._graph_results[kind][: len(example)]
 
     def kv_bytes(self, one_sequence: int, utilization: float, share: float = 1.0) -> int:
         """Called after the largest step has run, while the allocator still holds its memory."""

@@ -4,6 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hocket.models.batch import UNUSED_SINGLE, PromptRun
+
+_SPARE_TILES = 8  # of a graph, beyond those that its rows would fill: a run's last is seldom full
+
 
 @dataclass(frozen=True, slots=True)
 class Rows:
@@ -15,6 +19,7 @@ class Rows:
     alone: np.ndarray | None = None  # flags the rows, at the ends of runs, that must be singles
     marks: np.ndarray | None = None  # [MARKS, rows]
     adapters: np.ndarray | None = None  # as in `Batch`
+    prompt_positions: np.ndarray | None = None  # -1 for a row that is not a prompt's
 
     @classmethod
     def of(cls, slots: np.ndarray, counts: np.ndarray) -> "Rows":
@@ -25,64 +30,105 @@ class Rows:
     def __len__(self) -> int:
         return len(self.slots)
 
-    def padded(self, count: int, padding_slot: int) -> "Rows":
-        spare = 0, count - len(self)
-        slots = np.pad(self.slots, spare, constant_values=padding_slot)
-        alone = None if self.alone is None else np.pad(self.alone, spare)
-        marks = None if self.marks is None else np.pad(self.marks, ((0, 0), spare))
-        return Rows(slots, np.pad(self.offsets, spare), alone=alone, marks=marks)
+    def padded(self, count: int, padding_slot: int, first: int = 0) -> "Rows":
+        """To `count` rows, of which these begin at `first`. All are then wanted."""
+        if count == len(self) and self.wanted is None:
+            return self
+
+        def among(array: np.ndarray, padding: int) -> np.ndarray:
+            wider = np.full((*array.shape[:-1], count), padding, array.dtype)
+            wider[..., first : first + len(self)] = array
+            return wider
+
+        def if_any(array: np.ndarray | None, padding: int) -> np.ndarray | None:
+            return None if array is None else among(array, padding)
+
+        return Rows(
+            among(self.slots, padding_slot),
+            among(self.offsets, 0),
+            alone=if_any(self.alone, False),
+            marks=if_any(self.marks, 0),
+            adapters=if_any(self.adapters, -1),
+            prompt_positions=if_any(self.prompt_positions, -1),
+        )
 
     def halves(self, split: int) -> list["Rows"]:
-        """The cut may fall inside a sequence. With 0 there is one "half"."""
-        if not split:
-            return [self]
+        """The cut may fall inside a sequence."""
         return [self._part(0, split), self._part(split, len(self))]
 
     def _part(self, start: int, stop: int) -> "Rows":
+        def ours(array: np.ndarray | None) -> np.ndarray | None:
+            return None if array is None else array[..., start:stop]
+
         wanted = self.wanted
         if wanted is not None:
             wanted = wanted[(wanted >= start) & (wanted < stop)] - start
-        alone = None if self.alone is None else self.alone[start:stop]
-        marks = None if self.marks is None else self.marks[:, start:stop]
-        adapters = None if self.adapters is None else self.adapters[start:stop]
-        slots = self.slots[start:stop]
-        return Rows(slots, self.offsets[start:stop], wanted, alone, marks, adapters)
+        return Rows(
+            self.slots[start:stop],
+            self.offsets[start:stop],
+            wanted,
+            ours(self.alone),
+            ours(self.marks),
+            ours(self.adapters),
+            ours(self.prompt_positions),
+        )
 
-    def arrays(self, tile_rows: range | None) -> list[np.ndarray]:
+    def prompt_runs(self) -> list[PromptRun]:
+        if self.prompt_positions is None:
+            return []
+        rows = np.flatnonzero(self.prompt_positions >= 0)
+        starts = np.flatnonzero(np.diff(self.slots[rows], prepend=-1))
+        firsts = rows[starts]
+        counts = np.diff(starts, append=len(rows))
+        table = np.stack([firsts, counts, self.slots[firsts], self.prompt_positions[firsts]], 1)
+        return [PromptRun(*run) for run in table.tolist()]
+
+    def arrays(self, tile_rows: range | None, most_singles: int | None = None) -> list[np.ndarray]:
         """Slots, offsets, and `Batch`'s singles, tiles, wanted rows (none: all), marks, adapters.
 
-        With no `tile_rows` all are singles, so the shapes depend on the count of rows alone.
+        A graph needs shapes that depend on the count of rows alone. With no `tile_rows` all rows
+        are singles. With `most_singles` both lists are filled up with unused entries, and only
+        more singles than that change a shape.
         """
         none = self.offsets[:0]
         marks = none if self.marks is None else self.marks.ravel()
         adapters = none if self.adapters is None else self.adapters
-        if tile_rows is None or not self.offsets.any():  # The host must be quick for decoding.
-            return [
-                self.slots,
-                self.offsets,
-                np.arange(self.slots.size),
-                none,
-                none,
-                marks,
-                adapters,
-            ]
-        starts = np.ones(len(self), bool)
-        starts[1:] = self.slots[1:] != self.slots[:-1]
-        firsts = np.flatnonzero(starts if self.alone is None else starts | self.alone)
-        counts = np.diff(firsts, append=len(self))
-        tiled = counts >= tile_rows.start
-        singles = np.flatnonzero(np.repeat(~tiled, counts))
-
-        size = tile_rows[-1]
-        firsts = firsts[tiled]
-        counts = counts[tiled]
-        pieces = -(-counts // size)
-        done = within_runs(pieces) * size
-        lengths = np.minimum(np.repeat(counts, pieces) - done, size)
-        tiles = np.stack([np.repeat(firsts, pieces) + done, lengths], axis=1)
+        # The host must be quick for decoding.
+        if tile_rows is None or (most_singles is None and not self.offsets.any()):
+            return [self.slots, self.offsets, np.arange(len(self)), none, none, marks, adapters]
+        if most_singles is None:
+            singles, tiles = self._singles_and_tiles(tile_rows)
+        else:
+            most_tiles = len(self) // tile_rows[-1] + _SPARE_TILES
+            singles, tiles = self._singles_and_tiles(tile_rows, most_tiles)
+            singles = _filled_up(singles, min(len(self), most_singles), UNUSED_SINGLE)
+            tiles = _filled_up(tiles, 2 * most_tiles, 0)
         # With its last row, a micro-batch that samples nothing still has some to compute.
         wanted = none if self.wanted is None else np.union1d(self.wanted, [len(self) - 1])
-        return [self.slots, self.offsets, singles, tiles.ravel(), wanted, marks, adapters]
+        return [self.slots, self.offsets, singles, tiles, wanted, marks, adapters]
+
+    def _singles_and_tiles(
+        self, tile_rows: range, most_tiles: int | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The tiles are flat. If they are too few, the longest runs get them."""
+        starts = np.ones(len(self), bool)
+        starts[1:] = self.slots[1:] != self.slots[:-1]
+        starts[1:] |= self.offsets[1:] == self.offsets[:-1]  # padding
+        firsts = np.flatnonzero(starts if self.alone is None else starts | self.alone)
+        counts = np.diff(firsts, append=len(self))
+        height = tile_rows[-1]
+        pieces = np.where(counts >= tile_rows.start, -(-counts // height), 0)
+        if most_tiles is not None and pieces.sum() > most_tiles:
+            longest_first = np.argsort(-counts, kind="stable")
+            pieces[longest_first[pieces[longest_first].cumsum() > most_tiles]] = 0
+        singles = np.flatnonzero(np.repeat(pieces == 0, counts))
+        done = within_runs(pieces) * height
+        lengths = np.minimum(np.repeat(counts, pieces) - done, height)
+        return singles, np.stack([np.repeat(firsts, pieces) + done, lengths], axis=1).ravel()
+
+
+def _filled_up(array: np.ndarray, length: int, unused: int) -> np.ndarray:
+    return np.concatenate([array, np.full(max(length - len(array), 0), unused)])
 
 
 def within_runs(counts: np.ndarray) -> np.ndarray:

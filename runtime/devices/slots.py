@@ -14,7 +14,7 @@ from torch import Tensor
 from hocket.models.batch import Batch, Cache, Marks
 from hocket.runtime.devices.device import Device
 from hocket.runtime.devices.marks import MARKS, PromptMarks
-from hocket.runtime.devices.rows import Rows
+from hocket.runtime.devices.rows import Packer, Rows
 from hocket.runtime.messages import Step
 
 _BLOCK = 128
@@ -48,44 +48,53 @@ class Slots:
         self.assume_longest = False  # for a warm-up, which must reach the peak of memory
 
     def update(self, step: Step) -> None:
-        """Take in the step's new sequences and tokens."""
-        upload = self._device.upload
-        for admission in step.admissions:
-            tokens = upload(np.maximum(admission.tokens, -1).astype(np.int32))  # -1: an embedding
+        """Take in the step's new sequences, in one upload."""
+        admissions = step.admissions
+        if not admissions:
+            return
+        table = np.array([(each.slot, each.computed, each.prompt_len) for each in admissions])
+        texts = [np.maximum(each.tokens, -1) for each in admissions]  # -1: an embedding
+        packer = Packer()
+        places = packer.add([*table.T, *texts])
+        buffer = self._device.upload(packer.buffer())
+        slots, computed, prompt_lengths, *uploaded = [buffer[place] for place in places]
+        self.computed[slots] = computed
+        self._prompt_lengths[slots] = prompt_lengths
+        for admission, tokens in zip(admissions, uploaded, strict=True):
             self.tokens[admission.slot, : len(tokens)].copy_(tokens)
             self._admitted[admission.slot] = len(tokens)
             self._most_computed[admission.slot] = admission.computed
             self._host_prompt_lengths[admission.slot] = admission.prompt_len
             self.adapters[admission.slot] = admission.adapter
             self._marks.admit(admission)
-        if step.admissions:
-            table = [(each.slot, each.computed, each.prompt_len) for each in step.admissions]
-            slots, computed, prompt_lengths = upload(np.array(table)).T
-            self.computed[slots] = computed
-            self._prompt_lengths[slots] = prompt_lengths
-        if step.tokens:
-            slots, positions, tokens = upload(np.array(step.tokens)).T
-            self.tokens[slots, positions] = tokens.int()
-            self.computed.scatter_reduce_(0, slots, positions, "amax")
+
+    def write(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
+        """Take in tokens that a later stage has sampled. All before them are then computed."""
+        self.tokens[slots, positions] = tokens.int()
+        self.computed.scatter_reduce_(0, slots, positions, "amax")
 
     def in_reply(self, rows: Rows) -> np.ndarray:
-        """Which of the next step's rows lie past their prompts. Up to there the host is exact."""
-        positions = self._most_computed[rows.slots] + rows.offsets
-        return positions >= self._host_prompt_lengths[rows.slots]
+        """Which of the next step's rows lie past their prompts."""
+        return self._most_positions(rows) >= self._host_prompt_lengths[rows.slots]
+
+    def prompt_positions(self, rows: Rows) -> np.ndarray:
+        """Of the next step's rows, as `Rows` has them."""
+        return np.where(self.in_reply(rows), -1, self._most_positions(rows))
 
     def marked(self, rows: Rows) -> Rows:
         """The next step's rows, with their marks."""
-        positions = self._most_computed[rows.slots] + rows.offsets
-        return replace(rows, marks=self._marks.of(rows.slots, positions))
+        return replace(rows, marks=self._marks.of(rows.slots, self._most_positions(rows)))
+
+    def _most_positions(self, rows: Rows) -> np.ndarray:
+        """Exact within a prompt."""
+        return self._most_computed[rows.slots] + rows.offsets
 
     def expect(self, slots: np.ndarray, counts: np.ndarray) -> None:
         """A step is about to compute so many more rows of these slots."""
         self._most_computed[slots] += counts
 
-    def advance(self, slots: np.ndarray, counts: np.ndarray) -> None:
-        added = np.zeros_like(self._admitted)
-        added[slots] = counts
-        self.computed.add_(self._device.upload(added))
+    def advance(self, slots: Tensor, counts: Tensor) -> None:
+        self.computed.index_add_(0, slots, counts)
 
     def history(self, host_slots: np.ndarray, longest: int, overlap: int = 0) -> History:
         """A block begins with the `overlap` tokens that come before it."""

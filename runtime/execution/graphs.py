@@ -1,6 +1,5 @@
-"""Decode steps as captured graphs: padded to a few sizes, and fed through static buffers."""
+"""Small steps as captured graphs: padded to a few shapes, and fed through static buffers."""
 
-from bisect import bisect_left
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,120 +11,141 @@ from torch import Tensor
 from hocket.runtime.devices.device import Device, Work
 from hocket.runtime.devices.marks import no_marks
 from hocket.runtime.devices.rows import Rows
-from hocket.runtime.execution.layout import Span, lay_out
+from hocket.runtime.execution.changes import NO_CHANGES, Changes, ChangeWriter
+from hocket.runtime.execution.graph_shapes import Shape
+from hocket.runtime.execution.layout import Packing, lay_out
 from hocket.runtime.messages import RankRows
+from hocket.runtime.settings import Settings
 
-# Given a step's packed buffer, its spans, and the hidden states that enter the first layer.
-Run = Callable[[Tensor, list[Span], Tensor | None], Awaitable[Tensor]]
+# Given a step's buffer, what lies where in it, and the hidden states that enter the first layer.
+Run = Callable[[Tensor, Packing, Tensor | None], Awaitable[Tensor]]
+
+# Beyond these a mixed step runs eagerly, since the device then takes longer than the host.
+_MOST_PADDING = 256  # rows
+_MOST_PAIRS = 1 << 20  # of a prompt's row and a position that it sees
+_SPARE_SINGLES = 160  # beside the decoding rows: the padding up to the next size, and short runs
 
 
 @dataclass(frozen=True, slots=True)
 class _Graph:
-    buffer: Tensor
+    packing: Packing
     replay: Work
 
 
 class Graphs:
     """A graph runs one micro-batch of some size, or two of the same size.
 
-    Each row attends by itself, so a graph fits any step whose runs have at most `drafts` more rows.
-    Real rows stay together and in order, so a recurrence still finds its runs. Padding rows are at
-    position 0 of the padding slot, and a capture has no others: they touch no sequence's cache.
-    Their marks are zeros, so they have no source to attend to.
+    In a decode graph each row attends by itself, so it fits any step whose runs are a token and
+    its drafts. A mixed graph has a fixed count of singles and of tiles, of which some stay unused.
+    Real rows stay together and in order, so a recurrence still finds its runs. Padding rows are
+    singles at position 0 of the padding slot, and a capture has no others: they touch no
+    sequence's cache. Their marks are zeros, so they have no source to attend to.
     Steps with adapters have graphs of their own, so that the others do not pay for them.
     """
 
+    _start: int  # of the part of the device's inputs that all these graphs read
+
     def __init__(
         self,
+        settings: Settings,
         device: Device,
         padding_slot: int,
-        drafts: int,
+        writer: ChangeWriter | None,
         layers: range,
         split_layers: range,
         entering: Tensor | None,
-        marked: bool = False,
-        adaptable: bool = False,
+        marked: bool,
     ) -> None:
-        """`entering` is a later stage's static input, with rows for two of the largest size."""
+        """`entering` is a later stage's static input, with the rows of the largest graph."""
         self._device = device
         self._padding_slot = padding_slot
-        self._drafts = drafts
+        self._writer = writer
+        self._drafts = settings.max_drafts
         self._layers = layers
         self._split_layers = split_layers
         self._entering = entering
         self._marked = marked
-        self._adaptable = adaptable
-        # By micro-batches, the rows in each, and whether any has an adapter.
-        self._graphs: dict[tuple[int, int, bool], _Graph] = {}
+        self._most_singles = settings.max_decode_rows + _SPARE_SINGLES
+        if settings.config.data_parallel_size > 1:  # No rank may find alone that it does not fit.
+            self._most_singles = 2 * max(device.mixed_graph_sizes, default=0)
+        self._graphs: dict[tuple[Shape, bool], _Graph] = {}  # also by whether it has adapters
 
-    def capture(self, run: Run, whole: int, split: int) -> None:
-        """For steps of up to `whole` rows, and split ones of up to `split`."""
-        shapes = {(1, self._padded(rows)) for rows in range(1, whole + 1)}
-        shapes |= {(2, self._padded(-(-rows // 2))) for rows in range(2, split + 1)}
+    def capture(self, run: Run, shapes: list[Shape], adaptable: bool) -> None:
+        inputs = self._device.inputs
         none = np.zeros(0, np.int64)
-        kinds = [Rows(none, none, adapters=none)] if self._adaptable else []
-        kinds.append(Rows(none, none))
-        # The largest come first, since all share one pool.
-        for (halves, size), nothing in product(sorted(shapes, key=_total_rows)[::-1], kinds):
-            if not size:
-                continue
-            packed, spans = self._lay_out(nothing, slice(0), halves, size)
-            buffer = self._device.upload(packed)
-            entering = None if self._entering is None else self._entering[: halves * size]
-            replay = self._device.capture(partial(run, buffer, spans, entering))
-            self._graphs[halves, size, nothing.adapters is not None] = _Graph(buffer, replay)
+        keys = list(product(shapes, (True, False) if adaptable else (False,)))
+        blanks = [
+            self._lay_out(Rows(none, none, adapters=none if adapted else None), 0, shape)
+            for shape, adapted in keys
+        ]
+        self._start = inputs.reserve(max(len(packed) for packed, _ in blanks))
+        for (shape, adapted), (packed, packing) in zip(keys, blanks, strict=True):
+            inputs.write(self._start, packed)
+            inputs.flush()
+            buffer = inputs.view(self._start, len(packed))
+            entering = None if self._entering is None else self._entering[: shape.rows]
+            replay = self._device.capture(partial(run, buffer, packing, entering))
+            self._graphs[shape, adapted] = _Graph(packing, replay)
 
     async def replay(
-        self, rows: Rows, split: int, entering: Tensor | None, ranks: RankRows | None
+        self,
+        rows: Rows,
+        split: int,
+        entering: Tensor | None,
+        ranks: RankRows | None,
+        changes: Changes,
     ) -> Tensor | None:
         """Hidden states, valid until the next replay; None if no graph fits.
 
         Every attention rank replays the graph that the busiest needs, or none of them does.
         """
-        if ranks and not ranks.decoding:
+        if entering is not None and self._entering is None:
             return None
-        halves = 2 if split else 1
-        size = self._padded(ranks.most(bool(split)) if ranks else max(split, len(rows) - split))
-        graph = self._graphs.get((halves, size, rows.adapters is not None))
-        # A draft model starts a row before the last token.
-        if graph is None or abs(rows.offsets).max() > self._drafts:
+        shape = self._ranks_shape(ranks, split) if ranks else self._own_shape(rows, split)
+        if not shape or not (graph := self._graphs.get((shape, rows.adapters is not None))):
             return None
-        # The first half is padded in front, and the second behind.
-        first = size - (split or len(rows))
+        first = shape.rows // 2 - split if split else 0  # A first half is padded in front.
         real = slice(first, first + len(rows))
-        if entering is not None:
-            if self._entering is None:
-                return None
+        packed, packing = self._lay_out(rows, first, shape, changes)
+        if shape.mixed and packing != graph.packing:  # It has too many singles.
+            return None
+        if entering is not None and self._entering is not None:
             self._entering[real].copy_(entering)
-        packed, _ = self._lay_out(rows, real, halves, size)
-        graph.buffer.copy_(self._device.upload(packed))
+        self._device.inputs.write(self._start, packed)
+        self._device.inputs.flush()
         return (await graph.replay())[real]
 
-    def _padded(self, rows: int) -> int:
-        """The graph size for `rows`, or 0 if they are too many to gain from one."""
-        sizes = self._device.graph_sizes
-        return sizes[bisect_left(sizes, rows)] if rows <= sizes[-1] else 0
+    def _own_shape(self, rows: Rows, split: int) -> Shape | None:
+        size = max(split, len(rows) - split)
+        # A draft model starts a row before the last token.
+        mixed = bool(abs(rows.offsets).max() > self._drafts)
+        shape = Shape.fitting(self._device, size, 2 if split else 1, mixed)
+        if mixed:
+            pairs = 0 if rows.prompt_positions is None else rows.prompt_positions.sum()
+            if pairs > _MOST_PAIRS or shape.rows - len(rows) > _MOST_PADDING:
+                return None
+        return shape
+
+    def _ranks_shape(self, ranks: RankRows, split: int) -> Shape | None:
+        size = ranks.most(bool(split))
+        halves = 2 if split else 1
+        if not ranks.decoding and (ranks.embeds or halves * size * ranks.longest > _MOST_PAIRS):
+            return None
+        return Shape.fitting(self._device, size, halves, not ranks.decoding)
 
     def _lay_out(
-        self, rows: Rows, real: slice, halves: int, size: int
-    ) -> tuple[np.ndarray, list[Span]]:
-        slots = np.full(halves * size, self._padding_slot)
-        offsets = np.zeros_like(slots)
-        slots[real] = rows.slots
-        offsets[real] = rows.offsets
-        marks = no_marks(len(slots)) if self._marked else None
-        if marks is not None and rows.marks is not None:
-            marks[:, real] = rows.marks
-        adapters = None
-        if rows.adapters is not None:
-            adapters = np.full_like(slots, -1)
-            adapters[real] = rows.adapters
-        split = size if halves == 2 else 0
-        padded = Rows(slots, offsets, marks=marks, adapters=adapters)
-        return lay_out(padded, split, self._layers, self._split_layers, None)
-
-
-def _total_rows(shape: tuple[int, int]) -> tuple[int, int]:
-    """Ties are broken, since every rank must capture in one order."""
-    halves, size = shape
-    return halves * size, halves
+        self, rows: Rows, first: int, shape: Shape, changes: Changes = NO_CHANGES
+    ) -> tuple[np.ndarray, Packing]:
+        """With so many padding rows `first`."""
+        marks = no_marks(len(rows)) if self._marked and rows.marks is None else rows.marks
+        # A graph can use nothing that the host knows of one step alone.
+        rows = Rows(rows.slots, rows.offsets, None, rows.alone, marks, rows.adapters)
+        return lay_out(
+            rows.padded(shape.rows, self._padding_slot, first),
+            shape.rows // 2 if shape.halves == 2 else 0,
+            self._layers,
+            self._split_layers,
+            self._device.ops.tile_rows if shape.mixed else None,
+            changes=self._writer.padded(changes, shape.rows) if self._writer else NO_CHANGES,
+            most_singles=self._most_singles if shape.mixed else None,
+        )

@@ -1,15 +1,23 @@
-"""Which rows run over which layers in a step, packed for one upload."""
+"""Which rows run over which layers in a step, packed with its changes for one upload."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
-from hocket.models.batch import Batch, Cache
+from hocket.models.batch import Batch, Cache, PromptRun
 from hocket.runtime.devices.rows import Packer, Rows
 from hocket.runtime.devices.slots import Slots
+from hocket.runtime.execution.changes import NO_CHANGES, Changes
 from hocket.runtime.messages import RankRows
+
+
+@dataclass(frozen=True, slots=True)
+class MicroBatch:
+    places: list[slice]  # where the arrays of its `Rows` lie in the buffer
+    rank_rows: list[int]  # as in `Batch`
+    prompt_runs: list[PromptRun]  # likewise
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,8 +25,7 @@ class Span:
     """Layers that a step runs in one way: whole, or as two micro-batches."""
 
     layers: range
-    micro_batches: list[list[slice]]  # for each, where its arrays of `Rows` lie in the buffer
-    rank_rows: list[list[int]]  # for each, as in `Batch`
+    micro_batches: list[MicroBatch]
 
     def batches(
         self,
@@ -31,14 +38,25 @@ class Span:
         """`hidden` and `added` are as in `Batch`, for all the rows."""
         batches = []
         first = 0
-        for places, rank_rows in zip(self.micro_batches, self.rank_rows, strict=True):
-            arrays = [buffer[place] for place in places]
+        for each in self.micro_batches:
+            arrays = [buffer[place] for place in each.places]
             end = first + len(arrays[0])
             entering = None if hidden is None else hidden[first:end]
             ours = None if added is None else added[:, first:end]
-            batches.append(slots.batch(arrays, caches, self.layers, entering, rank_rows, ours))
+            batch = slots.batch(arrays, caches, self.layers, entering, each.rank_rows, ours)
+            if each.prompt_runs:
+                batch = replace(batch, prompt_runs=each.prompt_runs)
+            batches.append(batch)
             first = end
         return batches
+
+
+@dataclass(frozen=True, slots=True)
+class Packing:
+    """What lies where in a step's buffer."""
+
+    spans: list[Span]
+    changes: list[slice]  # for each table of `Changes`
 
 
 def overlap(first: range, second: range) -> range:
@@ -52,19 +70,29 @@ def lay_out(
     split_layers: range,
     tile_rows: range | None,
     ranks: RankRows | None = None,
-) -> tuple[np.ndarray, list[Span]]:
-    """The rows are cut at `split`, unless that is 0, over those of `layers` in `split_layers`."""
-    halves_rows = ranks.micro_batches if ranks else [[], []]
-    whole = [rows], [ranks.totals() if ranks else []]
-    ways = [(layers, whole)]
-    if split and (halved := overlap(layers, split_layers)):
-        before = range(layers.start, halved.start)
-        after = range(halved.stop, layers.stop)
-        ways = [(before, whole), (halved, (rows.halves(split), halves_rows)), (after, whole)]
+    changes: Changes = NO_CHANGES,
+    most_singles: int | None = None,
+) -> tuple[np.ndarray, Packing]:
+    """The rows are cut at `split`, unless that is 0, over those of `layers` in `split_layers`.
+
+    `tile_rows` and `most_singles` are as in `Rows.arrays`.
+    """
     packer = Packer()
-    spans = []
-    for span, (parts, rank_rows) in ways:
-        if span:
-            places = [packer.add(part.arrays(tile_rows)) for part in parts]
-            spans.append(Span(span, places, rank_rows))
-    return packer.buffer(), spans
+
+    def packed(part: Rows, rank_rows: list[int]) -> MicroBatch:
+        places = packer.add(part.arrays(tile_rows, most_singles))
+        return MicroBatch(places, rank_rows, part.prompt_runs())
+
+    halved = overlap(layers, split_layers) if split else range(0)
+    whole = [] if halved == layers else [packed(rows, ranks.totals() if ranks else [])]
+    if halved:
+        halves = map(packed, rows.halves(split), ranks.micro_batches if ranks else [[], []])
+        spans = [
+            Span(range(layers.start, halved.start), whole),
+            Span(halved, list(halves)),
+            Span(range(halved.stop, layers.stop), whole),
+        ]
+    else:
+        spans = [Span(layers, whole)]
+    places = packer.add([table.ravel() for table in changes])
+    return packer.buffer(), Packing([span for span in spans if span.layers], places)

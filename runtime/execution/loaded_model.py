@@ -21,9 +21,11 @@ from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import Device
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.devices.slots import Slots
+from hocket.runtime.execution.changes import NO_CHANGES, Changes, ChangeWriter
 from hocket.runtime.execution.coordinator import Coordinator
+from hocket.runtime.execution.graph_shapes import Shape
 from hocket.runtime.execution.graphs import Graphs
-from hocket.runtime.execution.layout import Span, lay_out, overlap
+from hocket.runtime.execution.layout import Packing, lay_out, overlap
 from hocket.runtime.messages import RankRows
 from hocket.runtime.settings import Settings
 
@@ -41,15 +43,16 @@ class LoadedModel:
         groups: Groups,
         slots: Slots,
         caches: Mapping[int, Cache],
-        is_draft: bool = False,
+        writer: ChangeWriter | None,
     ) -> None:
+        """A draft model has no `writer`: its forwards change no slot and no table."""
         config = settings.config
         self.info = info
         self.part = part
         self.layers = part.layers
         self.split_layers = range(*settings.config.micro_batching_layers or [info.num_layers])
         self.weights = Weights(device.ops, fp8_kv=settings.config.kv_cache_dtype != "auto")
-        if config.enable_lora and not is_draft:  # A draft model guesses without them.
+        if config.enable_lora and writer:  # A draft model guesses without them.
             # Experts see the rows of all attention ranks.
             places = config.max_loras * part.attention_ranks
             self.weights.adapter_room = AdapterRoom(places, config.max_lora_rank)
@@ -64,6 +67,7 @@ class LoadedModel:
         self._device = device
         self._slots = slots
         self._caches = caches
+        self._writer = writer
         self.fit_kv_scales()
 
     def fit_kv_scales(self) -> None:
@@ -71,19 +75,19 @@ class LoadedModel:
         if self._settings.config.kv_cache_dtype != "auto":
             self.implementation.fit_kv_scales(self.layers)
 
-    def capture(self, whole: int, split: int) -> None:
-        """Graphs for up to `whole` rows, and for up to `split` as two halves."""
+    def capture(self, shapes: list[Shape]) -> None:
+        """The largest must come first."""
         self.graphs = Graphs(
+            self._settings,
             self._device,
             self._slots.padding,
-            self._settings.max_drafts,
+            self._writer,
             self.layers,
             self.split_layers,
-            self.zeros(2 * self._device.graph_sizes[-1]) if self.layers.start else None,
+            self.zeros(shapes[0].rows) if self.layers.start else None,
             self.info.needs_marks,
-            self.adapters is not None,
         )
-        self.graphs.capture(self._run, whole, split if self.splits(self.layers) else 0)
+        self.graphs.capture(self._run, shapes, self.adapters is not None)
 
     def splits(self, layers: range) -> range:
         """Those of `layers` that a split step runs in halves."""
@@ -117,6 +121,7 @@ class LoadedModel:
         layers: range | None = None,
         ranks: RankRows | None = None,
         added: Tensor | None = None,
+        changes: Changes = NO_CHANGES,
     ) -> Tensor:
         """What leaves `layers`, [rows, hidden]. They are by default all of this stage's."""
         device = self._device
@@ -124,17 +129,20 @@ class LoadedModel:
         rows = self._adapted(rows, ranks)
         if self.graphs and layers == self.layers and added is None:
             cut = split if self.splits(layers) else 0
-            hidden = await self.graphs.replay(rows, cut, entering, ranks)
+            hidden = await self.graphs.replay(rows, cut, entering, ranks, changes)
             if hidden is not None:
                 return hidden
-        packed, spans = lay_out(rows, split, layers, self.split_layers, device.ops.tile_rows, ranks)
-        return await self._run(device.upload(packed), spans, entering, device.patience, added)
+        packed, packing = lay_out(
+            rows, split, layers, self.split_layers, device.ops.tile_rows, ranks, changes
+        )
+        return await self._run(device.upload(packed), packing, entering, device.patience, added)
 
     async def encode(self, rows: Rows, split: int, audio: list[Tensor]) -> None:
         """The rows are whole sources, and so are its halves. Each half may have its `audio`."""
         device = self._device
         rows = self._adapted(rows)
-        packed, (span,) = lay_out(rows, split, self.layers, self.layers, device.ops.tile_rows)
+        packed, packing = lay_out(rows, split, self.layers, self.layers, device.ops.tile_rows)
+        (span,) = packing.spans
         batches = span.batches(device.upload(packed), self._slots, self._caches, None)
         if audio:
             batches = [replace(batch, audio=own) for batch, own in zip(batches, audio, strict=True)]
@@ -164,14 +172,19 @@ class LoadedModel:
     async def _run(
         self,
         buffer: Tensor,
-        spans: list[Span],
+        packing: Packing,
         hidden: Tensor | None,
         patience: float = math.inf,
         added: Tensor | None = None,
     ) -> Tensor:
-        for span in spans:
+        pages, tokens, advances = packing.changes
+        if self._writer:
+            self._writer.before(buffer[pages], buffer[tokens])
+        for span in packing.spans:
             batches = span.batches(buffer, self._slots, self._caches, hidden, added)
             outputs = await self.coordinator.run(self.implementation.forward, batches, patience)
             hidden = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        if self._writer:
+            self._writer.after(buffer[advances])
         assert hidden is not None
         return hidden

@@ -213,7 +213,8 @@ class Probe:
         if self._hidden is not None:
             hidden = self._hidden[device.upload(rows.slots), device.upload(rows.offsets)]
         for layers in pieces or [model.layers]:
-            packed, (span,) = lay_out(rows, split, layers, layers, device.ops.tile_rows)
+            packed, packing = lay_out(rows, split, layers, layers, device.ops.tile_rows)
+            (span,) = packing.spans
             batches = span.batches(device.upload(packed), self._slots, self._caches, hidden)
             forward = model.implementation.forward
             hidden = torch.cat(await model.coordinator.run(forward, batches, device.patience))

@@ -24,7 +24,9 @@ from hocket.runtime.devices.device import Device, read, release_memory
 from hocket.runtime.devices.rows import Rows
 from hocket.runtime.devices.scopes import within
 from hocket.runtime.devices.slots import Slots
+from hocket.runtime.execution.changes import ChangeWriter
 from hocket.runtime.execution.draft_model import ModelDrafter
+from hocket.runtime.execution.graph_shapes import Shape, shapes_for
 from hocket.runtime.execution.images import Images
 from hocket.runtime.execution.launched import Launched
 from hocket.runtime.execution.loaded_model import LoadedModel
@@ -57,6 +59,7 @@ class Runner:
         self._hands_off = settings.role != "both"
         self._sparse_replies = settings.sparse_replies
         config = settings.config
+        self._fuses_prompts = settings.device == "cuda" and not config.enforce_eager
         with device.scope():
             self._slots = Slots(device, config.max_num_seqs, settings.max_model_len)
             self.store = CacheStore(
@@ -67,6 +70,7 @@ class Runner:
                 config.kv_cache_dtype,
             )
             last_stage = not self._pipe.after
+            self._writer = ChangeWriter(device, self._slots, self.store, last_stage)
             self.sampler = StepSampler(settings, device, self._group, self._slots, last_stage)
             with device.memory.loading():
                 self.model = self._load_target()
@@ -101,6 +105,7 @@ class Runner:
             groups,
             self._slots,
             caches,
+            self._writer,
         )
 
     def _load_drafter(self) -> Drafter:
@@ -119,7 +124,7 @@ class Runner:
             Groups(self._group),  # Each attention rank drafts by itself.
             self._slots,
             caches,
-            is_draft=True,
+            writer=None,
         )
         self.models.append(model)
         return ModelDrafter(self._device, self._slots, model, self.sampler)
@@ -183,28 +188,31 @@ class Runner:
         with self._device.scope():
             self.store.allocate(sizes.blocks, self._device.memory.caches)
             for model in self.models:
-                decodes = not model.info.encoder_only
-                if decodes and model.groups.capturable and not settings.config.enforce_eager:
+                if self._may_capture(model):
                     self._capture(model)
         if self._hands_off:
             longest = min(sizes.pages, pages_for(settings.max_model_len))
             self._buffers = Buffers(self._device, self.target_pools, longest)
 
-    def _capture(self, model: LoadedModel) -> None:
+    def _may_capture(self, model: LoadedModel) -> bool:
+        is_eager = self._settings.config.enforce_eager or model.info.encoder_only
+        return model.groups.capturable and not is_eager
+
+    def _graph_shapes(self, model: LoadedModel) -> list[Shape]:
         settings = self._settings
-        rows = settings.max_decode_rows
-        if not model.implementation.capturable:
-            if self._group.rank == 0:
-                ModelLog(logger, settings.config.name).warning(
-                    "Decode steps run without graphs: %s reads tensors' values on the host",
-                    model.info.model_type,
-                )
-        elif model is not self.model or not settings.may_split:
-            model.capture(whole=rows, split=0)
-        elif settings.config.micro_batching == "on" and model.splits(model.layers):
-            model.capture(whole=1, split=rows)
-        else:
-            model.capture(whole=rows, split=rows)
+        if not (self._may_capture(model) and model.implementation.capturable):
+            return []
+        splits = model is self.model and settings.may_split and bool(model.splits(model.layers))
+        return shapes_for(settings, self._device, splits)
+
+    def _capture(self, model: LoadedModel) -> None:
+        if shapes := self._graph_shapes(model):
+            model.capture(shapes)
+        elif self._group.rank == 0:
+            ModelLog(logger, self._settings.config.name).warning(
+                "Steps run without graphs: %s reads tensors' values on the host",
+                model.info.model_type,
+            )
 
     async def time_forward(
         self, model: LoadedModel, step: Step, layers: range, logits: bool = False
@@ -213,9 +221,7 @@ class Runner:
 
         async def timed() -> float:
             self._slots.update(step)
-            rows = Rows.of(np.array(step.slots), np.array(step.counts))
-            if model.info.needs_marks:
-                rows = self._slots.marked(rows)
+            rows = self._rows(model, np.array(step.slots), np.array(step.counts))
             entering = None
             if layers.start:  # Varied rows, since like ones would all go to the same experts.
                 generator = torch.Generator(self._device.ops.device).manual_seed(0)
@@ -279,24 +285,23 @@ class Runner:
         model = self.model
         slots = np.array(step.slots, np.int64)
         counts = np.array(step.counts, np.int64)
-        rows = Rows.of(slots, counts)
+        drafts = np.zeros_like(counts)
+        if step.drafts:
+            drafts[[each.run for each in step.drafts]] = [each.count for each in step.drafts]
         self._slots.update(step)
-        self.store.assign(step.pages)
+        changes = self._writer.of(step, slots, counts - drafts)
+        if step.sources or step.drafts or step.embeds or step.image_rows:
+            changes = self._writer.write_now(changes)  # These read them ahead of the forward.
         model.bring_adapters(slots, step.ranks)
         if step.sources:
             await encode_sources(step, model, self._slots, self._device)
-        if model.info.needs_marks:
-            rows = self._slots.marked(rows)
-        if self._sparse_replies:
-            rows = replace(rows, alone=self._slots.in_reply(rows))
+        rows = self._rows(model, slots, counts)
         self._slots.expect(slots, counts)
         self.store.copy_blocks(step.restores)
         for admission in step.admissions:
             self.sampler.admit(admission)
 
-        drafts = np.zeros_like(counts)
         if step.drafts:
-            drafts[[each.run for each in step.drafts]] = [each.count for each in step.drafts]
             await self._draft(DraftPlan.of(step))
         sampled = None if pipe.after else self.sampler.select_rows(step, slots, counts, drafts)
         real_rows = len(rows)
@@ -307,8 +312,9 @@ class Runner:
             rows = replace(rows, wanted=sampled.host_rows)
 
         entering, added = await self._entering(step, rows)
-        hidden = await model.forward(rows, step.split, entering, ranks=step.ranks, added=added)
-        self._slots.advance(slots, counts - drafts)
+        hidden = await model.forward(
+            rows, step.split, entering, ranks=step.ranks, added=added, changes=changes
+        )
         self.store.copy_blocks(step.snapshots)
 
         launched = None
@@ -319,6 +325,17 @@ class Runner:
             if self._group.rank == 0:
                 launched = Launched(step.number, results, self._device)
         return launched
+
+    def _rows(self, model: LoadedModel, slots: np.ndarray, counts: np.ndarray) -> Rows:
+        """Of the next step's runs, with what the host knows of them."""
+        rows = Rows.of(slots, counts)
+        if model.info.needs_marks:
+            rows = self._slots.marked(rows)
+        if self._sparse_replies:
+            rows = replace(rows, alone=self._slots.in_reply(rows))
+        if self._fuses_prompts and len(rows) > len(slots):
+            rows = replace(rows, prompt_positions=self._slots.prompt_positions(rows))
+        return rows
 
     async def _entering(self, step: Step, rows: Rows) -> tuple[Tensor | None, Tensor | None]:
         """`Batch.hidden` and `Batch.added`, for all the rows."""

@@ -41,7 +41,7 @@ async def _encode(
     await model.encode(rows, int(lengths[:first_half].sum()), audio)
     taken = np.array([whole_pages(source.rows) for source in sources])
     slots.expect(held, taken)
-    slots.advance(held, taken)
+    slots.advance(*device.upload(np.array([held, taken])))
 
 
 def _samples(sources: list[EncoderInput]) -> np.ndarray:

@@ -34,7 +34,8 @@ def _steps(settings: Settings) -> list[Step]:
     steps = [_mixed(settings), _drafting(settings)]
     if settings.model.source and settings.device == "cuda":
         steps.append(_sources(settings))
-    if settings.sparse_replies:  # The others' rows count as replies, which are never in tiles.
+    # The others' rows count as replies, which are never fused, and if sparse never in tiles.
+    if settings.sparse_replies or settings.device == "cuda":
         steps.append(_prompts(_mixed(settings)))
     if settings.device == "cpu" and settings.config.pipeline_parallel_size > 1:
         # Few rows have a product of their own. Only the last stage's logits would compile it.

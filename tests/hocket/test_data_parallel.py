@@ -206,8 +206,8 @@ async def test_all_ranks_replay_one_graph_whatever_their_own_rows(
     replayed = []
     replay = Graphs.replay
 
-    async def recording(graphs, rows, split, entering, ranks):
-        hidden = await replay(graphs, rows, split, entering, ranks)
+    async def recording(graphs, rows, split, entering, ranks, changes):
+        hidden = await replay(graphs, rows, split, entering, ranks, changes)
         if hidden is not None and ranks:
             replayed.append(tuple(ranks.totals()))
         return hidden

@@ -220,6 +220,7 @@ async def report_steps(model, dtype, ranks=2, **extras):
         torch.device("meta"), getattr(torch, dtype), settings.config.batch_invariant
     )
     device.ops.card = Card((9, 0))
+    device.mixed_graph_sizes = (16,)  # So the longer steps below run eagerly.
     attention_ranks = settings.config.data_parallel_size
     groups = Groups(group_of(ranks), group_of(attention_ranks))
     if attention_ranks > 1:
@@ -248,6 +249,8 @@ async def report_steps(model, dtype, ranks=2, **extras):
             prefill.snapshots.append((number, 2, 3))
     decode = Step(1, slots=[0, 1], counts=[1, 1], sampled=[0, 1], longest=91, split=1)
     steps = {"prefill": prefill, "decode": replace(decode, pages=[(0, 1, 0, 2)])}
+    chunk = [Admission(0, [1] * 12, 0, 12, Sampling(), adapter=admissions[0].adapter)]
+    steps["mixed"] = replace(decode, admissions=chunk, counts=[12, 1], split=6)
     if settings.max_drafts:
         drafts = [Drafting(0, 3, 1, 2), Drafting(1, 1, 0, 1)]
         steps["drafts"] = replace(decode, counts=[4, 2], longest=96, split=3, drafts=drafts)
@@ -265,6 +268,7 @@ async def report_steps(model, dtype, ranks=2, **extras):
     if attention_ranks > 1:
         steps["idle"] = Step(2, split=1, ranks=RankRows([[1, 1], [1, 1]], decoding=True))
         steps["uneven"] = replace(prefill, ranks=RankRows([[45, 1], [46, 1]], decoding=False))
+        steps["mixed"].ranks = RankRows([[6, 1], [7, 1]], decoding=False)
     report = {}
     with NoLiterals(), NoSync():
         await runner.warm_up()

@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from hocket.models.native.decoder import Decoder
+from hocket.runtime.execution.graph_shapes import Shape
 from hocket.runtime.messages import REJECTED, Admission, Drafting, Sampling, Step
 from tests.support import reference, tiny_models
 from tests.support.engines import prompt
@@ -21,16 +22,17 @@ CASES = [
 
 
 @pytest.mark.parametrize(("model_type", "ranks"), CASES)
-async def test_a_decode_step_is_one_replay(model_type, ranks):
+async def test_a_decode_step_and_a_mixed_step_each_replay(model_type, ranks):
     settings = {"max_num_seqs": 2, "max_model_len": 128, "max_num_batched_tokens": 128}
     folder = tiny_models.checkpoint(model_type)
     with paper.paper_gpu():
         report = await paper.report_steps(folder, "bfloat16", ranks, **settings)
-    assert report["prepare"].count("capture") == 2
+    assert report["prepare"].count("capture") == 3
     assert any("attend" in entry for entry in report["prepare"])
     assert ("allreduce on communication" in report["prepare"]) == (ranks > 1)
-    assert report["decode"].count("replay") == 1
-    assert not any("attend" in entry or "allreduce" in entry for entry in report["decode"])
+    for step in report["decode"], report["mixed"]:
+        assert "replay" in step
+        assert not any("attend" in entry or "allreduce" in entry for entry in step)
 
 
 @pytest.mark.parametrize("split", [0, 2, 5])
@@ -53,7 +55,7 @@ async def test_state_survives_a_capture_padding_rejected_drafts_and_a_split_in_a
     for text, token in zip(texts, first.tokens, strict=True):
         text.append(token)
     with runner._device.scope():
-        runner.model.capture(whole=6, split=10)
+        runner.model.capture([Shape(16, 2, False), Shape(8, 2, False), Shape(8, 1, False)])
     runner.model._run = None  # Only a graph can run the next steps.
 
     drafts = [Drafting(0, 2), Drafting(1, 2)]

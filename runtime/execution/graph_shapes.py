@@ -1,0 +1,55 @@
+"""Which graphs a model gets: a few sizes each of decode and mixed steps, whole and split."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hocket.runtime.devices.device import Device
+from hocket.runtime.settings import Settings
+
+_EXCHANGED_ROWS = 2048  # of all attention ranks in a mixed graph: their padding travels too
+
+
+class Shape(NamedTuple):
+    """Every rank captures in the falling order of these, so the first graph sizes their pool."""
+
+    rows: int  # in all
+    halves: int  # 1 or 2 micro-batches, of one size
+    mixed: bool  # it has tiles. In a decode graph all rows are singles.
+
+    @classmethod
+    def fitting(cls, device: Device, size: int, halves: int, mixed: bool) -> "Shape":
+        """For micro-batches of up to `size` rows. It has no rows if no size is so large."""
+        sizes = _sizes(device, mixed)
+        index = bisect_left(sizes, size)
+        return cls(halves * sizes[index] if index < len(sizes) else 0, halves, mixed)
+
+
+def shapes_for(settings: Settings, device: Device, splits: bool) -> list[Shape]:
+    """`splits` tells whether any step of this model may be split."""
+    config = settings.config
+    mixed_rows = min(
+        settings.max_step_tokens,
+        config.max_num_seqs * settings.max_model_len,
+        max(device.mixed_graph_sizes, default=0),
+        _EXCHANGED_ROWS // config.data_parallel_size,
+    )
+    shapes = set()
+    for mixed, rows in (False, settings.max_decode_rows), (True, mixed_rows):
+        whole = rows
+        if splits and config.micro_batching == "on":  # Only a single row stays whole.
+            whole = 0 if mixed else 1
+        shapes |= _up_to(device, whole, 1, mixed)
+        if splits and rows > 1:
+            shapes |= _up_to(device, -(-rows // 2), 2, mixed)
+    return sorted(shapes, reverse=True)
+
+
+def _up_to(device: Device, size: int, halves: int, mixed: bool) -> set[Shape]:
+    sizes = _sizes(device, mixed)
+    needed = sizes[: bisect_left(sizes, size) + 1] if size else ()
+    return {Shape(halves * each, halves, mixed) for each in needed}
+
+
+def _sizes(device: Device, mixed: bool) -> Sequence[int]:
+    return device.mixed_graph_sizes if mixed else device.graph_sizes
