@@ -58,6 +58,9 @@ class Device(Protocol):
     def kv_bytes(self, one_sequence: int, utilization: float, share: float = 1.0) -> int:
         """Memory for the KV pools on this device, given what the longest sequence needs."""
 
+    def take_peak(self) -> int:
+        """The most bytes that tensors held since the last call, beyond those that they hold now."""
+
     def mark(self) -> None:
         """Once the work launched so far is finished, that is progress."""
 
@@ -109,6 +112,9 @@ class CpuDevice:
     def kv_bytes(self, one_sequence: int, utilization: float, share: float = 1.0) -> int:
         wanted = one_sequence * 5 // 4  # The rest holds other sequences' windows and states.
         return min(max(_CPU_KV_BYTES, wanted), available_memory() // 2)
+
+    def take_peak(self) -> int:
+        return 0  # Its pools leave half the memory, so nothing is counted.
 
     def mark(self) -> None:
         self._marked = True
@@ -217,6 +223,12 @@ class CudaDevice:
             own = torch.cuda.memory_reserved(self._device) + self.memory.nbytes
             room = min(room, total * utilization * share - own)
         return int(room)
+
+    def take_peak(self) -> int:
+        device = self._device
+        peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        return peak
 
     def mark(self) -> None:
         self._marks.append(self._compute.record_event())

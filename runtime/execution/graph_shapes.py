@@ -1,4 +1,7 @@
-"""Which graphs a model gets: a few sizes each of decode and mixed steps, whole and split."""
+"""Which graphs a model gets: a few sizes each of decode and mixed steps, whole and split.
+
+The pools are sized before the graphs exist, so their memory is estimated here.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -8,6 +11,8 @@ from hocket.runtime.devices.device import Device
 from hocket.runtime.settings import Settings
 
 _EXCHANGED_ROWS = 2048  # of all attention ranks in a mixed graph: their padding travels too
+_POOL_SLACK = 1.5  # graphs of several sizes cannot reuse all of each other's memory
+_LAYER_BYTES = 128 << 10  # that the driver takes for a micro-batch's launches in one layer
 
 
 class Shape(NamedTuple):
@@ -43,6 +48,18 @@ def shapes_for(settings: Settings, device: Device, splits: bool) -> list[Shape]:
         if splits and rows > 1:
             shapes |= _up_to(device, -(-rows // 2), 2, mixed)
     return sorted(shapes, reverse=True)
+
+
+def pool_bytes(settings: Settings, peak: int) -> int:
+    """Of the pool that all graphs share, given the `peak` of their largest step without drafts."""
+    draft_logits = settings.max_step_drafts * settings.model.vocab_size * 4
+    return int(_POOL_SLACK * (peak + 2 * draft_logits))
+
+
+def driver_bytes(shapes: list[Shape], layers: range, adaptable: bool) -> int:
+    """Of one model's graphs themselves."""
+    micro_batches = sum(shape.halves for shape in shapes) * (2 if adaptable else 1)
+    return micro_batches * len(layers) * _LAYER_BYTES
 
 
 def _up_to(device: Device, size: int, halves: int, mixed: bool) -> set[Shape]:

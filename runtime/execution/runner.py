@@ -26,7 +26,7 @@ from hocket.runtime.devices.scopes import within
 from hocket.runtime.devices.slots import Slots
 from hocket.runtime.execution.changes import ChangeWriter
 from hocket.runtime.execution.draft_model import ModelDrafter
-from hocket.runtime.execution.graph_shapes import Shape, shapes_for
+from hocket.runtime.execution.graph_shapes import Shape, driver_bytes, pool_bytes, shapes_for
 from hocket.runtime.execution.images import Images
 from hocket.runtime.execution.launched import Launched
 from hocket.runtime.execution.loaded_model import LoadedModel
@@ -35,7 +35,7 @@ from hocket.runtime.execution.probe import Probe, wants_probe
 from hocket.runtime.execution.sources import encode_sources
 from hocket.runtime.execution.step_sampler import StepSampler
 from hocket.runtime.execution.timeline import Timeline, TracedCoordinator
-from hocket.runtime.execution.warm_up import costliest_steps
+from hocket.runtime.execution.warm_up import costliest_in_graphs, costliest_steps
 from hocket.runtime.log import ModelLog
 from hocket.runtime.messages import Step, Transfer
 from hocket.runtime.sampling.drafts import Drafter, DraftPlan, NgramDrafter
@@ -56,6 +56,7 @@ class Runner:
         self._pipe = groups.pipe
         self._sizing = Sizing.of(settings)
         self._timeline: Timeline | None = None
+        self._graph_bytes = 0
         self._hands_off = settings.role != "both"
         self._sparse_replies = settings.sparse_replies
         config = settings.config
@@ -144,11 +145,28 @@ class Runner:
         """Compile the kernels and, on a GPU, reach the peak of memory that steps can need."""
         self._slots.assume_longest = True
         for step in costliest_steps(self._settings):
-            if launched := await self.launch(step):
-                await launched.arrived
+            await self._run(step)
         self._slots.assume_longest = False
+        if self._settings.device == "cuda" and self._may_capture(self.model):
+            self._graph_bytes = await self._estimate_graphs()
         if self._images and self._settings.device == "cuda":
             await within(self._device.scope, self._images.warm_up())
+
+    async def _run(self, step: Step) -> None:
+        if launched := await self.launch(step):
+            await launched.arrived
+
+    async def _estimate_graphs(self) -> int:
+        """In bytes. Their pool is apart from the memory of eager steps."""
+        settings = self._settings
+        device = self._device
+        device.take_peak()
+        await self._run(costliest_in_graphs(settings, 2 * max(device.graph_sizes)))
+        nbytes = pool_bytes(settings, device.take_peak())
+        for model in self.models:
+            shapes = self._graph_shapes(model)
+            nbytes += driver_bytes(shapes, model.layers, model.adapters is not None)
+        return nbytes
 
     async def measure_channels(self, text: list[int]) -> dict[int, np.ndarray]:
         """The moments of this shard's queries and keys over a text. Only before `prepare`."""
@@ -174,7 +192,9 @@ class Runner:
         """What the pools may take, when `neighbours` shards use this `share` of the memory."""
         longest = self._sizing.longest
         block_bytes = self.store.block_bytes()
-        reserved = reserved_bytes(self.target_pools, longest) if self._hands_off else 0
+        reserved = self._graph_bytes
+        if self._hands_off:
+            reserved += reserved_bytes(self.target_pools, longest)
         if self._images and self._settings.device == "cuda":  # A CPU's pools leave half its memory.
             reserved += self._images.most_bytes
         least = Budget(0, block_bytes).needs(self._sizing.for_whole_context())

@@ -1,5 +1,7 @@
 """The steps that a shard runs before it has its pools. They cache only in padding blocks."""
 
+from msgspec.structs import replace
+
 from hocket.models.adapters.adapter import EMPTY
 from hocket.runtime.messages import (
     Admission,
@@ -20,12 +22,23 @@ _EVERY_STAGE = Sampling(
 
 
 def costliest_steps(settings: Settings) -> list[Step]:
-    steps = _steps(settings)
+    return [_adapted(settings, step) for step in _steps(settings)]
+
+
+def costliest_in_graphs(settings: Settings, rows: int) -> Step:
+    """The most that graphs of up to so many rows compute. Logprobs stay outside them."""
+    step = _mixed(settings, rows)
+    step.scorings.clear()
+    for admission in step.admissions:
+        admission.sampling = replace(admission.sampling, logprobs=None)
+    return _adapted(settings, step)
+
+
+def _adapted(settings: Settings, step: Step) -> Step:
     if settings.config.enable_lora:
-        for step in steps:
-            for admission in step.admissions:
-                admission.adapter = EMPTY
-    return steps
+        for admission in step.admissions:
+            admission.adapter = EMPTY
+    return step
 
 
 def _steps(settings: Settings) -> list[Step]:
@@ -100,12 +113,13 @@ def _drafting(settings: Settings) -> Step:
     return step
 
 
-def _mixed(settings: Settings) -> Step:
+def _mixed(settings: Settings, most_rows: int | None = None) -> Step:
     """As many rows and sequences as a step can have, with every kernel and sampling stage in use.
 
     A CPU's pool is not sized from what is left over, so there it is small and only compiles.
     """
     rows = settings.max_step_tokens + settings.longest_span
+    rows = min(rows, most_rows or rows)
     sequences = min(settings.config.max_num_seqs, rows)
     if settings.device == "cpu":
         rows = min(rows, _CPU_ROWS)

@@ -45,6 +45,7 @@ aten = torch.ops.aten
 log = []
 current = []  # streams, the innermost last
 pinned = {}
+PEAK_BYTES = 100 << 20  # of every step
 # A GPU refuses floats of two dtypes in these, and the meta device does not.
 ONE_DTYPE = {
     *(aten.mm, aten.addmm, aten.mv, aten.convolution, aten.native_layer_norm),
@@ -163,6 +164,11 @@ def capturing(*args, **kwargs):
     log.append("capture")
 
 
+def pin(tensor):
+    copy = tensor.clone()
+    return pinned.setdefault(copy.data_ptr(), copy)
+
+
 def log_launch(kernel, *args, **kwargs):
     if kernel.fn.__name__ == "grouped_product":
         x, weight = args[:2]
@@ -193,9 +199,12 @@ def paper_gpu(launch=log_launch):
             device=nullcontext,
             graph=capturing,
             graph_pool_handle=object,
+            max_memory_allocated=lambda device: PEAK_BYTES,
+            memory_allocated=lambda device: 0,
+            reset_peak_memory_stats=lambda device: None,
         ),
         patch.object(torch.distributed, "ProcessGroupNCCL", Nccl, create=True),
-        patch.object(torch.Tensor, "pin_memory", lambda t: pinned.setdefault(t.data_ptr(), t)),
+        patch.object(torch.Tensor, "pin_memory", pin),
         patch.object(torch.Tensor, "record_stream", lambda *args: None),
         patch.object(JITFunction, "run", launch),
         patch.object(InterpretedFunction, "run", launch),

@@ -1,0 +1,147 @@
+"""Steps with prompts, padded to a graph's shape, give what transformers does."""
+
+import random
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from hocket.runtime.comms.groups import Groups
+from hocket.runtime.devices.device import CudaDevice, open_device
+from hocket.runtime.devices.rows import Rows
+from hocket.runtime.execution.graph_shapes import Shape, shapes_for
+from hocket.runtime.execution.graphs import Graphs
+from hocket.runtime.execution.runner import Runner
+from hocket.runtime.messages import Admission, Sampling, Step
+from tests.support import reference, tiny_models
+from tests.support.engines import cases, prompt
+from tests.support.random_features import compare_at_random, random_settings
+from tests.support.runners import pad_as_a_gpu, prepare, run, settings_for
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """How many steps of each shape a graph has run."""
+    shapes = Counter()
+    capture = Graphs.capture
+
+    def counting(graphs, *args):
+        capture(graphs, *args)
+        for key, graph in graphs._graphs.items():
+            replay = lambda shape=key[0], graph=graph: shapes.update([shape]) or graph.replay()  # noqa: E731
+            graphs._graphs[key] = SimpleNamespace(packing=graph.packing, replay=replay)
+
+    monkeypatch.setattr(Graphs, "capture", counting)
+    return shapes
+
+
+def test_each_row_is_listed_once_and_only_too_many_singles_change_a_shape():
+    draw = np.random.default_rng(0)
+    overflows = 0
+    for _ in range(200):
+        counts = draw.integers(1, draw.choice([3, 12, 90]), draw.integers(1, 24))
+        real = Rows.of(np.arange(len(counts)), counts)
+        size = len(real) + draw.integers(20)
+        rows = real.padded(size, 99, draw.integers(size - len(real) + 1))
+        _, _, singles, tiles, *_ = rows.arrays(range(4, 33), most_singles=40)
+        used = singles[singles >= 0].tolist()
+        tiled = [
+            row for first, count in tiles.reshape(-1, 2) for row in range(first, first + count)
+        ]
+        assert sorted(used + tiled) == list(range(size))
+        assert 99 not in rows.slots[tiled]
+        assert all(len({*rows.slots[a : a + n]}) <= 1 for a, n in tiles.reshape(-1, 2))
+        assert len(tiles) == 2 * (size // 32 + 8)
+        assert len(singles) == max(min(size, 40), len(used))
+        overflows += len(used) > 40
+    assert 0 < overflows < 100
+
+
+@pytest.mark.parametrize(
+    ("settings", "splits", "count", "largest"),
+    [
+        ({}, False, 42, Shape(1024, 1, True)),
+        ({}, True, 72, Shape(1024, 2, True)),
+        ({"micro_batching": "on"}, True, 31, Shape(1024, 2, True)),
+        ({"max_num_batched_tokens": 100}, False, 21, Shape(128, 1, True)),
+        ({"data_parallel_size": 8}, False, 34, Shape(256, 1, True)),
+    ],
+)
+def test_graphs_are_few_and_no_larger_than_a_step(tiny, settings, splits, count, largest):
+    resolved = settings_for(tiny("qwen3_moe"), "cuda", max_num_seqs=256, **settings)
+    shapes = shapes_for(resolved, CudaDevice, splits)
+    assert (len(shapes), shapes[0]) == (count, largest)
+
+
+KERNEL_CASES = [
+    (name, split) for name in ("llama", "deepseek", "qwen3_next", "gpt_oss") for split in (0, 6)
+]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("name", "split"), cases(KERNEL_CASES, quick=[("llama", 0)]))
+async def test_tritons_kernels_run_a_mixed_graph_and_write_its_pages(
+    tiny, monkeypatch, replayed, name, split
+):
+    """Without a GPU they run in the interpreter, and the graph is a plain call."""
+    pytest.importorskip("triton")
+    from hocket.models.kernels.cuda.ops import CudaOps
+
+    folder = tiny(name) if name in ("llama", "deepseek") else tiny_models.checkpoint(name)
+    on_gpu = torch.cuda.is_available()
+    device = open_device("cuda:0" if on_gpu else "cpu", "float32", None)
+    if not on_gpu:
+        monkeypatch.setattr("hocket.models.kernels.cuda.attention_ops._MAX_SPLITS", 1)
+        device.ops = CudaOps(torch.device("cpu"), torch.float32)
+        device.capture = lambda work: work
+    device.graph_sizes = ()
+    device.mixed_graph_sizes = (7,) if split else (11,)
+    settings = {"max_num_seqs": 2, "max_model_len": 32, "dtype": "float32"}
+    settings["micro_batching"] = "on" if split else "off"
+    runner = Runner(settings_for(folder, "cuda", **settings), device, Groups())
+    prepare(runner, 8)
+
+    texts = [prompt(8, 0), prompt(9, 1)]
+    admissions = [
+        Admission(slot, text, 0, len(text), Sampling(logprobs=0)) for slot, text in enumerate(texts)
+    ]
+    pages = [
+        (number, slot, index, 1 + 4 * slot + index)
+        for number, group in enumerate(runner.store.groups)
+        for slot in (0, 1)
+        for index in range(group.ring or 1)
+    ]
+    steps = [
+        Step(0, admissions, pages, [0, 1], [8, 2], [0], longest=8, split=split),
+        Step(1, [], [], [0, 1], [1, 7], [0, 1], longest=9, split=split),
+    ]
+    for step in steps:
+        result = await run(runner, step)
+        for row, token in enumerate(result.tokens):
+            expected = reference.logits(folder, texts[row])[-1].log_softmax(0)
+            assert token == expected.argmax()
+            assert result.logprobs[row].logprob == pytest.approx(expected[token].item(), abs=1e-3)
+            texts[row].append(token)
+    assert replayed.total() == len(steps)
+
+
+NATIVE = ["llama", "qwen3_moe", "deepseek"]
+HOSTED = ["qwen3_next", "gpt_oss"]
+
+
+@pytest.mark.parametrize("seed", cases(range(15), quick=[0]))
+async def test_random_features_in_mixed_graphs(tiny, monkeypatch, random_drafts, replayed, seed):
+    pad_as_a_gpu(monkeypatch)
+    draw = random.Random(f"mixed {seed}")
+    name = [*NATIVE, *HOSTED][seed % len(NATIVE + HOSTED)]
+    make = tiny if name in NATIVE else tiny_models.checkpoint
+    settings = random_settings(draw, make(name, noise=0.005))
+    settings |= {"device": "cpu", "enforce_eager": False, "max_num_batched_tokens": 64}
+    settings["tensor_parallel_size"] = draw.choice([1, 2])
+    settings["enable_lora"] = seed % 4 == 3
+    if name not in ("llama", "qwen3_next"):
+        settings["data_parallel_size"] = draw.choice([1, 2])
+    await compare_at_random(make(name), draw, settings)
+    assert any(shape.mixed for shape in replayed)
