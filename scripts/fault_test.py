@@ -1,130 +1,129 @@
-"""Kills shards and schedulers of every role, one after another, under load on a private Ray.
+"""Kills shards and schedulers under load on a private Ray, and adds the outcome to a ledger.
 
-It exits non-zero if a stream fails or differs from an undisturbed run, or if anything is left over.
+Tiny random models run in fp32 with adapters and drafts, while their weights are updated. Kills fall
+in generation, hand-offs, updates, loads of adapters, and starts of replicas. The seed chooses each
+kill's moment and victim; what exactly is under way then also depends on timing.
+
+It exits non-zero if a stream fails or differs from an undisturbed run, if one pauses too long
+beside a spare replica, or if anything is left behind.
 """
 
 import argparse
-import asyncio
+import gc
 import itertools
 import os
-import random
-import signal
+import secrets
+import sys
 import tempfile
-import time
+import traceback
+from pathlib import Path
+from typing import Any
 
-import psutil
-import ray
+sys.path.insert(0, str(Path(__file__).parents[1]))
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+import msgspec
 import uvloop
+from faults import forked_workers, ledger
+from faults.leftovers import MachineLeftovers, adopt_orphans
+from faults.scenarios import LAYOUTS, MODELS, Scenario
+from faults.trial import Recorded, Trial
 
-from hocket import Engine, EngineConfig, Result, SamplingParams, Stats
-from hocket.actors.tasks import together
-from hocket.bench.workloads import write_host_model
-
-LAYOUTS = {
-    "replicas": {"replicas": 2, "tensor_parallel_size": 2},
-    "pools": {"prefill_replicas": 2, "decode_replicas": 2},
-}
-USERS = 6
-PROMPTS = 24
-TOKENS = 200
+from hocket.actors.hosts.ray_cluster import Cluster
 
 
-def request(index: int) -> tuple[list[int], SamplingParams]:
-    prompt = random.Random(index).choices(range(1024), k=10 + 9 * index)
-    return prompt, SamplingParams(max_tokens=TOKENS, seed=index, frequency_penalty=1, logprobs=0)
+class Run:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self._arguments = arguments
+        self._id = secrets.token_hex(4)
+        scenarios = itertools.starmap(
+            Scenario, itertools.product(arguments.models, arguments.layouts)
+        )
+        self._scenarios = [each for each in scenarios if each.exists][: arguments.kills]
+        self.has_failed = False
 
+    async def run(self) -> None:
+        try:
+            await self._run()
+        except Exception as error:
+            self._record(failure=repr(error))
+            raise
 
-class Trial:
-    def __init__(self, engine: Engine, seed: int, stops: int) -> None:
-        self.engine = engine
-        self.draw = random.Random(seed)
-        self.stops = stops
-        self.streams = 0
-        self.longest_pause = 0.0
-        self.ending = False
-        self.victims: list[psutil.Process] = []
+    async def _run(self) -> None:
+        if self._arguments.workers == "forked":
+            self._fork_workers()
+        leftovers = MachineLeftovers()
+        async with Cluster.connected(log_to_driver=False):
+            for number, scenario in enumerate(self._scenarios):
+                await self._try(
+                    scenario, len(range(number, self._arguments.kills, len(self._scenarios)))
+                )
+        await leftovers.check()
 
-    async def user(self, expected: list[Result]) -> None:
-        while not self.ending:
-            index = self.draw.randrange(PROMPTS)
-            chunks = []
-            last = time.monotonic()
-            async for chunk in self.engine.generate(*request(index)):
-                chunks.append(chunk)
-                now = time.monotonic()
-                self.longest_pause = max(self.longest_pause, now - last)
-                last = now
-            got = Result.of(chunks)
-            wanted = expected[index]
-            same = got.token_ids == wanted.token_ids and got.text == wanted.text
-            if not same or len(got.logprobs) != TOKENS:
-                raise SystemExit(f"Request {index} gave {got.token_ids}, not {wanted.token_ids}")
-            self.streams += 1
-
-    async def restored(self, shards: int, without: int) -> Stats:
-        async with asyncio.timeout(120):
-            while True:
-                stats = await self.engine.stats()
-                pids = [pid for shard in stats.shards for pid in (shard.pid, shard.scheduler_pid)]
-                if len(stats.shards) == shards and without not in pids:
-                    return stats
-                await asyncio.sleep(0.1)
-
-    async def killer(self, kills: int, seed: int) -> None:
-        draw = random.Random(seed)
-        stats = await self.engine.stats()
-        kinds = itertools.product(["pid", "scheduler_pid"], sorted({s.role for s in stats.shards}))
-        for kind, role in itertools.islice(itertools.cycle(kinds), kills):
-            await asyncio.sleep(draw.uniform(0.2, 0.6))
-            pid = draw.choice([shard for shard in stats.shards if shard.role == role])[kind]
-            self.victims.append(psutil.Process(pid))
-            self.victims[-1].send_signal(
-                signal.SIGSTOP if len(self.victims) <= self.stops else signal.SIGKILL
+    def _fork_workers(self) -> None:
+        configs = [
+            msgspec.structs.replace(
+                Scenario(model, "replicas").config(executor="local"),
+                replicas=1,
             )
-            stats = await self.restored(len(stats.shards), pid)
-        self.ending = True
+            for model in dict.fromkeys(each.model for each in self._scenarios)
+        ]
+        forked_workers.install(tempfile.mkdtemp(), configs)
 
+    async def _try(self, scenario: Scenario, kills: int) -> None:
+        """After a failure the next scenario still runs."""
+        given = self._arguments
+        trial = Trial(
+            scenario, given.seed, given.stops, given.stuck_timeout, given.most_pause, self._record
+        )
+        try:
+            await trial.run(kills)
+        except Recorded:
+            traceback.print_exc()
 
-async def run(model: str, layout: str, arguments: argparse.Namespace) -> None:
-    settings = {"load_format": "dummy", "device": "cpu", "dtype": "float32", "micro_batching": "on"}
-    config = EngineConfig(
-        model, stuck_timeout=arguments.stuck_timeout, **settings, **LAYOUTS[layout]
-    )
-    async with Engine(config) as engine:
-        expected = await engine.complete(*zip(*map(request, range(PROMPTS)), strict=True))
-        trial = Trial(engine, arguments.seed, arguments.stops)
-        users = [trial.user(expected) for _ in range(USERS)]
-        await together(trial.killer(arguments.kills, arguments.seed), *users)
-        stats = await engine.stats()
-        actors = [a for a in ray._private.state.actors().values() if a["State"] != "DEAD"]
-        left = {
-            "KV": stats.kv_tokens_held,
-            "requests": stats.running
-            + stats.waiting
-            + len(engine._lifecycle.running.supervisor.router),
-            "actors": len(actors) - len(stats.shards) - len({s.replica for s in stats.shards}),
-            "victims": len(psutil.wait_procs(trial.victims, timeout=15)[1]),
-        }
-    if any(left.values()):
-        raise SystemExit(f"Left over: {left}")
-    print(
-        f"{layout}: {arguments.kills} faults, {trial.streams} streams right, {stats.migrations} "
-        f"migrations, {stats.handoffs} hand-offs, longest pause {trial.longest_pause:.2f} s"
-    )
+    def _record(self, **fields: Any) -> None:
+        given = self._arguments
+        entry = ledger.Round(run=self._id, seed=given.seed, workers=given.workers, **fields)
+        ledger.append(given.ledger, entry)
+        self.has_failed |= bool(entry.failure)
+        print(
+            f"{entry.model} {entry.layout}: {entry.counts.get('kills', 0)} kills in "
+            f"{entry.seconds} s, longest pause {entry.longest_pause} s: {entry.failure or 'right'}",
+            flush=True,
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
-    parser.add_argument("--kills", type=int, default=15, help="in each layout")
-    parser.add_argument("--stops", type=int, default=0, help="how many of them are SIGSTOP")
-    parser.add_argument("--stuck-timeout", type=float, default=15)
-    parser.add_argument("--seed", type=int, default=0)
+    add = parser.add_argument
+    add("--kills", type=int, default=34, help="in all; with 0 only the totals are printed")
+    add("--models", nargs="+", choices=MODELS, default=MODELS)
+    add("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
+    add("--seed", type=int, default=0, help="give each run its own")
+    add("--ledger", type=Path, default=Path("fault-ledger.jsonl"))
+    add(
+        "--workers",
+        choices=["ordinary", "forked"],
+        default="ordinary",
+        help="forked: from a process that has imported torch and loaded the kernels, for speed",
+    )
+    add("--most-pause", type=float, default=3, help="seconds, while a spare replica lives")
+    add("--stops", type=int, default=0, help="SIGSTOPs in place of each engine's first kills")
+    add("--stuck-timeout", type=float, default=15)
     arguments = parser.parse_args()
-    os.environ["RAY_ADDRESS"] = "local"
-    with tempfile.TemporaryDirectory() as folder:
-        for layout in arguments.layouts:
-            uvloop.run(run(write_host_model(folder), layout, arguments))
+    arguments.ledger.touch()
+    run = Run(arguments)
+    gc.freeze()  # Each round's search for leaks would walk all that has been imported.
+    adopt_orphans()
+    try:
+        # Its name is short enough for Ray's sockets.
+        with tempfile.TemporaryDirectory(prefix="faults-", dir="/tmp") as tempfile.tempdir:
+            os.environ.update(TMPDIR=tempfile.tempdir, RAY_ADDRESS="local")
+            if arguments.kills:
+                uvloop.run(run.run())
+    finally:
+        print(ledger.totals(arguments.ledger))
+    sys.exit(run.has_failed)
 
 
 if __name__ == "__main__":

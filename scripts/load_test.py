@@ -1,7 +1,9 @@
-"""Holds many streams on a real server, drops a third at random, and checks all that is left.
+"""Holds thousands of streams open on a real server, drops a third, and checks all that is left.
 
-Half of the streams use `Client` and half OpenAI's API. It starts its own server, on a tiny random
-model, and exits non-zero on a wrong or lost reply, on KV still held, or on growing memory.
+The third that is dropped comes first and never ends by itself, so the others queue behind it.
+Nobody leaves until the server has counted all streams open at once. Half of the streams use
+`Client` and half OpenAI's API. It starts its own server, on a tiny random model, and exits non-zero
+on a wrong or lost reply, on KV still held, or on growing memory.
 """
 
 import argparse
@@ -16,56 +18,112 @@ import psutil
 import uvloop
 
 from hocket import Client, SamplingParams
-from hocket.actors.tasks import together
+from hocket.actors.tasks import cancel, together
 from hocket.bench.measure import Generate
 from hocket.bench.remote import openai_stream
 from hocket.bench.server import memory, served
-from hocket.bench.workloads import write_host_model
+from hocket.bench.workloads import HOST_MODEL, write_host_model
+from hocket.descriptors import make_room_for_sockets
 
 TOKENS = 48
+PROMPTS = 256
+LONGEST_REPLY = HOST_MODEL["max_position_embeddings"] - 1
+LEAVING_SECONDS = 2
+PATIENCE_SECONDS = 300
 GROWTH = 0.03  # of memory, allowed over the later half of the rounds
 
 
-def params(index: int) -> SamplingParams:
-    return SamplingParams(max_tokens=TOKENS, seed=index, ignore_eos=True)
+def request(index: int, tokens: int) -> tuple[list[int], SamplingParams]:
+    return [index % PROMPTS], SamplingParams(
+        max_tokens=tokens, seed=index % PROMPTS, ignore_eos=True
+    )
 
 
-async def user(generate: Generate, index: int, expected: str, leaves_after: float | None) -> None:
-    text = ""
-    try:
-        async with (
-            asyncio.timeout(leaves_after),
-            aclosing(generate([index], params(index))) as chunks,
-        ):
+class Round:
+    def __init__(self, client: Client, openai: Generate, expected: list[str], seed: int) -> None:
+        self._client = client
+        self._ways = client.generate, openai
+        self._expected = expected
+        self._draw = random.Random(seed)
+        self._all_open = asyncio.Event()
+
+    async def run(self, streams: int) -> None:
+        dropped = range(streams // 3)
+        kept = range(len(dropped), streams)
+
+        async def keep() -> None:
+            await self._until_open(len(dropped))
+            await together(self._release(streams), *map(self._finish, kept))
+
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            await together(keep(), *map(self._drop, dropped))
+            await self._until_open(0)
+
+    async def _until_open(self, streams: int) -> None:
+        while True:
+            stats = await self._client.stats()
+            if stats.running + stats.waiting == streams:
+                return
+            await asyncio.sleep(0.2)
+
+    async def _release(self, streams: int) -> None:
+        await self._until_open(streams)
+        self._all_open.set()
+
+    async def _finish(self, index: int) -> None:
+        """One that gets a slot early comes again, so that all can be open together."""
+        while True:
+            await self._read(index, TOKENS)
+            if self._all_open.is_set():
+                return
+
+    async def _drop(self, index: int) -> None:
+        async def read_on() -> None:
+            while True:
+                await self._read(index, LONGEST_REPLY)
+
+        async with asyncio.TaskGroup() as group:
+            reading = group.create_task(read_on())
+            await self._all_open.wait()
+            await asyncio.sleep(self._draw.uniform(0, LEAVING_SECONDS))
+            await cancel(reading)
+
+    async def _read(self, index: int, tokens: int) -> None:
+        """Of a longer reply, only the beginning is known."""
+        expected = self._expected[index % PROMPTS]
+        text = ""
+        async with aclosing(self._ways[index % 2](*request(index, tokens))) as chunks:
             async for chunk in chunks:
-                text += chunk.text
-    except TimeoutError:
-        expected = expected[: len(text)]
+                if tokens == TOKENS or len(text) < len(expected):
+                    text += chunk.text
+                    _check(index, text[: len(expected)], expected[: len(text)])
+        _check(index, text if tokens == TOKENS else text[: len(expected)], expected)
+
+
+def _check(index: int, text: str, expected: str) -> None:
     if text != expected:
         raise SystemExit(f"Stream {index} gave {text!r}, not {expected!r}")
 
 
 async def run(url: str, server: psutil.Process, streams: int, rounds: int) -> None:
-    draw = random.Random(0)
     sizes = []
-    patience = 1.0
-    async with Client(url, max_concurrency=streams) as client, openai_stream(url) as openai:
-        indices = range(streams)
-        expected = await client.complete([[i] for i in indices], [params(i) for i in indices])
+    async with Client(url, max_concurrency=streams + 1) as client, openai_stream(url) as openai:
+        requests = [request(index, TOKENS) for index in range(PROMPTS)]
+        expected = [each.text for each in await client.complete(*zip(*requests, strict=True))]
         for number in range(1, rounds + 1):
-            dropped = set(draw.sample(indices, streams // 3))
             began = time.monotonic()
-            leaving = [draw.uniform(0, patience) if i in dropped else None for i in indices]
-            ways = client.generate, openai
-            await together(*(user(ways[i % 2], i, expected[i].text, leaving[i]) for i in indices))
+            await Round(client, openai, expected, number).run(streams)
             seconds = time.monotonic() - began
-            patience = seconds / 2
             await asyncio.sleep(1)
             stats = await client.stats()
             if stats.kv_tokens_held or stats.running or stats.waiting:
                 raise SystemExit(f"Work is left over: {stats}")
             sizes.append(memory(server))
-            print(f"round {number}: {seconds:.1f} s, {sizes[-1] / 2**20:.0f} MiB", flush=True)
+            print(
+                f"round {number}: the server counted {streams:,} streams open at once; "
+                f"{seconds:.1f} s, then {sizes[-1] / 2**20:.0f} MiB",
+                flush=True,
+            )
     if sizes[-1] > sizes[(rounds - 1) // 2] * (1 + GROWTH):
         raise SystemExit("Memory keeps growing")
     print("No wrong or lost reply, no KV held, flat memory.")
@@ -73,13 +131,15 @@ async def run(url: str, server: psutil.Process, streams: int, rounds: int) -> No
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=500, choices=range(1, 1025), metavar="N")
+    parser.add_argument("--streams", type=int, default=5000)
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "hocket", "serve", write_host_model(folder)]
+        # A larger pool would look like a leak, as its pages are touched one by one.
         flags = ["--load-format", "dummy", "--dtype", "float32", "--kv-cache-tokens", "32768"]
         with served([*command, *flags]) as server:
+            make_room_for_sockets(arguments.streams)  # The server must raise its own limit.
             uvloop.run(run(server.url, server.process, arguments.streams, arguments.rounds))
 
 

@@ -112,11 +112,15 @@ async def test_giving_up_on_a_start_leaves_nothing(shared_ray, llama):
 
 
 @pytest.mark.exhaustive
-def test_streams_survive_a_stopped_and_a_killed_shard():
+def test_streams_survive_a_stopped_and_a_killed_shard(tmp_path):
     command = [sys.executable, Path(__file__).parents[3] / "scripts/fault_test.py", "--kills", "2"]
     command += ["--layouts", "pools", "--stops", "1", "--stuck-timeout", "4"]
+    command += ["--models", "dense", "--workers", "forked", "--most-pause", "60"]
+    command += ["--ledger", tmp_path / "ledger"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    assert "0 failure(s)" in done.stdout
+    assert "1 stops, 1 kills" in done.stdout
 
 
 def test_a_group_stays_on_one_node_where_it_fits():
