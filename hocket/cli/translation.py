@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-from hocket.cli.vllm_flags import VLLM_FLAGS, VllmFlag
+from hocket.cli.vllm_flags import VLLM_FLAGS
+from hocket.cli.vllm_rows import VllmFlag
 from hocket.cli.words import Given, read_object
 from hocket.engine.generation import AS_PARAMS
 from hocket.runtime.config import KvCacheDtype, LoadFormat, Quantization
