@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 import msgspec
 
@@ -24,20 +25,22 @@ from hocket.api.requests import (
 )
 from hocket.api.routes import Route, Writer, route_of
 from hocket.api.tokens import write_tokens
-from hocket.api.truncation import fitted_chat
+from hocket.api.truncation import count_tokens, fitted_chat
 from hocket.chat.bulk import check_bulk, find_excess, max_chat_values
 from hocket.engine import Engine
 from hocket.engine.context import RequestContext
 from hocket.engine.jobs import Job, check_all
 from hocket.engine.pooling import relevances
 from hocket.outputs import Chunk, Result, Transcription
-from hocket.params import GRAMMAR_FIELDS, SamplingParams
+from hocket.params import SamplingParams, TranscriptionParams
 from hocket.runtime.errors import (
     ContextLengthError,
     EngineError,
     InvalidRequestError,
     WeightsChangedError,
 )
+
+_Params = TypeVar("_Params", SamplingParams, TranscriptionParams)
 
 _CHAT_FIELDS = ("input", "messages", "system", "tools")
 _INLINE_VALUES = 2048  # converting more is left to a thread
@@ -183,13 +186,10 @@ class Service:
     async def _count(self, request: CountRequest) -> Json:
         chat = request.chat
         assert chat.messages is not None
-        params = chat.params
-        has_grammar = any(getattr(params, name) is not None for name in GRAMMAR_FIELDS)
+        validator = self._engine.validator
         with blaming(chat.field_names):
-            ids = await self._engine.validator.tokenize(
-                chat.messages, chat.options, params.add_special_tokens, has_grammar
-            )
-        return request.write(len(ids))
+            tokens = await count_tokens(validator, chat.messages, chat.params, chat.options)
+        return request.write(tokens)
 
     async def embedding_jobs(self, request: EmbeddingRequest, field: str) -> list[Job]:
         validator = self._engine.validator
@@ -236,13 +236,17 @@ class Service:
         return audio.write_transcription(request, await Transcription.collect(stages))
 
 
-def with_lora(params: SamplingParams, lora: str | None) -> SamplingParams:
-    """Given the adapter that the request names as its `model`."""
-    if lora is None:
+def one_lora(own: str | None, named: str | None) -> str | None:
+    """Of a request's `lora`, and the adapter that it names as its `model`."""
+    if named is not None and own not in (None, named):
+        raise InvalidRequestError(f"lora: differs from the model, which is the adapter {named!r}")
+    return named or own
+
+
+def with_lora(params: _Params, named: str | None) -> _Params:
+    if named is None:
         return params
-    if params.lora not in (None, lora):
-        raise InvalidRequestError(f"lora: differs from the model, which is the adapter {lora!r}")
-    return msgspec.structs.replace(params, lora=lora)
+    return msgspec.structs.replace(params, lora=one_lora(params.lora, named))
 
 
 def _on_lora(request: AnyRequest, lora: str) -> AnyRequest:
@@ -251,7 +255,7 @@ def _on_lora(request: AnyRequest, lora: str) -> AnyRequest:
     if isinstance(request, EmbeddingRequest | RerankRequest):
         return replace(request, lora=lora)
     if isinstance(request, TranscriptionRequest):
-        return replace(request, params=msgspec.structs.replace(request.params, lora=lora))
+        return replace(request, params=with_lora(request.params, lora))
     return request  # An adapter has its model's tokenizer and template.
 
 

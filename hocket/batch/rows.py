@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from hocket.api.body import Fields, Json, decode, with_numbers
+from hocket.api.body import Fields, Json, decode
+from hocket.api.cells import with_numbers
 from hocket.api.errors import TooLargeError
 from hocket.api.routes import route_of
 from hocket.runtime.errors import InvalidRequestError

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from hocket.api.body import with_numbers
+from hocket.api.cells import with_numbers
 from hocket.data.values import RowError, plain, without_nulls
 from hocket.params import SamplingParams
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from hocket.api.body import with_numbers
+from hocket.api.cells import with_numbers
 from hocket.chat.parts import with_parts
 from hocket.chat.tools import ChatArguments, ChatOptions, read_options
 from hocket.data.fields import read_nested, read_pooling, read_sampling
@@ -32,6 +32,7 @@ _NO_OPTIONS = ChatOptions()
 class Request:
     prompt: Any
     keywords: dict[str, Any]  # for the task's own `run`
+    seed: int | None = None  # for a generation that has none
 
 
 class Task(Protocol):
@@ -83,6 +84,8 @@ class Generate:
     async def run(self, engine: Engine, request: Request) -> Row:
         keywords = request.keywords
         job = await engine.validator.prompt(request.prompt, keywords["params"], keywords["options"])
+        if request.seed is not None and keywords["params"].seed is None:
+            job = replace(job, seed=request.seed)
         stream = with_parts(engine.run([job], patient=True), job.form)
         return _generated(await Result.collect(stream))
 

@@ -1,4 +1,4 @@
-"""The Serve replicas. Their methods are what a deployment handle calls.
+"""The Serve replicas: how they start, stay healthy and end.
 
 One model's application is a `Hocket` that runs it. With several, a `Hocket` is their gateway, and
 each is run by a `Replica`; or, under `hocket serve`, all by the one `Hocket`.
@@ -26,7 +26,7 @@ from hocket.actors.hosts.ray_internals import (
     keep_serve_grpc_on_loopback,
 )
 from hocket.actors.tasks import cancel, off_loop, together
-from hocket.outputs import Chunk, Stats
+from hocket.outputs import Stats
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
 from hocket.serve.calls import Call
@@ -34,6 +34,7 @@ from hocket.serve.directory import Model
 from hocket.serve.fleet import fleet_name
 from hocket.serve.fleet_member import FleetMember, own_name
 from hocket.serve.gateway import Gateway
+from hocket.serve.handle import HandleMethods
 from hocket.serve.http import HttpApp
 from hocket.serve.ingress import Ingress
 from hocket.serve.keys import Keys, KeySources, read_keys
@@ -73,7 +74,7 @@ class Server:
     command: Command | None = None
 
 
-class Replica:
+class Replica(HandleMethods):
     async def __init__(  # type: ignore[misc]
         self, configs: Sequence[EngineConfig], server: Server, is_one_of_several: bool
     ) -> None:
@@ -129,9 +130,6 @@ class Replica:
         task.add_done_callback(_log_failure)
         self._stack.push_async_callback(cancel, task)
 
-    def _pick(self, name: str | None) -> Model:
-        return self._gateway.directory.pick(name)
-
     async def _stop_sleeping_at_end(self) -> None:
         while True:
             await asyncio.sleep(_FOLLOW_SECONDS)
@@ -170,56 +168,6 @@ class Replica:
         async with aclosing(relay(model.reply, call, self._log)) as batches:
             async for batch in batches:
                 yield batch
-
-    # `Engine`'s methods. With several models, `model` names one.
-
-    async def generate(
-        self, *args: Any, model: str | None = None, **options: Any
-    ) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self._pick(model).stream("generate", *args, **options)) as chunks:
-            async for chunk in chunks:
-                yield chunk
-
-    async def chat(
-        self, *args: Any, model: str | None = None, **options: Any
-    ) -> AsyncGenerator[Chunk, None]:
-        async with aclosing(self._pick(model).stream("chat", *args, **options)) as chunks:
-            async for chunk in chunks:
-                yield chunk
-
-    async def complete(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._pick(model).call("complete", *args, **options)
-
-    async def embed(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._pick(model).call("embed", *args, **options)
-
-    async def rerank(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._pick(model).call("rerank", *args, **options)
-
-    async def transcribe(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._pick(model).call("transcribe", *args, **options)
-
-    async def update_weights(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._pick(model).call("update_weights", *args, **options)
-
-    async def sleep(self, *args: Any, model: str | None = None, **options: Any) -> Any:
-        return await self._pick(model).call("sleep", *args, **options)
-
-    async def wake_up(self, *, model: str | None = None) -> None:
-        await self._pick(model).call("wake_up")
-
-    async def load_lora(
-        self, name: str, source: Any, *, model: str | None = None, **options: Any
-    ) -> None:
-        admin = self._gateway.admin
-        await admin.load_lora(await admin.model_for_lora(name, model), name, source, **options)
-
-    async def unload_lora(self, name: str, *, model: str | None = None) -> None:
-        owner = await self._gateway.admin.owner_of_lora(name, model)
-        await owner.call("unload_lora", name)
-
-    async def stats(self, *, model: str | None = None) -> Stats:
-        return await self._gateway.stats(model)
 
 
 @serve.ingress()

@@ -53,7 +53,23 @@ class Directory:
         self._read_at = -math.inf
         self._reading = asyncio.Lock()
 
-    def pick(self, name: object) -> Model:
+    async def find(self, name: object) -> Model:
+        """By one of its own names, or by an adapter's."""
+        if isinstance(name, str) and name not in self._by_name:
+            await self._read(_TRUSTED_SECONDS if name in self._owners else 0)
+            if owners := self._owners.get(name):
+                return owners[0]
+        return self._pick(name)
+
+    async def owners(self, lora: str) -> list[Model]:
+        """The models that have an adapter of this name right now."""
+        await self._read(0)
+        return self._owners.get(lora, [])
+
+    def is_model(self, name: str) -> bool:
+        return name in self._by_name
+
+    def _pick(self, name: object) -> Model:
         """By one of its own names."""
         if name is None and len(self.models) == 1:
             return self.models[0]
@@ -66,22 +82,6 @@ class Directory:
             raise InvalidRequestError(f"model: Expected `str`, got `{type(name).__name__}`")
         served += " and the adapters in /v1/models" if self.with_loras else ""
         raise NotFoundError(f"model: {name[:_LONGEST_NAME]!r} is not served here, only {served}")
-
-    async def find(self, name: object) -> Model:
-        """By an adapter's name too."""
-        if isinstance(name, str) and name not in self._by_name:
-            await self._read(_TRUSTED_SECONDS if name in self._owners else 0)
-            if owners := self._owners.get(name):
-                return owners[0]
-        return self.pick(name)
-
-    async def owners(self, lora: str) -> list[Model]:
-        """The models that have an adapter of this name right now."""
-        await self._read(0)
-        return self._owners.get(lora, [])
-
-    def is_model(self, name: str) -> bool:
-        return name in self._by_name
 
     async def _read(self, most_age: float) -> None:
         """Requests that wait together share one reading."""

@@ -22,6 +22,9 @@ class InProcess:
     async def call(self, method, *args, replaces=True, **options):
         return await getattr(self._engine, method)(*args, **options)
 
+    def stream(self, method, *args, **options):
+        return getattr(self._engine, method)(*args, **options)
+
     async def loras(self):
         return dict.fromkeys(self._engine.loras)
 
@@ -56,6 +59,7 @@ async def listening(*engines, port=None, host="127.0.0.1", origins=()):
     )
     ingress = Ingress(HttpApp(gateway.reply, gateway.admit, log).asgi(origins), host, port)
     try:
-        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", port=port, cut=cut, close=close)
+        url = f"http://127.0.0.1:{port}"
+        yield SimpleNamespace(url=url, port=port, gateway=gateway, cut=cut, close=close)
     finally:
         await ingress.close()

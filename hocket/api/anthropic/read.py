@@ -15,15 +15,18 @@ from hocket.api.requests import GenerationRequest
 from hocket.chat.tools import ChatOptions, read_options
 from hocket.runtime.errors import InvalidRequestError
 
-_NEED_STATE = ("container", "mcp_servers", "compaction", "thread", "resumption")
+_NEED_STATE = dict.fromkeys(
+    ("container", "mcp_servers", "compaction", "thread", "resumption"),
+    "the server stores nothing, and runs no tools",
+)
+_OF_CHATS = {
+    "max_completion_tokens": "send max_tokens",
+    "reasoning_effort": "send output_config.effort",
+    "response_format": "send output_config.format",
+}
 _IGNORED = ("diagnostics", "inference_geo", "speed", "user_profile_id", "workspace_id")
 # The API needs a `max_tokens`, so clients send up to this much, whatever the context.
 _LARGEST_USUAL_LIMIT = 1 << 17
-_OF_CHATS = {
-    "max_completion_tokens": "max_tokens",
-    "reasoning_effort": "output_config.effort",
-    "response_format": "output_config.format",
-}
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
@@ -82,10 +85,10 @@ def read_request(fields: Fields) -> MessageRequest:
 
 def read_prompt(fields: Fields) -> MessageRequest:
     """All but `max_tokens` is checked, which a count of tokens does without."""
-    _refuse_state(fields)
+    fields.refuse(_NEED_STATE, unless_empty=True)
     fields.refuse(_OF_CHATS)
-    for name in _IGNORED:
-        fields.take(name, Any)
+    fields.ignore(*_IGNORED)
+    _check_edits(fields)
     system = fields.take("system", str | list, "")
     turns = fields.need("messages", _Messages)
     conversation = Conversation()
@@ -117,12 +120,7 @@ def read_prompt(fields: Fields) -> MessageRequest:
     )
 
 
-def _refuse_state(fields: Fields) -> None:
-    for name in _NEED_STATE:
-        if fields.take(name, Any):
-            raise InvalidRequestError(
-                f"{name}: is not supported: the server stores nothing, and runs no tools"
-            )
+def _check_edits(fields: Fields) -> None:
     management = fields.take("context_management", _ContextManagement, _ContextManagement())
     for edit in management.edits or ():
         if not (edit.type.startswith("clear_thinking") and edit.keep in ("all", {"type": "all"})):

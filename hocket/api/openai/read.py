@@ -31,8 +31,7 @@ _RequestId = Annotated[str, msgspec.Meta(max_length=256)]  # Every event repeats
 
 
 def read_completion(fields: Fields) -> CompletionRequest:
-    if fields.take("prompt_embeds", Any):
-        raise InvalidRequestError("prompt_embeds: is not supported; hocket.Client sends embeddings")
+    fields.refuse({"prompt_embeds": "hocket.Client sends embeddings"}, unless_empty=True)
     prompts = fields.prompts("prompt")
     params = fields.params()
     if params.logprobs is True:  # as a chat has it, and as vLLM reads it
@@ -73,8 +72,7 @@ def read_chat_options(fields: Fields) -> ChatOptions:
 
 
 def read_embedding(fields: Fields) -> EmbeddingRequest:
-    if fields.take("messages", Any):
-        raise InvalidRequestError("messages: is not supported; send texts as input")
+    fields.refuse({"messages": "send texts as input"}, unless_empty=True)
     encoding = fields.take("encoding_format", Literal["float", "base64"])
     return EmbeddingRequest(
         base64=encoding == "base64",

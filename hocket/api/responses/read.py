@@ -25,16 +25,13 @@ _NEED_STATE = {
     "background": "the server stores nothing, so wait for the reply, or stream it",
 }
 _OF_CHATS = {
-    "max_completion_tokens": "max_output_tokens",
-    "messages": "input",
-    "reasoning_effort": "reasoning.effort",
-    "response_format": "text.format",
+    "max_completion_tokens": "send max_output_tokens",
+    "messages": "send input",
+    "reasoning_effort": "send reasoning.effort",
+    "response_format": "send text.format",
 }
 # The last counts only the calls of tools that a server runs.
-_IGNORED = (
-    *("client_metadata", "prompt_cache_options", "request_id", "session_id"),
-    *("storage_routing", "stream_options", "max_tool_calls"),
-)
+_IGNORED = ("client_metadata", "storage_routing", "stream_options", "max_tool_calls")
 _FIELD_NAMES = {"messages": "input", "reasoning_effort": "reasoning"}
 
 
@@ -57,12 +54,9 @@ class ResponseRequest(GenerationRequest):
 
 
 def read_response(fields: Fields) -> ResponseRequest:
-    for name, reason in _NEED_STATE.items():
-        if fields.take(name, Any):
-            raise InvalidRequestError(f"{name}: is not supported: {reason}")
+    fields.refuse(_NEED_STATE, unless_empty=True)
     fields.refuse(_OF_CHATS)
-    for name in _IGNORED:
-        fields.take(name, Any)
+    fields.ignore(*_IGNORED)
     echoed = {
         "instructions": fields.take("instructions", str),
         "metadata": fields.take("metadata", dict, {}),

@@ -4,7 +4,7 @@ import pytest
 from msgspec import inspect
 
 from hocket import SamplingParams
-from hocket.api.body import with_numbers
+from hocket.api.cells import with_numbers
 
 CHAT = {"messages": [{"role": "user", "content": "8"}]}
 

@@ -271,6 +271,20 @@ async def test_truncation_drops_the_oldest_turns_and_leaves_room_for_the_reply(a
     assert response.usage.input_tokens == 512 - 250
 
 
+async def test_truncation_checks_one_grammar_and_leaves_room_for_min_tokens(api, monkeypatch):
+    checked = []
+
+    async def check(_, blame, grammar):
+        checked.append(blame)
+
+    monkeypatch.setattr("hocket.grammar.checker.Checker.check", check)
+    turns = [{"role": "user", "content": f"{turn}" * 40} for turn in range(16)]
+    extra = {"min_tokens": 100, "structured_outputs": {"regex": "a{100}"}}
+    response = await api.create(model="tiny", input=turns, truncation="auto", extra_body=extra)
+    assert response.output_text == "a" * 100
+    assert len(checked) == 1
+
+
 async def test_nothing_can_be_fetched_again(api):
     response = await api.create(**ASKED | {"max_output_tokens": 1}, store=True)
     with pytest.raises(openai.NotFoundError, match="stores nothing"):

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from hocket import Client, InvalidRequestError, WeightsChangedError, uploads, wire
 from hocket.data.tasks import Generate
 from hocket.serve.arguments import read_models
+from hocket.serve.handle import HandleMethods
 from tests.hocket.serve.test_resuming import HI, cutting
 from tests.support import adapters, reference
 from tests.support.engines import greedy, prompt, running, until, whole
@@ -165,6 +166,27 @@ async def test_among_several_models_a_name_finds_its_own_and_is_never_shared(eng
         await of_base.load_lora("bard", made.folder)
         assert (await client.model("bard"))["parent"] == "base"
         await client.unload_lora("bard")
+
+
+async def test_a_handle_takes_an_adapter_as_its_model(site, engine):
+    handle = HandleMethods()
+    handle._gateway = site.gateway
+    plain = await whole(engine.chat(HI, greedy(8)))
+    tuned = await whole(engine.chat(HI, greedy(8, lora="poet")))
+    assert plain.text != tuned.text
+    for model, expected in (None, plain), ("base", plain), ("poet", tuned):
+        results = [
+            await whole(handle.chat(HI, greedy(8), model=model)),
+            await whole(handle.generate(plain.prompt_token_ids, greedy(8), model=model)),
+            *await handle.complete([HI], greedy(8), model=model),
+            *await handle.complete([HI], params=[greedy(8)], model=model),
+        ]
+        assert [result.token_ids for result in results] == [expected.token_ids] * 4
+    assert await handle.embed(["a"], model="poet") == await engine.embed(["a"], lora="poet")
+    with pytest.raises(InvalidRequestError, match="lora: differs from the model"):
+        await handle.complete([HI], greedy(8, lora="bard"), model="poet")
+    with pytest.raises(InvalidRequestError, match="expected SamplingParams"):
+        await handle.complete([HI], {"max_tokens": 8}, model="poet")
 
 
 async def test_a_row_of_a_table_names_its_adapter(site, engine):
