@@ -52,8 +52,6 @@ class Pool:
             raise ValueError("an engine takes all of placement_group, so concurrency must be 1")
         if most > 1 and config.replicas == "auto":
             raise ValueError('replicas="auto" takes every free GPU, so concurrency must be 1')
-        if most > 1:  # Each would draw the same seeds, for rows that no rerun deals out alike.
-            config = msgspec.structs.replace(config, seed=None)
         if batch_size is not None:
             batch_size = _count("batch_size", batch_size)
         if open_batches is not None:

@@ -10,6 +10,7 @@ from hocket.actors.hosts.ray_placement import Inventory
 from hocket.data.pool import Concurrency, Pool
 from hocket.data.ray_internals import cpus_of_actors, cut_blocks, end_stages_on_failure
 from hocket.data.recipe import Recipe, RowFunction
+from hocket.data.seeds import fix_places
 from hocket.data.stage import HocketStage
 from hocket.data.tasks import Embed, Generate, Task
 from hocket.data.values import RowError
@@ -40,6 +41,8 @@ class Processor:
         pool = pool.fitted(Inventory.read(), held_cpus)
         _limit_cpus(dataset.context.execution_options, pool.whole_cpus)
         end_stages_on_failure(dataset)
+        if pool.config.seed is not None:
+            fix_places(dataset)
         if pool.joins_blocks and not (schema and isinstance(schema.base_schema, pa.Schema)):
             # Converted a batch at a time, a pandas column that is null there would lose its type.
             dataset = dataset.map_batches(

@@ -1,9 +1,11 @@
 """Every private name of Ray Data that the stage touches. pyproject.toml bounds Ray's version."""
 
+from itertools import count
 from typing import Any
 
 import ray.data
 from ray.data._internal.execution.execution_callback import ExecutionCallback
+from ray.data._internal.execution.interfaces.task_context import TaskContext
 from ray.data._internal.execution.operators.actor_pool_map_operator import ActorPoolMapOperator
 from ray.data._internal.logical.interfaces import LogicalPlan
 from ray.data._internal.logical.operators import StreamingRepartition
@@ -38,6 +40,21 @@ def cpus_of_actors(dataset: ray.data.Dataset) -> float:
         if isinstance(compute, ray.data.ActorPoolStrategy):
             cpus += compute.min_size * getattr(operator, "ray_remote_args", {}).get("num_cpus", 1)
     return cpus
+
+
+def actor_context() -> object | None:
+    """What holds the stage in its actor. Ray Data drops it when the actor ends in good order."""
+    return ray.data._map_actor_context
+
+
+def next_batch_place() -> tuple[int, int]:
+    """In an actor: its task's number in the stage, and the batch's in that task.
+
+    Both are the same when the task runs again.
+    """
+    task = TaskContext.get_current()
+    assert task is not None
+    return task.task_idx, next(task.kwargs.setdefault("hocket_batches", count()))
 
 
 def end_stages_on_failure(dataset: ray.data.Dataset) -> None:

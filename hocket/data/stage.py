@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from typing import TypeVar
 
 import pyarrow as pa
@@ -11,8 +12,11 @@ import ray
 
 from hocket.actors.hosts.ray_internals import is_driver
 from hocket.background import Background
+from hocket.data.ray_internals import actor_context
 from hocket.data.recipe import Recipe
 from hocket.data.runner import running
+from hocket.data.seeds import row_seeds
+from hocket.data.tasks import Request
 from hocket.runtime.config import EngineConfig
 
 T = TypeVar("T")
@@ -26,12 +30,15 @@ class HocketStage:
     """It blocks, since Ray Data would stall an async one's loop whenever its reader is slow."""
 
     def __init__(self, config: EngineConfig, recipe: Recipe) -> None:
+        self._seed = config.seed
         self._recipe = recipe
         self._columns = recipe.columns()
         self._one_at_a_time = threading.Lock()  # The user's functions need not be thread-safe.
         self._background = Background(running(config, recipe.task))
-        # Ray Data drops the stage when its actor ends in good order.
-        self._close = weakref.finalize(self, self._background.close, _CLOSING_SECONDS)
+        # The engine must end before Ray's worker does. The stage itself may outlast that worker,
+        # since the traceback of any row's error holds it.
+        owner = actor_context() or self
+        self._close = weakref.finalize(owner, self._background.close, _CLOSING_SECONDS)
         if _in_worker():  # The collector would walk pandas and every open row, again and again.
             gc.freeze()
             gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
@@ -39,8 +46,13 @@ class HocketStage:
     def __call__(self, batch: pa.Table) -> pa.Table:
         with self._one_at_a_time:
             prepared = self._recipe.prepare(batch)
-        runner = self._background.value
-        work = self._background.submit(runner.run([each.request for each in prepared]))
+        requests = [each.request for each in prepared]
+        if self._seed is not None:
+            requests = [
+                replace(request, seed=seed) if isinstance(request, Request) else request
+                for request, seed in zip(requests, row_seeds(self._seed, batch), strict=True)
+            ]
+        work = self._background.submit(self._background.value.run(requests))
         outcomes = _unless_cancelled(work)
         with self._one_at_a_time:
             results = [

@@ -237,6 +237,24 @@ def test_a_pool_grows_and_shares_out_one_block(cluster, llama):
 
 
 @pytest.mark.exhaustive
+def test_a_seed_gives_equal_rows_their_own_samples_with_any_number_of_engines(cluster, llama):
+    def samples(concurrency):
+        process = hocket.data.build_processor(
+            settings(llama, seed=7, executor="local"),
+            lambda _: {"prompt": "a", "sampling_params": {"max_tokens": 12, "ignore_eos": True}},
+            concurrency=concurrency,
+            batch_size=4,
+            max_concurrent_batches=2,
+        )
+        rows = process(ray.data.range(60, override_num_blocks=6)).take_all()
+        return {row["id"]: row["generated_text"] for row in rows}
+
+    alone = samples(1)
+    assert len(set(alone.values())) == 60
+    assert samples(2) == alone
+
+
+@pytest.mark.exhaustive
 def test_the_examples_run_on_a_private_ray_with_the_real_model(tmp_path):
     reviews = ["A wonderful film. I loved it.", "Dull, slow and far too long."]
     pq.write_table(pa.table({"id": [0, 1], "text": reviews}), tmp_path / "reviews.parquet")

@@ -39,11 +39,6 @@ def test_shards_never_take_from_the_last_whole_cpu(cpus, held, executor):
     assert fitted([{"CPU": cpus}], held_cpus=held).config.executor == executor
 
 
-def test_engines_that_share_a_stage_do_not_share_a_seed():
-    seeds = [fitted([{"CPU": 4}], concurrency, seed=7).config.seed for concurrency in (1, 2)]
-    assert seeds == [7, None]
-
-
 def test_ray_data_is_told_of_the_cpus_that_shards_break_into():
     nodes = [{"CPU": 4}] * 3
     assert fitted(nodes).whole_cpus == 11

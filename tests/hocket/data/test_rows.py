@@ -12,9 +12,13 @@ import pyarrow as pa
 import pyarrow.csv
 import pydantic
 import pytest
+import ray.data
+from ray.data._internal.execution.interfaces.task_context import TaskContext
+from ray.data.checkpoint import CheckpointConfig
 
 from hocket import EngineError, FatalRequestError, InvalidRequestError, SamplingParams
 from hocket.data import build_processor
+from hocket.data.seeds import row_seeds
 from hocket.data.tasks import Generate
 from tests.support.checkpoints import edited
 from tests.support.engines import greedy, running
@@ -58,6 +62,31 @@ async def test_columns_are_the_request_and_override_the_defaults(stage, engine):
         assert row["finish_reason"] == "length"
         assert row["num_input_tokens"] == len(result.prompt_token_ids)
         assert row["num_generated_tokens"] == len(result.token_ids)
+
+
+def test_a_row_has_the_seed_of_its_place_or_with_checkpoints_of_its_id(monkeypatch, tmp_path):
+    def seeds(task, *batches, seed=7):
+        with TaskContext.current(TaskContext(task, "stage")):
+            return [each for ids in batches for each in row_seeds(seed, pa.table({"id": ids}))]
+
+    first = seeds(0, [1, 1], [1])
+    assert seeds(0, [1, 1], [1]) == first
+    assert len({*first, *seeds(1, [1, 1], [1]), *seeds(0, [1], seed=8)}) == 7
+
+    checkpoints = CheckpointConfig("id", str(tmp_path))
+    monkeypatch.setattr(ray.data.DataContext.get_current(), "checkpoint_config", checkpoints)
+    assert seeds(0, [3]) == seeds(5, [1, 2, 3])[2:] != seeds(0, [1])
+
+
+def test_the_engine_ends_with_its_actor_though_an_error_holds_the_stage(llama):
+    from ray.data._internal.execution.operators.actor_pool_map_operator import _MapWorker
+    from ray.data._internal.planner.plan_udf_map_op import _MapActorContext
+
+    ray.data._map_actor_context = _MapActorContext()
+    with local_stage(llama) as stage:
+        _MapWorker.__ray_shutdown__(None)
+        with pytest.raises(EngineError, match="closed"):
+            rows_of(stage, [{"prompt": "a"}])
 
 
 async def test_a_csv_file_holds_requests_as_json_and_can_hold_the_results(stage, engine, tmp_path):
