@@ -20,7 +20,7 @@ from starlette.applications import Starlette
 from starlette.types import Message
 
 from hocket.actors.hosts.ray_groups import is_running
-from hocket.actors.hosts.ray_internals import (
+from hocket.actors.hosts.serve_internals import (
     begin_deleting,
     is_draining,
     keep_serve_grpc_on_loopback,

@@ -14,7 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from hocket.actors.hosts.ray_internals import deployment_actors
+from hocket.actors.hosts.serve_internals import deployment_actors
 from hocket.actors.tasks import off_loop
 from hocket.api.body import Json
 from hocket.engine.context import RequestContext

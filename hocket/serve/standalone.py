@@ -11,7 +11,7 @@ from ray import serve
 from ray.exceptions import RayActorError, RayError
 from ray.serve.schema import ApplicationStatusOverview
 
-from hocket.actors.hosts import ray_internals
+from hocket.actors.hosts import ray_internals, serve_internals
 from hocket.actors.tasks import off_loop
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
@@ -43,7 +43,7 @@ class Standalone:
         logger.info("Starting Ray Serve")
         # Serve's own processes keep quiet: a failed start is reported below, once.
         logging.getLogger("ray.serve").disabled = True
-        if not await off_loop(ray_internals.serve_is_running):
+        if not await off_loop(serve_internals.serve_is_running):
             self._owns_serve = True
             await off_loop(_start_serve)
         self._deployed = True
@@ -62,15 +62,15 @@ class Standalone:
 
     async def close(self) -> None:
         """Deleting the application lets its open requests finish."""
-        if self._deployed and await off_loop(ray_internals.serve_is_running):
-            await off_loop(ray_internals.begin_deleting, self._name)
+        if self._deployed and await off_loop(serve_internals.serve_is_running):
+            await off_loop(serve_internals.begin_deleting, self._name)
             while await off_loop(self._status):  # noqa: ASYNC110
                 await asyncio.sleep(0.1)
         if self._owns_serve:
             await off_loop(_shut_down_if_unused)
 
     def _run(self) -> None:
-        with ray_internals.serve_polling_often() if self._owns_serve else nullcontext():
+        with serve_internals.serve_polling_often() if self._owns_serve else nullcontext():
             serve.run(self._app, name=self._name, route_prefix=None)
 
     def _status(self) -> ApplicationStatusOverview | None:
