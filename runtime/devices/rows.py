@@ -1,5 +1,6 @@
 """Turns runs of slots into the rows of a micro-batch, on the host and without a Python loop."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from hocket.models.batch import UNUSED_SINGLE, PromptRun
 
 _SPARE_TILES = 8  # of a graph, beyond those that its rows would fill: a run's last is seldom full
+_GAP = np.zeros(1, np.int64)
+_NOWHERE = slice(0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,21 +146,21 @@ class Packer:
     """
 
     def __init__(self) -> None:
-        self._placed: list[tuple[slice, np.ndarray]] = []
+        self._pieces = [_GAP[:0]]
         self._end = 0
 
-    def add(self, arrays: list[np.ndarray]) -> list[slice]:
+    def add(self, arrays: Sequence[np.ndarray]) -> list[slice]:
         """Where each will lie."""
         places = []
         for array in arrays:
-            place = slice(self._end, self._end + array.size)
-            self._end = place.stop + array.size % 2
-            self._placed.append((place, array))
-            places.append(place)
+            if not (size := array.size):
+                places.append(_NOWHERE)
+                continue
+            places.append(slice(self._end, self._end + size))
+            self._pieces += [array, _GAP] if size % 2 else [array]
+            self._end += size + size % 2
         return places
 
     def buffer(self) -> np.ndarray:
-        buffer = np.zeros(self._end, np.int64)
-        for place, array in self._placed:
-            buffer[place] = array
-        return buffer
+        """Flat, in int64."""
+        return np.concatenate(self._pieces, axis=None, dtype=np.int64)

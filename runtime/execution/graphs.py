@@ -1,7 +1,7 @@
 """Small steps as captured graphs: padded to a few shapes, and fed through static buffers."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 
@@ -137,9 +137,10 @@ class Graphs:
         self, rows: Rows, first: int, shape: Shape, changes: Changes = NO_CHANGES
     ) -> tuple[np.ndarray, Packing]:
         """With so many padding rows `first`."""
-        marks = no_marks(len(rows)) if self._marked and rows.marks is None else rows.marks
-        # A graph can use nothing that the host knows of one step alone.
-        rows = Rows(rows.slots, rows.offsets, None, rows.alone, marks, rows.adapters)
+        if self._marked and rows.marks is None:
+            rows = replace(rows, marks=no_marks(len(rows)))
+        if rows.prompt_positions is not None:  # A graph cannot keep what holds for one step alone.
+            rows = replace(rows, prompt_positions=None)
         return lay_out(
             rows.padded(shape.rows, self._padding_slot, first),
             shape.rows // 2 if shape.halves == 2 else 0,

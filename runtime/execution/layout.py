@@ -1,7 +1,8 @@
 """Which rows run over which layers in a step, packed with its changes for one upload."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -13,15 +14,13 @@ from hocket.runtime.execution.changes import NO_CHANGES, Changes
 from hocket.runtime.messages import RankRows
 
 
-@dataclass(frozen=True, slots=True)
-class MicroBatch:
+class MicroBatch(NamedTuple):
     places: list[slice]  # where the arrays of its `Rows` lie in the buffer
     rank_rows: list[int]  # as in `Batch`
     prompt_runs: list[PromptRun]  # likewise
 
 
-@dataclass(frozen=True, slots=True)
-class Span:
+class Span(NamedTuple):
     """Layers that a step runs in one way: whole, or as two micro-batches."""
 
     layers: range
@@ -51,8 +50,7 @@ class Span:
         return batches
 
 
-@dataclass(frozen=True, slots=True)
-class Packing:
+class Packing(NamedTuple):
     """What lies where in a step's buffer."""
 
     spans: list[Span]
@@ -94,5 +92,5 @@ def lay_out(
         ]
     else:
         spans = [Span(layers, whole)]
-    places = packer.add([table.ravel() for table in changes])
+    places = packer.add(changes)
     return packer.buffer(), Packing([span for span in spans if span.layers], places)

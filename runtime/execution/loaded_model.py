@@ -23,7 +23,7 @@ from hocket.runtime.devices.rows import Rows
 from hocket.runtime.devices.slots import Slots
 from hocket.runtime.execution.changes import NO_CHANGES, Changes, ChangeWriter
 from hocket.runtime.execution.coordinator import Coordinator
-from hocket.runtime.execution.graph_shapes import Shape
+from hocket.runtime.execution.graph_shapes import Shape, shapes_for
 from hocket.runtime.execution.graphs import Graphs
 from hocket.runtime.execution.layout import Packing, lay_out, overlap
 from hocket.runtime.messages import RankRows
@@ -50,8 +50,8 @@ class LoadedModel:
         self.info = info
         self.part = part
         self.layers = part.layers
-        self.split_layers = range(*settings.config.micro_batching_layers or [info.num_layers])
-        self.weights = Weights(device.ops, fp8_kv=settings.config.kv_cache_dtype != "auto")
+        self.split_layers = range(*config.micro_batching_layers or [info.num_layers])
+        self.weights = Weights(device.ops, fp8_kv=config.kv_cache_dtype != "auto")
         if config.enable_lora and writer:  # A draft model guesses without them.
             # Experts see the rows of all attention ranks.
             places = config.max_loras * part.attention_ranks
@@ -62,6 +62,7 @@ class LoadedModel:
         self.tower = loaded.tower
         self.groups = groups
         self.coordinator = Coordinator(groups)
+        self.may_capture = groups.capturable and not (config.enforce_eager or info.encoder_only)
         self.graphs: Graphs | None = None
         self._settings = settings
         self._device = device
@@ -74,6 +75,13 @@ class LoadedModel:
         """Must follow every change of the weights."""
         if self._settings.config.kv_cache_dtype != "auto":
             self.implementation.fit_kv_scales(self.layers)
+
+    def graph_shapes(self) -> list[Shape]:
+        """The largest first. A draft model's steps are never split."""
+        if not (self.may_capture and self.implementation.capturable):
+            return []
+        splits = self._writer and self._settings.may_split and self.splits(self.layers)
+        return shapes_for(self._settings, self._device, bool(splits))
 
     def capture(self, shapes: list[Shape]) -> None:
         """The largest must come first."""

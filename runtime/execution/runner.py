@@ -1,4 +1,4 @@
-"""Runs steps on one rank: update the slots and tables, draft, forward, then sample.
+"""Readies one rank, and runs its steps: take in new sequences, draft, forward, then sample.
 
 The host waits for a GPU only where a grammar needs the last step's tokens.
 """
@@ -26,7 +26,7 @@ from hocket.runtime.devices.scopes import within
 from hocket.runtime.devices.slots import Slots
 from hocket.runtime.execution.changes import ChangeWriter
 from hocket.runtime.execution.draft_model import ModelDrafter
-from hocket.runtime.execution.graph_shapes import Shape, driver_bytes, pool_bytes, shapes_for
+from hocket.runtime.execution.graph_shapes import driver_bytes, pool_bytes
 from hocket.runtime.execution.images import Images
 from hocket.runtime.execution.launched import Launched
 from hocket.runtime.execution.loaded_model import LoadedModel
@@ -147,7 +147,7 @@ class Runner:
         for step in costliest_steps(self._settings):
             await self._run(step)
         self._slots.assume_longest = False
-        if self._settings.device == "cuda" and self._may_capture(self.model):
+        if self._settings.device == "cuda" and self.model.may_capture:
             self._graph_bytes = await self._estimate_graphs()
         if self._images and self._settings.device == "cuda":
             await within(self._device.scope, self._images.warm_up())
@@ -161,11 +161,10 @@ class Runner:
         settings = self._settings
         device = self._device
         device.take_peak()
-        await self._run(costliest_in_graphs(settings, 2 * max(device.graph_sizes)))
+        await self._run(costliest_in_graphs(settings, max(device.mixed_graph_sizes)))
         nbytes = pool_bytes(settings, device.take_peak())
         for model in self.models:
-            shapes = self._graph_shapes(model)
-            nbytes += driver_bytes(shapes, model.layers, model.adapters is not None)
+            nbytes += driver_bytes(model.graph_shapes(), model.layers, model.adapters is not None)
         return nbytes
 
     async def measure_channels(self, text: list[int]) -> dict[int, np.ndarray]:
@@ -208,25 +207,14 @@ class Runner:
         with self._device.scope():
             self.store.allocate(sizes.blocks, self._device.memory.caches)
             for model in self.models:
-                if self._may_capture(model):
+                if model.may_capture:
                     self._capture(model)
         if self._hands_off:
             longest = min(sizes.pages, pages_for(settings.max_model_len))
             self._buffers = Buffers(self._device, self.target_pools, longest)
 
-    def _may_capture(self, model: LoadedModel) -> bool:
-        is_eager = self._settings.config.enforce_eager or model.info.encoder_only
-        return model.groups.capturable and not is_eager
-
-    def _graph_shapes(self, model: LoadedModel) -> list[Shape]:
-        settings = self._settings
-        if not (self._may_capture(model) and model.implementation.capturable):
-            return []
-        splits = model is self.model and settings.may_split and bool(model.splits(model.layers))
-        return shapes_for(settings, self._device, splits)
-
     def _capture(self, model: LoadedModel) -> None:
-        if shapes := self._graph_shapes(model):
+        if shapes := model.graph_shapes():
             model.capture(shapes)
         elif self._group.rank == 0:
             ModelLog(logger, self._settings.config.name).warning(
@@ -305,7 +293,7 @@ class Runner:
         model = self.model
         slots = np.array(step.slots, np.int64)
         counts = np.array(step.counts, np.int64)
-        drafts = np.zeros_like(counts)
+        drafts = np.zeros(len(counts), np.int64)
         if step.drafts:
             drafts[[each.run for each in step.drafts]] = [each.count for each in step.drafts]
         self._slots.update(step)
@@ -325,9 +313,10 @@ class Runner:
             await self._draft(DraftPlan.of(step))
         sampled = None if pipe.after else self.sampler.select_rows(step, slots, counts, drafts)
         real_rows = len(rows)
+        has_runs = real_rows > len(slots)
         if step.ranks:
             rows = rows.padded(step.ranks.totals()[self._groups.exchange.rank], self._slots.padding)
-        elif sampled and not step.scorings and self._groups.exchange.size == 1:
+        elif sampled and not step.scorings and has_runs and self._groups.exchange.size == 1:
             # Not among attention ranks: the others would have to know how many rows are left.
             rows = replace(rows, wanted=sampled.host_rows)
 

@@ -25,7 +25,10 @@ def move_memory(device: "Device", runner: "Runner", move: Move, *args: int) -> N
 
 
 def whole_update(weights: "Weights") -> list[str]:
-    """The names that it must bring. Buffers are not among a trainer's parameters, and survive."""
+    """The names that an update must bring after a sleep that dropped the weights.
+
+    Buffers are not among a trainer's parameters, and survive.
+    """
     optional = weights.zero_if_absent | weights.naming.buffers.keys()
     return [
         name
