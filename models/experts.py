@@ -1,7 +1,6 @@
 """How the tokens that a router has sent to experts reach those of one shard, and come back."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,44 +8,11 @@ from torch import Tensor
 from hocket.models.adapters.sites import Site, repeated
 from hocket.models.adapters.slices import Slices
 from hocket.models.batch import Batch, Collectives
-from hocket.models.partition import Partition
+from hocket.models.kernels.experts import ExpertActivation, Pairs
 from hocket.models.weights.bindings import Weights
-from hocket.models.weights.matrices import Source, bind_stack
+from hocket.models.weights.matrices import SectionedStack, Source, bind_stack
 
 _NO_EXPERT = -1
-
-
-class Dispatched(NamedTuple):
-    """What `Stack.multiply` takes after its input, and what a stack's `Site` does."""
-
-    order: Tensor
-    bounds: Tensor
-    fraction: float
-    pairs: Tensor | None
-
-
-class Dispatch:
-    def __init__(self, count: int, part: Partition, device: torch.device) -> None:
-        self.held = part.experts(count)
-        self._fraction = len(self.held) / count
-        self._edges = torch.arange(self.held.start, self.held.stop + 1, device=device)
-
-    def __call__(self, chosen: Tensor, adapters: Tensor | None) -> Dispatched:
-        """Given each row's experts, [rows, chosen]."""
-        experts, order = chosen.flatten().sort()
-        pairs = None if adapters is None else self._pairs(chosen, adapters.unsqueeze(1))
-        return Dispatched(order, torch.searchsorted(experts, self._edges), self._fraction, pairs)
-
-    def _pairs(self, chosen: Tensor, places: Tensor) -> Tensor:
-        local = chosen - self.held.start
-        ours = (local >= 0) & (local < len(self.held)) & (places >= 0)
-        return torch.where(ours, places * len(self.held) + local, -1).flatten()
-
-
-def combine(results: Tensor, shares: Tensor) -> Tensor:
-    """[rows * chosen, hidden] and [rows, chosen] -> [rows, hidden]"""
-    by_row = results.reshape(*shares.shape, -1)
-    return (shares.to(results.dtype).unsqueeze(1) @ by_row).squeeze(1)
 
 
 class Exchange:
@@ -114,12 +80,29 @@ class StackedLinear:
     ) -> None:
         """`shape` is [experts, outputs, inputs] on this rank, and `turned` is as in `Slices`."""
         count, outputs, inputs = shape
+        self._ops = weights.ops.experts
         self._stack = bind_stack(weights, sources, *shape)
         slices = Slices(sources, outputs, range(inputs), count, turned)
         self._site = Site(weights, slices, ranks=2 if is_gate_up else 1)
 
-    def __call__(self, x: Tensor, dispatched: Dispatched) -> Tensor:
-        """As `Stack.multiply`."""
-        order, bounds, fraction, pairs = dispatched
-        y = self._stack.multiply(x, order, bounds, fraction)
-        return y if pairs is None else self._site.add(y, x, pairs)
+    def __call__(
+        self,
+        x: Tensor,
+        pairs: Pairs,
+        bias: Tensor | None = None,
+        activation: ExpertActivation | None = None,
+        shares: Tensor | None = None,
+    ) -> Tensor:
+        """As `ExpertOps.multiply`, which fuses it all unless sections or adapters come between."""
+        ops = self._ops
+        if isinstance(self._stack, SectionedStack):
+            y = self._stack.multiply(x, pairs, bias)
+        elif pairs.factors is not None:
+            y = ops.multiply(self._stack, x, pairs, bias)
+        else:
+            return ops.multiply(self._stack, x, pairs, bias, activation, shares)
+        if pairs.factors is not None:
+            y = self._site.add(y, x, pairs.factors)
+        if activation:
+            y = ops.activate(y, activation)
+        return y if shares is None else ops.combine(y, pairs, shares)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, _default_apply_gate
 
-from hocket.models.experts import Dispatch, StackedLinear, combine
+from hocket.models.experts import StackedLinear
 from hocket.models.hosted.calls import running
-from hocket.models.hosted.fused import is_silu
 from hocket.models.hosted.linear import in_dtype
+from hocket.models.kernels.experts import SQUARED_RELU, SWIGLU, ExpertActivation
+from hocket.models.kernels.ops import GELU_TANH
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.matrices import Source
@@ -57,51 +58,82 @@ def stacked_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def _is_silu_gated(module: Any) -> bool:
-    plain = module.has_gate and module._apply_gate.__func__ is _default_apply_gate
-    return plain and is_silu(module.act_fn)
+def _own_activation(module: Any, x: Tensor) -> Tensor:
+    activated: Tensor = module._apply_gate(x) if module.has_gate else module.act_fn(x)
+    return activated
+
+
+def _likely_activations(module: Any) -> list[ExpertActivation]:
+    if not module.has_gate:
+        return [SQUARED_RELU]
+    likely = [SWIGLU, ExpertActivation(GELU_TANH.linear, GELU_TANH.cubic)]
+    limit = getattr(module, "limit", getattr(module, "swiglu_limit", None))
+    alpha = getattr(module, "alpha", getattr(module, "swiglu_alpha", None))
+    if isinstance(limit, int | float):
+        likely.append(ExpertActivation(limit=float(limit)))
+        if isinstance(alpha, int | float):
+            clamped = partial(ExpertActivation, float(alpha), limit=float(limit), offset=1.0)
+            likely += [clamped(interleaved=True), clamped()]  # gpt-oss's, and MiniMax's
+    return likely
+
+
+def fused_activation(module: Any, outputs: int) -> ExpertActivation | None:
+    """One that computes what the module's own does of so many `outputs`, if there is any."""
+    elsewhere = (*stacked_names(module), "post_expert_norm")
+    tensors = dict(module.named_parameters()) | dict(module.named_buffers())
+    if not all(name.startswith(elsewhere) for name in tensors):  # The activation may read it.
+        return None
+    scales = torch.logspace(-1, 4, 32, dtype=torch.float64)  # Large values show any limit.
+    noise = torch.randn(len(scales), outputs, generator=torch.Generator().manual_seed(0))
+    sample = noise * scales.unsqueeze(1)
+    expected = _own_activation(module, sample.clone()).double()
+    for activation in _likely_activations(module):
+        found = activation(sample)
+        if found.shape == expected.shape and torch.allclose(found, expected):
+            return activation
+    return None
 
 
 class Experts:
-    """Biases and activations stay the module's own."""
+    """Biases stay the module's own, and so does an activation that no kernel has."""
 
     def __init__(self, weights: Weights, name: str, module: Any, part: Partition) -> None:
         self._ops = weights.ops
         self._module = module
         self.attention_ranks = part.attention_ranks
         up, down = stacked_names(module)
-        count = len(getattr(module, down))
-        self._dispatch = Dispatch(count, part, self._ops.device)
-        self._held = self._dispatch.held
+        self._count = len(getattr(module, down))
+        self._held = part.experts(self._count)
         self._up_bias = f"{up}_bias"
-        self._activate = module._apply_gate if module.has_gate else module.act_fn
-        if _is_silu_gated(module):
-            self._activate = self._ops.gate
+        self._fused = fused_activation(module, self._shape(up)[1])
         self._up = self._bind(weights, name, up)
         self._down = self._bind(weights, name, down)
 
     def __call__(
         self, x: Tensor, chosen: Tensor, shares: Tensor, adapters: Tensor | None
     ) -> Tensor:
-        """[rows, hidden], [rows, chosen] twice and [rows] -> partial [rows, hidden]"""
+        """[rows, hidden], [rows, top_k] twice and [rows] -> partial [rows, hidden]"""
         module = self._module
-        experts = chosen.flatten()
-        pairs = self._dispatch(chosen, adapters)
-        inner = self._up(in_dtype(x, self._ops.dtype), pairs)
-        if module.has_bias:
-            inner = inner + getattr(module, self._up_bias)[experts]
-        results = self._down(self._activate(inner), pairs)
-        if module.has_bias:
-            results = results + module.down_proj_bias[experts]
-            shares = shares * ((chosen >= self._held.start) & (chosen < self._held.stop))
-        if getattr(module, "has_post_expert_norm", False):
-            results = module._apply_post_expert_norm(results, experts)
-        return combine(results, shares)
+        ops = self._ops.experts
+        up_bias = getattr(module, self._up_bias) if module.has_bias else None
+        down_bias = module.down_proj_bias if module.has_bias else None
+        pairs = ops.dispatch(in_dtype(chosen, torch.int64), self._held, self._count, adapters)
+        inner = self._up(in_dtype(x, self._ops.dtype), pairs, up_bias, self._fused)
+        if self._fused is None:
+            inner = in_dtype(_own_activation(module, inner), self._ops.dtype)
+        if not getattr(module, "has_post_expert_norm", False):
+            return self._down(inner, pairs, down_bias, shares=shares)
+        results = self._down(inner, pairs, down_bias)
+        return ops.combine(module._apply_post_expert_norm(results, chosen.flatten()), pairs, shares)
+
+    def _shape(self, attribute: str) -> tuple[int, ...]:
+        """[experts, outputs, inputs]"""
+        stack = getattr(self._module, attribute)
+        return tuple((stack.mT if self._module.is_transposed else stack).shape)
 
     def _bind(self, weights: Weights, name: str, attribute: str) -> StackedLinear:
         transposed = self._module.is_transposed
-        stack = getattr(self._module, attribute)
-        shape = tuple((stack.mT if transposed else stack).shape)
+        shape = self._shape(attribute)
         source = Source(f"{name}.{attribute}", shape, (self._held,), transposed=transposed)
         turned = getattr(self._module, "is_transposed_unknown_to_peft", False)
         held = len(self._held), shape[1], shape[2]

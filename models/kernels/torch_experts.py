@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from hocket.models.kernels.experts import SWIGLU, ExpertActivation, Pairs, Routing
-from hocket.models.kernels.ops import Ops
+from hocket.models.kernels.experts import ExpertActivation, Pairs, Routing
+from hocket.models.kernels.ops import Activation, Ops
 
 
 class TorchExperts:
@@ -71,7 +71,9 @@ class TorchExperts:
         return y if shares is None else self.combine(y, pairs, shares)
 
     def activate(self, x: Tensor, activation: ExpertActivation) -> Tensor:
-        return self._ops.gate(x) if activation == SWIGLU else activation(x)
+        if activation == ExpertActivation(activation.linear, activation.cubic):
+            return self._ops.gate(x, Activation(activation.linear, activation.cubic))
+        return activation(x)
 
     def combine(self, results: Tensor, pairs: Pairs, shares: Tensor) -> Tensor:
         by_row = results.reshape(*shares.shape, results.shape[1])

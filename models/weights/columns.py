@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from hocket.models.formats import GROUP_ALIGN, Format
+from hocket.models.kernels.experts import Pairs
 from hocket.models.kernels.quantised import Quantised
 from hocket.models.weights.formats.layer import ceil_div
 from hocket.models.weights.formats.packed import as_slice, padded, select
@@ -43,8 +44,8 @@ class Adjacent:
         """[..., ours] -> [..., width]"""
         return pad(x, (self._before, self._after)) if self.moves_inputs else x
 
-    def spread_pairs(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
-        """The same for the arguments of `Stack.multiply`."""
+    def spread_pairs(self, x: Tensor, pairs: Pairs) -> Tensor:
+        """The same for the arguments of `ExpertOps.multiply`."""
         return self.spread(x)
 
     def collect(self, rows: Tensor) -> Tensor:
@@ -108,14 +109,11 @@ class Reordered:
     def spread(self, x: Tensor) -> Tensor:
         return x.new_zeros(*x.shape[:-1], self.width).index_copy_(-1, self._places[0], x)
 
-    def spread_pairs(self, x: Tensor, order: Tensor, bounds: Tensor) -> Tensor:
+    def spread_pairs(self, x: Tensor, pairs: Pairs) -> Tensor:
         """Each pair gets a row of its own, in its expert's order."""
-        pairs = len(order)
-        ranks = torch.arange(pairs, device=x.device)
-        by_rank = torch.searchsorted(bounds, ranks, right=True).sub_(1).clamp_(0, len(bounds) - 2)
-        experts = torch.empty_like(by_rank).index_copy_(0, order, by_rank)
-        rows = x.repeat_interleave(pairs // len(x), 0)
-        return x.new_zeros(pairs, self.width).scatter_(1, self._places[experts], rows)
+        experts = (pairs.chosen.flatten() - pairs.held.start).clamp_(0, len(pairs.held) - 1)
+        rows = x.repeat_interleave(len(experts) // len(x), 0)
+        return x.new_zeros(len(rows), self.width).scatter_(1, self._places[experts], rows)
 
     def collect(self, rows: Tensor) -> Tensor:
         return rows[:, self._places[0]]

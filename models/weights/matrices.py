@@ -7,13 +7,14 @@ its inputs must be moved into whole groups.
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from itertools import groupby
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from hocket.models.kernels.experts import ExpertOps, Pairs
 from hocket.models.kernels.ops import Matrix, Stack
 from hocket.models.kernels.quantised import Quantised
 from hocket.models.quantisation import Quantisation
@@ -107,7 +108,9 @@ def bind_stack(
     ]
     for section, stack in zip(sections, stacks, strict=True):
         section.store = stack.write
-    return stacks[0] if _is_simple(sections) else SectionedStack(sections, stacks)
+    return (
+        stacks[0] if _is_simple(sections) else SectionedStack(weights.ops.experts, sections, stacks)
+    )
 
 
 class SectionedMatrix:
@@ -137,24 +140,30 @@ class SectionedMatrix:
 
 
 class SectionedStack:
-    """Multiplies as a `Stack` does. Each run of experts gives zeros for the others' pairs."""
+    """Stacks for runs of experts, and for runs of their outputs."""
 
-    def __init__(self, sections: list[Section], stacks: list[Stack]) -> None:
+    def __init__(self, ops: ExpertOps, sections: list[Section], stacks: list[Stack]) -> None:
+        self._ops = ops
         self._by_experts: dict[range, list[tuple[Section, Stack]]] = defaultdict(list)
         for section, stack in zip(sections, stacks, strict=True):
             self._by_experts[section.experts].append((section, stack))
 
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
-        terms = []
+    def multiply(self, x: Tensor, pairs: Pairs, bias: Tensor | None) -> Tensor:
+        """As `ExpertOps.multiply`."""
+        found = None
         for experts, sections in self._by_experts.items():
-            ours = bounds[experts.start : experts.stop + 1]
-            fraction = held * len(experts) / max(len(bounds) - 1, 1)
+            ours = pairs.of(experts)
             results = []
             for section, stack in sections:
-                inputs = section.columns.spread_pairs(x, order, ours) if section.columns else x
-                results.append(stack.multiply(inputs, order, ours, fraction))
-            terms.append(_side_by_side(results))
-        return reduce(Tensor.add_, terms)
+                inputs = section.columns.spread_pairs(x, ours) if section.columns else x
+                added = None if bias is None else bias[:, as_slice(section.rows)].contiguous()
+                results.append(self._ops.multiply(stack, inputs, ours, added))
+            y = _side_by_side(results)
+            found = (
+                y if found is None else y.where(ours.chosen.view(-1, 1) >= ours.held.start, found)
+            )
+        assert found is not None
+        return found
 
 
 def _side_by_side(results: list[Tensor]) -> Tensor:

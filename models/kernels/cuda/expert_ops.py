@@ -205,7 +205,7 @@ class CudaStack:
     """Launches `grouped_product`. A subclass holds the weights, and writes them."""
 
     def __init__(self, shape: Sequence[int], tiles: list[Tile], weights: dict[str, Any]) -> None:
-        """`shape` is [count, outputs, inputs], and `weights` are the kernel's arguments for them."""
+        """`shape` is [count, outputs, inputs], and `weights` are arguments of the kernel."""
         self.count, self.outputs, self._inputs = shape
         self._tiles = tiles
         self._weights = weights

@@ -5,38 +5,16 @@ another, and every tile uses the same instruction on the same inputs. So a tile'
 the count of rows: it only decides which outputs are computed side by side.
 """
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hocket.models.kernels.cuda.cards import ALL_REGISTERS, lanes_for
+from hocket.models.kernels.cuda.cards import lanes_for
+from hocket.models.kernels.cuda.product_tiles import Tile, dense_tiles, fitting
 
 _PROGRAMS = 96  # of the largest tile. Fewer would leave much of a GPU idle.
 _BAND = tl.constexpr(8)  # tiles of rows that run together, and share the weights in the cache
-
-
-@dataclass(frozen=True)
-class _Tile:
-    rows: int
-    side: int  # outputs
-    depth: int  # inputs in each step
-    stages: int
-    warps: int = 4
-
-
-# The lowest first. They fit every card. With a side under 64, Hopper would use other instructions.
-_HALF_TILES = [
-    _Tile(rows=16, side=64, depth=128, stages=4),
-    _Tile(rows=64, side=64, depth=64, stages=4),
-    _Tile(rows=128, side=128, depth=64, stages=3, warps=8),
-]
-_FLOAT_TILES = [
-    _Tile(rows=16, side=16, depth=32, stages=3),
-    _Tile(rows=64, side=64, depth=16, stages=3, warps=8),
-]
 
 
 class FixedProducts:
@@ -54,31 +32,28 @@ class FixedProducts:
             torch.mul(x, weight, out=out)
         elif out.numel():
             operands = x.contiguous(), weight, bias, out
-            tiles = _FLOAT_TILES if x.dtype == torch.float32 else _HALF_TILES
+            tiles = dense_tiles(x.dtype)
             kind = x.dtype, inputs, outputs, weight.stride(), bias is None
             if kind not in self._compiled:  # The first step is a warm-up. No later one should wait.
                 self._compiled.add(kind)
                 for tile in tiles:
                     _launch(tile, *operands, only_compile=True)
-            _launch(_fitting(tiles, out), *operands)
+            _launch(_keeping_busy(tiles, out), *operands)
         return out
 
 
-def _programs(tile: _Tile, out: Tensor) -> int:
+def _programs(tile: Tile, out: Tensor) -> int:
     heads, rows, outputs = out.shape
     return heads * -(-rows // tile.rows) * -(-outputs // tile.side)
 
 
-def _fitting(tiles: list[_Tile], out: Tensor) -> _Tile:
-    *lower, largest = tiles
-    for tile in lower:
-        if out.shape[1] <= tile.rows:
-            return tile
-    return largest if _programs(largest, out) >= _PROGRAMS else lower[-1]
+def _keeping_busy(tiles: list[Tile], out: Tensor) -> Tile:
+    tile = fitting(tiles, out.shape[1])
+    return tiles[-2] if tile is tiles[-1] and _programs(tile, out) < _PROGRAMS else tile
 
 
 def _launch(
-    tile: _Tile,
+    tile: Tile,
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -98,11 +73,9 @@ def _launch(
         ROWS=tile.rows,
         SIDE=tile.side,
         DEPTH=min(tile.depth, lanes_for(inputs)),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        maxnreg=ALL_REGISTERS,
         grid=(_programs(tile, out),),
         warmup=only_compile,
+        **tile.options(),
     )
 
 
@@ -122,10 +95,7 @@ def fixed_product(
     SIDE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """SIDE outputs for ROWS rows of one head. The strides are the weight's.
-
-    The weights are the left operand, which a tensor core wants tall.
-    """
+    """SIDE outputs for ROWS rows of one head. The strides are the weight's."""
     tiles = tl.cdiv(rows, ROWS)
     sides = tl.cdiv(OUTPUTS, SIDE)
     head = (tl.program_id(0) // (tiles * sides)).to(tl.int64)

@@ -1,20 +1,14 @@
-"""`Matrix` and `Stack` for CUDA: cuBLAS's product, and the experts' in one Triton launch.
-
-The experts' tile never changes, so their order of sums is fixed as it is.
-"""
+"""`Matrix` and `Stack` for CUDA, with plain weights. A matrix's product is cuBLAS's."""
 
 import math
 
-import torch
-import triton
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
-from hocket.models.kernels.cuda.experts import grouped_product, tiles_for
+from hocket.models.kernels.cuda.expert_ops import CudaStack
 from hocket.models.kernels.cuda.fixed_products import FixedProducts
+from hocket.models.kernels.cuda.product_tiles import dense_tiles
 from hocket.models.kernels.quantised import Quantised
-
-_EXPERT_ROWS = 64
 
 
 class DenseMatrix:
@@ -46,35 +40,14 @@ class FixedMatrix(DenseMatrix):
         return out.view(*leading, len(self._weight))
 
 
-class DenseStack:
+class DenseStack(CudaStack):
+    """Each output is one chain of sums, so their order is fixed as it is."""
+
     def __init__(self, weight: Tensor) -> None:
+        unpacked = dict.fromkeys(["scales", "zero_points", "row_scales", "LAYOUT"])
+        super().__init__(weight.shape, dense_tiles(weight.dtype), {"weight": weight, **unpacked})
         self._weight = weight
 
     def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:
         assert isinstance(rows, Tensor)
         self._weight[expert, first : first + len(rows)].copy_(rows)
-
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
-        count, outputs, inputs = self._weight.shape
-        pairs = len(order)
-        out = x.new_zeros(pairs, outputs)
-        if not count or not out.numel():
-            return out
-        tiles = tiles_for(pairs, count, _EXPERT_ROWS)
-        side = 64 if x.dtype == torch.float32 else 128
-        grouped_product[(tiles * triton.cdiv(outputs, side),)](
-            x.contiguous(),
-            self._weight,
-            out,
-            order,
-            bounds,
-            fan=pairs // len(x),
-            COUNT=count,
-            OUTPUTS=outputs,
-            INPUTS=inputs,
-            ROWS=_EXPERT_ROWS,
-            SIDE=side,
-            DEPTH=side // 2,
-            num_stages=3,
-        )
-        return out

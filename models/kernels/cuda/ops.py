@@ -17,6 +17,7 @@ from hocket.models.kernels.cuda.attention_ops import AttentionOps
 from hocket.models.kernels.cuda.cache import guard_cache
 from hocket.models.kernels.cuda.cards import rounding, warps_for
 from hocket.models.kernels.cuda.cuts import cut
+from hocket.models.kernels.cuda.expert_ops import CudaExperts
 from hocket.models.kernels.cuda.fixed_products import FixedProducts
 from hocket.models.kernels.cuda.fixed_sums import log_softmax, row_sums
 from hocket.models.kernels.cuda.low_rank import CudaLowRank
@@ -24,6 +25,7 @@ from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack, FixedMatr
 from hocket.models.kernels.cuda.quantised import PackedMatrices, QuantisedMatrix, QuantisedStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
 from hocket.models.kernels.cuda.rows import gate, gumbel_max, rms_norm, rotate
+from hocket.models.kernels.experts import ExpertOps
 from hocket.models.kernels.low_rank import LowRank
 from hocket.models.kernels.ops import SILU, Activation, Matrix, Stack
 from hocket.models.kernels.recurrences import Recurrences
@@ -41,6 +43,7 @@ class CudaOps(AttentionOps):
     ) -> None:
         super().__init__(device, dtype, batch_invariant)
         self.storage: Storage = TorchStorage(device)
+        self.experts: ExpertOps = CudaExperts(device, batch_invariant)
         self.recurrences: Recurrences = CudaRecurrences(batch_invariant)
         self._products = FixedProducts()
         guard_cache()

@@ -1,7 +1,7 @@
 """The tiles of the Triton products, the lowest first. They fit every card.
 
-The weights are the left operand, which a tensor core wants tall. All tiles of a list add by the same
-instructions: with a side under 64, Hopper would use others.
+The weights are the left operand, which a tensor core wants tall. All tiles of a list add by the
+same instructions: with a side under 64, Hopper would use others.
 """
 
 from dataclasses import dataclass, replace

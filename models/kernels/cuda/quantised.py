@@ -1,67 +1,26 @@
 """Quantised `Matrix` and `Stack` for CUDA. Weights stay packed until a kernel reads them."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
 from hocket.models.formats import Format
-from hocket.models.kernels.cuda.cards import ALL_REGISTERS, Card
-from hocket.models.kernels.cuda.experts import tiles_for
+from hocket.models.kernels.cuda.cards import Card
+from hocket.models.kernels.cuda.expert_ops import CudaStack
 from hocket.models.kernels.cuda.packed_kernels import packed_product, packed_rows
+from hocket.models.kernels.cuda.product_tiles import PROGRAMS, Tile, fitting, packed_tiles
 from hocket.models.kernels.cuda.unpack import WORDS, WordLayout, blocks_for, pack
 from hocket.models.kernels.quantised import Quantised
 from hocket.models.kernels.storage import Storage
 
-_PROGRAMS = 512  # enough to keep a large GPU's memory busy: fewer tiles share out their inputs
 _ALIGN = 64  # A matrix's outputs are padded to whole tiles.
 _FUSED_ROWS = 256  # For more, one unpacking and cuBLAS cost less than unpacking for each tile.
 _PIECE_BYTES = 128 << 20  # that are unpacked for cuBLAS at once
 _UNPACKED_ROWS = 16
 _UNPACKED_DEPTH = 256
-
-
-class _Operands(NamedTuple):
-    """Contiguous. `order` and `bounds` are a `Stack`'s; without them, a pair is a row of `x`."""
-
-    x: Tensor  # [n, inputs]
-    out: Tensor  # [pairs, outputs]
-    bias: Tensor | None = None
-    order: Tensor | None = None
-    bounds: Tensor | None = None
-
-
-@dataclass(frozen=True)
-class _Tile:
-    rows: int
-    side: int  # outputs
-    depth: int  # inputs in each step
-    max_splits: int
-    stages: int
-    registers: int | None = None  # a thread's most
-
-
-def _tiles(format: Format, dtype: torch.dtype) -> list[_Tile]:
-    """The lowest first. They fit every card."""
-    if dtype == torch.float32:  # With no tensor cores, a thread holds a product's whole depth.
-        return [_Tile(rows=16, side=32, depth=32, max_splits=8, stages=1)]
-    # Few rows wait for memory alone: four programs to a processor, each with 8 KiB in a stage.
-    depth = 1024 // format.code_bits
-    return [
-        _Tile(rows=16, side=64, depth=depth, max_splits=8, stages=3, registers=128),
-        _Tile(rows=64, side=64, depth=128, max_splits=4, stages=3),
-    ]
-
-
-def _fixed_tiles(format: Format, dtype: torch.dtype) -> list[_Tile]:
-    """Each output is one chain of sums, as in `fixed_products`. A taller tile replaces cuBLAS."""
-    tiles = _tiles(format, dtype)
-    if dtype != torch.float32:
-        tiles.append(_Tile(rows=128, side=64, depth=64, max_splits=1, stages=3))
-    return [replace(tile, max_splits=1, registers=ALL_REGISTERS) for tile in tiles]
 
 
 class PackedMatrices:
@@ -89,7 +48,7 @@ class PackedMatrices:
         blocks = blocks_for(inputs, format)
         groups = inputs // format.group
         scale_type = torch.uint8 if format.scale_bits == 8 else getattr(torch, format.scale_type)
-        self._codes = storage.zeros((blocks, held, WORDS.value), torch.int32)
+        self.codes = storage.zeros((blocks, held, WORDS.value), torch.int32)
         self._scales = storage.zeros((groups, held), scale_type)
         self._zero_points = None
         if format.has_zero_points:
@@ -97,23 +56,19 @@ class PackedMatrices:
         self._row_scales = None
         if format.has_row_scales:
             self._row_scales = storage.zeros((held,), torch.float32)
-        self._arguments: dict[str, Any] = {
-            "codes": self._codes,
+        self.tiles = packed_tiles(format, dtype, batch_invariant)
+        self.arguments: dict[str, Any] = {
             "scales": self._scales,
             "zero_points": self._zero_points,
             "row_scales": self._row_scales,
             "LAYOUT": self._layout,
         }
-        # Zero between launches. Products run on one stream, so no two count at once.
-        self._arrivals = self._codes.new_zeros(_PROGRAMS)
-        self._tiles = _fixed_tiles(format, dtype) if batch_invariant else _tiles(format, dtype)
-        self._is_compiled = False
 
     def write(self, matrix: int, first: int, rows: Tensor | Quantised) -> None:
         assert isinstance(rows, Quantised)
         start = matrix * self._stride + first
         place = slice(start, start + len(rows))
-        self._codes[:, place].copy_(pack(rows.codes.to(self._codes.device), self._layout))
+        self.codes[:, place].copy_(pack(rows.codes.to(self.codes.device), self._layout))
         self._scales[:, place].copy_(rows.scales.view(self._scales.dtype).T)
         if self._zero_points is not None and rows.zero_points is not None:
             self._zero_points[:, place].copy_(rows.zero_points.T)
@@ -128,57 +83,23 @@ class PackedMatrices:
                 index.contiguous(),
                 out,
                 len(out),
+                self.codes,
                 SIDE=_UNPACKED_ROWS,
                 DEPTH=_UNPACKED_DEPTH,
-                **self._arguments,
+                **self.arguments,
             )
         return out
-
-    def multiply(self, operands: _Operands, held: float = 1) -> None:
-        share = held * len(operands.out) / self.count
-        fitting = (tile for tile in self._tiles if share <= tile.rows)
-        self._launch(next(fitting, self._tiles[-1]), operands)
-
-    def compile(self, operands: _Operands) -> None:
-        """Every tile's kernel, once. The first step is a warm-up, and no later one should wait."""
-        if not self._is_compiled:
-            for tile in self._tiles:
-                self._launch(tile, operands, only_compile=True)
-            self._is_compiled = True
-
-    def _launch(self, tile: _Tile, operands: _Operands, only_compile: bool = False) -> None:
-        pairs = len(operands.out)
-        if operands.order is None:
-            tiles = triton.cdiv(pairs, tile.rows)
-        else:
-            tiles = tiles_for(pairs, self.count, tile.rows)
-        sides = triton.cdiv(self.outputs, tile.side)
-        steps = triton.cdiv(self.inputs, tile.depth)
-        splits = max(1, min(_PROGRAMS // (tiles * sides), steps // 2, tile.max_splits))
-        sums = tiles * sides * splits * tile.rows * tile.side if splits > 1 else 0
-        packed_product.run(
-            *operands,
-            operands.x.new_empty(sums, dtype=torch.float32),
-            self._arrivals,
-            rows=pairs,
-            fan=pairs // len(operands.x),
-            COUNT=self.count,
-            OUTPUTS=self.outputs,
-            ROWS=tile.rows,
-            SIDE=tile.side,
-            DEPTH=tile.depth,
-            MAX_SPLITS=tile.max_splits,
-            num_stages=tile.stages,
-            maxnreg=tile.registers,
-            grid=(tiles, sides, splits),
-            warmup=only_compile,
-            **self._arguments,
-        )
 
 
 class QuantisedMatrix:
     def __init__(self, packed: PackedMatrices) -> None:
         self._packed = packed
+        # Where cuBLAS takes many rows, a tile that cannot share out its inputs has no use.
+        self._tiles = [
+            tile for tile in packed.tiles if packed.batch_invariant or tile.max_splits > 1
+        ]
+        self._arrivals = packed.codes.new_zeros(PROGRAMS)
+        self._is_compiled = False
 
     def write(self, first: int, rows: Tensor | Quantised) -> None:
         self._packed.write(0, first, rows)
@@ -194,13 +115,41 @@ class QuantisedMatrix:
         if not inputs:
             out[:] = 0 if bias is None else bias
         elif out.numel():
-            operands = _Operands(x, out, bias)
-            self._packed.compile(operands)
+            if not self._is_compiled:  # The first step is a warm-up, and no later one should wait.
+                for tile in self._tiles:
+                    self._launch(tile, x, out, bias, only_compile=True)
+                self._is_compiled = True
             if len(x) <= _FUSED_ROWS or self._packed.batch_invariant:
-                self._packed.multiply(operands)
+                self._launch(fitting(self._tiles, len(x)), x, out, bias)
             else:
                 self._multiply_unpacked(x, out, bias)
         return out.view(*leading, outputs)
+
+    def _launch(
+        self, tile: Tile, x: Tensor, out: Tensor, bias: Tensor | None, only_compile: bool = False
+    ) -> None:
+        packed = self._packed
+        grid = triton.cdiv(len(x), tile.rows), triton.cdiv(packed.outputs, tile.side)
+        tiles = math.prod(grid)
+        splits = tile.splits(tiles, packed.inputs)
+        packed_product.run(
+            x,
+            out,
+            bias,
+            x.new_empty(tile.partial_sums(tiles, splits), dtype=torch.float32),
+            self._arrivals,
+            len(x),
+            packed.codes,
+            OUTPUTS=packed.outputs,
+            ROWS=tile.rows,
+            SIDE=tile.side,
+            DEPTH=tile.depth,
+            MAX_SPLITS=tile.max_splits,
+            grid=(*grid, splits),
+            warmup=only_compile,
+            **packed.arguments,
+            **tile.options(),
+        )
 
     def _multiply_unpacked(self, x: Tensor, out: Tensor, bias: Tensor | None) -> None:
         """By cuBLAS, in equal pieces of the outputs."""
@@ -217,17 +166,11 @@ class QuantisedMatrix:
             del weight  # so that the next piece takes its memory
 
 
-class QuantisedStack:
+class QuantisedStack(CudaStack):
     def __init__(self, packed: PackedMatrices) -> None:
+        shape = packed.count, packed.outputs, packed.inputs
+        super().__init__(shape, packed.tiles, {"weight": packed.codes, **packed.arguments})
         self._packed = packed
 
     def write(self, expert: int, first: int, rows: Tensor | Quantised) -> None:
         self._packed.write(expert, first, rows)
-
-    def multiply(self, x: Tensor, order: Tensor, bounds: Tensor, held: float = 1) -> Tensor:
-        out = x.new_zeros(len(order), self._packed.outputs)
-        if self._packed.count and self._packed.inputs and out.numel():
-            operands = _Operands(x.contiguous(), out, order=order, bounds=bounds)
-            self._packed.compile(operands)
-            self._packed.multiply(operands, held)
-        return out

@@ -126,7 +126,7 @@ def route_rows(
 
 @triton.jit
 def _local(chosen: tl.tensor, ours: tl.tensor, pairs: tl.tensor, first: tl.tensor) -> tl.tensor:
-    """These pairs' experts, counted from the `first`: one past the held for others, then padding."""
+    """These pairs' experts from the `first`. After the held come all others, then padding."""
     held = tl.num_programs(0) - 1
     local = tl.load(chosen + ours, ours < pairs, 0).to(tl.int32) - first
     local = tl.where((local >= 0) & (local < held), local, held)

@@ -125,8 +125,8 @@ def test_experts(ops, name):
         stack.write(expert, 0, rows if name else rows.dequantise())
 
     def multiply(x):
-        experts, order = (x[:, 0] > 0).long().sort()
-        return stack.multiply(x, order, torch.searchsorted(experts, order.new_tensor([0, 1, 2])))
+        pairs = ops.experts.dispatch((x[:, :1] > 0).long(), range(2), 2, None)
+        return ops.experts.multiply(stack, x, pairs)
 
     assert assert_rows_stand_alone(multiply, randn(ops, count, inputs)).any(1).all()
 

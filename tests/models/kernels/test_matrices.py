@@ -21,9 +21,8 @@ def assert_takes_any_shape_and_strides(ops, outputs, inputs):
         expected = plain(x) @ weight.T
         assert plain(matrix.multiply(x)).equal(expected)
         assert plain(matrix.multiply(x.unsqueeze(0))).equal(expected.unsqueeze(0))
-        order = torch.arange(len(x), device=ops.device)
-        bounds = torch.tensor([0, len(x)], device=ops.device)
-        assert plain(stack.multiply(x, order, bounds)).equal(expected)
+        pairs = ops.experts.dispatch(x.new_zeros(len(x), 1, dtype=torch.int64), range(1), 1, None)
+        assert plain(ops.experts.multiply(stack, x, pairs)).equal(expected)
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), ODD_SHAPES)
@@ -47,8 +46,11 @@ def test_each_pair_meets_its_own_expert(ops, rows, fan, held):
         stack.write(expert, 100, weights[first + expert, 100:])
         stack.write(expert, 0, weights[first + expert, :100])
     chosen = torch.tensor([0, 1, 1, 1, 2, 4, 5, 6])[torch.randint(8, (rows * fan,))]
-    experts, order = chosen.to(ops.device).sort()
-    bounds = torch.searchsorted(experts, torch.arange(first, first + held + 1, device=ops.device))
+    by_row = chosen.view(rows, fan).to(ops.device)
+    pairs = ops.experts.dispatch(by_row, range(first, first + held), 7, None)
     expected = (plain(weights)[chosen] @ plain(x).repeat_interleave(fan, 0).unsqueeze(2)).squeeze(2)
     ours = (first <= chosen) & (chosen < first + held)
-    assert_close(ops, stack.multiply(x, order, bounds), expected * ours.unsqueeze(1))
+    results = ops.experts.multiply(stack, x, pairs)
+    assert_close(ops, plain(results)[ours], expected[ours])
+    sums = ops.experts.combine(results, pairs, x.new_ones(rows, fan))
+    assert_close(ops, sums, (expected * ours.unsqueeze(1)).view(rows, fan, -1).sum(1))

@@ -115,16 +115,18 @@ def assert_pairs_meet_their_experts(ops, format, count, fan, held, tolerance=Non
     x = randn(ops, count, INPUTS)
     first = 1  # Other ranks hold the experts before and after.
     chosen = torch.tensor([1, 3, 1, 0, 1, 4, 5])[torch.arange(count * fan) % 7]
-    ranked, order = chosen.to(ops.device).sort()
-    bounds = torch.searchsorted(ranked, torch.arange(first, first + held + 1, device=ops.device))
-    actual = plain(stack.multiply(x, order, bounds))
+    by_row = chosen.view(count, fan).to(ops.device)
+    pairs = ops.experts.dispatch(by_row, range(first, first + held), 6, None)
+    results = ops.experts.multiply(stack, x, pairs)
+    actual = plain(results)
     assert actual.shape == (count * fan, 40)
     inputs = plain(x).repeat_interleave(fan, 0)
     for expert, rows in enumerate(experts, first):
         ours = chosen == expert
         weight = rows.dequantise()
         assert_product(actual[ours], inputs[ours], weight, tolerance or TOLERANCE[ops.dtype])
-    assert not actual[(chosen < first) | (chosen >= first + held)].any()
+    elsewhere = (by_row < first) | (by_row >= first + held)
+    assert not ops.experts.combine(results, pairs, elsewhere.float()).any()
 
 
 @each_format
