@@ -21,6 +21,7 @@ from hocket.models.batch import Batch, Cache
 from hocket.models.formats import Format
 from hocket.models.kernels.cuda.cards import Card
 from hocket.models.kernels.cuda.ops import CudaOps
+from hocket.models.kernels.experts import ExpertActivation, Routing
 from hocket.models.kernels.ops import GELU_TANH, Attending, Choosing, Rotation
 
 OPTIONS = ["num_warps", "num_stages", "maxnreg", "enable_fp_fusion"]
@@ -171,23 +172,33 @@ def others(ops, hidden):
     ops.gate(x)
     ops.gate(x, GELU_TANH)
     ops.rotate(empty(ops, 8, 4, 256), x[:, :64], x[:, :64])
-    order = empty(ops, 16, dtype=torch.int64)
-    ops.stack(256, 4096, hidden).multiply(x, order, empty(ops, 257, dtype=torch.int64))
     logits = empty(ops, 8, 151_936, dtype=torch.float32)
     ops.gumbel_argmax(logits, empty(ops, 8, 3, dtype=torch.int64))
 
 
-def quantised(ops, format, outputs, inputs, experts=0):
+def quantised(ops, format, outputs, inputs):
     """`format` has the fields of a `Format`. One product compiles those of every other size."""
-    x = empty(ops, 8, inputs)
-    index = empty(ops, 16, dtype=torch.int64)
-    if experts:
-        stack = ops.stack(experts, outputs, inputs, Format(**format))
-        stack.multiply(x, index, empty(ops, experts + 1, dtype=torch.int64))
-    else:
-        matrix = ops.matrix(outputs, inputs, Format(**format))
-        matrix.multiply(x, empty(ops, outputs))
-        matrix.rows(index)
+    matrix = ops.matrix(outputs, inputs, Format(**format))
+    matrix.multiply(empty(ops, 8, inputs), empty(ops, outputs))
+    matrix.rows(empty(ops, 16, dtype=torch.int64))
+
+
+def experts(ops, count, hidden, width, routing, activation, format=None, has_bias=False):
+    """The dictionaries have the fields of a `Routing`, an `ExpertActivation` and a `Format`."""
+    activation = ExpertActivation(**activation)
+    format = format and Format(**format)
+    outputs = 2 * width if activation.gated else width
+    x = empty(ops, 16, hidden)
+    router = empty(ops, count, hidden, dtype=torch.float32)
+    correction = empty(ops, count, dtype=torch.float32)
+    chosen, shares = ops.experts.route(x, router, Routing(**routing), correction=correction)
+    pairs = ops.experts.dispatch(chosen, range(count), count, empty(ops, 16, dtype=torch.int64))
+    up_bias, down_bias = (empty(ops, count, n) if has_bias else None for n in (outputs, hidden))
+    up = ops.stack(count, outputs, hidden, format)
+    inner = ops.experts.multiply(up, x, pairs, up_bias, activation)
+    down = ops.stack(count, hidden, width, format)
+    ops.experts.multiply(down, inner, pairs, down_bias, shares=shares)
+    ops.experts.activate(empty(ops, 16, outputs), activation)
 
 
 def dense(ops, outputs, inputs):

@@ -18,10 +18,14 @@ INT4 = {"code": "uint4", "group": 64, "scale_type": "bfloat16", "has_zero_points
 FP8 = {"code": "e4m3", "group": 4096, "scale_type": "float32"}
 MXFP4 = {"code": "e2m1", "group": 32, "scale_type": "float8_e8m0fnu"}
 NVFP4 = {"code": "e2m1", "group": 16, "scale_type": "float8_e4m3fn", "has_row_scales": True}
+CLAMPED = {"linear": 1.702, "limit": 7.0, "offset": 1.0, "interleaved": True}
+GROUPS = {"top_k": 8, "sigmoid": True, "groups": 8, "top_groups": 4}
+QWEN3_MOE = [128, 2048, 768, {"top_k": 8}, {}]
+GPT_OSS = [32, 2880, 2880, {"top_k": 4}, CLAMPED, MXFP4, True]
 QUANTISED = [
     ["bfloat16", INT4, 4096, 14336],
     ["bfloat16", FP8, 6144, 4096],
-    ["bfloat16", MXFP4, 5760, 2880, 32],  # gpt-oss
+    ["bfloat16", MXFP4, 5760, 2880],
     ["float16", NVFP4, 1000, 1040],
     ["float32", INT4, 576, 576],
 ]
@@ -136,7 +140,8 @@ def test_all_tiles_of_a_fixed_product_fit_and_add_by_the_same_instructions(arch)
         ["bfloat16", "by_head", 128, 512],  # DeepSeek's absorbed keys
         ["float32", "dense", 256, 7168],  # a router
         ["bfloat16", "quantised", INT4, 4096, 14336],
-        ["bfloat16", "quantised", MXFP4, 5760, 2880, 32],
+        ["bfloat16", "experts", *QWEN3_MOE],
+        ["bfloat16", "experts", *GPT_OSS],
     ]
     cases = [[arch, dtype, f"fixed {name}", *sizes] for dtype, name, *sizes in cases]
     products = [k for k in assert_fit(cases) if k["kernel"].endswith("_product")]
@@ -181,6 +186,20 @@ def test_quantised_products_fit_and_unpack_in_registers(arch):
         k for k in kernels if k["kernel"] == "packed_product" and "float32" not in k["case"]
     ]
     assert {kernel["waits_in_loop"] for kernel in products} == {0}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_experts_fit_and_load_their_weights_ahead(arch):
+    cases = [
+        ["bfloat16", *QWEN3_MOE],
+        ["bfloat16", *GPT_OSS],
+        ["bfloat16", 256, 7168, 2048, GROUPS, {}, FP8 | {"group": 128}],  # DeepSeek-V3
+        ["float32", 512, 2688, 1856, {"top_k": 22, "sigmoid": True}, {"gated": False}],
+    ]
+    kernels = assert_fit([[arch, dtype, "experts", *sizes] for dtype, *sizes in cases])
+    products = [k for k in kernels if k["kernel"] == "grouped_product"]
+    assert {k["waits_in_loop"] for k in products if "float32" not in k["case"]} == {0}
 
 
 @pytest.mark.parametrize("cut", ["__grp__k.json", "k.json", "k.cubin"])
