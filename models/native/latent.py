@@ -1,6 +1,7 @@
 """DeepSeek's latent attention. The pool holds one compressed vector a token, for all heads.
 
-Keys and values are never made from it: their projections are applied to queries and results.
+In the absorbed form no keys and values are made from it: their projections are applied to queries
+and results. The long runs of prompts take the expanded form instead, where a device has it.
 """
 
 import torch
@@ -11,6 +12,7 @@ from hocket.models.adapters.slices import Slices
 from hocket.models.batch import Batch
 from hocket.models.layers import ColumnLinear, RowLinear
 from hocket.models.native.attention import channels
+from hocket.models.native.expanded import Division, ExpandedAttention
 from hocket.models.native.indexer import Indexer
 from hocket.models.native.kv_scales import fitted, normed_bounds, rotated_bounds
 from hocket.models.native.rope import pairs, rotated
@@ -82,6 +84,11 @@ class LatentAttention:
         self._stored_scales = weights.kv_scales
         self._stored_scales.claim(name, spec.num_attention_heads)
         self._kv_scales = weights.kv_scale_storage(rank + spec.head_dim)
+        self._expanded = None
+        if ExpandedAttention.suits(weights.ops, spec):
+            self._expanded = ExpandedAttention(
+                weights, spec, layer, up, slices, self._scale, self._kv_scales
+            )
 
     def fit_kv_scales(self, gain: Tensor) -> None:
         """`gain` is the weight of the norm before this block."""
@@ -107,39 +114,68 @@ class LatentAttention:
             compressed = self._ops.rms_norm(self._q_down(x, adapters), self._q_norm, _EPS)
         if self._indexer:  # Its choice also serves the layers after it that have none.
             batch.memo[Indexer] = self._indexer(x, compressed, angles, batch)
-        queries = self._queries(compressed, angles, adapters)
-        mixed = self._attend(queries, self._latents(x, angles, adapters), batch)
-        values = (mixed.transpose(0, 1) @ self._values_up).transpose(0, 1)
-        if adapters is not None:
-            values = self._values_site.add(values, mixed, adapters)
+        queries = self._q(compressed, adapters).view(len(x), len(self._keys_up), -1)
+        still, turning = queries.tensor_split([self._latent.qk_nope_head_dim], 2)
+        turned = rotated(turning, angles.unsqueeze(1), self._interleaved)
+        latents = self._latents(x, angles, adapters)
+        if self._expanded and (division := self._expanded.divide(batch)):
+            values = self._both_ways(still, turned, latents, batch, self._expanded, division)
+        else:
+            absorbed = self._absorbed(still, turned, adapters)
+            values = self._attend(absorbed, latents, batch, batch.memo.get(Indexer))
         return self._out(values.flatten(1), adapters)
 
-    def _queries(self, x: Tensor, angles: Tensor, adapters: Tensor | None) -> Tensor:
-        """[rows, heads, rank + rotated], to be multiplied by the latents themselves."""
-        by_head = self._q(x, adapters).view(len(x), len(self._keys_up), -1).transpose(0, 1)
-        nope_dim = self._latent.qk_nope_head_dim
-        still = by_head[..., :nope_dim]
-        absorbed = (still @ self._keys_up).transpose(0, 1)
-        if adapters is not None:
-            absorbed = self._keys_site.add(absorbed, still.transpose(0, 1), adapters)
-        turned = rotated(by_head[..., nope_dim:], angles, self._interleaved)
-        return torch.cat([absorbed, turned.transpose(0, 1)], 2).contiguous()
-
     def _latents(self, x: Tensor, angles: Tensor, adapters: Tensor | None) -> Tensor:
-        """[rows, rank + rotated]"""
+        """[rows, rank + rotated], as the pool holds them."""
         rank = self._latent.kv_lora_rank
         kv = self._kv_down(x, adapters)
         normed = self._ops.rms_norm(kv[:, :rank], self._kv_norm, _EPS)
-        return torch.cat([normed, rotated(kv[:, rank:], angles, self._interleaved)], 1)
+        latents = torch.cat([normed, rotated(kv[:, rank:], angles, self._interleaved)], 1)
+        return latents if self._kv_scales is None else latents.div_(self._kv_scales)
 
-    def _attend(self, queries: Tensor, latents: Tensor, batch: Batch) -> Tensor:
-        rank = self._latent.kv_lora_rank
-        scales = self._kv_scales
-        if scales is not None:
-            queries.mul_(scales)
-            latents.div_(scales)
+    def _both_ways(
+        self,
+        still: Tensor,
+        turned: Tensor,
+        latents: Tensor,
+        batch: Batch,
+        expanded: ExpandedAttention,
+        division: Division,
+    ) -> Tensor:
+        """All latents are stored first, since a run may see a prefix that another is computing."""
+        expanded.ops.store_latents(latents, batch, self._cache)
+        others = division.others
+        if not len(others):
+            return expanded(still, turned, division.runs, batch)
+        theirs = division.batch_of_others
         chosen = batch.memo.get(Indexer)
-        mixed = self._ops.latent_attention(
-            queries, latents, rank, self._scale, batch, self._cache, chosen
+        values = self._attend(
+            self._absorbed(still[others], turned[others], theirs.adapters),
+            latents[others],
+            theirs,
+            None if chosen is None else chosen[others],
         )
-        return mixed if scales is None else mixed.mul_(scales[:rank])
+        return expanded(still, turned, division.runs, batch).index_copy_(0, others, values)
+
+    def _absorbed(self, still: Tensor, turned: Tensor, adapters: Tensor | None) -> Tensor:
+        """The two parts of the queries, as [rows, heads, rank + rotated] that meet the latents."""
+        absorbed = (still.transpose(0, 1) @ self._keys_up).transpose(0, 1)
+        if adapters is not None:
+            absorbed = self._keys_site.add(absorbed, still, adapters)
+        queries = torch.cat([absorbed, turned], 2).contiguous()
+        return queries if self._kv_scales is None else queries.mul_(self._kv_scales)
+
+    def _attend(
+        self, absorbed: Tensor, latents: Tensor, batch: Batch, chosen: Tensor | None
+    ) -> Tensor:
+        """[rows, heads, value_dim]"""
+        rank = self._latent.kv_lora_rank
+        mixed = self._ops.latent_attention(
+            absorbed, latents, rank, self._scale, batch, self._cache, chosen
+        )
+        if self._kv_scales is not None:
+            mixed.mul_(self._kv_scales[:rank])
+        values = (mixed.transpose(0, 1) @ self._values_up).transpose(0, 1)
+        if batch.adapters is None:
+            return values
+        return self._values_site.add(values, mixed, batch.adapters)

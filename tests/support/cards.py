@@ -17,9 +17,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from hocket.models.batch import Batch, Cache
+from hocket.models.batch import Batch, Cache, PromptRun
 from hocket.models.formats import Format
 from hocket.models.kernels.cuda.cards import Card
+from hocket.models.kernels.cuda.flash_plan import plan_calls
+from hocket.models.kernels.cuda.gather import gather
 from hocket.models.kernels.cuda.ops import CudaOps
 from hocket.models.kernels.experts import ExpertActivation, Routing
 from hocket.models.kernels.ops import GELU_TANH, Attending, Choosing, Rotation
@@ -144,6 +146,13 @@ def latent(ops, rank, pool=None):
     dim = rank + 64
     queries = empty(ops, 8, 32, dim)
     ops.latent_attention(queries, empty(ops, 8, dim), rank, 0.1, batch(ops, pool, 1, 1, dim), 0)
+
+
+def gathered(ops, parts, dim, pool=None):
+    scales = empty(ops, parts, 2, dim, dtype=torch.float32) if pool else None
+    with patch.object(torch.Tensor, "pin_memory", torch.Tensor.clone):
+        plan = plan_calls([PromptRun(0, 7, 0, 3)], 8, 8, 0, ops.device)
+    gather(batch(ops, pool, parts, 2, dim).caches[0], scales, ops.dtype, plan.first)
 
 
 def sparse(ops, dim, group, width, pool=None):

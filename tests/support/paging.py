@@ -73,8 +73,11 @@ class Sequences:
         self.labels = self.ops.label_pool((1, 1, *self.pool.shape[2:4]), dim)
         self.labels.view(torch.uint8).fill_(255)
 
-    def run(self, attending=None, prompt_lengths=None):
-        """Yields each step's batch, and a function that picks its rows from whole sequences."""
+    def run(self, attending=None, prompt_lengths=None, fused=None):
+        """Yields each step's batch, and a function that picks its rows from whole sequences.
+
+        Replies after `prompt_lengths` are singles. Up to the lengths in `fused`, runs are known.
+        """
         upload = partial(torch.tensor, device=self.ops.device)
         sparse = self.labels is not None
         caches = {layer: Cache(pool, self.table, sparse) for layer, pool in enumerate(self.pool)}
@@ -97,6 +100,11 @@ class Sequences:
             batch = Batch(None, positions, positions, slots, singles, tiles.view(-1, 2), caches)
             if prompt_lengths:
                 batch = replace(batch, prompt_lengths=upload(prompt_lengths))
+            if fused:
+                known = done[rows.slots] + rows.offsets
+                known[known >= np.array(fused)[rows.slots]] = -1
+                runs = replace(rows, prompt_positions=known).prompt_runs()
+                batch = replace(batch, prompt_runs=runs)
             yield batch, partial(rows_of, spans)
             done[[*step]] += [*step.values()]
         assert self.pool[0].view(torch.uint8).eq(255).all()

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from hocket.models.kernels import ops
+from hocket.models.kernels.cuda.shares import LOG2_E, shared_range, shared_row
 
 EVERY_TOKEN = tl.constexpr(ops.EVERY_TOKEN)
-LOG2_E = tl.constexpr(1.4426950408889634)
 LOWEST = tl.constexpr(-1e30)  # a softmax's first maximum: with -inf, a masked block would give NaN
 LEAST_TOTAL = tl.constexpr(1e-30)  # so that an empty range divides to zero
 
@@ -88,14 +88,6 @@ def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tens
     weights = tl.exp2(scores - new_top[:, None])
     decay = tl.exp2(top - new_top)
     return weights, decay[:, None], new_top, total * decay + tl.sum(weights, 1)
-
-
-@triton.jit
-def split_range(start: tl.tensor, stop: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    """This program's share of the positions, by the grid's last axis. It may be empty."""
-    span = tl.cdiv(stop - start, tl.num_programs(2) * BLOCK) * BLOCK
-    first = start + tl.program_id(2) * span
-    return first, tl.minimum(first + span, stop)
 
 
 @triton.jit
@@ -287,7 +279,7 @@ def attend_singles(
     queries: tl.tensor,
     partials: tl.tensor,
     lses: tl.tensor,
-    singles: tl.tensor,
+    shares: tl.tensor,
     chosen: tl.tensor,
     scale: tl.tensor,
     firsts: tl.tensor,
@@ -314,19 +306,18 @@ def attend_singles(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Up to TEAM of one row's heads that share a KV head, over one split of the row's window.
+    """Up to TEAM of one row's heads that share a KV head, over one share of the row's window.
 
-    partials: [singles, HEADS, splits, DIM]; lses: [singles, HEADS, splits];
+    partials: [shares, HEADS, DIM]; lses: [shares, HEADS];
     chosen: [singles, KV_HEADS, CHOSEN], or None
     """
-    single = tl.program_id(0).to(tl.int64)
+    row, single = shared_row(shares)
+    if row < 0:
+        return
     kv_head = tl.program_id(1) % KV_HEADS
     members = tl.program_id(1) // KV_HEADS * TEAM + tl.arange(0, TEAM)
     heads = kv_head * (HEADS // KV_HEADS) + members
     live = members < HEADS // KV_HEADS
-    row = tl.load(singles + single)
-    if row < 0:
-        return
     position = tl.load(positions + row).to(tl.int32)
     start, stop = seen_range(row, position, firsts, stops, WINDOW, CHUNKED)
     head_bias = None if bias is None else bias + (heads * (2 * FAR + 1) + FAR)[:, None]
@@ -334,7 +325,7 @@ def attend_singles(
     if chosen is not None:
         chosen += (single * KV_HEADS + kv_head) * CHOSEN
         listed, start, stop = listed_range(chosen, start, stop, CHOSEN)
-    start, stop = split_range(start, stop, BLOCK)
+    start, stop = shared_range(shares, start, stop, BLOCK)
     starts = ((row * HEADS + heads) * DIM)[:, None]
     pages = table + tl.load(slots + row) * TABLE
     mixed, lse = attend_range(
@@ -342,40 +333,7 @@ def attend_singles(
         start, stop, scale, key_pool, value_pool, scales, pages, kv_head,
         WINDOW, CHUNKED, SOFT_CAP, FAR, PAGE, KV_HEADS, DIM, LANES, BLOCK, DEPTH,
     )  # fmt: skip
-    places = (single * HEADS + heads) * tl.num_programs(2) + tl.program_id(2)
+    places = tl.program_id(0).to(tl.int64) * HEADS + heads
     lanes = tl.arange(0, LANES)[None, :]
     tl.store(partials + (places * DIM)[:, None] + lanes, mixed, live[:, None] & (lanes < DIM))
     tl.store(lses + places, lse, live)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def merge_splits(
-    partials: tl.tensor,
-    lses: tl.tensor,
-    singles: tl.tensor,
-    sinks: tl.tensor,
-    out: tl.tensor,
-    splits: tl.tensor,
-    DIM: tl.constexpr,
-    LANES: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-) -> None:
-    """One head of one row."""
-    single = tl.program_id(0).to(tl.int64)
-    row = tl.load(singles + single)
-    if row < 0:
-        return
-    head = tl.program_id(1)
-    heads = tl.num_programs(1)
-    lanes = tl.arange(0, LANES)
-    used = tl.arange(0, MAX_SPLITS) < splits
-    places = (single * heads + head) * splits + tl.arange(0, MAX_SPLITS)
-    lse = tl.load(lses + places, used, float("-inf"))
-    top = tl.max(lse)
-    weights = tl.exp2(lse - top)
-    total = tl.sum(weights)
-    if sinks is not None:
-        total += tl.exp2(tl.load(sinks + head) * LOG2_E - top)
-    parts = tl.load(partials + (places * DIM)[:, None] + lanes, used[:, None] & (lanes < DIM), 0.0)
-    mixed = tl.sum(parts * weights[:, None], 0) / total
-    tl.store(out + (row * heads + head) * DIM + lanes, mixed, lanes < DIM)

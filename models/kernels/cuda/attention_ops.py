@@ -1,5 +1,6 @@
 """The half of `CudaOps` that keeps paged caches and attends to them: it launches their kernels."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,9 +8,9 @@ import triton
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from hocket.models.batch import Batch
+from hocket.models.batch import Batch, PromptRun
 from hocket.models.caches import PAGE_SIZE
-from hocket.models.kernels.cuda.attention import attend_singles, attend_tiles, merge_splits
+from hocket.models.kernels.cuda.attention import attend_singles, attend_tiles
 from hocket.models.kernels.cuda.cards import (
     ALL_REGISTERS,
     MAX_HEAD_DIM,
@@ -21,8 +22,10 @@ from hocket.models.kernels.cuda.cards import (
     warps_for,
 )
 from hocket.models.kernels.cuda.fixed_attention import SPLITS, attend_fixed, most_at_once
+from hocket.models.kernels.cuda.flash import Flash
 from hocket.models.kernels.cuda.labels import choose_best, score_labels
 from hocket.models.kernels.cuda.latent import attend_latents
+from hocket.models.kernels.cuda.shares import share_out
 from hocket.models.kernels.cuda.store import (
     paging,
     rotate_store,
@@ -30,11 +33,10 @@ from hocket.models.kernels.cuda.store import (
     store_vectors,
     vector_paging,
 )
+from hocket.models.kernels.long_runs import Expansion
 from hocket.models.kernels.ops import Attending, Choosing, Rotation
 from hocket.models.weights.checkpoint import UnsupportedError
 
-_PROGRAMS = 512  # enough to fill a large GPU: fewer decoding rows share out their contexts
-_MAX_SPLITS = 32
 _TEAM = 16  # heads that share one reading of a context
 _ALL_REGISTERS = {"maxnreg": ALL_REGISTERS}
 _CHOICE_BLOCK = 2048
@@ -50,6 +52,7 @@ class AttentionOps:
         self.card = Card.of(device)
         self._tile_height = 32 if dtype == torch.float32 else 64
         self.tile_rows = range(4, self._tile_height + 1)
+        self._flash = Flash(dtype, batch_invariant)
 
     def kv_pool(self, leading: tuple[int, int, int, int], dim: int, dtype: torch.dtype) -> Tensor:
         if dtype == torch.float8_e4m3fn and self.card.capability < (8, 9):
@@ -112,23 +115,23 @@ class AttentionOps:
         group = queries.shape[1] // heads
         width = held.table.shape[1] * PAGE_SIZE
         replies_only = choosing.replies_only
-        rows = batch.singles if replies_only else torch.arange(len(queries), device=self.device)
-        chosen = rows.new_empty(len(rows), heads, choosing.count, dtype=torch.int32)
+        rows = len(batch.singles if replies_only else queries)
+        chosen = queries.new_empty(rows, heads, choosing.count, dtype=torch.int32)
         at_once = 4 * max(1, _SCORES // (4 * heads * width))  # Slices must keep their alignment.
-        keys = chosen.new_empty(min(len(rows), at_once), heads, width)
+        keys = chosen.new_empty(min(rows, at_once), heads, width)
         common = {
             "prompt_lengths": batch.prompt_lengths if replies_only else None,
             "COUNT": choosing.count,
             "WINDOW": choosing.window,
             "CHUNKED": choosing.chunked,
         }
-        for first in range(0, len(rows), at_once):
-            ours = rows[first : first + at_once]
-            score_labels[(len(ours), heads, _splits(len(ours) * heads))](
+        for turn in _turns(rows, at_once):
+            shares = share_out(batch, turn, replies_only, heads, longest=choosing.window)
+            score_labels[(len(shares), heads)](
                 queries,
                 gates,
                 keys,
-                ours,
+                shares.shares,
                 FIRST=choosing.first,
                 LAST=choosing.last,
                 GROUP=group,
@@ -136,10 +139,10 @@ class AttentionOps:
                 **vector_paging(batch, cache),
                 **common,
             )
-            choose_best[(len(ours), heads)](
+            choose_best[(len(turn), heads)](
                 keys,
-                chosen[first:],
-                ours,
+                chosen[turn.start :],
+                shares.rows,
                 slots=batch.slots,
                 positions=batch.positions,
                 WIDTH=width,
@@ -162,7 +165,7 @@ class AttentionOps:
         _, heads, dim = queries.shape
         pool = batch.caches[cache].pool
         kv_heads = pool.shape[2]
-        out = torch.empty_like(queries)
+        out, tiles = self._flash.attend(queries, batch, cache, attending, scales)
         bias = attending.distance_bias
         common = paging(batch, cache, scales) | {
             "firsts": attending.firsts,
@@ -179,34 +182,32 @@ class AttentionOps:
             if chosen is not None:
                 raise UnsupportedError("double_sparsity does not work with batch_invariant")
             common |= self._tile_options(dim, pool.dtype, attending) | _ALL_REGISTERS
-            for runs, height in (batch.tiles, self._tile_height), (batch.singles, 1):
+            for runs, height in (tiles, self._tile_height), (batch.singles, 1):
                 if len(runs):
                     attend_fixed(queries, out, runs, height, attending.sinks, common)
             return out
-        if tiles := len(batch.tiles):
+        if len(tiles):
             options = self._tile_options(dim, pool.dtype, attending)
-            attend_tiles[(tiles, heads, self._tile_height // options["ROWS"])](
-                queries, out, batch.tiles, sinks=attending.sinks, **options, **common
+            attend_tiles[(len(tiles), heads, self._tile_height // options["ROWS"])](
+                queries, out, tiles, sinks=attending.sinks, **options, **common
             )
         if singles := len(batch.singles):
             options = self.card.attention_tile(_TEAM, dim, self.dtype, pool.dtype)
             teams = kv_heads * triton.cdiv(heads // kv_heads, _TEAM)
-            splits = _splits(singles * teams)
-            if attending.window:
-                splits = min(splits, triton.cdiv(attending.window, options["BLOCK"]))
-            partials = out.new_empty(singles, heads, splits, dim, dtype=torch.float32)
-            lses = out.new_empty(singles, heads, splits, dtype=torch.float32)
-            attend_singles[(singles, teams, splits)](
+            longest = attending.window if chosen is None else chosen.shape[2]
+            shares = share_out(batch, range(singles), True, teams, longest)
+            partials, lses = shares.room(heads, dim)
+            attend_singles[(len(shares), teams)](
                 queries,
                 partials,
                 lses,
-                batch.singles,
+                shares.shares,
                 TEAM=_TEAM,
                 **_listing(chosen),
                 **options,
                 **common,
             )
-            _merge(partials, lses, batch.singles, attending.sinks, out)
+            shares.merge(partials, lses, attending.sinks, out)
         return out
 
     def _tile_options(self, dim: int, pool: torch.dtype, attending: Attending) -> dict[str, int]:
@@ -226,6 +227,22 @@ class AttentionOps:
         queries, keys, values = (x.transpose(1, 2) for x in (queries, keys, values))
         return scaled_dot_product_attention(queries, keys, values, scale=scale).transpose(1, 2)
 
+    def store_latents(self, latents: Tensor, batch: Batch, cache: int) -> None:
+        _store_vectors(latents.unsqueeze(1), batch, cache)
+
+    def can_expand(self, *widths: int) -> bool:
+        return self._flash.takes(*widths)
+
+    def attend_expanded(
+        self,
+        queries: Tensor,
+        expansion: Expansion,
+        runs: Sequence[PromptRun],
+        batch: Batch,
+        cache: int,
+    ) -> Tensor:
+        return self._flash.attend_expanded(queries, expansion, runs, batch, cache)
+
     def latent_attention(
         self,
         queries: Tensor,
@@ -238,20 +255,19 @@ class AttentionOps:
     ) -> Tensor:
         rows, heads, dim = queries.shape
         held = batch.caches[cache]
-        _store_vectors(latents.unsqueeze(1), batch, cache)
+        self.store_latents(latents, batch, cache)
         teams = triton.cdiv(heads, _TEAM)
-        splits = SPLITS if self.batch_invariant else _splits(rows * teams)
-        at_once = min(rows, most_at_once(heads * rank)) if self.batch_invariant else rows
-        partials = queries.new_empty(at_once, heads, splits, rank, dtype=torch.float32)
-        lses = queries.new_empty(at_once, heads, splits, dtype=torch.float32)
+        splits = SPLITS if self.batch_invariant else 0
+        longest = 0 if chosen is None else chosen.shape[2]
         out = queries.new_empty(rows, heads, rank)
-        for first in range(0, rows, at_once):
-            count = min(at_once, rows - first)
-            ours = {"slots": batch.slots[first:], "positions": batch.positions[first:]}
-            attend_latents[(count, teams, splits)](
-                queries[first:],
+        for turn in _turns(rows, most_at_once(heads * max(splits, 1) * rank)):
+            shares = share_out(batch, turn, False, teams, longest, splits)
+            partials, lses = shares.room(heads, rank)
+            attend_latents[(len(shares), teams)](
+                queries,
                 partials,
                 lses,
+                shares.shares,
                 scale=scale,
                 HEADS=heads,
                 RANK=rank,
@@ -259,11 +275,11 @@ class AttentionOps:
                 TAIL=lanes_for(dim - rank),
                 TEAM=_TEAM,
                 **self.card.attention_tile(_TEAM, rank, self.dtype, held.pool.dtype),
-                **_listing(None if chosen is None else chosen[first:]),
-                **vector_paging(batch, cache) | ours,
+                **_listing(chosen),
+                **vector_paging(batch, cache),
             )
-            merged = torch.arange(first, first + count, device=self.device)
-            _merge(partials[:count], lses, merged, None, out)
+            shares.merge(partials, lses, None, out)
+            del partials  # Or two turns' would exist at once.
         return out
 
 
@@ -279,16 +295,5 @@ def _listing(chosen: Tensor | None) -> dict[str, Any]:
     return {"chosen": chosen, "CHOSEN": chosen.shape[2]} | _ALL_REGISTERS
 
 
-def _splits(programs: int) -> int:
-    """Into how many parts to cut each context, where so many programs would read them whole."""
-    return min(triton.cdiv(_PROGRAMS, programs), _MAX_SPLITS)
-
-
-def _merge(partials: Tensor, lses: Tensor, rows: Tensor, sinks: Tensor | None, out: Tensor) -> None:
-    """Join the splits of [n, heads, splits, dim] into these `rows` of `out`."""
-    count, heads, splits, dim = partials.shape
-    lanes = lanes_for(dim)
-    warps = warps_for(_MAX_SPLITS * lanes)
-    merge_splits[(count, heads)](
-        partials, lses, rows, sinks, out, splits, dim, lanes, _MAX_SPLITS, num_warps=warps
-    )
+def _turns(count: int, at_once: int) -> list[range]:
+    return [range(first, min(first + at_once, count)) for first in range(0, count, at_once)]

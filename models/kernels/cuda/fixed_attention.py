@@ -18,13 +18,13 @@ from torch import Tensor
 
 from hocket.models.kernels.cuda.attention import (
     LEAST_TOTAL,
-    LOG2_E,
     LOWEST,
     attend_range,
     dealt_range,
     seen_range,
 )
 from hocket.models.kernels.cuda.cards import rounding
+from hocket.models.kernels.cuda.shares import LOG2_E
 
 SPLITS = 8  # One stream's context is shared out, and a prompt's rows pay for each split they reach.
 _SEGMENT = 512  # positions
@@ -33,8 +33,8 @@ _MERGED_VALUES = 2048  # of one program
 
 
 def most_at_once(values: int) -> int:
-    """Of rows or tiles with so many results each. A multiple of 8, so that slices stay aligned."""
-    return 8 * max(1, _PARTIAL_BYTES // (8 * values * SPLITS * 4))
+    """Of rows or tiles with so many partial results. A multiple of 8 keeps slices aligned."""
+    return 8 * max(1, _PARTIAL_BYTES // (8 * values * 4))
 
 
 def attend_fixed(
@@ -52,7 +52,7 @@ def attend_fixed(
     kv_heads = shape["KV_HEADS"]
     pairs = height * heads // kv_heads
     merged = _MERGED_VALUES // shape["LANES"]
-    at_once = most_at_once(height * heads * dim)
+    at_once = most_at_once(height * heads * SPLITS * dim)
     lses = out.new_empty(min(len(runs), at_once), height, heads, SPLITS, dtype=torch.float32)
     partials = lses.new_empty(*lses.shape, dim)
     for first in range(0, len(runs), at_once):

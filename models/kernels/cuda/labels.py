@@ -1,19 +1,15 @@
 """Triton kernels that score a context on its labels, and choose its best tokens.
 
 pool: [pages, label heads, PAGE, DIM]; keys: [n, label heads, TABLE * PAGE], unsigned integers that
-order as the scores do. Each kernel takes one label head of one of the n `rows`. Both read only as
+order as the scores do. Each kernel takes one label head of one of n rows. Both read only as
 far as that row's context goes, and return at once if it needs no choice, or is padding (-1).
 """
 
 import triton
 import triton.language as tl
 
-from hocket.models.kernels.cuda.attention import (
-    EVERY_TOKEN,
-    first_visible,
-    scores_in_pieces,
-    split_range,
-)
+from hocket.models.kernels.cuda.attention import EVERY_TOKEN, first_visible, scores_in_pieces
+from hocket.models.kernels.cuda.shares import shared_range, shared_row
 
 _DIGIT_BITS = tl.constexpr(4)
 _DIGITS = tl.constexpr(16)
@@ -43,7 +39,7 @@ def score_labels(
     queries: tl.tensor,
     gates: tl.tensor,
     keys: tl.tensor,
-    rows: tl.tensor,
+    shares: tl.tensor,
     prompt_lengths: tl.tensor,
     pool: tl.tensor,
     table: tl.tensor,
@@ -62,11 +58,10 @@ def score_labels(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """One split of the context. A label head has GROUP queries, which go TEAM at a time."""
-    index = tl.program_id(0).to(tl.int64)
+    """One share of the context. A label head has GROUP queries, which go TEAM at a time."""
     head = tl.program_id(1)
     heads = tl.num_programs(1)
-    row = tl.load(rows + index)
+    row, index = shared_row(shares)
     if row < 0:
         return
     begin, end, takes_all = _candidates(
@@ -74,7 +69,7 @@ def score_labels(
     )
     if takes_all:
         return
-    start, stop = split_range(begin, end, BLOCK)
+    start, stop = shared_range(shares, begin, end, BLOCK)
     pages = table + tl.load(slots + row) * TABLE
     keys += (index * heads + head) * (TABLE * PAGE)
     for first in range(start, stop, BLOCK):

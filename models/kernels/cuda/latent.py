@@ -8,13 +8,12 @@ import triton.language as tl
 
 from hocket.models.kernels.cuda.attention import (
     LEAST_TOTAL,
-    LOG2_E,
     LOWEST,
     listed_range,
     scores_in_pieces,
     softmax_step,
-    split_range,
 )
+from hocket.models.kernels.cuda.shares import LOG2_E, shared_range, shared_row
 
 
 @triton.jit
@@ -22,6 +21,7 @@ def attend_latents(
     queries: tl.tensor,
     partials: tl.tensor,
     lses: tl.tensor,
+    shares: tl.tensor,
     chosen: tl.tensor,
     scale: tl.tensor,
     pool: tl.tensor,
@@ -40,11 +40,13 @@ def attend_latents(
     BLOCK: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """TEAM heads of one row, over one split of its context. LANES covers RANK, TAIL the rest.
+    """TEAM heads of one row, over one share of its context. LANES covers RANK, TAIL the rest.
 
-    chosen: [rows, 1, CHOSEN], or None
+    partials: [shares, HEADS, RANK]; lses: [shares, HEADS]; chosen: [rows, 1, CHOSEN], or None
     """
-    row = tl.program_id(0).to(tl.int64)
+    row, _ = shared_row(shares)
+    if row < 0:
+        return
     heads = tl.program_id(1) * TEAM + tl.arange(0, TEAM)
     live = (heads < HEADS)[:, None]
     start = 0
@@ -52,7 +54,7 @@ def attend_latents(
     if chosen is not None:
         chosen += row * CHOSEN
         listed, start, stop = listed_range(chosen, start, stop, CHOSEN)
-    start, stop = split_range(start, stop, BLOCK)
+    start, stop = shared_range(shares, start, stop, BLOCK)
     pages = table + tl.load(slots + row) * TABLE
     lanes = tl.arange(0, LANES)[None, :]
     tail = RANK + tl.arange(0, TAIL)[None, :]
@@ -78,7 +80,7 @@ def attend_latents(
         weights, decay, top, total = softmax_step(scores, top, total)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * decay, input_precision="ieee")
     total = tl.maximum(total, LEAST_TOTAL)
-    places = (row * HEADS + heads) * tl.num_programs(2) + tl.program_id(2)
+    places = tl.program_id(0).to(tl.int64) * HEADS + heads
     target = partials + (places * RANK)[:, None] + lanes
     tl.store(target, mixed / total[:, None], live & (lanes < RANK))
     tl.store(lses + places, top + tl.log2(total), heads < HEADS)

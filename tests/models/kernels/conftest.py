@@ -25,5 +25,6 @@ def ops(request, monkeypatch):
     if request.param == "bfloat16" and not on_gpu:
         pytest.skip("Triton's interpreter has no bf16")
     if not on_gpu:  # The interpreter takes long for each program.
-        monkeypatch.setattr("hocket.models.kernels.cuda.attention_ops._MAX_SPLITS", 2)
+        monkeypatch.setattr("hocket.models.kernels.cuda.shares._PROGRAMS", 2)
+        monkeypatch.setattr("hocket.models.kernels.cuda.shares._LEAST_SPAN", 16)
     return CudaOps(torch.device("cuda" if on_gpu else "cpu"), getattr(torch, request.param))

@@ -107,6 +107,9 @@ def test_every_kernel_fits(arch):
         ["bfloat16", "latent", 512],
         ["bfloat16", "latent", 512, fp8],
         ["float32", "latent", 512],
+        ["bfloat16", "gathered", 2, 128],
+        ["float16", "gathered", 2, 80, fp8],
+        ["bfloat16", "gathered", 1, 576, fp8],
         ["bfloat16", "recurrent", 1, 4, 8192, [16, 32, 128, 128, 1, True]],  # Qwen3-Next
         ["bfloat16", "recurrent", 4, 4, 12288, [32, 32, 128, 128, 128, True]],  # Kimi Linear
         ["bfloat16", "recurrent", 9, 4, 12288, [8, 128, 128, 80, 1, False]],  # Nemotron-H

@@ -300,7 +300,10 @@ def launches(monkeypatch, work):
     def record(kernel, *args, grid, warmup, **kwargs):
         given = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         fixed = [(name, value) for name, value in given.items() if isinstance(value, int)]
-        fixed = [(name, value) for name, value in fixed if name not in ("rows", "height")]
+        counts = {"rows", "height"}
+        if "MOST_SPLITS" in given and given["MOST_SPLITS"] == given["LEAST_SPLITS"]:
+            counts = {"first", "count", "room"}  # They then have no say in the splits.
+        fixed = [(name, value) for name, value in fixed if name not in counts]
         found.add((kernel.fn.__name__, grid[2:], *fixed))
 
     for kind in "jit.JITFunction", "interpreter.InterpretedFunction":

@@ -40,7 +40,8 @@ def report(request, tiny, tmp_path_factory):
 
 
 def test_every_kernel_compiles_for_an_h100_before_serving(report):
-    assert len(report["shared memory"]) == 7
+    attention = {"rotate_store", "attend_tiles", "share_contexts", "attend_singles", "merge_splits"}
+    assert attention | {"rms_norm", "gate"} < report["shared memory"].keys()
     assert_compiled_before_serving(report)
 
 
