@@ -12,9 +12,7 @@ from torch import Tensor
 
 from hocket.models.adapters.adapter import Adapter, Change, Factor
 from hocket.models.weights.checkpoint import CheckpointError
-from hocket.models.weights.places import Naming, Place, Slot
-
-_WHOLE = Slot(0, 1)
+from hocket.models.weights.places import ALONE, Naming, Place, Slot
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Delta:
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
     expert: Slot | None = None  # where the weight is a stack
-    joined: Slot = _WHOLE  # which of its rows, in equal parts
+    joined: Slot = ALONE  # which of its rows, in equal parts
 
     def turned(self) -> "Delta":
         return replace(self, a=self.b.T, b=self.a.T)

@@ -19,7 +19,6 @@ from hocket.models.adapters.tensors import Stored, from_files, from_memory
 from hocket.models.model import ModelInfo
 from hocket.models.weights.checkpoint import Checkpoint, CheckpointError
 from hocket.models.weights.digests import digest_bytes
-from hocket.models.weights.locate import NotFoundError, locate
 from hocket.models.weights.names import unwrapped
 
 AdapterSource = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -73,10 +72,7 @@ def read_adapter(
 def _locate(name: str, revision: str | None) -> Checkpoint:
     if os.path.isfile(name):
         raise CheckpointError(f"{name} is a file: give the folder that holds it and its {_CONFIG}")
-    try:
-        files = Checkpoint(*locate(name, revision, _CONFIG))
-    except NotFoundError as error:
-        raise CheckpointError(str(error)) from error.__cause__
+    files = Checkpoint.find(name, revision, _CONFIG)
     if _CONFIG not in files.files:
         raise CheckpointError(f"{name} has no {_CONFIG}, so it is not a PEFT adapter")
     return files

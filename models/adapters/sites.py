@@ -26,6 +26,7 @@ class Site:
         """`ranks` is how many times `max_lora_rank` a change may have."""
         self.names = [source.name for source in slices.sources]
         self._slices = slices
+        self._dropped = weights.dropped
         self._bounded: tuple[slice, Tensor, Tensor] | None = None
         self._count = 0  # of pairs in a place
         if room := weights.adapter_room:
@@ -66,13 +67,15 @@ class Site:
     def make_room(self, outputs: range, inputs: Tensor, bounds: Tensor) -> Tensor:
         """From `ColumnLinear.bounds` by head, [heads, dim]: bounds that hold under every adapter.
 
-        They are fixed before any is loaded, so one that could exceed them is refused.
+        They are fixed before any is loaded, so one that could exceed them is refused. Between the
+        parts of an update that follows a sleep, it is judged by the matrix that was dropped.
         """
         if not self._count:
             return bounds
         widened = _GROWTH * bounds.maximum(bounds.nanquantile(0.5, 1, keepdim=True))
-        room = (widened - bounds).flatten()
-        self._bounded = slice(outputs.start, outputs.stop), inputs.cpu(), room.cpu()
+        if self._dropped.isdisjoint(self.names):
+            room = (widened - bounds).flatten()
+            self._bounded = slice(outputs.start, outputs.stop), inputs.cpu(), room.cpu()
         return widened
 
     def _sides(self) -> tuple[int, list[int], int]:

@@ -11,6 +11,7 @@ from hocket.models.adapters.deltas import Delta
 from hocket.models.weights.bindings import Selection
 from hocket.models.weights.checkpoint import CheckpointError
 from hocket.models.weights.matrices import Source
+from hocket.models.weights.places import Block
 
 Deltas = Mapping[str, list[Delta]]
 
@@ -63,9 +64,10 @@ class Slices:
             span = spans[expert, part, delta.change.name]
             a[expert, part, span] = delta.a[:, self.columns.start : self.columns.stop]
             held = Selection.of(source.shape, *source.part).ranges[-2]
-            rows = Selection.of(delta.b.shape, held)
-            for first, run in rows.rows_of(delta.joined.number * len(delta.b), delta.b):
-                b[expert, source.first + first :][: len(run), span] += run
+            block = Block(source.name, (delta.joined.number * len(delta.b), 0), delta.b)
+            for cut in Selection.of(delta.b.shape, held).cut(block):
+                first = source.first + cut.start[0]
+                b[expert, first : first + cut.values.shape[0], span] += cut.tensor
         return a, b
 
     def _held(self, source: Source, deltas: list[Delta]) -> Iterator[tuple[int, Delta]]:

@@ -32,9 +32,9 @@ class Router:
         self._site = whole_site(weights, f"{name}.weight", (count, hidden))
         self._correction = None
         if mixture.grouped:
-            self._correction = weights.whole(
-                f"{name}.e_score_correction_bias", count, dtype=torch.float32
-            )
+            correction = f"{name}.e_score_correction_bias"
+            self._correction = weights.whole(correction, count, dtype=torch.float32)
+            weights.buffers.add(correction)
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each row's experts and their shares, both [rows, top_k]."""

@@ -67,15 +67,6 @@ class Selection:
     def gather(self, blocks: Iterable[Block]) -> Tensor:
         return self.join([cut for block in blocks for cut in self.cut(block)])
 
-    def rows_of(self, first_row: int, rows: Tensor) -> Iterator[tuple[int, Tensor]]:
-        """Runs of the smaller tensor's rows and where each begins, from a run of the larger's."""
-        leading, *others = self.ranges or [(range(1),)]  # A scalar comes as one row.
-        block = Block("", (0,) * rows.ndim, rows)
-        for first, index in _overlaps(leading, first_row, len(rows)):
-            run = Selection(((range(index.start, index.stop),), *others))
-            if 0 not in run.shape:
-                yield first, run.gather([block])
-
 
 def _plain(values: Tensor | Packed) -> Tensor:
     return values.dequantise() if isinstance(values, Packed) else values
@@ -138,6 +129,8 @@ class Weights:
         self.bindings: dict[str, Binding] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}  # of other shards' tensors too
         self.zero_if_absent: set[str] = set()  # a checkpoint may leave these out
+        self.buffers: set[str] = set()  # a native model's tensors that are not trained
+        self.dropped: set[str] = set()  # by a sleep, and not written since
         self.sites: list[Site] = []  # where adapters add their products, if there is room for any
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
@@ -188,6 +181,10 @@ class Weights:
         self.bind(name, shape, storage.copy_)
         return storage
 
+    def note_dropped(self) -> None:
+        """The matrices have lost their values. No tensor counts until an update writes it."""
+        self.dropped.update(self.bindings)
+
     def ties_to_check(self) -> dict[str, str]:
         """Only the last stage knows whether a stored head has undone its tie."""
         return {
@@ -231,6 +228,7 @@ class _Elsewhere(Weights):
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights.ops)
         self.shapes = weights.shapes
+        self.buffers = weights.buffers
 
     def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.zeros(shape, device="meta")

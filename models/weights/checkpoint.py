@@ -79,7 +79,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> Self:
-        checkpoint = cls._find(model, revision, "config.json")
+        checkpoint = cls.find(model, revision, "config.json")
         if reason := why_not_a_model(checkpoint.name, checkpoint.files):
             raise CheckpointError(reason)
         return checkpoint
@@ -87,10 +87,11 @@ class Checkpoint(msgspec.Struct, frozen=True):
     @classmethod
     def open_tokenizer(cls, name: str, revision: str | None = None) -> Self:
         """It needs no config.json and no weights, and may be an adapter's."""
-        return cls._find(name, revision, "tokenizer_config.json")
+        return cls.find(name, revision, "tokenizer_config.json")
 
     @classmethod
-    def _find(cls, model: str, revision: str | None, first_file: str) -> Self:
+    def find(cls, model: str, revision: str | None, first_file: str) -> Self:
+        """Whatever it holds. On the hub it must have `first_file`."""
         try:
             return cls(*locate(model, revision, first_file))
         except NotFoundError as error:

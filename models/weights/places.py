@@ -24,7 +24,7 @@ class Slot(NamedTuple):
     total: int
 
 
-_ALONE = Slot(0, 1)
+ALONE = Slot(0, 1)
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Place:
     target: str  # the model's name for it
     view: Callable[..., Any] | None = None  # picks or rearranges what belongs there
     expert: Slot | None = None  # where the target is a stack of experts that are stored apart
-    joined: Slot = _ALONE  # among those that are given to `view`, or else joined along `dim`
+    joined: Slot = ALONE  # among those that are given to `view`, or else joined along `dim`
     dim: int = 0
 
     @property
@@ -65,6 +65,12 @@ class Block:
     name: str  # of the stored tensor that it is from
     start: tuple[int, ...]
     values: Tensor | Packed
+
+    @property
+    def tensor(self) -> Tensor:
+        """Its values, where they are known to be plain."""
+        assert isinstance(self.values, Tensor)
+        return self.values
 
 
 def check_group(places: Sequence[Place], origin: str) -> None:

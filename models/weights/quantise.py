@@ -15,14 +15,8 @@ from hocket.models.kernels.quantised import E2M1, Quantised
 _CPU_WEIGHTS_AT_ONCE = 1 << 19  # so that every pass finds them in the cache
 _LARGEST_VALUE = {"e4m3": 448.0, "e2m1": 6.0}
 _LARGEST_GROUP_SCALE = 256.0  # under a row's scale, which leaves an e4m3 scale room to round up
-_SPANS = (
-    14.6,
-    15.2,
-    15.8,
-)  # steps that a 4-bit group's weights may span; above 15 they are clipped
-_SCALE_SHORTFALL = (
-    2**-8
-)  # the most that a stored scale may lack: half a step at the last 8-bit code
+_SPANS = 14.6, 15.2, 15.8  # steps that a 4-bit group's weights may span; above 15 they are clipped
+_SCALE_SHORTFALL = 2**-8  # the most that a stored scale may lack: half a step at the last code
 
 
 def quantise(rows: Tensor, format: Format) -> Quantised:

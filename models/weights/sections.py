@@ -86,12 +86,10 @@ class Section:
             return
         theirs = Layout.of(rows)
         assert theirs.format is not None
+        scale_type = "float32" if ours.format.scale_type == "float32" else theirs.format.scale_type
+        has_zero_points = ours.format.has_zero_points or theirs.format.has_zero_points
         widened = msgspec.structs.replace(
-            theirs.format,
-            scale_type="float32"
-            if ours.format.scale_type == "float32"
-            else theirs.format.scale_type,
-            has_zero_points=ours.format.has_zero_points or theirs.format.has_zero_points,
+            theirs.format, scale_type=scale_type, has_zero_points=has_zero_points
         )
         if widened != ours.format or (theirs.act_order and not ours.act_order):
             raise CheckpointError(f"{rows.name} is ({theirs}), but the model holds it as ({ours})")

@@ -67,11 +67,13 @@ class Update:
             checkpoint, reader = self._checkpoint
             with checkpoint.unchanged():
                 reader.write(weights, check_values=False)
+            weights.dropped.clear()
         if self._kv_scales:
             weights.kv_scales.write(self._kv_scales, partial=True)
         for name, binding in weights.bindings.items():
             if name in self._plain or name in self._quantised:
                 binding.write(self._cuts(name))
+                weights.dropped.discard(name)
         for device in self._devices:  # What was set aside there is freed next.
             finish(device)
 
@@ -101,8 +103,10 @@ class Update:
         if [cut.start for cut in first] != [cut.start for cut in second]:  # Their dtypes differ.
             held = self._weights.bindings[name].held
             return held.join(first).cpu().equal(held.join(second).cpu())
-        pairs = zip(map(_values, first), map(_values, second), strict=True)
-        return all(ours.equal(theirs.to(ours.device)) for ours, theirs in pairs)
+        pairs = zip(first, second, strict=True)
+        return all(
+            ours.tensor.equal(theirs.tensor.to(ours.tensor.device)) for ours, theirs in pairs
+        )
 
     def _check_files(self, checkpoint: Checkpoint) -> Reader:
         with checkpoint.unchanged():
@@ -141,9 +145,4 @@ class Update:
         rows = piece.data.view(getattr(torch, piece.dtype)).view(shape)
         start = tuple(0 if axis else piece.first_row for axis in range(rows.ndim))
         cuts = weights.bindings[target].held.cut(Block(target, start, rows))
-        return [(cut.start, _values(cut)) for cut in cuts]
-
-
-def _values(cut: Block) -> Tensor:
-    assert isinstance(cut.values, Tensor)
-    return cut.values
+        return [(cut.start, cut.tensor) for cut in cuts]

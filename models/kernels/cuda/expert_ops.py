@@ -49,13 +49,14 @@ class CudaExperts:
         bias: Tensor | None = None,
         correction: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if not self._batch_invariant:  # This kernel's order of sums is not that of a product.
-            is_few = 0 < len(x) <= _FEW_ROWS
-            sizes = weight.shape, x.dtype, weight.dtype, bias is None, correction is None
-            if is_few or self._is_new(routing, *sizes):
-                routed = self._route_rows(x, weight, routing, bias, correction, not is_few)
-                if is_few:
-                    return routed
+        if not self._batch_invariant:  # `route_rows` has another order of sums than a product.
+            operands = x.contiguous(), weight.contiguous(), routing, bias, correction
+            if 0 < len(x) <= _FEW_ROWS:
+                return self._route_rows(*operands)
+            kind = routing, weight.shape, weight.dtype, x.dtype, bias is None, correction is None
+            if kind not in self._compiled:  # The first step is a warm-up. No later one should wait.
+                self._compiled.add(kind)
+                self._route_rows(*operands, only_compile=True)
         return self.choose(linear(x.to(weight.dtype), weight, bias), routing, correction)
 
     def _route_rows(
@@ -65,12 +66,12 @@ class CudaExperts:
         routing: Routing,
         bias: Tensor | None,
         correction: Tensor | None,
-        only_compile: bool,
+        only_compile: bool = False,
     ) -> tuple[Tensor, Tensor]:
         experts, inputs = weight.shape
         routed = _unfilled_routing(x, routing)
         route_rows.run(
-            x.contiguous(),
+            x,
             weight,
             bias,
             weight.new_empty(len(x), experts),
@@ -141,12 +142,11 @@ class CudaExperts:
         out = x.new_empty(rows * top_k, _width(stack.outputs, activation))
         if not stack.count or not out.numel():
             return out if shares is None else out.new_zeros(rows, out.shape[1])
+        bias = None if bias is None else bias.contiguous()
         product = _Product(x.contiguous(), out, bias, pairs, activation, self._rounding)
         if shares is not None:
             mixed = out.new_empty(rows, out.shape[1])
             product = product._replace(shares=shares.contiguous(), mixed=mixed)
-        if self._is_new(stack, activation, bias is None, shares is None):
-            stack.compile(product)
         stack.multiply(product)
         if shares is None:
             return out
@@ -181,12 +181,6 @@ class CudaExperts:
             )
         return out
 
-    def _is_new(self, *kind: object) -> bool:
-        """The first step is a warm-up. It compiles for all sizes, so that no later one waits."""
-        is_new = kind not in self._compiled
-        self._compiled.add(kind)
-        return is_new
-
 
 class _Product(NamedTuple):
     """Contiguous. `mixed` is filled only if the pairs are not sorted."""
@@ -212,19 +206,22 @@ class CudaStack:
         counters = _FEW_ROWS * triton.cdiv(self.outputs, tiles[0].side)
         self._pair_arrivals = weights["weight"].new_zeros(counters, dtype=torch.int32)
         self._split_arrivals = self._pair_arrivals.new_zeros(PROGRAMS)
+        self._compiled: set[tuple[object, ...]] = set()
 
     def multiply(self, product: _Product) -> None:
+        kind = product.activation, product.bias is None, product.shares is None
+        if kind not in self._compiled:  # The first step is a warm-up. No later one should wait.
+            self._compiled.add(kind)
+            self._compile(product)
         mean = len(product.out) / product.pairs.total
         self._launch(fitting(self._tiles, mean * _UNEVEN), product)
 
-    def compile(self, product: _Product) -> None:
+    def _compile(self, product: _Product) -> None:
         pairs = product.pairs
         unsorted = product._replace(pairs=pairs._replace(order=None, bounds=None))
         self._launch(self._tiles[0], unsorted, only_compile=True)
-        # Only their dtype counts.
-        as_if_sorted = product._replace(
-            pairs=pairs._replace(order=pairs.chosen, bounds=pairs.chosen)
-        )
+        stand_in = pairs.chosen  # Only its dtype counts.
+        as_if_sorted = product._replace(pairs=pairs._replace(order=stand_in, bounds=stand_in))
         for tile in self._tiles:
             self._launch(tile, as_if_sorted, only_compile=True)
 

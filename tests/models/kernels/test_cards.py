@@ -197,8 +197,7 @@ def test_experts_fit_and_load_their_weights_ahead(arch):
     cases = [
         ["bfloat16", *QWEN3_MOE],
         ["bfloat16", *GPT_OSS],
-        ["bfloat16", 256, 7168, 2048, GROUPS, {}, FP8 | {"group": 128}],  # DeepSeek-V3
-        ["float32", 512, 2688, 1856, {"top_k": 22, "sigmoid": True}, {"gated": False}],
+        ["float32", 256, 2688, 1856, GROUPS, {"gated": False}],
     ]
     kernels = assert_fit([[arch, dtype, "experts", *sizes] for dtype, *sizes in cases])
     products = [k for k in kernels if k["kernel"] == "grouped_product"]

@@ -40,12 +40,6 @@ def test_a_selection_is_the_same_however_its_tensor_arrives(seed):
     ]
     assert torch.equal(selection.gather(blocks), expected)
 
-    by_rows = torch.full(selection.shape, -1.0)
-    for row in 0, 3, 6:
-        for first, rows in selection.rows_of(row, whole[row : row + 3]):
-            by_rows[first : first + len(rows)] = rows
-    assert torch.equal(by_rows, expected)
-
 
 def test_dummy_weights_drawn_in_blocks_are_the_same_on_every_rank(llama, monkeypatch):
     monkeypatch.setattr(dummy, "_BLOCK_NUMBERS", 60)
