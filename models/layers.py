@@ -77,11 +77,11 @@ class WideLinear:
     """A small projection in fp32, which every rank holds whole and nothing quantises."""
 
     def __init__(self, weights: Weights, name: str, outputs: int, inputs: int) -> None:
-        self._weight = weights.whole(f"{name}.weight", outputs, inputs, dtype=torch.float32)
+        self.weight = weights.whole(f"{name}.weight", outputs, inputs, dtype=torch.float32)
         self._site = whole_site(weights, f"{name}.weight", (outputs, inputs))
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        y = x.float() @ self._weight.T
+        y = x.float() @ self.weight.T
         return y if adapters is None else self._site.add(y, x, adapters)
 
 

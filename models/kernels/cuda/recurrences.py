@@ -119,14 +119,17 @@ def find_runs(
     num_rows: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A single or a tile that continues a run gets a length of 0."""
+    """A single or a tile that is unused, or that continues a run, gets a length of 0."""
     index = tl.program_id(0)
     if index < num_singles:
         first = tl.load(singles + index)
+        is_used = first >= 0
     else:
         first = tl.load(tiles + 2 * (index - num_singles))
+        is_used = tl.load(tiles + 2 * (index - num_singles) + 1) > 0
+    first = tl.maximum(first, 0)
     stop = first
-    searching = _same_run(slots, positions, first, first - 1, first > 0) == 0
+    searching = is_used & (_same_run(slots, positions, first, first - 1, first > 0) == 0)
     while searching:
         rows = stop + tl.arange(0, BLOCK)
         inside = _same_run(slots, positions, first, rows, rows < num_rows)
