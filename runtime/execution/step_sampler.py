@@ -1,9 +1,12 @@
 """A step's second phase, on the last stage: from hidden states to its results.
 
-Rank 0 samples and tells the others, so that ranks can never disagree about a token.
+Rank 0 samples and tells the others, so that ranks can never disagree about a token. On a GPU a
+graph does all that, unless a sampled row needs the host or has an adapter.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +16,7 @@ from hocket.runtime.comms.collectives import Group
 from hocket.runtime.devices.device import Device
 from hocket.runtime.devices.rows import Packer, Rows
 from hocket.runtime.devices.slots import Slots
+from hocket.runtime.execution.head_graphs import HeadGraph, HeadGraphs
 from hocket.runtime.execution.launched import Results
 from hocket.runtime.execution.loaded_model import LoadedModel
 from hocket.runtime.messages import Admission, Scoring, Step
@@ -33,11 +37,10 @@ class SampledRows:
 
     host_slots: np.ndarray
     host_rows: np.ndarray
-    slots: Tensor
-    rows: Tensor
-    depths: Tensor  # how many drafts each follows
-    positions: Tensor  # of the new tokens
-    masks: PendingMasks | None
+    graph: HeadGraph | None = None
+    # With no graph: the slots and rows on the device, and how many drafts each row follows.
+    on_device: Sequence[Tensor] = ()
+    masks: PendingMasks | None = None
 
 
 class StepSampler:
@@ -47,6 +50,8 @@ class StepSampler:
         self._device = device
         self._group = group
         self._slots = slots
+        self._verifies = settings.max_drafts > 0
+        self._graphs = HeadGraphs(device, slots.padding, settings.max_decode_rows)
         processed = settings.config.logprobs_mode == "processed_logprobs"
         self._sampler = Sampler(device, slots, settings.vocab_size, processed)
         self.grammars = Grammars(settings, device, slots) if last_stage and not group.rank else None
@@ -57,7 +62,14 @@ class StepSampler:
             self.grammars.admit(admission)
 
     def capture(self, model: LoadedModel) -> None:
-        """Record the head and the sampler as graphs, where the device gains from that."""
+        """Record the head and the sampler as graphs."""
+        if model.implementation.capturable and self._gains_from_graphs:
+            self._graphs.capture(partial(self._head, model), model.zeros)
+
+    @property
+    def _gains_from_graphs(self) -> bool:
+        """On a CPU they are a few calls in any case."""
+        return not self._device.ops.host_reads_are_free
 
     def select_rows(
         self, step: Step, slots: np.ndarray, counts: np.ndarray, drafts: np.ndarray
@@ -66,55 +78,91 @@ class StepSampler:
         sampled = np.array(step.sampled, np.int64)
         selected = Rows.of(sampled, drafts[sampled] + 1)
         runs = selected.slots
-        from_end = selected.offsets - drafts[runs]
+        depths = selected.offsets
+        from_end = depths - drafts[runs]
         host_slots = slots[runs]
         host_rows = counts.cumsum()[runs] - 1 + from_end
+        table = [host_slots, host_rows, depths]
+        if self._fits_a_graph(host_slots):
+            graph = self._graphs.prepare(table, self._sampler.narrows(host_slots))
+            return SampledRows(host_slots, host_rows, graph)
         packer = Packer()
-        places = packer.add([host_slots, host_rows, selected.offsets, counts[runs] + from_end])
+        places = packer.add(table)
         buffer = self._device.upload(packer.buffer())
-        on_device, rows, depths, ahead = [buffer[place] for place in places]
-        positions = self._slots.computed[on_device] + ahead
-        masks = (
-            self.grammars.start_masks(host_slots, on_device, positions) if self.grammars else None
-        )
-        return SampledRows(host_slots, host_rows, on_device, rows, depths, positions, masks)
+        on_device = [buffer[place] for place in places]
+        ahead = counts[runs] + from_end
+        masks = self.grammars.start_masks(host_slots, ahead) if self.grammars else None
+        return SampledRows(host_slots, host_rows, None, on_device, masks)
+
+    def _fits_a_graph(self, host_slots: np.ndarray) -> bool:
+        """The same on all ranks, whose heads must have the same rows."""
+        if not 0 < len(host_slots) <= self._graphs.most_rows:
+            return False
+        return not (self._sampler.needs_host(host_slots) or self._slots.adapters[host_slots].any())
 
     async def finish(
         self, step: Step, model: LoadedModel, hidden: Tensor, sampled: SampledRows
     ) -> Results:
+        """The slots have advanced by all the step's rows but its drafts."""
         # The head comes first: on a CPU it sweeps the caches, which the rest then warms only once.
         logits = None
-        if step.sampled:
+        if step.sampled and not sampled.graph:
+            _, rows, _ = sampled.on_device
             all_sampled = len(sampled.host_rows) == hidden.shape[0]
-            rows = hidden if all_sampled else hidden[sampled.rows]
-            logits = await model.logits(rows, sampled.host_slots)
+            logits = await model.logits(hidden if all_sampled else hidden[rows], sampled.host_slots)
         # Every row is checked, so that bad KV is found by the step that stores it.
-        results = Results(torch.empty_like(sampled.slots), _checksums(hidden))
+        results = Results(hidden.new_empty(0, dtype=torch.int64), _checksums(hidden))
         if model.info.ranks_pairs:
-            firsts = self._device.upload(np.array([scoring.row for scoring in step.scorings]))
-            slots = np.array([scoring.slot for scoring in step.scorings])
-            scores = await model.logits(hidden[firsts], slots)
-            results.checksums.index_add_(0, firsts, _checksums(scores))
-            results.sums += scores.unbind()
+            await self._score_pairs(model, hidden, step.scorings, results)
         else:
             for scoring in step.scorings:
                 await self._score(model, hidden, scoring, results)
-        if logits is None:
-            return results
-        tokens = results.tokens
-        if self._group.rank == 0:
-            results.checksums.index_add_(0, sampled.rows, _checksums(logits))
-            masks = await sampled.masks(model.coordinator.on_progress) if sampled.masks else None
-            tokens, results.sampled = self._sample(logits, sampled, step.longest, masks)
-            results.failures = masks.failures if masks else {}
-        await self._group.broadcast(tokens)
-        results.tokens = tokens
-        if step.drafts:
-            results.tokens = verify(
-                self._slots, sampled.slots, sampled.positions, sampled.depths, tokens
+        if sampled.graph:  # Last, since a replay overwrites what the forward's graph gave.
+            count = len(sampled.host_rows)
+            results.tokens = await self._graphs.replay(
+                sampled.graph, hidden, results.checksums, count
             )
-        self._slots.tokens[sampled.slots, sampled.positions] = tokens.int()
+        elif logits is not None:
+            await self._sample_eagerly(step, model, logits, sampled, results)
         return results
+
+    async def _head(
+        self, model: LoadedModel, hidden: Tensor, slots: Tensor, depths: Tensor, narrows: bool
+    ) -> tuple[Tensor, Tensor]:
+        """What a graph holds."""
+        logits = await model.logits(hidden)
+        checksums = _checksums(logits)
+        positions = self._slots.computed[slots] + depths
+        if self._group.rank == 0:
+            tokens = self._sampler.draw(logits, slots, positions, narrows)
+        else:
+            tokens = torch.empty_like(slots)
+        return await self._keep(tokens, slots, positions, depths, self._verifies), checksums
+
+    async def _sample_eagerly(
+        self, step: Step, model: LoadedModel, logits: Tensor, sampled: SampledRows, results: Results
+    ) -> None:
+        slots, rows, depths = sampled.on_device
+        positions = self._slots.computed[slots] + depths
+        if self._group.rank == 0:
+            results.checksums.index_add_(0, rows, _checksums(logits))
+            masks = await sampled.masks(model.coordinator.on_progress) if sampled.masks else None
+            tokens, results.sampled = self._sample(
+                logits, sampled.host_slots, slots, positions, step.longest, masks
+            )
+            results.failures = masks.failures if masks else {}
+        else:
+            tokens = torch.empty_like(slots)
+        results.tokens = await self._keep(tokens, slots, positions, depths, bool(step.drafts))
+
+    async def _keep(
+        self, tokens: Tensor, slots: Tensor, positions: Tensor, depths: Tensor, verifies: bool
+    ) -> Tensor:
+        """Puts rank 0's tokens in every rank's slots, and returns them as `verify` does."""
+        await self._group.broadcast(tokens)
+        kept = verify(self._slots, slots, positions, depths, tokens) if verifies else tokens
+        self._slots.tokens[slots, positions] = tokens.int()
+        return kept
 
     async def draft(
         self, logits: Tensor, host_slots: np.ndarray, slots: Tensor, positions: Tensor, longest: int
@@ -135,30 +183,40 @@ class StepSampler:
         return [slice(first, first + size) for first in range(0, rows, size)]
 
     def _sample(
-        self, logits: Tensor, sampled: SampledRows, longest: int, masks: Masks | None
+        self,
+        logits: Tensor,
+        host_slots: np.ndarray,
+        slots: Tensor,
+        positions: Tensor,
+        longest: int,
+        masks: Masks | None,
     ) -> tuple[Tensor, list[Ranking]]:
+        sample = self._sampler.sample
         blocks = self._blocks(logits)
         if len(blocks) == 1:
-            tokens, ranking = self._sampler.sample(
-                logits, sampled.host_slots, sampled.slots, sampled.positions, longest, masks
-            )
+            tokens, ranking = sample(logits, host_slots, slots, positions, longest, masks)
             return tokens, [ranking] if ranking else []
-        tokens = torch.empty_like(sampled.slots)
+        tokens = torch.empty_like(slots)
         rankings = []
         for block in blocks:
-            tokens[block], ranking = self._sampler.sample(
-                logits[block],
-                sampled.host_slots[block],
-                sampled.slots[block],
-                sampled.positions[block],
-                longest,
-                _masks_within(masks, block) if masks else None,
+            within = _masks_within(masks, block) if masks else None
+            tokens[block], ranking = sample(
+                logits[block], host_slots[block], slots[block], positions[block], longest, within
             )
             if ranking:
                 wanted = {block.start + row: count for row, count in ranking.wanted.items()}
                 rankings.append(Ranking(ranking.ids, ranking.values, wanted))
             self._device.mark()
         return tokens, rankings
+
+    async def _score_pairs(
+        self, model: LoadedModel, hidden: Tensor, scorings: list[Scoring], results: Results
+    ) -> None:
+        firsts = self._device.upload(np.array([scoring.row for scoring in scorings]))
+        slots = np.array([scoring.slot for scoring in scorings])
+        scores = await model.logits(hidden[firsts], slots)
+        results.checksums.index_add_(0, firsts, _checksums(scores))
+        results.sums += scores.unbind()
 
     async def _score(
         self, model: LoadedModel, hidden: Tensor, scoring: Scoring, results: Results

@@ -14,9 +14,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 import numpy as np
-import torch
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from torch import Tensor
 
 from hocket.runtime.devices.device import Device
 from hocket.runtime.devices.slots import Slots
@@ -82,24 +80,25 @@ class Grammars:
             grammar = self._compiled[admission.grammar].result()
             self._guides[admission.slot] = Guide(grammar, admission, self._vocab)
 
-    def start_masks(
-        self, host_slots: np.ndarray, slots: Tensor, positions: Tensor
-    ) -> PendingMasks | None:
-        """Start to fetch what these rows' masks depend on. None if no row has a grammar."""
+    def start_masks(self, slots: np.ndarray, ahead: np.ndarray) -> PendingMasks | None:
+        """Start to fetch what these rows' masks depend on. None if no row has a grammar.
+
+        A row's token will lie so far `ahead` of its slot's computed tokens.
+        """
         if not self._guides:
             return None
-        rows = np.flatnonzero(np.isin(host_slots, list(self._guides)))
+        rows = np.flatnonzero(np.isin(slots, list(self._guides)))
         if not len(rows):
             return None
-        picked = self._device.upload(rows.copy())
-        lengths = positions[picked]
-        at = lengths.unsqueeze(1) + torch.arange(-self._recent, 0, device=lengths.device)
-        copies, arrived = self._device.download([self._slots.read(slots[picked], at), lengths])
+        picked, further = self._device.upload(np.stack([slots[rows], ahead[rows]]))
+        lengths = self._slots.computed[picked] + further
+        recent = self._slots.last(picked, lengths, self._recent)
+        copies, arrived = self._device.download([recent, lengths])
 
         async def masks(on_progress: Callable[[], None]) -> Masks:
             await arrived
             recent, lengths = (copy.tolist() for copy in copies)
-            return await self._masks(rows, host_slots[rows], recent, lengths, on_progress)
+            return await self._masks(rows, slots[rows], recent, lengths, on_progress)
 
         return masks
 
