@@ -14,6 +14,7 @@ from hocket.models.kernels.experts import ExpertOps
 from hocket.models.kernels.low_rank import LowRank
 from hocket.models.kernels.quantised import Quantised
 from hocket.models.kernels.recurrences import Recurrences
+from hocket.models.kernels.sampling import Draws
 from hocket.models.kernels.storage import Storage
 
 
@@ -230,21 +231,23 @@ class Ops(Protocol):
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Of each row of fp32 `logits` [rows, vocab], of any strides."""
 
-    def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
-        """In `rows` [n] of fp32 `logits` [rows, vocab], set what may not be sampled to -inf.
-
-        `cuts` [n, 3] holds top-k, top-p and the log of min-p, which apply in that order. Each is a
-        floor, so tied logits share one fate. A row's best `width` logits decide all its floors.
-        """
-
     def likeliest(self, logits: Tensor, count: int) -> Tensor:
         """Each row's best tokens, best first: fp32 [rows, vocab] of any strides -> [rows, count]"""
 
-    def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
-        """Sample each row of fp32 `logits` [rows, vocab] -> [rows].
+    def penalise(self, logits: Tensor, draws: Draws, tokens: Tensor) -> None:
+        """Lower the fp32 `logits` [rows, outputs] of what lies before each row's position.
 
-        `random_keys` [rows, 3] holds two 32-bit keys and a position; a negative position means
-        no noise. With `mix` as MurmurHash3's finaliser, in 32-bit arithmetic:
+        `tokens` [all slots, length] are in int32. Repetition counts the prompt too, as in
+        transformers; presence and frequency do not.
+        """
+
+    def sample(self, logits: Tensor, draws: Draws, cuts: bool, keeps: bool = False) -> Tensor:
+        """A token for each row of fp32 `logits` [rows, outputs], which may be overwritten.
+
+        They are divided by the temperature. If any row `cuts`, top-k, top-p and min-p then apply in
+        that order. Each is a floor, so tied logits share one fate. With `keeps`, the logits are
+        left so, with -inf for what was cut. The best wins, after noise if its slot is noisy.
+        With `mix` as MurmurHash3's finaliser, in 32-bit arithmetic:
 
             a = mix(key0 + mix(position));  b = mix(key1 ^ a)
             u = ((mix(mix(token ^ a) + b) >> 9) + 0.5) / 2**23

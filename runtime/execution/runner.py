@@ -209,6 +209,8 @@ class Runner:
             for model in self.models:
                 if model.may_capture:
                     self._capture(model)
+                    if model is self.model and not self._pipe.after:
+                        self.sampler.capture(model)
         if self._hands_off:
             longest = min(sizes.pages, pages_for(settings.max_model_len))
             self._buffers = Buffers(self._device, self.target_pools, longest)

@@ -146,7 +146,7 @@ def test_a_fault_of_one_path_fails_that_path_alone(llama, capsys, monkeypatch):
 
 
 def test_a_wrong_token_fails_though_its_logprob_is_right(llama, capsys, monkeypatch):
-    monkeypatch.setattr(CpuOps, "gumbel_argmax", lambda _, logits, streams: logits[:, :9].argmax(1))
+    monkeypatch.setattr(CpuOps, "sample", lambda _, logits, *others: logits[:, :9].argmax(1))
     assert check(capsys, llama) == (1, dict.fromkeys(PASSED, "FAILED:"))
 
 

@@ -25,6 +25,7 @@ from hocket.models.kernels.cuda.gather import gather
 from hocket.models.kernels.cuda.ops import CudaOps
 from hocket.models.kernels.experts import ExpertActivation, Routing
 from hocket.models.kernels.ops import GELU_TANH, Attending, Choosing, Rotation
+from hocket.models.kernels.sampling import Draws, SlotSettings
 
 OPTIONS = ["num_warps", "num_stages", "maxnreg", "enable_fp_fusion"]
 compiled = {}
@@ -181,8 +182,14 @@ def others(ops, hidden):
     ops.gate(x)
     ops.gate(x, GELU_TANH)
     ops.rotate(empty(ops, 8, 4, 256), x[:, :64], x[:, :64])
-    logits = empty(ops, 8, 151_936, dtype=torch.float32)
-    ops.gumbel_argmax(logits, empty(ops, 8, 3, dtype=torch.int64))
+
+
+def sampling(ops, vocab, outputs):
+    rows = empty(ops, 8, dtype=torch.int64)
+    draws = Draws(rows, rows, empty(ops, 2, len(SlotSettings()), dtype=torch.float64), vocab)
+    logits = empty(ops, 8, outputs, dtype=torch.float32)
+    ops.penalise(logits, draws, empty(ops, 2, 131_072, dtype=torch.int32))
+    ops.sample(logits, draws, cuts=True)
 
 
 def quantised(ops, format, outputs, inputs):

@@ -31,12 +31,13 @@ from hocket.models.kernels.cpu.rows import (
     rotate,
     scale_columns,
 )
-from hocket.models.kernels.cpu.sampling import cut, gumbel_argmax, likeliest
+from hocket.models.kernels.cpu.sampling import likeliest, penalise, sample
 from hocket.models.kernels.cpu.store import rotate_store, store
 from hocket.models.kernels.cpu.strided import products, row_sums
 from hocket.models.kernels.experts import ExpertOps
 from hocket.models.kernels.ops import GELU_TANH, SILU, Activation, Attending, Choosing, Rotation
 from hocket.models.kernels.recurrences import Recurrences
+from hocket.models.kernels.sampling import Draws
 from hocket.models.kernels.storage import Storage
 from hocket.models.kernels.torch_experts import TorchExperts
 
@@ -255,14 +256,18 @@ class CpuOps:
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(1)
 
-    def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
-        cut(logits.numpy(), rows.numpy(), cuts.numpy())
-
     def likeliest(self, logits: Tensor, count: int) -> Tensor:
         return torch.from_numpy(likeliest(as_array(logits), count))
 
-    def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
-        return torch.from_numpy(gumbel_argmax(logits.numpy(), random_keys.numpy()))
+    def penalise(self, logits: Tensor, draws: Draws, tokens: Tensor) -> None:
+        penalise(logits.numpy(), *_draws(draws), tokens.numpy())
+
+    def sample(self, logits: Tensor, draws: Draws, cuts: bool, keeps: bool = False) -> Tensor:
+        return torch.from_numpy(sample(logits.numpy(), *_draws(draws)))
+
+
+def _draws(draws: Draws) -> tuple[ndarray, ndarray, ndarray, int]:
+    return draws.slots.numpy(), draws.positions.numpy(), draws.settings.numpy(), draws.vocab
 
 
 def _lanes(dim: int) -> int:

@@ -1,4 +1,4 @@
-"""Numba kernels over rows of logits: cuts, the likeliest tokens, and Gumbel-max sampling.
+"""Numba kernels over rows of logits: penalties, cuts, the likeliest tokens, and Gumbel-max.
 
 A sort of the vocabulary, or a logarithm for each token, costs as much as a small model does.
 So vectorised passes find the few tokens that matter, and only those get such work.
@@ -21,6 +21,7 @@ _MAX_PASSES = 32  # of a search, which cannot part logits that are tied
 _LOWEST = float32(np.finfo(float32).min)
 _MAX_NOISE = 16.7  # -log(-log(1 - 2**-24))
 _MIN_NOISE = -3.0
+_PENALTIES = 7  # where they begin in a row of `SlotSettings`
 
 
 @kernel(**INNER)
@@ -86,13 +87,11 @@ def _kth_largest(logits: ndarray, top: float32, k: int) -> float32:
 
 
 @kernel(**JIT)
-def _cut_row(index: int, all_logits: ndarray, rows: ndarray, cuts: ndarray) -> None:
-    logits = all_logits[rows[index]]
-    top_k, top_p, log_min_p = cuts[index]
+def _cut(logits: ndarray, top_k: int, top_p: float32, log_min_p: float32) -> None:
     top = largest(logits)
     floor = _LOWEST
-    if top_k < len(logits):
-        floor = _kth_largest(logits, top, int(top_k))
+    if 0 < top_k < len(logits):
+        floor = _kth_largest(logits, top, top_k)
     if top_p < 1:
         chances = np.empty_like(logits)
         for token in range(len(logits)):
@@ -102,11 +101,6 @@ def _cut_row(index: int, all_logits: ndarray, rows: ndarray, cuts: ndarray) -> N
     floor = max(floor, top + log_min_p)
     for token in range(len(logits)):
         logits[token] = float32(-np.inf) if logits[token] < floor else logits[token]
-
-
-@kernel(parallel=True, **JIT)
-def cut(logits: ndarray, rows: ndarray, cuts: ndarray) -> None:
-    for_each(_cut_row, len(rows), _SHARED_ROWS, (logits, rows, cuts))
 
 
 @kernel(**JIT)
@@ -155,19 +149,17 @@ def _noise_bound(draw: uint32) -> float32:
 
 
 @kernel(**JIT)
-def _sample_row(row: int, all_logits: ndarray, random_keys: ndarray, tokens: ndarray) -> None:
-    logits = all_logits[row]
+def _gumbel_argmax(logits: ndarray, noisy: bool, key0: int, key1: int, position: int) -> int:
     tops = np.empty(-(-len(logits) // _BLOCK), float32)
     for block in range(len(tops)):
         tops[block] = largest(logits[block * _BLOCK : (block + 1) * _BLOCK])
     first = int(np.argmax(tops)) * _BLOCK
-    tokens[row] = first + np.argmax(logits[first : first + _BLOCK])
-    key0, key1, position = random_keys[row]
-    if position < 0:
-        return
+    token = first + int(np.argmax(logits[first : first + _BLOCK]))
+    if not noisy:
+        return token
     a = _mix(uint32(key0 + _mix(uint32(position))))
     b = _mix(uint32(key1 ^ a))
-    best = logits[tokens[row]] + _MIN_NOISE
+    best = logits[token] + _MIN_NOISE
     bounds = np.empty(_BLOCK, float32)
     for block in range(len(tops)):
         if tops[block] + _MAX_NOISE <= best:
@@ -183,11 +175,64 @@ def _sample_row(row: int, all_logits: ndarray, random_keys: ndarray, tokens: nda
                 score = values[i] + _noise(_draw(first + i, a, b))
                 if score > best:
                     best = score
-                    tokens[row] = first + i
+                    token = first + i
+    return token
+
+
+@kernel(**JIT)
+def _sample_row(
+    row: int,
+    all_logits: ndarray,
+    slots: ndarray,
+    positions: ndarray,
+    settings: ndarray,
+    vocab: int,
+    tokens: ndarray,
+) -> None:
+    logits = all_logits[row, :vocab]
+    key0, key1, noisy, temperature, top_k, top_p, log_min_p = settings[slots[row], :_PENALTIES]
+    if temperature != 1:
+        for token in range(vocab):
+            logits[token] /= float32(temperature)
+    if top_k > 0 or top_p < 1 or log_min_p > -np.inf:
+        _cut(logits, int(top_k), float32(top_p), float32(log_min_p))
+    tokens[row] = _gumbel_argmax(logits, noisy != 0, int(key0), int(key1), positions[row])
 
 
 @kernel(parallel=True, **JIT)
-def gumbel_argmax(logits: ndarray, random_keys: ndarray) -> ndarray:
+def sample(
+    logits: ndarray, slots: ndarray, positions: ndarray, settings: ndarray, vocab: int
+) -> ndarray:
     tokens = np.empty(len(logits), np.int64)
-    for_each(_sample_row, len(logits), _SHARED_ROWS, (logits, random_keys, tokens))
+    operands = logits, slots, positions, settings, vocab, tokens
+    for_each(_sample_row, len(logits), _SHARED_ROWS, operands)
     return tokens
+
+
+@kernel(**JIT)
+def penalise(
+    all_logits: ndarray,
+    slots: ndarray,
+    positions: ndarray,
+    settings: ndarray,
+    vocab: int,
+    tokens: ndarray,
+) -> None:
+    """A counter is one more than its token's count in the reply, until its logit has changed."""
+    counters = np.zeros(vocab, np.int32)
+    for row, slot in enumerate(slots):
+        presence, frequency, repetition, own_start, prompt_len = settings[slot, _PENALTIES:]
+        if presence == 0 and frequency == 0 and repetition == 1:
+            continue
+        seen = tokens[slot, int(own_start) : positions[row]]
+        for place, token in enumerate(seen):
+            if 0 <= token < vocab:
+                counters[token] = max(counters[token], 1) + (own_start + place >= prompt_len)
+        logits = all_logits[row]
+        for token in seen:
+            if 0 <= token < vocab and counters[token]:
+                count = float32(counters[token] - 1)
+                counters[token] = 0
+                logit = logits[token]
+                logit = logit / float32(repetition) if logit > 0 else logit * float32(repetition)
+                logits[token] = logit - float32(frequency) * count - float32(presence * (count > 0))

@@ -16,7 +16,6 @@ from hocket.models.formats import Format
 from hocket.models.kernels.cuda.attention_ops import AttentionOps
 from hocket.models.kernels.cuda.cache import guard_cache
 from hocket.models.kernels.cuda.cards import rounding, warps_for
-from hocket.models.kernels.cuda.cuts import cut
 from hocket.models.kernels.cuda.expert_ops import CudaExperts
 from hocket.models.kernels.cuda.fixed_products import FixedProducts
 from hocket.models.kernels.cuda.fixed_sums import log_softmax, row_sums
@@ -24,15 +23,16 @@ from hocket.models.kernels.cuda.low_rank import CudaLowRank
 from hocket.models.kernels.cuda.matmul import DenseMatrix, DenseStack, FixedMatrix
 from hocket.models.kernels.cuda.quantised import PackedMatrices, QuantisedMatrix, QuantisedStack
 from hocket.models.kernels.cuda.recurrences import CudaRecurrences
-from hocket.models.kernels.cuda.rows import gate, gumbel_max, rms_norm, rotate
+from hocket.models.kernels.cuda.rows import gate, rms_norm, rotate
+from hocket.models.kernels.cuda.sampling import penalise, sample
 from hocket.models.kernels.experts import ExpertOps
 from hocket.models.kernels.low_rank import LowRank
 from hocket.models.kernels.ops import SILU, Activation, Matrix, Stack
 from hocket.models.kernels.recurrences import Recurrences
+from hocket.models.kernels.sampling import Draws
 from hocket.models.kernels.storage import Storage, TorchStorage
 
 _GATE_BLOCK = 1024
-_VOCAB_BLOCK = 2048
 
 
 class CudaOps(AttentionOps):
@@ -107,22 +107,17 @@ class CudaOps(AttentionOps):
         rotate[(rows, heads)](*given, out, dim, cos.shape[1], triton.next_power_of_2(dim))
         return out
 
-    def cut(self, logits: Tensor, rows: Tensor, cuts: Tensor, width: int) -> None:
-        cut(logits, rows, cuts, width, self.batch_invariant)
-
     def log_softmax(self, logits: Tensor) -> Tensor:
         return log_softmax(logits) if self.batch_invariant else logits.log_softmax(1)
 
     def likeliest(self, logits: Tensor, count: int) -> Tensor:
         return logits.topk(count).indices
 
-    def gumbel_argmax(self, logits: Tensor, random_keys: Tensor) -> Tensor:
-        rows, vocab = logits.shape
-        blocks = triton.cdiv(vocab, _VOCAB_BLOCK)
-        scores = logits.new_empty(rows, blocks)
-        tokens = random_keys.new_empty(rows, blocks)
-        gumbel_max[(rows, blocks)](logits, random_keys, scores, tokens, vocab, _VOCAB_BLOCK)
-        return tokens.gather(1, scores.argmax(1, keepdim=True)).squeeze(1)
+    def penalise(self, logits: Tensor, draws: Draws, tokens: Tensor) -> None:
+        penalise(logits, draws, tokens)
+
+    def sample(self, logits: Tensor, draws: Draws, cuts: bool, keeps: bool = False) -> Tensor:
+        return sample(logits, draws, cuts, keeps)
 
 
 def _normed(

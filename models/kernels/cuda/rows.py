@@ -1,4 +1,4 @@
-"""Triton kernels that work a row at a time: norm, activation, rope and sampling.
+"""Triton kernels that work a row at a time: norm, activation and rope.
 
 Sizes in capitals are fixed for a model, so each kernel compiles once.
 """
@@ -73,37 +73,3 @@ def rotate(
     own *= tl.load(cos + row * WIDTH + channels, turns, 1.0).to(tl.float32)
     other *= tl.load(sin + row * WIDTH + channels, turns, 0.0).to(tl.float32)
     tl.store(out + head + channels, tl.where(low, own - other, own + other), channels < DIM)
-
-
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def gumbel_max(
-    logits: tl.tensor,
-    random_keys: tl.tensor,
-    scores: tl.tensor,
-    tokens: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """The best noisy score, and its token, in one block of one row."""
-    row = tl.program_id(0).to(tl.int64)
-    block = tl.program_id(1)
-    ids = block * BLOCK + tl.arange(0, BLOCK)
-    score = tl.load(logits + row * VOCAB + ids, ids < VOCAB, float("-inf"))
-    position = tl.load(random_keys + row * 3 + 2)
-    if position >= 0:
-        a = _mix(tl.load(random_keys + row * 3).to(tl.uint32) + _mix(position.to(tl.uint32)))
-        b = _mix(tl.load(random_keys + row * 3 + 1).to(tl.uint32) ^ a)
-        bits = _mix(_mix(ids.to(tl.uint32) ^ a) + b) >> 9
-        score -= tl.log(-tl.log((bits.to(tl.float32) + 0.5) * (1.0 / 8388608.0)))
-    best, index = tl.max(score, 0, return_indices=True)
-    place = row * tl.num_programs(1) + block
-    tl.store(scores + place, best)
-    # Even a row of NaNs must give a real token: it indexes the embedding next.
-    tl.store(tokens + place, tl.minimum(block * BLOCK + index, VOCAB - 1))

@@ -115,6 +115,9 @@ def test_every_kernel_fits(arch):
         ["bfloat16", "recurrent", 9, 4, 12288, [8, 128, 128, 80, 1, False]],  # Nemotron-H
         ["float32", "recurrent", 1, 4, 8192, [1, 8192, 16, 1, 16, False]],  # Jamba
         ["float16", "recurrent", 5, 3, 2048],  # LFM2
+        ["bfloat16", "sampling", 151_665, 151_936],  # Qwen3
+        ["bfloat16", "sampling", 262_144, 262_144],  # Gemma 3
+        ["bfloat16", "sampling", 50_257, 50_257],
         ["bfloat16", "others", 16384],
         ["float32", "others", 16384],
     ]

@@ -17,7 +17,7 @@ from tests.models.kernels.test_attention import SIGHTS, assert_sees
 from tests.models.kernels.test_matrices import ODD_SHAPES, assert_takes_any_shape_and_strides
 from tests.models.kernels.test_quantised import FORMATS, TOLERANCE, assert_product, random_rows
 from tests.models.kernels.test_recurrences import batch_of
-from tests.models.kernels.test_sampling import VOCAB, varied_logits
+from tests.models.kernels.test_sampling import varied_logits
 from tests.support.kernels import EPS, assert_close, is_interpreted, plain, randn
 from tests.support.paging import Sequences, attention_of
 
@@ -143,20 +143,6 @@ def test_a_log_softmax_of_an_odd_vocabulary(ops):
     logits = varied_logits()[:, 1:].contiguous()
     actual = assert_rows_stand_alone(ops.log_softmax, logits.to(ops.device), [1, 2, 3])
     torch.testing.assert_close(plain(actual), logits.log_softmax(1))
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(VOCAB, 0.9), (VOCAB, 1e-6), (70, 0.6), (9, 1)])
-def test_a_cut_is_the_usual_one_however_many_logits_other_rows_need(ops, top_k, top_p):
-    def cut(logits, ops=ops, width=VOCAB):
-        logits = logits.clone()
-        cuts = logits.new_tensor([[top_k, top_p, -torch.inf]] * len(logits))
-        ops.cut(logits, torch.arange(len(logits), device=ops.device), cuts, width)
-        return logits
-
-    logits = varied_logits().to(ops.device)
-    actual = assert_rows_stand_alone(cut, logits)
-    assert actual.equal(cut(logits, width=top_k))
-    assert actual.equal(cut(logits, type(ops)(ops.device, ops.dtype)))
 
 
 def test_a_norm_is_the_same_where_a_stage_ends_before_it(ops):

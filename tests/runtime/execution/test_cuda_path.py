@@ -61,7 +61,7 @@ def test_experts_latents_fp8_and_drafts_never_wait_for_the_gpu(
     report = on_paper(edited(tiny(name), tmp_path, **sizes), "bfloat16", **settings)
     assert_compiled_before_serving(report)
     assert {"grouped_product", f"attend_{attention}"} <= report["shared memory"].keys()
-    assert report["drafts"].count("replay") == (1 if drafter == "ngram" else 4)
+    assert report["drafts"].count("replay") == (2 if drafter == "ngram" else 5)
     assert not any("grouped_product" in entry for entry in report["drafts"])
 
 
@@ -71,7 +71,7 @@ def test_a_hosted_models_kernels_compile_before_serving_and_its_drafts_replay(mo
     settings = {"speculative_model": "ngram", "max_num_seqs": 2, "num_speculative_tokens": 3}
     report = on_paper(tiny_models.checkpoint(model_type), "bfloat16", **settings)
     assert_compiled_before_serving(report)
-    assert report["drafts"].count("replay") == 1
+    assert report["drafts"].count("replay") == 2
 
 
 @pytest.mark.exhaustive
@@ -106,7 +106,7 @@ def test_double_sparsity_chooses_on_the_gpu_inside_its_graphs(tiny):
     report = on_paper(tiny("qwen3"), "bfloat16", **settings)
     assert_compiled_before_serving(report)
     assert {"score_labels", "choose_best"} <= report["shared memory"].keys()
-    assert report["drafts"].count("replay") == 1
+    assert report["drafts"].count("replay") == 2
 
 
 @pytest.mark.exhaustive
