@@ -1,0 +1,1 @@
+"""Hocket beside its peers on the standard workloads."""

@@ -1,0 +1,1 @@
+"""Random weights in real shapes, against the limits of a GPU."""

@@ -1,0 +1,38 @@
+"""The GPU benchmarks: random weights in real shapes. `scripts/gpu-check` runs each row.
+
+The aims beside the figures are for one H100.
+"""
+
+import argparse
+
+from benchmarks.gpu import requests, settings, steps
+from benchmarks.gpu.card import Card
+from benchmarks.harness.tables import survived
+
+ROWS = {
+    "llama-8b": steps.llama_8b,
+    "top-p": steps.top_p,
+    "llama-1b": steps.llama_1b,
+    "hosted": steps.hosted,
+    "experts": steps.experts,
+    "latent": steps.latent,
+    "recurrent": steps.recurrent,
+    "sparse": steps.sparse,
+    "link": steps.link,
+    "qwen": requests.qwen,
+    "quantised": settings.quantised,
+    "packed": settings.packed,
+    "bits": settings.bits,
+    "adapters": settings.adapters,
+}
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("rows", nargs="+", choices=ROWS)
+    parser.add_argument("--rehearse", action="store_true", help="with tiny shapes on the CPU")
+
+
+async def run(arguments: argparse.Namespace) -> None:
+    for row in arguments.rows:
+        with survived(row):
+            await ROWS[row](Card(arguments.rehearse))

@@ -1,0 +1,1 @@
+"""What the benchmarks share: options, servers, engines, paired turns and tables."""

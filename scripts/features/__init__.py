@@ -1,1 +1,0 @@
-"""The parts of scripts/feature_bench.py."""
