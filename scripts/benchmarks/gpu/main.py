@@ -7,7 +7,6 @@ import argparse
 
 from benchmarks.gpu import requests, settings, steps
 from benchmarks.gpu.card import Card
-from benchmarks.harness.tables import survived
 
 ROWS = {
     "llama-8b": steps.llama_8b,
@@ -34,5 +33,4 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 async def run(arguments: argparse.Namespace) -> None:
     for row in arguments.rows:
-        with survived(row):
-            await ROWS[row](Card(arguments.rehearse))
+        await ROWS[row](Card(arguments.rehearse))
