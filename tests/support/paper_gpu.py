@@ -215,6 +215,13 @@ def paper_gpu(launch=log_launch):
     pinned.clear()
 
 
+def open_device(settings):
+    dtype = getattr(torch, settings.dtype)
+    device = CudaDevice(torch.device("meta"), dtype, settings.config.batch_invariant)
+    device.ops.card = Card((9, 0))
+    return device
+
+
 def group_of(size):
     return collectives.NcclGroup(None, 0, size, None) if size > 1 else collectives.ALONE
 
@@ -225,10 +232,7 @@ async def report_steps(model, dtype, ranks=2, **extras):
     settings = settings_for(model, "cuda", **extras)
     if extras.get("speculative_model") == "itself":
         settings = replace(settings, draft=DraftModel(settings.model, None))
-    device = CudaDevice(
-        torch.device("meta"), getattr(torch, dtype), settings.config.batch_invariant
-    )
-    device.ops.card = Card((9, 0))
+    device = open_device(settings)
     device.mixed_graph_sizes = (16,)  # So the longer steps below run eagerly.
     attention_ranks = settings.config.data_parallel_size
     groups = Groups(group_of(ranks), group_of(attention_ranks))

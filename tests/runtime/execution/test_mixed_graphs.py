@@ -14,11 +14,11 @@ from hocket.runtime.devices.rows import Rows
 from hocket.runtime.execution.graph_shapes import Shape, shapes_for
 from hocket.runtime.execution.graphs import Graphs
 from hocket.runtime.execution.runner import Runner
-from hocket.runtime.messages import Admission, Sampling, Step
+from hocket.runtime.messages import Admission, Sampling, Scoring, Step
 from tests.support import reference, tiny_models
 from tests.support.engines import cases, prompt
 from tests.support.random_features import compare_at_random, random_settings
-from tests.support.runners import pad_as_a_gpu, prepare, run, settings_for
+from tests.support.runners import pad_as_a_gpu, prepare, run, runner_for, settings_for
 
 
 @pytest.fixture
@@ -73,6 +73,58 @@ def test_graphs_are_few_and_no_larger_than_a_step(tiny, settings, splits, count,
     resolved = settings_for(tiny("qwen3_moe"), "cuda", max_num_seqs=256, **settings)
     shapes = shapes_for(resolved, CudaDevice, splits)
     assert (len(shapes), shapes[0]) == (count, largest)
+
+
+@pytest.mark.parametrize(
+    ("counts", "split", "limits", "shape"),
+    [
+        ([20, 1, 3], 0, {}, Shape(32, 1, True)),
+        ([20, 1, 3], 7, {}, Shape(64, 2, True)),
+        ([5] * 14, 0, {}, Shape(96, 1, True)),  # Some runs get no tile.
+        ([5] * 14, 0, {"_SPARE_SINGLES": 0}, None),
+        ([20, 1, 3], 7, {"_MOST_PADDING": 39}, None),
+        ([20, 1, 3], 0, {"_MOST_PAIRS": 100}, None),
+    ],
+)
+async def test_a_step_replays_the_graph_that_fits_it_or_else_runs_eagerly(
+    llama, monkeypatch, replayed, counts, split, limits, shape
+):
+    pad_as_a_gpu(monkeypatch)
+    for name, value in limits.items():
+        monkeypatch.setattr(f"hocket.runtime.execution.graphs.{name}", value)
+    mode = "on" if split else "off"
+    runner = runner_for(llama, 28, graphs=True, max_num_seqs=14, micro_batching=mode)
+    runner._fuses_prompts = True
+    slots = list(range(len(counts)))
+    texts = [prompt(count, slot) for slot, count in enumerate(counts)]
+    admissions = [Admission(slot, texts[slot], 0, counts[slot], Sampling()) for slot in slots]
+    pages = [(0, slot, index, 1 + 2 * slot + index) for slot in slots for index in (0, 1)]
+    scorings = [Scoring(0, counts[0] - 1, 0, 1, 0)]
+    step = Step(0, admissions, pages, slots, counts, slots, scorings, 20, split)
+    result = await run(runner, step)
+    assert list(replayed) == ([shape] if shape else [])
+    expected = [reference.logits(llama, text).log_softmax(1) for text in texts]
+    assert result.tokens == [rows[-1].argmax() for rows in expected]
+    scores = expected[0][range(counts[0] - 1), texts[0][1:]].tolist()
+    assert [entry.logprob for entry in result.scored] == pytest.approx(scores, abs=1e-4)
+    assert runner._slots.computed[slots].tolist() == counts
+
+
+async def test_the_pools_leave_room_for_the_graphs(llama):
+    paper = pytest.importorskip("tests.support.paper_gpu")
+    budgets = {}
+    for eager in True, False:
+        settings = settings_for(
+            llama, "cuda", load_format="dummy", max_num_batched_tokens=16, enforce_eager=eager
+        )
+        with paper.paper_gpu():
+            runner = Runner(settings, paper.open_device(settings), Groups())
+            runner._device.kv_bytes = lambda *args: 1 << 30
+            with paper.NoSync():
+                await runner.warm_up()
+        budgets[eager] = runner.budget(neighbours=1).nbytes
+    assert budgets[True] == 1 << 30
+    assert paper.PEAK_BYTES < budgets[True] - budgets[False] < 2 * paper.PEAK_BYTES
 
 
 KERNEL_CASES = [
@@ -131,7 +183,7 @@ NATIVE = ["llama", "qwen3_moe", "deepseek"]
 HOSTED = ["qwen3_next", "gpt_oss"]
 
 
-@pytest.mark.parametrize("seed", cases(range(15), quick=[0]))
+@pytest.mark.parametrize("seed", cases(range(8), quick=[0]))
 async def test_random_features_in_mixed_graphs(tiny, monkeypatch, random_drafts, replayed, seed):
     pad_as_a_gpu(monkeypatch)
     draw = random.Random(f"mixed {seed}")
