@@ -20,6 +20,8 @@ def move_memory(device: "Device", runner: "Runner", move: Move, *args: int) -> N
         getattr(device.memory, move)(*args)
         if move == "release" and runner.model.adapters:  # Their places lie among the matrices.
             runner.model.adapters.forget()
+        if move == "release" and args == (2,):
+            runner.model.weights.note_dropped()
         if wakes_caches:
             runner.store.touch()
 

@@ -15,6 +15,7 @@ from hocket.runtime.messages import (
 from hocket.runtime.settings import Settings
 
 _CPU_ROWS = 48
+_LONG_RUN = 256  # rows, from which a GPU attends to a prompt in another way
 
 _EVERY_STAGE = Sampling(
     temperature=0.5, top_p=0.9, frequency_penalty=1.0, logit_bias={0: 1.0}, logprobs=1
@@ -49,7 +50,7 @@ def _steps(settings: Settings) -> list[Step]:
         steps.append(_sources(settings))
     # The others' rows count as replies, which are never fused, and if sparse never in tiles.
     if settings.sparse_replies or settings.device == "cuda":
-        steps.append(_prompts(_mixed(settings)))
+        steps.append(_prompts(_mixed(settings, first_rows=_LONG_RUN)))
     if settings.device == "cpu" and settings.config.pipeline_parallel_size > 1:
         # Few rows have a product of their own. Only the last stage's logits would compile it.
         steps.append(_one_row())
@@ -113,14 +114,15 @@ def _drafting(settings: Settings) -> Step:
     return step
 
 
-def _mixed(settings: Settings, most_rows: int | None = None) -> Step:
+def _mixed(settings: Settings, most_rows: int | None = None, first_rows: int = 1) -> Step:
     """As many rows and sequences as a step can have, with every kernel and sampling stage in use.
 
+    The first run has at least `first_rows`, if any can.
     A CPU's pool is not sized from what is left over, so there it is small and only compiles.
     """
     rows = settings.max_step_tokens + settings.longest_span
     rows = min(rows, most_rows or rows)
-    sequences = min(settings.config.max_num_seqs, rows)
+    sequences = min(settings.config.max_num_seqs, max(rows - first_rows, 0) + 1)
     if settings.device == "cpu":
         rows = min(rows, _CPU_ROWS)
         sequences = min(sequences, 2)

@@ -170,9 +170,8 @@ def pin(tensor):
 
 
 def log_launch(kernel, *args, **kwargs):
-    if kernel.fn.__name__ == "grouped_product":
-        x, weight = args[:2]
-        assert x.dtype == weight.dtype, "Triton multiplies no two dtypes"
+    if kernel.fn.__name__ == "grouped_product" and kwargs["LAYOUT"] is None:
+        assert args[0].dtype == kwargs["weight"].dtype, "Triton multiplies no two dtypes"
     log.append(f"{kernel.fn.__name__} on {current[-1].name}")
 
 
@@ -183,7 +182,7 @@ def compile_instead(kernel, *args, **kwargs):
         if torch.is_tensor(given) and isinstance(following, int) and following == given.stride(0):
             args[index] = given.new_empty(given.shape)
     compile_for(90, kernel, *args, **kwargs)
-    log_launch(kernel, *args)
+    log_launch(kernel, *args, **kwargs)
 
 
 @contextmanager

@@ -110,6 +110,17 @@ async def test_a_step_replays_the_graph_that_fits_it_or_else_runs_eagerly(
     assert runner._slots.computed[slots].tolist() == counts
 
 
+@pytest.mark.parametrize("split", [False, True])
+async def test_a_steady_step_is_one_upload_and_a_mixed_one_launches_no_layer(llama, split):
+    counting = pytest.importorskip("scripts.step_counts")
+    cases = [counting.Case("decode", sequences=16), counting.Case("mixed", prompt_tokens=6)]
+    decode, mixed = await counting.count_steps(llama, cases, split, max_num_batched_tokens=32)
+    assert decode.uploads == 1
+    for counts in decode, mixed:
+        assert counts.replays == 2
+        assert not any(name == "mm" or name.startswith("triton") for name in counts.outside)
+
+
 async def test_the_pools_leave_room_for_the_graphs(llama):
     paper = pytest.importorskip("tests.support.paper_gpu")
     budgets = {}
