@@ -156,7 +156,7 @@ async def test_tritons_kernels_run_a_mixed_graph_and_write_its_pages(
     on_gpu = torch.cuda.is_available()
     device = open_device("cuda:0" if on_gpu else "cpu", "float32", None)
     if not on_gpu:
-        monkeypatch.setattr("hocket.models.kernels.cuda.attention_ops._MAX_SPLITS", 1)
+        monkeypatch.setattr("hocket.models.kernels.cuda.shares._PROGRAMS", 1)
         device.ops = CudaOps(torch.device("cpu"), torch.float32)
         device.capture = lambda work: work
     device.graph_sizes = ()
