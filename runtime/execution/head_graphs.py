@@ -79,11 +79,15 @@ class HeadGraphs:
         self, graph: HeadGraph, hidden: Tensor, checksums: Tensor, count: int
     ) -> Tensor:
         """The tokens of `count` sampled rows. Their logits are added to the step's `checksums`."""
-        self._device.inputs.flush()
-        torch.index_select(hidden, 0, graph.rows, out=graph.hidden)
-        tokens = await graph.replay()
+        tokens = await self.run(graph, hidden)
         checksums.index_add_(0, graph.rows[:count], graph.checksums[:count])
         return tokens[:count].clone()  # The next step's graphs may run before they are copied.
+
+    async def run(self, graph: HeadGraph, hidden: Tensor) -> Tensor:
+        """The padded tokens, valid until the next replay."""
+        self._device.inputs.flush()
+        torch.index_select(hidden, 0, graph.rows, out=graph.hidden)
+        return await graph.replay()
 
     def _padding(self, size: int) -> np.ndarray:
         """Each of the three starts on a 16-byte boundary, as Triton's kernels were compiled for."""

@@ -64,7 +64,7 @@ class StepSampler:
     def capture(self, model: LoadedModel) -> None:
         """Record the head and the sampler as graphs."""
         if model.implementation.capturable and self._gains_from_graphs:
-            self._graphs.capture(partial(self._head, model), model.zeros)
+            self._graphs.capture(partial(self._head, model, verifies=self._verifies), model.zeros)
 
     @property
     def _gains_from_graphs(self) -> bool:
@@ -127,7 +127,13 @@ class StepSampler:
         return results
 
     async def _head(
-        self, model: LoadedModel, hidden: Tensor, slots: Tensor, depths: Tensor, narrows: bool
+        self,
+        model: LoadedModel,
+        hidden: Tensor,
+        slots: Tensor,
+        depths: Tensor,
+        narrows: bool,
+        verifies: bool,
     ) -> tuple[Tensor, Tensor]:
         """What a graph holds."""
         logits = await model.logits(hidden)
@@ -137,7 +143,7 @@ class StepSampler:
             tokens = self._sampler.draw(logits, slots, positions, narrows)
         else:
             tokens = torch.empty_like(slots)
-        return await self._keep(tokens, slots, positions, depths, self._verifies), checksums
+        return await self._keep(tokens, slots, positions, depths, verifies), checksums
 
     async def _sample_eagerly(
         self, step: Step, model: LoadedModel, logits: Tensor, sampled: SampledRows, results: Results
@@ -163,6 +169,18 @@ class StepSampler:
         kept = verify(self._slots, slots, positions, depths, tokens) if verifies else tokens
         self._slots.tokens[slots, positions] = tokens.int()
         return kept
+
+    def capture_drafts(self, model: LoadedModel, graphs: HeadGraphs) -> None:
+        """A draft model's graphs. There a row's depth counts its own draft too."""
+        if model.implementation.capturable and self._gains_from_graphs:
+            graphs.capture(partial(self._head, model, verifies=False), model.zeros)
+
+    def prepare_drafts(self, graphs: HeadGraphs, table: list[np.ndarray]) -> HeadGraph | None:
+        """As `HeadGraphs.prepare`, or None if these rows need `draft`."""
+        host_slots = table[0]
+        if not 0 < len(host_slots) <= graphs.most_rows or self._sampler.needs_host(host_slots):
+            return None
+        return graphs.prepare(table, self._sampler.narrows(host_slots))
 
     async def draft(
         self, logits: Tensor, host_slots: np.ndarray, slots: Tensor, positions: Tensor, longest: int
