@@ -27,10 +27,10 @@ def _sorted_pairs(
     is_earlier = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(is_earlier.to(tl.int32))
     earlier = tl.sum(tl.where(is_earlier, tiles, 0))
-    first = tl.load(bounds + expert, expert < COUNT, 0) + (tile - earlier) * ROWS
+    first = tl.load(bounds + expert, expert < COUNT, 0).to(tl.int32) + (tile - earlier) * ROWS
     places = first + tl.arange(0, ROWS)
-    live = places < tl.load(bounds + expert + 1, expert < COUNT, 0)
-    return expert.to(tl.int64), tl.load(order + places, live, 0), live
+    live = places < tl.load(bounds + expert + 1, expert < COUNT, 0).to(tl.int32)
+    return expert.to(tl.int64), tl.load(order + places, live, 0).to(tl.int32), live
 
 
 @triton.jit
@@ -144,7 +144,7 @@ def grouped_product(
     side = tl.program_id(0) % SIDES
     if order is None:
         expert = tl.load(chosen + tile) - first
-        pairs = tl.full([ROWS], 0, tl.int64) + tile
+        pairs = tl.zeros([ROWS], tl.int32) + tile
         live = tl.arange(0, ROWS) == 0
     else:
         expert, pairs, live = _sorted_pairs(order, bounds, tile, COUNT, ROWS)
@@ -154,7 +154,7 @@ def grouped_product(
         columns = places if OUTPUTS % SIDE == 0 else places % OUTPUTS
         if ACTIVATION is not None and ACTIVATION.gated:
             columns = _gates_and_ups(columns, ACTIVATION, OUTPUTS // 2)
-        starts = x + pairs // fan * INPUTS
+        starts = x + (pairs // fan).to(tl.int64) * INPUTS
         if LAYOUT is None:
             total = _dense_sums(weight, expert * OUTPUTS + columns, starts, live, INPUTS, DEPTH)
         else:
@@ -198,7 +198,8 @@ def _store(
     else:
         result = values
     columns = (side * result.shape[0] + tl.arange(0, result.shape[0]))[:, None]
-    tl.store(out + pairs[None, :] * WIDTH + columns, result, (columns < WIDTH) & live[None, :])
+    inside = (columns < WIDTH) | (WIDTH % result.shape[0] == 0)
+    tl.store(out + pairs.to(tl.int64)[None, :] * WIDTH + columns, result, inside & live[None, :])
 
 
 @triton.jit
