@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from hocket.models.adapters.sites import whole_site
 from hocket.models.batch import Batch, Collectives
 from hocket.models.experts import Exchange, StackedLinear
 from hocket.models.kernels.experts import SWIGLU, Routing
-from hocket.models.layers import Mlp
+from hocket.models.layers import Mlp, WideLinear
 from hocket.models.native.spec import Mixture, ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
@@ -28,8 +27,7 @@ class Router:
             top_groups=mixture.topk_group,
         )
         count = mixture.num_experts
-        self._weight = weights.whole(f"{name}.weight", count, hidden, dtype=torch.float32)
-        self._site = whole_site(weights, f"{name}.weight", (count, hidden))
+        self._logits = WideLinear(weights, name, count, hidden)
         self._correction = None
         if mixture.grouped:
             correction = f"{name}.e_score_correction_bias"
@@ -39,9 +37,9 @@ class Router:
     def __call__(self, x: Tensor, adapters: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each row's experts and their shares, both [rows, top_k]."""
         if adapters is None:
-            return self._ops.route(x, self._weight, self._routing, correction=self._correction)
-        logits = self._site.add(x.float() @ self._weight.T, x, adapters)
-        return self._ops.choose(logits, self._routing, self._correction)
+            weight = self._logits.weight
+            return self._ops.route(x, weight, self._routing, correction=self._correction)
+        return self._ops.choose(self._logits(x, adapters), self._routing, self._correction)
 
 
 class Experts:

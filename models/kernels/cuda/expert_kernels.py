@@ -198,8 +198,8 @@ def _store(
     else:
         result = values
     columns = (side * result.shape[0] + tl.arange(0, result.shape[0]))[:, None]
-    inside = (columns < WIDTH) | (WIDTH % result.shape[0] == 0)
-    tl.store(out + pairs.to(tl.int64)[None, :] * WIDTH + columns, result, inside & live[None, :])
+    inside = (columns < WIDTH) & live[None, :]
+    tl.store(out + pairs.to(tl.int64)[None, :] * WIDTH + columns, result, inside)
 
 
 @triton.jit

@@ -13,7 +13,9 @@ import torch
 
 from hocket.models.batch import Cache
 from hocket.models.kernels.ops import Attending
+from hocket.models.kernels.same_bits import same_bits
 from tests.models.kernels.test_attention import SIGHTS, assert_sees
+from tests.models.kernels.test_experts import ROUTINGS, Mixture
 from tests.models.kernels.test_matrices import ODD_SHAPES, assert_takes_any_shape_and_strides
 from tests.models.kernels.test_quantised import FORMATS, TOLERANCE, assert_product, random_rows
 from tests.models.kernels.test_recurrences import batch_of
@@ -129,6 +131,31 @@ def test_experts(ops, name):
         return ops.experts.multiply(stack, x, pairs)
 
     assert assert_rows_stand_alone(multiply, randn(ops, count, inputs)).any(1).all()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # of the results that nothing has written
+@pytest.mark.parametrize(
+    ("activation", "name"),
+    [("gpt-oss", None), exhaustive("swiglu", "nvfp4"), exhaustive("relu2", None)],
+)
+def test_a_mixture_whether_its_pairs_are_sorted_and_its_steps_fused(ops, activation, name):
+    hidden, width = sized(ops, (32, 16), (2048, 768))
+    mixture = Mixture(ops, activation, FORMATS.get(name), hidden=hidden, width=width)
+    x = randn(ops, sized(ops, 9, 3000), hidden)
+    x[-1, 3:6] = 3  # All its experts are held.
+    whole = assert_rows_stand_alone(mixture.fused, x, sized(ops, [1], [1, 4, 9, 500]))
+    assert mixture.step_by_step(x[-2:]).equal(whole[-2:])
+
+
+@pytest.mark.exhaustive
+def test_routing(ops):
+    weight = torch.randn(15, 200, device=ops.device) / 14
+
+    def shares(x):
+        with same_bits(ops):
+            return ops.experts.route(x, weight, ROUTINGS["groups"])[1]
+
+    assert_rows_stand_alone(shares, randn(ops, sized(ops, 9, 700), 200))
 
 
 @pytest.mark.parametrize("width", [0, 3, 129, 5001])

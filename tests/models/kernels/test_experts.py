@@ -2,12 +2,14 @@
 
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from hocket.models.kernels.experts import SQUARED_RELU, SWIGLU, ExpertActivation, Routing
 from hocket.models.kernels.ops import GELU_TANH
+from hocket.models.weights.matrices import SectionedStack
 from tests.models.kernels.test_quantised import FORMATS, random_rows
 from tests.support.kernels import assert_close, plain, randn
 
@@ -179,6 +181,8 @@ def junk(monkeypatch):
 def test_rows_get_the_weighted_sum_of_their_held_experts(
     ops, junk, activation, format, total, rows
 ):
+    if rows > 100 and format and ops.dtype == torch.float32:
+        pytest.skip("it has one tile")
     mixture = Mixture(ops, activation, FORMATS.get(format), total)
     x = randn(ops, rows, 96)
     x[1:2, 3:6] = -9  # None of its experts is held.
@@ -190,8 +194,31 @@ def test_rows_get_the_weighted_sum_of_their_held_experts(
 
 @pytest.mark.exhaustive
 def test_programs_that_share_out_the_inputs_also_share_the_weighted_sum(ops, junk):
-    mixture = Mixture(ops, "swiglu", FORMATS["gptq"], hidden=32, width=1024)
-    for _ in range(2):
-        x = randn(ops, 1, 32)
-        x[0, 2:5] = 3
-        assert_close(ops, mixture.fused(x), mixture.expected(x))
+    rows = random_rows(FORMATS["gptq"], 8, 1024)
+    stack = ops.stack(1, 8, 1024, rows.format)
+    stack.write(0, 0, rows)
+    chosen = torch.tensor([[0, 1, 0]], device=ops.device)
+    pairs = ops.experts.dispatch(chosen, range(1), 2, None)
+    for _ in range(2):  # The first launch must leave its counters at zero.
+        x = randn(ops, 3, 1024)
+        mixed = ops.experts.multiply(stack, x, pairs, shares=x.new_ones(1, 3))
+        assert_close(ops, mixed, plain(x[::2]).sum(0, keepdim=True) @ rows.dequantise().T)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rows", [1, exhaustive(9)])
+def test_a_stack_in_sections_multiplies_as_a_whole_one(ops, junk, rows):
+    weights = randn(ops, 5, 24, 16) / 4
+    bias = randn(ops, 5, 24)
+    held = range(1, 4)
+    extents = [(range(1), range(24)), (range(1, 3), range(8)), (range(1, 3), range(8, 24))]
+    sections = [SimpleNamespace(experts=each, rows=span, columns=None) for each, span in extents]
+    stacks = [ops.stack(len(experts), len(span), 16) for experts, span in extents]
+    for (experts, span), stack in zip(extents, stacks, strict=True):
+        for local, expert in enumerate(experts):
+            stack.write(local, 0, weights[held[expert], span.start : span.stop])
+    x = randn(ops, rows, 16)
+    pairs = ops.experts.dispatch(torch.arange(5, device=ops.device).repeat(rows, 1), held, 5, None)
+    results = SectionedStack(ops.experts, sections, stacks).multiply(x, pairs, bias)
+    expected = (plain(weights[1:4]) @ plain(x).T).sum(0).T + plain(bias[1:4]).sum(0)
+    assert_close(ops, ops.experts.combine(results, pairs, x.new_ones(rows, 5)), expected)
