@@ -289,11 +289,14 @@ class Shard:
     async def superseding_names(self) -> list[str] | None:
         """The tensors after which a shard has nothing from its checkpoint, if there are such.
 
-        A checkpoint also decides the layout of codes, the scales of KV, and if the head is tied.
+        A checkpoint may also decide the layout of codes, some scales, and if the head is tied.
         """
         weights = self._runner.model.weights
         has_own_head = self._settings.model.tied and weights.naming.head not in weights.naming.ties
-        if weights.quantisation or weights.kv_scales.wanted or has_own_head:
+        has_codes = weights.quantisation and not weights.quantisation.on_load
+        has_kv_scales = weights.kv_scales.check({}, partial=True)
+        has_column_scales = any(binding.prepare for binding in weights.bindings.values())
+        if has_codes or has_kv_scales or has_column_scales or has_own_head:
             return None
         return list(weights.shapes)
 

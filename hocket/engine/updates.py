@@ -128,24 +128,28 @@ class _Staging:
         """Returns once a replica has the new weights. If none can, the old version is put back."""
         supervisor = self._supervisor
         before = supervisor.history.current
-        await to_the_end(self._write(number))
+        await to_the_end(self._write(number, before))
         while not supervisor.sound_replicas:
             self._running.streams.check()
             if supervisor.router.unavailable:
                 await self._put_back(before)
             await asyncio.sleep(0.05)
 
-    async def _write(self, number: int) -> None:
+    async def _write(self, number: int, before: Version) -> None:
         """A replica that does not take the weights is replaced."""
         supervisor = self._supervisor
 
         async def write(managed: ManagedReplica) -> None:
             replica = managed.sound_replica
             try:
-                if replica is None or replica not in self._replicas:
-                    raise EngineError("it missed an update of the weights")
-                if not replica.asleep:
+                if replica is None:
+                    raise EngineError("it is not serving")
+                if replica.asleep:
+                    return
+                if replica in self._replicas:
                     await replica.on_shards("write_weights")
+                else:  # It has joined since the check.
+                    await supervisor.history.catch_up(replica, before)
             except Exception as error:
                 supervisor.replace(managed, f"it could not take new weights: {error}")
 
@@ -181,8 +185,10 @@ class _Staging:
         while bucket := await to_the_end(off_loop(next, buckets, None)):
             await self._send(bucket)
         with suppress(EngineError):  # The next part finds that the replica has died.
-            last_shard = self._replicas[0].placement.shards[-1]
-            self.change.superseding = await last_shard.call("superseding_names")
+            shards = self._replicas[0].placement.shards
+            answers = await together(*(shard.call("superseding_names") for shard in shards))
+            # Only the last stage knows whether the head is a tensor of its own.
+            self.change.superseding = None if None in answers else answers[-1]
 
     async def _find_replicas(self) -> None:
         try:

@@ -63,11 +63,13 @@ def _start_server(folder: str) -> None:
 
 
 def _serve(folder: str, listener: socket.socket) -> None:
+    import contextlib
     import gc
     import signal
 
     gc.disable()
-    _warm_up(folder)
+    with contextlib.suppress(Exception):  # The same engine will fail where the user sees it.
+        _warm_up(folder)
     gc.collect()
     gc.freeze()
     gc.enable()

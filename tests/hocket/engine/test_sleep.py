@@ -358,11 +358,22 @@ async def test_random_calls_side_by_side_never_serve_other_weights_than_they_nam
         reference.assert_greedy(models[result.weights_version], result)
 
 
-@pytest.mark.parametrize("asleep", [False, True])
-async def test_a_checkpoint_may_go_once_tensors_have_replaced_all_of_it(llama, tmp_path, asleep):
+@pytest.mark.parametrize(
+    ("asleep", "settings"),
+    [
+        (False, {}),
+        (True, {}),
+        pytest.param(False, {"kv_cache_dtype": "fp8"}, marks=pytest.mark.exhaustive),
+        pytest.param(False, {"quantization": "int8"}, marks=pytest.mark.exhaustive),
+        pytest.param(False, {"quantization": "fp8"}, marks=pytest.mark.exhaustive),
+    ],
+)
+async def test_a_checkpoint_may_go_once_tensors_have_replaced_all_of_it(
+    llama, tmp_path, asleep, settings
+):
     rotated = shutil.copytree(llama, tmp_path / "rotated")
     first, second = halves(llama)
-    async with running(llama) as engine:
+    async with running(llama, **settings) as engine:
         expected = await ask(engine)
         if asleep:
             await engine.sleep()
@@ -378,3 +389,11 @@ async def test_a_checkpoint_may_go_once_tensors_have_replaced_all_of_it(llama, t
         await engine.wake_up()
         await engine.update_weights(first)
         assert engine.sleeping == 2
+
+
+@pytest.mark.exhaustive
+async def test_a_checkpoint_stays_needed_for_the_column_scales_of_int4(llama):
+    async with running(llama, quantization="int4") as engine:
+        for half in halves(llama):
+            await engine.update_weights(half)
+        assert engine.weights.base

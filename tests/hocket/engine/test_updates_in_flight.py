@@ -266,6 +266,27 @@ async def test_a_replacement_gets_the_parts_that_the_last_replica_died_with(
         reference.assert_greedy(llama if deaths == 2 else retrained, result)
 
 
+@pytest.mark.parametrize("by_tensors", [False, True])
+async def test_a_replica_that_joins_during_the_check_takes_the_update(
+    llama, retrained, monkeypatch, by_tensors
+):
+    stage = Shard.stage_weights
+    source = reference.model(retrained).named_parameters() if by_tensors else retrained
+
+    async def joined_by_another(shard, part):
+        if part is None:
+            await engine.add_replica()
+        return await stage(shard, part)
+
+    async with running(llama) as engine:
+        monkeypatch.setattr(Shard, "stage_weights", joined_by_another)
+        await engine.update_weights(source)
+        await engine.remove_replica(0)
+        result = await whole(engine.generate(prompt(20), greedy(4, logprobs=0)))
+        reference.assert_greedy(retrained, result)
+        assert (await engine.stats()).replica_restarts == 0
+
+
 @pytest.mark.parametrize("earlier_updates", [0, 1])
 async def test_closing_ends_an_update_and_leaves_no_files(
     llama, tmp_path, monkeypatch, earlier_updates
