@@ -293,9 +293,10 @@ class Shard:
         """
         weights = self._runner.model.weights
         has_own_head = self._settings.model.tied and weights.naming.head not in weights.naming.ties
-        has_codes = weights.quantisation and not weights.quantisation.on_load
+        quantisation = weights.quantisation
+        has_codes = quantisation and not quantisation.on_load
         has_kv_scales = weights.kv_scales.check({}, partial=True)
-        has_column_scales = any(binding.prepare for binding in weights.bindings.values())
+        has_column_scales = quantisation and quantisation.name == "int4"
         if has_codes or has_kv_scales or has_column_scales or has_own_head:
             return None
         return list(weights.shapes)
