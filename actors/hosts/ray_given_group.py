@@ -10,12 +10,7 @@ from ray.util.placement_group import PlacementGroup, get_placement_group, placem
 
 from hocket.actors.hosts.bundles import Bundle, on_gpus, shard_bundles
 from hocket.actors.hosts.ray_cluster import Cluster
-from hocket.actors.hosts.ray_internals import (
-    free_in_bundle,
-    group_with_id,
-    has_outdated_replica,
-    stop_outdated_replica,
-)
+from hocket.actors.hosts.ray_internals import free_in_bundle, group_with_id
 from hocket.actors.hosts.ray_placement import (
     GRACE_SECONDS,
     Inventory,
@@ -23,6 +18,7 @@ from hocket.actors.hosts.ray_placement import (
     check_ray,
     may_come_free,
 )
+from hocket.actors.hosts.serve_internals import has_outdated_replica, stop_outdated_replica
 from hocket.actors.tasks import off_loop
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError

@@ -18,7 +18,8 @@ from ray.util.placement_group import PlacementGroup, placement_group, remove_pla
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from hocket.actors.hosts.ray_cluster import Cluster
-from hocket.actors.hosts.ray_internals import actor_is_dead, in_serve_replica, is_driver
+from hocket.actors.hosts.ray_internals import actor_is_dead, is_driver
+from hocket.actors.hosts.serve_internals import in_serve_replica
 from hocket.actors.names import RayNames
 from hocket.runtime.errors import EngineError
 

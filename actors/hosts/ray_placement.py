@@ -15,10 +15,9 @@ from ray.util.placement_group import PlacementGroup, placement_group_table
 from hocket.actors.hosts.bundles import HALF_A_CARD, by_node, uses_nccl
 from hocket.actors.hosts.ray_cluster import Cluster
 from hocket.actors.hosts.ray_groups import owned_group
-from hocket.actors.hosts.ray_internals import (
-    free_resources,
+from hocket.actors.hosts.ray_internals import free_resources, node_groups
+from hocket.actors.hosts.serve_internals import (
     in_serve_replica,
-    node_groups,
     outdated_bundles,
     own_bundles,
     serve_is_running,

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from hocket.actors.hosts import reaper
-from hocket.actors.hosts.ray_internals import AGENT_PORTS, Launcher
+from hocket.actors.hosts.ray_launcher import AGENT_PORTS, Launcher
 from hocket.models.weights.scratch import Scratch
 
 _PATIENCE = 600  # seconds that any part of Ray waits for another on a busy host
