@@ -17,10 +17,11 @@ from hocket.actors.tasks import off_loop, together
 from hocket.actors.transfers import Transfers
 from hocket.models.adapters.adapter import Adapter
 from hocket.models.channels import Channels
+from hocket.models.weights.whole import serving_names, superseding_names
 from hocket.runtime.cache.memory import Memory
 from hocket.runtime.cache.sizes import Budget, PoolSizes
 from hocket.runtime.config import EngineConfig
-from hocket.runtime.execution.sleep import Move, move_memory, whole_update
+from hocket.runtime.execution.sleep import Move, move_memory
 from hocket.runtime.messages import (
     Compile,
     Compiled,
@@ -268,7 +269,7 @@ class Shard:
         self._runner.model.adapters.unload(number)
 
     async def weight_names(self) -> list[str]:
-        return whole_update(self._runner.model.weights)
+        return serving_names(self._runner.model.weights)
 
     async def stage_weights(self, part: object) -> object:
         """Check new weights and set them aside, while steps go on. See `Intake.take`."""
@@ -287,19 +288,7 @@ class Shard:
             await self._intake.drop()
 
     async def superseding_names(self) -> list[str] | None:
-        """The tensors after which a shard has nothing from its checkpoint, if there are such.
-
-        A checkpoint may also decide the layout of codes, some scales, and if the head is tied.
-        """
-        weights = self._runner.model.weights
-        has_own_head = self._settings.model.tied and weights.naming.head not in weights.naming.ties
-        quantisation = weights.quantisation
-        has_codes = quantisation and not quantisation.on_load
-        has_kv_scales = weights.kv_scales.check({}, partial=True)
-        has_column_scales = quantisation and quantisation.name == "int4"
-        if has_codes or has_kv_scales or has_column_scales or has_own_head:
-            return None
-        return list(weights.shapes)
+        return superseding_names(self._runner.model.weights, self._settings.model.tied)
 
     async def move_memory(self, move: Move, *args: int) -> None:
         """One move of a sleep or a wake."""
