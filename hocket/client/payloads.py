@@ -47,8 +47,13 @@ def _builtin(value: object) -> object:
 def _form(body: Mapping[str, Any], file: bytes) -> Callable[[], Any]:
     if len(file) > wire.MAX_FILE_BYTES:
         raise InvalidRequestError(f"file: may have at most {wire.MAX_FILE_BYTES} bytes")
-    texts = {name: check_text(name, str(value)) for name, value in body.items() if name != "file"}
-    return lambda: aiohttp.FormData(texts | {"file": io.BytesIO(file)})
+    texts = []
+    for name, value in body.items():
+        if isinstance(value, list | tuple):
+            texts += [(f"{name}[]", check_text(name, str(each))) for each in value]
+        elif name != "file" and value is not None:
+            texts.append((name, check_text(name, str(value))))
+    return lambda: aiohttp.FormData([*texts, ("file", io.BytesIO(file))])
 
 
 def plain(field: str, prompt: Prompt) -> str | list[int]:

@@ -255,6 +255,23 @@ def test_a_seed_gives_equal_rows_their_own_samples_with_any_number_of_engines(cl
 
 
 @pytest.mark.exhaustive
+def test_with_checkpoints_a_seed_goes_by_ids(cluster, llama, tmp_path):
+    def samples(name, ids):
+        pq.write_table(pa.table({"id": ids, "prompt": ["a"] * len(ids)}), tmp_path / "in.parquet")
+        dataset = ray.data.read_parquet(tmp_path / "in.parquet")
+        dataset.context.checkpoint_config = CheckpointConfig("id", str(tmp_path / f"{name}.done"))
+        process = hocket.data.build_processor(
+            settings(llama, seed=7, executor="local"), sampling_params={"ignore_eos": True}
+        )
+        process(dataset).write_parquet(str(tmp_path / name))
+        return written(tmp_path / name)["generated_text"].to_pylist()
+
+    whole = samples("whole", range(4))
+    assert len(set(whole)) == 4
+    assert samples("rest", [2, 3]) == whole[2:]
+
+
+@pytest.mark.exhaustive
 def test_the_examples_run_on_a_private_ray_with_the_real_model(tmp_path):
     reviews = ["A wonderful film. I loved it.", "Dull, slow and far too long."]
     pq.write_table(pa.table({"id": [0, 1], "text": reviews}), tmp_path / "reviews.parquet")

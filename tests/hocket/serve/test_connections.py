@@ -47,6 +47,8 @@ async def site(monkeypatch):
         paths.append(call.path)
         if call.path == "/flood":
             return Streamed(flood())
+        if "file" in call.body:
+            return json_response(call.body)
         if call.path == "/slow":
             await asyncio.sleep(2 * STALL)
             return json_response("done")
@@ -141,6 +143,14 @@ def test_a_crowd_is_accepted_in_few_turns_of_the_loop_and_past_the_usual_limit(f
 async def test_a_client_has_a_socket_for_each_of_its_requests(few_descriptors):
     async with Client("http://127.0.0.1:1", max_concurrency=1000):
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1000
+
+
+async def test_a_form_has_a_bodys_lists_and_leaves_out_its_nulls(site, monkeypatch):
+    monkeypatch.setattr("hocket.serve.http.STALL_SECONDS", 60)
+    body = {"file": b"abc", "prompt": None, "timestamp_granularities": ["segment"], "seed": 1}
+    async with Client(f"http://127.0.0.1:{site.port}") as client:
+        read = await client.post("/v1/audio/transcriptions", body)
+    assert read == {"file": "YWJj", "timestamp_granularities": ["segment"], "seed": "1"}
 
 
 async def test_no_client_sends_a_fatal_request_again(site, monkeypatch):
