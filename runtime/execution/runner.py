@@ -7,6 +7,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 import torch
@@ -128,7 +129,8 @@ class Runner:
             writer=None,
         )
         self.models.append(model)
-        return ModelDrafter(self._device, self._slots, model, self.sampler)
+        sequences = min(settings.config.max_num_seqs, settings.max_step_drafts)
+        return ModelDrafter(self._device, self._slots, model, self.sampler, sequences)
 
     async def probe(self) -> None:
         """Raises `CheckpointError` if a model's results depend on how its rows are batched."""
@@ -209,7 +211,9 @@ class Runner:
             for model in self.models:
                 if model.may_capture:
                     self._capture(model)
-                    if model is self.model and not self._pipe.after:
+                    if model is not self.model:
+                        cast(ModelDrafter, self._drafter).capture()
+                    elif not self._pipe.after:
                         self.sampler.capture(model)
         if self._hands_off:
             longest = min(sizes.pages, pages_for(settings.max_model_len))

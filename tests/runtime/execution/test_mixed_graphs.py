@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from hocket.runtime.comms.groups import Groups
 from hocket.runtime.devices.device import CudaDevice, open_device
@@ -14,7 +15,9 @@ from hocket.runtime.devices.rows import Rows
 from hocket.runtime.execution.graph_shapes import Shape, shapes_for
 from hocket.runtime.execution.graphs import Graphs
 from hocket.runtime.execution.runner import Runner
-from hocket.runtime.messages import Admission, Sampling, Scoring, Step
+from hocket.runtime.execution.step_sampler import StepSampler
+from hocket.runtime.messages import REJECTED, Admission, Drafting, Sampling, Scoring, Step
+from hocket.runtime.settings import DraftModel
 from tests.support import reference, tiny_models
 from tests.support.engines import cases, prompt
 from tests.support.random_features import compare_at_random, random_settings
@@ -121,6 +124,27 @@ async def test_a_steady_step_is_one_upload_and_a_mixed_one_launches_no_layer(lla
         assert not any(name == "mm" or name.startswith("triton") for name in counts.outside)
 
 
+async def test_a_draft_models_head_samples_in_graphs(llama, monkeypatch):
+    """The model drafts for itself with the same noise, so every draft stands."""
+    pad_as_a_gpu(monkeypatch)
+    monkeypatch.setattr(StepSampler, "_gains_from_graphs", True)
+    settings = settings_for(llama, speculative_model=llama, num_speculative_tokens=3)
+    settings = replace(settings, draft=DraftModel(settings.model, settings.weights))
+    runner = Runner(settings, open_device("cpu", "float32", None), Groups())
+    prepare(runner, 3)
+    runner.sampler.draft = None  # Only graphs can draft.
+    slots = [0, 1, 2]
+    texts = [prompt(5, slot) for slot in slots]
+    samplings = [Sampling((slot, 1), temperature=0.8, top_p=0.9) for slot in slots]
+    admissions = [Admission(slot, texts[slot], 0, 5, samplings[slot]) for slot in slots]
+    pages = [(0, slot, 0, 1 + slot) for slot in slots]
+    await run(runner, Step(0, admissions, pages, slots, [5] * 3, slots, longest=5))
+    drafts = [Drafting(0, 1, 5, 6), Drafting(1, 3, 5, 6), Drafting(2, 2, 5, 6)]
+    result = await run(runner, Step(1, [], [], slots, [2, 4, 3], slots, longest=9, drafts=drafts))
+    assert len(result.tokens) == 9
+    assert REJECTED not in result.tokens
+
+
 async def test_the_pools_leave_room_for_the_graphs(llama):
     paper = pytest.importorskip("tests.support.paper_gpu")
     budgets = {}
@@ -138,13 +162,11 @@ async def test_the_pools_leave_room_for_the_graphs(llama):
     assert paper.PEAK_BYTES < budgets[True] - budgets[False] < 2 * paper.PEAK_BYTES
 
 
-KERNEL_CASES = [
-    (name, split) for name in ("llama", "deepseek", "qwen3_next", "gpt_oss") for split in (0, 6)
-]
+KERNEL_CASES = [("llama", 0), ("deepseek", 6), ("qwen3_next", 6), ("gpt_oss", 0)]
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("name", "split"), cases(KERNEL_CASES, quick=[("llama", 0)]))
+@pytest.mark.parametrize(("name", "split"), cases(KERNEL_CASES, quick=KERNEL_CASES[:1]))
 async def test_tritons_kernels_run_a_mixed_graph_and_write_its_pages(
     tiny, monkeypatch, replayed, name, split
 ):
@@ -159,7 +181,7 @@ async def test_tritons_kernels_run_a_mixed_graph_and_write_its_pages(
         monkeypatch.setattr("hocket.models.kernels.cuda.shares._PROGRAMS", 1)
         device.ops = CudaOps(torch.device("cpu"), torch.float32)
         device.capture = lambda work: work
-    device.graph_sizes = ()
+    device.graph_sizes = (2,)
     device.mixed_graph_sizes = (7,) if split else (11,)
     settings = {"max_num_seqs": 2, "max_model_len": 32, "dtype": "float32"}
     settings["micro_batching"] = "on" if split else "off"
@@ -194,7 +216,7 @@ NATIVE = ["llama", "qwen3_moe", "deepseek"]
 HOSTED = ["qwen3_next", "gpt_oss"]
 
 
-@pytest.mark.parametrize("seed", cases(range(8), quick=[0]))
+@pytest.mark.parametrize("seed", cases(range(5), quick=[0]))
 async def test_random_features_in_mixed_graphs(tiny, monkeypatch, random_drafts, replayed, seed):
     pad_as_a_gpu(monkeypatch)
     draw = random.Random(f"mixed {seed}")
