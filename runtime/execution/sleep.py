@@ -3,13 +3,10 @@
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from hocket.models.weights.bindings import Weights
     from hocket.runtime.devices.device import Device
     from hocket.runtime.execution.runner import Runner
 
 Move = Literal["save", "release", "take", "restore"]  # the methods of `DeviceMemory`
-
-_NATIVE_BUFFER = ".e_score_correction_bias"
 
 
 def move_memory(device: "Device", runner: "Runner", move: Move, *args: int) -> None:
@@ -24,16 +21,3 @@ def move_memory(device: "Device", runner: "Runner", move: Move, *args: int) -> N
             runner.model.weights.note_dropped()
         if wakes_caches:
             runner.store.touch()
-
-
-def whole_update(weights: "Weights") -> list[str]:
-    """The names that an update must bring after a sleep that dropped the weights.
-
-    Buffers are not among a trainer's parameters, and survive.
-    """
-    optional = weights.zero_if_absent | weights.naming.buffers.keys()
-    return [
-        name
-        for name in weights.shapes
-        if name not in optional and not name.endswith(_NATIVE_BUFFER)
-    ]
