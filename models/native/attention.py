@@ -6,6 +6,7 @@ from hocket.models.batch import Batch
 from hocket.models.kernels.ops import Attending, Rotation
 from hocket.models.layers import ColumnLinear, RowLinear
 from hocket.models.native.kv_scales import fitted, normed_bounds, rotated_bounds
+from hocket.models.native.rope import Rotary
 from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.sparsity import DoubleSparsity
@@ -54,6 +55,7 @@ class Attention:
             weights.bind(f"{name}.q_norm.weight", (dim,), norms[0].copy_)
             weights.bind(f"{name}.k_norm.weight", (dim,), norms[1].copy_)
         self._rotation = Rotation(cos_sin, norms, spec.rms_norm_eps)
+        self._rotary = Rotary(weights.ops, cos_sin)
         self._attending = Attending(dim**-0.5, cache.window, cache.chunked)
         self._name = name
         self._stored_scales = weights.kv_scales
@@ -96,14 +98,10 @@ class Attention:
     def _rotated(self, qkv: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each [rows, its heads, dim]."""
         rotation = self._rotation
-        if Attention not in batch.memo:
-            angles = rotation.cos_sin[batch.rope_positions].chunk(2, 1)
-            batch.memo[Attention] = [half.repeat(1, 2) for half in angles]
-        cos, sin = batch.memo[Attention]
         kv_heads = len(self._kv_heads)
-        by_head = qkv.view(len(qkv), -1, cos.shape[1])
+        by_head = qkv.view(len(qkv), -1, rotation.cos_sin.shape[1])
         queries, keys, values = by_head.tensor_split([-2 * kv_heads, -kv_heads], 1)
         if rotation.norms is not None:
             queries = self._ops.rms_norm(queries, rotation.norms[0], rotation.eps)
             keys = self._ops.rms_norm(keys, rotation.norms[1], rotation.eps)
-        return self._ops.rotate(queries, cos, sin), self._ops.rotate(keys, cos, sin), values
+        return self._rotary(queries, batch), self._rotary(keys, batch), values

@@ -10,7 +10,7 @@ from torch.nn.functional import layer_norm
 from hocket.models.batch import Batch
 from hocket.models.kernels.ops import Choosing
 from hocket.models.layers import ColumnLinear, WideLinear
-from hocket.models.native.rope import rotated
+from hocket.models.native.rope import Rotary
 from hocket.models.native.spec import ModelSpec
 from hocket.models.weights.bindings import Weights
 
@@ -19,13 +19,14 @@ _EPS = 1e-6
 
 class Indexer:
     def __init__(
-        self, weights: Weights, name: str, spec: ModelSpec, cache: int, max_len: int
+        self, weights: Weights, name: str, spec: ModelSpec, cache: int, cos_sin: Tensor
     ) -> None:
         assert spec.index and spec.latent and spec.latent.q_lora_rank
         self._ops = weights.ops
         self._cache = cache
         self._index = spec.index
-        self._choosing = Choosing(min(spec.index.index_topk, max_len))
+        self._choosing = Choosing(min(spec.index.index_topk, len(cos_sin)))
+        self._rotary = Rotary(weights.ops, cos_sin, spec.index.rope_interleave)
         hidden = spec.hidden_size
         heads = spec.index.index_n_heads
         dim = spec.index.index_head_dim
@@ -42,7 +43,7 @@ class Indexer:
         self._norm = in_fp32("k_norm.weight", dim), in_fp32("k_norm.bias", dim)
         self._gates = WideLinear(weights, f"{name}.weights_proj", heads, hidden)
 
-    def __call__(self, x: Tensor, compressed: Tensor, angles: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Tensor, compressed: Tensor, batch: Batch) -> Tensor:
         """Given the layer's input and its compressed queries. Returns what `Ops.choose` does.
 
         The model's positive factors on the scores are left out, since they change no choice.
@@ -51,13 +52,7 @@ class Indexer:
         adapters = batch.adapters
         labels = self._labels(x, adapters)
         labels = layer_norm(labels.float(), [dim], *self._norm, eps=_EPS).to(x.dtype)
-        self._ops.store_labels(self._rotated(labels.unsqueeze(1), angles), batch, self._cache)
-        queries = self._rotated(self._queries(compressed, adapters).view(len(x), -1, dim), angles)
+        self._ops.store_labels(self._rotary(labels.unsqueeze(1), batch), batch, self._cache)
+        queries = self._rotary(self._queries(compressed, adapters).view(len(x), -1, dim), batch)
         gates = self._gates(x, adapters)
         return self._ops.choose(queries, gates, batch, self._cache, self._choosing)
-
-    def _rotated(self, x: Tensor, angles: Tensor) -> Tensor:
-        """[rows, heads, dim], whose first channels turn."""
-        turning, still = x.tensor_split([angles.shape[1]], 2)
-        turned = rotated(turning, angles.unsqueeze(1), self._index.rope_interleave)
-        return torch.cat([turned, still], 2)

@@ -15,7 +15,7 @@ from hocket.models.native.attention import channels
 from hocket.models.native.expanded import Division, ExpandedAttention
 from hocket.models.native.indexer import Indexer
 from hocket.models.native.kv_scales import fitted, normed_bounds, rotated_bounds
-from hocket.models.native.rope import pairs, rotated
+from hocket.models.native.rope import Rotary, pairs
 from hocket.models.native.spec import ModelSpec
 from hocket.models.partition import Partition
 from hocket.models.weights.bindings import Weights
@@ -37,9 +37,8 @@ class LatentAttention:
         assert spec.latent is not None
         self._ops = weights.ops
         self._cache = layer
-        self._cos_sin = cos_sin
+        self._rotary = Rotary(weights.ops, cos_sin, spec.latent.rope_interleave)
         self._latent = spec.latent
-        self._interleaved = spec.latent.rope_interleave
         hidden = spec.hidden_size
         rank = spec.latent.kv_lora_rank
         q_rank = spec.latent.q_lora_rank
@@ -78,7 +77,7 @@ class LatentAttention:
         self._indexer = None
         for cache, labels in spec.labels().items():
             if labels.layer == layer:
-                self._indexer = Indexer(weights, f"{name}.indexer", spec, cache, len(cos_sin))
+                self._indexer = Indexer(weights, f"{name}.indexer", spec, cache, cos_sin)
         self._name = name
         self._all_heads = range(spec.num_attention_heads)
         self._stored_scales = weights.kv_scales
@@ -100,24 +99,24 @@ class LatentAttention:
     def _bounds(self, gain: Tensor) -> Tensor:
         """[rank + rotated]"""
         rank = self._latent.kv_lora_rank
-        outputs = range(rank, rank + self._cos_sin.shape[1])
+        cos_sin = self._rotary.cos_sin
+        outputs = range(rank, rank + cos_sin.shape[1])
         (bounds,) = self._kv_down.bounds(outputs, normed_bounds(gain), len(outputs))
-        low, high = pairs(bounds, self._interleaved)
-        return torch.cat([normed_bounds(self._kv_norm), rotated_bounds(low, high, self._cos_sin)])
+        low, high = pairs(bounds, self._rotary.interleaved)
+        return torch.cat([normed_bounds(self._kv_norm), rotated_bounds(low, high, cos_sin)])
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, hidden] -> partial [rows, hidden]"""
-        angles = self._cos_sin[batch.rope_positions]
         adapters = batch.adapters
         compressed = x
         if self._q_down:
             compressed = self._ops.rms_norm(self._q_down(x, adapters), self._q_norm, _EPS)
         if self._indexer:  # Its choice also serves the layers after it that have none.
-            batch.memo[Indexer] = self._indexer(x, compressed, angles, batch)
+            batch.memo[Indexer] = self._indexer(x, compressed, batch)
         queries = self._q(compressed, adapters).view(len(x), len(self._keys_up), -1)
         still, turning = queries.tensor_split([self._latent.qk_nope_head_dim], 2)
-        turned = rotated(turning, angles.unsqueeze(1), self._interleaved)
-        latents = self._latents(x, angles, adapters)
+        turned = self._rotary(turning, batch)
+        latents = self._latents(x, batch)
         if self._expanded and (division := self._expanded.divide(batch)):
             values = self._both_ways(still, turned, latents, batch, self._expanded, division)
         else:
@@ -125,12 +124,13 @@ class LatentAttention:
             values = self._attend(absorbed, latents, batch, batch.memo.get(Indexer))
         return self._out(values.flatten(1), adapters)
 
-    def _latents(self, x: Tensor, angles: Tensor, adapters: Tensor | None) -> Tensor:
+    def _latents(self, x: Tensor, batch: Batch) -> Tensor:
         """[rows, rank + rotated], as the pool holds them."""
         rank = self._latent.kv_lora_rank
-        kv = self._kv_down(x, adapters)
+        kv = self._kv_down(x, batch.adapters)
         normed = self._ops.rms_norm(kv[:, :rank], self._kv_norm, _EPS)
-        latents = torch.cat([normed, rotated(kv[:, rank:], angles, self._interleaved)], 1)
+        turned = self._rotary(kv[:, None, rank:], batch).squeeze(1)
+        latents = torch.cat([normed, turned], 1)
         return latents if self._kv_scales is None else latents.div_(self._kv_scales)
 
     def _both_ways(

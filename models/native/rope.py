@@ -1,10 +1,13 @@
-"""Rotary angles, computed in fp32 as transformers computes them, and a plain rotation by them."""
+"""Rotary angles, computed in fp32 as transformers computes them, and the rotation by them."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hocket.models.batch import Batch
+from hocket.models.kernels.ops import Ops
 from hocket.models.native.spec import ModelSpec, Rope
 
 
@@ -35,11 +38,23 @@ def pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
     return (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
 
 
-def rotated(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-    """By rows of the table. The result has all the pairs' first channels, and then their second."""
-    cos, sin = angles.chunk(2, -1)
-    low, high = pairs(x, interleaved)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+@dataclass(frozen=True)
+class Rotary:
+    """Turns the first channels of each head, as many as the model's one table is wide."""
+
+    ops: Ops
+    cos_sin: Tensor
+    interleaved: bool = False
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """[rows, heads, dim]. The result has the pairs' first channels, and then their second."""
+        if Rotary not in batch.memo:
+            angles = self.cos_sin[batch.rope_positions].chunk(2, 1)
+            batch.memo[Rotary] = [half.repeat(1, 2) for half in angles]
+        if self.interleaved:
+            turning, still = x.tensor_split([self.cos_sin.shape[1]], 2)
+            x = torch.cat([*pairs(turning, interleaved=True), still], 2)
+        return self.ops.rotate(x, *batch.memo[Rotary])
 
 
 def _yarn_scale(rope: Rope) -> float:

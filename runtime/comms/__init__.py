@@ -1,1 +1,1 @@
-"""Tensors on their way between shards: collectives, pipelines and KV transfers."""
+"""Tensors on their way between shards: collectives and pipelines."""

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from hocket.models.kernels import ops
 from hocket.models.kernels.cuda.shares import LOG2_E, shared_range, shared_row
+from hocket.models.kernels.cuda.store import token_starts
 
 EVERY_TOKEN = tl.constexpr(ops.EVERY_TOKEN)
 LOWEST = tl.constexpr(-1e30)  # a softmax's first maximum: with -inf, a masked block would give NaN
@@ -177,8 +178,7 @@ def attend_range(
         if SEGMENT:
             inside &= seen >= start
         at = seen if chosen is None else tl.load(chosen + seen, listed & inside, seen)
-        page = tl.load(pages + at // PAGE, inside, 0).to(tl.int64)
-        starts = (((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * DIM)[:, None]
+        starts = token_starts(pages, at, inside, kv_head, KV_HEADS, PAGE, DIM)[:, None]
         stored = inside[:, None]
         if DEPTH:
             scores = scores_in_pieces(queries, live, key_pool + starts, stored, scales, DIM, DEPTH)

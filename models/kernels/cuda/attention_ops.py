@@ -1,4 +1,8 @@
-"""The half of `CudaOps` that keeps paged caches and attends to them: it launches their kernels."""
+"""The half of `CudaOps` that keeps paged caches and attends to them: it launches their kernels.
+
+A prompt's long runs go through `flash.py`, other runs in tiles, and singles in the shares of
+`shares.py`. With `batch_invariant`, `fixed_attention.py` takes the place of all three.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -126,7 +130,7 @@ class AttentionOps:
             "CHUNKED": choosing.chunked,
         }
         for turn in _turns(rows, at_once):
-            shares = share_out(batch, turn, replies_only, heads, longest=choosing.window)
+            shares = share_out(batch, turn, heads, choosing.window, of_singles=replies_only)
             score_labels[(len(shares), heads)](
                 queries,
                 gates,
@@ -191,21 +195,15 @@ class AttentionOps:
             attend_tiles[(len(tiles), heads, self._tile_height // options["ROWS"])](
                 queries, out, tiles, sinks=attending.sinks, **options, **common
             )
-        if singles := len(batch.singles):
-            options = self.card.attention_tile(_TEAM, dim, self.dtype, pool.dtype)
-            teams = kv_heads * triton.cdiv(heads // kv_heads, _TEAM)
+        if len(batch.singles):
             longest = attending.window if chosen is None else chosen.shape[2]
-            shares = share_out(batch, range(singles), True, teams, longest)
+            teams = kv_heads * triton.cdiv(heads // kv_heads, _TEAM)
+            shares = share_out(batch, range(len(batch.singles)), teams, longest, of_singles=True)
             partials, lses = shares.room(heads, dim)
+            options = self.card.attention_tile(_TEAM, dim, self.dtype, pool.dtype)
+            options |= _listing(chosen)
             attend_singles[(len(shares), teams)](
-                queries,
-                partials,
-                lses,
-                shares.shares,
-                TEAM=_TEAM,
-                **_listing(chosen),
-                **options,
-                **common,
+                queries, partials, lses, shares.shares, TEAM=_TEAM, **options, **common
             )
             shares.merge(partials, lses, attending.sinks, out)
         return out
@@ -261,7 +259,7 @@ class AttentionOps:
         longest = 0 if chosen is None else chosen.shape[2]
         out = queries.new_empty(rows, heads, rank)
         for turn in _turns(rows, most_at_once(heads * max(splits, 1) * rank)):
-            shares = share_out(batch, turn, False, teams, longest, splits)
+            shares = share_out(batch, turn, teams, longest, splits)
             partials, lses = shares.room(heads, rank)
             attend_latents[(len(shares), teams)](
                 queries,

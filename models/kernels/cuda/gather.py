@@ -9,6 +9,7 @@ from hocket.models.batch import Cache
 from hocket.models.caches import PAGE_SIZE
 from hocket.models.kernels.cuda.cards import lanes_for
 from hocket.models.kernels.cuda.flash_plan import COPY_TOKENS, Call
+from hocket.models.kernels.cuda.store import token_starts
 
 _COPIED_VALUES = 4096  # by one program at a time
 
@@ -63,11 +64,11 @@ def gather_pages(
     lanes = tl.arange(0, LANES)[None, :]
     for first in range(0, count, BLOCK):
         tokens = first + tl.arange(0, BLOCK)[:, None]
+        stored = tokens < count
         at = position + tokens
-        page = tl.load(pages + at // PAGE, tokens < count, 0).to(tl.int64)
-        source = ((page * KV_HEADS + kv_head) * PAGE + at % PAGE) * DIM + lanes
+        source = token_starts(pages, at, stored, kv_head, KV_HEADS, PAGE, DIM) + lanes
         target = ((place + tokens) * KV_HEADS + kv_head) * DIM + lanes
-        inside = (tokens < count) & (lanes < DIM)
+        inside = stored & (lanes < DIM)
         _copy(key_pool + source, keys + target, inside, scales, kv_head, lanes, DIM)
         if values is not None:
             row = KV_HEADS + kv_head

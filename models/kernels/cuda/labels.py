@@ -10,6 +10,7 @@ import triton.language as tl
 
 from hocket.models.kernels.cuda.attention import EVERY_TOKEN, first_visible, scores_in_pieces
 from hocket.models.kernels.cuda.shares import shared_range, shared_row
+from hocket.models.kernels.cuda.store import token_starts
 
 _DIGIT_BITS = tl.constexpr(4)
 _DIGITS = tl.constexpr(16)
@@ -75,8 +76,7 @@ def score_labels(
     for first in range(start, stop, BLOCK):
         seen = first + tl.arange(0, BLOCK)
         stored = seen < stop
-        page = tl.load(pages + seen // PAGE, stored, 0).to(tl.int64)
-        labels = pool + (((page * heads + head) * PAGE + seen % PAGE) * DIM)[:, None]
+        labels = pool + token_starts(pages, seen, stored, head, heads, PAGE, DIM)[:, None]
         scores = tl.full([BLOCK], float("-inf") if gates is None else 0.0, tl.float32)
         for team in range(0, GROUP, TEAM):
             members = (team + tl.arange(0, TEAM))[:, None]

@@ -14,6 +14,7 @@ from hocket.models.kernels.cuda.attention import (
     softmax_step,
 )
 from hocket.models.kernels.cuda.shares import LOG2_E, shared_range, shared_row
+from hocket.models.kernels.cuda.store import token_starts
 
 
 @triton.jit
@@ -67,8 +68,7 @@ def attend_latents(
     for first in range(start, stop, BLOCK):
         seen = first + tl.arange(0, BLOCK)
         at = seen if chosen is None else tl.load(chosen + seen, listed & (seen < stop), seen)
-        page = tl.load(pages + at // PAGE, seen < stop, 0).to(tl.int64)
-        latents = pool + ((page * PAGE + at % PAGE) * DIM)[:, None]
+        latents = pool + token_starts(pages, at, seen < stop, 0, 1, PAGE, DIM)[:, None]
         stored = (seen < stop)[:, None]
         value = tl.load(latents + lanes, stored & (lanes < RANK), 0.0).to(query.dtype)
         if DEPTH:

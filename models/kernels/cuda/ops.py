@@ -1,8 +1,8 @@
 """`Ops` for CUDA: cuBLAS products and Triton kernels. Nothing here waits for the device.
 
-Launch grids depend on row counts alone, never on context lengths, so a captured graph fits
-every later step of its size. With `batch_invariant`, the `fixed_*` kernels take the place of those
-whose order of sums would follow the rows.
+Without `Batch.prompt_runs`, launch grids depend on row counts alone, never on context lengths, so a
+captured graph fits every later step of its size. With `batch_invariant`, the `fixed_*` kernels take
+the place of those whose order of sums would follow the rows.
 """
 
 from collections.abc import Sequence

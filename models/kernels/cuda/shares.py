@@ -57,9 +57,14 @@ class Shares:
 
 
 def share_out(
-    batch: Batch, which: range, of_singles: bool, programs: int, longest: int = 0, splits: int = 0
+    batch: Batch,
+    which: range,
+    programs: int,
+    longest: int = 0,
+    splits: int = 0,
+    of_singles: bool = False,
 ) -> Shares:
-    """For these of a batch's singles, or of all its rows, where each share takes so many programs.
+    """For these of a batch's rows, or of its singles, where each share takes so many programs.
 
     If they are not 0, no row reads more than `longest` positions, and each has just these `splits`.
     """

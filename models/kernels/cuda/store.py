@@ -50,6 +50,21 @@ def vector_paging(batch: Batch, cache: int) -> dict[str, Any]:
 
 
 @triton.jit
+def token_starts(
+    pages: tl.tensor,
+    positions: tl.tensor,
+    stored: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    PAGE: tl.constexpr,
+    DIM: tl.constexpr,
+) -> tl.tensor:
+    """Where in a pool one head of these positions begins. `pages` is a slot's row of the table."""
+    page = tl.load(pages + positions // PAGE, stored, 0).to(tl.int64)
+    return ((page * heads + head) * PAGE + positions % PAGE) * DIM
+
+
+@triton.jit
 def store_saturated(target: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     """An fp8 has no room for outliers, which must not become infinities."""
     if target.dtype.element_ty == tl.float8e4nv:
@@ -79,8 +94,7 @@ def _store_head(
     if scales is not None:
         key /= tl.load(scales + kv_head * DIM + lanes, inside, 1.0)
         value /= tl.load(scales + (KV_HEADS + kv_head) * DIM + lanes, inside, 1.0)
-    page = tl.load(pages + position // PAGE).to(tl.int64)
-    offsets = ((page * KV_HEADS + kv_head) * PAGE + position % PAGE) * DIM + lanes
+    offsets = token_starts(pages, position, True, kv_head, KV_HEADS, PAGE, DIM) + lanes
     store_saturated(key_pool + offsets, key, inside)
     store_saturated(value_pool + offsets, value, inside)
 
@@ -212,6 +226,6 @@ def store_vectors(
     lanes = tl.arange(0, LANES)
     inside = lanes < DIM
     position = tl.load(positions + row)
-    page = tl.load(table + tl.load(slots + row) * TABLE + position // PAGE).to(tl.int64)
-    target = pool + ((page * heads + head) * PAGE + position % PAGE) * DIM + lanes
+    pages = table + tl.load(slots + row) * TABLE
+    target = pool + token_starts(pages, position, True, head, heads, PAGE, DIM) + lanes
     store_saturated(target, tl.load(vectors + (row * heads + head) * DIM + lanes, inside), inside)

@@ -19,7 +19,7 @@ def splits_of(lengths, unused=0, **options):
     positions = upload(lengths) - 1
     singles = upload([*reversed(range(len(lengths))), *[UNUSED_SINGLE] * unused])
     batch = Batch(positions, positions, positions, positions, singles, singles[:0], {})
-    shares = share_out(batch, range(len(singles)), True, 8, **options)
+    shares = share_out(batch, range(len(singles)), 8, of_singles=True, **options)
     splits = shares.bounds.diff().tolist()
     expected = [
         [row, index, split, count]
