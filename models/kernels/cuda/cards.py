@@ -74,7 +74,8 @@ class Card:
 def label_tile(group: int, dim: int, dtype: torch.dtype) -> dict[str, int]:
     """Launch options for `group` queries over labels of `dim`. These fit every card."""
     if dtype == torch.float32:
-        return {"TEAM": _LEAST_SIDE, "BLOCK": 32, "DEPTH": _LEAST_SIDE, "num_warps": 4}
+        sides = {"TEAM": _LEAST_SIDE, "BLOCK": 32, "DEPTH": _LEAST_SIDE}
+        return sides | {"num_warps": 4, "maxnreg": ALL_REGISTERS}
     team = min(lanes_for(group), 64)
     return {"TEAM": team, "BLOCK": 64, "DEPTH": min(lanes_for(dim), 32), "num_warps": 4}
 
