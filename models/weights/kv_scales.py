@@ -35,6 +35,10 @@ class KvScales:
         self._claims: dict[BlockId, _Claim] = {}
         self._scales: Scales = {}
 
+    @property
+    def are_stored(self) -> bool:
+        return bool(self._scales)
+
     def claim(self, name: str, heads: int, required: bool = False) -> None:
         """`heads` counts those of all ranks."""
         if self.wanted:

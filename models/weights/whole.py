@@ -1,6 +1,7 @@
 """The names that an update by named tensors must bring, to count as all of a model's weights.
 
-Only a shard of the last stage knows whether the head is a tensor of its own, so ask that one.
+Only the last stage knows whether the head is a tensor of its own, and only a layer's own stage
+whether it has stored KV scales.
 """
 
 from typing import TYPE_CHECKING
@@ -18,9 +19,12 @@ def serving_names(weights: "Weights") -> list[str]:
 def superseding_names(weights: "Weights", is_tied_by_config: bool) -> list[str] | None:
     """Enough that a shard has nothing left from its checkpoint, if any names are.
 
-    A checkpoint also decides the layout of codes, the scales of KV, and whether the head is tied.
+    A checkpoint may also decide the layout of codes, some scales, and whether the head is tied.
     """
     has_own_head = is_tied_by_config and weights.naming.head not in weights.naming.ties
-    if weights.quantisation or weights.kv_scales.wanted or has_own_head:
+    quantisation = weights.quantisation
+    has_codes = quantisation and not quantisation.on_load
+    has_column_scales = quantisation and quantisation.name == "int4"
+    if has_codes or has_column_scales or weights.kv_scales.are_stored or has_own_head:
         return None
     return list(weights.shapes)
