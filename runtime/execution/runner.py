@@ -211,22 +211,24 @@ class Runner:
             for model in self.models:
                 if model.may_capture:
                     self._capture(model)
-                    if model is not self.model:
-                        cast(ModelDrafter, self._drafter).capture()
-                    elif not self._pipe.after:
-                        self.sampler.capture(model)
         if self._hands_off:
             longest = min(sizes.pages, pages_for(settings.max_model_len))
             self._buffers = Buffers(self._device, self.target_pools, longest)
 
     def _capture(self, model: LoadedModel) -> None:
-        if shapes := model.graph_shapes():
-            model.capture(shapes)
-        elif self._group.rank == 0:
-            ModelLog(logger, self._settings.config.name).warning(
-                "Steps run without graphs: %s reads tensors' values on the host",
-                model.info.model_type,
-            )
+        """Its forward, and then its head with the sampler."""
+        if not model.implementation.capturable:
+            if self._group.rank == 0:
+                ModelLog(logger, self._settings.config.name).warning(
+                    "Steps run without graphs: %s reads tensors' values on the host",
+                    model.info.model_type,
+                )
+            return
+        model.capture(model.graph_shapes())
+        if model is not self.model:
+            cast(ModelDrafter, self._drafter).capture()
+        elif not self._pipe.after:
+            self.sampler.capture(model)
 
     async def time_forward(
         self, model: LoadedModel, step: Step, layers: range, logits: bool = False
@@ -319,10 +321,10 @@ class Runner:
             await self._draft(DraftPlan.of(step))
         sampled = None if pipe.after else self.sampler.select_rows(step, slots, counts, drafts)
         real_rows = len(rows)
-        has_runs = real_rows > len(slots)
+        exchange = self._groups.exchange
         if step.ranks:
-            rows = rows.padded(step.ranks.totals()[self._groups.exchange.rank], self._slots.padding)
-        elif sampled and not step.scorings and has_runs and self._groups.exchange.size == 1:
+            rows = rows.padded(step.ranks.totals()[exchange.rank], self._slots.padding)
+        elif sampled and real_rows > len(slots) and not step.scorings and exchange.size == 1:
             # Not among attention ranks: the others would have to know how many rows are left.
             rows = replace(rows, wanted=sampled.host_rows)
 

@@ -25,7 +25,9 @@ def on_paper(model, dtype, **settings):
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    report = json.loads(done.stdout)
+    assert not any("attend" in entry for entry in report.get("mixed", [])), "it ran eagerly"
+    return report
 
 
 def assert_compiled_before_serving(report):
@@ -61,7 +63,7 @@ def test_experts_latents_fp8_and_drafts_never_wait_for_the_gpu(
     report = on_paper(edited(tiny(name), tmp_path, **sizes), "bfloat16", **settings)
     assert_compiled_before_serving(report)
     assert {"grouped_product", f"attend_{attention}"} <= report["shared memory"].keys()
-    assert report["drafts"].count("replay") == (2 if drafter == "ngram" else 5)
+    assert report["drafts"].count("replay") == (2 if drafter == "ngram" else 8)
     assert not any("grouped_product" in entry for entry in report["drafts"])
 
 
