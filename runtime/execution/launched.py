@@ -4,6 +4,7 @@ from collections.abc import Awaitable
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hocket.runtime.devices.device import Device
@@ -19,6 +20,11 @@ class Results:
     scored: list[Ranking] = field(default_factory=list)
     sums: list[Tensor] = field(default_factory=list)
     failures: dict[int, str] = field(default_factory=dict)
+
+
+def checksums_of(x: Tensor) -> Tensor:
+    """Each row's sum. Only whether it is finite counts, and `same_bits` lets one with `out` by."""
+    return torch.sum(x, 1, dtype=torch.float32, out=x.new_empty(len(x), dtype=torch.float32))
 
 
 class Launched:

@@ -17,18 +17,15 @@ from hocket.runtime.devices.device import Device
 from hocket.runtime.devices.rows import Packer, Rows
 from hocket.runtime.devices.slots import Slots
 from hocket.runtime.execution.head_graphs import HeadGraph, HeadGraphs
-from hocket.runtime.execution.launched import Results
+from hocket.runtime.execution.launched import Results, checksums_of
 from hocket.runtime.execution.loaded_model import LoadedModel
-from hocket.runtime.messages import Admission, Scoring, Step
+from hocket.runtime.execution.scoring import Scorer
+from hocket.runtime.messages import Admission, Step
 from hocket.runtime.sampling.drafts import verify
 from hocket.runtime.sampling.grammars import Grammars, Masks, PendingMasks
-from hocket.runtime.sampling.logprobs import Ranking, rank, with_ranks
-from hocket.runtime.sampling.pooling import summarise
+from hocket.runtime.sampling.logprobs import Ranking, blocks_of
 from hocket.runtime.sampling.sampler import Sampler
 from hocket.runtime.settings import Settings
-
-_SCORED_ROWS = 256  # prompt rows whose logits exist at one time
-_CPU_LOGITS = 4 << 20  # at one time: a copy of more would be given fresh pages, which is slow
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +49,7 @@ class StepSampler:
         self._slots = slots
         self._verifies = settings.max_drafts > 0
         self._graphs = HeadGraphs(device, slots.padding, settings.max_decode_rows)
+        self._scorer = Scorer(device, slots)
         processed = settings.config.logprobs_mode == "processed_logprobs"
         self._sampler = Sampler(device, slots, settings.vocab_size, processed)
         self.grammars = Grammars(settings, device, slots) if last_stage and not group.rank else None
@@ -111,12 +109,9 @@ class StepSampler:
             all_sampled = len(sampled.host_rows) == hidden.shape[0]
             logits = await model.logits(hidden if all_sampled else hidden[rows], sampled.host_slots)
         # Every row is checked, so that bad KV is found by the step that stores it.
-        results = Results(hidden.new_empty(0, dtype=torch.int64), _checksums(hidden))
-        if model.info.ranks_pairs:
-            await self._score_pairs(model, hidden, step.scorings, results)
-        else:
-            for scoring in step.scorings:
-                await self._score(model, hidden, scoring, results)
+        results = Results(hidden.new_empty(0, dtype=torch.int64), checksums_of(hidden))
+        if step.scorings:
+            await self._scorer.score(model, hidden, step.scorings, results)
         if sampled.graph:  # Last, since a replay overwrites what the forward's graph gave.
             count = len(sampled.host_rows)
             results.tokens = await self._graphs.replay(
@@ -137,7 +132,7 @@ class StepSampler:
     ) -> tuple[Tensor, Tensor]:
         """What a graph holds."""
         logits = await model.logits(hidden)
-        checksums = _checksums(logits)
+        checksums = checksums_of(logits)
         positions = self._slots.computed[slots] + depths
         if self._group.rank == 0:
             tokens = self._sampler.draw(logits, slots, positions, narrows)
@@ -151,7 +146,7 @@ class StepSampler:
         slots, rows, depths = sampled.on_device
         positions = self._slots.computed[slots] + depths
         if self._group.rank == 0:
-            results.checksums.index_add_(0, rows, _checksums(logits))
+            results.checksums.index_add_(0, rows, checksums_of(logits))
             masks = await sampled.masks(model.coordinator.on_progress) if sampled.masks else None
             tokens, results.sampled = self._sample(
                 logits, sampled.host_slots, slots, positions, step.longest, masks
@@ -194,12 +189,6 @@ class StepSampler:
         await self._group.broadcast(tokens)
         return tokens
 
-    def _blocks(self, logits: Tensor) -> list[slice]:
-        """The rows that are worked on at one time."""
-        rows, vocab = logits.shape
-        size = max(1, _CPU_LOGITS // vocab) if self._device.ops.host_reads_are_free else rows
-        return [slice(first, first + size) for first in range(0, rows, size)]
-
     def _sample(
         self,
         logits: Tensor,
@@ -210,7 +199,7 @@ class StepSampler:
         masks: Masks | None,
     ) -> tuple[Tensor, list[Ranking]]:
         sample = self._sampler.sample
-        blocks = self._blocks(logits)
+        blocks = blocks_of(self._device.ops, logits)
         if len(blocks) == 1:
             tokens, ranking = sample(logits, host_slots, slots, positions, longest, masks)
             return tokens, [ranking] if ranking else []
@@ -226,42 +215,6 @@ class StepSampler:
                 rankings.append(Ranking(ranking.ids, ranking.values, wanted))
             self._device.mark()
         return tokens, rankings
-
-    async def _score_pairs(
-        self, model: LoadedModel, hidden: Tensor, scorings: list[Scoring], results: Results
-    ) -> None:
-        firsts = self._device.upload(np.array([scoring.row for scoring in scorings]))
-        slots = np.array([scoring.slot for scoring in scorings])
-        scores = await model.logits(hidden[firsts], slots)
-        results.checksums.index_add_(0, firsts, _checksums(scores))
-        results.sums += scores.unbind()
-
-    async def _score(
-        self, model: LoadedModel, hidden: Tensor, scoring: Scoring, results: Results
-    ) -> None:
-        rows = slice(scoring.row, scoring.row + scoring.count)
-        hidden = hidden[rows]
-        if scoring.top is None:
-            results.sums.append(summarise(hidden.float(), scoring.position - 1))
-            return
-        positions = slice(scoring.position, scoring.position + scoring.count)
-        tokens = self._slots.tokens[scoring.slot, positions].long()
-        checksums = results.checksums[rows]
-        for first in range(0, scoring.count, _SCORED_ROWS):
-            block = slice(first, first + _SCORED_ROWS)
-            logits = await model.logits(hidden[block], np.full(len(tokens[block]), scoring.slot))
-            checksums[block] += _checksums(logits)
-            for part in self._blocks(logits):
-                logprobs = self._device.ops.log_softmax(logits[part])
-                wanted = dict.fromkeys(range(len(logprobs)), scoring.top)
-                ranking = rank(self._device.ops, logprobs, tokens[block][part], wanted)
-                results.scored.append(with_ranks(ranking, logprobs))
-            model.coordinator.on_progress()
-
-
-def _checksums(x: Tensor) -> Tensor:
-    """Each row's sum. Only whether it is finite counts, and `same_bits` lets one with `out` by."""
-    return torch.sum(x, 1, dtype=torch.float32, out=x.new_empty(len(x), dtype=torch.float32))
 
 
 def _masks_within(masks: Masks, block: slice) -> Masks | None:

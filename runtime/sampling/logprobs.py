@@ -10,6 +10,8 @@ from torch import Tensor
 from hocket.models.kernels.ops import Ops
 from hocket.runtime.messages import Logprob
 
+_CPU_LOGITS = 4 << 20  # at one time: a copy of more would be given fresh pages, which is slow
+
 
 @dataclass(frozen=True)
 class Ranking:
@@ -40,6 +42,13 @@ class Ranking:
             for entry, place in zip(entries.values(), self.ranks.tolist(), strict=True):
                 entry.rank = place
         return entries
+
+
+def blocks_of(ops: Ops, logits: Tensor) -> list[slice]:
+    """The rows whose logprobs may exist at one time."""
+    rows, vocab = logits.shape
+    size = max(1, _CPU_LOGITS // vocab) if ops.host_reads_are_free else rows
+    return [slice(first, first + size) for first in range(0, rows, size)]
 
 
 def rank(ops: Ops, logprobs: Tensor, tokens: Tensor, wanted: dict[int, int]) -> Ranking:

@@ -21,7 +21,5 @@ def ban_repeats(
     ends = history.positions[:, overlap:]
     banned = (ngrams[..., :overlap] == endings[history.owners].unsqueeze(1)).all(2)
     banned &= (ends - overlap >= starts[history.owners].unsqueeze(1)) & (ends < lengths[row])
-    last = ngrams[..., overlap]
-    banned &= last >= 0  # An embedding is no token.
-    cells = row * width + last.clamp(0, width - 1)
+    cells = row * width + ngrams[..., overlap].clamp(0, width - 1)
     logits.view(-1).index_add_(0, cells.flatten(), torch.where(banned, -torch.inf, 0.0).flatten())

@@ -79,7 +79,7 @@ def test_a_long_sequence_does_not_lengthen_the_others_penalties():
         Sampling(temperature=1, top_k=5, logprobs=20),
     ],
 )
-def test_one_rows_sort_or_logprobs_are_not_done_for_all(costly):
+def test_one_rows_cut_or_logprobs_are_not_done_for_all(costly):
     samplings = [costly, *[Sampling(temperature=1, top_k=5)] * 20]
     texts = [[1, 2]] * len(samplings)
     logits = torch.randn(len(texts), 10_000, generator=torch.Generator().manual_seed(0))
@@ -106,7 +106,7 @@ async def test_a_large_step_is_sampled_in_blocks_with_the_same_results(llama, mo
     prompts = [prompt(3 + row) for row in range(7)]
     async with running(llama) as engine:
         expected = await engine.complete(prompts, params)
-        monkeypatch.setattr("hocket.runtime.execution.step_sampler._CPU_LOGITS", 2 * 258)
+        monkeypatch.setattr("hocket.runtime.sampling.logprobs._CPU_LOGITS", 2 * 258)
         results = await engine.complete(prompts, params)
         assert (await engine.stats()).migrations == 0  # A new replica would hide a crash.
     for ours, theirs in zip(results, expected, strict=True):
