@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import psutil
 import uvloop
-from serve_layouts import LAYOUTS, launch
+from benchmarks.programs.serve_layouts import LAYOUTS, launch
 
 from hocket import Client, Result, SamplingParams
 from hocket.actors.tasks import together

@@ -257,6 +257,24 @@ async def test_a_replacement_takes_an_adapter_that_has_outgrown_the_updated_weig
             await engine.load_lora("b", first.folder)
 
 
+async def test_between_the_parts_of_an_update_the_dropped_weights_judge_an_adapter(llama, first):
+    """The matrices are zero then, and would leave an fp8 cache no room for any adapter."""
+    named = dict(reference.model(llama).named_parameters())
+    values = {name: named.pop(name) for name in list(named) if "v_proj" in name}
+    async with running(llama, enable_lora=True, kv_cache_dtype="fp8_e4m3") as engine:
+        await engine.load_lora("a", first.folder)
+        before = await ask(engine, "a")
+        await engine.sleep(2)
+        await engine.wake_up()
+        await engine.update_weights(named)
+        await engine.load_lora("b", first.folder)
+        await engine.update_weights(values)
+        assert (await ask(engine, "b")).token_ids == before.token_ids
+        await engine.update_weights({name: tensor / 100 for name, tensor in values.items()})
+        with pytest.raises(InvalidRequestError, match="8 times as large"):
+            await engine.load_lora("c", first.folder)
+
+
 @pytest.mark.exhaustive
 async def test_an_adapter_loads_though_the_only_replica_died_asleep(llama, first):
     async with running(llama, enable_lora=True) as engine:
