@@ -23,6 +23,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import msgspec
+import torch
 import uvloop
 from faults import forked_workers, ledger
 from faults.leftovers import MachineLeftovers, adopt_orphans
@@ -30,6 +31,7 @@ from faults.scenarios import LAYOUTS, MODELS, Scenario
 from faults.trial import Recorded, Trial
 
 from hocket.actors.hosts.ray_cluster import Cluster
+from hocket.actors.hosts.ray_internals import mute_worker_logs
 
 
 class Run:
@@ -53,7 +55,8 @@ class Run:
         if self._arguments.workers == "forked":
             self._fork_workers()
         leftovers = MachineLeftovers()
-        async with Cluster.connected(log_to_driver=False):
+        async with Cluster.connected():
+            mute_worker_logs()  # Ray would explain each death at length.
             for number, scenario in enumerate(self._scenarios):
                 await self._try(
                     scenario, len(range(number, self._arguments.kills, len(self._scenarios)))
@@ -114,6 +117,7 @@ def main() -> None:
     arguments.ledger.touch()
     run = Run(arguments)
     gc.freeze()  # Each round's search for leaks would walk all that has been imported.
+    torch.set_num_threads(1)  # The undisturbed engine's others would only spin.
     adopt_orphans()
     try:
         # Its name is short enough for Ray's sockets.

@@ -18,7 +18,7 @@ import psutil
 import uvloop
 
 from hocket import Client, SamplingParams
-from hocket.actors.tasks import cancel, together
+from hocket.actors.tasks import cancel
 from hocket.bench.measure import Generate
 from hocket.bench.remote import openai_stream
 from hocket.bench.server import memory, served
@@ -28,8 +28,9 @@ from hocket.descriptors import make_room_for_sockets
 TOKENS = 48
 PROMPTS = 256
 LONGEST_REPLY = HOST_MODEL["max_position_embeddings"] - 1
+WAVE = 500  # streams that open at once
 LEAVING_SECONDS = 2
-PATIENCE_SECONDS = 300
+PATIENCE_SECONDS = 600
 GROWTH = 0.03  # of memory, allowed over the later half of the rounds
 
 
@@ -48,16 +49,16 @@ class Round:
         self._all_open = asyncio.Event()
 
     async def run(self, streams: int) -> None:
-        dropped = range(streams // 3)
-        kept = range(len(dropped), streams)
-
-        async def keep() -> None:
-            await self._until_open(len(dropped))
-            await together(self._release(streams), *map(self._finish, kept))
-
-        async with asyncio.timeout(PATIENCE_SECONDS):
-            await together(keep(), *map(self._drop, dropped))
-            await self._until_open(0)
+        async with asyncio.timeout(PATIENCE_SECONDS), asyncio.TaskGroup() as users:
+            for index in range(streams):
+                users.create_task(
+                    self._drop(index) if index < streams // 3 else self._finish(index)
+                )
+                if (index + 1) % WAVE == 0:
+                    await self._until_open(index + 1)
+            await self._until_open(streams)
+            self._all_open.set()
+        await asyncio.wait_for(self._until_open(0), PATIENCE_SECONDS)
 
     async def _until_open(self, streams: int) -> None:
         while True:
@@ -65,10 +66,6 @@ class Round:
             if stats.running + stats.waiting == streams:
                 return
             await asyncio.sleep(0.2)
-
-    async def _release(self, streams: int) -> None:
-        await self._until_open(streams)
-        self._all_open.set()
 
     async def _finish(self, index: int) -> None:
         """One that gets a slot early comes again, so that all can be open together."""

@@ -17,6 +17,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from hocket.actors.channel import Address
 from hocket.actors.hosts import ray_given_group
 from hocket.actors.hosts.host import Placement, ShardLocation
 from hocket.actors.hosts.ray_cluster import Cluster
@@ -26,11 +27,15 @@ from hocket.actors.scheduler import SchedulerActor
 from hocket.actors.shard import Shard
 from hocket.actors.tasks import together
 from hocket.actors.vllm import VllmActor
+from hocket.models.hosted.spec import HostedSpec
 from hocket.runtime.cache.memory import Memory
+from hocket.runtime.cache.sizes import Budget
 from hocket.runtime.config import EngineConfig
 from hocket.runtime.errors import EngineError
+from hocket.runtime.settings import Settings
 
 _SHARD_CODE = "hocket.runtime.execution.runner"
+_HOSTED_CODE = "hocket.models.hosted.model"
 
 
 class _Located:
@@ -51,12 +56,26 @@ class _Located:
 
 class RayShard(Shard, _Located):
     async def memory(self, location: ShardLocation) -> Memory:
-        if _SHARD_CODE not in sys.modules:
-            gc.disable()  # It would walk torch's objects many times, and free none.
-            importlib.import_module(_SHARD_CODE)
-            gc.freeze()
-            gc.enable()
+        _import_for_good(_SHARD_CODE)
         return await super().memory(location)
+
+    async def load(
+        self, settings: Settings, index: int, location: ShardLocation, store: Address | None
+    ) -> Budget:
+        if isinstance(settings.model.spec, HostedSpec):
+            _import_for_good(_HOSTED_CODE)
+        return await super().load(settings, index, location, store)
+
+
+def _import_for_good(module: str) -> None:
+    """The collector would walk torch's and transformers' objects many times, and free none."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            importlib.import_module(module)
+            gc.freeze()
+        finally:
+            gc.enable()
 
 
 class RayVllm(VllmActor, _Located):

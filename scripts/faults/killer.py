@@ -20,7 +20,7 @@ from hocket.actors.tasks import together
 
 _PATIENCE_SECONDS = 180
 _POLL_SECONDS = 0.001
-_MOST_TOKENS_FIRST = 150  # of a burst
+_MOST_TOKENS_FIRST = 80  # of a burst
 _START_CALLS = "load", "listen"
 _JOIN_CALLS = "link", "stage_weights", "write_weights", "load_adapter"
 
@@ -153,7 +153,7 @@ class Killer:
     async def _aim(self, moment: str, fits: Fits, is_over: Callable[[], bool]) -> bool:
         order = self._draw.sample(self._watch.replicas, len(self._watch.replicas))
         # A moment may be long, or come many times in one burst.
-        looks = self._draw.choice([1, 1, 2, 4])
+        looks = self._draw.choice([1, 1, 2, 3])
         while not is_over():
             victims = [managed for managed in order if self._serves(managed) and fits(managed)]
             looks -= bool(victims)

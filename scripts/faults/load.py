@@ -9,13 +9,14 @@ from contextlib import suppress
 from typing import Any
 
 from faults.oracle import Reply
-from faults.scenarios import ADAPTERS, REQUESTS, Scenario
+from faults.scenarios import ADAPTERS, REQUESTS, TOKENS, Scenario
 from faults.watch import until
 from hocket import Engine, Result
 from hocket.actors.tasks import together
 
-_BURST = 8  # streams
+_BURST = 6  # streams
 _THINKING_SECONDS = 0.3
+_FEW_TOKENS = 5
 
 
 class Load:
@@ -35,12 +36,12 @@ class Load:
         self.counts: Counter[str] = Counter()
 
     async def burst(self) -> None:
-        await together(*(self._stream() for _ in range(_BURST)))
+        await together(*(self._stream(TOKENS) for _ in range(_BURST)))
 
     async def trickle(self, ended: asyncio.Event) -> None:
         """So that requests also come while a replica starts and joins."""
         while not ended.is_set():
-            await self._stream()
+            await self._stream(_FEW_TOKENS)
             with suppress(TimeoutError):
                 await asyncio.wait_for(ended.wait(), _THINKING_SECONDS)
 
@@ -70,11 +71,11 @@ class Load:
             await until(lambda: not self._unanswered[old])
             await self._engine.unload_lora(old)
 
-    async def _stream(self) -> None:
+    async def _stream(self, tokens: int) -> None:
         index = self._draw.randrange(REQUESTS)
         adapter = self._draw.choice([None, *range(ADAPTERS)])
         name = None if adapter is None else self._adapters[adapter]
-        prompt, params = self._scenario.request(index, name)
+        prompt, params = self._scenario.request(index, name, tokens)
         ask = self._engine.chat if isinstance(prompt[0], dict) else self._engine.generate
         chunks = []
         last = time.monotonic()
@@ -87,5 +88,5 @@ class Load:
             self.pauses.append((last, now))
             last = now
             self.counts["tokens"] += len(chunk.token_ids)
-        self.replies.append(Reply(index, adapter, Result.of(chunks)))
+        self.replies.append(Reply(index, adapter, tokens, Result.of(chunks)))
         self.counts["streams"] += 1

@@ -19,6 +19,7 @@ class Fault(Exception):
 class Reply:
     index: int  # of its request
     adapter: int | None
+    tokens: int  # that it asked for
     result: Result
 
 
@@ -76,7 +77,7 @@ class Oracle:
 def _parts(reply: Reply, weights_of: dict[int, int]) -> list[tuple[_Question, int]]:
     """Each with the place in the reply at which it ends."""
     result = reply.result
-    if not len(result.token_ids) == len(result.logprobs) == TOKENS:
+    if not len(result.token_ids) == len(result.logprobs) == reply.tokens:
         raise Fault(f"request {reply.index} has lost or doubled tokens: {result}")
     parts = []
     start = 0

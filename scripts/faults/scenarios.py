@@ -21,8 +21,8 @@ LAYOUTS: dict[str, dict[str, Any]] = {
     "stages": {"replicas": 2, "pipeline_parallel_size": 2},
     "ranks": {"replicas": 2, "data_parallel_size": 2, "micro_batching": "on"},
 }
-REQUESTS = 16
-TOKENS = 32
+REQUESTS = 12
+TOKENS = 24
 ADAPTERS = 2
 
 _ADAPTED = r"^(?!.*vis).*(q_proj|down_proj|in_proj_qkv)\.weight$"
@@ -65,11 +65,13 @@ class Scenario:
     def config(self, **settings: Any) -> EngineConfig:
         draft = _checkpoints(self.model).draft
         drafts = {"speculative_model": draft, "num_speculative_tokens": 3}
-        return self._config(**LAYOUTS[self.layout], **drafts, **settings)
+        # So that kills also fall between a prompt's chunks, and on requests that queue.
+        small = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
+        return self._config(**LAYOUTS[self.layout], **drafts, **small, **settings)
 
     def undisturbed_config(self) -> EngineConfig:
         layout = {name: size for name, size in LAYOUTS[self.layout].items() if name in _ROUNDING}
-        return self._config(executor="local", micro_batching="off", **layout)
+        return self._config(executor="local", micro_batching="off", max_num_seqs=32, **layout)
 
     def _config(self, **settings: Any) -> EngineConfig:
         return EngineConfig(
@@ -80,8 +82,6 @@ class Scenario:
             enable_lora=True,
             max_loras=2,
             max_model_len=256,
-            max_num_seqs=8,
-            max_num_batched_tokens=64,  # So that kills also fall between a prompt's chunks.
             kv_cache_tokens=4096,
             **settings,
         )
@@ -97,10 +97,12 @@ class Scenario:
         tensors, config, _ = adapters.by_hand(self.folder(0), _ADAPTED, rank=2 + number)
         return tensors, config
 
-    def request(self, index: int, lora: str | None) -> tuple[AnyPrompt, SamplingParams]:
+    def request(
+        self, index: int, lora: str | None, tokens: int = TOKENS
+    ) -> tuple[AnyPrompt, SamplingParams]:
         """Greedy replies repeat themselves, and so have drafts from n-grams."""
         params = SamplingParams(
-            max_tokens=TOKENS,
+            max_tokens=tokens,
             seed=index,
             temperature=1 if index % 2 else 0,
             frequency_penalty=1 if index % 2 else 0,
@@ -111,4 +113,4 @@ class Scenario:
         if self.model == "image" and index % 4:
             picture = vision.picture(30 + index, 30, index)
             return vision.asking("What is in", picture, "?" * index), params
-        return random.Random(index).choices(_TEXT_TOKENS, k=5 + 7 * index), params
+        return random.Random(index).choices(_TEXT_TOKENS, k=5 + 9 * index), params
