@@ -29,9 +29,10 @@ class Links:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def join(self, endpoint: Endpoint, replica: Replica) -> None:
-        others = [s for s in self._replicas if {s.role, endpoint.role} == {"prefill", "decode"}]
         self._replicas[endpoint] = replica
-        pairs = [(endpoint, s) if endpoint.role == "prefill" else (s, endpoint) for s in others]
+        sources = [each for each in self._replicas if each.role == "prefill"]
+        targets = [each for each in self._replicas if each.role == "decode"]
+        pairs = [pair for pair in itertools.product(sources, targets) if endpoint in pair]
         connected = await together(*(self._connect(*pair) for pair in pairs))
         for pair, succeeded in zip(pairs, connected, strict=True):
             if not succeeded:

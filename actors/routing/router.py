@@ -238,9 +238,11 @@ class RequestRouter:
         request = route.request
         weight = _SUSPICION[route.strikes]
         tolerated = max(0, _MAX_SUSPICION - weight)
-        able = [s for s in self.endpoints if not s.draining and s.suspicion <= tolerated]
-        prefills = [] if route.source else [s for s in able if s.role == "prefill"]
-        choices = prefills or [s for s in able if s.role != "prefill"]
+        able = [
+            each for each in self.endpoints if not each.draining and each.suspicion <= tolerated
+        ]
+        prefills = [] if route.source else [each for each in able if each.role == "prefill"]
+        choices = prefills or [each for each in able if each.role != "prefill"]
         if not choices:
             self._pending[request.id] = route
             return

@@ -40,7 +40,7 @@ class Version:
     number: int
     checkpoint: Checkpoint
     dummy: bool = False  # random weights stand in for the checkpoint's
-    tensors: dict[str, list[_Saved]] = field(default_factory=dict)
+    tensors: _Tensors = field(default_factory=dict)
     tokenizer: Checkpoint | None = None  # the files of the `tokenizer` setting
     superseded: bool = False  # the tensors leave nothing of the checkpoint's, which may then go
 
@@ -74,7 +74,7 @@ class Change:
     """An update that has not been accepted yet."""
 
     checkpoint: Checkpoint | None = None
-    tensors: dict[str, list[_Saved]] = field(default_factory=dict)
+    tensors: _Tensors = field(default_factory=dict)
     superseding: list[str] | None = None  # the names that would leave nothing of a checkpoint
 
 
