@@ -36,14 +36,19 @@ _BuildAll = Callable[[Weights, Partition, int], Loaded]
 
 
 def load_model(
-    weights: Weights, info: ModelInfo, part: Partition, max_len: int, source: Checkpoint | None
+    weights: Weights,
+    info: ModelInfo,
+    part: Partition,
+    max_len: int,
+    source: Checkpoint | None,
+    eager: bool = False,
 ) -> Loaded:
     """With no `source`, the weights are random. `info.dtype` is the one that they will have."""
     remove_abandoned()  # A shard that was killed on this node may have left staged tensors.
     weights.dtype = getattr(torch, info.dtype)
     weights.quantisation = info.quantisation
     weights.holds_head = info.num_layers - 1 in part.layers
-    weights.naming, build = _implementation(info)
+    weights.naming, build = _implementation(info, eager=eager)
     if source is None:
         model = build(weights, part, max_len)
         randomise(weights)
@@ -53,7 +58,7 @@ def load_model(
         head = weights.naming.head
         # Fine-tunes often train the head and leave `tie_word_embeddings` set. The head wins.
         if weights.holds_head and head in weights.naming.ties and reader.differs(head):
-            weights.naming, build = _implementation(info, may_tie=False)
+            weights.naming, build = _implementation(info, may_tie=False, eager=eager)
             reader = Reader(stored, weights.naming, info.quantisation)
         # After an update, the source of a quantised model may be plain. Its config decides then.
         weights.stored = partial(reader.cuts, weights) if reader.is_quantised else None
@@ -70,8 +75,10 @@ def naming_of(info: ModelInfo) -> Naming:
     return naming
 
 
-def _implementation(info: ModelInfo, may_tie: bool = True) -> tuple[Naming, _BuildAll]:
-    naming, build = _text_implementation(info, may_tie)
+def _implementation(
+    info: ModelInfo, may_tie: bool = True, eager: bool = False
+) -> tuple[Naming, _BuildAll]:
+    naming, build = _text_implementation(info, may_tie, eager)
     vision = info.vision
     if vision is None:
         return naming, lambda *arguments: Loaded(build(*arguments))
@@ -87,7 +94,7 @@ def _implementation(info: ModelInfo, may_tie: bool = True) -> tuple[Naming, _Bui
     return TowerNaming(naming, module), build_both
 
 
-def _text_implementation(info: ModelInfo, may_tie: bool) -> tuple[Naming, _Build]:
+def _text_implementation(info: ModelInfo, may_tie: bool, eager: bool) -> tuple[Naming, _Build]:
     if not may_tie:
         info = msgspec.structs.replace(info, tied=False)
     if isinstance(info.spec, ModelSpec):
@@ -109,7 +116,7 @@ def _text_implementation(info: ModelInfo, may_tie: bool) -> tuple[Naming, _Build
         module = build_encoder(info.spec, tied=may_tie)
         return HostedNaming(module), partial(Seq2Seq if info.source else Encoder, module, info)
     module = build_module(info.spec, tied=may_tie)
-    return HostedNaming(module), partial(HostedModel, module, info)
+    return HostedNaming(module), partial(HostedModel, module, info, eager=eager)
 
 
 def _build_native(

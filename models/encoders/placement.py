@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.activations import GELUTanh, NewGELUActivation
 
 from hocket.models.caches import Paged, scaled
-from hocket.models.hosted import fused, linear, placement
+from hocket.models.hosted import linear, norms, placement
 from hocket.models.hosted.calls import running
 from hocket.models.hosted.mlps import as_module
 from hocket.models.hosted.survey import stored_tensors
@@ -116,7 +116,7 @@ class Placement:
     def _place_parameter(self, name: str) -> None:
         owner, _, attribute = name.rpartition(".")
         module = self._module.get_submodule(owner)
-        form = fused.norm_form(module)
+        form = norms.norm_form(module)
         storage = self._weights.whole(name, *self._left.pop(name).shape)
         setattr(module, attribute, nn.Parameter(storage, requires_grad=False))
         if form and not form.offset:

@@ -79,5 +79,6 @@ def _run_adapted(
     adapters = running().adapters
     if adapters is None:
         return forward(*args, **kwargs)
-    with _AfterLinear(lambda x, _, result: site.add(result, in_dtype(x, dtype), adapters)):
+    adding = _AfterLinear(lambda x, _, result: site.add(result, in_dtype(x, dtype), adapters))
+    with running().unfused(*args, *kwargs.values()), adding:
         return forward(*args, **kwargs)

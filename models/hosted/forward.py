@@ -4,8 +4,9 @@ It runs in a greenlet. At a collective that switches out, and the coroutine arou
 """
 
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
@@ -18,8 +19,13 @@ from hocket.models.hosted.calls import AttentionArguments, answered_by
 from hocket.models.hosted.experts import Experts
 from hocket.models.hosted.linear import widened
 from hocket.models.kernels.ops import Ops
+from hocket.models.kernels.recurrences import PicksChannels
+
+if TYPE_CHECKING:  # It needs Triton.
+    from hocket.models.hosted.fusion import Fusion
 
 T = TypeVar("T")
+_NOTHING = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,9 @@ class HostedForward:
         experts: dict[nn.Module, Experts],
         batch: Any,
         collectives: Collectives,
+        fusion: "Fusion | None" = None,
     ) -> None:
+        self._fusion = fusion
         self.batch: Batch = batch
         self.adapters: Tensor | None = None if batch is None else batch.adapters
         self._ops = ops
@@ -58,10 +66,17 @@ class HostedForward:
     def positions(self) -> Tensor:
         return self.batch.rope_positions
 
+    @property
+    def fusion(self) -> "Fusion | None":
+        """Only in the model's own code, and not inside `unfused`."""
+        return self._fusion if self._fusion and self._fusion.is_noting else None
+
     async def run(self, work: Callable[[], Tensor]) -> Tensor:
         def main() -> Tensor:
-            with answered_by(self):
-                return work()
+            with answered_by(self), self._fusion or _NOTHING:
+                result = work()
+                with self.unfused(result):
+                    return result
 
         runner = greenlet(main)
         try:
@@ -73,27 +88,30 @@ class HostedForward:
                 runner.throw()
         return handed
 
+    def unfused(self, *needed: Tensor | None) -> AbstractContextManager[None]:
+        """Around Hocket's own kernels and collectives, which need the values of these tensors."""
+        return self._fusion.paused(*needed) if self._fusion else _NOTHING
+
     def all_reduce(self, x: Tensor) -> Tensor:
-        return _wait(self._collectives.all_reduce(x.contiguous()))
+        with self.unfused(x):
+            return _wait(self._collectives.all_reduce(x.contiguous()))
 
     def all_gather(self, x: Tensor) -> Tensor:
-        return _wait(self._collectives.all_gather(x.contiguous()))
+        with self.unfused(x):
+            return _wait(self._collectives.all_gather(x.contiguous()))
 
     def attend(self, arguments: AttentionArguments) -> Tensor:
         hook = self._next("attention")
         assert hook.attention is not None
-        mixed = hook.attention(arguments, self.batch)
+        with self.unfused(arguments.queries, arguments.keys, arguments.values, arguments.sinks):
+            mixed = hook.attention(arguments, self.batch)
         whole = widened(mixed, hook.attention.heads, arguments.queries.shape[1])
         return self._summed(hook, whole)
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
         hook = self._next("convolution")
-        convolve = self._ops.recurrences.convolve
-        if (ours := hook.channels) is None:
-            return convolve(x, weight, bias, silu, self.batch, hook.index)
-        bias = None if bias is None else bias[ours]
-        mixed = convolve(x.index_select(1, ours), weight[ours], bias, silu, self.batch, hook.index)
-        return self._summed(hook, mixed.new_zeros(x.shape).index_copy_(1, ours, mixed))
+        with self.unfused(x, weight, bias):
+            return self._convolve(hook, x, weight, bias, silu)
 
     def scan(
         self, queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor | None
@@ -108,14 +126,31 @@ class HostedForward:
             log_decay = _sliced(log_decay, heads)
             beta = None if beta is None else _sliced(beta, heads)
         scan = self._ops.recurrences.scan
-        mixed = scan(queries, keys, values, log_decay, beta, self.batch, hook.index)
+        with self.unfused(queries, keys, values, log_decay, beta):
+            mixed = scan(queries, keys, values, log_decay, beta, self.batch, hook.index)
         return self._summed(hook, widened(mixed, heads, count))
 
     def experts(self, module: nn.Module, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         experts = self._experts[module]
         exchange = Exchange(experts.attention_ranks, self.batch, self._collectives)
-        mixed = experts(*_wait(exchange.send(x, chosen, shares, self.adapters)))
-        return self.all_reduce(_wait(exchange.collect(mixed)))
+        with self.unfused(x, chosen, shares):
+            mixed = experts(*_wait(exchange.send(x, chosen, shares, self.adapters)))
+            return self.all_reduce(_wait(exchange.collect(mixed)))
+
+    def _convolve(
+        self, hook: Hook, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
+    ) -> Tensor:
+        recurrences = self._ops.recurrences
+        held = hook.channels
+        place = self.batch, hook.index
+        if held is None:
+            return recurrences.convolve(x, weight, bias, silu, *place)
+        if isinstance(recurrences, PicksChannels):
+            mixed = recurrences.convolve_held(x, weight, bias, silu, *place, held)
+            return self._summed(hook, mixed)
+        bias = None if bias is None else bias[held]
+        mixed = recurrences.convolve(x.index_select(1, held), weight[held], bias, silu, *place)
+        return self._summed(hook, mixed.new_zeros(x.shape).index_copy_(1, held, mixed))
 
     def _next(self, kind: str) -> Hook:
         hook = next(self._hooks, None)

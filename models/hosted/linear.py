@@ -16,6 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hocket.models.adapters.sites import Site
 from hocket.models.adapters.slices import Slices
+from hocket.models.caches import scaled
 from hocket.models.hosted.calls import running
 from hocket.models.weights.bindings import Weights
 from hocket.models.weights.matrices import Source, bind_matrix
@@ -79,14 +80,26 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         """[..., inputs] -> [..., outputs]"""
+        calls = running()
+        with calls.unfused(x):
+            y = self._product(in_dtype(x, self._dtype))
         bias = self._module.bias
-        x = in_dtype(x, self._dtype)
+        if self._share.inputs is not None and bias is not None:
+            return y + bias
+        if self._index is None:
+            return y
+        whole = calls.fusion and calls.fusion.widened(y, self._share.outputs, self._width)
+        if whole is None:
+            whole = y.new_zeros(*y.shape[:-1], self._width).index_copy_(-1, self._index, y)
+        return whole
+
+    def _product(self, x: Tensor) -> Tensor:
+        """This rank's outputs. Where ranks sum their terms, the bias is left out."""
         if (columns := self._share.inputs) is not None:
-            y = running().all_reduce(self._multiply(x[..., columns.start : columns.stop], None))
-            return y if bias is None else y + bias
-        if self._index is not None:
-            ours = self._multiply(x, None if bias is None else bias[self._index])
-            return ours.new_zeros(*x.shape[:-1], self._width).index_copy_(-1, self._index, ours)
+            return running().all_reduce(self._multiply(x[..., columns.start : columns.stop], None))
+        bias = self._module.bias
+        if bias is not None and self._index is not None:
+            bias = bias[self._index]
         return self._multiply(x, bias)
 
     def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
@@ -102,4 +115,11 @@ def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def widened(x: Tensor, ours: range, width: int) -> Tensor:
     """[rows, ours, dim] -> [rows, width, dim], with zeros for the other ranks' heads."""
-    return x if len(ours) == width else pad(x, (0, 0, ours.start, width - ours.stop))
+    if len(ours) == width:
+        return x
+    rows, _, dim = x.shape
+    fusion = running().fusion
+    whole = fusion and fusion.widened(x.flatten(1), [scaled(ours, dim)], width * dim)
+    if whole is None:
+        return pad(x, (0, 0, ours.start, width - ours.stop))
+    return whole.view(rows, width, dim)

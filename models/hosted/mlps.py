@@ -75,8 +75,9 @@ def as_module(mlp: Mlp, ops: Ops) -> Callable[[Tensor], Tensor]:
     """A forward of any leading shape, for a native `Mlp`."""
 
     def forward(x: Tensor) -> Tensor:
-        rows = in_dtype(x, ops.dtype).flatten(0, -2)
         calls = running()
-        return calls.all_reduce(mlp(rows, calls.adapters)).view_as(x)
+        with calls.unfused(x):
+            rows = in_dtype(x, ops.dtype).flatten(0, -2)
+            return calls.all_reduce(mlp(rows, calls.adapters)).view_as(x)
 
     return forward

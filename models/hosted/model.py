@@ -1,7 +1,7 @@
 """A `Model` made of transformers' module, with its hooks answered by one rank."""
 
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -22,12 +22,21 @@ from hocket.models.partition import Partition
 from hocket.models.sparsity import DoubleSparsity
 from hocket.models.weights.bindings import Weights
 
+if TYPE_CHECKING:  # It needs Triton.
+    from hocket.models.hosted.fusion import Fusion
+
 
 class HostedModel:
     def __init__(
-        self, module: Any, info: ModelInfo, weights: Weights, part: Partition, max_len: int
+        self,
+        module: Any,
+        info: ModelInfo,
+        weights: Weights,
+        part: Partition,
+        max_len: int,
+        eager: bool = False,
     ) -> None:
-        """`module` is from `build_module`, and is changed."""
+        """`module` is from `build_module`, and is changed. If `eager`, no kernel is generated."""
         assert isinstance(info.spec, HostedSpec)
         self._ops = weights.ops
         self._module = module
@@ -36,6 +45,9 @@ class HostedModel:
         self.sparsity = DoubleSparsity(weights.ops, info, part)
         # A draft model is given the target's whole context, and may have a table of positions.
         self._last_position = info.max_positions - 1 if max_len > info.max_positions else None
+        # Fused sums have no fixed order, and a checkpoint's own code may pass torch's modes by.
+        is_plain = eager or weights.ops.batch_invariant or info.spec.code is not None
+        self.fuses = weights.ops.device.type != "cpu" and not is_plain
         structure = Structure(Survey(info.spec))
         sharding = shard(structure, part)
         self.capturable = structure.survey.capturable
@@ -71,7 +83,7 @@ class HostedModel:
                 return finished.hidden[0].to(self._ops.dtype).contiguous()
             raise AssertionError("the forward passed its trunk by")
 
-        return await self._forward(batch, collectives).run(work)
+        return await self._forward(batch, collectives, self._fusion()).run(work)
 
     async def logits(
         self, hidden: Tensor, collectives: Collectives, adapters: Tensor | None = None
@@ -91,10 +103,19 @@ class HostedModel:
             if hook.attention and hook.layer in layers:
                 hook.attention.fit_kv_scales()
 
-    def _forward(self, batch: Batch | None, collectives: Collectives) -> HostedForward:
+    def _fusion(self) -> "Fusion | None":
+        if not self.fuses:
+            return None
+        from hocket.models.hosted.fusion import Fusion
+
+        return Fusion(self._ops.device)
+
+    def _forward(
+        self, batch: Batch | None, collectives: Collectives, fusion: "Fusion | None" = None
+    ) -> HostedForward:
         first = batch.layers.start if batch else 0
         hooks = (hook for hook in self._hooks if hook.layer >= first)
-        return HostedForward(self._ops, hooks, self._experts, batch, collectives)
+        return HostedForward(self._ops, hooks, self._experts, batch, collectives, fusion)
 
     def _hook(
         self, weights: Weights, structure: Structure, call: HookCall, part: Partition, summed: bool

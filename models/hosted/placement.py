@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hocket.models.hosted import fused, linear
+from hocket.models.hosted import linear, norms
 from hocket.models.hosted.adapted import hook_router, takes_the_tokens
 from hocket.models.hosted.calls import running
 from hocket.models.hosted.dataflow import BEFORE_LAYERS
 from hocket.models.hosted.experts import Experts, stacked_names
 from hocket.models.hosted.mlps import as_module, gated_mlps
+from hocket.models.hosted.routers import Router, routers
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import stored_tensors
 from hocket.models.layers import Embedding, Head, Mlp, MlpForm, Vocabulary
@@ -39,6 +40,7 @@ class Placement:
     ) -> None:
         self.experts: dict[nn.Module, Experts] = {}
         self.mlps = gated_mlps(structure.survey)
+        self._routers = routers(structure.survey, weights.ops)
         self._weights = weights
         self._module = module
         self._structure = structure
@@ -147,25 +149,29 @@ class Placement:
         held = any(self._holds(owner) for owner, _ in places)
         runs = any(BEFORE_LAYERS in self._structure.layers_of(owner) for owner, _ in places)
         dtype = None if tensor.is_floating_point() else tensor.dtype
-        if dtype is None and self._fp32.search(name):
+        router = self._routers.get(places[0][0])
+        if dtype is None and (self._fp32.search(name) or (router and router.in_fp32)):
             dtype = torch.float32
         storage = self._weights.zeros(*(shape if held or runs else ()), dtype=dtype)
         writes: list[Callable[[Tensor], object]] = [storage.copy_]
         for owner, attribute in places:
             module = self._module.get_submodule(owner)
             if held and (form := self._norm_form(owner, module)):
-                norm = fused.Norm(self._weights.ops, form, shape[0])
+                norm = norms.Norm(self._weights.ops, form, shape[0])
                 module.forward = norm
                 writes.append(norm.write)
             setattr(module, attribute, nn.Parameter(storage.expand(shape), requires_grad=False))
         self._weights.only_if(held).bind(name, shape, partial(_write_all, writes))
         if held and len(shape) == 2 and places == [(owner, "weight")]:
-            hook_router(self._weights, self._structure.survey, owner, module)
+            if router:
+                module.forward = Router(self._weights, owner, module, router)
+            else:
+                hook_router(self._weights, self._structure.survey, owner, module)
 
-    def _norm_form(self, name: str, module: nn.Module) -> fused.NormForm | None:
+    def _norm_form(self, name: str, module: nn.Module) -> norms.NormForm | None:
         calls = self._structure.trace.calls.get(name)
         if calls and all(len(call.args) == 1 and not call.kwargs for call in calls):
-            return fused.norm_form(module)
+            return norms.norm_form(module)
         return None
 
 
@@ -213,7 +219,8 @@ def vocabulary_product(
 
 def _embed(embedding: Embedding, ids: Tensor) -> Tensor:
     calls = running()
-    return calls.all_reduce(embedding(ids.flatten(), calls.adapters)).view(*ids.shape, -1)
+    with calls.unfused():
+        return calls.all_reduce(embedding(ids.flatten(), calls.adapters)).view(*ids.shape, -1)
 
 
 def _logits(product: Head, head: nn.Linear, x: Tensor) -> Tensor:

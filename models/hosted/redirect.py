@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hocket.models.hosted import fused
 from hocket.models.hosted.calls import running
+from hocket.models.hosted.turns import Rope
 from hocket.models.kernels.ops import Ops
 
 _ROPE = "apply_rotary_pos_emb"
@@ -39,7 +39,7 @@ def redirect(module: nn.Module, ops: Ops, counts_rows: bool) -> None:
     names: dict[str, Any] = {"torch": _TorchWithPositions()} if counts_rows else {}
     # transformers' own decorators there only rename arguments. Another's may do more.
     if forward.__module__.startswith("transformers.") and _ROPE in forward.__code__.co_names:
-        names[_ROPE] = fused.Rope(ops, forward.__globals__[_ROPE])
+        names[_ROPE] = Rope(ops, forward.__globals__[_ROPE])
     if names:
         changed = types.FunctionType(
             forward.__code__,

@@ -51,6 +51,7 @@ class Trace:
     layer_order: list[int] = field(default_factory=list)
     direct: set[int] = field(default_factory=set)  # layers whose input is the last one's output
     weights_read: set[str] = field(default_factory=set)  # matrices that the code reads itself
+    results_read: set[str] = field(default_factory=set)  # modules, of the tuple that they return
     counting_rows: set[str] = field(default_factory=set)
     reads_values: bool = False
     computes_on_host: bool = False  # and so must copy to a GPU from pageable memory
@@ -175,6 +176,7 @@ class _Recorder:
         self._watch = Watch(self)
         self._names = {each: name for name, each in module.named_modules()}
         self._matrices: dict[int, list[str]] = defaultdict(list)  # by the id of their weight
+        self._makers: dict[int, str] = {}  # by the id of each part of a tuple that one returned
         self._generator = torch.Generator()
         self._trace = Trace()
         self._stack: list[str] = []
@@ -193,6 +195,7 @@ class _Recorder:
 
     def run(self, inputs: dict[str, Tensor]) -> Trace:
         self._trace = Trace()
+        self._makers.clear()
         self._layer = BEFORE_LAYERS
         self._last_output = None
         # Only the graph's shape matters, so a later change of a saved value is no error.
@@ -231,6 +234,8 @@ class _Recorder:
     def note_operands(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             self._trace.weights_read.update(self._matrices.get(id(tensor), ()))
+            if id(tensor) in self._makers:
+                self._trace.results_read.add(self._makers[id(tensor)])
 
     def note_host_read(self) -> None:
         self._trace.reads_values = True
@@ -289,6 +294,8 @@ class _Recorder:
             call.result = forward(*args, **kwargs)
         finally:
             self._stack.pop()
+        for each in call.result if isinstance(call.result, tuple) else ():
+            self._makers.setdefault(id(each), name)
         return call.result
 
     def _call_layer(

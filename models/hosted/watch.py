@@ -54,7 +54,7 @@ _FLAT = (
     "where",
 )
 # These take no more than a shape or a dtype from their tensor.
-_SHAPE_READS = {
+SHAPE_READS = {
     "__len__",
     "dim",
     "is_contiguous",
@@ -121,11 +121,11 @@ class Watch(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
-        if not self._watching or name in _SHAPE_READS or name.endswith("_like"):
+        if not self._watching or name in SHAPE_READS or name.endswith("_like"):
             return function(*args, **kwargs)
         if name == "__get__" and not isinstance(value := function(*args), Tensor):
             return value  # An attribute such as `dtype`, but not `T` or `data`.
-        operands = list(_tensors([args, list(kwargs.values())]))
+        operands = list(tensors_in([args, list(kwargs.values())]))
         self._observer.note_operands(operands)
         if _reads_values(name, args):
             self._observer.note_host_read()
@@ -142,7 +142,7 @@ class Watch(TorchFunctionMode):
             if kwargs.get("device") is None:
                 self._observer.note_host_tensor()
             result = self._observer.note_arange(result)
-        followed = all(tensor.requires_grad for tensor in _tensors(result))
+        followed = all(tensor.requires_grad for tensor in tensors_in(result))
         # The gradient of `max` reaches only the greatest value.
         if traced and (name in _HOST_READS or name in ("max", "min") or not followed):
             self._observer.opaque(traced, None)
@@ -151,7 +151,7 @@ class Watch(TorchFunctionMode):
 
 def _reads_values(name: str, args: Any) -> bool:
     if name == "__getitem__" or (name == "__setitem__" and isinstance(args[2], Tensor)):
-        return any(index.dtype == torch.bool for index in _tensors(args[1]))
+        return any(index.dtype == torch.bool for index in tensors_in(args[1]))
     return name in _HOST_READS or (name == "where" and len(args) == 1)
 
 
@@ -160,12 +160,12 @@ def _is_large_stand_in(tensor: Tensor) -> bool:
     return large and tensor.untyped_storage().data_ptr() == _stand_ins().data_ptr()
 
 
-def _tensors(nested: Any) -> Iterator[Tensor]:
+def tensors_in(nested: Any) -> Iterator[Tensor]:
     if isinstance(nested, Tensor):
         yield nested
     elif isinstance(nested, list | tuple):
         for each in nested:
-            yield from _tensors(each)
+            yield from tensors_in(each)
 
 
 def _on_meta(nested: Any) -> Any:

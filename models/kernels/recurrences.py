@@ -4,7 +4,7 @@
 Inputs may have any strides, and are in fp32 or in the activations' dtype. Arithmetic is in fp32.
 """
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -45,3 +45,20 @@ class Recurrences(Protocol):
             state += outer(value, key)
             result = state @ query
         """
+
+
+@runtime_checkable
+class PicksChannels(Protocol):
+    """Recurrences whose kernel can pick its channels, where copying them would cost launches."""
+
+    def convolve_held(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        silu: bool,
+        batch: Batch,
+        cache: int,
+        held: Tensor | None,
+    ) -> Tensor:
+        """`convolve` the `held` channels, in whose order the state lies. The others give zeros."""

@@ -42,6 +42,8 @@ def compile_for(arch, kernel, *args, grid, warmup, **kwargs):
     signature = {
         n: "constexpr" if n in constants else mangle_type(given[n]) for n in kernel.arg_names
     }
+    if kernel.__name__ == "fused_lines":
+        return compile_generated(arch, kernel, given, signature, constants, options)
     tensors = {
         i: given[n] for i, n in enumerate(kernel.arg_names) if isinstance(given[n], torch.Tensor)
     }
@@ -58,6 +60,27 @@ def compile_for(arch, kernel, *args, grid, warmup, **kwargs):
     key = f"{kernel.__name__} {arch} {signature} {constants} {options}"
     if key not in compiled:
         aligned = {(index,): [["tt.divisibility", 16]] for index in tensors}
+        source = ASTSource(kernel, signature, constants, aligned)
+        compiled[key] = triton.compile(source, GPUTarget("cuda", arch, 32), options)
+    return compiled[key]
+
+
+def compile_generated(arch, kernel, given, signature, constants, options):
+    """Its sizes and alignments vary, so it is specialised on them as Triton's own launch would."""
+    aligned = {}
+    for index, parameter in enumerate(kernel.params):
+        value = given[parameter.name]
+        if parameter.is_constexpr or parameter.do_not_specialize or isinstance(value, float):
+            continue
+        if torch.is_tensor(value):
+            value = value.storage_offset() * value.itemsize
+        elif value == 1:
+            constants[parameter.name] = 1
+            signature[parameter.name] = "constexpr"
+        if value % 16 == 0:
+            aligned[index,] = [["tt.divisibility", 16]]
+    key = f"{kernel.src} {arch} {signature} {constants} {list(aligned)} {options}"
+    if key not in compiled:
         source = ASTSource(kernel, signature, constants, aligned)
         compiled[key] = triton.compile(source, GPUTarget("cuda", arch, 32), options)
     return compiled[key]
@@ -133,7 +156,9 @@ def recurrent(ops, ring, width, channels, scan=None):
     state = Cache(empty(ops, 2, 1, 16, dtype=torch.float32), empty(ops, 2, ring, dtype=torch.int32))
     step = Batch(rows, rows, rows, rows, rows, rows.view(-1, 2), {0: state})
     weight = empty(ops, channels, width)
-    ops.recurrences.convolve(empty(ops, 8, channels), weight, empty(ops, channels), True, step, 0)
+    given = empty(ops, 8, channels), weight, empty(ops, channels), True, step, 0
+    ops.recurrences.convolve(*given)
+    ops.recurrences.convolve_held(*given, empty(ops, channels // 2, dtype=torch.int64))
     if scan:
         groups, heads, key_dim, value_dim, decays, delta = scan
         keys = empty(ops, 8, groups, key_dim, dtype=torch.float32 if delta else None)
@@ -141,6 +166,25 @@ def recurrent(ops, ring, width, channels, scan=None):
         log_decay = empty(ops, 8, heads, decays, dtype=torch.float32)
         beta = empty(ops, 8, heads) if delta else None
         ops.recurrences.scan(keys, keys, values, log_decay, beta, step, 0)
+
+
+def fused(ops, hidden, dim):
+    """Gemma's norms around a residual, a head's norm and rope, and a delta net's gates."""
+    from hocket.models.hosted.fusion import Fusion
+    from hocket.models.hosted.turns import Turn
+
+    x, y = empty(ops, 2, 8, hidden)
+    heads = empty(ops, 8, 4, 2 * dim)[..., :dim]
+    gain = empty(ops, hidden, dtype=torch.float32)
+    angles = empty(ops, 8, dim // 4)
+    with Fusion(ops.device) as fusion:
+        total = y + fusion.rms_norm(x, gain, 1e-6)
+        normed = fusion.rms_norm(total, gain, 1e-6)
+        turned = fusion.rotate(fusion.rms_norm(heads, gain[:dim], 1e-6), angles, angles, Turn())
+        decay = -angles[0].float().exp() * torch.nn.functional.softplus(angles.float())
+        gated = torch.nn.functional.gelu(angles).clamp(max=7) * angles.sigmoid()
+        with fusion.paused(normed, turned, decay, gated):
+            pass
 
 
 def latent(ops, rank, pool=None):

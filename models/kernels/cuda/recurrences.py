@@ -24,18 +24,31 @@ class CudaRecurrences:
     def convolve(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, batch: Batch, cache: int
     ) -> Tensor:
-        rows, channels = x.shape
+        return self.convolve_held(x, weight, bias, silu, batch, cache, None)
+
+    def convolve_held(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        silu: bool,
+        batch: Batch,
+        cache: int,
+        held: Tensor | None,
+    ) -> Tensor:
+        rows, columns = x.shape
+        channels = columns if held is None else len(held)
         width = weight.shape[1]
         pool = batch.caches[cache].pool
         table = batch.caches[cache].table
         ring = table.shape[1]
         x = _dense_rows(x)
-        out = x.new_empty(rows, channels)
+        out = x.new_empty(x.shape) if channels == columns else x.new_zeros(x.shape)
         shape = {"CHANNELS": channels, "KEPT": width - 1, "RING": ring}
         sequences = (pool, table, batch.slots, batch.positions)
         convolve_rows[(rows, triton.cdiv(channels, _CHANNELS))](
-            x, x.stride(0), weight.contiguous(), None if bias is None else bias.contiguous(), out,
-            *sequences, SILU=silu, BLOCK=_CHANNELS, **shape,
+            x, x.stride(0), held, weight.contiguous(), None if bias is None else bias.contiguous(),
+            out, *sequences, COLUMNS=columns, SILU=silu, BLOCK=_CHANNELS, **shape,
         )  # fmt: skip
         # A launch of its own, since the rows above read the block that this may overwrite.
         runs = _runs(batch)
@@ -43,7 +56,7 @@ class CudaRecurrences:
         kept_side = triton.next_power_of_2(max(width - 1, 1))
         block = max(_WARP_VALUES // (ring_side * kept_side), 1)
         keep_inputs[(len(runs), triton.cdiv(channels, block))](
-            x, x.stride(0), runs, *sequences,
+            x, x.stride(0), held, runs, *sequences,
             RING_SIDE=ring_side, KEPT_SIDE=kept_side, BLOCK=block, **shape,
         )  # fmt: skip
         return out
@@ -73,6 +86,7 @@ class CudaRecurrences:
             queries, queries.stride(0), keys, keys.stride(0), values, values.stride(0),
             log_decay.contiguous(), None if beta is None else beta.contiguous(), out,
             runs, batch.caches[cache].pool, table, batch.slots, batch.positions,
+            batch.padding_slot,
             HEADS=heads, COLUMNS=columns, KEY_DIM=key_dim, VALUE_DIM=value_dim,
             DECAYS=log_decay.shape[2:].numel(), RING=table.shape[1], LANES=lanes, BLOCK=block,
             num_warps=1, **self._rounding,
@@ -147,9 +161,18 @@ def _block(table: tl.tensor, slot: tl.tensor, tokens: tl.tensor, RING: tl.conste
 
 
 @triton.jit
+def _columns(held: tl.tensor, channels: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
+    """Where the state's channels lie in the input."""
+    if held is not None:
+        channels = tl.load(held + channels, channels < CHANNELS, 0).to(tl.int32)
+    return channels
+
+
+@triton.jit
 def convolve_rows(
     x: tl.tensor,
     X_STRIDE: tl.constexpr,
+    held: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
@@ -160,12 +183,14 @@ def convolve_rows(
     CHANNELS: tl.constexpr,
     KEPT: tl.constexpr,
     RING: tl.constexpr,
+    COLUMNS: tl.constexpr,
     SILU: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = channels < CHANNELS
+    columns = _columns(held, channels, CHANNELS)
     earlier = 0  # rows of its run that this one sees
     for lag in tl.static_range(1, KEPT + 1):
         earlier += _same_run(slots, positions, row, row - lag, row >= lag).to(tl.int32)
@@ -174,22 +199,23 @@ def convolve_rows(
 
     total = tl.zeros([BLOCK], tl.float32)
     if bias is not None:
-        total += tl.load(bias + channels, inside, 0.0).to(tl.float32)
+        total += tl.load(bias + columns, inside, 0.0).to(tl.float32)
     for tap in tl.static_range(KEPT + 1):
         in_run = KEPT - tap <= earlier
         in_state = (KEPT - tap > earlier) & (start > 0)
-        inputs = tl.load(x + (row - KEPT + tap) * X_STRIDE + channels, inside & in_run, 0.0)
+        inputs = tl.load(x + (row - KEPT + tap) * X_STRIDE + columns, inside & in_run, 0.0)
         inputs = inputs.to(tl.float32) + tl.load(state + earlier + tap, inside & in_state, 0.0)
-        total += inputs * tl.load(weight + channels * (KEPT + 1) + tap, inside, 0.0).to(tl.float32)
+        total += inputs * tl.load(weight + columns * (KEPT + 1) + tap, inside, 0.0).to(tl.float32)
     if SILU:
         total *= tl.sigmoid(total)
-    tl.store(out + row * CHANNELS + channels, total, inside)
+    tl.store(out + row * COLUMNS + columns, total, inside)
 
 
 @triton.jit
 def keep_inputs(
     x: tl.tensor,
     X_STRIDE: tl.constexpr,
+    held: tl.tensor,
     runs: tl.tensor,
     pool: tl.tensor,
     table: tl.tensor,
@@ -211,13 +237,14 @@ def keep_inputs(
     start = tl.load(positions + first)
     back = tl.arange(0, RING_SIDE)[:, None, None]
     channels = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :, None]
+    columns = _columns(held, channels, CHANNELS)
     taps = tl.arange(0, KEPT_SIDE)[None, None, :]
     inside = (back < RING) & (back < length) & (channels < CHANNELS) & (taps < KEPT)
     done = tl.maximum(length - back, 0)  # rows of the run that each state has seen
     source = done - KEPT + taps  # negative before the run
 
     old = pool + (_block(table, slot, start, RING) * CHANNELS + channels) * KEPT
-    inputs = tl.load(x + (first + source) * X_STRIDE + channels, inside & (source >= 0), 0.0)
+    inputs = tl.load(x + (first + source) * X_STRIDE + columns, inside & (source >= 0), 0.0)
     in_state = (source < 0) & (start > 0)
     inputs = inputs.to(tl.float32) + tl.load(old + KEPT + source, inside & in_state, 0.0)
     tl.debug_barrier()  # Another thread may overwrite what this one reads.
@@ -225,7 +252,7 @@ def keep_inputs(
     tl.store(new + taps, inputs, inside)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["padding_slot"])
 def scan_runs(
     queries: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
@@ -241,6 +268,7 @@ def scan_runs(
     table: tl.tensor,
     slots: tl.tensor,
     positions: tl.tensor,
+    padding_slot: tl.tensor,
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -307,5 +335,5 @@ def scan_runs(
         state += value * key
         result = tl.sum(state * query, 1, keep_dims=True)
         tl.store(out + (first + done - 1) * HEADS * VALUE_DIM + columns, result, in_group)
-        if done > length - RING:
+        if (done > length - RING) & (slot != padding_slot):
             tl.store(pool + _block(table, slot, start + done, RING) * block_size, state, in_state)

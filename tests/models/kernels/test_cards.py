@@ -232,3 +232,9 @@ def test_with_no_home_the_cache_is_temporary_and_the_environment_is_untouched(mo
         folder = guard_cache.__wrapped__()
         assert triton.knobs.cache.dir == str(folder.path)
         assert dict(os.environ) == environment
+
+
+@pytest.mark.exhaustive
+def test_generated_kernels_fit_every_card():
+    sizes = [(2880, 64), (5376, 256), (16384, 512)]
+    assert_fit([[arch, "bfloat16", "fused", *each] for arch in SHARED_BYTES for each in sizes])

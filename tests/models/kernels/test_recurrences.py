@@ -10,6 +10,7 @@ from torch.nn import functional
 from hocket.models.batch import Batch, Cache
 from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.kernels.cpu.progress import take_progress
+from hocket.models.kernels.recurrences import PicksChannels
 from hocket.runtime.devices.rows import Rows
 from tests.support.kernels import assert_close, plain, randn
 
@@ -43,6 +44,7 @@ def batch_of(ops, runs, as_graph, cache):
         singles=upload(singles),
         tiles=upload(tiles).view(-1, 2),
         caches={3: cache},
+        padding_slot=PADDING,
     )
 
 
@@ -94,6 +96,24 @@ def assert_convolves(ops, steps, ring, channels, width, activated):
 )
 def test_convolve(ops, ring, channels, width, activated):
     assert_convolves(ops, steps_for(ring), ring, channels, width, activated)
+
+
+def test_a_kernel_that_picks_its_channels_leaves_zeros_in_the_others(ops):
+    if not isinstance(ops.recurrences, PicksChannels):
+        pytest.skip("the hook copies them for this device")
+    held = torch.tensor([7, 8, 2, 3, 11])
+    weight = randn(ops, 12, 3)
+    bias = randn(ops, 12)
+
+    def reference(x):
+        padded = functional.pad(x.T, (2, 0))
+        out = functional.conv1d(padded, plain(weight)[:, None], plain(bias), groups=12).T
+        return torch.zeros_like(out).index_copy(1, held, out[:, held])
+
+    given = {"weight": weight, "bias": bias, "silu": False, "held": held.to(ops.device)}
+    convolve = partial(ops.recurrences.convolve_held, **given)
+    steps = steps_for(2)[:3]
+    assert_follows(ops, steps, 2, 10, lambda rows: [randn(ops, rows, 12)], convolve, reference)
 
 
 @pytest.mark.exhaustive
