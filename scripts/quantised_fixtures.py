@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 import transformers
@@ -24,8 +25,10 @@ from tests.support.quantised import parts_of
 from tests.support.quantised_formats import CONFIG, FORMATS, MODELOPT_CONFIG
 from tests.support.rewrites import FILE
 
+Matrices = dict[str, torch.Tensor]  # by module
 
-def linear_layers(model):
+
+def linear_layers(model: Any) -> dict[str, Any]:
     return {
         name: module
         for name, module in model.named_modules()
@@ -33,15 +36,15 @@ def linear_layers(model):
     }
 
 
-def save(model, folder, config):
+def save(model: Any, folder: str, config: dict[str, Any]) -> None:
     model.config.quantization_config = config
     model.save_pretrained(folder)
 
 
-# Each writer saves `model` in `folder`, and returns the dequantised matrices by module.
+# Each writer saves `model` in `folder`, and returns the dequantised matrices.
 
 
-def compressed_tensors(model, folder, format):
+def compressed_tensors(model: Any, folder: str, format: str) -> Matrices:
     """With the groups that the tests declare for this format."""
     from compressed_tensors import ModelCompressor
     from compressed_tensors.compressors import BaseCompressor
@@ -85,7 +88,7 @@ def compressed_tensors(model, folder, format):
     return dequantised
 
 
-def observe(layer):
+def observe(layer: Any) -> None:
     """Scales from each tile's range, which llm-compressor's observers would give."""
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
@@ -111,7 +114,7 @@ def observe(layer):
             getattr(layer, name).fill_(1)
 
 
-def autoawq(model, folder, format):
+def autoawq(model: Any, folder: str, format: str) -> Matrices:
     from awq.models._config import AwqConfig
     from awq.modules.linear.gemm import WQLinear_GEMM
     from awq.quantize.quantizer import AwqQuantizer
@@ -135,7 +138,7 @@ def autoawq(model, folder, format):
     return dequantised
 
 
-def gptqmodel(model, folder, format):
+def gptqmodel(model: Any, folder: str, format: str) -> Matrices:
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
     from gptqmodel.quantization import QuantizeConfig
     from gptqmodel.quantization.gptq import GPTQ
@@ -173,7 +176,7 @@ def gptqmodel(model, folder, format):
     return dequantised
 
 
-def modelopt(model, folder, format, recipe):
+def modelopt(model: Any, folder: str, format: str, recipe: str) -> Matrices:
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor, NVFP4QTensor
@@ -200,7 +203,7 @@ def modelopt(model, folder, format, recipe):
     return dequantised
 
 
-def transformers_fp8(model, folder, format):
+def transformers_fp8(model: Any, folder: str, format: str) -> Matrices:
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     (scheme,) = FORMATS[format].schemes.values()
@@ -239,14 +242,14 @@ WRITERS = {
 
 
 @torch.no_grad()
-def write(source, folder, format):
+def write(source: str, folder: str, format: str) -> Matrices:
     torch.manual_seed(0)
     dtype = FORMATS[format].dtype
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     return WRITERS[format](model, folder, format)
 
 
-def keep(format):
+def keep(format: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         dequantised = write(library_files.source(), folder, format)
         stored = load_file(Path(folder, FILE))

@@ -160,9 +160,8 @@ async def main() -> int:
         parser.error(f"{min(unknown)} is no causal model_type")
     if write and types:
         parser.error("the table is of all types, so --write takes none")
-    logging.getLogger("hocket.engine.request_settings").setLevel(
-        logging.ERROR
-    )  # No model has a tokenizer.
+    # It would warn of each model that it has no tokenizer.
+    logging.getLogger("hocket.engine.request_settings").setLevel(logging.ERROR)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
