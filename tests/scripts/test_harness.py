@@ -1,5 +1,6 @@
 """The benchmarks' paired turns, and the figures that come of them."""
 
+import argparse
 import importlib
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 from hocket import EngineConfig
 from hocket.cli.flags import engine_config
 from hocket.cli.main import build_parser
+from tests.support.engines import running
 
 
 @pytest.fixture
@@ -45,3 +47,23 @@ def test_settings_reach_a_server_as_they_are(harness):
     }
     arguments = build_parser().parse_args(["serve", *harness("launches").as_arguments(settings)])
     assert engine_config(arguments) == EngineConfig(**settings)
+
+
+async def test_a_batch_runs_from_file_to_file(harness, llama, tmp_path):
+    engines = harness("engines")
+    engines.write_requests(tmp_path / "in", [{"prompt": [1, 2], "max_tokens": 2}] * 3)
+    async with running(llama) as engine:
+        assert await engines.run_batch(engine, tmp_path / "in", tmp_path / "out") == 3
+    assert len((tmp_path / "out").read_text().splitlines()) == 3
+
+
+@pytest.mark.exhaustive
+def test_every_benchmark_has_its_options_and_its_run(harness):
+    from bench import BENCHMARKS
+
+    for name in BENCHMARKS.keys() - {"plot"}:  # That needs matplotlib.
+        benchmark = importlib.import_module(f"benchmarks.{BENCHMARKS[name][0]}")
+        parser = argparse.ArgumentParser()
+        benchmark.add_options(parser)
+        assert "usage" in parser.format_help()
+        assert callable(benchmark.run)

@@ -108,7 +108,7 @@ async def run_batch(engine: Engine, source: Path, target: Path) -> int:
     with closing(Storage(str(target))) as storage:
         results = ResultFile(storage, identity, requests.count)
         await storage.begin()
-        identity.bind(engine.weights.digests)
+        identity.bind(engine.weights.digests, engine.loras)
         await run_rows(EngineBackend(engine), requests, results)
         await storage.finish(interrupted=False)
     return results.succeeded
