@@ -1,8 +1,8 @@
-"""Runs the same prompts through each of the engine's paths: whole, cached, chunked and split."""
+"""Runs prompts through each of the engine's paths: whole, cached, chunked, split and long."""
 
 import itertools
 import random
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 
@@ -26,10 +26,13 @@ _TEXT = (
 )
 _PROMPT_TOKENS = (5, 41, 70)
 _REPLY_TOKENS = 12
-_CHUNK_TOKENS = 24  # Chunks then end inside pages, and share steps with decoding rows.
+# A GPU attends to runs of hundreds of rows with other kernels. This makes two, one with a context.
+_LONG_PROMPT_TOKENS = 600
+_LONG_DEVICE = "cuda"
+# Short chunks end inside pages, and share steps with decoding rows.
+_STEP_TOKENS = {"chunked": 24, "long": 328}
 _ALTERNATIVES = 4
 _SEQUENCES = 8  # Graphs are captured for every batch size up to this.
-_SHORTEST_CONTEXT = max(_PROMPT_TOKENS) + _REPLY_TOKENS
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,6 @@ class Trials:
     def __init__(self, config: EngineConfig, start: Start) -> None:
         self._config = config
         self._start = start
-        self._prompts: list[list[int]] = []
         self._device: str | None = None
 
     async def run(self) -> AsyncIterator[Trial]:
@@ -68,6 +70,9 @@ class Trials:
                 return
             for path in ("whole", "chunked", "split"):
                 for trial in await self._try(path, graphs):
+                    yield trial
+            if self._device == _LONG_DEVICE and not graphs:  # Those kernels are in no graph.
+                for trial in await self._try("long", graphs):
                     yield trial
 
     def _why_no_graphs(self) -> str | None:
@@ -82,14 +87,13 @@ class Trials:
             self._config,
             enforce_eager=not graphs,
             logprobs_mode="raw_logprobs",
-            max_num_batched_tokens=_CHUNK_TOKENS if path == "chunked" else 2 * sum(_PROMPT_TOKENS),
+            max_num_batched_tokens=_STEP_TOKENS.get(path, 2 * sum(_PROMPT_TOKENS)),
             max_num_seqs=min(self._config.max_num_seqs, _SEQUENCES),
             micro_batching="on" if path == "split" else "off",
         )
         try:
             async with self._start(config) as engine:
                 self._device = engine.info.device
-                self._prompts = self._prompts or await _write_prompts(engine)
                 trials = [await self._answer(engine, path, graphs)]
                 if path == "whole":
                     trials.append(await self._answer(engine, "cached", graphs))
@@ -102,6 +106,13 @@ class Trials:
     async def _answer(self, engine: Engine, path: str, graphs: bool) -> Trial:
         if path == "cached" and not engine.config.enable_prefix_caching:
             return Trial(path, graphs, skipped="prefix caching is off")
+        sizes = [_LONG_PROMPT_TOKENS] if path == "long" else _PROMPT_TOKENS
+        context = max(sizes) + _REPLY_TOKENS
+        if engine.info.max_model_len < context:
+            if path == "long":
+                return Trial(path, graphs, skipped=f"the context is under {context} tokens")
+            raise ValueError(f"check needs a context of at least {context} tokens")
+        prompts = await _write_prompts(engine, sizes)
         params = SamplingParams(
             max_tokens=_REPLY_TOKENS,
             temperature=0,
@@ -110,8 +121,8 @@ class Trials:
             logprobs=_ALTERNATIVES,
             prompt_logprobs=None if path == "cached" else 0,  # Scored prompts skip the cache.
         )
-        results = await engine.complete(self._prompts, params)
-        job = await engine.validator.completion(self._prompts[0], params)
+        results = await engine.complete(prompts, params)
+        job = await engine.validator.completion(prompts[0], params)
         tokenizer = engine.validator.tokenizer
         vocab_size = tokenizer.size if tokenizer else engine.info.vocab_size
         failure = None
@@ -134,17 +145,15 @@ def _is_greedy(result: Result, sampling: Sampling, vocab_size: int) -> bool:
     )
 
 
-async def _write_prompts(engine: Engine) -> list[list[int]]:
+async def _write_prompts(engine: Engine, sizes: Sequence[int]) -> list[list[int]]:
     """Real text where the model has a tokenizer. No prompt is the start of another."""
-    if engine.info.max_model_len < _SHORTEST_CONTEXT:
-        raise ValueError(f"check needs a context of at least {_SHORTEST_CONTEXT} tokens")
     tokenizer = engine.validator.tokenizer
     if tokenizer is None:
         draw = random.Random(0)
-        return [draw.choices(range(engine.info.vocab_size), k=size) for size in _PROMPT_TOKENS]
+        return [draw.choices(range(engine.info.vocab_size), k=size) for size in sizes]
     sentences = _TEXT.split(". ")
     prompts = []
-    for first, size in enumerate(_PROMPT_TOKENS):
+    for first, size in enumerate(sizes):
         ids = await tokenizer.encode(". ".join(sentences[first:]))
         prompts.append(list(itertools.islice(itertools.cycle(ids), size)))
     return prompts
