@@ -56,7 +56,8 @@ class LoadedModel:
             # Experts see the rows of all attention ranks.
             places = config.max_loras * part.attention_ranks
             self.weights.adapter_room = AdapterRoom(places, config.max_lora_rank)
-        loaded = load_model(self.weights, info, part, settings.max_model_len, source)
+        max_len = settings.max_model_len
+        loaded = load_model(self.weights, info, part, max_len, source, config.enforce_eager)
         self.adapters = AdapterStore(self.weights) if self.weights.adapter_room else None
         self.implementation = loaded.model
         self.tower = loaded.tower

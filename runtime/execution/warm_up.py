@@ -23,7 +23,10 @@ _EVERY_STAGE = Sampling(
 
 
 def costliest_steps(settings: Settings) -> list[Step]:
-    return [_adapted(settings, step) for step in _steps(settings)]
+    steps = [_adapted(settings, step) for step in _steps(settings)]
+    if settings.config.enable_lora and settings.device == "cuda":
+        steps += _steps(settings)[:1]  # Without adapters, experts run other kernels.
+    return steps
 
 
 def costliest_in_graphs(settings: Settings, rows: int) -> Step:

@@ -27,7 +27,7 @@ async def test_a_decode_step_and_a_mixed_step_each_replay(model_type, ranks):
     folder = tiny_models.checkpoint(model_type)
     with paper.paper_gpu():
         report = await paper.report_steps(folder, "bfloat16", ranks, **settings)
-    assert report["prepare"].count("capture") == 3
+    assert report["prepare"].count("capture") == 3 + 4  # forwards, and heads
     assert any("attend" in entry for entry in report["prepare"])
     assert ("allreduce on communication" in report["prepare"]) == (ranks > 1)
     for step in report["decode"], report["mixed"]:
