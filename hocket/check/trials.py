@@ -26,11 +26,11 @@ _TEXT = (
 )
 _PROMPT_TOKENS = (5, 41, 70)
 _REPLY_TOKENS = 12
-# A GPU attends to runs of hundreds of rows with other kernels. This makes two, one with a context.
-_LONG_PROMPT_TOKENS = 600
+# No graph has so many rows, and outside graphs a GPU attends to a long prompt with other kernels.
+_LONG_PROMPT_TOKENS = 1100
 _LONG_DEVICE = "cuda"
-# Short chunks end inside pages, and share steps with decoding rows.
-_STEP_TOKENS = {"chunked": 24, "long": 328}
+# Chunks end inside pages, and share steps with decoding rows.
+_STEP_TOKENS = {"chunked": 24, "long": _LONG_PROMPT_TOKENS}
 _ALTERNATIVES = 4
 _SEQUENCES = 8  # Graphs are captured for every batch size up to this.
 
@@ -67,13 +67,13 @@ class Trials:
         for graphs in (False, True):
             if graphs and (reason := self._why_no_graphs()):
                 yield Trial("all", graphs, skipped=reason)
-                return
+                break
             for path in ("whole", "chunked", "split"):
                 for trial in await self._try(path, graphs):
                     yield trial
-            if self._device == _LONG_DEVICE and not graphs:  # Those kernels are in no graph.
-                for trial in await self._try("long", graphs):
-                    yield trial
+        if self._device == _LONG_DEVICE and not self._config.enforce_eager:
+            for trial in await self._try("long", graphs=True):
+                yield trial
 
     def _why_no_graphs(self) -> str | None:
         if self._device != "cuda" and self._config.stage_shards > 1:

@@ -15,7 +15,7 @@ from tests.support.quantised import quantised
 from tests.support.rewrites import with_tensors
 
 PASSED = dict.fromkeys(["whole", "cached", "chunked", "split"], "ok")
-LONG = '--hf-overrides {"max_position_embeddings":1024}'
+LONG = '--hf-overrides {"max_position_embeddings":2048}'
 
 
 def check(capsys, model, flags="--device cpu"):
@@ -30,22 +30,24 @@ def check(capsys, model, flags="--device cpu"):
     ["--tensor-parallel-size 2", "--dtype bfloat16", "--kv-cache-dtype fp8_e4m3"],
 )
 def test_a_sound_machine_passes(llama, device, capsys, flags):
-    expected = PASSED | {"long": "ok"} if device == "cuda" else PASSED
-    assert check(capsys, llama, f"--device {device} {flags} {LONG}") == (0, expected)
+    assert check(capsys, llama, f"--device {device} {flags} {LONG}") == (0, PASSED)
 
 
-def test_the_long_path_has_two_long_runs_unless_the_context_is_short(llama, capsys, monkeypatch):
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [(LONG, "FAILED:"), pytest.param("", "skipped:", marks=pytest.mark.exhaustive)],
+)
+def test_a_gpu_gets_a_long_prompt_too_if_it_fits(llama, capsys, monkeypatch, flags, verdict):
     hidden = LoadedModel.forward
 
-    async def off_after_a_long_run(self, rows, *args, **kwargs):
-        return await hidden(self, rows, *args, **kwargs) * (1.01 if len(rows) == 272 else 1)
+    async def off_when_long(self, rows, *args, **kwargs):
+        return await hidden(self, rows, *args, **kwargs) * (1.01 if len(rows) > 1024 else 1)
 
     monkeypatch.setattr("hocket.check.trials._LONG_DEVICE", "cpu")
-    monkeypatch.setattr(LoadedModel, "forward", off_after_a_long_run)
-    eager = "--device cpu --enforce-eager"
-    assert check(capsys, llama, f"{eager} {LONG}") == (1, PASSED | {"long": "FAILED:"})
-    short = f"{eager} --max-model-len 100"
-    assert check(capsys, llama, short) == (0, PASSED | {"long": "skipped:"})
+    monkeypatch.setattr(LoadedModel, "forward", off_when_long)
+    main(["check", llama, "--executor", "local", "--device", "cpu", *flags.split()])
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[2:]]
+    assert {row[0]: row[6] for row in rows if row[1] == "on"} == PASSED | {"long": verdict}
 
 
 @pytest.mark.exhaustive

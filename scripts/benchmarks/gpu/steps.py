@@ -165,7 +165,10 @@ async def link(card: Card) -> None:
     stream = torch.cuda.Stream(priority=-1) if card.is_real else None
     clock = 10**7 / card.timed(lambda: torch.cuda._sleep(10**7)) if card.is_real else 0
 
-    class Link(collectives.Group):
+    class Free(collectives.Group):
+        capturable = False  # A step of this size is in no graph.
+
+    class Link(Free):
         def all_reduce(self, x: torch.Tensor) -> Awaitable[None]:
             if stream is None:
                 return asyncio.ensure_future(asyncio.sleep(len(x) * 10**-5))
@@ -176,12 +179,12 @@ async def link(card: Card) -> None:
 
     async def prefill(group: collectives.Group, split: str) -> float:
         model = card.shape("llama-70b-eighth")
-        settings = {"enforce_eager": True, "kv_cache_tokens": 16384, "max_num_seqs": 8}
+        settings = {"kv_cache_tokens": 16384, "max_num_seqs": 8}
         with patch.object(Shard, "_join_groups", return_value=Groups(group)):
             async with card.engine(model, micro_batching=split, **settings) as engine:
                 return (await best_of_three(engine, _PREFILL)).seconds
 
-    free = await prefill(collectives.Group(), "off")
+    free = await prefill(Free(), "off")
     whole = await prefill(Link(), "off")
     split = await prefill(Link(), "on")
     hidden = (whole - split) / (whole - free)
