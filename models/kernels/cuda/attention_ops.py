@@ -202,6 +202,8 @@ class AttentionOps:
             partials, lses = shares.room(heads, dim)
             options = self.card.attention_tile(_TEAM, dim, self.dtype, pool.dtype)
             options |= _listing(chosen)
+            if self.dtype == torch.float32:
+                options |= _ALL_REGISTERS
             attend_singles[(len(shares), teams)](
                 queries, partials, lses, shares.shares, TEAM=_TEAM, **options, **common
             )

@@ -20,7 +20,7 @@ COPY_TOKENS = 64  # of one program
 class _Segment(NamedTuple):
     """So many rows attend to these positions of a slot. Rows between runs have none."""
 
-    count: int
+    rows: int
     slot: int = 0
     seen: range = range(0)
 
@@ -85,7 +85,7 @@ def plan_calls(
 
 
 def _call(first_row: int, segments: list[_Segment], device: torch.device) -> Call:
-    counts = [segment.count for segment in segments]
+    counts = [segment.rows for segment in segments]
     lengths = [len(segment.seen) for segment in segments]
     row_bounds = np.cumsum([0, *counts])
     key_bounds = np.cumsum([0, *lengths])
