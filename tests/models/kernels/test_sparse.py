@@ -143,7 +143,7 @@ def test_scores_that_are_no_numbers_still_give_distinct_positions(ops, value):
     labels = torch.full((20, 1, 4), value).to(ops.device, ops.dtype)
     ops.store_labels(labels, batch, LABELS)
     choosing = Choosing(6, 1, 1, replies_only=True)
-    ((chosen,),) = ops.choose(torch.ones_like(labels), None, batch, LABELS, choosing).tolist()
+    chosen = ops.choose(torch.ones_like(labels), None, batch, LABELS, choosing)[0, 0].tolist()
     assert len(set(chosen)) == 6 and set(chosen) <= set(range(20))
 
 
