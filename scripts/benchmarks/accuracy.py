@@ -27,7 +27,7 @@ from benchmarks.harness import checkpoints, launches, options
 from benchmarks.harness.tables import print_header, print_row
 from hocket import Engine, EngineConfig, SamplingParams
 from hocket.models.formats import format_for
-from hocket.runtime.execution import step_sampler
+from hocket.runtime.execution import scoring
 
 PASSAGE = 512
 # llama-perplexity stores a logit that is further than this below the best as if it were not.
@@ -68,7 +68,7 @@ def by_transformers(name: str, dtype: torch.dtype, text: Text) -> Tensor:
 async def by_hocket(name: str, quantization: str | None, text: Text) -> Tensor:
     """A request gets only the likeliest tokens, so whole rows are kept as they are ranked."""
     params = SamplingParams(max_tokens=1, prompt_logprobs=1)
-    rank = step_sampler.rank
+    rank = scoring.rank
     blocks = []
 
     def keep(ops: Any, logprobs: Tensor, *rest: Any) -> Any:
@@ -77,7 +77,7 @@ async def by_hocket(name: str, quantization: str | None, text: Text) -> Tensor:
 
     passages = []
     config = EngineConfig(name, executor="local", quantization=quantization, max_model_len=1024)
-    with patch.object(step_sampler, "rank", keep):
+    with patch.object(scoring, "rank", keep):
         async with Engine(config) as engine:
             for ids in text.passages.tolist():
                 blocks.clear()  # also of the warm-up's

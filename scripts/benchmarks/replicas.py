@@ -16,7 +16,9 @@ from benchmarks.harness.engines import greedy, run_batch, token_times, write_req
 from benchmarks.harness.tables import print_header, print_row, survived
 from benchmarks.harness.turns import timed
 from hocket import Engine, EngineConfig
+from hocket.actors.routing.affinity import AttentionRank, Endpoint
 from hocket.actors.tasks import each, together
+from hocket.runtime.messages import Request
 
 
 async def routing() -> None:
@@ -25,7 +27,11 @@ async def routing() -> None:
     turns = itertools.count()
     prefixes = [draw.choices(range(1024), k=512) for _ in range(16)]
     prompts = [draw.choice(prefixes) + draw.choices(range(1024), k=32) for _ in range(800)]
-    in_turn = patch("hocket.actors.routing.router.choose", lambda s, _: s[next(turns) % len(s)])
+
+    def next_in_turn(endpoints: list[Endpoint], request: Request) -> AttentionRank:
+        return endpoints[next(turns) % len(endpoints)].ranks[0]
+
+    in_turn = patch("hocket.actors.routing.router.choose", next_in_turn)
     print_header(["Routing"], ["Prompt tokens that hit the cache"])
     for name, rule in ("by prefix", nullcontext()), ("round robin", in_turn):
         config = EngineConfig(**tiny_settings(), executor="local", replicas=4, kv_cache_tokens=4096)

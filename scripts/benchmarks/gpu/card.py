@@ -58,7 +58,9 @@ class Card:
     async def engine(self, model: Config, **settings: Any) -> AsyncIterator[Engine]:
         settings = {"executor": "local", "load_format": "dummy", "device": self.device} | settings
         with tempfile.TemporaryDirectory() as folder:
+            began = time.perf_counter()
             async with Engine(EngineConfig(write_config(folder, model), **settings)) as engine:
+                self.figure(f"An engine started in {time.perf_counter() - began:.0f} s")
                 yield engine
 
     def mark(self) -> Any:
