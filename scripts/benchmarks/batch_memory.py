@@ -9,8 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.harness import launches
+from benchmarks.harness.batches import write_requests
 from benchmarks.harness.checkpoints import tiny_settings
-from benchmarks.harness.engines import write_requests
 from benchmarks.harness.tables import print_header, print_row
 
 

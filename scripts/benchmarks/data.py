@@ -24,8 +24,8 @@ import pyarrow.parquet as pq
 import uvloop
 
 from benchmarks.harness import launches, options
+from benchmarks.harness.batches import write_requests
 from benchmarks.harness.checkpoints import tiny_settings
-from benchmarks.harness.engines import write_requests
 from benchmarks.harness.tables import note, print_header, print_row, speed_ratio
 from benchmarks.harness.turns import take_turns
 from benchmarks.programs import data_jobs

@@ -11,8 +11,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
+from benchmarks.harness.batches import run_batch, write_requests
 from benchmarks.harness.checkpoints import SMALL_MODEL, tiny_settings
-from benchmarks.harness.engines import greedy, run_batch, token_times, write_requests
+from benchmarks.harness.engines import greedy, token_times
 from benchmarks.harness.tables import print_header, print_row, survived
 from benchmarks.harness.turns import timed
 from hocket import Engine, EngineConfig

@@ -50,10 +50,10 @@ def test_settings_reach_a_server_as_they_are(harness):
 
 
 async def test_a_batch_runs_from_file_to_file(harness, llama, tmp_path):
-    engines = harness("engines")
-    engines.write_requests(tmp_path / "in", [{"prompt": [1, 2], "max_tokens": 2}] * 3)
+    batches = harness("batches")
+    batches.write_requests(tmp_path / "in", [{"prompt": [1, 2], "max_tokens": 2}] * 3)
     async with running(llama) as engine:
-        assert await engines.run_batch(engine, tmp_path / "in", tmp_path / "out") == 3
+        assert await batches.run_batch(engine, tmp_path / "in", tmp_path / "out") == 3
     assert len((tmp_path / "out").read_text().splitlines()) == 3
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from benchmarks.features.jobs import Job, Outcome, Reply
-from benchmarks.harness.engines import run_batch, write_requests
+from benchmarks.harness.batches import run_batch, write_requests
 from benchmarks.harness.servers import session
 from benchmarks.harness.turns import timed
 from hocket import Client, Engine, Result, SamplingParams

@@ -1,11 +1,9 @@
 """Engines in the benchmark's own process, and the work that several benchmarks give them."""
 
 import itertools
-import json
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing
-from pathlib import Path
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
 import numpy as np
@@ -13,11 +11,6 @@ from msgspec.structs import replace
 
 from hocket import Chunk, Engine, EngineConfig, SamplingParams
 from hocket.actors.tasks import together
-from hocket.batch.identity import Identity
-from hocket.batch.job import EngineBackend, run_rows
-from hocket.batch.requests import RequestFile
-from hocket.batch.results import ResultFile
-from hocket.batch.storage import Storage
 from hocket.bench.measure import Generate, measure
 from hocket.bench.workloads import WORKLOADS
 
@@ -92,23 +85,3 @@ def with_adapters(engine: Engine, names: Sequence[str], **more: Any) -> Generate
         return engine.generate(prompt, replace(params, lora=next(turns), **more))
 
     return generate
-
-
-def write_requests(path: Path, bodies: Iterable[Settings], url: str = "/v1/completions") -> None:
-    """A batch job's input. Each row's id is its number."""
-    with path.open("w") as file:
-        for number, body in enumerate(bodies):
-            print(json.dumps({"custom_id": str(number), "url": url, "body": body}), file=file)
-
-
-async def run_batch(engine: Engine, source: Path, target: Path) -> int:
-    """What `hocket batch` does besides starting its engine. Returns the rows that succeeded."""
-    requests = RequestFile(str(source))
-    identity = Identity(engine.config, requests.fingerprint)
-    with closing(Storage(str(target))) as storage:
-        results = ResultFile(storage, identity, requests.count)
-        await storage.begin()
-        identity.bind(engine.weights.digests, engine.loras)
-        await run_rows(EngineBackend(engine), requests, results)
-        await storage.finish(interrupted=False)
-    return results.succeeded
