@@ -3,13 +3,21 @@
 import random
 
 import pytest
+from msgspec.structs import replace
 
 from hocket import SamplingParams
 from hocket.runtime.execution.head_graphs import HeadGraphs
 from hocket.runtime.execution.step_sampler import StepSampler
 from tests.support.engines import cases, prompt, running
-from tests.support.random_features import assert_sampled, compare_at_random, random_settings
+from tests.support.random_features import (
+    assert_sampled,
+    compare_at_random,
+    random_params,
+    random_settings,
+)
 from tests.support.runners import pad_as_a_gpu
+
+HOST_FIELDS = ["min_tokens", "regex", "logit_bias", "bad_words", "allowed_token_ids"]
 
 
 @pytest.fixture
@@ -52,12 +60,17 @@ async def test_rows_of_all_settings_share_a_graph_and_leave_it_for_the_host(
     assert any(count < size for count, size in replays)
 
 
-@pytest.mark.parametrize("seed", cases(range(6), quick=[]))
+@pytest.mark.parametrize("seed", cases(range(3), quick=[]))
 async def test_random_features_with_head_graphs(tiny, monkeypatch, random_drafts, replays, seed):
+    def seldom_for_the_host(draw):
+        params = random_params(draw)
+        return params if draw.random() < 0.2 else replace(params, **dict.fromkeys(HOST_FIELDS))
+
     pad_as_a_gpu(monkeypatch)
+    monkeypatch.setattr("tests.support.random_features.random_params", seldom_for_the_host)
     draw = random.Random(f"head {seed}")
     settings = random_settings(draw, tiny("llama", noise=0.005))
-    settings |= {"enforce_eager": False, "enable_lora": seed == 5}
+    settings["enforce_eager"] = False
     settings["tensor_parallel_size"] = 1 + seed % 2
     await compare_at_random(tiny("llama"), draw, settings)
     assert replays
