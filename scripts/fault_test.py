@@ -13,9 +13,11 @@ import gc
 import itertools
 import os
 import secrets
+import signal
 import sys
 import tempfile
 import traceback
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +43,8 @@ class Run:
         scenarios = itertools.starmap(
             Scenario, itertools.product(arguments.models, arguments.layouts)
         )
-        self._scenarios = [each for each in scenarios if each.exists][: arguments.kills]
+        turns = [each for each in scenarios if each.exists for _ in range(each.share)]
+        self._kills = Counter(itertools.islice(itertools.cycle(turns), arguments.kills))
         self.has_failed = False
 
     async def run(self) -> None:
@@ -57,10 +60,8 @@ class Run:
         leftovers = MachineLeftovers()
         async with Cluster.connected():
             mute_worker_logs()  # Ray would explain each death at length.
-            for number, scenario in enumerate(self._scenarios):
-                await self._try(
-                    scenario, len(range(number, self._arguments.kills, len(self._scenarios)))
-                )
+            for scenario, kills in self._kills.items():
+                await self._try(scenario, kills)
         await leftovers.check()
 
     def _fork_workers(self) -> None:
@@ -69,7 +70,7 @@ class Run:
                 Scenario(model, "replicas").config(executor="local"),
                 replicas=1,
             )
-            for model in dict.fromkeys(each.model for each in self._scenarios)
+            for model in dict.fromkeys(each.model for each in self._kills)
         ]
         forked_workers.install(tempfile.mkdtemp(), configs)
 
@@ -99,7 +100,7 @@ class Run:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--kills", type=int, default=34, help="in all; with 0 only the totals are printed")
+    add("--kills", type=int, default=50, help="in all; with 0 only the totals are printed")
     add("--models", nargs="+", choices=MODELS, default=MODELS)
     add("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     add("--seed", type=int, default=0, help="give each run its own")
@@ -119,6 +120,7 @@ def main() -> None:
     gc.freeze()  # Each round's search for leaks would walk all that has been imported.
     torch.set_num_threads(1)  # The undisturbed engine's others would only spin.
     adopt_orphans()
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     try:
         # Its name is short enough for Ray's sockets.
         with tempfile.TemporaryDirectory(prefix="faults-", dir="/tmp") as tempfile.tempdir:

@@ -6,7 +6,7 @@ import signal
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -28,6 +28,13 @@ Fits = Callable[[ManagedReplica], bool]
 Work = Callable[[], Coroutine[Any, Any, None]]
 
 
+class Kill(NamedTuple):
+    at: float
+    moment: str
+    role: str
+    part: str  # of the replica
+
+
 class Killer:
     """A kill counts only if its victim's replica was alive, and at work or starting, just then."""
 
@@ -44,8 +51,7 @@ class Killer:
         self.outages: list[tuple[float, float]] = []  # with no spare replica, or a stopped one
         self.faults = 0
         self.deaths_in_service = 0  # The others were starting.
-        self.moments: Counter[str] = Counter()
-        self.parts: Counter[str] = Counter()
+        self.kills: list[Kill] = []
         self.counts: Counter[str] = Counter()
 
     async def episode(self, most_kills: int) -> None:
@@ -183,8 +189,7 @@ class Killer:
         victim.send_signal(signal.SIGKILL)
         self.counts["kills"] += 1
         self.counts["kills with a spare"] += has_spare
-        self.moments[moment] += 1
-        self.parts[part] += 1
+        self.kills.append(Kill(time.monotonic(), moment, managed.role, part))
 
     def _is_alive(self, managed: ManagedReplica) -> bool:
         placement = self._watch.placements.get(managed.id)

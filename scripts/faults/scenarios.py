@@ -62,6 +62,11 @@ class Scenario:
     def exists(self) -> bool:
         return self.layout != "ranks" or self.model == "expert"
 
+    @property
+    def share(self) -> int:
+        """Of a run's kills. A replica of two shards costs twice as much to replace."""
+        return 2 if self.layout in ("replicas", "pools") else 1
+
     def config(self, **settings: Any) -> EngineConfig:
         draft = _checkpoints(self.model).draft
         drafts = {"speculative_model": draft, "num_speculative_tokens": 3}

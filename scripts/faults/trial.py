@@ -66,8 +66,7 @@ class Trial:
             await self._oracle.check(load.replies, load.weights_of)
             await leftovers.check()
             await self._count_stats()
-            if (pause := self._longest_pause(spared=True)) > self._most_pause:
-                raise Fault(f"a stream paused for {pause:.2f} s though a spare replica lived")
+            self._check_pauses()
         except Exception as error:
             self._write(began, leftovers, repr(error))
             raise Recorded from error
@@ -81,12 +80,18 @@ class Trial:
         self._load.counts += totals - self._stats
         self._stats = totals
 
-    def _longest_pause(self, spared: bool) -> float:
+    def _check_pauses(self) -> None:
+        start, stop = self._longest_pause(spared=True)
+        if stop - start > self._most_pause:
+            near = [kill[1:] for kill in self._killer.kills if start - 1 < kill.at < stop]
+            raise Fault(f"a stream paused for {stop - start:.2f} s beside a spare, at {near}")
+
+    def _longest_pause(self, spared: bool) -> tuple[float, float]:
         def has_spare(start: float, stop: float) -> bool:
             return not any(start < ended and began < stop for began, ended in self._killer.outages)
 
         pauses = [pause for pause in self._load.pauses if has_spare(*pause) == spared]
-        return max((stop - start for start, stop in pauses), default=0)
+        return max(pauses, key=_seconds, default=(0, 0))
 
     def _write(self, began: float, leftovers: EngineLeftovers, failure: str | None) -> None:
         killer = self._killer
@@ -96,17 +101,21 @@ class Trial:
             layout=self._scenario.layout,
             seconds=round(time.monotonic() - began, 1),
             counts=dict(killer.counts + load.counts),
-            moments=dict(killer.moments),
-            victims=dict(killer.parts),
-            longest_pause=round(self._longest_pause(spared=True), 3),
-            longest_pause_without_spare=round(self._longest_pause(spared=False), 3),
+            moments=dict(Counter(kill.moment for kill in killer.kills)),
+            victims=dict(Counter(kill.part for kill in killer.kills)),
+            longest_pause=_seconds(self._longest_pause(spared=True)),
+            longest_pause_without_spare=_seconds(self._longest_pause(spared=False)),
             driver_growth=leftovers.grown_bytes,
             failure=failure,
         )
-        for recorded in killer.counts, killer.moments, killer.parts, killer.outages:
+        for recorded in killer.counts, killer.kills, killer.outages:
             recorded.clear()
         for recorded in load.counts, load.replies, load.pauses:
             recorded.clear()
+
+
+def _seconds(pause: tuple[float, float]) -> float:
+    return round(pause[1] - pause[0], 3)
 
 
 class Recorded(Exception):
