@@ -70,8 +70,8 @@ class Scenario:
     def config(self, **settings: Any) -> EngineConfig:
         draft = _checkpoints(self.model).draft
         drafts = {"speculative_model": draft, "num_speculative_tokens": 3}
-        # So that kills also fall between a prompt's chunks, and on requests that queue.
-        small = {"max_num_seqs": 4, "max_num_batched_tokens": 64}
+        # A spare has slots for all streams, and kills also fall between a prompt's chunks.
+        small = {"max_num_seqs": 8, "max_num_batched_tokens": 64}
         return self._config(**LAYOUTS[self.layout], **drafts, **small, **settings)
 
     def undisturbed_config(self) -> EngineConfig:
