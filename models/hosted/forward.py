@@ -96,6 +96,11 @@ class HostedForward:
         with self.unfused(x):
             return _wait(self._collectives.all_reduce(x.contiguous()))
 
+    def pass_turn(self, x: Tensor) -> None:
+        """For a lone rank, whose all-reduce reads nothing. So `x` may stay pending."""
+        with self.unfused():
+            _wait(self._collectives.all_reduce(x))
+
     def all_gather(self, x: Tensor) -> Tensor:
         with self.unfused(x):
             return _wait(self._collectives.all_gather(x.contiguous()))

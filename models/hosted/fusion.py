@@ -30,7 +30,10 @@ from hocket.models.kernels.cuda.expressions import (
     takes,
 )
 
-_VIEWS = {"chunk", "expand", "permute", "split", "squeeze", "transpose", "unsqueeze", "view"}
+_VIEWS = {
+    *("chunk", "expand", "movedim", "narrow", "permute", "split", "squeeze", "tensor_split"),
+    *("transpose", "unbind", "unflatten", "unsqueeze", "view", "view_as"),
+}
 _NO_VALUES = SHAPE_READS | _VIEWS | {"__get__"}
 _VIEWS_IF_CONTIGUOUS = {"contiguous", "flatten", "reshape"}
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow")
@@ -122,6 +125,8 @@ class Fusion(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
+        if function is Tensor.new_zeros and (zeros := self._zeros(*args, **kwargs)) is not None:
+            return zeros
         if _needs_no_values(name, args):
             return function(*args, **kwargs)
         formula = formula_of(function, args, kwargs)
@@ -144,6 +149,18 @@ class Fusion(TorchFunctionMode):
             return self._redefine(first, formula) if shape == first.shape else None
         expression = self._express(formula, shape)
         return expression and self._defer(expression, (*shape[:-1], expression.width))
+
+    def _zeros(self, like: Tensor, *shape: Any, **kwargs: Any) -> Tensor | None:
+        """transformers makes a recurrence's first state, which nothing here reads."""
+        is_plain = not kwargs and all(type(size) is int and size > 0 for size in shape)
+        if not (is_plain and shape and shape[-1] > 1 and self._takes(like)):
+            return None
+        lines = math.prod(shape[:-1])
+        zeros = Expression("{lanes} * 0.0", (), like.dtype, lines, shape[-1], shape[-1])
+        return self._defer(zeros, shape)
+
+    def _takes(self, x: Tensor) -> bool:
+        return x.device == self._device and takes(x.dtype)
 
     def _redefine(self, x: Tensor, formula: Formula) -> Tensor | None:
         """A pending tensor has no values to change. What was noted of it keeps the old formula."""
@@ -180,7 +197,7 @@ class Fusion(TorchFunctionMode):
         self, x: Tensor, shape: Sequence[int], span: int = 0, inline: bool = True
     ) -> Expression | Stored | None:
         """For a result of this shape, in a kernel of this span if that is not the shape's width."""
-        if x.device != self._device or not takes(x.dtype):
+        if not self._takes(x):
             return None
         span = span or shape[-1]
         pending = self._whole(x) if inline else None

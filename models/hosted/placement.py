@@ -58,6 +58,7 @@ class Placement:
         self._place_mlps()
         for tensor, places in self._places.items():
             self._place(tensor, places)
+        self._place_routers()
         # Left whole, such a layer would read columns that this rank has not computed.
         assert all(share.inputs is None for share in self._shares.values()), self._shares
         move_buffers(module, weights.ops.device)
@@ -90,6 +91,12 @@ class Placement:
             self._shares.pop(f"{name}.{form.down}", None)
             for tensor in module.parameters():
                 del self._places[tensor]
+
+    def _place_routers(self) -> None:
+        for name, form in self._routers.items():
+            if self._holds(name):
+                module = self._module.get_submodule(name)
+                module.forward = Router(self._weights, name, module, form)
 
     def _may_fuse(self, name: str, mlp: Any, form: MlpForm) -> bool:
         if any(len(self._places[tensor]) > 1 for tensor in mlp.parameters()):  # It is tied.
@@ -162,11 +169,8 @@ class Placement:
                 writes.append(norm.write)
             setattr(module, attribute, nn.Parameter(storage.expand(shape), requires_grad=False))
         self._weights.only_if(held).bind(name, shape, partial(_write_all, writes))
-        if held and len(shape) == 2 and places == [(owner, "weight")]:
-            if router:
-                module.forward = Router(self._weights, owner, module, router)
-            else:
-                hook_router(self._weights, self._structure.survey, owner, module)
+        if held and not router and len(shape) == 2 and places == [(owner, "weight")]:
+            hook_router(self._weights, self._structure.survey, owner, module)
 
     def _norm_form(self, name: str, module: nn.Module) -> norms.NormForm | None:
         calls = self._structure.trace.calls.get(name)

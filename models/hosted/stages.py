@@ -44,7 +44,7 @@ def _run_trunk(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 def _then_pass_turn(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = forward(*args, **kwargs)
-    running().all_reduce(first_of(result))
+    running().pass_turn(first_of(result))
     return result
 
 

@@ -4,9 +4,11 @@ import pytest
 import torch
 from torch.nn import functional
 
+from hocket import SamplingParams
+from hocket.models.hosted.model import HostedModel
 from hocket.runtime.messages import Admission, Sampling, Step
 from tests.support import reference, tiny_models
-from tests.support.engines import prompt
+from tests.support.engines import prompt, running
 from tests.support.runners import run, runner_for
 
 pytest.importorskip("triton")
@@ -89,6 +91,12 @@ def other_arguments(x, y, w):
     )
 
 
+def zeros(x, y, w):
+    filled = x.new_zeros(3, 24)
+    filled[1] = w
+    return filled, x + x.new_zeros(24), x.new_zeros(2, 5), norm(y.new_zeros(2, 4))
+
+
 def indexes(x, y, w):
     order = (x * y).argmax(-1).view(-1) % 2
     return (x + 1)[0, order], torch.cat([x + 2, y], 1), torch.cat([y * 2], 1), (w * 2).sum() * x
@@ -102,7 +110,7 @@ def indexes(x, y, w):
         (activations, [2]),
         (strided, [1]),
         *((each, None) for each in (small_steps, a_source_changes_later, changes_in_place)),
-        *((each, None) for each in (other_views, other_arguments, indexes)),
+        *((each, None) for each in (other_views, other_arguments, zeros, indexes)),
     ],
 )
 def test_results_are_torchs_own(code, written, dtype, launches):
@@ -156,7 +164,10 @@ def test_a_ranks_columns_are_widened_with_zeros(launches):
 
 
 QUICK = ["qwen3_5_moe_text"]
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
+GEMMA4_EXPERTS["moe_intermediate_size"] = 32
 TYPES = [*tiny_models.MAIN_TYPES, "glm4", "nemotron", "gemma2", "cohere", "olmo2", "llama4_text"]
+TYPES.append("gemma4_text with experts")
 
 
 @pytest.mark.parametrize(
@@ -165,10 +176,11 @@ TYPES = [*tiny_models.MAIN_TYPES, "glm4", "nemotron", "gemma2", "cohere", "olmo2
 )
 async def test_a_fused_model_gives_transformers_logprobs(model_type, launches):
     """In two halves, which take turns. Without a GPU, the hooks run the CPU's kernels."""
-    folder = tiny_models.checkpoint(model_type)
+    name, _, has_experts = model_type.partition(" with ")
+    folder = tiny_models.checkpoint(name, **GEMMA4_EXPERTS if has_experts else {})
     settings = {"dtype": "float32", "model_impl": "transformers", "micro_batching": "on"}
     runner = runner_for(folder, 8, DEVICE.type, max_num_seqs=2, **settings)
-    assert not runner.model.implementation.fuses, "enforce_eager is the plain path"
+    assert not runner.model.implementation.fuses  # It is eager.
     runner.model.implementation.fuses = True
     text = prompt(7)
     pages = [(number, 0, 0, 1) for number in range(len(runner.store.groups))]
@@ -182,4 +194,17 @@ async def test_a_fused_model_gives_transformers_logprobs(model_type, launches):
         expected = reference.logits(folder, text)[-1].log_softmax(0)[result.tokens[0]]
         assert result.logprobs[0].logprob == pytest.approx(expected.item(), abs=1e-4)
         text = [*text, result.tokens[0]]
+    assert launches
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe_text", "gpt_oss"])
+async def test_two_ranks_give_them_too(model_type, launches, monkeypatch):
+    folder = tiny_models.checkpoint(model_type)
+    text = prompt(7)
+    async with running(folder, tensor_parallel_size=2, enforce_eager=True) as engine:
+        monkeypatch.setattr(HostedModel, "_fusion", lambda self: fusion.Fusion(self._ops.device))
+        (result,) = await engine.complete([text], SamplingParams(max_tokens=1, logprobs=0))
+    expected = reference.logits(folder, text)[-1].log_softmax(0)[result.token_ids[0]]
+    assert result.logprobs[0].logprob == pytest.approx(expected.item(), abs=1e-4)
     assert launches

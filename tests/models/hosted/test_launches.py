@@ -12,10 +12,13 @@ step_counts = pytest.importorskip("scripts.step_counts")
 SLOW = pytest.mark.exhaustive
 SEQUENCES = [1, 8, 32]  # Experts take few rows in fewer launches.
 GEMMA4 = {"layer_types": [SLIDING, FULL], "num_kv_shared_layers": 0}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
+GEMMA4_MOE |= {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0}
 # A name's type, the native type that it is held to, and the config of a few layers that repeat.
 LAYERS = {
     "gemma3": ("gemma3_text", "qwen3", {"layer_types": [SLIDING]}),
     "gemma4": ("gemma4_text", "qwen3", GEMMA4),
+    "gemma4 experts": ("gemma4_text", "qwen3_moe", GEMMA4 | GEMMA4_MOE),
     "gpt-oss": ("gpt_oss", "qwen3_moe", {"layer_types": [SLIDING]}),
     "qwen3.5 attention": ("qwen3_5_text", "qwen3", {"layer_types": [FULL]}),
     "qwen3.5 delta": ("qwen3_5_text", "qwen3", {"layer_types": [LINEAR]}),
@@ -67,5 +70,8 @@ async def test_a_layer_takes_at_most_twice_the_native_launches(name, tmp_path_fa
     print(name, [each.total() for each in hosted], "native", [each.total() for each in native])
     if "layer_types" in changes:
         assert ("triton.scan_runs" in hosted[0]) == (LINEAR in changes["layer_types"])
-    for ours, theirs in zip(hosted, native, strict=True):
-        assert 0 < ours.total() <= 2 * theirs.total(), ours
+    limits = [2 * each.total() for each in native]
+    if name == "gemma4 experts":  # It has a dense MLP and three more norms beside its experts.
+        limits[0] += 2
+    for ours, limit in zip(hosted, limits, strict=True):
+        assert 0 < ours.total() <= limit, ours

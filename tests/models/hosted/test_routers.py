@@ -8,7 +8,7 @@ from hocket.models.hosted.routers import routers
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.hosted.survey import Survey
 from hocket.models.kernels.cpu.ops import CpuOps
-from tests.support.tiny_configs import tiny_config
+from tests.support.tiny_configs import FULL, SLIDING, tiny_config
 
 
 def forms(model_type, **changes):
@@ -47,3 +47,10 @@ def test_a_router_whose_logits_are_used_keeps_its_code(monkeypatch):
 
     monkeypatch.setattr(glm.Glm4MoeMoE, "forward", forward)
     assert not glm_forms()
+
+
+def test_a_router_with_a_layer_keeps_its_code_up_to_the_logits():
+    experts = {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2}
+    layers = {"layer_types": [SLIDING, FULL], "num_kv_shared_layers": 0}
+    found = forms("gemma4_text", moe_intermediate_size=32, **experts, **layers)
+    assert [(form.layer, form.routing.top_k) for form in found] == [("proj", 2)] * 2
