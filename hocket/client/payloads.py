@@ -50,7 +50,8 @@ def _form(body: Mapping[str, Any], file: bytes) -> Callable[[], Any]:
     texts = []
     for name, value in body.items():
         if isinstance(value, list | tuple):
-            texts += [(f"{name}[]", check_text(name, str(each))) for each in value]
+            listed = name.removesuffix("[]") + "[]"  # OpenAI's reference shows the brackets.
+            texts += [(listed, check_text(name, str(each))) for each in value]
         elif name != "file" and value is not None:
             texts.append((name, check_text(name, str(value))))
     return lambda: aiohttp.FormData([*texts, ("file", io.BytesIO(file))])

@@ -145,9 +145,10 @@ async def test_a_client_has_a_socket_for_each_of_its_requests(few_descriptors):
         assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1000
 
 
-async def test_a_form_has_a_bodys_lists_and_leaves_out_its_nulls(site, monkeypatch):
+@pytest.mark.parametrize("name", ["timestamp_granularities", "timestamp_granularities[]"])
+async def test_a_form_has_a_bodys_lists_and_leaves_out_its_nulls(site, monkeypatch, name):
     monkeypatch.setattr("hocket.serve.http.STALL_SECONDS", 60)
-    body = {"file": b"abc", "prompt": None, "timestamp_granularities": ["segment"], "seed": 1}
+    body = {"file": b"abc", "prompt": None, name: ["segment"], "seed": 1}
     async with Client(f"http://127.0.0.1:{site.port}") as client:
         read = await client.post("/v1/audio/transcriptions", body)
     assert read == {"file": "YWJj", "timestamp_granularities": ["segment"], "seed": "1"}
