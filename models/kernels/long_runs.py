@@ -9,6 +9,10 @@ from torch import Tensor
 
 from hocket.models.batch import Batch, PromptRun
 
+# Tiles read a context once for every 64 rows, and FlashAttention once for every 128. From here on
+# that pays for gathering it, which is a read and a write, even if no two heads share their keys.
+LEAST_ROWS = 256
+
 
 @dataclass(frozen=True)
 class Expansion:

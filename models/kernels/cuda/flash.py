@@ -14,12 +14,9 @@ from torch import Tensor
 from hocket.models.batch import Batch, PromptRun
 from hocket.models.kernels.cuda.flash_plan import Call, Plan, plan_calls
 from hocket.models.kernels.cuda.gather import gather
-from hocket.models.kernels.long_runs import Expansion, other_rows
+from hocket.models.kernels.long_runs import LEAST_ROWS, Expansion, other_rows
 from hocket.models.kernels.ops import Attending
 
-# Tiles read a context once for every 64 rows, and FlashAttention once for every 128. From here on
-# that pays for gathering it, which is a read and a write, even if no two heads share their keys.
-LEAST_ROWS = 256
 _CONTEXT_BYTES = 128 << 20  # that are gathered at one time, beside the rows' own keys
 _WIDEST = 256
 _ALIGNMENT = 8  # of a head's width
