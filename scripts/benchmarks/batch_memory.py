@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         job = launches.hocket(tiny_settings(), files, command="batch")
         for size in sizes:
             bodies = ({"prompt": [index % 1000] * 8, "max_tokens": 2} for index in range(size))
-            write_requests(requests, bodies)
+            write_requests(requests, bodies, prefix="request-")
             results.unlink(missing_ok=True)
             peaks["fresh"].append(peak_bytes(job))
             os.truncate(results, results.stat().st_size - 100 * arguments.rows)

@@ -15,12 +15,13 @@ from hocket.batch.storage import Storage
 
 
 def write_requests(
-    path: Path, bodies: Iterable[dict[str, Any]], url: str = "/v1/completions"
+    path: Path, bodies: Iterable[dict[str, Any]], url: str = "/v1/completions", prefix: str = ""
 ) -> None:
-    """A batch job's input. Each row's id is its number."""
+    """A batch job's input. Each row's id is its number, after the `prefix`."""
     with path.open("w") as file:
         for number, body in enumerate(bodies):
-            print(json.dumps({"custom_id": str(number), "url": url, "body": body}), file=file)
+            row = {"custom_id": f"{prefix}{number}", "url": url, "body": body}
+            print(json.dumps(row), file=file)
 
 
 async def run_batch(engine: Engine, source: Path, target: Path) -> int:
