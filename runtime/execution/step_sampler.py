@@ -61,7 +61,7 @@ class StepSampler:
 
     def capture(self, model: LoadedModel) -> None:
         """Record the head and the sampler as graphs."""
-        if model.implementation.capturable and self._gains_from_graphs:
+        if self._gains_from_graphs:
             self._graphs.capture(partial(self._head, model, verifies=self._verifies), model.zeros)
 
     @property
@@ -81,7 +81,7 @@ class StepSampler:
         host_slots = slots[runs]
         host_rows = counts.cumsum()[runs] - 1 + from_end
         table = [host_slots, host_rows, depths]
-        if self._fits_a_graph(host_slots):
+        if self._fits(self._graphs, host_slots) and not self._slots.adapters[host_slots].any():
             graph = self._graphs.prepare(table, self._sampler.narrows(host_slots))
             return SampledRows(host_slots, host_rows, graph)
         packer = Packer()
@@ -92,11 +92,9 @@ class StepSampler:
         masks = self.grammars.start_masks(host_slots, ahead) if self.grammars else None
         return SampledRows(host_slots, host_rows, None, on_device, masks)
 
-    def _fits_a_graph(self, host_slots: np.ndarray) -> bool:
+    def _fits(self, graphs: HeadGraphs, host_slots: np.ndarray) -> bool:
         """The same on all ranks, whose heads must have the same rows."""
-        if not 0 < len(host_slots) <= self._graphs.most_rows:
-            return False
-        return not (self._sampler.needs_host(host_slots) or self._slots.adapters[host_slots].any())
+        return 0 < len(host_slots) <= graphs.most_rows and not self._sampler.needs_host(host_slots)
 
     async def finish(
         self, step: Step, model: LoadedModel, hidden: Tensor, sampled: SampledRows
@@ -167,13 +165,13 @@ class StepSampler:
 
     def capture_drafts(self, model: LoadedModel, graphs: HeadGraphs) -> None:
         """A draft model's graphs. There a row's depth counts its own draft too."""
-        if model.implementation.capturable and self._gains_from_graphs:
+        if self._gains_from_graphs:
             graphs.capture(partial(self._head, model, verifies=False), model.zeros)
 
     def prepare_drafts(self, graphs: HeadGraphs, table: list[np.ndarray]) -> HeadGraph | None:
         """As `HeadGraphs.prepare`, or None if these rows need `draft`."""
         host_slots = table[0]
-        if not 0 < len(host_slots) <= graphs.most_rows or self._sampler.needs_host(host_slots):
+        if not self._fits(graphs, host_slots):
             return None
         return graphs.prepare(table, self._sampler.narrows(host_slots))
 
