@@ -86,26 +86,25 @@ class Rows:
         table = np.stack([firsts, counts, self.slots[firsts], self.prompt_positions[firsts]], 1)
         return [PromptRun(*run) for run in table.tolist()]
 
-    def arrays(self, tile_rows: range | None, most_singles: int | None = None) -> list[np.ndarray]:
+    def arrays(self, tile_rows: range | None, fixed: bool = False) -> list[np.ndarray]:
         """Slots, offsets, and `Batch`'s singles, tiles, wanted rows (none: all), marks, adapters.
 
         A graph needs shapes that depend on the count of rows alone. With no `tile_rows` all rows
-        are singles. With `most_singles` both lists are filled up with unused entries, and only
-        more singles than that change a shape.
+        are singles. If `fixed`, both lists are filled up with unused entries.
         """
         none = self.offsets[:0]
         marks = none if self.marks is None else self.marks.ravel()
         adapters = none if self.adapters is None else self.adapters
         # The host must be quick for decoding.
-        if tile_rows is None or (most_singles is None and not self.offsets.any()):
+        if tile_rows is None or not (fixed or self.offsets.any()):
             return [self.slots, self.offsets, np.arange(len(self)), none, none, marks, adapters]
-        if most_singles is None:
-            singles, tiles = self._singles_and_tiles(tile_rows)
-        else:
+        if fixed:
             most_tiles = len(self) // tile_rows[-1] + _SPARE_TILES
             singles, tiles = self._singles_and_tiles(tile_rows, most_tiles)
-            singles = _filled_up(singles, min(len(self), most_singles), UNUSED_SINGLE)
+            singles = _filled_up(singles, len(self), UNUSED_SINGLE)
             tiles = _filled_up(tiles, 2 * most_tiles, 0)
+        else:
+            singles, tiles = self._singles_and_tiles(tile_rows)
         # With its last row, a micro-batch that samples nothing still has some to compute.
         wanted = none if self.wanted is None else np.union1d(self.wanted, [len(self) - 1])
         return [self.slots, self.offsets, singles, tiles, wanted, marks, adapters]
@@ -131,7 +130,7 @@ class Rows:
 
 
 def _filled_up(array: np.ndarray, length: int, unused: int) -> np.ndarray:
-    return np.concatenate([array, np.full(max(length - len(array), 0), unused)])
+    return np.concatenate([array, np.full(length - len(array), unused)])
 
 
 def within_runs(counts: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Small steps as captured graphs: padded to a few shapes, and fed through static buffers."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -15,7 +15,6 @@ from hocket.runtime.execution.changes import NO_CHANGES, Changes, ChangeWriter
 from hocket.runtime.execution.graph_shapes import Shape
 from hocket.runtime.execution.layout import Packing, lay_out
 from hocket.runtime.messages import RankRows
-from hocket.runtime.settings import Settings
 
 # Given a step's buffer, what lies where in it, and the hidden states that enter the first layer.
 Run = Callable[[Tensor, Packing, Tensor | None], Awaitable[Tensor]]
@@ -23,20 +22,13 @@ Run = Callable[[Tensor, Packing, Tensor | None], Awaitable[Tensor]]
 # Beyond these a mixed step runs eagerly, since the device then takes longer than the host.
 _MOST_PADDING = 256  # rows
 _MOST_PAIRS = 1 << 20  # of a prompt's row and a position that it sees
-_SPARE_SINGLES = 160  # beside the decoding rows: the padding up to the next size, and short runs
-
-
-@dataclass(frozen=True, slots=True)
-class _Graph:
-    packing: Packing
-    replay: Work
 
 
 class Graphs:
     """A graph runs one micro-batch of some size, or two of the same size.
 
     In a decode graph each row attends by itself, so it fits any step whose runs are a token and
-    its drafts. A mixed graph has a fixed count of singles and of tiles, of which some stay unused.
+    its drafts. A mixed graph has a single for each row and a few tiles, of which some stay unused.
     Real rows stay together and in order, so a recurrence still finds its runs. Padding rows are
     singles at position 0 of the padding slot, and a capture has no others: they touch no
     sequence's cache. Their marks are zeros, so they have no source to attend to.
@@ -47,7 +39,7 @@ class Graphs:
 
     def __init__(
         self,
-        settings: Settings,
+        drafts: int,
         device: Device,
         padding_slot: int,
         writer: ChangeWriter | None,
@@ -60,15 +52,12 @@ class Graphs:
         self._device = device
         self._padding_slot = padding_slot
         self._writer = writer
-        self._drafts = settings.max_drafts
+        self._drafts = drafts
         self._layers = layers
         self._split_layers = split_layers
         self._entering = entering
         self._marked = marked
-        self._most_singles = settings.max_decode_rows + _SPARE_SINGLES
-        if settings.config.data_parallel_size > 1:  # No rank may find alone that it does not fit.
-            self._most_singles = 2 * max(device.mixed_graph_sizes, default=0)
-        self._graphs: dict[tuple[Shape, bool], _Graph] = {}  # also by whether it has adapters
+        self._graphs: dict[tuple[Shape, bool], Work] = {}  # also by whether it has adapters
 
     def capture(self, run: Run, shapes: list[Shape], adaptable: bool) -> None:
         inputs = self._device.inputs
@@ -84,8 +73,8 @@ class Graphs:
             inputs.flush()
             buffer = inputs.view(self._start, len(packed))
             entering = None if self._entering is None else self._entering[: shape.rows]
-            replay = self._device.capture(partial(run, buffer, packing, entering))
-            self._graphs[shape, adapted] = _Graph(packing, replay)
+            work = partial(run, buffer, packing, entering)
+            self._graphs[shape, adapted] = self._device.capture(work)
 
     async def replay(
         self,
@@ -106,14 +95,12 @@ class Graphs:
             return None
         first = shape.rows // 2 - split if split else 0  # A first half is padded in front.
         real = slice(first, first + len(rows))
-        packed, packing = self._lay_out(rows, first, shape, changes)
-        if shape.mixed and packing != graph.packing:  # It has too many singles.
-            return None
+        packed, _ = self._lay_out(rows, first, shape, changes)
         if entering is not None and self._entering is not None:
             self._entering[real].copy_(entering)
         self._device.inputs.write(self._start, packed)
         self._device.inputs.flush()
-        return (await graph.replay())[real]
+        return (await graph())[real]
 
     def _own_shape(self, rows: Rows, split: int) -> Shape | None:
         size = max(split, len(rows) - split)
@@ -148,5 +135,5 @@ class Graphs:
             self._split_layers,
             self._device.ops.tile_rows if shape.mixed else None,
             changes=self._writer.padded(changes, shape.rows) if self._writer else NO_CHANGES,
-            most_singles=self._most_singles if shape.mixed else None,
+            fixed=True,
         )

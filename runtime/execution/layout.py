@@ -69,16 +69,16 @@ def lay_out(
     tile_rows: range | None,
     ranks: RankRows | None = None,
     changes: Changes = NO_CHANGES,
-    most_singles: int | None = None,
+    fixed: bool = False,
 ) -> tuple[np.ndarray, Packing]:
     """The rows are cut at `split`, unless that is 0, over those of `layers` in `split_layers`.
 
-    `tile_rows` and `most_singles` are as in `Rows.arrays`.
+    `tile_rows` and `fixed` are as in `Rows.arrays`.
     """
     packer = Packer()
 
     def packed(part: Rows, rank_rows: list[int]) -> MicroBatch:
-        places = packer.add(part.arrays(tile_rows, most_singles))
+        places = packer.add(part.arrays(tile_rows, fixed))
         return MicroBatch(places, rank_rows, part.prompt_runs())
 
     halved = overlap(layers, split_layers) if split else range(0)

@@ -87,7 +87,7 @@ class LoadedModel:
     def capture(self, shapes: list[Shape]) -> None:
         """The largest must come first."""
         self.graphs = Graphs(
-            self._settings,
+            self._settings.max_drafts,
             self._device,
             self._slots.padding,
             self._writer,

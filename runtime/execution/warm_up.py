@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from hocket.models.adapters.adapter import EMPTY
+from hocket.models.kernels.long_runs import LEAST_ROWS
 from hocket.runtime.messages import (
     Admission,
     Drafting,
@@ -15,7 +16,6 @@ from hocket.runtime.messages import (
 from hocket.runtime.settings import Settings
 
 _CPU_ROWS = 48
-_LONG_RUN = 256  # rows, from which a GPU attends to a prompt in another way
 
 _EVERY_STAGE = Sampling(
     temperature=0.5, top_p=0.9, frequency_penalty=1.0, logit_bias={0: 1.0}, logprobs=1
@@ -53,7 +53,7 @@ def _steps(settings: Settings) -> list[Step]:
         steps.append(_sources(settings))
     # The others' rows count as replies, which are never fused, and if sparse never in tiles.
     if settings.sparse_replies or settings.device == "cuda":
-        steps.append(_prompts(_mixed(settings, first_rows=_LONG_RUN)))
+        steps.append(_prompts(_mixed(settings, first_rows=LEAST_ROWS)))
     if settings.device == "cpu" and settings.config.pipeline_parallel_size > 1:
         # Few rows have a product of their own. Only the last stage's logits would compile it.
         steps.append(_one_row())

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter
-from types import SimpleNamespace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -33,22 +33,24 @@ def replayed(monkeypatch):
     def counting(graphs, *args):
         capture(graphs, *args)
         for key, graph in graphs._graphs.items():
-            replay = lambda shape=key[0], graph=graph: shapes.update([shape]) or graph.replay()  # noqa: E731
-            graphs._graphs[key] = SimpleNamespace(packing=graph.packing, replay=replay)
+            graphs._graphs[key] = partial(replay, key[0], graph)
+
+    def replay(shape, graph):
+        shapes[shape] += 1
+        return graph()
 
     monkeypatch.setattr(Graphs, "capture", counting)
     return shapes
 
 
-def test_each_row_is_listed_once_and_only_too_many_singles_change_a_shape():
+def test_each_row_is_listed_once_and_the_lists_lengths_follow_the_count_of_rows():
     draw = np.random.default_rng(0)
-    overflows = 0
     for _ in range(200):
         counts = draw.integers(1, draw.choice([3, 12, 90]), draw.integers(1, 24))
         real = Rows.of(np.arange(len(counts)), counts)
         size = len(real) + draw.integers(20)
         rows = real.padded(size, 99, draw.integers(size - len(real) + 1))
-        _, _, singles, tiles, *_ = rows.arrays(range(4, 33), most_singles=40)
+        _, _, singles, tiles, *_ = rows.arrays(range(4, 33), fixed=True)
         used = singles[singles >= 0].tolist()
         tiled = [
             row for first, count in tiles.reshape(-1, 2) for row in range(first, first + count)
@@ -57,9 +59,7 @@ def test_each_row_is_listed_once_and_only_too_many_singles_change_a_shape():
         assert 99 not in rows.slots[tiled]
         assert all(len({*rows.slots[a : a + n]}) <= 1 for a, n in tiles.reshape(-1, 2))
         assert len(tiles) == 2 * (size // 32 + 8)
-        assert len(singles) == max(min(size, 40), len(used))
-        overflows += len(used) > 40
-    assert 0 < overflows < 100
+        assert len(singles) == size
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_graphs_are_few_and_no_larger_than_a_step(tiny, settings, splits, count,
         ([20, 1, 3], 0, {}, Shape(32, 1, True)),
         ([20, 1, 3], 7, {}, Shape(64, 2, True)),
         ([5] * 14, 0, {}, Shape(96, 1, True)),  # Some runs get no tile.
-        ([5] * 14, 0, {"_SPARE_SINGLES": 0}, None),
+        ([30] * 14, 0, {}, Shape(448, 1, True)),
         ([20, 1, 3], 7, {"_MOST_PADDING": 39}, None),
         ([20, 1, 3], 0, {"_MOST_PAIRS": 100}, None),
     ],
@@ -103,7 +103,7 @@ async def test_a_step_replays_the_graph_that_fits_it_or_else_runs_eagerly(
     admissions = [Admission(slot, texts[slot], 0, counts[slot], Sampling()) for slot in slots]
     pages = [(0, slot, index, 1 + 2 * slot + index) for slot in slots for index in (0, 1)]
     scorings = [Scoring(0, counts[0] - 1, 0, 1, 0)]
-    step = Step(0, admissions, pages, slots, counts, slots, scorings, 20, split)
+    step = Step(0, admissions, pages, slots, counts, slots, scorings, max(counts), split)
     result = await run(runner, step)
     assert list(replayed) == ([shape] if shape else [])
     expected = [reference.logits(llama, text).log_softmax(1) for text in texts]
