@@ -11,7 +11,7 @@ from torch import nn
 from hocket.models.hosted import attention, experts, recurrences
 from hocket.models.hosted.config import own_class, read_config
 from hocket.models.hosted.failures import explained
-from hocket.models.hosted.rope import fix_angles
+from hocket.models.hosted.positions import fix_angles
 from hocket.models.hosted.spec import HostedSpec
 
 # A checkpoint with towers for pictures or sound keeps its wrapper, whose head is the exact one.

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from hocket.models.hosted.config import has_own_code
 from hocket.models.hosted.dataflow import BEFORE_LAYERS
 from hocket.models.hosted.experts import stacked_names
-from hocket.models.hosted.rope import max_positions
+from hocket.models.hosted.positions import max_positions
 from hocket.models.hosted.spec import HostedSpec
 from hocket.models.hosted.structure import Structure
 from hocket.models.hosted.survey import Survey, stored_tensors

@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from hocket.models.hosted.formulas import CASTS, IN_PLACE, Formula, formula_of
-from hocket.models.hosted.turns import Turn
+from hocket.models.hosted.ropes import Turn
 from hocket.models.hosted.watch import SHAPE_READS, tensors_in
 from hocket.models.kernels.cuda.expressions import (
     WIDEST,
@@ -148,7 +148,7 @@ class Fusion(TorchFunctionMode):
         if function in IN_PLACE:
             return self._redefine(first, formula) if shape == first.shape else None
         expression = self._express(formula, shape)
-        return expression and self._defer(expression, (*shape[:-1], expression.width))
+        return self._defer(expression, (*shape[:-1], expression.width)) if expression else None
 
     def _zeros(self, like: Tensor, *shape: Any, **kwargs: Any) -> Tensor | None:
         """transformers makes a recurrence's first state, which nothing here reads."""
@@ -262,7 +262,7 @@ def _writes(name: str, kwargs: dict[str, Any]) -> bool:
 
 def _broadcast(shapes: list[torch.Size]) -> tuple[int, ...]:
     """Empty if they do not fit, so that torch raises its own error. Its function is slow."""
-    result = list(max(shapes, key=len))
+    result = [1] * max(map(len, shapes))
     for shape in shapes:
         for back, size in enumerate(reversed(shape), 1):
             if result[-back] == 1:

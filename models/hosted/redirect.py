@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hocket.models.hosted.calls import running
-from hocket.models.hosted.turns import Rope
+from hocket.models.hosted.ropes import Rope
 from hocket.models.kernels.ops import Ops
 
 _ROPE = "apply_rotary_pos_emb"

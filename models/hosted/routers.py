@@ -97,12 +97,17 @@ def _proven(module: Any, like: Tensor, form: RouterForm, ops: Ops) -> RouterForm
     rows *= torch.linspace(0.5, 3, _SAMPLE_ROWS).unsqueeze(1)
     if form.layer:
         logits = 2 * torch.randn(_SAMPLE_ROWS, count, generator=generator)
-        stand_ins[form.layer] = lambda x: logits.view(*x.shape[:-1], count).clone()
+        stand_ins[form.layer] = _with_forward(
+            getattr(module, form.layer), lambda x: logits.view(*x.shape[:-1], count).clone()
+        )
     else:
         stand_ins["weight"] *= 4 / width**0.5
         logits = linear(rows, stand_ins["weight"], stand_ins.get("bias"))
     x = rows.view(*[1] * (like.dim() - 2), *rows.shape)
-    theirs = _run(module, stand_ins, x, form)
+    try:
+        theirs = _run(module, stand_ins, x, form)
+    except Exception:  # A model's own code raises every kind, and then keeps its place.
+        return None
     if theirs["chosen"].shape != (_SAMPLE_ROWS, form.routing.top_k):
         return None
     expected = _by_expert(logits, theirs["chosen"], theirs["shares"])
@@ -127,9 +132,15 @@ def _widens(module: Any, tensors: dict[str, Tensor], x: Tensor, form: RouterForm
 def _run(module: Any, stand_ins: dict[str, Any], x: Tensor, form: RouterForm) -> dict[str, Tensor]:
     trial = copy(module)
     for name, child in module.named_children():  # without the survey's record
-        trial.__dict__[name] = partial(type(child).forward, child)
+        trial.__dict__[name] = _with_forward(child, partial(type(child).forward, child))
     trial.__dict__.update(stand_ins)
     return dict(zip(form.results, type(module).forward(trial, x), strict=True))
+
+
+def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    changed = copy(module)
+    changed.forward = forward
+    return changed
 
 
 def _by_expert(logits: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:

@@ -171,7 +171,7 @@ def recurrent(ops, ring, width, channels, scan=None):
 def fused(ops, hidden, dim):
     """Gemma's norms around a residual, a head's norm and rope, and a delta net's gates."""
     from hocket.models.hosted.fusion import Fusion
-    from hocket.models.hosted.turns import Turn
+    from hocket.models.hosted.ropes import Turn
 
     x, y = empty(ops, 2, 8, hidden)
     heads = empty(ops, 8, 4, 2 * dim)[..., :dim]

@@ -13,7 +13,7 @@ from tests.support.runners import run, runner_for
 
 pytest.importorskip("triton")
 from hocket.models.hosted import fusion
-from hocket.models.hosted.turns import Turn
+from hocket.models.hosted.ropes import Turn
 
 pytestmark = pytest.mark.cuda
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")

@@ -54,3 +54,7 @@ def test_a_router_with_a_layer_keeps_its_code_up_to_the_logits():
     layers = {"layer_types": [SLIDING, FULL], "num_kv_shared_layers": 0}
     found = forms("gemma4_text", moe_intermediate_size=32, **experts, **layers)
     assert [(form.layer, form.routing.top_k) for form in found] == [("proj", 2)] * 2
+
+
+def test_a_router_may_read_its_layers_attributes():
+    assert [form.layer for form in forms("hunyuan_v1_moe")] == ["wg", "wg"]
