@@ -149,7 +149,7 @@ class Runner:
         for step in costliest_steps(self._settings):
             await self._run(step)
         self._slots.assume_longest = False
-        if self._settings.device == "cuda" and self.model.graph_shapes():
+        if self._settings.device == "cuda" and any(each.graph_shapes() for each in self.models):
             self._graph_bytes = await self._estimate_graphs()
         if self._images and self._settings.device == "cuda":
             await within(self._device.scope, self._images.warm_up())
