@@ -42,7 +42,8 @@ PAIRED = ["Without, tokens/s", "With", "Speed-up"]
 
 async def compare(without: Trial, changed: Trial, turns: int) -> list[str]:
     """The cells under `PAIRED`."""
-    old, new = (await take_turns({"old": without, "new": changed}, turns)).values()
+    rates = await take_turns({"old": without, "new": changed}, turns, repeatable=True)
+    old, new = rates.values()
     return [f"{statistics.median(old):.1f}", f"{statistics.median(new):.1f}", ratio(new, old)]
 
 

@@ -10,16 +10,17 @@ T = TypeVar("T")
 
 
 async def take_turns(
-    trials: Mapping[K, Callable[[int], Awaitable[T]]], count: int
+    trials: Mapping[K, Callable[[int], Awaitable[T]]], count: int, repeatable: bool = False
 ) -> dict[K, list[T]]:
     """What each `trial(seed)` gives in each turn. Who goes first rotates.
 
     All have the same seed in a turn. No turn has another's, so its prompts are in no cache.
+    `repeatable` seeds are the turns' numbers, for figures that depend on the tokens.
     """
     results: dict[K, list[T]] = {name: [] for name in trials}
     order = list(trials)
-    for _ in range(count):
-        seed = secrets.randbits(32)
+    for turn in range(count):
+        seed = turn if repeatable else secrets.randbits(32)
         for name in order:
             results[name].append(await trials[name](seed))
         order = order[1:] + order[:1]
