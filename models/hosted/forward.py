@@ -75,8 +75,9 @@ class HostedForward:
         def main() -> Tensor:
             with answered_by(self), self._fusion or _NOTHING:
                 result = work()
-                with self.unfused(result):
-                    return result
+            if self._fusion:  # Besides the result, a module may keep a tensor for later steps.
+                self._fusion.compute_all()
+            return result
 
         runner = greenlet(main)
         try:

@@ -54,7 +54,10 @@ class Fusion(TorchFunctionMode):
 
     @contextmanager
     def paused(self, *needed: Tensor | None) -> Iterator[None]:
-        """torch's modes belong to the thread, so another micro-batch may run only inside this."""
+        """torch's modes belong to the thread, so another micro-batch may run only inside this.
+
+        Nothing inside may change a tensor that the model's code has used: that may be read yet.
+        """
         was_noting = self.is_noting
         if was_noting:
             self.__exit__(None, None, None)
@@ -67,6 +70,10 @@ class Fusion(TorchFunctionMode):
             self.is_noting = was_noting
             if was_noting:
                 self.__enter__()
+
+    def compute_all(self) -> None:
+        for storage in list(self._pending):
+            self._compute(storage)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
         """As `Ops.rms_norm`, or None if it cannot be fused."""
@@ -127,14 +134,13 @@ class Fusion(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if function is Tensor.new_zeros and (zeros := self._zeros(*args, **kwargs)) is not None:
             return zeros
-        if _needs_no_values(name, args):
+        if _needs_no_values(name, args, kwargs):
             return function(*args, **kwargs)
         formula = formula_of(function, args, kwargs)
         if formula and (result := self._fuse(function, formula)) is not None:
             return result
         if _writes(name, kwargs):  # Any pending operation may read what this changes.
-            for storage in list(self._pending):
-                self._compute(storage)
+            self.compute_all()
         else:
             for tensor in tensors_in([args, list(kwargs.values())]):
                 self._settle(tensor)
@@ -244,13 +250,13 @@ class Fusion(TorchFunctionMode):
         compute(list(alike.values()), outputs)
 
 
-def _needs_no_values(name: str, args: Any) -> bool:
+def _needs_no_values(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name in _NO_VALUES:
         return True
     if name == "__getitem__":
         index = args[1] if isinstance(args[1], tuple) else args[1:]
         return all(type(each) in _PLAIN_INDICES for each in index)
-    return name in _VIEWS_IF_CONTIGUOUS and args[0].is_contiguous()
+    return name in _VIEWS_IF_CONTIGUOUS and not kwargs and args[0].is_contiguous()
 
 
 def _writes(name: str, kwargs: dict[str, Any]) -> bool:

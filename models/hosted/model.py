@@ -45,12 +45,13 @@ class HostedModel:
         self.sparsity = DoubleSparsity(weights.ops, info, part)
         # A draft model is given the target's whole context, and may have a table of positions.
         self._last_position = info.max_positions - 1 if max_len > info.max_positions else None
-        # Fused sums have no fixed order, and a checkpoint's own code may pass torch's modes by.
-        is_plain = eager or weights.ops.batch_invariant or info.spec.code is not None
-        self.fuses = weights.ops.device.type != "cpu" and not is_plain
         structure = Structure(Survey(info.spec))
         sharding = shard(structure, part)
         self.capturable = structure.survey.capturable
+        # Fused sums have no fixed order, and a checkpoint's own code may pass torch's modes by.
+        is_plain = eager or weights.ops.batch_invariant or info.spec.code is not None
+        # Without graphs a step waits for the host, which fusion gives more to do.
+        self.fuses = weights.ops.device.type != "cpu" and self.capturable and not is_plain
         self._trunk_result = type(structure.trunk_result)
         placement = Placement(weights, module, structure, sharding.shares, part, info.headless)
         self._experts = placement.experts

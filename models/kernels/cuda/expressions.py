@@ -107,7 +107,8 @@ def compute(expressions: Sequence[Expression], outputs: Sequence[Tensor]) -> Non
         writer.store(expression, output)
     block = triton.next_power_of_2(span)
     if not writer.needs_whole_lines:
-        block = min(block, _BLOCK)
+        # A lone line may have a value for each row, and must not compile for each count.
+        block = _BLOCK if lines == 1 else min(block, _BLOCK)
     height = max(_BLOCK // block, 1)
     grid = triton.cdiv(lines, height), triton.cdiv(span, block)
     warps = min(max(block // 256, 4), 16)

@@ -97,6 +97,10 @@ def zeros(x, y, w):
     return filled, x + x.new_zeros(24), x.new_zeros(2, 5), norm(y.new_zeros(2, 4))
 
 
+def other_layout(x, y, w):
+    return ((x + 1).contiguous(memory_format=torch.channels_last),)
+
+
 def indexes(x, y, w):
     order = (x * y).argmax(-1).view(-1) % 2
     return (x + 1)[0, order], torch.cat([x + 2, y], 1), torch.cat([y * 2], 1), (w * 2).sum() * x
@@ -109,7 +113,10 @@ def indexes(x, y, w):
         (residual_and_norm, [2]),
         (activations, [2]),
         (strided, [1]),
-        *((each, None) for each in (small_steps, a_source_changes_later, changes_in_place)),
+        *(
+            (each, None)
+            for each in (small_steps, other_layout, a_source_changes_later, changes_in_place)
+        ),
         *((each, None) for each in (other_views, other_arguments, zeros, indexes)),
     ],
 )
@@ -131,6 +138,15 @@ def test_results_are_torchs_own(code, written, dtype, launches):
     assert [x.stride() for x in results] == [x.stride() for x in expected]
     assert launches
     assert written is None or launches == written
+
+
+def test_a_tensor_that_outlives_the_forward_gets_its_values():
+    x = torch.arange(6.0, device=DEVICE).view(2, 3)
+    with fusion.Fusion(DEVICE) as mode:
+        kept = x[0] + 1
+        assert (x * kept).tolist() == [[0, 2, 6], [3, 8, 15]]
+    mode.compute_all()
+    assert kept.tolist() == [1, 2, 3]
 
 
 def test_a_nan_passes_through_clamps():
