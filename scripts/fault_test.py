@@ -50,7 +50,7 @@ class Run:
     async def run(self) -> None:
         try:
             await self._run()
-        except Exception as error:
+        except BaseException as error:  # An interrupted run has not had its last checks.
             self._record(failure=repr(error))
             raise
 
@@ -129,7 +129,7 @@ def main() -> None:
                 uvloop.run(run.run())
     finally:
         print(ledger.totals(arguments.ledger))
-    sys.exit(run.has_failed)
+    sys.exit(run.has_failed if arguments.kills else ledger.has_failures(arguments.ledger))
 
 
 if __name__ == "__main__":

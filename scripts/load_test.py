@@ -31,7 +31,10 @@ LONGEST_REPLY = HOST_MODEL["max_position_embeddings"] - 1
 WAVE = 500  # streams that open at once
 LEAVING_SECONDS = 2
 PATIENCE_SECONDS = 600
-GROWTH = 0.03  # of memory, allowed over the later half of the rounds
+# Allowed over the later half of the rounds: so much for each stream, or the allocators' noise.
+STREAM_BYTES = 512
+NOISE_BYTES = 8 << 20
+LEAST_ABORTED = 0.9  # of the dropped streams; a few are between two requests
 
 
 def request(index: int, tokens: int) -> tuple[list[int], SamplingParams]:
@@ -104,6 +107,7 @@ def _check(index: int, text: str, expected: str) -> None:
 
 async def run(url: str, server: psutil.Process, streams: int, rounds: int) -> None:
     sizes = []
+    aborted = 0
     async with Client(url, max_concurrency=streams + 1) as client, openai_stream(url) as openai:
         requests = [request(index, TOKENS) for index in range(PROMPTS)]
         expected = [each.text for each in await client.complete(*zip(*requests, strict=True))]
@@ -115,13 +119,19 @@ async def run(url: str, server: psutil.Process, streams: int, rounds: int) -> No
             stats = await client.stats()
             if stats.kv_tokens_held or stats.running or stats.waiting:
                 raise SystemExit(f"Work is left over: {stats}")
+            if stats.finished.get("abort", 0) - aborted < LEAST_ABORTED * (streams // 3):
+                raise SystemExit(f"Dropped streams were not aborted: {stats.finished}")
+            aborted = stats.finished.get("abort", 0)
             sizes.append(memory(server))
             print(
                 f"round {number}: the server counted {streams:,} streams open at once; "
                 f"{seconds:.1f} s, then {sizes[-1] / 2**20:.0f} MiB",
                 flush=True,
             )
-    if sizes[-1] > sizes[(rounds - 1) // 2] * (1 + GROWTH):
+    later_streams = rounds // 2 * streams
+    growth = sizes[-1] - sizes[-1 - rounds // 2]
+    print(f"Over the last {later_streams:,} streams: {growth / later_streams:+.0f} bytes a stream")
+    if growth > max(STREAM_BYTES * later_streams, NOISE_BYTES):
         raise SystemExit("Memory keeps growing")
     print("No wrong or lost reply, no KV held, flat memory.")
 
@@ -131,6 +141,8 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=5000)
     parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
+    if arguments.rounds < 2 or arguments.streams < 1:
+        parser.error("it takes a stream, and two rounds to compare")
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "hocket", "serve", write_host_model(folder)]
         # A larger pool would look like a leak, as its pages are touched one by one.

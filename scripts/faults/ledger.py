@@ -31,18 +31,28 @@ def append(path: Path, entry: Round) -> None:
         file.write(msgspec.json.encode(entry) + b"\n")
 
 
+def _read(path: Path) -> list[Round]:
+    return msgspec.json.Decoder(Round).decode_lines(path.read_bytes())
+
+
+def has_failures(path: Path) -> bool:
+    return any(each.failure for each in _read(path))
+
+
 def totals(path: Path) -> str:
-    rounds = msgspec.json.Decoder(Round).decode_lines(path.read_bytes())
-    failed = [each for each in rounds if each.failure]
+    """A failed round is listed, and its kills are not counted."""
+    entries = _read(path)
+    rounds = [each for each in entries if not each.failure]
+    failed = [each for each in entries if each.failure]
 
     def kills_by(field: str) -> str:
         return _sum({getattr(each, field): each.counts.get("kills", 0)} for each in rounds)
 
     def most(field: str) -> float:
-        return max((getattr(each, field) for each in rounds), default=0)
+        return max((getattr(each, field) for each in entries), default=0)
 
     lines = [
-        f"{path}: {len({each.run for each in rounds})} run(s), {len(failed)} failure(s)",
+        f"{path}: {len({each.run for each in entries})} run(s), {len(failed)} failure(s)",
         f"  in all: {_sum(each.counts for each in rounds)}",
         f"  models: {kills_by('model')}",
         f"  layouts: {kills_by('layout')}",

@@ -67,6 +67,17 @@ class Scenario:
         """Of a run's kills. A replica of two shards costs twice as much to replace."""
         return 2 if self.layout in ("replicas", "pools") else 1
 
+    @property
+    def features(self) -> list[str]:
+        """The counts that must not stay at zero."""
+        due = {
+            "migrations": True,
+            "hand-offs": self.layout == "pools",
+            "accepted drafts": self.model == "dense",
+            "encodings": self.model == "image",
+        }
+        return [name for name, is_due in due.items() if is_due]
+
     def config(self, **settings: Any) -> EngineConfig:
         draft = _checkpoints(self.model).draft
         drafts = {"speculative_model": draft, "num_speculative_tokens": 3}

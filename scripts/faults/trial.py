@@ -1,5 +1,6 @@
 """One engine under kills, in rounds. A round enters the ledger once it has been checked."""
 
+import asyncio
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from faults.watch import Watch
 from hocket import Engine
 
 _ROUND_KILLS = 10
+_CHECK_SECONDS = 600
 _STATS = {
     "migrations": "migrations",
     "hand-offs": "handoffs",
@@ -63,9 +65,10 @@ class Trial:
         try:
             while killer.faults < due:
                 await killer.episode(due - killer.faults)
-            await self._oracle.check(load.replies, load.weights_of)
-            await leftovers.check()
-            await self._count_stats()
+            async with asyncio.timeout(_CHECK_SECONDS):
+                await self._oracle.check(load.replies, load.weights_of)
+                await leftovers.check()
+                await self._count_stats()
             self._check_pauses()
         except Exception as error:
             self._write(began, leftovers, repr(error))
@@ -79,6 +82,9 @@ class Trial:
         totals = Counter({name: getattr(stats, field) for name, field in _STATS.items()})
         self._load.counts += totals - self._stats
         self._stats = totals
+        if self._killer.faults >= 2 * _ROUND_KILLS:
+            if unused := [name for name in self._scenario.features if not totals[name]]:
+                raise Fault(f"the load had no {unused}")
 
     def _check_pauses(self) -> None:
         start, stop = self._longest_pause(spared=True)
