@@ -82,9 +82,9 @@ class Trial:
         totals = Counter({name: getattr(stats, field) for name, field in _STATS.items()})
         self._load.counts += totals - self._stats
         self._stats = totals
-        if self._killer.faults >= 2 * _ROUND_KILLS:
-            if unused := [name for name in self._scenario.features if not totals[name]]:
-                raise Fault(f"the load had no {unused}")
+        unused = [name for name in self._scenario.features if not totals[name]]
+        if unused and self._killer.faults >= 2 * _ROUND_KILLS:
+            raise Fault(f"the load had no {unused}")
 
     def _check_pauses(self) -> None:
         start, stop = self._longest_pause(spared=True)
