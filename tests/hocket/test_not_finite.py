@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from hocket import EngineError, SamplingParams
+from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.layers import Embedding, Head
 from tests.support import reference
 from tests.support.engines import greedy, prompt, running, whole
@@ -75,6 +76,19 @@ async def test_every_kind_of_request_fails_though_fp8_hides_the_nan(llama, poiso
             async for chunk in engine.generate(STEM, greedy(5, logit_bias={POISON: 100})):
                 tokens += chunk.token_ids
         assert tokens == [POISON]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+async def test_a_nan_that_only_a_value_has_survives_the_cache(llama, monkeypatch, dtype):
+    rotate_store = CpuOps.rotate_store
+
+    def spoilt(self, qkv, *others):
+        qkv[:, -1] = math.nan
+        return rotate_store(self, qkv, *others)
+
+    async with running(llama, device="cpu", dtype=dtype, enforce_eager=True) as engine:
+        monkeypatch.setattr(CpuOps, "rotate_store", spoilt)
+        assert_failed(*await outcomes(engine, [STEM], greedy(2)))
 
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])

@@ -55,7 +55,9 @@ def _digest(data: bytes) -> str:
 
 
 def _edition() -> str:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    folder = Path(__file__).parent
+    paths = [*folder.glob("*.py"), *folder.parent.glob("*.py")]  # The latter have constants.
+    sources = [path.read_bytes() for path in sorted(paths)]
     return _digest(repr([sources, PAGE_SIZE, numba.__version__, llvmlite.__version__]).encode())
 
 

@@ -13,6 +13,7 @@ from hocket.models.kernels.cpu.compile import INNER, JIT, kernel
 from hocket.models.kernels.cpu.lanes import total_from
 from hocket.models.kernels.cpu.rows import exp, largest
 from hocket.models.kernels.cpu.threads import for_each
+from hocket.models.kernels.sampling import SlotSettings
 
 _SHARED_ROWS = 2
 _BLOCK = 256  # logits that are passed over together if their largest rules them out
@@ -21,7 +22,7 @@ _MAX_PASSES = 32  # of a search, which cannot part logits that are tied
 _LOWEST = float32(np.finfo(float32).min)
 _MAX_NOISE = 16.7  # -log(-log(1 - 2**-24))
 _MIN_NOISE = -3.0
-_PENALTIES = 7  # where they begin in a row of `SlotSettings`
+_PENALTIES = SlotSettings._fields.index("presence")  # where they begin in a row
 
 
 @kernel(**INNER)

@@ -20,11 +20,11 @@ from hocket.models.kernels.cpu.rows import nearest_bf16, norm
 from hocket.models.kernels.cpu.threads import for_each
 
 _SHARED_HEADS = 8  # Each waits for the memory, so few are worth sharing among threads.
-# Bits of mantissa, the exponent's bias, the largest value, and what a minus adds.
+# Bits of mantissa, the exponent's bias, the largest value, what a minus adds, and a NaN's bits.
 _SATURATING = {
-    types.int16: (10, 15, 65504.0, -32768),
-    types.uint8: (3, 7, 448.0, 128),
-    types.int8: (2, 15, 57344.0, -128),
+    types.int16: (10, 15, 65504.0, -32768, 0x7E00),
+    types.uint8: (3, 7, 448.0, 128, 0x7F),
+    types.int8: (2, 15, 57344.0, -128, 0x7E),
 }
 
 
@@ -39,13 +39,14 @@ def _encoder(value: Any, dtype: Any) -> Any:
         return lambda value, dtype: nearest_bf16(value)
     if dtype.dtype not in _SATURATING:
         return lambda value, dtype: value
-    mantissa, bias, largest, minus = _SATURATING[dtype.dtype]
+    mantissa, bias, largest, minus, nan = _SATURATING[dtype.dtype]
 
     def nearest(value: Any, dtype: Any) -> Any:
         size = float32(abs(value) if abs(value) < largest else largest)
         exponent = max(int(float32(size).view(np.int32) >> 23) - 127, 1 - bias)
         steps = np.rint(size * np.int32((127 + mantissa - exponent) << 23).view(float32))
-        return float32(((exponent + bias - 1) << mantissa) + steps + (minus if value < 0 else 0))
+        bits = ((exponent + bias - 1) << mantissa) + steps + (minus if value < 0 else 0)
+        return float32(bits if value == value else nan)
 
     return nearest
 
