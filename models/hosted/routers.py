@@ -112,9 +112,10 @@ def _proven(module: Any, like: Tensor, form: RouterForm, ops: Ops) -> RouterForm
         return None
     expected = _by_expert(logits, theirs["chosen"], theirs["shares"])
     for routing in _likely_routings(module, count, form.routing.top_k):
-        ours = TorchExperts(ops).choose(logits, routing, stand_ins.get(_CORRECTION))
-        found = _by_expert(logits, *ours) * stand_ins.get(_SCALES, 1)
-        if torch.allclose(found, expected, rtol=1e-4, atol=0):
+        ours = TorchExperts(ops).choose(
+            logits, routing, *map(stand_ins.get, (_CORRECTION, _SCALES))
+        )
+        if torch.allclose(_by_expert(logits, *ours), expected, rtol=1e-4, atol=0):
             in_fp32 = not form.layer and _widens(module, stand_ins, x, form)
             return replace(form, routing=routing, in_fp32=in_fp32)
     return None
@@ -185,8 +186,6 @@ class Router:
 
     def __call__(self, x: Tensor) -> tuple[Tensor | None, ...]:
         chosen, shares = self._after_layer(x) if self._form.layer else self._whole(x)
-        if (scales := getattr(self._module, _SCALES, None)) is not None:
-            shares = shares * scales[chosen]
         return tuple({"chosen": chosen, "shares": shares}.get(role) for role in self._form.results)
 
     def _after_layer(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -211,5 +210,6 @@ class Router:
 
     def _choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         correction = getattr(self._module, _CORRECTION, None)
+        scales = getattr(self._module, _SCALES, None)
         with running().unfused(logits):
-            return self._ops.experts.choose(logits, self._form.routing, correction)
+            return self._ops.experts.choose(logits, self._form.routing, correction, scales)

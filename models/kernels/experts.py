@@ -83,11 +83,16 @@ class ExpertOps(Protocol):
         """
 
     def choose(
-        self, logits: Tensor, routing: Routing, correction: Tensor | None = None
+        self,
+        logits: Tensor,
+        routing: Routing,
+        correction: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """[rows, experts] -> the best experts in int64, and their shares in fp32: [rows, top_k]
 
         `correction` [experts] is added to the scores for the choice, but not for the shares.
+        `scales` [experts] multiply the shares last.
         """
 
     def dispatch(self, chosen: Tensor, held: range, total: int, adapters: Tensor | None) -> Pairs:

@@ -29,7 +29,11 @@ class TorchExperts:
         return self.choose(linear(x.to(weight.dtype), weight, bias), routing, correction)
 
     def choose(
-        self, logits: Tensor, routing: Routing, correction: Tensor | None = None
+        self,
+        logits: Tensor,
+        routing: Routing,
+        correction: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         scores = logits.float().sigmoid() if routing.sigmoid else logits.float().softmax(1)
         candidates = scores if correction is None else scores + correction
@@ -39,7 +43,9 @@ class TorchExperts:
         shares = scores.gather(1, chosen)
         if routing.normalise:
             shares /= shares.sum(1, keepdim=True) + 1e-20
-        return chosen, shares if routing.scale == 1 else shares * routing.scale
+        if routing.scale != 1:
+            shares *= routing.scale
+        return chosen, shares if scales is None else shares * scales[chosen]
 
     def dispatch(self, chosen: Tensor, held: range, total: int, adapters: Tensor | None) -> Pairs:
         chosen = chosen.contiguous()

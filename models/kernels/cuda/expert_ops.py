@@ -89,7 +89,11 @@ class CudaExperts:
         return routed
 
     def choose(
-        self, logits: Tensor, routing: Routing, correction: Tensor | None = None
+        self,
+        logits: Tensor,
+        routing: Routing,
+        correction: Tensor | None = None,
+        scales: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows, experts = logits.shape
         routed = _unfilled_routing(logits, routing)
@@ -97,6 +101,7 @@ class CudaExperts:
             choose_experts[(rows,)](
                 logits.contiguous(),
                 correction,
+                scales,
                 *routed,
                 ROUTING=routing,
                 EXPERTS=experts,

@@ -37,6 +37,7 @@ def _in_best_groups(candidates: tl.tensor, experts: tl.tensor, COUNT: tl.constex
 def _choose(
     logits: tl.tensor,
     correction: tl.tensor,
+    scales: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
     ROUTING: tl.constexpr,
@@ -70,22 +71,26 @@ def _choose(
         keys = tl.where(taken, _LOWEST, keys)
     if ROUTING.normalise:
         scores /= tl.sum(tl.where(turns >= 0, scores, 0.0)) + 1e-20
+    scores *= ROUTING.scale
+    if scales is not None:
+        scores *= tl.load(scales + experts, real, 0.0).to(tl.float32)
     places = row * ROUTING.top_k + turns
     tl.store(chosen + places, experts, turns >= 0)
-    tl.store(shares + places, scores * ROUTING.scale, turns >= 0)
+    tl.store(shares + places, scores, turns >= 0)
 
 
 @triton.jit
 def choose_experts(
     logits: tl.tensor,
     correction: tl.tensor,
+    scales: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
     ROUTING: tl.constexpr,
     EXPERTS: tl.constexpr,
 ) -> None:
     """logits: [rows, EXPERTS]; chosen and shares: [rows, top_k]"""
-    _choose(logits, correction, chosen, shares, ROUTING, EXPERTS)
+    _choose(logits, correction, scales, chosen, shares, ROUTING, EXPERTS)
 
 
 @triton.jit
@@ -121,7 +126,7 @@ def route_rows(
         total += tl.load(bias + team, real, 0.0).to(tl.float32)
     tl.store(logits + row * EXPERTS + team, total, real)
     if is_last_to_arrive(arrivals + row, tl.num_programs(1)):
-        _choose(logits, correction, chosen, shares, ROUTING, EXPERTS)
+        _choose(logits, correction, None, chosen, shares, ROUTING, EXPERTS)
 
 
 @triton.jit

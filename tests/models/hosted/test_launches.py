@@ -71,7 +71,5 @@ async def test_a_layer_takes_at_most_twice_the_native_launches(name, tmp_path_fa
     if "layer_types" in changes:
         assert ("triton.scan_runs" in hosted[0]) == (LINEAR in changes["layer_types"])
     limits = [2 * each.total() for each in native]
-    if name == "gemma4 experts":  # It has a dense MLP and three more norms beside its experts.
-        limits[0] += 2
     for ours, limit in zip(hosted, limits, strict=True):
         assert 0 < ours.total() <= limit, ours

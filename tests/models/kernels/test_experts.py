@@ -80,6 +80,16 @@ def test_ties_and_nans_still_give_real_and_distinct_experts(ops, routing):
     assert shares[2].isnan().all()
 
 
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_experts_own_scales_change_the_shares_and_not_the_choice(ops, routing):
+    logits = torch.randn(3, 15).to(ops.device)
+    scales = torch.randn(15).to(ops.device)
+    chosen, shares = ops.experts.choose(logits, routing)
+    again, scaled = ops.experts.choose(logits, routing, scales=scales)
+    assert again.equal(chosen)
+    torch.testing.assert_close(scaled, shares * scales[chosen])
+
+
 def test_pairs_are_sorted_by_expert_and_name_their_adapters_factors(ops, monkeypatch):
     if not ops.host_reads_are_free:
         monkeypatch.setattr("hocket.models.kernels.cuda.expert_ops._SORT_BLOCK", 32)
