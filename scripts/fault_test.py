@@ -115,6 +115,9 @@ def main() -> None:
     add("--stops", type=int, default=0, help="SIGSTOPs in place of each engine's first kills")
     add("--stuck-timeout", type=float, default=15)
     arguments = parser.parse_args()
+    if arguments.kills < 0:
+        parser.error("--kills must be 0 or more")
+    arguments.ledger.parent.mkdir(parents=True, exist_ok=True)
     arguments.ledger.touch()
     run = Run(arguments)
     gc.freeze()  # Each round's search for leaks would walk all that has been imported.

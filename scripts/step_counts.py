@@ -312,7 +312,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("models", nargs="+", help=f"a checkpoint's folder, or one of: {', '.join(SHAPES)}")
-    add("--layers", type=int, default=12, help="of a named shape, keep only the first so many")
+    add(
+        "--layers",
+        type=int,
+        default=12,
+        help="the first so many of a named shape; 0 for all",
+    )
     add("--step", nargs="+", choices=KINDS, default=KINDS)
     add("--sampling", nargs="+", choices=SAMPLINGS, default=list(SAMPLINGS))
     add("--split", action="store_true", help="as two micro-batches, on the first of two ranks")
@@ -322,6 +327,10 @@ def main() -> None:
     add("--names", action="store_true", help="list the launches too")
     add("--cards", nargs="+", type=int, choices=[80, 89, 90], help="compile the kernels for these")
     args = parser.parse_args()
+    if args.layers < 0 or args.sequences < 1:
+        parser.error("--layers must be 0 or more, and --sequences 1 or more")
+    if unknown := [name for name in args.models if name not in SHAPES and not Path(name).is_dir()]:
+        parser.error(f"{unknown[0]} is neither a folder nor one of: {', '.join(SHAPES)}")
     cases = [
         Case(step, sampling, args.sequences, args.prompt_tokens)
         for step, sampling in product(args.step, args.sampling)

@@ -32,3 +32,8 @@ def test_the_docs_describe_every_stage():
     stages = refused.stderr.partition("The stages are: ")[2].split()
     page = (ROOT / "docs/checking.md").read_text().partition("| Stage |")[2].partition("\n\n")[0]
     assert re.findall(r"^\| `([\w-]+)`", page, re.M) == stages
+
+
+def test_two_stages_in_one_argument_are_refused():
+    command = [ROOT / "scripts/gpu-check", "--plan", "kernels attention"]
+    assert subprocess.run(command, capture_output=True).returncode == 2

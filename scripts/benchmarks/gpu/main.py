@@ -5,6 +5,8 @@ The aims beside the figures are for one H100.
 
 import argparse
 
+import torch
+
 from benchmarks.gpu import requests, settings, steps
 from benchmarks.gpu.card import Card
 
@@ -32,5 +34,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 async def run(arguments: argparse.Namespace) -> None:
+    if not (arguments.rehearse or torch.cuda.is_available()):
+        raise SystemExit("torch sees no GPU. --rehearse tries the rows on the CPU.")
     for row in arguments.rows:
         await ROWS[row](Card(arguments.rehearse))
