@@ -18,6 +18,7 @@ from hocket.models.kernels.cuda.cards import lanes_for, warps_for
 LOG2_E = tl.constexpr(1.4426950408889634)
 _PROGRAMS = 512  # enough to fill a large GPU
 _MAX_SPLITS = 32
+_MERGING_REGISTERS = 128  # all that 16 warps can have: see `cards.ALL_REGISTERS`
 _LEAST_SPAN = 64  # positions of a split
 _ROWS = 128  # that are shared out at a time
 
@@ -53,6 +54,7 @@ class Shares:
             LANES=lanes,
             MAX_SPLITS=_MAX_SPLITS,
             num_warps=warps_for(_MAX_SPLITS * lanes),
+            maxnreg=_MERGING_REGISTERS,
         )
 
 
