@@ -54,6 +54,9 @@ def _steps(settings: Settings) -> list[Step]:
     # The others' rows count as replies, which are never fused, and if sparse never in tiles.
     if settings.sparse_replies or settings.device == "cuda":
         steps.append(_prompts(_mixed(settings, first_rows=LEAST_ROWS)))
+    if settings.device == "cuda" and "prompt_embeds" not in settings.model.limits:
+        # A hosted model's first generated kernel differs when rows enter as embeddings.
+        steps[-1].embeds.append((0, bytes(4 * settings.model.hidden_size)))
     if settings.device == "cpu" and settings.config.pipeline_parallel_size > 1:
         # Few rows have a product of their own. Only the last stage's logits would compile it.
         steps.append(_one_row())

@@ -179,7 +179,11 @@ def compile_instead(kernel, *args, **kwargs):
     """A tensor that is followed by its stride may be a slice of a wider one."""
     args = list(args)
     for index, (given, following) in enumerate(itertools.pairwise(args)):
-        if torch.is_tensor(given) and isinstance(following, int) and following == given.stride(0):
+        if (
+            torch.is_tensor(given)
+            and isinstance(following, int)
+            and following in given.stride()[:1]
+        ):
             args[index] = given.new_empty(given.shape)
     compile_for(90, kernel, *args, **kwargs)
     log_launch(kernel, *args, **kwargs)
