@@ -19,7 +19,6 @@ from hocket.models.hosted.calls import AttentionArguments, answered_by
 from hocket.models.hosted.experts import Experts
 from hocket.models.hosted.linear import widened
 from hocket.models.kernels.ops import Ops
-from hocket.models.kernels.recurrences import PicksChannels
 
 if TYPE_CHECKING:  # It needs Triton.
     from hocket.models.hosted.fusion import Fusion
@@ -116,8 +115,10 @@ class HostedForward:
 
     def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
         hook = self._next("convolution")
+        convolve = self._ops.recurrences.convolve
         with self.unfused(x, weight, bias):
-            return self._convolve(hook, x, weight, bias, silu)
+            mixed = convolve(x, weight, bias, silu, self.batch, hook.index, hook.channels)
+            return mixed if hook.channels is None else self._summed(hook, mixed)
 
     def scan(
         self, queries: Tensor, keys: Tensor, values: Tensor, log_decay: Tensor, beta: Tensor | None
@@ -142,21 +143,6 @@ class HostedForward:
         with self.unfused(x, chosen, shares):
             mixed = experts(*_wait(exchange.send(x, chosen, shares, self.adapters)))
             return self.all_reduce(_wait(exchange.collect(mixed)))
-
-    def _convolve(
-        self, hook: Hook, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool
-    ) -> Tensor:
-        recurrences = self._ops.recurrences
-        held = hook.channels
-        place = self.batch, hook.index
-        if held is None:
-            return recurrences.convolve(x, weight, bias, silu, *place)
-        if isinstance(recurrences, PicksChannels):
-            mixed = recurrences.convolve_held(x, weight, bias, silu, *place, held)
-            return self._summed(hook, mixed)
-        bias = None if bias is None else bias[held]
-        mixed = recurrences.convolve(x.index_select(1, held), weight[held], bias, silu, *place)
-        return self._summed(hook, mixed.new_zeros(x.shape).index_copy_(1, held, mixed))
 
     def _next(self, kind: str) -> Hook:
         hook = next(self._hooks, None)

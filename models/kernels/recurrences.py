@@ -4,7 +4,7 @@
 Inputs may have any strides, and are in fp32 or in the activations' dtype. Arithmetic is in fp32.
 """
 
-from typing import Protocol, runtime_checkable
+from typing import Protocol
 
 from torch import Tensor
 
@@ -13,12 +13,20 @@ from hocket.models.batch import Batch
 
 class Recurrences(Protocol):
     def convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, batch: Batch, cache: int
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        silu: bool,
+        batch: Batch,
+        cache: int,
+        held: Tensor | None = None,
     ) -> Tensor:
         """A causal convolution of each channel by itself: [rows, channels] -> [rows, channels].
 
         `weight` is [channels, width], and its last tap meets the row's own input. A block of
-        state holds the latest inputs, as [channels, width - 1].
+        state holds the latest inputs, as [channels, width - 1]. If only some are `held`, the state
+        has those, in that order, and the others give zeros.
         """
 
     def scan(
@@ -45,20 +53,3 @@ class Recurrences(Protocol):
             state += outer(value, key)
             result = state @ query
         """
-
-
-@runtime_checkable
-class PicksChannels(Protocol):
-    """Recurrences whose kernel can pick its channels, where copying them would cost launches."""
-
-    def convolve_held(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        silu: bool,
-        batch: Batch,
-        cache: int,
-        held: Tensor | None,
-    ) -> Tensor:
-        """`convolve` the `held` channels, in whose order the state lies. The others give zeros."""

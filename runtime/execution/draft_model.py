@@ -58,5 +58,4 @@ class ModelDrafter:
                 hidden = hidden[self._device.upload(sampled)]
             logits = await self._model.logits(hidden)
             positions = self._slots.computed[slots] + depth + 1
-            tokens = await self._sampler.draft(logits, host_slots, slots, positions, plan.longest)
-            self._slots.tokens[slots, positions] = tokens.int()
+            await self._sampler.draft(logits, host_slots, slots, positions, plan.longest)

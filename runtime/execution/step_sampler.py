@@ -136,7 +136,7 @@ class StepSampler:
             tokens = self._sampler.draw(logits, slots, positions, narrows)
         else:
             tokens = torch.empty_like(slots)
-        return await self._keep(tokens, slots, positions, depths, verifies), checksums
+        return await self._keep(tokens, slots, positions, depths if verifies else None), checksums
 
     async def _sample_eagerly(
         self, step: Step, model: LoadedModel, logits: Tensor, sampled: SampledRows, results: Results
@@ -152,14 +152,14 @@ class StepSampler:
             results.failures = masks.failures if masks else {}
         else:
             tokens = torch.empty_like(slots)
-        results.tokens = await self._keep(tokens, slots, positions, depths, bool(step.drafts))
+        results.tokens = await self._keep(tokens, slots, positions, depths if step.drafts else None)
 
     async def _keep(
-        self, tokens: Tensor, slots: Tensor, positions: Tensor, depths: Tensor, verifies: bool
+        self, tokens: Tensor, slots: Tensor, positions: Tensor, depths: Tensor | None = None
     ) -> Tensor:
-        """Puts rank 0's tokens in every rank's slots, and returns them as `verify` does."""
+        """Puts rank 0's tokens in every rank's slots. With `depths`, it verifies the drafts."""
         await self._group.broadcast(tokens)
-        kept = verify(self._slots, slots, positions, depths, tokens) if verifies else tokens
+        kept = tokens if depths is None else verify(self._slots, slots, positions, depths, tokens)
         self._slots.tokens[slots, positions] = tokens.int()
         return kept
 
@@ -177,15 +177,14 @@ class StepSampler:
 
     async def draft(
         self, logits: Tensor, host_slots: np.ndarray, slots: Tensor, positions: Tensor, longest: int
-    ) -> Tensor:
-        """A draft model's tokens. They know no grammar: one that breaks it is simply rejected."""
+    ) -> None:
+        """Keeps a draft model's tokens. One that breaks a grammar is simply rejected later."""
         tokens = torch.empty_like(slots)
         if self._group.rank == 0:
             tokens, _ = self._sampler.sample(
                 logits, host_slots, slots, positions, longest, drafting=True
             )
-        await self._group.broadcast(tokens)
-        return tokens
+        await self._keep(tokens, slots, positions)
 
     def _sample(
         self,

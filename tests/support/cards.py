@@ -158,7 +158,7 @@ def recurrent(ops, ring, width, channels, scan=None):
     weight = empty(ops, channels, width)
     given = empty(ops, 8, channels), weight, empty(ops, channels), True, step, 0
     ops.recurrences.convolve(*given)
-    ops.recurrences.convolve_held(*given, empty(ops, channels // 2, dtype=torch.int64))
+    ops.recurrences.convolve(*given, empty(ops, channels // 2, dtype=torch.int64))
     if scan:
         groups, heads, key_dim, value_dim, decays, delta = scan
         keys = empty(ops, 8, groups, key_dim, dtype=torch.float32 if delta else None)

@@ -21,8 +21,19 @@ _NO_BETA = np.zeros((0, 0), float32)
 
 class CpuRecurrences:
     def convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, batch: Batch, cache: int
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        silu: bool,
+        batch: Batch,
+        cache: int,
+        held: Tensor | None = None,
     ) -> Tensor:
+        if held is not None:
+            bias = None if bias is None else bias[held]
+            ours = self.convolve(x.index_select(1, held), weight[held], bias, silu, batch, cache)
+            return ours.new_zeros(x.shape).index_copy_(1, held, ours)
         channels, width = weight.shape
         pool = as_array(batch.caches[cache].pool)
         out = buffer(*x.shape)

@@ -22,11 +22,6 @@ class CudaRecurrences:
         self._rounding = rounding(batch_invariant)
 
     def convolve(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool, batch: Batch, cache: int
-    ) -> Tensor:
-        return self.convolve_held(x, weight, bias, silu, batch, cache, None)
-
-    def convolve_held(
         self,
         x: Tensor,
         weight: Tensor,
@@ -34,7 +29,7 @@ class CudaRecurrences:
         silu: bool,
         batch: Batch,
         cache: int,
-        held: Tensor | None,
+        held: Tensor | None = None,
     ) -> Tensor:
         rows, columns = x.shape
         channels = columns if held is None else len(held)

@@ -10,7 +10,6 @@ from torch.nn import functional
 from hocket.models.batch import Batch, Cache
 from hocket.models.kernels.cpu.ops import CpuOps
 from hocket.models.kernels.cpu.progress import take_progress
-from hocket.models.kernels.recurrences import PicksChannels
 from hocket.runtime.devices.rows import Rows
 from tests.support.kernels import assert_close, plain, randn
 
@@ -98,9 +97,7 @@ def test_convolve(ops, ring, channels, width, activated):
     assert_convolves(ops, steps_for(ring), ring, channels, width, activated)
 
 
-def test_a_kernel_that_picks_its_channels_leaves_zeros_in_the_others(ops):
-    if not isinstance(ops.recurrences, PicksChannels):
-        pytest.skip("the hook copies them for this device")
+def test_a_convolution_of_the_held_channels_leaves_zeros_in_the_others(ops):
     held = torch.tensor([7, 8, 2, 3, 11])
     weight = randn(ops, 12, 3)
     bias = randn(ops, 12)
@@ -111,7 +108,7 @@ def test_a_kernel_that_picks_its_channels_leaves_zeros_in_the_others(ops):
         return torch.zeros_like(out).index_copy(1, held, out[:, held])
 
     given = {"weight": weight, "bias": bias, "silu": False, "held": held.to(ops.device)}
-    convolve = partial(ops.recurrences.convolve_held, **given)
+    convolve = partial(ops.recurrences.convolve, **given)
     steps = steps_for(2)[:3]
     assert_follows(ops, steps, 2, 10, lambda rows: [randn(ops, rows, 12)], convolve, reference)
 
