@@ -130,7 +130,7 @@ class Service:
         return writer.whole(result)
 
     async def _jobs(self, request: GenerationRequest) -> list[Job]:
-        validator = self._engine.validator.for_one_call()
+        validator = self._engine.validator
         params = request.params
         if request.messages is not None and request.drops_turns:
             context = self._engine.info.max_model_len
@@ -143,6 +143,7 @@ class Service:
             params = msgspec.structs.replace(params, prompt_logprobs=params.logprobs)
         if len(request.prompts) == 1:
             return [await validator.completion(request.prompts[0], params)]
+        validator = validator.for_one_call()
         checks = (validator.completion(prompt, params) for prompt in request.prompts)
         return await check_all("prompt", checks)
 

@@ -13,6 +13,7 @@ from hocket.batch.requests import RequestFile
 from hocket.batch.results import ResultFile
 from hocket.batch.rows import Row
 from hocket.bulk import OPEN_PER_SEQUENCE
+from hocket.collector import rare_collections
 from hocket.engine import Engine
 from hocket.runtime.errors import EngineError, InvalidRequestError
 
@@ -78,7 +79,8 @@ async def run_rows(backend: Backend, requests: RequestFile, results: ResultFile)
             failures.append(error)
 
     rows = (row for row in requests.rows() if not results.done[row.number])
-    await together(read(rows), *(work() for _ in range(workers)))
+    with rare_collections():
+        await together(read(rows), *(work() for _ in range(workers)))
     if failures:
         raise failures[0]
 

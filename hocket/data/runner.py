@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from hocket.bulk import OPEN_PER_SEQUENCE
+from hocket.collector import rare_collections
 from hocket.data.tasks import Request, Task
 from hocket.data.values import Row, RowError
 from hocket.engine import Engine
@@ -55,7 +56,8 @@ class Runner:
 
 
 @asynccontextmanager
-async def running(config: EngineConfig, task: Task) -> AsyncIterator[Runner]:
+async def running(config: EngineConfig, task: Task, owns_process: bool) -> AsyncIterator[Runner]:
     async with Engine(config) as engine:
         await task.check(engine)
-        yield Runner(engine, task)
+        with rare_collections() if owns_process else nullcontext():
+            yield Runner(engine, task)

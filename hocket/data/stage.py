@@ -1,6 +1,5 @@
 """The actor of a stage. Ray Data calls it on several threads, with a batch on each."""
 
-import gc
 import threading
 import weakref
 from concurrent.futures import Future, wait
@@ -23,7 +22,6 @@ T = TypeVar("T")
 
 _CLOSING_SECONDS = 20
 _WATCH_SECONDS = 0.5
-_ALLOCATIONS_A_COLLECTION = 100_000
 
 
 class HocketStage:
@@ -34,14 +32,11 @@ class HocketStage:
         self._recipe = recipe
         self._columns = recipe.columns()
         self._one_at_a_time = threading.Lock()  # The user's functions need not be thread-safe.
-        self._background = Background(running(config, recipe.task))
+        self._background = Background(running(config, recipe.task, owns_process=_in_worker()))
         # The engine must end before Ray's worker does. The stage itself may outlast that worker,
         # since the traceback of any row's error holds it.
         owner = actor_context() or self
         self._close = weakref.finalize(owner, self._background.close, _CLOSING_SECONDS)
-        if _in_worker():  # The collector would walk pandas and every open row, again and again.
-            gc.freeze()
-            gc.set_threshold(_ALLOCATIONS_A_COLLECTION)
 
     def __call__(self, batch: pa.Table) -> pa.Table:
         with self._one_at_a_time:
