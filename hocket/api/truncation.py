@@ -29,6 +29,7 @@ async def fitted_chat(
     context: int,
 ) -> Job:
     """A turn begins with a user's message. What stands before the first turn is always kept."""
+    validator = validator.for_one_call()  # Its adapter is looked up again for the shortened chat.
     try:
         return await validator.chat(messages, params, options)
     except ContextLengthError:

@@ -10,6 +10,8 @@ import pytest
 from safetensors.torch import load_file
 
 from hocket import CheckpointError, Engine, EngineConfig, InvalidRequestError, Result
+from hocket.api import truncation
+from hocket.chat.tools import ChatOptions
 from hocket.engine.context import RequestContext
 from hocket.runtime.errors import WeightsChangedError
 from tests.support import adapters, reference
@@ -347,3 +349,23 @@ async def test_random_features_with_adapters(tiny, device, random_drafts, seed):
     if seed % 4 == 3:
         settings |= {"data_parallel_size": 2, "tensor_parallel_size": 1}
     await compare_at_random(tiny(name), draw, settings)
+
+
+async def test_a_chat_that_is_cut_to_fit_keeps_the_adapter_that_it_first_named(
+    llama, first, second, monkeypatch
+):
+    async with running(llama, enable_lora=True, max_model_len=64) as engine:
+        await engine.load_lora("tuned", first.folder)
+        named = engine.validator.adapter("tuned")
+        count_tokens = truncation.count_tokens
+
+        async def count_after_a_replacement(*arguments):
+            await engine.unload_lora("tuned")
+            await engine.load_lora("tuned", second.folder)
+            return await count_tokens(*arguments)
+
+        monkeypatch.setattr(truncation, "count_tokens", count_after_a_replacement)
+        turns = [{"role": "user", "content": text} for text in ("long " * 40, "Hi")]
+        params = greedy(4, lora="tuned")
+        job = await truncation.fitted_chat(engine.validator, turns, params, ChatOptions(), 64)
+        assert job.lora is named is not engine.validator.adapter("tuned")
