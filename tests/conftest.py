@@ -17,9 +17,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 os.environ.pop("RAY_ADDRESS", None)
 
+from hocket.bench.server import free_port
 from tests.support import checkpoints
 from tests.support.checkpoints import edited
-from tests.support.processes import free_port
 from tests.support.servers import serving
 
 

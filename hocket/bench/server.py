@@ -1,6 +1,7 @@
 """Starts a server to measure, on loopback, and ends it."""
 
 import os
+import secrets
 import shlex
 import signal
 import socket
@@ -17,6 +18,9 @@ import psutil
 
 _START_SECONDS = 900
 _TAIL_BYTES = 12_000
+# Above the ports of Ray's workers, and below those that Linux hands out for port 0.
+_PORTS = range(20_000, 32_768)
+_PORT_TRIES = 100
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,7 @@ class Server:
 @contextmanager
 def served(command: list[str], environment: dict[str, str] | None = None) -> Iterator[Server]:
     """`command` must take `--host` and `--port`, and answer `/health` once it can generate."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     began = time.monotonic()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
@@ -69,6 +72,15 @@ def served(command: list[str], environment: dict[str, str] | None = None) -> Ite
             yield Server(url, process, time.monotonic() - began, log)
         finally:
             end_family(process.pid)
+
+
+def free_port() -> int:
+    """One that stays free while a server starts: its own Ray takes many ports before it listens."""
+    for _ in range(_PORT_TRIES):
+        port = secrets.choice(_PORTS)
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise RuntimeError(f"found no free port from {_PORTS[0]} to {_PORTS[-1]}")
 
 
 def end_family(pid: int) -> None:

@@ -3,7 +3,6 @@
 import ipaddress
 import os
 from contextlib import suppress
-from socket import create_server
 
 import psutil
 
@@ -50,8 +49,3 @@ def beyond_loopback(processes):
                 if not (getattr(address, "ipv4_mapped", None) or address).is_loopback:
                     found.append((" ".join(process.cmdline())[:80], socket))
     return found
-
-
-def free_port():
-    with create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]

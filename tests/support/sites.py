@@ -3,13 +3,13 @@
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+from hocket.bench.server import free_port
 from hocket.serve.gateway import Gateway
 from hocket.serve.http import HttpApp
 from hocket.serve.ingress import Ingress
 from hocket.serve.keys import Keys, digest
 from hocket.serve.request_log import RequestLog
 from hocket.serve.routes import ModelRoutes
-from tests.support.processes import free_port
 
 
 class InProcess:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from huggingface_hub import snapshot_download
 
-from tests.support.processes import free_port
+from hocket.bench.server import free_port
 
 # By default it reports its use, asks clouds' metadata addresses, and listens on every interface.
 _LOCAL = {

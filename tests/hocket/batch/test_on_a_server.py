@@ -9,9 +9,9 @@ import pytest
 
 from hocket import wire
 from hocket.batch import server as on_a_server
+from hocket.bench.server import free_port
 from hocket.client import connection
 from tests.support.batches import Job, row, rows
-from tests.support.processes import free_port
 from tests.support.servers import serving
 
 

@@ -19,11 +19,11 @@ from hocket import (
     WeightsChangedError,
     wire,
 )
+from hocket.bench.server import free_port
 from hocket.bench.workloads import WORKLOADS, Workload
 from hocket.cli.main import build_parser
 from tests.support import reference
 from tests.support.engines import greedy, prompt, running, whole
-from tests.support.processes import free_port
 
 
 async def test_results_and_errors_are_the_engines(client, llama):

@@ -15,12 +15,12 @@ from safetensors.torch import load_file
 
 from hocket import Client, Engine, EngineConfig, EngineError, InvalidRequestError, Result
 from hocket.actors.tasks import cancel
+from hocket.bench.server import free_port
 from hocket.cli.main import build_parser
 from tests.support import adapters, reference
 from tests.support.checkpoints import edited
 from tests.support.clusters import command, groups, is_up
 from tests.support.engines import greedy, is_idle, prompt, stats_when, until, whole
-from tests.support.processes import free_port
 
 ray = pytest.importorskip("ray")
 serve = pytest.importorskip("ray.serve")

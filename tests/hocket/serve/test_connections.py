@@ -11,12 +11,12 @@ import pytest
 import uvloop
 
 from hocket import Client, FatalRequestError
+from hocket.bench.server import free_port
 from hocket.serve.http import HttpApp
 from hocket.serve.ingress import Ingress
 from hocket.serve.replies import Streamed, json_response
 from hocket.serve.request_log import RequestLog
 from tests.support.engines import until, whole
-from tests.support.processes import free_port
 
 STALL = 0.5
 

@@ -14,6 +14,7 @@ import yaml
 from ray import serve
 
 from hocket import Client, EngineError, InvalidRequestError, Result, SamplingParams
+from hocket.bench.server import free_port
 from hocket.cli.main import build_parser, main
 from hocket.cli.serve import model_configs
 from hocket.serve import build_app
@@ -22,7 +23,6 @@ from tests.support import reference
 from tests.support.checkpoints import edited
 from tests.support.clusters import ROOT, command, groups, is_up
 from tests.support.engines import greedy, is_idle, prompt, running, stats_when, until, whole
-from tests.support.processes import free_port
 from tests.support.servers import serving
 from tests.support.sites import listening
 

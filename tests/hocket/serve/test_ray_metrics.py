@@ -16,7 +16,7 @@ from hocket import SamplingParams
 from hocket.actors.hosts import ray_private
 from hocket.actors.hosts.ray_cluster import Cluster
 from hocket.serve import build_app
-from tests.support.processes import free_port
+from hocket.bench.server import free_port
 
 def scrape(model):
     serve.start(proxy_location="Disabled")
