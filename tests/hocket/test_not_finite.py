@@ -61,7 +61,7 @@ async def test_others_share_its_step_its_prefix_and_its_pages(tiny, poisoned, na
         assert (await engine.stats()).migrations == 0
 
 
-async def test_every_kind_of_request_fails_though_fp8_hides_the_nan(llama, poisoned):
+async def test_every_kind_of_request_fails_with_an_fp8_cache(llama, poisoned):
     bad = [POISON, *STEM]
     sampled = SamplingParams(max_tokens=2, top_p=0.5, repetition_penalty=1.2, regex="[ab]+")
     async with running(llama, kv_cache_dtype="fp8_e4m3") as engine:
@@ -78,17 +78,30 @@ async def test_every_kind_of_request_fails_though_fp8_hides_the_nan(llama, poiso
         assert tokens == [POISON]
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-async def test_a_nan_that_only_a_value_has_survives_the_cache(llama, monkeypatch, dtype):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dtype": "float16"},
+        {"dtype": "bfloat16"},
+        {"kv_cache_dtype": "fp8_e4m3"},
+        {"kv_cache_dtype": "fp8_e5m2"},
+    ],
+)
+async def test_a_nan_in_a_value_fails_its_request_and_not_the_next(llama, monkeypatch, settings):
     rotate_store = CpuOps.rotate_store
 
     def spoilt(self, qkv, *others):
         qkv[:, -1] = math.nan
         return rotate_store(self, qkv, *others)
 
-    async with running(llama, device="cpu", dtype=dtype, enforce_eager=True) as engine:
-        monkeypatch.setattr(CpuOps, "rotate_store", spoilt)
-        assert_failed(*await outcomes(engine, [STEM], greedy(2)))
+    small = {"kv_cache_tokens": 64, "enable_prefix_caching": False}
+    async with running(llama, device="cpu", enforce_eager=True, **small, **settings) as engine:
+        (before,) = await engine.complete([prompt(3)], greedy(4))
+        with monkeypatch.context() as patches:
+            patches.setattr(CpuOps, "rotate_store", spoilt)
+            assert_failed(*await outcomes(engine, [prompt(60)], greedy(2)))  # on every page
+        (after,) = await engine.complete([prompt(3)], greedy(4))
+        assert after.token_ids == before.token_ids
 
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])

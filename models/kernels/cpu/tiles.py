@@ -126,7 +126,10 @@ def load_floats(builder: Any, address: Any, dtype: Any, width: int, odd: int) ->
         if dtype == types.int8:
             return builder.fpext(builder.bitcast(builder.shl(bits, shorts(8)), halves), floats)
         # An e4m3 has an exponent bit fewer. With that bit clear, it reads 256 times too small.
-        bits = builder.and_(builder.shl(bits, shorts(7)), shorts(~0x4000))
+        # Its NaN needs the bit set, and is the only code whose successor carries into it.
+        bits = builder.shl(bits, shorts(7))
+        successor = builder.add(bits, shorts(1 << 7))
+        bits = builder.xor(bits, builder.and_(successor, shorts(0x4000)))
         return builder.fmul(builder.fpext(builder.bitcast(bits, halves), floats), floats(256.0))
     element = _F32 if dtype == types.float32 else ir.HalfType()
     return builder.fpext(builder.load(address, typ=ir.VectorType(element, width), align=2), floats)
