@@ -16,8 +16,7 @@ from typing import Any
 from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
-from starlette.applications import Starlette
-from starlette.types import Message
+from starlette.types import ASGIApp, Message
 
 from hocket.actors.hosts.ray_groups import is_running
 from hocket.actors.hosts.serve_internals import (
@@ -191,7 +190,7 @@ class Hocket(Replica):
             await self._listen(command)
         logger.info("The Serve replica %s serves requests", own_name())
 
-    def __serve_build_asgi_app__(self) -> Starlette:
+    def __serve_build_asgi_app__(self) -> ASGIApp:
         gateway = self._gateway
         app = HttpApp(gateway.reply, gateway.admit, self._log, sends_id=bool(self._server.command))
         return app.asgi(self._server.allowed_origins)

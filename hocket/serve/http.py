@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
-from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from hocket import wire
 from hocket.actors.tasks import cancel
@@ -40,7 +39,8 @@ class HttpApp:
     log: RequestLog
     sends_id: bool = True  # Serve's proxy does that itself.
 
-    def asgi(self, allowed_origins: Sequence[str] = ()) -> Starlette:
+    def asgi(self, allowed_origins: Sequence[str] = ()) -> ASGIApp:
+        """A Starlette application would wrap each chunk twice, for errors that never reach it."""
         cors = Middleware(
             CORSMiddleware,
             allow_origins=allowed_origins,
@@ -48,9 +48,7 @@ class HttpApp:
             allow_headers=["*"],
             expose_headers=[ID_HEADER, "request-id", "retry-after"],
         )
-        return Starlette(
-            routes=[Route("/{path:path}", self)], middleware=[cors] if allowed_origins else []
-        )
+        return Router([Route("/{path:path}", self)], middleware=[cors] if allowed_origins else [])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

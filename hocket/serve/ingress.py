@@ -9,7 +9,7 @@ import socket
 from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from hocket.descriptors import make_room_for_sockets
@@ -78,7 +78,7 @@ class _Connection(HttpToolsProtocol):
 
 
 class Ingress:
-    def __init__(self, app: Starlette, host: str, port: int) -> None:
+    def __init__(self, app: ASGIApp, host: str, port: int) -> None:
         config = uvicorn.Config(
             app,
             http=_Connection,
