@@ -18,8 +18,8 @@ import psutil
 
 _START_SECONDS = 900
 _TAIL_BYTES = 12_000
-# Above the ports of Ray's workers, and below those that Linux hands out for port 0.
-_PORTS = range(20_000, 32_768)
+# Above the ports of Ray's workers, and below Serve's and those that Linux usually gives for port 0.
+_PORTS = range(20_000, 30_000)
 _PORT_TRIES = 100
 
 

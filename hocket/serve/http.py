@@ -40,7 +40,7 @@ class HttpApp:
     sends_id: bool = True  # Serve's proxy does that itself.
 
     def asgi(self, allowed_origins: Sequence[str] = ()) -> ASGIApp:
-        """A Starlette application would wrap each chunk twice, for errors that never reach it."""
+        """A bare router: `answer` writes every error, and error middleware slows each chunk."""
         cors = Middleware(
             CORSMiddleware,
             allow_origins=allowed_origins,

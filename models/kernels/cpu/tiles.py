@@ -126,7 +126,8 @@ def load_floats(builder: Any, address: Any, dtype: Any, width: int, odd: int) ->
         if dtype == types.int8:
             return builder.fpext(builder.bitcast(builder.shl(bits, shorts(8)), halves), floats)
         # An e4m3 has an exponent bit fewer. With that bit clear, it reads 256 times too small.
-        # Its NaN needs the bit set, and is the only code whose successor carries into it.
+        # The bit now holds the sign. So does the successor's, unless the code is a NaN and
+        # carries into it. So the xor clears it in a number, and sets it in a NaN.
         bits = builder.shl(bits, shorts(7))
         successor = builder.add(bits, shorts(1 << 7))
         bits = builder.xor(bits, builder.and_(successor, shorts(0x4000)))
