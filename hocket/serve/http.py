@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -121,4 +122,14 @@ async def _read(request: Request, most: int) -> bytes:
                 limit.reschedule(deadline)
     except TimeoutError:
         raise StalledError(f"the body stalled after {len(body)} bytes") from None
+    if not body and _lost_body_to_upgrade(request.headers):
+        raise InvalidRequestError(
+            "Ray Serve's proxy drops the body of a request with an Upgrade header; "
+            "set the client to HTTP/1.1"
+        )
     return bytes(body)
+
+
+def _lost_body_to_upgrade(headers: Headers) -> bool:
+    had_body = "transfer-encoding" in headers or int(headers.get("content-length", 0)) > 0
+    return had_body and "upgrade" in headers

@@ -10,10 +10,10 @@ from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from hocket.descriptors import make_room_for_sockets
 from hocket.serve import http
+from hocket.serve.upgrades import DecliningProtocol
 
 _CONNECTIONS = 1 << 15  # open, and waiting to be accepted; the system may allow fewer
 # uvloop accepts one connection on a socket in each turn, and a turn is long while many streams
@@ -31,7 +31,7 @@ def bind(host: str, port: int) -> socket.socket:
         raise ValueError(f"cannot listen on {host}:{port}: {error}") from None
 
 
-class _Connection(HttpToolsProtocol):
+class _Connection(DecliningProtocol):
     """Uvicorn times only the silence after a reply. `HttpApp` times the body."""
 
     _headers_due: asyncio.TimerHandle | None = None

@@ -57,7 +57,7 @@ async def site(monkeypatch):
     port = free_port()
     app = HttpApp(handle, lambda *_: None, RequestLog()).asgi()
     ingress = Ingress(app, "127.0.0.1", port)
-    yield SimpleNamespace(port=port, ingress=ingress, paths=paths)
+    yield SimpleNamespace(port=port, app=app, ingress=ingress, paths=paths)
     await ingress.close()
 
 
@@ -105,6 +105,49 @@ async def test_closing_waits_for_open_requests_but_not_for_stalled_clients(site)
     assert (await reader.read()).endswith(b'"done"')
     for _, each in [*stalled, (reader, writer)]:
         each.close()
+
+
+OFFER = b"Host: h\r\nConnection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"
+BODIES = {
+    "sized": b'Content-Length: 10\r\n\r\n{"file":7}',
+    "chunked": b'Transfer-Encoding: chunked\r\n\r\na\r\n{"file":7}\r\n0\r\n\r\n',
+}
+
+
+@pytest.mark.parametrize("piece", [1, 50, 1000])
+@pytest.mark.parametrize("body", BODIES)
+async def test_an_offer_of_http2_is_declined_and_the_body_is_read(site, monkeypatch, body, piece):
+    monkeypatch.setattr("hocket.serve.http.STALL_SECONDS", 60)
+    head = b"POST /echo HTTP/1.1\r\n" + OFFER
+    data = head + BODIES[body] + head + b"Connection: close\r\n" + BODIES[body]
+    reader, writer = await send(site, b"")
+    for start in range(0, len(data), piece):
+        writer.write(data[start : start + piece])
+        await asyncio.sleep(0.001)
+    replies = await asyncio.wait_for(reader.read(), 30)
+    writer.close()
+    assert replies.count(b"HTTP/1.1 200") == replies.count(b'{"file":7}') == 2
+
+
+async def test_a_connect_gets_an_error(site):
+    reader, writer = await send(site, b"CONNECT /echo HTTP/1.1\r\n" + OFFER + b"\r\n")
+    assert (await asyncio.wait_for(reader.readline(), 30)).startswith(b"HTTP/1.1 4")
+    writer.close()
+
+
+@pytest.mark.parametrize("body", BODIES)
+async def test_a_body_that_serves_proxy_drops_is_not_taken_for_none(site, monkeypatch, body):
+    """The proxy has uvicorn's own protocol. Without its body, a sleep would be of level 1."""
+    monkeypatch.setattr("hocket.serve.ingress._Connection", "httptools")
+    proxy = SimpleNamespace(port=free_port())
+    ingress = Ingress(site.app, "127.0.0.1", proxy.port)
+    reader, writer = await send(proxy, b"POST /sleep HTTP/1.1\r\n" + OFFER + BODIES[body])
+    reply = await asyncio.wait_for(reader.readuntil(b"}}"), 30)
+    writer.close()
+    await ingress.close()
+    assert reply.startswith(b"HTTP/1.1 400")
+    assert b"set the client to HTTP/1.1" in reply
+    assert not site.paths
 
 
 @pytest.fixture
