@@ -122,14 +122,16 @@ async def _read(request: Request, most: int) -> bytes:
                 limit.reschedule(deadline)
     except TimeoutError:
         raise StalledError(f"the body stalled after {len(body)} bytes") from None
-    if not body and _lost_body_to_upgrade(request.headers):
+    if not body and _offers_upgrade_with_body(request.headers):
         raise InvalidRequestError(
-            "Ray Serve's proxy drops the body of a request with an Upgrade header; "
+            "Ray Serve's proxy drops the body of a request that offers HTTP/2; "
             "set the client to HTTP/1.1"
         )
     return bytes(body)
 
 
-def _lost_body_to_upgrade(headers: Headers) -> bool:
-    had_body = "transfer-encoding" in headers or int(headers.get("content-length", 0)) > 0
-    return had_body and "upgrade" in headers
+def _offers_upgrade_with_body(headers: Headers) -> bool:
+    """Never on a replica's own port, where `DecliningProtocol` has removed the offer."""
+    connection = ",".join(headers.getlist("connection")).lower()
+    offers = bool(headers.get("upgrade")) and "upgrade" in connection
+    return offers and ("transfer-encoding" in headers or int(headers.get("content-length", 0)) > 0)

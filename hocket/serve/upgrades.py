@@ -12,6 +12,8 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 
 class DecliningProtocol(HttpToolsProtocol):
+    """Uvicorn hears only of the second parse of such a head."""
+
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.parser = _Parser(self)
@@ -32,6 +34,7 @@ class _Parser(HttpRequestParser):
         self._protocol = protocol
 
     def feed_data(self, data: Any) -> None:
+        """It loops and does not recurse, since one read may hold many offers."""
         parser = self
         while True:
             try:
@@ -41,7 +44,7 @@ class _Parser(HttpRequestParser):
                     raise
                 (end_of_head,) = stop.args
                 data = parser._head_without_offer() + data[end_of_head:]
-                # After `Connection: close`, a parser takes no other head.
+                # A new parser, since after `Connection: close` the old one would ignore the head.
                 parser = _Parser(self._protocol)
                 self._protocol.parser = parser
 
@@ -53,5 +56,5 @@ class _Parser(HttpRequestParser):
 
 
 def _is_offer(parser: HttpRequestParser) -> bool:
-    """A CONNECT counts as an upgrade whatever its headers are."""
+    """A CONNECT is an upgrade whatever its headers are, so it would be parsed without end."""
     return parser.should_upgrade() and parser.get_method() != b"CONNECT"

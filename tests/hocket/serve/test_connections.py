@@ -129,7 +129,7 @@ async def test_an_offer_of_http2_is_declined_and_the_body_is_read(site, monkeypa
     assert replies.count(b"HTTP/1.1 200") == replies.count(b'{"file":7}') == 2
 
 
-async def test_a_connect_gets_an_error(site):
+async def test_a_connect_is_refused_and_not_parsed_without_end(site):
     reader, writer = await send(site, b"CONNECT /echo HTTP/1.1\r\n" + OFFER + b"\r\n")
     assert (await asyncio.wait_for(reader.readline(), 30)).startswith(b"HTTP/1.1 4")
     writer.close()
@@ -148,6 +148,13 @@ async def test_a_body_that_serves_proxy_drops_is_not_taken_for_none(site, monkey
     assert reply.startswith(b"HTTP/1.1 400")
     assert b"set the client to HTTP/1.1" in reply
     assert not site.paths
+
+
+async def test_an_upgrade_header_alone_is_no_offer(site):
+    head = b"POST /sleep?file=7 HTTP/1.1\r\nHost: h\r\nUpgrade: h2c\r\n"
+    reader, writer = await send(site, head + b"Transfer-Encoding: chunked\r\n\r\n0\r\n\r\n")
+    assert (await asyncio.wait_for(reader.readline(), 30)).startswith(b"HTTP/1.1 200")
+    writer.close()
 
 
 @pytest.fixture
