@@ -220,7 +220,7 @@ async def test_all_ranks_replay_one_graph_whatever_their_own_rows(
     assert ((2, 5) if split == "on" else (1, 5)) in replayed
 
 
-@pytest.mark.parametrize("seed", cases(range(22), quick=range(2)))
+@pytest.mark.parametrize("seed", cases(range(22), quick=[1]))
 async def test_random_features_on_attention_ranks(
     tiny, model_named, device, random_drafts, padded_as_graphs, seed
 ):

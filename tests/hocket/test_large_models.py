@@ -7,12 +7,15 @@ from hocket.models.native.decoder import Layer
 from hocket.runtime.execution import calibration
 from tests.support import reference
 from tests.support.checkpoints import ARCHITECTURES, edited
-from tests.support.engines import across_a_kill, greedy, prompt, runners, running, whole
+from tests.support.engines import across_a_kill, cases, greedy, prompt, runners, running, whole
 
 
 @pytest.mark.parametrize(
     ("name", "stages", "shards"),
-    [("deep", 4, 1), ("deepseek", 3, 1), *((name, 2, 2) for name in ARCHITECTURES)],
+    cases(
+        [("deep", 4, 1), ("deepseek", 3, 1), *((name, 2, 2) for name in ARCHITECTURES)],
+        quick=[("deep", 4, 1), ("deepseek", 2, 2), ("qwen3_moe", 2, 2)],
+    ),
 )
 async def test_a_pipeline_agrees_with_transformers(tiny, device, name, stages, shards):
     model, prompts = tiny(name), [prompt(5 + 9 * i) for i in range(6)]

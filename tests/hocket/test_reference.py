@@ -57,7 +57,7 @@ async def test_chunked_cached_and_preempted_requests_agree_with_transformers(
     assert (stats.split_steps > 0) == (split == "on")
 
 
-@pytest.mark.parametrize("seed", cases(range(RANDOM_ENGINES), quick=range(min(RANDOM_ENGINES, 16))))
+@pytest.mark.parametrize("seed", cases(range(RANDOM_ENGINES), quick=range(min(RANDOM_ENGINES, 4))))
 async def test_random_features_with_a_tiny_pool_and_aborts(
     tiny, device, monkeypatch, random_drafts, seed
 ):

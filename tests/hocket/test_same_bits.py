@@ -36,7 +36,7 @@ def drawn_settings(draw, draft_model, device):
     ("name", "seed"),
     cases(
         [(name, seed) for seed in range(ROUNDS) for name in NATIVE + HOSTED],
-        quick=[("llama", 0), ("deepseek", 0), ("nemotron_h", 0)],
+        quick=[("llama", 0), ("nemotron_h", 0)],
     ),
 )
 async def test_random_settings_and_traffic_change_no_bit(tiny, device, random_drafts, name, seed):

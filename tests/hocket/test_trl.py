@@ -44,9 +44,9 @@ def trainer_of(llm, folder, peft_config=None, **options):
     ("adapter", "enable_lora", "sleeps"),
     [
         (False, False, False),
-        (False, False, True),
+        pytest.param(False, False, True, marks=pytest.mark.exhaustive),
         (True, True, True),
-        (True, False, False),
+        pytest.param(True, False, False, marks=pytest.mark.exhaustive),
     ],
 )
 def test_the_engine_has_the_trainers_logprobs_at_every_step(

@@ -328,6 +328,7 @@ def test_a_forked_child_harms_nothing_and_a_dead_gcs_fails_requests(llama):
     assert "Ray's gcs_server has died" in failure
 
 
+@pytest.mark.exhaustive
 async def test_killing_a_driver_frees_the_cluster_that_it_joined(shared_ray, llama):
     code = f"""
         import uvloop

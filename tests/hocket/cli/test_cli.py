@@ -22,6 +22,7 @@ def hocket(*arguments, stdin=""):
     return subprocess.run(command, input=stdin, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.exhaustive
 def test_generate_streams_each_reply_from_two_shards_on_a_private_ray():
     prompts = ["The capital of France is", "1, 2, 3, 4"]
     done = hocket(

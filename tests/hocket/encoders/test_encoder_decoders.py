@@ -26,7 +26,7 @@ LAYOUTS = {
         "speculative_model": "ngram",
     },
 }
-QUICK = [("t5", "small steps"), ("flan", "split"), ("bart", "hand-off")]
+QUICK = [("flan", "split"), ("bart", "hand-off")]
 
 
 def scored(max_tokens, **params):
@@ -80,10 +80,8 @@ async def test_a_forced_end_says_that_the_reply_was_cut(caplog):
     assert "num_beams to 4" in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("kind", "seed"),
-    cases([(kind, seed) for kind in KINDS for seed in range(3)], quick=[("bart", 0)]),
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("kind", "seed"), [(kind, seed) for kind in KINDS for seed in range(3)])
 async def test_random_sources_under_random_settings(kind, seed, random_drafts):
     draw = random.Random(f"{kind} {seed}")
     settings = {

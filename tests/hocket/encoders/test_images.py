@@ -38,7 +38,7 @@ CHATS = [
         *asking("And now?", picture(70, 20, 4)),
     ],
 ]
-QUICK = [("gemma3", "split"), ("idefics3", "chunked"), ("qwen3_vl", "stages")]
+QUICK = [("idefics3", "chunked"), ("qwen3_vl", "stages")]
 
 
 async def answered(engine, folder, chats, params):

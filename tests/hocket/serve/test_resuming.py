@@ -18,7 +18,7 @@ from hocket.serve.request_log import RequestLog
 from hocket.serve.routes import will_stream
 from tests.support import reference
 from tests.support.checkpoints import edited
-from tests.support.engines import greedy, is_idle, prompt, running, stats_when, until, whole
+from tests.support.engines import cases, greedy, is_idle, prompt, running, stats_when, until, whole
 from tests.support.sites import InProcess, listening
 from tests.support.tools import TEMPLATES, TOOLS
 
@@ -82,7 +82,7 @@ def comparable(result):
     ]
 
 
-@pytest.mark.parametrize("name", REQUESTS)
+@pytest.mark.parametrize("name", cases(REQUESTS, quick=["calls", "sampled", "logprobs"]))
 async def test_a_stream_that_is_cut_again_and_again_gives_the_same(engine, monkeypatch, name):
     expected = await whole(REQUESTS[name](engine))
     draw = random.Random(0)

@@ -136,6 +136,7 @@ async def test_only_the_admin_key_updates_weights(server, client, api, llama, re
     assert reply.system_fingerprint == "weights-2"
 
 
+@pytest.mark.exhaustive
 async def test_sigterm_lets_open_requests_finish_and_leaves_nothing(llama, tmp_path):
     model, log = edited(llama, tmp_path / "model", max_position_embeddings=8192), tmp_path / "log"
     with serving(model, log, "--device", "cpu") as (process, url):

@@ -43,6 +43,7 @@ def run(kernels, **environment):
     return float(value), hits != b"0"
 
 
+@pytest.mark.exhaustive
 def test_a_kernel_is_compiled_again_when_damaged_or_when_another_file_changes(kernels):
     assert run(kernels) == (1, False)
     entries = list(kernels.glob("__pycache__/*.nbc"))
